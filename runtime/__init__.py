@@ -1,0 +1,1 @@
+"""Processes, control plane, host store, transfers and supervision."""

@@ -1,0 +1,54 @@
+"""Every option of an engine. Each is a keyword of `LLM` and a flag of the commands that start one."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from nebulasd.scheduler.settings import Settings, option
+
+NO_MODEL = ("none", "ngram")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    target: str | None = option(None, "Hub name or folder of the target model")
+    draft: str | None = option(None, "Hub name or folder of the draft model, `ngram` or `none`")
+    draft_devices: str | None = option(None, "for example cuda:0,cuda:1 or cpu; by default every GPU")
+    target_devices: str | None = option(None, "for example cuda:2,cuda:3 or cpu; by default every GPU")
+    transfer: str | None = option(
+        None, "KV mover; by default stream under retain, process under evict", choices=("process", "stream")
+    )
+    dtype: str = option(
+        "auto", "auto is float32 on a CPU", choices=("auto", "bfloat16", "float16", "float32")
+    )
+    load_format: str = option("auto", "dummy is random weights at the real shapes", choices=("auto", "dummy"))
+    max_model_len: int | None = option(None, "longest prompt plus output", int, low=2)
+    gpu_memory_utilization: float = option(0.9, "share of a GPU's free memory to use", float, low=0.01, high=1)
+    enforce_eager: bool = option(False, "capture no CUDA graphs", bool)
+    hang_timeout_s: float = option(10.0, "silence after which a process counts as dead", float, low=1)
+    executor: str = option("local", "where workers run", choices=("local", "ray"))
+    ray_address: str | None = option(None, "Ray cluster to join; `local` starts a private one")
+    trace: str | None = option(None, "write a Perfetto timeline to this file on closing")
+
+    def __post_init__(self) -> None:
+        for name in ("target", "draft", "trace", "draft_devices", "target_devices"):
+            value = getattr(self, name)
+            if isinstance(value, os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+            elif isinstance(value, list | tuple) and name.endswith("devices"):
+                object.__setattr__(self, name, ",".join(map(str, value)))
+        super().__post_init__()
+        for name in ("draft_devices", "target_devices"):
+            split_devices(name, getattr(self, name))
+        if self.target in NO_MODEL:
+            raise ValueError(f"target must be a model, not {self.target!r}")
+        if self.ray_address and self.executor != "ray":
+            raise ValueError("ray_address needs executor='ray' (--executor ray)")
+
+
+def split_devices(name: str, devices: str | None) -> list[str]:
+    names = [] if devices is None else [device.strip() for device in devices.split(",")]
+    for device in names:
+        if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", device):
+            raise ValueError(f"{name} holds {device!r}; a device is `cpu` or like `cuda:0`")
+    return ["cuda:0" if device == "cuda" else device for device in names]

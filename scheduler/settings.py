@@ -1,0 +1,68 @@
+"""The scheduling options, shared by the engine and the simulator."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, cast
+
+from nebulasd.scheduler.messages import BLOCK
+from nebulasd.scheduler.request import MAX_DEPTH
+
+
+def option(
+    default: Any,
+    help: str,
+    kind: type = str,
+    *,
+    choices: tuple[str, ...] = (),
+    low: float = -math.inf,
+    high: float = math.inf,
+) -> Any:
+    """A field that is both a keyword and a flag. It takes one of `choices`, or a `kind` within bounds."""
+    return field(default=default, metadata=dict(help=help, kind=kind, choices=choices, low=low, high=high))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    draft_workers: int | None = option(None, "M; by default one per draft device", int, low=0, high=1024)
+    target_workers: int | None = option(None, "N; by default one per target device", int, low=1, high=1024)
+    depth: int | str = option(
+        "auto", "tokens proposed per round", int, choices=("auto",), low=0, high=MAX_DEPTH
+    )
+    topology: str = option("pooled", "placement rule", choices=("pooled", "paired", "colocated"))
+    cohorts: int = option(1, "batches in flight on each pair of `paired`", int, low=1, high=64)
+    kv: str = option("retain", "what becomes of KV that leaves a bank", choices=("retain", "evict"))
+    max_draft_batch: int | None = option(None, "requests per draft batch", int, low=1, high=4096)
+    max_target_batch: int | None = option(None, "requests per target batch", int, low=1, high=4096)
+    max_num_batched_tokens: int | None = option(
+        None, "tokens per forward, prefill included", int, low=2 * BLOCK, high=65536
+    )
+    device_kv_tokens: int | None = option(None, "KV capacity of each worker", int, low=BLOCK, high=2**30)
+    host_kv_tokens: int | None = option(None, "KV capacity of each host store", int, low=BLOCK, high=2**30)
+    enable_prefix_caching: bool = option(True, "reuse the KV of prefixes across requests", bool)
+    draft_interval_ms: float | None = option(None, "service interval of drafts (Eq. 7)", float, low=0)
+    target_interval_ms: float | None = option(None, "service interval of targets (Eq. 7)", float, low=0)
+    slack_ms: float | None = option(None, "delay allowed for forming a batch (Eq. 7)", float, low=0)
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is not None or spec.default is not None:
+                _check(spec.name, value, **spec.metadata)
+
+
+def _check(
+    name: str, value: object, help: str, kind: type, choices: tuple[str, ...], low: float, high: float
+) -> None:
+    if isinstance(value, str) and value in choices:
+        return
+    allowed = [repr(choice) for choice in choices]
+    if kind in (int, float):
+        if type(value) in (int, kind) and low <= cast(float, value) <= high and value != math.inf:
+            return
+        bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        allowed.append(f"{'an integer' if kind is int else 'a number'} {bounds}")
+    elif not choices:
+        if isinstance(value, kind):
+            return
+        allowed.append(f"a {kind.__name__}")
+    raise ValueError(f"{name} must be {' or '.join(allowed)}, not {value!r}")
