@@ -1,0 +1,39 @@
+"""Command-line flags, generated from the fields of `Settings` or `Options`."""
+
+import argparse
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from nebulasd.scheduler.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
+    group = parser.add_argument_group("engine options")
+    for spec in fields(kind):
+        meta, flag = spec.metadata, "--" + spec.name.replace("_", "-")
+        help = meta["help"] + ("" if spec.default is None else f" (default: {spec.default})")
+        how: dict[str, Any]
+        if meta["kind"] is bool:
+            how = dict(action=argparse.BooleanOptionalAction)
+        elif meta["kind"] is str:
+            how = dict(choices=meta["choices"] or None)
+        else:
+            how = dict(type=_number, metavar="|".join([*meta["choices"], "N"]))
+        group.add_argument(flag, default=argparse.SUPPRESS, help=help, **how)
+
+
+def from_args(args: argparse.Namespace, kind: type[S], **defaults: Any) -> S:
+    """The flags that were given, over `defaults`. The dataclass checks them."""
+    given = {spec.name: getattr(args, spec.name) for spec in fields(kind) if hasattr(args, spec.name)}
+    return kind(**defaults | given)
+
+
+def _number(text: str) -> int | float | str:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text

@@ -1,0 +1,73 @@
+"""How long stages and copies take: phi of Eq. 4, and Eq. 9."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+Tokens = TypeVar("Tokens", float, np.ndarray)
+
+
+class Workload(NamedTuple):
+    """The descriptor z of Eq. 4."""
+
+    rows: int
+    tokens: int  # in the first forward
+    context: int  # positions held, summed over the members
+    steps: int = 0  # a draft's forwards; 0 for a target
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One model on one device."""
+
+    tokens: tuple[int, ...]  # a forward of this many tokens, with no context ...
+    seconds: tuple[float, ...]  # ... takes this long; linear between the points and past the last
+    context_s: float  # added for each position of KV that a forward reads
+    catch_up_s: float  # added for each token of a draft's first forward past one per member
+    token_bytes: int
+    fetch_bytes_per_s: float
+    write_bytes_per_s: float
+
+    def forward_s(self, tokens: int) -> float:
+        if tokens <= self.tokens[0]:
+            return self.seconds[0]
+        i = min(bisect_left(self.tokens, tokens), len(self.tokens) - 1)
+        slope = (self.seconds[i] - self.seconds[i - 1]) / (self.tokens[i] - self.tokens[i - 1])
+        return self.seconds[i - 1] + slope * (tokens - self.tokens[i - 1])
+
+    def batch_s(self, work: Workload) -> float:
+        reading = self.context_s * work.context
+        if not work.steps:
+            return self.forward_s(work.tokens) + reading
+        catching_up = self.catch_up_s * (work.tokens - work.rows)
+        return work.steps * (self.forward_s(work.rows) + reading) + catching_up
+
+    def fetch_s(self, tokens: Tokens) -> Tokens:
+        """T_in of Eq. 9."""
+        return tokens * (self.token_bytes / self.fetch_bytes_per_s)
+
+    def write_s(self, tokens: float) -> float:
+        """T_wb of Eq. 9."""
+        return tokens * (self.token_bytes / self.write_bytes_per_s)
+
+
+class Predictor:
+    """A cost, corrected by what batches really took: overall, and for each power of two of tokens."""
+
+    def __init__(self, cost: Cost) -> None:
+        self._cost = cost
+        self._overall = 0.0  # logarithms of observed / modelled
+        self._by_size = [0.0] * 32
+
+    def __call__(self, work: Workload) -> float:
+        return self._cost.batch_s(work) * math.exp(self._overall + self._by_size[work.tokens.bit_length()])
+
+    def observe(self, work: Workload, seconds: float) -> None:
+        # Clipped, so that one stall moves little. Sizes not seen lately fall back to the model.
+        error = min(0.7, max(-0.7, math.log(max(seconds, 1e-9) / self(work))))
+        self._by_size = [0.995 * value for value in self._by_size]
+        self._overall += 0.1 * error
+        self._by_size[work.tokens.bit_length()] += 0.2 * error

@@ -1,0 +1,141 @@
+"""The planning path (appendix F.1): for each free bank, rebuild a batch and issue PREPARE."""
+
+from itertools import count
+
+import numpy as np
+
+from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
+from nebulasd.scheduler.reconstruct import SHORT, Bounds, Candidates, Choice, reconstruct
+from nebulasd.scheduler.state import State
+from nebulasd.scheduler.stats import Record
+from nebulasd.scheduler.table import NONE
+from nebulasd.scheduler.workers import Bank, Batch, Worker
+
+NEVER = 1e9  # seconds: a slack that binds nothing
+
+
+class Planner:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._ids = count()
+
+    def plan(self, stage: int, now: float) -> bool:
+        """Serve the stage's opportunities, earliest worker first. True if a retry may do more."""
+        state, kv = self._state, self._state.kv[stage]
+        workers = [worker for worker in kv.workers.values() if worker.can_prepare]
+        rows = np.flatnonzero(state.table.waiting == stage) if workers else np.empty(0, int)
+        rows = rows[kv.node[rows] != NONE]
+        for worker in sorted(workers, key=lambda worker: worker.available(now)):
+            if not len(rows):
+                break
+            if worker.computing and now < worker.asleep_until:
+                state.work.wake = min(state.work.wake, worker.asleep_until)
+                continue
+            eligible = self._eligible(worker, rows, now)
+            if not len(eligible):
+                continue
+            choice, freeze_at = self._choose(worker, rows[eligible], now)
+            members = rows[eligible[choice.members]]
+            if now < freeze_at:  # its members are spoken for meanwhile
+                state.work.wake = min(state.work.wake, freeze_at)
+                if state.retain and worker.computing:
+                    worker.asleep_until = min(freeze_at, worker.computing.ends)
+            elif not self._prepare(worker, members, choice, now) and worker.idle:
+                self._make_room(worker, int(members[0]))
+                return True
+            rows = np.delete(rows, eligible[choice.members])
+        return False
+
+    def _eligible(self, worker: Worker, rows: np.ndarray, now: float) -> np.ndarray:
+        """Line 1 of Algorithm 1, as indices of `rows`."""
+        state, kv, table = self._state, self._state.kv[worker.stage], self._state.table
+        home = kv.home[rows]
+        own = np.flatnonzero(home == worker.id if state.retain else (home == worker.id) | (home == NONE))
+        mine = rows[own]
+        own = own[(kv.node[mine] == worker.node) & ((kv.site[mine] == worker.id) | (kv.pins[mine] == 0))]
+        if not state.pooled:
+            own = own[self._cohort(worker, rows[own])]
+        elif state.retain and not len(own) and not worker.computing:
+            own = self._stranded(worker, rows, now)
+        suspect = table.suspect[rows[own]]
+        if worker.stage == TARGET and suspect.any():
+            oldest = int(np.argmin(table.ready[rows[own]]))
+            return own[[oldest]] if suspect[oldest] else own[~suspect]
+        return own
+
+    def _cohort(self, worker: Worker, rows: np.ndarray) -> np.ndarray:
+        """The fixed topologies' rule: one cohort a batch, drafted only when all of it has come back."""
+        table, kv = self._state.table, self._state.kv[DRAFT]
+        cohort = table.cohort[rows]
+        whole = np.ones(len(rows), bool)
+        if worker.stage == DRAFT:
+            away = table.live & (kv.home == worker.id) & (table.depth > 0) & (table.waiting != DRAFT)
+            whole = ~np.isin(cohort, table.cohort[away])
+        if not whole.any():
+            return whole
+        return cohort == cohort[whole][np.argmin(table.ready[rows[whole]])]
+
+    def _stranded(self, worker: Worker, rows: np.ndarray, now: float) -> np.ndarray:
+        """For a worker about to idle: requests that it can start a service slack before their home can."""
+        state, kv, table = self._state, self._state.kv[worker.stage], self._state.table
+        index = np.flatnonzero(~table.running[rows] & kv.clean[rows] & (kv.pins[rows] == 0))
+        index = index[kv.node[rows[index]] == worker.node]
+        if not len(index):
+            return index
+        free_at = np.zeros(1 + max(kv.workers))
+        free_at[list(kv.workers)] = [other.available(now) for other in kv.workers.values()]
+        fetched = np.cumsum(worker.spec.cost.fetch_s(kv.estimate(worker, rows[index])[0]))
+        index = index[now + fetched + state.policy.slack_s < free_at[kv.home[rows[index]]]]
+        # It becomes their home, so it takes no more than its share, and what fits with room to grow.
+        share = np.count_nonzero(kv.home != NONE) // len(kv.workers) + 1
+        index = index[: max(0, share - np.count_nonzero(kv.home == worker.id))]
+        return index[np.cumsum(kv.worst_case(rows[index])) <= worker.pool.available // 2]
+
+    def _choose(self, worker: Worker, rows: np.ndarray, now: float) -> tuple[Choice, float]:
+        """The batch, and when to freeze it: at once if full, else as late as its preparation allows."""
+        state, table, policy = self._state, self._state.table, self._state.policy
+        fetch, tokens = state.kv[worker.stage].estimate(worker, rows)
+        running, ready = table.running[rows], table.ready[rows]
+        ready = np.where(running, np.maximum(ready, now), ready)
+        fetch_s = worker.spec.cost.fetch_s(fetch)
+        slack_s = policy.slack_s if state.pooled or worker.stage == TARGET else NEVER
+        limits = policy.max_rows(worker), worker.spec.max_tokens
+        bounds = Bounds(now, worker.available(now), *limits, policy.interval_s(worker.stage), slack_s)
+        choice = reconstruct(Candidates(~running, ready, fetch_s, tokens, table.order[rows]), bounds)
+        if len(choice.members) == bounds.rows or choice.grants.sum() > bounds.tokens - SHORT:
+            return choice, now
+        lead_s = 1e-3 + 0.05 * policy.point.round_s  # for PREPARE's own trip, and errors of prediction
+        return choice, choice.start - 1.1 * float(fetch_s[choice.members].sum()) - lead_s
+
+    def _prepare(self, worker: Worker, rows: np.ndarray, choice: Choice, now: float) -> bool:
+        """Line 9. The batch ends at the first member without room, so nothing overtakes a large one."""
+        state, table, kv = self._state, self._state.table, self._state.kv[worker.stage]
+        fitted, copies, moved = kv.reserve(worker, rows)
+        if not fitted:
+            return False
+        rows, grants = rows[:fitted], choice.grants[:fitted]
+        steps = int(table.depth[rows].max()) if worker.stage == DRAFT else 0
+        ends = choice.start + worker.predict(Workload(fitted, int(grants.sum()), int(kv.held[rows].sum()), steps))
+        record = Record(worker.id, worker.stage, worker.banks.index(None), now)
+        batch = Batch(next(self._ids), worker, Bank.READY, rows, grants, record, ends)
+        if len(copies):
+            batch.state = Bank.FILLING
+            record.fetched_bytes = int(copies[2::3].sum()) * worker.spec.cost.token_bytes
+            state.work.commands.append(Prepare(worker.id, batch.id, copies))
+        worker.banks[record.bank] = worker.prepared = state.batches[batch.id] = batch
+        worker.asleep_until = 0.0
+        table.waiting[rows], table.planned[rows] = NONE, batch.id
+        state.stage_stats(worker.stage).migrations += moved
+        state.touched.add(batch.id)
+        return True
+
+    def _make_room(self, worker: Worker, row: int) -> None:
+        """An idle worker cannot fit `row`. The youngest request gives way, so the oldest always advances."""
+        state, table, kv = self._state, self._state.table, self._state.kv[worker.stage]
+        if worker.stage == DRAFT:
+            state.evacuate(DRAFT, np.array([row]))
+            return
+        rivals = np.append(np.flatnonzero(table.live & (kv.site == worker.id)), row)
+        state.requeue(int(rivals[np.argmax(table.order[rivals])]))
+        state.stats.preemptions += 1

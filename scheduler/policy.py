@@ -1,0 +1,128 @@
+"""The operating point: proposal depth and batch limits, from the cost model and observed acceptance."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.table import Table
+from nebulasd.scheduler.workers import Worker
+
+MAX_AUTO_DEPTH = 7
+MARGIN = 1.04  # by which speculation must be predicted to beat plain decoding
+PROBE_DEPTH = 3
+PROBE_SHARE = 0.01  # of the time
+# The paper's 160, 130 and 30 ms, as multiples of its round of 115 ms.
+INTERVALS, SLACK = (1.39, 1.13), 0.26
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    context: int  # their mean length
+    prompt_share: float  # prompt tokens, which a draft has to prefill, per output token
+
+
+@dataclass(frozen=True)
+class Point:
+    depth: int
+    split: int  # batches into which a worker's share of the requests is cut
+    rows: tuple[int, int]  # in a batch of each stage
+    round_s: float
+    tokens_per_s: float
+
+
+def operating_point(pools: Sequence[Sequence[Worker]], load: Load, depth: int, split: int, rate: float) -> Point:
+    """Eq. 2 and 3 for a closed loop of requests, at `rate` acceptance per position."""
+    rows, capacity, round_s = [1, 1], [math.inf, math.inf], 0.0
+    devices = [{(worker.node, worker.spec.device) for worker in pool} for pool in pools]
+    for stage in (DRAFT, TARGET) if depth else (TARGET,):
+        worker, width = pools[stage][0], depth + 1 if stage == TARGET else 1
+        share = math.ceil(load.requests / (len(pools[stage]) * split))
+        count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
+        seconds = worker.predict(Workload(count, count * width, count * load.context, depth * (stage == DRAFT)))
+        capacity[stage] = len(devices[stage]) * count / seconds
+        round_s += seconds
+    tokens = sum(rate**position for position in range(depth + 1))
+    if depth:
+        prefill_s = tokens * load.prompt_share * pools[DRAFT][0].spec.cost.catch_up_s / len(devices[DRAFT])
+        capacity[DRAFT] = 1 / (1 / capacity[DRAFT] + prefill_s)
+    shared = devices[DRAFT] & devices[TARGET]
+    rounds = 1 / (1 / capacity[DRAFT] + 1 / capacity[TARGET]) if shared else min(capacity)
+    return Point(depth, split, (rows[0], rows[1]), round_s, tokens * min(rounds, load.requests / round_s))
+
+
+class Policy:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._accepted = self._tried = 0.0  # positions, with older ones fading
+        self._requests, self._stale_at = 0, 0.0
+        self._probe_s = math.inf  # what a probe costs; infinite where no acceptance would pay
+        self._probed_at = -math.inf
+        self.point = Point(0, 1, (1, 1), 0.0, 0.0)
+
+    @property
+    def acceptance(self) -> float:
+        """The chance that a proposed token is accepted, given that those before it were."""
+        return (self._accepted + 6) / (self._tried + 8)
+
+    def observe(self, drafted: np.ndarray, accepted: np.ndarray) -> None:
+        tried = int(np.minimum(accepted + 1, drafted).sum())
+        fade = 0.997**tried
+        self._accepted = fade * self._accepted + int(accepted.sum())
+        self._tried = fade * self._tried + tried
+
+    def interval_s(self, stage: int) -> float:
+        fixed = (self._settings.draft_interval_ms, self._settings.target_interval_ms)[stage]
+        return INTERVALS[stage] * self.point.round_s if fixed is None else fixed / 1e3
+
+    @property
+    def slack_s(self) -> float:
+        fixed = self._settings.slack_ms
+        return SLACK * self.point.round_s if fixed is None else fixed / 1e3
+
+    def max_rows(self, worker: Worker) -> int:
+        """B_max: the user's limit, or else a share that keeps both pools and every worker busy."""
+        settings = self._settings
+        fixed = (settings.max_draft_batch, settings.max_target_batch)[worker.stage] is not None
+        homes_divide = settings.kv == "retain" and self.point.split == 1
+        if fixed or homes_divide or settings.topology != "pooled":
+            return worker.spec.max_rows
+        return min(worker.spec.max_rows, self.point.rows[worker.stage])
+
+    def invalidate(self) -> None:
+        self._stale_at = 0.0
+
+    def update(self, pools: Sequence[Sequence[Worker]], table: Table, now: float) -> None:
+        steady = self._requests * 7 <= table.count * 8 <= self._requests * 8
+        if (steady and now < self._stale_at) or not table.count or not pools[TARGET]:
+            return
+        prompts = table.sampling["prompt_len"][table.live]
+        outputs = np.minimum(table.limit[table.live] - prompts, 256)  # a far limit is seldom reached
+        load = Load(table.count, int(table.length[table.live].mean()), prompts.sum() / outputs.sum())
+        self.point = self._best(pools, load, self.acceptance)
+        self._probe_s = math.inf
+        if not self.point.depth and self._best(pools, load, 0.9).depth:
+            draft = pools[DRAFT][0].predict(Workload(1, load.context, load.context, PROBE_DEPTH))
+            self._probe_s = draft + self.point.round_s
+        self._requests, self._stale_at = table.count, now + 4 * self.point.round_s
+
+    def _best(self, pools: Sequence[Sequence[Worker]], load: Load, rate: float) -> Point:
+        depth = self._settings.depth if pools[DRAFT] else 0
+        depths = [depth] if isinstance(depth, int) else range(MAX_AUTO_DEPTH + 1)
+        points = [operating_point(pools, load, d, split, rate) for d in depths for split in (1, 2)[: d + 1]]
+        return max(points, key=lambda p: p.tokens_per_s / MARGIN ** ((p.depth > 0) + (p.split > 1)))
+
+    def depths(self, count: int, now: float) -> np.ndarray:
+        """The next proposal's depth for each member of a target batch that starts now."""
+        depths = np.full(count, self.point.depth, np.int32)
+        if count and self._probe_s < math.inf and (now - self._probed_at) * PROBE_SHARE >= self._probe_s:
+            # Plain decoding shows no acceptance, so one request keeps trying, and old evidence fades.
+            self._probed_at, depths[-1] = now, PROBE_DEPTH
+            keep = min(0.9, 32 / max(self._tried, 1))
+            self._accepted, self._tried = keep * self._accepted, keep * self._tried
+        return depths

@@ -1,0 +1,166 @@
+"""The progress path (appendix F.1): events move frozen batches through their banks."""
+
+from array import array
+
+import numpy as np
+
+from nebulasd.scheduler.blocks import flatten
+from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.messages import DRAFT, TARGET, Done, Export, Exported, Fetched, Run, Started
+from nebulasd.scheduler.placement import place_drafts
+from nebulasd.scheduler.rounds import commit, take_proposals
+from nebulasd.scheduler.state import State
+from nebulasd.scheduler.table import NONE, Job
+from nebulasd.scheduler.workers import Bank, Batch
+
+
+def dispatch(state: State, now: float) -> None:
+    """Issue RUN on InputReady. The worker itself waits for KVReady and WorkerReady (Eq. F.3)."""
+    touched, state.touched = state.touched, set()
+    for batch in [state.batches[id] for id in sorted(touched) if id in state.batches]:
+        if batch.run is not None:
+            continue
+        stayed = state.table.planned[batch.pinned] == batch.id
+        if not stayed.any():
+            if batch.state is Bank.READY:
+                free(state, batch, now)
+        elif not state.table.running[batch.pinned[stayed]].any():
+            batch.rows = batch.pinned[stayed]
+            batch.run = _run(state, batch, batch.grants[stayed])
+            batch.record.input_ready = now
+            state.work.commands.append(batch.run)
+
+
+def _run(state: State, batch: Batch, grants: np.ndarray) -> Run:
+    table, stage, rows = state.table, batch.worker.stage, batch.rows
+    kv, jobs = state.kv[stage], table.job[rows]
+    held, length, depth = kv.held[rows], table.length[rows], table.depth[rows]
+    need = length - held + (depth if stage == TARGET else 0)
+    whole = need <= grants
+    counts = np.where(whole, need, np.minimum(grants, length - 1 - held)).astype(np.int32)
+    picks = np.where(whole, depth + (stage == TARGET), 0).astype(np.int32)
+    kv.reach[rows] = held + counts + (np.maximum(picks - 1, 0) if stage == DRAFT else 0)
+    tokens = flatten([job.tokens[i:j] for job, i, j in zip(jobs, held.tolist(), (held + counts).tolist())])
+    steps = max(1, int(picks.max())) if stage == DRAFT else 0
+    batch.work = Workload(len(rows), len(tokens), int(held.sum()), steps)
+    special = np.flatnonzero(table.special[rows]).tolist() if stage == TARGET else []
+    return Run(
+        *(batch.worker.id, batch.id, held, counts, tokens, picks),
+        *(kv.block_count[rows], flatten(kv.blocks[rows].tolist()), table.sampling[rows]),
+        **_rules({i: jobs[i] for i in special}, length),
+    )
+
+
+def _rules(jobs: dict[int, Job], length: np.ndarray) -> dict[str, np.ndarray]:
+    """The ragged fields of Run that only some requests need."""
+    counts = np.zeros((3, len(length)), np.int32)
+    history, banned, bias = array("i"), array("i"), []
+    for i, job in jobs.items():
+        request, sampling, outputs = job.request, job.request.sampling, length[i] - len(job.request.prompt)
+        tokens = job.tokens[: length[i]] if sampling.penalized or (request.prompt_logprobs and not outputs) else ()
+        stops = request.stop_ids if outputs < sampling.min_tokens else ()
+        counts[:, i] = len(tokens), len(sampling.logit_bias), len(stops)
+        history.extend(tokens)
+        bias.extend(sampling.logit_bias)
+        banned.extend(stops)
+    return dict(
+        history_counts=counts[0],
+        history=flatten([history]),
+        bias_counts=counts[1],
+        bias_ids=np.array([id for id, _ in bias], np.int32),
+        bias=np.array([value for _, value in bias], np.float32),
+        banned_counts=counts[2],
+        banned=flatten([banned]),
+    )
+
+
+def fetched(state: State, batch: Batch, event: Fetched) -> None:
+    batch.state, batch.record.fetch = Bank.READY, (event.began, event.at)
+    state.touched.add(batch.id)
+
+
+def started(state: State, batch: Batch, event: Started) -> None:
+    """From here on the members are eligible for their next stage, at a predicted time (Eq. 4)."""
+    table, worker, record = state.table, batch.worker, batch.record
+    assert batch.run is not None and batch.state is Bank.READY and worker.computing is None
+    batch.state, worker.prepared, worker.computing = Bank.COMPUTING, None, batch
+    batch.ends = event.at + worker.predict(batch.work)
+    if record.fetch:  # Eq. G.1
+        record.kv_wait_s = max(0.0, record.fetch[1] - max(record.input_ready, worker.idle_since))
+    live = table.live[batch.rows]
+    rows, picks = batch.rows[live], batch.run.picks[live]
+    earlier = table.previous[rows][table.previous[rows] != NONE]
+    state.stage_stats(worker.stage).mixed_batches += bool((earlier != earlier[:1]).any())
+    table.planned[rows], table.running[rows], table.previous[rows] = NONE, True, batch.id
+    table.ready[rows] = batch.ends
+    table.waiting[rows] = np.where(picks > 0, TARGET, worker.stage)
+    if worker.stage == TARGET:
+        rows, picks = rows[picks > 0], picks[picks > 0]
+        table.bound[rows] = table.length[rows] + picks
+        _route(state, batch, rows, event.at)
+
+
+def _route(state: State, batch: Batch, rows: np.ndarray, now: float) -> None:
+    """Choose each member's next depth, and so its next stage."""
+    table = state.table
+    table.depth[rows] = 0
+    # A proposal needs room after this round's token and before the next round's own.
+    rows = rows[table.speculate[rows] & (table.limit[rows] - table.length[rows] > 2)]
+    depth = state.policy.depths(len(rows), now)
+    if not depth.any():
+        return
+    longest = min((worker.spec.max_len for worker in state.serving(DRAFT)), default=0)
+    depth = np.minimum(depth, longest - table.bound[rows])
+    rows, depth = rows[depth > 0], depth[depth > 0]
+    placed = place_drafts(state, batch.worker, rows)
+    table.depth[rows[placed]], table.waiting[rows[placed]] = depth[placed], DRAFT
+
+
+def done(state: State, batch: Batch, event: Done) -> None:
+    table, worker, record = state.table, batch.worker, batch.record
+    assert batch.run is not None and batch.state is Bank.COMPUTING
+    batch.state, worker.computing, worker.idle_since = Bank.EXPORTING, None, event.at
+    worker.predict.observe(batch.work, event.at - event.began)
+    worker.busy_s += event.at - event.began
+    record.compute, record.requests = (event.began, event.at), table.id[batch.rows]
+    record.tokens, record.context = batch.work.tokens, batch.work.context
+    record.depth = max(0, int(batch.run.picks.max()) - (worker.stage == TARGET))
+    stats = state.stage_stats(worker.stage)
+    stats.batches += 1
+    stats.rows += len(batch.rows)
+    stats.tokens += record.tokens
+    stats.busy_s += event.at - event.began
+    stats.kv_wait_s += record.kv_wait_s
+
+    table.running[batch.rows], table.ready[batch.rows] = False, event.at
+    state.touched.update(table.planned[batch.rows].tolist())
+    rows = (commit if worker.stage == TARGET else take_proposals)(state, batch, batch.run, event)
+    kv = state.kv[worker.stage]
+    kv.publish(worker, rows)
+    rows, ends, copies = kv.begin_writeback(worker, rows)
+    if len(rows):
+        batch.written = rows, ends
+        record.written_bytes = int(copies[2::3].sum()) * worker.spec.cost.token_bytes
+        state.work.commands.append(Export(worker.id, batch.id, copies))
+    else:
+        free(state, batch, event.at)
+
+
+def exported(state: State, batch: Batch, event: Exported) -> None:
+    assert batch.written is not None
+    state.kv[batch.worker.stage].end_writeback(batch.worker, *batch.written)
+    batch.record.export = (event.began, event.at)
+    free(state, batch, event.at)
+
+
+def free(state: State, batch: Batch, now: float) -> None:
+    worker, record = batch.worker, batch.record
+    worker.banks[record.bank], record.freed = None, now
+    if worker.prepared is batch:
+        worker.prepared = None
+    del state.batches[batch.id]
+    state.unpin(worker.stage, batch.pinned)
+    stats = state.stage_stats(worker.stage)
+    stats.fetched_bytes += record.fetched_bytes
+    stats.written_bytes += record.written_bytes
+    state.work.records.append(record)
