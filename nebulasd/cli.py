@@ -1,0 +1,65 @@
+"""The `nebulasd` command: picks a subcommand and turns its errors into exit statuses."""
+
+import argparse
+import os
+import sys
+from importlib import import_module, metadata
+
+COMMANDS = {
+    "generate": "answer prompts from the command line, a file or standard input",
+    "serve": "run an OpenAI-compatible server",
+    "bench": "measure kernels, stages, interference, throughput and serving",
+    "simulate": "run the real scheduler on profiled times",
+    "plan": "find the best split of some GPUs for a workload",
+}
+_MODULES = {"generate": "nebulasd.generate", "serve": "nebulasd.server.serve"}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns 0 when done, 2 for bad input and 1 for anything else."""
+    try:
+        _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except ValueError as error:
+        return _report(f"error: {error}", 2)
+    except KeyboardInterrupt:
+        return _report("interrupted", 1)
+    except BrokenPipeError:
+        # The reader has gone (`| head`). Without this the interpreter's last flush would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (RuntimeError, OSError) as error:
+        return _report(f"error: {error}", 1)
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    command = _parser().parse_args(argv[:1]).command
+    if command not in _MODULES:
+        import_module("nebulasd.bench.cli").main(argv)
+        return
+    module = import_module(_MODULES[command])
+    parser = argparse.ArgumentParser(prog=f"nebulasd {command}", description=COMMANDS[command])
+    module.add_arguments(parser)
+    module.run(parser.parse_intermixed_args(argv[1:]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nebulasd", description="Many-for-many speculative decoding.")
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return f"nebulasd {metadata.version('nebulasd')}"
+    except metadata.PackageNotFoundError:
+        return "nebulasd, run from a source tree"
+
+
+def _report(message: str, status: int) -> int:
+    print(f"nebulasd: {message}", file=sys.stderr)
+    return status

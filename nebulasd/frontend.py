@@ -1,0 +1,206 @@
+"""What `LLM` and `AsyncLLM` share: the engine's life, and checking prompts before any work starts."""
+
+import difflib
+import itertools
+import logging
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from numbers import Integral
+from reprlib import repr as brief
+from typing import Any, Self
+
+from nebulasd import checks
+from nebulasd.jobs import Router
+from nebulasd.messages import read_messages
+from nebulasd.model.config import ModelConfig, fetch
+from nebulasd.output import Output
+from nebulasd.params import SamplingParams, model_defaults, to_sampling
+from nebulasd.runtime.client import EngineError
+from nebulasd.runtime.options import NO_MODEL, Options
+from nebulasd.scheduler.request import Request
+from nebulasd.scheduler.stats import Stats, WorkerInfo
+from nebulasd.tokenizer import Tokenizer, has_tokenizer
+
+Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Messages = Sequence[Mapping[str, Any]]
+
+log = logging.getLogger("nebulasd")
+
+
+class Frontend:
+    def __init__(self, target: str | None = None, draft: str | None = None, **options: Any) -> None:
+        """Starts an engine and waits until it is ready. The keywords are the fields of `Options`."""
+        _check_names(options)
+        self._router = Router(Options(target=target, draft=draft, **options))
+        self._finalizer = weakref.finalize(self, self._router.close)
+        self._client = self._router.client
+        self._ids = itertools.count()
+        self.options = self._client.options
+        try:
+            self._config = ModelConfig.load(
+                str(self.options.target), dummy=self.options.load_format == "dummy"
+            )
+            self._defaults = model_defaults(self._config.generation)
+            self.tokenizer = _load_tokenizer(self.options)
+            self._client.wait_ready()
+        except BaseException:
+            self.close()
+            raise
+        self.max_model_len = self._client.max_len
+
+    def close(self) -> None:
+        """Stops every process of the engine. Calls still in progress raise `EngineError`."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def error(self) -> EngineError | None:
+        """Why the engine died, if it has."""
+        return self._client.error
+
+    def stats(self) -> Stats:
+        """The engine's totals since it started, and its present queue."""
+        return self._client.stats()
+
+    def workers(self) -> list[WorkerInfo]:
+        return self._client.workers()
+
+    def encode(self, prompt: str | Sequence[int]) -> list[int]:
+        """The checked token ids of a raw prompt."""
+        if isinstance(prompt, str):
+            if not checks.text("prompt", prompt):
+                raise ValueError("prompt is empty")
+            ids = self._need_tokenizer("a text prompt").encode(prompt, self.max_model_len)
+            return self._check_ids(ids, "at least ")
+        ids = _plain(prompt)
+        if not isinstance(ids, list | tuple | range):
+            raise ValueError(f"prompt must be a string or a list of token ids, not {brief(prompt)}")
+        return self._check_ids(ids)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The checked token ids of a conversation, ready for the assistant's turn."""
+        tokenizer = self._need_tokenizer("chat")
+        ids = tokenizer.encode_chat(read_messages(messages), tools, chat_template_kwargs, self.max_model_len)
+        return self._check_ids(ids, "at least ")
+
+    def prepare(self, prompts: Prompts, params: Params) -> list[Output]:
+        """One output for each choice of each prompt. The engine has seen none of them yet."""
+        batch = _as_batch(prompts)
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(batch)
+        if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
+            raise ValueError(f"params must be a SamplingParams or a list of them, not {brief(params)}")
+        if len(params) != len(batch):
+            raise ValueError(f"there are {len(batch)} prompts but {len(params)} SamplingParams")
+        outputs: list[Output] = []
+        for place, (prompt, each) in enumerate(zip(batch, params)):
+            try:
+                ids = self.encode(prompt)
+                for choice in range(each.n):
+                    outputs.append(
+                        Output(len(outputs), self._request(ids, each, choice), each, self.tokenizer)
+                    )
+            except ValueError as error:
+                raise ValueError(f"{error} (at index {place})" if len(batch) > 1 else str(error)) from None
+        return outputs
+
+    def _encode_chats(self, conversations: Any, **template: Any) -> list[list[int]]:
+        batch = checks.items("conversations", conversations)
+        if batch and isinstance(batch[0], Mapping):
+            batch = [batch]
+        return [self.encode_chat(messages, **template) for messages in batch]
+
+    def _request(self, ids: list[int], params: SamplingParams, choice: int) -> Request:
+        if params.stop:
+            self._need_tokenizer("stop")
+        room = self.max_model_len - len(ids)
+        wanted = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
+        end_ids = () if params.ignore_eos else self._config.eos_ids
+        return Request(
+            id=next(self._ids) % 2**31,
+            prompt=ids,
+            max_tokens=min(
+                params.max_tokens or max(self._defaults.max_tokens or room, params.min_tokens), room
+            ),
+            stop_ids=frozenset((*end_ids, *(params.stop_token_ids or ()))),
+            sampling=to_sampling(params, self._defaults, choice, self._config.vocab_size, self.max_model_len),
+            speculate=params.speculate,
+            logprobs=max(wanted, default=None),
+            prompt_logprobs=params.prompt_logprobs is not None,
+        )
+
+    def _check_ids(self, ids: Sequence[Any], qualifier: str = "") -> list[int]:
+        if not ids:
+            raise ValueError("prompt is empty")
+        if len(ids) >= self.max_model_len:
+            raise ValueError(
+                f"prompt has {qualifier}{len(ids)} tokens, but prompt plus output must fit in "
+                f"{self.max_model_len}; that limit is {self._client.max_len_reason}"
+            )
+        last = self._config.vocab_size - 1
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= last:
+            return list(ids)
+        return [checks.integer("prompt token id", id, 0, last) for id in ids]
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{purpose} needs a tokenizer, and none was found for {self.options.target}")
+        return self.tokenizer
+
+
+def _check_names(options: dict[str, Any]) -> None:
+    known = [spec.name for spec in fields(Options)]
+    for name in options:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, 1)
+            hint = f"did you mean {near[0]}?" if near else f"the options are {', '.join(sorted(known))}"
+            raise ValueError(f"unknown option {name}; {hint}")
+
+
+def _load_tokenizer(options: Options) -> Tokenizer | None:
+    def folder_of(name: str) -> str | None:
+        try:
+            folder = fetch(name, weights=False)
+        except ValueError:
+            if options.load_format != "dummy":
+                raise
+            return None
+        return folder if has_tokenizer(folder) else None
+
+    target, draft = str(options.target), str(options.draft)
+    if (folder := folder_of(target)) is None:
+        if options.load_format != "dummy":
+            log.warning("%s has no tokenizer: prompts must be token ids, and results have no text", target)
+        return None
+    tokenizer = Tokenizer(target, folder)
+    if draft not in (*NO_MODEL, target) and (folder := folder_of(draft)):
+        tokenizer.check_draft(draft, folder)
+    return tokenizer
+
+
+def _plain(value: Any) -> Any:
+    """An array or tensor as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    prompts = _plain(prompts)
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping):
+        raise ValueError(f"prompts must be strings or lists of token ids, not {brief(prompts)}")
+    batch = list(prompts)
+    return [batch] if batch and isinstance(batch[0], Integral) else batch

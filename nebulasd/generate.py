@@ -1,0 +1,166 @@
+"""`nebulasd generate`."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, fields
+from typing import Any
+
+from tqdm import tqdm
+
+from nebulasd.llm import LLM
+from nebulasd.params import NUMBERS, SamplingParams
+from nebulasd.prompts import FORMATS, Prompt, read_prompts
+from nebulasd.results import Chunk, Result
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.options import Options
+from nebulasd.scheduler.stats import Stats
+
+_SAMPLING_HELP = {
+    "max_tokens": "longest output; by default until the end token",
+    "min_tokens": "shortest output",
+    "temperature": "0 is greedy",
+    "top_k": "keep this many of the likeliest tokens; 0 is off",
+    "top_p": "keep the likeliest tokens up to this much probability",
+    "min_p": "drop tokens below this share of the likeliest one's probability",
+    "repetition_penalty": "above 1 discourages tokens of the prompt and the output",
+    "presence_penalty": "subtracted from the logit of every token already in the output",
+    "frequency_penalty": "the same, once for each occurrence",
+    "seed": "the same seed gives the same text",
+    "n": "outputs for each prompt",
+    "logprobs": "with --json, score each token and this many alternatives",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="with none, standard input is read")
+    parser.add_argument(
+        "--prompts", metavar="FILE", help="text, JSON, JSON Lines or CSV; - is standard input"
+    )
+    parser.add_argument("--format", choices=FORMATS, help="of FILE; by default from its name or content")
+    parser.add_argument("--column", metavar="NAME", help="the CSV column or JSON key that holds the prompt")
+    parser.add_argument("--encoding", help="of FILE, if it is not UTF-8, UTF-16 or UTF-32")
+    parser.add_argument("--raw", action="store_true", help="do not put text through the chat template")
+    parser.add_argument(
+        "--chat-template-kwargs", type=json.loads, metavar="JSON", help='such as {"enable_thinking": false}'
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON result a line")
+
+    sampling = parser.add_argument_group("sampling", "Unset values come from the target's generation config.")
+    for name, summary in _SAMPLING_HELP.items():
+        kind, metavar = (float, "X") if name in NUMBERS else (int, "N")
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
+    sampling.add_argument("--stop-token-ids", type=int, nargs="+", metavar="ID", help="end at these tokens")
+    sampling.add_argument("--ignore-eos", action="store_true", help="go on past the end token")
+    add_flags(parser, Options)
+
+
+def run(args: argparse.Namespace) -> None:
+    options = from_args(args, Options)
+    names = [spec.name for spec in fields(SamplingParams) if hasattr(args, spec.name)]
+    params = SamplingParams(**{name: getattr(args, name) for name in names})
+    prompts = _gather(args)
+    with LLM(**asdict(options)) as llm:
+        ids = [_encode(llm, prompt, args) for prompt in prompts]
+        sources = [prompt for prompt in prompts for _ in range(params.n)]
+        start = time.perf_counter()
+        with closing(llm.stream(ids, params)) as chunks:
+            if len(sources) == 1 and not args.json:
+                results = _print_stream(chunks)
+            else:
+                results = _print_in_order(chunks, sources, args.json)
+        print(summary(results, llm.stats(), time.perf_counter() - start), file=sys.stderr)
+    failures = [f"{prompt.where}: {result.error}" for prompt, result in zip(sources, results) if result.error]
+    if failures:
+        raise RuntimeError(f"{len(failures)} of {len(results)} requests failed; the first was {failures[0]}")
+
+
+def _gather(args: argparse.Namespace) -> list[Prompt]:
+    prompts = [Prompt(f"prompt {number}", text) for number, text in enumerate(args.prompt, 1)]
+    for prompt in prompts:
+        if not prompt.content:
+            raise ValueError(f"{prompt.where} is empty")
+    if args.prompts is None and not prompts and sys.stdin.isatty():
+        raise ValueError("give a prompt, --prompts FILE, or prompts on standard input")
+    if args.prompts is not None or not prompts:
+        path = "-" if args.prompts is None else args.prompts
+        prompts += read_prompts(path, args.format, args.column, args.encoding)
+    return prompts
+
+
+def _encode(llm: LLM, prompt: Prompt, args: argparse.Namespace) -> list[int]:
+    content: Any = prompt.content
+    if isinstance(content, str) and not args.raw:
+        content = [{"role": "user", "content": content}]
+    try:
+        if isinstance(content[0], dict):
+            return llm.encode_chat(content, chat_template_kwargs=args.chat_template_kwargs)
+        return llm.encode(content)
+    except ValueError as error:
+        raise ValueError(f"{prompt.where}: {error}") from None
+
+
+def _print_stream(chunks: Iterator[Chunk]) -> list[Result]:
+    results = []
+    try:
+        for chunk in chunks:
+            print(chunk.text, end="", flush=True)
+            if chunk.result:
+                results.append(chunk.result)
+    finally:
+        print(flush=True)
+    return results
+
+
+def _print_in_order(chunks: Iterator[Chunk], sources: list[Prompt], as_json: bool) -> list[Result]:
+    """Prints each result once all before it are printed, so an interrupted run leaves a clean prefix."""
+    results: list[Result] = []
+    early: dict[int, Result] = {}
+    with tqdm(total=len(sources), unit="request", leave=False, disable=len(sources) == 1 or None) as bar:
+        for chunk in chunks:
+            if chunk.result is None:
+                continue
+            early[chunk.index] = chunk.result
+            bar.update()
+            while (index := len(results)) in early:
+                results.append(early.pop(index))
+                with bar.external_write_mode():
+                    print(_format(index, sources[index], results[index], as_json), flush=True)
+    return results
+
+
+def _format(index: int, prompt: Prompt, result: Result, as_json: bool) -> str:
+    if not as_json:
+        label = prompt.where if prompt.id is None else prompt.id
+        return f"--- {label} ({result.finish_reason})\n{result.text}\n"
+    record = {"index": index, "id": prompt.id, **asdict(result)}
+    return json.dumps({key: value for key, value in record.items() if value is not None})
+
+
+def summary(results: list[Result], stats: Stats, seconds: float) -> str:
+    # From the results, since the engine also counts what it made between a stop string and its cancellation.
+    tokens = sum(len(result.token_ids) for result in results)
+    rounds, drafted, accepted = (
+        sum(getattr(result.stats, name) for result in results) for name in ("rounds", "drafted", "accepted")
+    )
+    lines = [
+        f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s, "
+        f"{rounds / seconds:.1f} rounds/s"
+    ]
+    lines.append(
+        f"acceptance {accepted / drafted:.1%} ({accepted} of {drafted} drafted)"
+        if drafted
+        else "nothing drafted"
+    )
+    for name, stage in (("draft", stats.draft), ("target", stats.target)):
+        if stage.batches:
+            lines.append(
+                f"{name}: {stage.batches} batches of mean size {stage.rows / stage.batches:.1f}, "
+                f"{stage.migrations} migrations, KV {stage.fetched_bytes / 2**20:.1f} MiB fetched "
+                f"and {stage.written_bytes / 2**20:.1f} MiB written back"
+            )
+    return "\n".join(lines)

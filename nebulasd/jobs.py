@@ -1,0 +1,105 @@
+"""Carries updates from the engine's reader thread to whichever thread or event loop asked for them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from nebulasd.output import Output
+from nebulasd.results import Chunk
+from nebulasd.runtime.client import Client, EngineError
+from nebulasd.runtime.options import Options
+from nebulasd.scheduler.request import Update
+
+Post = Callable[[Callable[[], None]], object]  # has a function called on the caller's thread
+
+
+class Job:
+    """The outputs of one call. Only the caller's thread touches it."""
+
+    def __init__(self, outputs: list[Output], post: Post, wake: Callable[[], None] = lambda: None) -> None:
+        self.open = {output.request.id: output for output in outputs}
+        self.post = post
+        self._wake = wake
+        self._fresh: dict[int, Output] = {}
+        self._error: EngineError | None = None
+
+    @property
+    def done(self) -> bool:
+        return not self.open and not self._fresh
+
+    def feed(self, update: Update) -> bool:
+        """Says whether a stop string ended the request while the engine still runs it."""
+        output = self.open.get(update.id)
+        if output is None:
+            return False
+        output.feed(update)
+        if output.result:
+            del self.open[update.id]
+        if update.tokens or output.result:
+            self._fresh[update.id] = output
+            self._wake()
+        return output.result is not None and update.finish is None
+
+    def fail(self, error: EngineError) -> None:
+        self._error = error
+        self._wake()
+
+    def chunks(self) -> Iterator[Chunk]:
+        """What has arrived so far, one chunk an output."""
+        while self._fresh:
+            for id in list(self._fresh):
+                yield self._fresh.pop(id).take()
+        if self._error and self.open:
+            raise EngineError(*self._error.args)  # a copy each, or all callers would share one traceback
+
+
+class Router:
+    """Owns the engine. It holds no reference to the `LLM`, so that a forgotten one can be collected."""
+
+    def __init__(self, options: Options) -> None:
+        self._jobs: dict[int, Job] = {}
+        self.client = Client(options, self._on_updates, self._fail)
+
+    @contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """Submits a job, and cancels whatever is left of it however the block ends."""
+        ids = list(job.open)
+        try:
+            self._jobs.update(dict.fromkeys(ids, job))
+            self.client.submit([output.request for output in job.open.values()])
+            yield
+        finally:
+            for id in ids:
+                self._jobs.pop(id, None)
+            self._cancel(list(job.open))
+            job.open.clear()
+
+    def close(self) -> None:
+        self.client.close()
+        self._fail(EngineError("the engine was closed"))
+
+    def _on_updates(self, updates: list[Update]) -> None:
+        # One post per event loop, not per stream: each costs a system call and the interpreter lock.
+        batches: dict[Post, list[tuple[Job, Update]]] = defaultdict(list)
+        for update in updates:
+            if job := self._jobs.get(update.id):
+                batches[job.post].append((job, update))
+        for post, batch in batches.items():
+            _send(post, self._feed, batch)
+
+    def _feed(self, batch: list[tuple[Job, Update]]) -> None:
+        self._cancel([update.id for job, update in batch if job.feed(update)])
+
+    def _cancel(self, ids: list[int]) -> None:
+        if ids:
+            with suppress(EngineError):  # a dead engine runs nothing
+                self.client.cancel(ids)
+
+    def _fail(self, error: EngineError) -> None:
+        for job in set(self._jobs.copy().values()):
+            _send(job.post, job.fail, error)
+
+
+def _send(post: Post, function: Callable[..., None], argument: object) -> None:
+    with suppress(RuntimeError):  # the caller's event loop has closed
+        post(lambda: function(argument))

@@ -1,0 +1,103 @@
+"""The Python API: one engine, driven by blocking calls or from an event loop."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
+from queue import SimpleQueue
+from typing import Any, Self
+
+from nebulasd.frontend import Frontend, Messages, Params, Prompts, log
+from nebulasd.jobs import Job
+from nebulasd.output import Output
+from nebulasd.results import Chunk, Result
+
+
+class LLM(Frontend):
+    """An engine behind blocking calls. Several threads may call it at once."""
+
+    def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
+        """Results in the order of the prompts, `n` for each. No chat template is applied."""
+        with closing(self.stream(prompts, params)) as chunks:
+            return _in_order([chunk for chunk in chunks if chunk.result])
+
+    def chat(
+        self,
+        conversations: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """As `generate`, for one list of messages or several, through the chat template."""
+        prompts = self._encode_chats(conversations, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        return self.generate(prompts, params)
+
+    def stream(self, prompts: Prompts, params: Params = None) -> Generator[Chunk, None, None]:
+        """Chunks of all the outputs as they are made. Closing the iterator cancels what is unfinished."""
+        return self._run(self.prepare(prompts, params))
+
+    def resize(self, *, draft_workers: int | None = None, target_workers: int | None = None) -> None:
+        """Adds or drains workers, also under load, and returns when the pools have these sizes."""
+        self._client.resize(draft_workers, target_workers)
+
+    def _run(self, outputs: list[Output]) -> Generator[Chunk, None, None]:
+        inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        job = Job(outputs, inbox.put)
+        with self._router.running(job):
+            while not job.done:
+                inbox.get()()
+                yield from job.chunks()
+
+
+class AsyncLLM(Frontend):
+    """`LLM` for asyncio. Cancelling a task cancels its requests. The constructor blocks while models load."""
+
+    async def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
+        async with aclosing(self.stream(prompts, params)) as chunks:
+            return _in_order([chunk async for chunk in chunks if chunk.result])
+
+    async def chat(
+        self,
+        conversations: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        prompts = await asyncio.to_thread(
+            self._encode_chats, conversations, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return await self.generate(prompts, params)
+
+    async def stream(self, prompts: Prompts, params: Params = None) -> AsyncGenerator[Chunk, None]:
+        async with aclosing(self.run(await asyncio.to_thread(self.prepare, prompts, params))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def run(self, outputs: list[Output]) -> AsyncGenerator[Chunk, None]:
+        """`stream` for the outputs of `prepare`."""
+        arrived = asyncio.Event()
+        job = Job(outputs, asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        with self._router.running(job):
+            while not job.done:
+                await arrived.wait()
+                arrived.clear()
+                for chunk in job.chunks():
+                    yield chunk
+
+    async def resize(self, *, draft_workers: int | None = None, target_workers: int | None = None) -> None:
+        await asyncio.to_thread(self._client.resize, draft_workers, target_workers)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+
+def _in_order(last_chunks: list[Chunk]) -> list[Result]:
+    results = [chunk.result for chunk in sorted(last_chunks, key=lambda chunk: chunk.index) if chunk.result]
+    for index, result in enumerate(results):
+        if result.finish_reason == "error":
+            log.warning("the request at index %d failed: %s", index, result.error)
+    return results
