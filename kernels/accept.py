@@ -1,0 +1,46 @@
+"""How much of a proposal stands: the target accepts while its own pick equals the draft's."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nebulasd.kernels.dispatch import with_twin
+
+# Beside token ids, `proposed` holds these.
+END = -2  # matches no pick: a member's last row
+ANY = -3  # matches every pick: synthetic acceptance
+
+WINDOW = 32  # more than the deepest proposal
+TILE = 32
+
+
+def accept_twin(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
+    goes_on = (picked >= 0) & ((picked == proposed) | (proposed == ANY))
+    accepted = F.pad(goes_on.int(), (0, WINDOW - 1)).unfold(0, WINDOW, 1).cumprod(1).sum(1)
+    last = picked[torch.arange(len(picked), device=picked.device) + accepted]
+    out.copy_(torch.where(last >= 0, accepted + 1, -1))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _accept(picked, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr):
+    """All are int32 [rows]. A program owns TILE rows, and looks WINDOW rows ahead of each."""
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    ahead = tl.arange(0, WINDOW)[None, :]
+    at = row[:, None] + ahead
+    ours = tl.load(picked + at, mask=at < rows, other=-1)
+    theirs = tl.load(proposed + at, mask=at < rows, other=-1)
+    goes_on = (ours >= 0) & ((ours == theirs) | (theirs == ANY))
+    accepted = tl.min(tl.where(goes_on, WINDOW, ahead), 1)
+    last = tl.load(picked + row + accepted, mask=row + accepted < rows, other=-1)
+    tl.store(out + row, tl.where(last >= 0, accepted + 1, -1), mask=row < rows)
+
+
+@with_twin(accept_twin)
+def accept(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
+    """Write for each row the new tokens of a member that starts there, or -1 if it reaches a failed pick.
+
+    `proposed` is the draft's token for the position that the row picks. Each member's rows close with END.
+    """
+    _accept[(triton.cdiv(len(picked), TILE),)](picked, proposed, out, len(picked), ANY, WINDOW, TILE)

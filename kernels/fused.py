@@ -1,0 +1,153 @@
+"""The elementwise work between a layer's matrix products, in three launches."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nebulasd.kernels.dispatch import with_twin
+
+SILU_TILE = 1024
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def add_rms_norm_twin(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _rms_norm(residual.add_(x), weight, eps).to(x.dtype)
+
+
+@triton.jit
+def _add_rms_norm(
+    x,  # [tokens, WIDTH]
+    residual,  # [tokens, WIDTH], updated in place
+    weight,  # [WIDTH]
+    out,  # [tokens, WIDTH]
+    eps,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A program owns one token. The sum stays in registers, which saves reading it back."""
+    column = tl.arange(0, TILE)
+    live = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    scale = tl.load(weight + column, mask=live).to(tl.float32)
+    total = tl.load(x + at, mask=live, other=0.0).to(tl.float32)
+    total += tl.load(residual + at, mask=live, other=0.0).to(tl.float32)
+    rounded = total.to(residual.dtype.element_ty)
+    tl.store(residual + at, rounded, mask=live)
+    total = rounded.to(tl.float32)
+    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale
+    tl.store(out + at, normed.to(out.dtype.element_ty), mask=live)
+
+
+@with_twin(add_rms_norm_twin)
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Add `x` to `residual` in place, and return the RMSNorm of the sum."""
+    out = torch.empty_like(x)
+    tile = triton.next_power_of_2(x.shape[1])
+    _add_rms_norm[(len(x),)](
+        x, residual, weight, out, eps, x.shape[1], tile, num_warps=8 if tile > 2048 else 4
+    )
+    return out
+
+
+def rope_store_twin(
+    qkv: Tensor, norms: Tensor | None, eps: float, rotations: Tensor, slots: Tensor, kv: Tensor
+) -> None:
+    kv_heads = kv.shape[2]
+    qk = qkv[:, :-kv_heads]
+    low, high = (qk if norms is None else _rms_norm(qk, norms, eps)).chunk(2, -1)
+    cos, sin = rotations[:, None].chunk(2, -1)
+    qk.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+    kv[slots] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+
+
+@triton.jit
+def _rope_store(
+    qkv,  # [tokens, HEADS + 2 * KV_HEADS, 2 * HALF]; Q and K are updated in place
+    norms,  # [HEADS + KV_HEADS, 2 * HALF], or None
+    rotations,  # float32 [tokens, 2 * HALF]: cosines, then sines
+    slots,  # [tokens]
+    kv,  # [slots, 2, KV_HEADS, 2 * HALF], with slots SLOT_STRIDE apart
+    eps,
+    SLOT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+):
+    """A program owns a few heads of one token. One pass over Q, K and V replaces three."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    dim = tl.arange(0, TILE_HALF)[None, :]
+    live = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
+    turns = head < HEADS + KV_HEADS
+    at = head * 2 * HALF + dim
+    row = qkv + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + at
+    raw_low = tl.load(row, mask=live, other=0.0)
+    raw_high = tl.load(row + HALF, mask=live, other=0.0)
+    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        low = low * scale * tl.load(norms + at, mask=live & turns, other=0.0).to(tl.float32)
+        high = high * scale * tl.load(norms + at + HALF, mask=live & turns, other=0.0).to(tl.float32)
+    cos = tl.load(rotations + token * 2 * HALF + dim, mask=dim < HALF, other=0.0)
+    sin = tl.load(rotations + token * 2 * HALF + HALF + dim, mask=dim < HALF, other=0.0)
+    new_low = tl.where(turns, (low * cos - high * sin).to(raw_low.dtype), raw_low)
+    new_high = tl.where(turns, (high * cos + low * sin).to(raw_low.dtype), raw_high)
+    # Where the tile is smaller than the program, several warps hold one element: all must have read it.
+    tl.debug_barrier()
+    tl.store(row, new_low, mask=live & turns)
+    tl.store(row + HALF, new_high, mask=live & turns)
+    cached = kv + tl.load(slots + token).to(tl.int64) * SLOT_STRIDE + (at - HEADS * 2 * HALF)
+    tl.store(cached, new_low, mask=live & (head >= HEADS))
+    tl.store(cached + HALF, new_high, mask=live & (head >= HEADS))
+
+
+@with_twin(rope_store_twin)
+def rope_store(
+    qkv: Tensor, norms: Tensor | None, eps: float, rotations: Tensor, slots: Tensor, kv: Tensor
+) -> None:
+    """Norm and rotate the Q and K heads of `qkv` in place, and store K and V in `kv` at `slots`."""
+    tokens, total, dim = qkv.shape
+    kv_heads = kv.shape[2]
+    tile_heads = 16
+    _rope_store[(tokens, triton.cdiv(total, tile_heads))](
+        qkv, norms, rotations, slots, kv, eps,
+        kv.stride(0), total - 2 * kv_heads, kv_heads, dim // 2, tile_heads, triton.next_power_of_2(dim // 2),
+    )  # fmt: skip
+
+
+def silu_mul_twin(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+@triton.jit
+def _silu_mul(
+    gate_up,  # [tokens, 2 * WIDTH]
+    out,  # [tokens, WIDTH]
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A program owns one tile of one token. It saves writing and reading SiLU's result."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    live = column < WIDTH
+    gate = tl.load(gate_up + token * 2 * WIDTH + column, mask=live, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, mask=live, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=live)
+
+
+@with_twin(silu_mul_twin)
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """SiLU of each row's first half, times its second half."""
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    _silu_mul[(tokens, triton.cdiv(width, SILU_TILE))](gate_up, out, width, SILU_TILE)
+    return out

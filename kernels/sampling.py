@@ -1,0 +1,254 @@
+"""Picking a token from each row of logits: `argmax(logit / T + noise)` over the tokens that the filters allow.
+
+Min-p, top-k and top-p each come down to a floor on the logit. Tokens that tie with the floor all stay.
+"""
+
+import math
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nebulasd.kernels.dispatch import with_twin
+from nebulasd.kernels.noise import gumbel, gumbel_twin, noise_keys, random_bits, random_bits_twin
+from nebulasd.kernels.ragged import Ints
+
+# How to pick from one row. All zeros is greedy. `reach` is how far below the top logit min-p allows.
+RULE = np.dtype(
+    [("key", "u8"), ("mode", "i4"), ("top_k", "i4"), ("scale", "f4"), ("reach", "f4"), ("top_p", "f4")],
+    align=True,
+)
+RULE_WORDS = RULE.itemsize // 4
+GREEDY, SAMPLED, FILTERED = 0, 1, 2
+MIN_TEMPERATURE = 1e-6
+HOPELESS = 32.0  # noise spans less than this, so a token this far below the top never wins
+
+SPAN = 128  # logits that one peak stands for
+SCAN_SPANS = 32
+SWEEP_SPANS = 32
+
+
+def make_rules(sampling: NDArray[np.void], positions: Ints) -> NDArray[np.int32]:
+    """[rows, RULE_WORDS], from records with seed, temperature, top_k, top_p and min_p."""
+    rules = np.zeros(len(sampling), RULE)
+    sampled = sampling["temperature"] > 0
+    if sampled.any():
+        temperature = np.clip(sampling["temperature"], MIN_TEMPERATURE, 1 / MIN_TEMPERATURE)
+        filtered = (sampling["top_k"] > 0) | (sampling["top_p"] < 1) | (sampling["min_p"] > 0)
+        rules["key"] = noise_keys(sampling["seed"], positions)
+        rules["mode"] = sampled * np.where(filtered, FILTERED, SAMPLED)
+        rules["top_k"], rules["top_p"] = sampling["top_k"], sampling["top_p"]
+        rules["scale"] = 1 / temperature
+        rules["reach"] = -temperature * np.log(np.maximum(sampling["min_p"], math.exp(-HOPELESS)))
+    return rules.view(np.int32).reshape(-1, RULE_WORDS)
+
+
+def _floors_twin(logits: Tensor, top: Tensor, rules: Tensor) -> Tensor:
+    vocab = logits.shape[1]
+    scale, reach, top_p = rules.view(torch.float32)[:, 4:7, None].unbind(1)
+    top_k = torch.where(rules[:, 3:4] < vocab, rules[:, 3:4], 0).long()
+    best = logits.topk(min(vocab, max(64, int(top_k.max())))).values
+    kth = torch.where(top_k > 0, best.gather(1, (top_k - 1).clamp(min=0)), -math.inf)
+    floor = torch.maximum(top - reach, kth)
+    if bool((top_p >= 1).all()):
+        return floor
+    need = top_p * ((logits - top) * scale).exp_().masked_fill_(logits < floor, 0).sum(1, keepdim=True)
+    while True:
+        enough = (((best - top) * scale).exp_().cumsum(1) >= need) | (best <= floor) | (top_p >= 1)
+        if best.shape[1] == vocab or bool(enough[:, -1].all()):
+            last = best.gather(1, (~enough).sum(1, keepdim=True).clamp(max=best.shape[1] - 1))
+            return torch.where(top_p < 1, torch.maximum(floor, last), floor)
+        best = logits.topk(min(vocab, 16 * best.shape[1])).values
+
+
+def pick_twin(logits: Tensor, rules: Tensor, out: Tensor) -> None:
+    logits = logits.float()
+    top, picked = logits.max(1)
+    valid = top.isfinite()
+    for mode in (SAMPLED, FILTERED):
+        rows = ((rules[:, 2] == mode) & valid).nonzero()[:, 0]
+        if not len(rows):
+            continue
+        scores, own = logits[rows], rules[rows]
+        ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)[None]
+        if mode == FILTERED:
+            allowed = scores >= _floors_twin(scores, top[rows, None], own)
+            scores, ids = scores.masked_fill_(~allowed, -math.inf).topk(
+                int(allowed.sum(1).max()), sorted=False
+            )
+        noise = gumbel_twin(random_bits_twin(own[:, 0:1], own[:, 1:2], ids.int()))
+        winners = noise.add_(scores.mul_(own.view(torch.float32)[:, 4:5])).argmax(1, keepdim=True)
+        picked[rows] = ids.expand_as(scores).gather(1, winners)[:, 0].long()
+    out.copy_(torch.where(valid, picked, -1))
+
+
+@triton.jit
+def _scores(x, ids, rule):
+    noise = gumbel(random_bits(tl.load(rule), tl.load(rule + 1), ids))
+    return x * tl.load(rule + 4).to(tl.float32, bitcast=True) + noise
+
+
+@triton.jit
+def _scan(
+    logits,  # [rows, VOCAB], with rows STRIDE apart
+    rules,  # int32 [rows, RULE_WORDS]
+    peaks,  # float32 [rows, SPANS]
+    STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    RULE_WORDS: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPANS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A program owns TILE spans of one row, and stores the peak of each: infinity if it holds a NaN.
+
+    The peak is the highest noisy score in a sampled row with no filter, and otherwise the highest logit.
+    """
+    row = tl.program_id(1).to(tl.int64)
+    rule = rules + row * RULE_WORDS
+    span = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    ids = span[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
+    x = tl.load(logits + row * STRIDE + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
+    if tl.load(rule + 2) == 1:  # SAMPLED
+        x = _scores(x, ids, rule)
+    tl.store(peaks + row * SPANS + span, tl.max(tl.where(x == x, x, float("inf")), 1), mask=span < SPANS)
+
+
+@triton.jit
+def _list_spans(peak, floor, listed):
+    """Write the spans that reach `floor` to `listed`, and return how many there are."""
+    reaches = (peak >= floor).to(tl.int32)
+    tl.debug_barrier()
+    tl.store(listed + tl.cumsum(reaches, 0) - 1, tl.arange(0, peak.shape[0]), mask=reaches != 0)
+    tl.debug_barrier()
+    return tl.sum(reaches)
+
+
+@triton.jit
+def _load_spans(logits, listed, start, count, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr):
+    index = start + tl.arange(0, TILE)
+    ids = tl.load(listed + index, mask=index < count, other=0)[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
+    x = tl.load(logits + ids, mask=(index < count)[:, None] & (ids < VOCAB), other=float("-inf"))
+    return x.to(tl.float32), ids
+
+
+@triton.jit
+def _weigh(x, floor, top, scale):
+    """The softmax numerators of the logits that reach `floor`. With a scale of 0, each counts 1."""
+    return tl.where(x >= floor, tl.exp((tl.maximum(x, floor) - top) * scale), 0.0)
+
+
+@triton.jit
+def _sweep(
+    logits, listed, peak, floor, top, scale, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
+):
+    """The weight of the logits that reach `floor`, the lowest of them, and the highest of the others."""
+    count = _list_spans(peak, floor, listed)
+    weight = tl.zeros([TILE, SPAN], tl.float32)
+    above = tl.full([TILE, SPAN], float("inf"), tl.float32)
+    below = tl.full([TILE, SPAN], float("-inf"), tl.float32)
+    for start in range(0, count, TILE):
+        x, _ = _load_spans(logits, listed, start, count, VOCAB, SPAN, TILE)
+        weight += _weigh(x, floor, top, scale)
+        above = tl.where(x >= floor, tl.minimum(above, x), above)
+        below = tl.where(x >= floor, below, tl.maximum(below, x))
+    unlisted = tl.max(tl.where(peak >= floor, float("-inf"), peak))
+    return tl.sum(weight), tl.min(above), tl.maximum(tl.max(below), unlisted)
+
+
+@triton.jit
+def _raise_floor(
+    logits, listed, peak, low, top, scale, need, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
+):
+    """The highest floor, from `low` up, that leaves a weight of `need`.
+
+    Each step of the bisection moves a bound onto a logit, so it ends exactly, after about log2 of the
+    distinct values. The peaks alone often show that a floor is too low, with no logit read.
+    """
+    high = top
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        middle = tl.where(middle > low, middle, high)
+        if tl.sum(_weigh(peak, middle, top, scale)) >= need:
+            low = tl.min(tl.where(peak >= middle, peak, top))
+        else:
+            weight, above, below = _sweep(logits, listed, peak, middle, top, scale, VOCAB, SPAN, TILE)
+            low = tl.where(weight >= need, above, low)
+            high = tl.where(weight >= need, high, below)
+    return low
+
+
+@triton.jit
+def _pick_filtered(
+    logits, rule, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
+):
+    top_k = tl.load(rule + 3)
+    scale = tl.load(rule + 4).to(tl.float32, bitcast=True)
+    floor = top - tl.load(rule + 5).to(tl.float32, bitcast=True)
+    top_p = tl.load(rule + 6).to(tl.float32, bitcast=True)
+    if (top_k > 0) & (top_k < VOCAB):
+        floor = _raise_floor(logits, listed, peak, floor, top, 0.0, top_k.to(tl.float32), VOCAB, SPAN, TILE)
+    if top_p < 1:
+        mass, _, _ = _sweep(logits, listed, peak, floor, top, scale, VOCAB, SPAN, TILE)
+        floor = _raise_floor(logits, listed, peak, floor, top, scale, top_p * mass, VOCAB, SPAN, TILE)
+    count = _list_spans(peak, floor, listed)
+    best = tl.full([TILE, SPAN], float("-inf"), tl.float32)
+    best_ids = tl.zeros([TILE, SPAN], tl.int32)
+    for start in range(0, count, TILE):
+        x, ids = _load_spans(logits, listed, start, count, VOCAB, SPAN, TILE)
+        scores = tl.where(x >= floor, _scores(x, ids, rule), float("-inf"))
+        best_ids = tl.where(scores > best, ids, best_ids)
+        best = tl.maximum(best, scores)
+    return tl.min(tl.where(best == tl.max(best), best_ids, VOCAB))
+
+
+@triton.jit
+def _pick(
+    logits,  # [rows, VOCAB], with rows STRIDE apart
+    rules,  # int32 [rows, RULE_WORDS]
+    peaks,  # float32 [rows, SPANS], from `_scan`
+    lists,  # int32 [rows, SPANS] of scratch
+    out,  # int32 [rows]
+    STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    RULE_WORDS: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPANS: tl.constexpr,
+    TILE_SPANS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A program owns one row, and reads only the spans whose peaks can matter."""
+    row = tl.program_id(0).to(tl.int64)
+    rule = rules + row * RULE_WORDS
+    own = logits + row * STRIDE
+    mode = tl.load(rule + 2)
+    span = tl.arange(0, TILE_SPANS)
+    peak = tl.load(peaks + row * SPANS + span, mask=span < SPANS, other=float("-inf"))
+    top = tl.max(peak)
+    if tl.abs(top) == float("inf"):
+        tl.store(out + row, -1)
+    elif mode == 2:  # FILTERED
+        tl.store(out + row, _pick_filtered(own, rule, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE))
+    else:
+        ids = tl.min(tl.where(peak == top, span, SPANS)) * SPAN + tl.arange(0, SPAN)
+        x = tl.load(own + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
+        if mode == 1:  # SAMPLED
+            x = _scores(x, ids, rule)
+        tl.store(out + row, tl.min(tl.where(x == tl.max(x), ids, VOCAB)))
+
+
+@with_twin(pick_twin)
+def pick(logits: Tensor, rules: Tensor, out: Tensor) -> None:
+    """Write each row's token to the int32 `out`: -1 if the row holds a NaN or its top is not finite."""
+    rows, vocab = logits.shape
+    spans = triton.cdiv(vocab, SPAN)
+    peaks = logits.new_empty(rows, spans, dtype=torch.float32)
+    lists = logits.new_empty(rows, spans, dtype=torch.int32)
+    shape = logits.stride(0), vocab, RULE_WORDS, SPAN, spans
+    _scan[(triton.cdiv(spans, SCAN_SPANS), rows)](logits, rules, peaks, *shape, SCAN_SPANS)
+    _pick[(rows,)](
+        logits, rules, peaks, lists, out, *shape, triton.next_power_of_2(spans), SWEEP_SPANS, num_warps=8
+    )

@@ -1,0 +1,248 @@
+"""Finding a checkpoint and reading its shape. Importing this costs neither torch nor transformers."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template*",
+    "additional_chat_templates/*",
+]
+ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
+ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor",),
+}
+MAX_HEAD_DIM = 128  # wider heads or larger groups do not fit the attention kernel's tiles
+MAX_GROUP = 32
+
+# Hidden, MLP, layers, heads, tied.
+QWEN3_SHAPES = {
+    "Qwen/Qwen3-0.6B": (1024, 3072, 28, 16, True),
+    "Qwen/Qwen3-1.7B": (2048, 6144, 28, 16, True),
+    "Qwen/Qwen3-4B": (2560, 9728, 36, 32, True),
+    "Qwen/Qwen3-8B": (4096, 12288, 36, 32, False),
+    "Qwen/Qwen3-14B": (5120, 17408, 40, 40, False),
+    "Qwen/Qwen3-32B": (5120, 25600, 64, 64, False),
+}
+
+
+def fetch(name: str, *, weights: bool) -> str:
+    """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights."""
+    local = os.path.expanduser(name)
+    is_local = os.path.isdir(local)
+    folder = local if is_local else _download(name, SMALL_FILES + [WEIGHT_INDEX] * weights)
+    if not Path(folder, "config.json").is_file():
+        raise ValueError(f"{name} has no config.json")
+    if weights:
+        files = weight_files(folder)
+        if not is_local and not all(file.is_file() for file in files):
+            _download(name, [file.name for file in files], revision=Path(folder).name)
+        for file in files:
+            if not file.is_file():
+                raise ValueError(f"{name} has no {file.name}; only safetensors weights can be loaded")
+    return folder
+
+
+def weight_files(folder: str) -> list[Path]:
+    index = Path(folder, WEIGHT_INDEX)
+    if Path(folder, WEIGHTS).is_file() or not index.is_file():
+        return [Path(folder, WEIGHTS)]
+    shards = _read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ValueError(f"{index} is damaged: it has no weight_map")
+    return [Path(folder, shard) for shard in sorted(set(map(str, shards.values())))]
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> str:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        return str(snapshot_download(name, allow_patterns=patterns, revision=revision))
+    except Exception as error:  # the Hub's errors share no base class with its HTTP library's
+        try:
+            cached = try_to_load_from_cache(name, "config.json")
+        except ValueError:
+            cached = None
+        if isinstance(cached, str) and revision is None:
+            return os.path.dirname(cached)
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{name} is not a folder, and fetching it from the Hub failed: {cause}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is damaged: it is not a JSON object")
+    return value
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: str  # a key of ARCHITECTURES
+    vocab_size: int
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_len: int
+    eps: float
+    tied: bool
+    attention_bias: bool
+    mlp_bias: bool
+    dtype: str
+    eos_ids: tuple[int, ...]
+    rope: dict[str, Any] = field(hash=False)  # in transformers' new spelling
+    generation: dict[str, Any] = field(hash=False)
+
+    @classmethod
+    def load(cls, name: str, *, dummy: bool = False) -> "ModelConfig":
+        generation: dict[str, Any] = {}
+        if dummy and name in QWEN3_SHAPES:
+            raw = _qwen3(*QWEN3_SHAPES[name])
+        else:
+            folder = Path(fetch(name, weights=False))
+            raw = _read_json(folder / "config.json")
+            if (folder / "generation_config.json").is_file():
+                generation = _read_json(folder / "generation_config.json")
+        try:
+            return _parse(raw, generation)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        except (TypeError, AttributeError) as error:
+            raise ValueError(f"{name}: config.json is damaged: {error}") from None
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.architecture == "qwen3"
+
+    @property
+    def kv_width(self) -> int:
+        """Elements of KV per token: all layers, K and V."""
+        return self.layers * 2 * self.kv_heads * self.head_dim
+
+    @property
+    def parameters(self) -> int:
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        layer = self.hidden * (2 * q + 2 * kv + 3 * self.mlp + 2) + self.qk_norm * 2 * self.head_dim
+        layer += self.attention_bias * (q + 2 * kv + self.hidden) + self.mlp_bias * (
+            2 * self.mlp + self.hidden
+        )
+        return self.layers * layer + self.hidden + (1 if self.tied else 2) * self.vocab_size * self.hidden
+
+
+def _qwen3(hidden: int, mlp: int, layers: int, heads: int, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 40960,
+        "tie_word_embeddings": tied,
+        "rope_theta": 1e6,
+        "dtype": "bfloat16",
+        "eos_token_id": [151645, 151643],
+    }
+
+
+def _positive(raw: dict[str, Any], key: str, default: float | None = None, *, whole: bool = True) -> Any:
+    value: Any = default if raw.get(key) is None else raw[key]
+    if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < float("inf"):
+        raise ValueError(f"config.json is damaged: {key} must be a positive number, not {value!r}")
+    return value
+
+
+def _refuse_unsupported(raw: dict[str, Any]) -> None:
+    kind, classes = raw.get("model_type"), raw.get("architectures")
+    if kind not in ARCHITECTURES or (classes and ARCHITECTURES[kind] not in classes):
+        supported = " and ".join(ARCHITECTURES.values())
+        raise ValueError(f"architecture {classes or kind} is not supported; {supported} are")
+    if raw.get("quantization_config"):
+        method = raw["quantization_config"].get("quant_method", "quantization_config")
+        raise ValueError(f"quantized weights ({method}) are not supported")
+    windowed = raw.get("sliding_window") and raw.get("use_sliding_window", kind != "qwen3")
+    if windowed or set(raw.get("layer_types") or ()) - {"full_attention"}:
+        raise ValueError("sliding window attention is not supported")
+    if raw.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"activation {raw['hidden_act']!r} is not supported")
+
+
+def _parse_rope(raw: dict[str, Any], max_len: int) -> dict[str, Any]:
+    rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    kind = rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in ROPE_KEYS:
+        raise ValueError(f"RoPE scaling {kind!r} is not supported; {', '.join(ROPE_KEYS)} are")
+    if (rope.get("partial_rotary_factor") or raw.get("partial_rotary_factor") or 1) != 1:
+        raise ValueError("partial_rotary_factor is not supported")
+    rope["rope_theta"] = _positive(rope, "rope_theta", raw.get("rope_theta", 10000.0), whole=False)
+    rope["original_max_position_embeddings"] = _positive(rope, "original_max_position_embeddings", max_len)
+    for key in ROPE_KEYS[kind]:
+        _positive(rope, key, whole=False)
+    return rope
+
+
+def _parse_eos(*configs: dict[str, Any]) -> tuple[int, ...]:
+    ids: list[int] = []
+    for config in configs:
+        value = config.get("eos_token_id")
+        ids += value if isinstance(value, list) else [] if value is None else [value]
+    if any(type(token) is not int for token in ids):
+        raise ValueError(f"eos_token_id is damaged: {ids!r}")
+    return tuple(dict.fromkeys(ids))
+
+
+def _parse(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
+    _refuse_unsupported(raw)
+    qwen3 = raw["model_type"] == "qwen3"
+    hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
+    kv_heads = _positive(raw, "num_key_value_heads", heads)
+    head_dim = _positive(raw, "head_dim", 128 if qwen3 else hidden // heads)
+    if heads % kv_heads or heads // kv_heads > MAX_GROUP:
+        raise ValueError(f"{heads} heads over {kv_heads} KV heads are not supported")
+    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+        raise ValueError(f"head_dim {head_dim} is not supported; it must be even and at most {MAX_HEAD_DIM}")
+    max_len = _positive(raw, "max_position_embeddings", 32768 if qwen3 else 2048)
+    rope = _parse_rope(raw, max_len)
+    if rope["rope_type"] == "yarn":
+        # Qwen3 is extended by adding the scaling alone, leaving max_position_embeddings as it was.
+        max_len = max(max_len, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return ModelConfig(
+        architecture=raw["model_type"],
+        vocab_size=_positive(raw, "vocab_size"),
+        hidden=hidden,
+        mlp=_positive(raw, "intermediate_size"),
+        layers=_positive(raw, "num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_len=max_len,
+        eps=float(_positive(raw, "rms_norm_eps", 1e-6, whole=False)),
+        tied=bool(raw.get("tie_word_embeddings")),
+        attention_bias=bool(raw.get("attention_bias")),
+        mlp_bias=bool(raw.get("mlp_bias")),
+        dtype=str(raw.get("dtype") or raw.get("torch_dtype") or "float32"),
+        eos_ids=_parse_eos(generation, raw),
+        rope=rope,
+        generation=generation,
+    )

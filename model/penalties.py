@@ -1,0 +1,80 @@
+"""Logit bias, penalties and banned ids, as sparse edits of the rows that a target picks from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.ragged import Ints, starts
+from nebulasd.model.batch import Batch, Floats
+
+
+@dataclass(frozen=True)
+class Edits:
+    """At most one edit for each (row, id), ordered by row."""
+
+    rows: Ints
+    ids: Ints
+    terms: Floats  # [3, edits]: the bias, the repetition penalty, and what is then taken off
+
+    def apply(self, logits: Tensor, first: int) -> None:
+        """Edit float32 `logits` in place; they are the picked rows from `first` on."""
+        own = slice(*self.rows.searchsorted([first, first + len(logits)]))
+        rows, ids = torch.from_numpy(np.stack([self.rows[own] - first, self.ids[own]])).to(logits.device)
+        bias, repetition, cost = torch.from_numpy(self.terms[:, own]).to(logits.device)
+        biased = logits[rows, ids] + bias
+        edited = torch.where(biased > 0, biased / repetition, biased * repetition) - cost
+        logits[rows, ids] = edited
+
+
+def plan_edits(batch: Batch) -> Edits | None:
+    sampling = batch.sampling
+    first_positions = batch.held + batch.counts - batch.picks + 1
+    banning = (batch.banned_counts > 0) & (first_positions < sampling["min_len"])
+    penalized = sampling["repetition_penalty"] != 1
+    penalized |= (sampling["presence_penalty"] != 0) | (sampling["frequency_penalty"] != 0)
+    members = np.flatnonzero((batch.picks > 0) & (penalized | banning | (batch.bias_counts > 0)))
+    if not len(members):
+        return None
+    first_rows = starts(batch.picks)
+    rows, ids, terms = [], [], []
+    for member in members:
+        own_ids, own_terms = _member_edits(batch, member, first_positions[member], penalized[member])
+        picks = batch.picks[member]
+        rows.append(np.arange(first_rows[member], first_rows[member] + picks).repeat(len(own_ids)))
+        ids.append(np.tile(own_ids, picks))
+        terms.append(own_terms.reshape(3, -1))
+    return Edits(np.concatenate(rows), np.concatenate(ids).astype(np.int64), np.concatenate(terms, axis=1))
+
+
+def _run_of(member: int, counts: Ints) -> slice:
+    first = counts[:member].sum()
+    return slice(first, first + counts[member])
+
+
+def _member_edits(batch: Batch, member: int, first_position: int, penalized: bool) -> tuple[Ints, Floats]:
+    """The ids that any of a member's rows edits, and the terms [3, rows, ids]."""
+    sampling, picks = batch.sampling[member], batch.picks[member]
+    biased = _run_of(member, batch.bias_counts)
+    banned = batch.banned[_run_of(member, batch.banned_counts)]
+    history = proposal = batch.tokens[:0]
+    if penalized:
+        history = batch.history[_run_of(member, batch.history_counts)][:first_position]
+        proposal = batch.tokens[_run_of(member, batch.counts)][batch.counts[member] - picks + 1 :]
+    ids = np.unique(np.concatenate([history, proposal, batch.bias_ids[biased], banned]))
+
+    # Row j picks after j proposed tokens, which count as output for it.
+    uses = np.zeros((picks, len(ids)), np.float32)
+    uses[0] = np.bincount(ids.searchsorted(history[sampling["prompt_len"] :]), minlength=len(ids))
+    uses[np.arange(len(proposal)) + 1, ids.searchsorted(proposal)] = 1
+    uses = uses.cumsum(0)
+    seen = uses > 0
+    seen[:, ids.searchsorted(history)] = True
+
+    terms = np.zeros((3, picks, len(ids)), np.float32)
+    terms[0][:, ids.searchsorted(batch.bias_ids[biased])] = batch.bias[biased]
+    terms[1] = np.where(seen, sampling["repetition_penalty"], 1)
+    terms[2] = sampling["frequency_penalty"] * uses + sampling["presence_penalty"] * (uses > 0)
+    terms[2][: max(0, sampling["min_len"] - first_position), ids.searchsorted(banned)] = np.inf
+    return ids, terms

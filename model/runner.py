@@ -1,0 +1,142 @@
+"""One worker's forward and pick over static buffers. Nothing here waits for the device.
+
+They are two graphs, replayed back to back, because their sizes are independent: a prefill chunk has
+thousands of tokens and at most one pick.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.accept import END, accept
+from nebulasd.kernels.attention import attend
+from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.kernels.flash import flash_attention, load_flash, suits_flash
+from nebulasd.kernels.plan import Planner
+from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.kernels.sampling import RULE_WORDS, pick
+from nebulasd.model import graphs
+from nebulasd.model.batch import PICK_ROWS, Batch, Int32s, Limits, slots_of
+from nebulasd.model.decoder import Attention, Decoder
+
+NOTHING = np.empty(0, np.int32)
+
+
+def _aligned(count: int) -> int:
+    """Fields start on 16 bytes, since Triton compiles a kernel again for a pointer of another alignment."""
+    return -(-count // 4) * 4
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, pool: Tensor, limits: Limits, vocab: int, *, verifies: bool) -> None:
+        """Picks are below `vocab`. A runner that verifies also finds the accepted lengths."""
+        config, device = decoder.config, pool.device
+        self.decoder, self.vocab, self.verifies = decoder, vocab, verifies
+        self.link = graphs.Link(device)
+        layers = pool.view(-1, config.layers, 2, config.kv_heads, config.head_dim)
+        self._kv = list(layers.unbind(1))
+        self._scratch_slot = len(layers) - BLOCK
+        self._planner = Planner(config.heads, config.kv_heads, config.head_dim, pool.dtype, device)
+        self._flash = load_flash(device, pool.dtype)
+
+        def words(count: int) -> Tensor:
+            return torch.zeros(count, dtype=torch.int32, device=device)
+
+        picks = min(limits.tokens, limits.rows * (limits.depth + 1 if verifies else 1))
+        self._tables = words(limits.table_entries)
+        self._forward_words = words(3 * _aligned(limits.tokens) + self._planner.words(limits.tokens))
+        self._pick_words = words((2 + RULE_WORDS) * _aligned(picks))
+        self._host_tables: Ints = NOTHING
+        self._table_starts: Ints = NOTHING
+        self.hidden = torch.empty(limits.tokens, config.hidden, dtype=pool.dtype, device=device)
+        self.hidden[0] = 0  # what the padding of a pick reads before any forward
+        self.picked, self.emitted = words(picks), words(picks)
+
+        self._forward, self._pick = graphs.Bucketed(self._run_forward), graphs.Bucketed(self._run_pick)
+        if limits.graphs and (record := graphs.recorder(device)):
+            self._forward.capture(
+                record, limits.tokens, lambda size: self._send_forward(size, *[NOTHING] * 4)
+            )
+            self._pick.capture(record, picks, lambda size: self._send_pick(size, *[NOTHING] * 3))
+            torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
+        self.link.wait()
+
+    def begin(self, batch: Batch) -> None:
+        self._host_tables, self._table_starts = batch.tables, starts(batch.table_counts)
+        self.link.send(batch.tables, self._tables)
+
+    def forward(self, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
+        """Run tokens of these members of the batch, leaving their states in `hidden`.
+
+        A negative token `~i` stands for row i of the last pick, which the host has not seen yet.
+        """
+        if self._flash and suits_flash(held, counts):
+            self._send_forward(len(tokens), members, held, counts, tokens)
+            attention = flash_attention(self._flash, counts, self.decoder.config.kv_heads, self.hidden.device)
+            self._run_forward(len(tokens), attention)
+        else:
+            size = self._forward.padded(len(tokens))
+            self._send_forward(size, members, held, counts, tokens)
+            self._forward(size)
+
+    def pick(self, rows: Ints, rules: Int32s, proposed: Ints = NOTHING) -> None:
+        """Pick after these rows of the last forward, into `picked`; `emitted` gets `accept`'s result."""
+        size = self._pick.padded(len(rows))
+        self._send_pick(size, rows, rules, proposed)
+        self._pick(size)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self.decoder.head(self.hidden.index_select(0, rows))[:, : self.vocab]
+
+    def _send_forward(self, size: int, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
+        width, count = _aligned(size), len(tokens)
+        words = np.zeros(3 * width + self._planner.words(size), np.int32)
+        ids, positions, slots = words[: 3 * width].reshape(3, width)
+        table_starts = self._table_starts[members]
+        ids[:count] = tokens
+        positions[:count] = ranges(held, counts)
+        slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), positions[:count])
+        slots[count:] = self._scratch_slot
+        self._planner.write(words[3 * width :], size, held, counts, table_starts)
+        self.link.send(words, self._forward_words)
+
+    def _run_forward(self, size: int, attention: Attention | None = None) -> None:
+        width, config = _aligned(size), self.decoder.config
+        ids, positions, slots = self._forward_words[: 3 * width].view(3, width)[:, :size]
+        if not self.verifies:
+            ids = torch.where(ids < 0, self.picked.index_select(0, (~ids).clamp_(min=0)), ids)
+            # A failed pick is -1, and the target's table may be longer than this one.
+            ids.clamp_(0, config.vocab_size - 1)
+        attention = attention or self._paged_attention(size, self._forward_words[3 * width :])
+        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attention)
+
+    def _paged_attention(self, size: int, words: Tensor) -> Attention:
+        config = self.decoder.config
+        plan = self._planner.read(words[: self._planner.words(size)], size, self._tables)
+        out = self.hidden.new_zeros(size, config.heads, config.head_dim)  # padding rows stay 0
+
+        def attention(qkv: Tensor, kv: Tensor) -> Tensor:
+            attend(qkv[:, : config.heads], kv, plan, out)
+            return out
+
+        return attention
+
+    def _send_pick(self, size: int, rows: Ints, rules: Int32s, proposed: Ints) -> None:
+        width = _aligned(size)
+        words = np.zeros((2 + RULE_WORDS) * width, np.int32)
+        words[: len(rows)] = rows
+        words[width : 2 * width] = END
+        words[width : width + len(proposed)] = proposed
+        words[2 * width : 2 * width + rules.size] = rules.ravel()
+        self.link.send(words, self._pick_words)
+
+    def _run_pick(self, size: int) -> None:
+        width = _aligned(size)
+        rows, proposed = self._pick_words[: 2 * width].view(2, width)[:, :size]
+        rules = self._pick_words[2 * width : 2 * width + size * RULE_WORDS].view(size, RULE_WORDS)
+        picked = self.picked[:size]
+        for first in range(0, size, PICK_ROWS):
+            slab = slice(first, first + PICK_ROWS)
+            pick(self.logits(rows[slab]), rules[slab], picked[slab])
+        if self.verifies:
+            accept(picked, proposed, self.emitted[:size])

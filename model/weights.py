@@ -1,0 +1,58 @@
+"""Sources of weights. Each fills a tensor that the decoder has allocated, so loading makes no second copy."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nebulasd.model.config import fetch, weight_files
+
+Fill = Callable[[str, Tensor], None]
+
+DUMMY_PERIOD = 1_048_573  # a prime, so that no two rows of a matrix are equal
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def checkpoint(name: str) -> Fill:
+    files: dict[str, Path] = {}
+    for file in weight_files(fetch(name, weights=True)):
+        try:
+            with safe_open(file, "pt") as tensors:
+                files |= dict.fromkeys(tensors.keys(), file)
+        except (SafetensorError, OSError) as error:
+            raise ValueError(f"{file} is damaged: {error}") from None
+
+    def fill(key: str, out: Tensor) -> None:
+        if key not in files:
+            raise ValueError(f"{name} lacks the tensor {key}")
+        # Opened for each tensor: the pages of a mapping count as this process's memory until it closes.
+        with safe_open(files[key], "pt") as tensors:
+            stored = tensors.get_tensor(key)
+            if stored.dtype not in FLOATS:
+                raise ValueError(f"{name}: {key} is {stored.dtype}; quantized weights are not supported")
+            if stored.shape != out.shape:
+                shapes = f"{list(stored.shape)}, but config.json implies {list(out.shape)}"
+                raise ValueError(f"{name}: {key} has shape {shapes}")
+            out.copy_(stored)
+
+    return fill
+
+
+def dummy_weights(device: torch.device, dtype: torch.dtype) -> Fill:
+    """One seeded run of numbers, repeated from an offset of each tensor's own: quick, and alike everywhere."""
+    period = (
+        torch.randn(DUMMY_PERIOD, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(device, dtype)
+    )
+
+    def fill(key: str, out: Tensor) -> None:
+        if key.endswith("norm.weight"):
+            out.fill_(1)
+            return
+        numbers = period.roll(zlib.crc32(key.encode()) % DUMMY_PERIOD)
+        for piece in out.view(-1).split(DUMMY_PERIOD):
+            piece.copy_(numbers[: len(piece)])
+
+    return fill

@@ -1,0 +1,122 @@
+"""The least that drives a drafter and a verifier: fixed tables, NaN pools, and lockstep rounds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from nebulasd.model.batch import Limits, Output
+from nebulasd.model.decoder import Decoder, load_decoder
+from nebulasd.model.draft import Drafter, ModelDrafter
+from nebulasd.model.verify import Verifier
+from nebulasd.scheduler.messages import BLOCK, SAMPLING, Run
+
+CPU = torch.device("cpu")
+LIMITS = Limits(rows=13, tokens=300, length=512, depth=16, graphs=True)
+BLOCKS = LIMITS.length // BLOCK
+TABLES = np.random.default_rng(0).permutation(LIMITS.rows * BLOCKS).reshape(LIMITS.rows, BLOCKS)
+
+
+@dataclass
+class Member:
+    tokens: list[int]
+    row: int = 0
+    sampling: dict[str, Any] = field(default_factory=dict)
+    bias: dict[int, float] = field(default_factory=dict)
+    banned: Sequence[int] = ()
+    accepted: list[int] = field(default_factory=list)  # per round
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.tokens)
+        self.prompt_len = len(self.tokens)
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_len :]
+
+
+def prompts(*lengths: int, **sampling: Any) -> list[Member]:
+    rng = np.random.default_rng(1)
+    return [Member(rng.integers(256, size=n).tolist(), row, dict(sampling)) for row, n in enumerate(lengths)]
+
+
+def make_run(*parts: tuple[Member, int, list[int], int], drafting: bool = False) -> Run:
+    """A batch of (member, held, tokens, picks), whose tables cover only what it may write."""
+    members, held, tokens, picks = zip(*parts)
+    sampling = np.zeros(len(parts), SAMPLING)
+    for record, member in zip(sampling, members):
+        defaults = dict(top_p=1, repetition_penalty=1, score_from=-1, prompt_len=member.prompt_len)
+        for name, value in (defaults | member.sampling).items():
+            record[name] = value
+    ends = [n + len(fed) + drafting * max(depth - 1, 0) for _, n, fed, depth in parts]
+
+    def ragged(runs: Sequence[Any], dtype: type = np.int32) -> tuple[Any, Any]:
+        return np.array([len(run) for run in runs], np.int32), np.array(
+            [x for run in runs for x in run], dtype
+        )
+
+    return Run(
+        0,
+        0,
+        np.array(held, np.int32),
+        *ragged(tokens),
+        np.array(picks, np.int32),
+        *ragged([TABLES[member.row, : -(-end // BLOCK)] for member, end in zip(members, ends)]),
+        sampling,
+        *ragged([member.tokens for member in members]),
+        *ragged([member.bias for member in members]),
+        ragged([member.bias.values() for member in members], np.float32)[1],
+        *ragged([member.banned for member in members]),
+    )
+
+
+def split(output: Output) -> list[list[int]]:
+    return [run.tolist() for run in np.split(output.tokens, np.maximum(output.counts, 0).cumsum()[:-1])]
+
+
+def load(folder: str, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> Decoder:
+    return load_decoder(folder, device, dtype, dummy=False)
+
+
+def make_pool(decoder: Decoder) -> torch.Tensor:
+    shape = TABLES.size + 1, BLOCK, decoder.config.kv_width
+    return torch.full(shape, torch.nan, dtype=decoder.dtype, device=decoder.device)
+
+
+def make_verifier(decoder: Decoder, synthetic_acceptance: float | None = None) -> Verifier:
+    return Verifier(decoder, make_pool(decoder), LIMITS, synthetic_acceptance)
+
+
+def make_drafter(decoder: Decoder, vocab: int | None = None) -> ModelDrafter:
+    return ModelDrafter(decoder, make_pool(decoder), LIMITS, vocab or decoder.config.vocab_size)
+
+
+def generate(
+    verifier: Verifier,
+    members: list[Member],
+    max_tokens: int,
+    drafter: Drafter | None = None,
+    depth: int | Sequence[int] = 0,
+) -> list[list[int]]:
+    """Prefill, then run rounds until every member has `max_tokens`. `depth` may differ by row."""
+    depths = np.broadcast_to(depth, len(members)) if np.ndim(depth) else np.full(LIMITS.rows, depth)
+    drafted = {member.row: 0 for member in members}
+    for member, new in zip(
+        members, split(verifier.verify(make_run(*[(m, 0, m.tokens, 1) for m in members])))
+    ):
+        member.tokens += new
+    while live := [member for member in members if len(member.output) < max_tokens]:
+        proposals: list[list[int]] = [[] for _ in live]
+        if drafter:
+            picks = [min(depths[m.row], max_tokens - len(m.output) - 1) for m in live]
+            parts = [(m, drafted[m.row], m.tokens[drafted[m.row] :], n) for m, n in zip(live, picks)]
+            proposals = split(drafter.propose(make_run(*parts, drafting=True)))
+        parts = [(m, len(m.tokens) - 1, m.tokens[-1:] + p, len(p) + 1) for m, p in zip(live, proposals)]
+        for member, proposal, new in zip(live, proposals, split(verifier.verify(make_run(*parts)))):
+            assert new, "the target's logits were NaN"
+            drafted[member.row] = len(member.tokens) + max(0, min(len(new), len(proposal)) - 1)
+            member.accepted.append(len(new) - 1)
+            member.tokens += new
+    return [member.output for member in members]
