@@ -43,7 +43,9 @@ def _commit() -> str | None:
     if not (root / ".git").exists():
         return None
     try:
-        return subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=root, text=True).strip()
+        return subprocess.check_output(
+            ["git", "describe", "--always", "--dirty"], cwd=root, text=True
+        ).strip()
     except (OSError, subprocess.CalledProcessError):
         return None
 

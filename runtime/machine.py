@@ -33,7 +33,9 @@ def gpus() -> list[Gpu]:
         return found
     visible = []
     for name in os.environ["CUDA_VISIBLE_DEVICES"].replace(" ", "").split(","):
-        matches = [gpu for gpu, uuid in zip(found, uuids) if name == str(gpu.index) or (name[4:] and name in uuid)]
+        matches = [
+            gpu for gpu, uuid in zip(found, uuids) if name == str(gpu.index) or (name[4:] and name in uuid)
+        ]
         if not matches:  # as in CUDA, the list ends at the first entry that names no device
             break
         visible.append(matches[0])

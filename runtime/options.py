@@ -23,7 +23,9 @@ class Options(Settings):
     )
     load_format: str = option("auto", "dummy is random weights at the real shapes", choices=("auto", "dummy"))
     max_model_len: int | None = option(None, "longest prompt plus output", int, low=2)
-    gpu_memory_utilization: float = option(0.9, "share of a GPU's free memory to use", float, low=0.01, high=1)
+    gpu_memory_utilization: float = option(
+        0.9, "share of a GPU's free memory to use", float, low=0.01, high=1
+    )
     enforce_eager: bool = option(False, "capture no CUDA graphs", bool)
     hang_timeout_s: float = option(10.0, "silence after which a process counts as dead", float, low=1)
     executor: str = option("local", "where workers run", choices=("local", "ray"))

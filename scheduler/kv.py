@@ -79,7 +79,9 @@ class Ledger(Columns):
                 starts.append(have * BLOCK)
             self.block_count[row] = need
         self.pins[rows[:fitted]] += 1
-        copies = segments(self.blocks[arrived], self.host_blocks[arrived], np.array(starts), self.held[arrived])
+        copies = segments(
+            self.blocks[arrived], self.host_blocks[arrived], np.array(starts), self.held[arrived]
+        )
         return fitted, copies, moved
 
     def _arrive(self, worker: Worker, row: int, blocks: IntArray, shared: int) -> bool:

@@ -116,7 +116,9 @@ class Planner:
             return False
         rows, grants = rows[:fitted], choice.grants[:fitted]
         steps = int(table.depth[rows].max()) if worker.stage == DRAFT else 0
-        ends = choice.start + worker.predict(Workload(fitted, int(grants.sum()), int(kv.held[rows].sum()), steps))
+        ends = choice.start + worker.predict(
+            Workload(fitted, int(grants.sum()), int(kv.held[rows].sum()), steps)
+        )
         record = Record(worker.id, worker.stage, worker.banks.index(None), now)
         batch = Batch(next(self._ids), worker, Bank.READY, rows, grants, record, ends)
         if len(copies):

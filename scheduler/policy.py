@@ -36,7 +36,9 @@ class Point:
     tokens_per_s: float
 
 
-def operating_point(pools: Sequence[Sequence[Worker]], load: Load, depth: int, split: int, rate: float) -> Point:
+def operating_point(
+    pools: Sequence[Sequence[Worker]], load: Load, depth: int, split: int, rate: float
+) -> Point:
     """Eq. 2 and 3 for a closed loop of requests, at `rate` acceptance per position."""
     rows, capacity, round_s = [1, 1], [math.inf, math.inf], 0.0
     devices = [{(worker.node, worker.spec.device) for worker in pool} for pool in pools]
@@ -44,7 +46,9 @@ def operating_point(pools: Sequence[Sequence[Worker]], load: Load, depth: int, s
         worker, width = pools[stage][0], depth + 1 if stage == TARGET else 1
         share = math.ceil(load.requests / (len(pools[stage]) * split))
         count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
-        seconds = worker.predict(Workload(count, count * width, count * load.context, depth * (stage == DRAFT)))
+        seconds = worker.predict(
+            Workload(count, count * width, count * load.context, depth * (stage == DRAFT))
+        )
         capacity[stage] = len(devices[stage]) * count / seconds
         round_s += seconds
     tokens = sum(rate**position for position in range(depth + 1))

@@ -57,7 +57,9 @@ def _rules(jobs: dict[int, Job], length: np.ndarray) -> dict[str, np.ndarray]:
     history, banned, bias = array("i"), array("i"), []
     for i, job in jobs.items():
         request, sampling, outputs = job.request, job.request.sampling, length[i] - len(job.request.prompt)
-        tokens = job.tokens[: length[i]] if sampling.penalized or (request.prompt_logprobs and not outputs) else ()
+        tokens = (
+            job.tokens[: length[i]] if sampling.penalized or (request.prompt_logprobs and not outputs) else ()
+        )
         stops = request.stop_ids if outputs < sampling.min_tokens else ()
         counts[:, i] = len(tokens), len(sampling.logit_bias), len(stops)
         history.extend(tokens)

@@ -1,0 +1,84 @@
+"""Timing a worker on made-up batches, so that nobody has to profile first."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from nebulasd.model.batch import Limits
+from nebulasd.runtime.movers import Mover
+from nebulasd.runtime.worker import Step
+from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.messages import BLOCK, DRAFT, SAMPLING, Run
+
+
+def synthetic_run(rows: int, count: int, held: int, picks: int, blocks: int) -> Run:
+    """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap."""
+    each = -(-(held + count + picks) // BLOCK)
+    sampling = np.zeros(rows, SAMPLING)
+    sampling["top_p"] = sampling["repetition_penalty"] = 1
+    sampling["score_from"] = -1
+    full, none = partial(np.full, rows, dtype=np.int32), np.empty(0, np.int32)
+    tokens, tables = (
+        np.arange(rows * count, dtype=np.int32) % 61,
+        np.arange(rows * each, dtype=np.int32) % blocks,
+    )
+    members = full(held), full(count), tokens, full(picks), full(each), tables, sampling
+    return Run(0, 0, *members, full(0), none, full(0), none, np.empty(0, np.float32), full(0), none)
+
+
+def fastest(task: Callable[[], object], budget_s: float = 0.15, most: int = 4) -> float:
+    times: list[float] = []
+    while len(times) < most and sum(times) < budget_s:
+        began = time.perf_counter()
+        task()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def calibrate(step: Step, stage: int, limits: Limits, pool: torch.Tensor, link_bytes_per_s: float) -> Cost:
+    blocks = min(len(pool) - 1, 2048 if pool.is_cuda else 64)
+    pool[:blocks] = 0
+    longest = min(limits.length, blocks * BLOCK) - 4
+    steps = 2 if stage == DRAFT and pool.is_cuda and limits.depth > 1 else 1
+
+    def forward_s(rows: int, count: int, held: int = 0) -> float:
+        picks = steps if stage == DRAFT else min(count, limits.depth + 1, 3)
+        run = synthetic_run(rows, count, held, picks, blocks)
+        return fastest(lambda: step(run)) / steps
+
+    forward_s(1, 1)  # first calls pay for lazy set-up
+    tokens, seconds = [], []
+    sizes = (1, 8, 32, 64, 128, 256, 512, 1024, 2048) if pool.is_cuda else (1, 4, 16, 64)
+    for size in sizes:
+        rows = min(size, limits.rows)
+        count = 1 if stage == DRAFT else max(1, min(size // rows, longest))
+        if rows * count <= limits.tokens and rows * count not in tokens:
+            tokens.append(rows * count)
+            seconds.append(forward_s(rows, count))
+    if len(tokens) == 1:
+        tokens, seconds = [1, 2], [seconds[0], seconds[0]]
+    seconds = np.maximum.accumulate(seconds).tolist()
+
+    rows, context = (
+        min(32 if pool.is_cuda else 4, limits.rows),
+        max(1, min(1024 if pool.is_cuda else 256, longest)),
+    )
+    context_s = max(0.0, forward_s(rows, 1, context - 1) - forward_s(rows, 1)) / (rows * context)
+    chunk = max(1, min(limits.tokens, longest, 1024 if pool.is_cuda else 32))
+    catch_up_s = max(0.0, forward_s(1, chunk) - seconds[0]) * steps / chunk if stage == DRAFT else 0.0
+    token_bytes = pool[0, 0].nbytes
+    return Cost(tuple(tokens), tuple(seconds), context_s, catch_up_s, token_bytes, *[link_bytes_per_s] * 2)
+
+
+def link_rate(fetch: Mover, pool: torch.Tensor, host_blocks: int) -> float:
+    """Bytes per second. Only reading is timed: after a restart, the host store holds live KV."""
+    blocks = max(
+        1, min(len(pool) - 1, host_blocks, (32 << 20 if pool.is_cuda else 4 << 20) // pool[0].nbytes)
+    )
+    slots = np.arange(min(blocks, 64), dtype=np.int32) * BLOCK
+    segments = np.stack([slots, slots, np.full_like(slots, BLOCK)], 1).ravel()
+    fetch(segments)
+    return len(slots) * pool[0].nbytes / fastest(lambda: fetch(segments))

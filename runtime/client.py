@@ -1,0 +1,189 @@
+"""The user's side of an engine process. It imports no torch and never touches CUDA."""
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from importlib.util import find_spec
+from itertools import count
+from multiprocessing import Pipe
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from nebulasd.runtime.layout import Setup, read_stages, with_models
+from nebulasd.runtime.options import Options
+from nebulasd.runtime.supervisor import EngineError
+from nebulasd.scheduler.messages import TARGET
+from nebulasd.scheduler.request import Request, Update
+from nebulasd.scheduler.stats import Record, Stats, WorkerInfo
+from nebulasd.scheduler.trace import timeline
+
+__all__ = ["Client", "EngineError"]
+
+
+class Client:
+    """Starts the engine and returns at once. Callbacks run on its reader thread, and must not block.
+
+    `synthetic_acceptance` and `record` (keep each batch's Record) are for benchmarks.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        on_updates: Callable[[list[Update]], None],
+        on_death: Callable[[EngineError], None],
+        *,
+        synthetic_acceptance: float | None = None,
+        record: bool = False,
+    ) -> None:
+        if options.executor == "ray" and not find_spec("ray"):
+            raise ValueError("executor `ray` needs Ray; install NebulaSD with its `ray` extra")
+        self._trace = writable(options.trace, "trace") if options.trace else None
+        self.options = with_models(options)
+        self._setup = Setup(
+            self.options, read_stages(self.options), synthetic_acceptance, record or bool(self._trace)
+        )
+        self._on_updates, self._on_death = on_updates, on_death
+        self.error: EngineError | None = None
+        self.max_len, self.max_len_reason = 0, ""
+        self._closed, self._owner = False, os.getpid()
+        self._ready: Future[int] = Future()
+        self._calls: dict[int, Future[Any]] = {}
+        self._call_ids = count()
+        self._outbox: SimpleQueue[object] = SimpleQueue()
+
+        self._pipe, theirs = Pipe()
+        paths = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "nebulasd.runtime.engine", str(theirs.fileno())],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is the caller's to handle
+        )
+        theirs.close()
+        self._outbox.put(self._setup)
+        self._threads = [threading.Thread(target=task, daemon=True) for task in (self._read, self._write)]
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self.close)
+
+    def wait_ready(self) -> None:
+        try:
+            self.max_len = self._ready.result()
+        except BaseException:
+            self.close()
+            raise
+        if self.max_len < self._setup.stages[TARGET].max_len:
+            self.max_len_reason = f"a worker's KV pool of {self.max_len} tokens (device_kv_tokens)"
+        else:
+            self.max_len_reason = "max_model_len" if self.options.max_model_len else "the model's length"
+
+    def submit(self, requests: list[Request]) -> None:
+        self._check()
+        self._outbox.put(("submit", 0, requests))
+
+    def cancel(self, ids: list[int]) -> None:
+        self._outbox.put(("cancel", 0, ids))
+
+    def stats(self) -> Stats:
+        return self._call("stats")
+
+    def workers(self) -> list[WorkerInfo]:
+        return self._call("workers")
+
+    def records(self) -> list[Record]:
+        return self._call("records")
+
+    def resize(self, draft_workers: int | None, target_workers: int | None) -> None:
+        self._call("resize", (draft_workers, target_workers))
+
+    def _check(self) -> None:
+        if self.error or self._closed:
+            raise EngineError(str(self.error or "the engine is closed"))
+
+    def _call(self, kind: str, argument: object = None) -> Any:
+        call = next(self._call_ids)
+        future = self._calls[call] = Future()
+        try:
+            self._check()  # after registering: an engine that dies from here on fails the future
+            self._outbox.put((kind, call, argument))
+            result = future.result()
+        finally:
+            del self._calls[call]
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _write(self) -> None:
+        """A thread of its own, so that no caller blocks, and Ctrl-C cannot cut a message in two."""
+        with suppress(OSError):
+            while message := self._outbox.get():
+                self._pipe.send(message)
+
+    def _read(self) -> None:
+        failure: Exception | None = None
+        while failure is None:
+            try:
+                kind, content = self._pipe.recv()
+            except (EOFError, OSError):
+                kind, content = (
+                    "failed",
+                    EngineError("the engine is closed" if self._closed else "the engine process died"),
+                )
+            if kind == "updates":
+                self._on_updates(content)
+            elif kind == "ready":
+                self._ready.set_result(content)
+            elif kind == "failed":
+                failure = content
+            elif future := self._calls.get(content[0]):
+                future.set_result(content[1])
+        error = EngineError(str(failure))
+        if not self._closed:
+            self.error = error
+        for future in list(self._calls.values()):
+            if not future.done():
+                future.set_result(error)
+        if not self._ready.done():
+            self._ready.set_exception(failure)
+        elif not self._closed:
+            self._on_death(error)
+
+    def close(self) -> None:
+        if self._closed or os.getpid() != self._owner:
+            return
+        others = [thread for thread in self._threads if thread is not threading.current_thread()]
+        try:
+            if self._trace and self.max_len and not self.error and len(others) == 2:
+                self._trace.write_text(json.dumps(timeline(self.records())))
+        finally:
+            self._closed = True
+            atexit.unregister(self.close)
+            self._outbox.put(("close", 0, None))
+            self._outbox.put(None)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(3 if self.options.executor == "local" else 15)
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            for thread in others:
+                thread.join(5)
+            if len(others) == 2:
+                self._pipe.close()
+
+
+def writable(path: str, option: str) -> Path:
+    """Refuse now what could otherwise be found out only after the whole run."""
+    file = Path(path).absolute()
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
+        raise ValueError(f"{option}: cannot write to {path!r}")
+    return file

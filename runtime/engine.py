@@ -1,0 +1,138 @@
+"""The engine process: it feeds the scheduler from the client and the fleet, and does what it says."""
+
+import math
+import os
+import select
+import sys
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from nebulasd.runtime.fleet import TICK_S, Down, Fleet, Spawned, Up
+from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.node import Node
+from nebulasd.runtime.ranges import annotate
+from nebulasd.runtime.supervisor import EngineError, Supervisor
+from nebulasd.scheduler.core import Scheduler
+from nebulasd.scheduler.state import Work
+from nebulasd.scheduler.stats import Record
+
+MAX_RECORDS = 200_000
+
+
+class Engine:
+    def __init__(self, client: Connection, setup: Setup, fleet: Fleet) -> None:
+        self._client, self._fleet, self._parent = client, fleet, os.getppid()
+        self._supervisor = Supervisor(setup, fleet)
+        self._records: deque[Record] = deque(maxlen=MAX_RECORDS if setup.record else 0)
+        self._resizes: deque[tuple[int, Any]] = deque()  # the first is under way
+        self._resizing = False
+
+    def run(self) -> None:
+        while self._supervisor.scheduler is None:
+            if self._wait(math.inf):  # the client says nothing before `ready` but goodbye
+                raise EOFError
+            self._hear_fleet()
+        scheduler, wake = self._supervisor.scheduler, math.inf
+        self._client.send(("ready", scheduler.max_len))
+        while True:
+            while self._wait(wake):
+                self._hear_client(scheduler, *self._client.recv())
+                wake = 0.0
+            self._hear_fleet()
+            self._do(scheduler.advance(time.monotonic()))
+            self._resize()
+            with annotate("plan"):
+                work = scheduler.plan(time.monotonic())
+            self._do(work)
+            wake = min(work.wake, self._supervisor.tick(time.monotonic()))
+
+    def _wait(self, until: float) -> bool:
+        """Sleep until there is news or it is time. True if the client has something to say."""
+        timeout = max(0.0, min(until - time.monotonic(), TICK_S))
+        readable = select.select([self._client, self._fleet], [], [], timeout)[0]
+        if os.getppid() != self._parent:  # a fork of the client may be keeping its end of the pipe open
+            raise EOFError
+        return self._client in readable
+
+    def _hear_fleet(self) -> None:
+        for notice in self._fleet.poll():
+            if isinstance(notice, Spawned | Up | Down):
+                self._supervisor.handle(notice, time.monotonic())
+            elif self._supervisor.scheduler:
+                self._supervisor.scheduler.handle(notice)
+
+    def _hear_client(self, scheduler: Scheduler, kind: str, call: int, argument: Any) -> None:
+        match kind:
+            case "submit":
+                for request in argument:
+                    scheduler.submit(request)
+            case "cancel":
+                for id in argument:
+                    scheduler.cancel(id)
+            case "resize":
+                self._resizes.append((call, argument))
+            case "stats":
+                self._client.send(("reply", (call, scheduler.stats())))
+            case "workers":
+                self._client.send(("reply", (call, self._supervisor.workers())))
+            case "records":
+                self._client.send(("reply", (call, list(self._records))))
+            case "close":
+                raise EOFError
+
+    def _resize(self) -> None:
+        while self._resizes:
+            call, sizes = self._resizes[0]
+            try:
+                if not self._resizing:
+                    self._supervisor.resize(sizes)
+                self._resizing = not self._supervisor.settled
+                if self._resizing:
+                    return
+                outcome = self._supervisor.failure
+            except ValueError as error:
+                outcome = error
+            self._client.send(("reply", (call, outcome)))
+            self._resizes.popleft()
+
+    def _do(self, work: Work) -> None:
+        if work.commands:
+            self._fleet.send(work.commands)
+        if work.updates:
+            self._client.send(("updates", work.updates))
+        self._records.extend(work.records)
+
+
+def _fleet(setup: Setup) -> Fleet:
+    if setup.options.executor == "local":
+        return Node(setup.options)
+    from nebulasd.runtime.cluster import Cluster
+
+    return Cluster(setup.options)
+
+
+def main(client: Connection) -> None:
+    fleet, failure = None, None
+    try:
+        setup = client.recv()
+        fleet = _fleet(setup)
+        Engine(client, setup, fleet).run()
+    except (EOFError, ConnectionError):
+        pass
+    except Exception as error:
+        expected = type(error) in (ValueError, EngineError)
+        failure = error if expected else EngineError(f"the engine failed:\n{traceback.format_exc()}")
+    if failure:
+        with suppress(OSError):
+            client.send(("failed", failure))
+    if fleet:
+        fleet.close()
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    main(Connection(int(sys.argv[1])))

@@ -1,0 +1,134 @@
+"""The execution process of a group: it loads the models, sizes the pools, and runs the workers."""
+
+import fcntl
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+import torch
+
+from nebulasd.model.batch import Limits, workspace_bytes
+from nebulasd.model.decoder import Decoder, load_decoder
+from nebulasd.model.draft import ModelDrafter, NgramDrafter
+from nebulasd.model.verify import Verifier
+from nebulasd.runtime.calibrate import calibrate, link_rate
+from nebulasd.runtime.layout import Group, Setup, Stage
+from nebulasd.runtime.links import Child, Link
+from nebulasd.runtime.machine import usable_cores, usable_memory
+from nebulasd.runtime.movers import SideStream, connect, kv_tensor
+from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.worker import Step, Worker
+from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+from nebulasd.scheduler.workers import Spec
+
+# A debugging aid: with this set, pools start as NaN, so that reading an unwritten slot fails loudly.
+POISON = "NEBULASD_POISON_KV"
+
+
+def execution_main(
+    control: Connection, status: Arena, row: int, setup: Setup, links: Sequence[Link], group: Group
+) -> None:
+    child = Child(control, status, row)
+    child.guard(lambda: _start(child, status, setup, links, group))
+    threading.Event().wait()
+
+
+def _start(child: Child, status: Arena, setup: Setup, links: Sequence[Link], group: Group) -> None:
+    sys.setswitchinterval(2e-4)  # a lane that has work to launch gets the interpreter soon
+    torch.set_num_threads(usable_cores())
+    device = torch.device(group.device.name)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(
+                f"torch {torch.__version__} cannot use {device}; install a CUDA build, or name `cpu` devices"
+            )
+        torch.cuda.set_device(device)
+    decoders, kv_tokens = _load(setup, group, device)
+    workers, specs = [], []
+    for link, tokens in zip(links, kv_tokens):
+        role, stage = link.role, setup.stages[link.role.stage]
+        limits = stage_limits(setup, role.stage, group.device.name, tokens)
+        if role.stage == TARGET and limits.length < group.min_len:
+            raise ValueError(
+                f"{device} has room for {tokens} tokens of KV, but a request may have {group.min_len}"
+            )
+        stream = SideStream(device)
+        with stream.awaited():
+            pool, arena = _pool(stage, tokens // BLOCK, device, shared=bool(link.dma))
+            step = make_step(setup, role.stage, decoders.get(role.stage), pool, limits)
+        movers = connect(link, stage, pool, arena) if link.host else ()
+        if device.type == "cpu":  # one at a time, or they would time each other
+            fcntl.lockf(status.fd.number, fcntl.LOCK_EX)
+        rate = link_rate(movers[0], pool, link.host_blocks) if movers else float("inf")
+        with stream.awaited():
+            cost = calibrate(step, role.stage, limits, pool, rate)
+            if os.environ.get(POISON) and pool.is_floating_point():
+                pool.fill_(float("nan"))
+        fcntl.lockf(status.fd.number, fcntl.LOCK_UN)
+        hardware = "none" if stage.model == "ngram" else group.device.name
+        place = role.id, role.stage, role.pair, group.device.node, hardware
+        specs.append(
+            Spec(*place, len(pool) - 1, link.host_blocks, limits.rows, limits.tokens, limits.length, cost)
+        )
+        workers.append(Worker(child, link, step, stream, movers, threaded=hardware == "cpu"))
+    for worker in workers:
+        worker.start()
+    child.report(specs)
+
+
+def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Limits:
+    length = min(setup.stages[stage].max_len, kv_tokens // BLOCK * BLOCK)
+    return Limits(*setup.batch_limits(stage, device), length, setup.depth, not setup.options.enforce_eager)
+
+
+def make_step(setup: Setup, stage: int, decoder: Decoder | None, pool: torch.Tensor, limits: Limits) -> Step:
+    if decoder is None:
+        return NgramDrafter(pool).propose
+    if stage == DRAFT:
+        return ModelDrafter(decoder, pool, limits, setup.stages[TARGET].vocab).propose
+    return Verifier(decoder, pool, limits, setup.synthetic_acceptance).verify
+
+
+def _load(setup: Setup, group: Group, device: torch.device) -> tuple[dict[int, Decoder], list[int]]:
+    """One decoder per stage, and each role's KV capacity: on a GPU, equal shares of what is left."""
+    options, on_gpu = setup.options, device.type == "cuda"
+    stages = {r.stage: setup.stages[r.stage] for r in group.roles if setup.stages[r.stage].model != "ngram"}
+    budget = int(torch.cuda.mem_get_info()[0] * options.gpu_memory_utilization) if on_gpu else usable_memory()
+    weights = sum(stage.parameters * stage.itemsize for stage in stages.values())
+    flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
+    if weights > budget:
+        raise ValueError(
+            f"the weights need {weights:,} bytes, but {device} has {budget:,} to use; change {flags}, or --dtype"
+        )
+    dummy = options.load_format == "dummy"
+    decoders = {
+        i: load_decoder(s.model, device, getattr(torch, s.dtype), dummy=dummy) for i, s in stages.items()
+    }
+    left = budget - weights
+    for role in group.roles if on_gpu else ():
+        limits = stage_limits(setup, role.stage, group.device.name, 1 << 30)
+        left -= workspace_bytes(decoders[role.stage].config, limits, getattr(torch, stages[role.stage].dtype))
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    sizes = [setup.stages[role.stage].token_bytes for role in group.roles]
+    tokens = [role.kv_tokens or max(BLOCK, min(left // sum(sizes), 1 << 22)) for role in group.roles]
+    needed = sum(count * size for count, size in zip(tokens, sizes))
+    if needed > left:
+        raise ValueError(
+            f"{max(tokens):,} tokens of KV per worker need {needed:,} bytes, but {device} has {max(left, 0):,} "
+            f"left beside the weights; lower --device-kv-tokens, or change {flags}"
+        )
+    return decoders, tokens
+
+
+def _pool(stage: Stage, blocks: int, device: torch.device, shared: bool) -> tuple[torch.Tensor, Arena | None]:
+    """Its last block is in no table: padding writes there."""
+    if shared and device.type == "cpu":
+        arena = Arena((blocks + 1) * BLOCK * stage.token_bytes)
+        return kv_tensor(arena, stage), arena
+    return torch.empty(
+        blocks + 1, BLOCK, stage.kv_width, dtype=getattr(torch, stage.dtype), device=device
+    ), None

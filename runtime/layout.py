@@ -1,0 +1,181 @@
+"""From options to models, devices and groups of workers. Nothing here imports torch."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from nebulasd.model.config import ModelConfig, fetch
+from nebulasd.runtime.machine import gpus
+from nebulasd.runtime.options import NO_MODEL, Options, split_devices
+from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.policy import MAX_AUTO_DEPTH
+
+LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
+SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+LARGE_PAIR_BYTES = 22 * 2**30  # their weights, and room to work
+
+
+class Device(NamedTuple):
+    node: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage's model. All its workers share a dtype, since they share host stores."""
+
+    model: str  # a name or a folder, or `ngram`
+    dtype: str
+    kv_width: int
+    parameters: int
+    vocab: int
+    max_len: int
+    workers: int = 0  # at the start
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype.endswith("16") else 4
+
+    @property
+    def token_bytes(self) -> int:
+        return self.kv_width * self.itemsize
+
+
+@dataclass(frozen=True)
+class Setup:
+    options: Options
+    stages: dict[int, Stage]  # has no DRAFT when the draft is `none`
+    synthetic_acceptance: float | None
+    record: bool
+
+    @property
+    def transfer(self) -> str | None:
+        options = self.options
+        if options.topology != "pooled":
+            return None
+        return options.transfer or ("stream" if options.kv == "retain" else "process")
+
+    @property
+    def depth(self) -> int:
+        """The deepest proposal."""
+        depth = self.options.depth if DRAFT in self.stages else 0
+        return depth if isinstance(depth, int) else MAX_AUTO_DEPTH
+
+    def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
+        """The most requests and the most tokens in a batch."""
+        small = device == "cpu" and self.stages[stage].model != "ngram"
+        rows = (self.options.max_draft_batch, self.options.max_target_batch)[stage]
+        widest = (rows or 0) * (self.depth + 2)
+        tokens = self.options.max_num_batched_tokens or max(512 if small else 2048, widest)
+        return min(rows or (64 if small else 512), tokens), tokens
+
+
+@dataclass(frozen=True)
+class Role:
+    id: int
+    stage: int
+    pair: int
+    kv_tokens: int | None = None  # the capacity that it had before a restart
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workers that share an execution process, and so fail together: a GPU's, or one on the CPU."""
+
+    id: int
+    device: Device
+    roles: tuple[Role, ...]
+    min_len: int = 0  # of the requests that its targets must be able to hold
+
+
+def with_models(options: Options) -> Options:
+    """Fill in the models that were not named, and say which."""
+    if options.target is not None and options.draft is not None:
+        return options
+    draft, target = options.draft or "none", options.target
+    if target is None:
+        cards = [] if "cpu" in (options.target_devices or "") else gpus()
+        large = cards and all(card.free_bytes >= LARGE_PAIR_BYTES for card in cards)
+        pair = LARGE_PAIR if large else SMALL_PAIR
+        draft, target = options.draft or pair[DRAFT], pair[TARGET]
+    print(f"nebulasd: target {target}, draft {draft}", file=sys.stderr)
+    return replace(options, target=target, draft=draft)
+
+
+def read_stages(options: Options) -> dict[int, Stage]:
+    """Check both models, then download them once, before any worker starts."""
+    assert options.target is not None and options.draft is not None
+    dummy, stages = options.load_format == "dummy", {}
+    names = {TARGET: options.target} | ({} if options.draft in NO_MODEL else {DRAFT: options.draft})
+    configs = {stage: ModelConfig.load(name, dummy=dummy) for stage, name in names.items()}
+    if (options.max_model_len or 0) > configs[TARGET].max_len:
+        raise ValueError(
+            f"max_model_len is {options.max_model_len}, past the target's {configs[TARGET].max_len}"
+        )
+    for stage, config in configs.items():
+        name = names[stage]
+        if not dummy and options.executor == "local":
+            name = fetch(name, weights=True)
+        name = os.path.abspath(name) if os.path.isdir(name) else name
+        max_len = min(config.max_len, options.max_model_len or config.max_len)
+        stages[stage] = Stage(
+            name, config.dtype, config.kv_width, config.parameters, config.vocab_size, max_len
+        )
+    if options.draft == "ngram":  # its KV is the token ids themselves
+        stages[DRAFT] = replace(stages[TARGET], model="ngram", dtype="int32", kv_width=1, parameters=0)
+    elif options.draft == "none" and options.draft_workers:
+        raise ValueError(f"draft_workers is {options.draft_workers}, but the draft is `none`; name a draft")
+    return stages
+
+
+def node_devices(options: Options, stage: int, gpu_count: int) -> list[str]:
+    """The devices that a node with this many GPUs offers a stage."""
+    if stage == DRAFT and options.draft in NO_MODEL:
+        return ["cpu"] if options.draft == "ngram" else []
+    flag = f"{STAGES[stage]}_devices"
+    named = split_devices(flag, getattr(options, flag))
+    if not named and options.topology == "colocated":
+        named = split_devices(flag, options.target_devices or options.draft_devices)
+    for name in named:
+        if name != "cpu" and int(name[5:]) >= gpu_count:
+            raise ValueError(
+                f"{flag} names {name}, but there are {gpu_count} GPUs; change --{flag.replace('_', '-')}"
+            )
+    every = [f"cuda:{i}" for i in range(gpu_count)]
+    if options.topology == "paired" and gpu_count > 1 and options.draft not in NO_MODEL:
+        every = every[stage : gpu_count // 2 * 2 : 2]
+    return named or every or ["cpu"]
+
+
+def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Setup, list[list[Device]]]:
+    """Each stage's workers, dealt round its devices, and the setup with dtypes that suit them."""
+    options = setup.options
+    asked = [options.draft_workers, options.target_workers]
+    if options.topology != "pooled" and DRAFT in setup.stages:
+        asked = [asked[DRAFT] or asked[TARGET], asked[TARGET] or asked[DRAFT]]
+    counts = [len(offered) if count is None else count for count, offered in zip(asked, devices)]
+    if options.draft == "ngram" and asked[DRAFT] is None:
+        counts[DRAFT] = counts[TARGET]
+    for stage in setup.stages:
+        if counts[stage] and not devices[stage]:
+            raise ValueError(f"no node offers a device for {STAGES[stage]} workers")
+    placed = [[offered[i % len(offered)] for i in range(count)] for count, offered in zip(counts, devices)]
+    if options.topology != "pooled" and DRAFT in setup.stages:
+        if counts[DRAFT] != counts[TARGET]:
+            raise ValueError(
+                f"topology {options.topology} needs as many draft_workers as target_workers, "
+                f"not {counts[DRAFT]} and {counts[TARGET]}"
+            )
+        if options.topology == "colocated" and options.draft != "ngram" and placed[DRAFT] != placed[TARGET]:
+            raise ValueError("topology colocated needs the same draft_devices as target_devices")
+    stages = {}
+    for index, stage_setup in setup.stages.items():
+        dtype = (
+            stage_setup.dtype if options.dtype == "auto" or stage_setup.model == "ngram" else options.dtype
+        )
+        if options.dtype == "auto" and dtype != "int32" and any(d.name == "cpu" for d in devices[index]):
+            dtype = "float32"
+        stages[index] = replace(stage_setup, dtype=dtype, workers=counts[index])
+    return replace(setup, stages=stages), placed

@@ -1,0 +1,81 @@
+"""What a node shares with its processes: rings, host stores, pipes and status rows."""
+
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import numpy as np
+
+from nebulasd.runtime.fleet import TICK_S
+from nebulasd.runtime.layout import Role
+from nebulasd.runtime.ring import Ring
+from nebulasd.runtime.shared import Arena
+
+# Columns of the status table. Each cell has one writer and is one aligned word, so it cannot be torn.
+# A lane's cell holds the time at which its present job began, or 0.
+BEAT, COMPUTE, FETCH, EXPORT, USES_CORES = range(5)
+STATUS_ROWS = 4096
+
+
+def new_status() -> Arena:
+    return Arena(STATUS_ROWS * 5 * 8)
+
+
+def status_rows(status: Arena) -> np.ndarray:
+    return np.frombuffer(status.bytes, np.float64).reshape(STATUS_ROWS, 5)
+
+
+@dataclass(frozen=True)
+class Link:
+    """One worker's."""
+
+    role: Role
+    row: int
+    commands: Ring
+    events: Ring
+    host: Arena | None
+    host_blocks: int
+    dma: tuple[Connection, ...]  # for fetches and for exports; empty unless a DMA process moves its KV
+
+
+class Child:
+    """A process's line to its node: it beats, reports, and exits when the node's end closes."""
+
+    def __init__(self, control: Connection, status: Arena, row: int) -> None:
+        self._control, self._sending = control, threading.Lock()
+        self.status = status_rows(status)
+        self.spawn(lambda: self._beat(row))
+
+    def _beat(self, row: int) -> None:
+        while True:
+            self.status[row, BEAT] = time.monotonic()
+            if self._control.poll(TICK_S):  # nothing is ever sent this way
+                os._exit(0)
+
+    def report(self, message: object) -> None:
+        with self._sending:
+            self._control.send(message)
+
+    def spawn(self, task: Callable[[], None]) -> None:
+        threading.Thread(target=self.guard, args=(task,), daemon=True).start()
+
+    def guard(self, task: Callable[[], None]) -> None:
+        """Any error in any thread ends the process, after the node has been told its cause."""
+        try:
+            task()
+        except (EOFError, ConnectionError):  # a sibling died, and its own end is the news
+            time.sleep(2 * TICK_S)
+            os._exit(1)
+        except BaseException as error:
+            self._die(error)
+
+    def _die(self, error: BaseException) -> NoReturn:
+        try:
+            self.report((str(error), True) if type(error) is ValueError else (traceback.format_exc(), False))
+        finally:
+            os._exit(1)

@@ -1,0 +1,65 @@
+"""A run's records as a timeline in the Trace Event format, which Perfetto opens."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nebulasd.scheduler.messages import STAGES
+from nebulasd.scheduler.stats import Record
+
+LANES = ("compute", "host to device", "device to host", "bank 0", "bank 1")
+
+
+def spans(record: Record) -> Iterator[tuple[int, str, float, float]]:
+    """A batch's (lane, name, start, end)s."""
+    for lane, (name, times) in enumerate(
+        [(STAGES[record.stage], record.compute), ("fetch", record.fetch), ("export", record.export)]
+    ):
+        if times:
+            yield lane, name, *times
+    filled = record.fetch[1] if record.fetch else record.prepared
+    marks = [record.prepared, filled, *(record.compute or ()), record.freed]
+    for name, start, end in zip(("FILLING", "READY", "COMPUTING", "EXPORTING"), marks, marks[1:]):
+        if end > start:
+            yield 3 + record.bank, name, start, end
+
+
+def path(records: Sequence[Record]) -> list[Record]:
+    """The batches of the request that visited the most workers, in order."""
+    ran = sorted((r for r in records if r.compute), key=lambda r: r.compute or ())
+    members = [[] if r.requests is None else r.requests.tolist() for r in ran]
+    visits = Counter(
+        id for id, _ in dict.fromkeys((id, r.worker) for r, ids in zip(ran, members) for id in ids)
+    )
+    return [r for chosen, _ in visits.most_common(1) for r, ids in zip(ran, members) if chosen in ids]
+
+
+def timeline(records: Sequence[Record]) -> dict[str, Any]:
+    origin = min((record.prepared for record in records), default=0.0)
+    events: list[dict[str, Any]] = []
+    for worker, stage in sorted({(record.worker, record.stage) for record in records}):
+        name = f"{STAGES[stage]} worker {worker}"
+        events.append(dict(ph="M", name="process_name", pid=worker + 1, args=dict(name=name)))
+        for lane, name in enumerate(LANES):
+            events.append(dict(ph="M", name="thread_name", **_lane(worker, lane), args=dict(name=name)))
+    for record in records:
+        rows = 0 if record.requests is None else len(record.requests)
+        args = dict(rows=rows, tokens=record.tokens, depth=record.depth, kv_wait_s=record.kv_wait_s)
+        args |= dict(fetched_bytes=record.fetched_bytes, written_bytes=record.written_bytes)
+        for lane, name, start, end in spans(record):
+            times = dict(ts=(start - origin) * 1e6, dur=(end - start) * 1e6)
+            events.append(
+                dict(ph="X", name=name, **_lane(record.worker, lane), **times, args=args if lane < 3 else {})
+            )
+    steps = path(records)
+    for i, record in enumerate(steps if len(steps) > 1 else ()):
+        phase = "s" if i == 0 else "f" if i == len(steps) - 1 else "t"
+        middle = (sum(record.compute or ()) / 2 - origin) * 1e6
+        events.append(
+            dict(ph=phase, name="request", cat="path", id=1, bp="e", ts=middle, **_lane(record.worker, 0))
+        )
+    return dict(traceEvents=events, displayTimeUnit="ms")
+
+
+def _lane(worker: int, lane: int) -> dict[str, int]:
+    return dict(pid=worker + 1, tid=10 * (worker + 1) + lane)
