@@ -50,6 +50,7 @@ class Client:
         self._setup = Setup(
             self.options, read_stages(self.options), synthetic_acceptance, record or bool(self._trace)
         )
+        self.vocab = self._setup.stages[TARGET].vocab
         self._on_updates, self._on_death = on_updates, on_death
         self.error: EngineError | None = None
         self.max_len, self.max_len_reason = 0, ""

@@ -80,7 +80,8 @@ class Engine:
             case "workers":
                 self._client.send(("reply", (call, self._supervisor.workers())))
             case "records":
-                self._client.send(("reply", (call, list(self._records))))
+                begun = [batch.record for batch in scheduler.state.batches.values()]
+                self._client.send(("reply", (call, [*self._records, *begun])))
             case "close":
                 raise EOFError
 

@@ -1,16 +1,16 @@
-"""Command-line flags, generated from the fields of `Settings` or `Options`."""
+"""Command-line flags, generated from the fields of a dataclass of options."""
 
 import argparse
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.settings import Checked
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=Checked)
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
-    group = parser.add_argument_group("engine options")
+def add_flags(parser: argparse.ArgumentParser, kind: type[Checked], title: str = "engine options") -> None:
+    group = parser.add_argument_group(title)
     for spec in fields(kind):
         meta, flag = spec.metadata, "--" + spec.name.replace("_", "-")
         help = meta["help"] + ("" if spec.default is None else f" (default: {spec.default})")

@@ -66,10 +66,7 @@ class Setup:
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
         small = device == "cpu" and self.stages[stage].model != "ngram"
-        rows = (self.options.max_draft_batch, self.options.max_target_batch)[stage]
-        widest = (rows or 0) * (self.depth + 2)
-        tokens = self.options.max_num_batched_tokens or max(512 if small else 2048, widest)
-        return min(rows or (64 if small else 512), tokens), tokens
+        return self.options.batch_limits(stage, self.depth, *((64, 512) if small else (512, 2048)))
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,10 @@ class Predictor:
         return self._cost.batch_s(work) * math.exp(self._overall + self._by_size[work.tokens.bit_length()])
 
     def observe(self, work: Workload, seconds: float) -> None:
+        if seconds <= 0:  # simulated prefills can be free
+            return
         # Clipped, so that one stall moves little. Sizes not seen lately fall back to the model.
-        error = min(0.7, max(-0.7, math.log(max(seconds, 1e-9) / self(work))))
+        error = min(0.7, max(-0.7, math.log(seconds / self(work))))
         self._by_size = [0.995 * value for value in self._by_size]
         self._overall += 0.1 * error
         self._by_size[work.tokens.bit_length()] += 0.2 * error

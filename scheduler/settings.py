@@ -22,7 +22,18 @@ def option(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Checked:
+    """A dataclass of `option` fields, which refuses bad values by name."""
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is not None or spec.default is not None:
+                _check(spec.name, value, **spec.metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Checked):
     draft_workers: int | None = option(None, "M; by default one per draft device", int, low=0, high=1024)
     target_workers: int | None = option(None, "N; by default one per target device", int, low=1, high=1024)
     depth: int | str = option(
@@ -43,11 +54,11 @@ class Settings:
     target_interval_ms: float | None = option(None, "service interval of targets (Eq. 7)", float, low=0)
     slack_ms: float | None = option(None, "delay allowed for forming a batch (Eq. 7)", float, low=0)
 
-    def __post_init__(self) -> None:
-        for spec in fields(self):
-            value = getattr(self, spec.name)
-            if value is not None or spec.default is not None:
-                _check(spec.name, value, **spec.metadata)
+    def batch_limits(self, stage: int, depth: int, rows: int, tokens: int) -> tuple[int, int]:
+        """The most requests and tokens in a batch, given a device's defaults and the deepest proposal."""
+        asked = (self.max_draft_batch, self.max_target_batch)[stage]
+        tokens = self.max_num_batched_tokens or max(tokens, (asked or 0) * (depth + 2))
+        return min(asked or rows, tokens), tokens
 
 
 def _check(

@@ -78,3 +78,7 @@ class Record:
     export: tuple[float, float] | None = None
     kv_wait_s: float = 0.0
     freed: float = 0.0
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.requests is None else len(self.requests)

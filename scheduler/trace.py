@@ -18,7 +18,7 @@ def spans(record: Record) -> Iterator[tuple[int, str, float, float]]:
         if times:
             yield lane, name, *times
     filled = record.fetch[1] if record.fetch else record.prepared
-    marks = [record.prepared, filled, *(record.compute or ()), record.freed]
+    marks = [record.prepared, filled, *(record.compute or ()), record.freed]  # 0 if not yet free
     for name, start, end in zip(("FILLING", "READY", "COMPUTING", "EXPORTING"), marks, marks[1:]):
         if end > start:
             yield 3 + record.bank, name, start, end
@@ -43,8 +43,7 @@ def timeline(records: Sequence[Record]) -> dict[str, Any]:
         for lane, name in enumerate(LANES):
             events.append(dict(ph="M", name="thread_name", **_lane(worker, lane), args=dict(name=name)))
     for record in records:
-        rows = 0 if record.requests is None else len(record.requests)
-        args = dict(rows=rows, tokens=record.tokens, depth=record.depth, kv_wait_s=record.kv_wait_s)
+        args = dict(rows=record.rows, tokens=record.tokens, depth=record.depth, kv_wait_s=record.kv_wait_s)
         args |= dict(fetched_bytes=record.fetched_bytes, written_bytes=record.written_bytes)
         for lane, name, start, end in spans(record):
             times = dict(ts=(start - origin) * 1e6, dur=(end - start) * 1e6)

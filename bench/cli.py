@@ -1,0 +1,43 @@
+"""The commands `bench`, `simulate` and `plan`. Each is a module with `add_arguments` and `run`."""
+
+import argparse
+from importlib import import_module
+from pathlib import Path
+
+BENCHMARKS = {
+    "kernels": "the Triton kernels beside their peers and the memory bandwidth",
+    "stages": "draft and verification times beside their floors; writes a profile",
+    "throughput": "end to end, beside plain decoding and transformers",
+    "interference": "how background copies slow a stage",
+    "paper": "the paper's experiments",
+    "planning": "the scheduler's own time, and how many workers it can feed",
+    "serving": "the HTTP server against the same engine offline",
+    "recovery": "how soon service resumes after a worker dies",
+    "footprint": "start-up time, memory and idle CPU",
+}
+
+
+def main(argv: list[str]) -> None:
+    command, rest = argv[0], argv[1:]
+    name = command
+    if command == "bench":
+        listing = "\n".join(f"  {name:13} {what}" for name, what in BENCHMARKS.items())
+        chooser = argparse.ArgumentParser(
+            "nebulasd bench", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        chooser.add_argument("benchmark", choices=BENCHMARKS, metavar="BENCHMARK")
+        name, rest = chooser.parse_args(rest[:1]).benchmark, rest[1:]
+        command = f"bench {name}"
+    module = import_module(f"nebulasd.bench.{name}")
+    parser = argparse.ArgumentParser(f"nebulasd {command}", description=module.__doc__, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="also write JSON and plots here")
+    if name in BENCHMARKS:
+        parser.add_argument("--quick", action="store_true", help="small sizes: a check that it runs")
+    module.add_arguments(parser)
+    args = parser.parse_args(rest)
+    if args.out:
+        try:
+            args.out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"--out: cannot make {str(args.out)!r}: {error.strerror}") from None
+    module.run(args)
