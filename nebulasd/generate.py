@@ -1,6 +1,7 @@
 """`nebulasd generate`."""
 
 import argparse
+import io
 import json
 import sys
 import time
@@ -64,6 +65,8 @@ def run(args: argparse.Namespace) -> None:
     names = [spec.name for spec in fields(SamplingParams) if hasattr(args, spec.name)]
     params = SamplingParams(**{name: getattr(args, name) for name in names})
     prompts = _gather(args)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
     with LLM(**asdict(options)) as llm:
         ids = [_encode(llm, prompt, args) for prompt in prompts]
         sources = [prompt for prompt in prompts for _ in range(params.n)]

@@ -53,6 +53,7 @@ def read_prompts(
     text = _read(path, name, encoding)
     format = format or _BY_SUFFIX.get(Path(path).suffix.lower())
     keys = (_key(column),) if column else _PROMPT_KEYS
+    records: Iterable[tuple[str, Any]]
     if format == "csv":
         records = _csv_records(name, text, keys)
     elif format == "json" or (format is None and _LOOKS_LIKE_JSON.match(text)):
@@ -92,9 +93,9 @@ def _prompt(where: str, record: Any, keys: tuple[str, ...]) -> Prompt:
         if not isinstance(record, dict):
             return Prompt(where, _content(record))
         fields = {_key(key): value for key, value in record.items() if value is not None}
-        _choose(record, [key for key in record if _key(key) in keys and record[key] is not None], "keys")
-        key = next(key for key in keys if key in fields)
-        value = fields[key]
+        named = [key for key in record if _key(key) in keys]
+        chosen = _choose("keys", record, [key for key in named if record[key] is not None] or named)
+        key, value = _key(chosen), record[chosen]
         if key == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
             value = value[0]  # the later turns follow answers that do not exist yet
         return Prompt(where, _content(value), next((fields[key] for key in _ID_KEYS if key in fields), None))
@@ -102,17 +103,19 @@ def _prompt(where: str, record: Any, keys: tuple[str, ...]) -> Prompt:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _choose(names: Iterable[str], matches: list[str], noun: str) -> None:
-    if len(matches) != 1:
-        listed = ", ".join(brief(name) for name in islice(names, 30))
-        raise ValueError(f"cannot tell which of the {noun} {listed} holds the prompt; name it with --column")
+def _choose(noun: str, names: Iterable[str], matches: list[str]) -> str:
+    if len(matches) == 1:
+        return matches[0]
+    listed = ", ".join(brief(name) for name in islice(names, 30))
+    problem = "more than one could be the prompt" if matches else "none is known as a prompt"
+    raise ValueError(f"of the {noun} {listed}, {problem}; name the right one with --column")
 
 
 def _content(value: Any) -> str | list[int] | list[dict[str, Any]]:
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        raise ValueError("the prompt is empty")
     if isinstance(value, str):
-        if not checks.text("the prompt", value).strip():
-            raise ValueError("the prompt is empty")
-        return value
+        return checks.text("the prompt", value)
     if _is_list_of(value, int):
         return value
     if not _is_list_of(value, dict):
@@ -170,30 +173,37 @@ def _json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _csv_records(name: str, text: str, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _csv_records(name: str, text: str, keys: tuple[str, ...]) -> list[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    # The header is the widest early row that names a prompt column, under whichever delimiter that takes.
-    headers = [
-        (any(_key(cell) in keys for cell in row), sum(map(bool, row)), -number, delimiter, row)
+
+    def rank(candidate: tuple[str, int, list[str]]) -> tuple[bool, int, int]:
+        """The header is the widest early row that names a prompt column, under whichever delimiter."""
+        _, number, row = candidate
+        return any(_key(cell) in keys for cell in row), sum(map(bool, row)), -number
+
+    candidates = [
+        (delimiter, number, row)
         for delimiter in ",;\t|"
         for number, row in enumerate(
             islice(csv.reader(io.StringIO(text), delimiter=delimiter), _TITLE_ROWS), 1
         )
         if any(row)
     ]
-    if not headers:
-        return
-    best = max(headers, key=lambda header: header[:3])
-    _choose(best[4], [cell for cell in best[4] if _key(cell) in keys], f"columns of {name},")
-    # A header of one column shows no delimiter, so the rows decide.
+    if not candidates:
+        return []
+    best = max(candidates, key=rank)
+    _, number, header = best
+    try:
+        _choose("columns", header, [cell for cell in header if _key(cell) in keys])
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
     errors = []
-    for *rank, delimiter, header in headers:
-        if tuple(rank) == best[:3]:
-            try:
-                yield from _csv_rows(name, text, delimiter, header, skip=-best[2])
-                return
-            except ValueError as error:
-                errors.append(error)
+    # A header of one column shows no delimiter, so the rows decide.
+    for delimiter in (candidate[0] for candidate in candidates if rank(candidate) == rank(best)):
+        try:
+            return _csv_rows(name, text, delimiter, header, skip=number)
+        except ValueError as error:
+            errors.append(error)
     raise errors[0]
 
 

@@ -1,0 +1,42 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from nebulasd import jobs
+from nebulasd.tokenizer import Tokenizer
+from tests.nebulasd.helpers import ScriptedClient
+from tests.tiny import CHAT_TEMPLATE
+
+TOOL_TEMPLATE = (
+    "{% if tools %}Call these in <tool_call>: {{ tools | tojson }}\n{% endif %}"
+    "{% for m in messages %}{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}"
+    "{% endfor %}{% endfor %}" + CHAT_TEMPLATE + "{% if enable_thinking %}<think>\n{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(pairs):
+    return Tokenizer("tiny", pairs["qwen3"][0])
+
+
+@pytest.fixture(scope="session")
+def tool_model(pairs, tmp_path_factory):
+    """A tiny target whose template knows tools and reasoning, and which has two end tokens."""
+    folder = Path(shutil.copytree(pairs["qwen3"][0], tmp_path_factory.mktemp("tools") / "target"))
+    (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [258, 256], "temperature": 0.6}')
+    return str(folder)
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    """Makes every `LLM` start a scripted engine, and lists those engines."""
+    started = []
+
+    def start(*arguments):
+        started.append(ScriptedClient(*arguments))
+        return started[-1]
+
+    monkeypatch.setattr(jobs, "Client", start)
+    return started

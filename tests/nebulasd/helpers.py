@@ -1,0 +1,130 @@
+"""A scripted engine, for what real models cannot be made to say, and a server on a thread."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from queue import SimpleQueue
+
+from aiohttp import web
+
+from nebulasd import EngineError
+from nebulasd.scheduler.request import Update
+from nebulasd.scheduler.stats import Stats
+from nebulasd.server.app import Limits, Server
+from tests.tiny import EOS
+
+CPU = {"draft_devices": "cpu", "target_devices": "cpu", "dtype": "float32"}
+CPU_FLAGS = ["--draft-devices", "cpu", "--target-devices", "cpu"]
+PATIENCE_S = 60
+
+
+class ScriptedClient:
+    """Answers every request with `answer`, three bytes a round. Without one, the test sends the updates."""
+
+    max_len, max_len_reason = 512, "the model's length"
+
+    def __init__(self, options, on_updates, on_death):
+        self.options, self.send, self._on_death = options, on_updates, on_death
+        self.answer = self.error = None
+        self.cancelled, self.closed = [], False
+        self._requests = SimpleQueue()
+
+    def wait_ready(self):
+        pass
+
+    def submit(self, requests):
+        if self.error or self.closed:
+            raise EngineError("no engine")
+        for request in requests:
+            self._requests.put(request)
+            if self.answer is not None:
+                tokens = list(self.answer.encode())
+                for start in range(0, len(tokens), 3):
+                    self.send([Update(request.id, tokens[start : start + 3])])
+                self.send([Update(request.id, [EOS], finish="stop")])
+
+    def next_request(self):
+        return self._requests.get(timeout=PATIENCE_S)
+
+    def cancel(self, ids):
+        self.cancelled += ids
+
+    def die(self):
+        self.error = EngineError("the engine process died")
+        self._on_death(self.error)
+
+    def stats(self):
+        if self.error:
+            raise self.error
+        return Stats()
+
+    def workers(self):
+        return []
+
+    def close(self):
+        self.closed = True
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+@contextmanager
+def serving(llm, api_key=None, **limits):
+    """The base URL of a real server for `llm`, whose model is called `tiny`."""
+    loop = asyncio.new_event_loop()
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)  # so that a stalled client is felt soon
+
+    async def start():
+        runner = Server(llm, "tiny", api_key, Limits(**limits)).runner()
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        return runner
+
+    runner = loop.run_until_complete(start())
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result(PATIENCE_S)
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def send(url, path, body=None, headers=None):
+    """A connection that has sent one request. `body` is bytes, or a value to send as JSON."""
+    connection = HTTPConnection(url.removeprefix("http://"), timeout=PATIENCE_S)
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    connection.request("GET" if data is None else "POST", path, data, headers or {})
+    return connection
+
+
+def fetch(url, path, body=None, headers=None):
+    """The status and text of the response."""
+    with closing(send(url, path, body, headers)) as connection:
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def events(text):
+    """The JSON events of a stream, which must end in [DONE]."""
+    *data, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [strict_json(event.removeprefix("data: ")) for event in data]

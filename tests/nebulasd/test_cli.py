@@ -1,0 +1,146 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from nebulasd.cli import main
+from nebulasd.scheduler.request import Update
+from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, ScriptedClient, wait_until
+from tests.tiny import reference
+
+
+@pytest.fixture
+def generate(tool_model, engines):
+    return lambda *arguments: main(["generate", "--target", tool_model, "--draft", "none", *arguments])
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["generate", "--help"], ["serve", "--help"]])
+def test_help_imports_neither_torch_nor_transformers(arguments):
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "nebulasd", *arguments], capture_output=True, text=True
+    )
+    imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
+    assert run.returncode == 0 and run.stdout.startswith("usage: nebulasd")
+    assert "argparse" in imported and not imported & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["--prompts", "damaged.jsonl"], "damaged.jsonl, line 2"),
+        (["--prompts", "missing.txt"], "cannot read missing.txt"),
+        (["Hi", "--temperature", "-1"], "temperature"),
+        (["Hi", "--depth", "17"], "depth"),
+        ([""], "prompt 1 is empty"),
+    ],
+)
+def test_bad_input_exits_with_2_before_any_model_loads(
+    generate, engines, capsys, tmp_path, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "damaged.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
+    assert generate(*arguments) == 2 and not engines
+    assert message in capsys.readouterr().err
+
+
+def test_a_port_in_use_is_reported_before_any_model_loads(engines, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--port", str(taken.getsockname()[1])]) == 2 and not engines
+    assert "--port" in capsys.readouterr().err
+
+
+def test_a_prompt_that_is_too_long_is_named(generate, capsys):
+    assert generate("short", "x" * 600) == 2
+    assert "prompt 2: prompt has at least 619 tokens" in capsys.readouterr().err
+
+
+def test_one_prompt_streams_through_the_chat_template(generate, engines, capsys):
+    with ThreadPoolExecutor(1) as pool:
+        status = pool.submit(generate, "Hi", "--top-k", "5", "--stop", "!")
+        wait_until(lambda: engines)
+        request = engines[0].next_request()
+        engines[0].send([Update(request.id, list(b"Hel"))])
+        wait_until(lambda: capsys.readouterr().out == "Hel")
+        engines[0].send([Update(request.id, list(b"lo!"), drafted=4, accepted=2)])
+        assert status.result() == 0
+    out, err = capsys.readouterr()
+    assert out == "lo\n" and "6 tokens" in err and "acceptance 50.0%" in err
+    assert request.prompt[:8] == [257, *b"user\nHi"] and request.sampling.top_k == 5
+
+
+def test_results_are_printed_in_order_as_they_finish_and_survive_a_death(generate, engines, capsys):
+    with ThreadPoolExecutor(1) as pool:
+        status = pool.submit(generate, "a", "b", "c", "d", "--json")
+        wait_until(lambda: engines)
+        ids = [engines[0].next_request().id for _ in range(4)]
+        engines[0].send([Update(ids[place], [48 + place], finish="length") for place in (3, 1, 0)])
+        engines[0].die()
+        assert status.result() == 1
+    out, err = capsys.readouterr()
+    assert [json.loads(line)["text"] for line in out.splitlines()] == ["0", "1"]
+    assert err == "nebulasd: error: the engine process died\n"
+
+
+def test_a_failed_request_exits_with_1_after_the_others(generate, capsys, monkeypatch):
+    def submit(engine, requests):
+        failure = Update(requests[0].id, [], finish="error", error="logits are NaN")
+        engine.send([failure, Update(requests[1].id, list(b"fine"), finish="length")])
+
+    monkeypatch.setattr(ScriptedClient, "submit", submit)
+    assert generate("a", "b") == 1
+    out, err = capsys.readouterr()
+    assert "--- prompt 2 (length)\nfine" in out and "prompt 1: logits are NaN" in err
+
+
+def test_a_real_run_keeps_its_results_and_leaves_nothing_behind_after_ctrl_c(pairs):
+    target, draft = pairs["qwen3"]
+    command = [sys.executable, "-m", "nebulasd", "generate", "--target", target, "--draft", draft, *CPU_FLAGS]
+    command += ["--raw", "--json", "--ignore-eos"]
+    # The first prompt leaves room for four tokens; the others run on long after it.
+    records = [{"id": "first", "prompt": "x" * 508}, *[{"prompt": "y"}] * 16]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        process.stdin.write("\n".join(map(json.dumps, records)))
+        process.stdin.close()
+        result = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))
+        children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE_S) == 1
+        errors = process.stderr.read()
+    assert errors.endswith("nebulasd: interrupted\n") and "Traceback" not in errors
+    assert len(children) >= 3
+    wait_until(lambda: not any(map(alive, children)))
+    assert result.keys() == {"index", "id", "text", "token_ids", "prompt_token_ids", "finish_reason", "stats"}
+    assert (result["id"], result["token_ids"]) == ("first", reference(target, b"x" * 508, 4))
+
+
+def test_a_script_with_no_guard_and_no_close_runs_once_and_ends_quietly(pairs, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import threading, nebulasd, torch\n"
+        "print('started')\n"
+        "made = []\n"
+        f"start = lambda: made.append(nebulasd.LLM({pairs['qwen3'][0]!r}, 'ngram', target_devices='cpu'))\n"
+        "thread = threading.Thread(target=start)\n"
+        "thread.start(), thread.join()\n"
+        "stream = made[0].stream('Hi', nebulasd.SamplingParams(ignore_eos=True))\n"
+        "print(len(next(stream).token_ids), torch.cuda.is_initialized())\n"
+        "print(*(pid for worker in made[0].workers() for pid in worker.pids))\n"
+    )
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert run.returncode == 0 and "Traceback" not in run.stderr and "Warning" not in run.stderr
+    started, generated, pids = run.stdout.splitlines()
+    assert (started, generated) == ("started", "1 False") and pids
+    wait_until(lambda: not any(alive(int(pid)) for pid in pids.split()))
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

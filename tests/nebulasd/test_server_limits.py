@@ -1,0 +1,234 @@
+"""The server over a scripted engine: refusals, limits, faults, reasoning and tool calls."""
+
+import json
+import socket
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from nebulasd import AsyncLLM
+from nebulasd.scheduler.request import Update
+from tests.nebulasd.helpers import events, fetch, send, serving, strict_json, wait_until
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "Hi"}]
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+
+
+@pytest.fixture
+def llm(tool_model, engines):
+    with AsyncLLM(tool_model, "none") as llm:
+        yield llm
+
+
+@pytest.fixture
+def engine(llm, engines):
+    return engines[0]
+
+
+@pytest.fixture
+def url(llm):
+    with serving(llm, max_requests=4, max_body_bytes=100_000) as url:
+        yield url
+
+
+@pytest.fixture
+def client(url):
+    with pytest.importorskip("openai").OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def prompt_text(request):
+    return bytes(id for id in request.prompt if id < 256).decode()
+
+
+@pytest.mark.parametrize(
+    "path, body, status, named",
+    [
+        (TEXT, b'{"prompt": ', 400, "not valid JSON"),
+        (TEXT, b"\xff\xfe\xfd", 400, "not valid JSON"),
+        (TEXT, b"[" * 50_000, 400, "not valid JSON"),
+        (TEXT, [], 400, "the body"),
+        (TEXT, {}, 400, "prompt"),
+        (TEXT, {"prompt": []}, 400, "prompt"),
+        (TEXT, {"prompt": ["a", 1]}, 400, "prompt"),
+        (TEXT, {"prompt": [1, 9999]}, 400, "9999"),
+        (TEXT, {"prompt": "\ud800"}, 400, "prompt"),
+        (TEXT, {"prompt": "x" * 600, "stream": True}, 400, "512"),
+        (TEXT, {"prompt": "x" * 100_000}, 413, "100000"),
+        (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
+        (TEXT, {"prompt": "a", "max_tokens": "5"}, 400, "max_tokens"),
+        (TEXT, {"prompt": "a", "stream": "yes"}, 400, "stream"),
+        (TEXT, {"prompt": "a", "n": 10**9}, 400, "n must be"),
+        (TEXT, {"prompt": ["a"] * 3, "n": 2}, 400, "limit is 4"),
+        (TEXT, {"prompt": "a", "logit_bias": {"cat": 1}}, 400, "logit_bias"),
+        (TEXT, {"prompt": "a", "best_of": 2}, 400, "best_of"),
+        (TEXT, {"prompt": "a", "guided_regex": "a+"}, 400, "guided_regex"),
+        (TEXT, {"prompt": "a", "model": "gpt-4"}, 404, "model 'gpt-4'"),
+        (CHAT, {}, 400, "messages"),
+        (CHAT, {"messages": []}, 400, "messages"),
+        (CHAT, {"messages": [{"role": "wizard", "content": "a"}]}, 400, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
+        (CHAT, {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens"),
+        (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 10**9}, 400, "top_logprobs"),
+        (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        (CHAT, {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
+        (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools[0].function"),
+        ("/v1/embeddings", {}, 404, "Not Found"),
+        (CHAT, None, 405, "Not Allowed"),
+    ],
+    ids=range(32),
+)
+def test_a_bad_request_gets_an_error_that_names_the_field(url, path, body, status, named):
+    got, text = fetch(url, path, body)
+    error = json.loads(text)["error"]
+    assert (got, error["type"]) == (status, "invalid_request_error")
+    assert named in error["message"]
+
+
+def test_a_body_of_unstated_size_is_limited_too(url):
+    chunked = b"186a1\r\n" + b" " * 100_001 + b"\r\n0\r\n\r\n"
+    assert fetch(url, TEXT, chunked, {"Transfer-Encoding": "chunked"})[0] == 413
+
+
+def test_what_load_generators_send_is_accepted(url, engine):
+    engine.answer = "ok"
+    body = {
+        "model": "tiny",
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}
+        ],
+        "max_completion_tokens": 7,
+        "repetition_penalty": 1.0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        **dict.fromkeys(["stop", "n", "seed", "logprobs", "tools", "max_tokens", "response_format"]),
+    }
+    *_, last, usage = events(fetch(url, CHAT, body)[1])
+    assert last["choices"][0]["finish_reason"] == "stop"
+    assert usage["choices"] == [] and usage["usage"]["completion_tokens"] == 3
+    request = engine.next_request()
+    assert (prompt_text(request), request.max_tokens, request.stop_ids) == (
+        "user\na\nb\nassistant\n",
+        7,
+        set(),
+    )
+
+
+def test_only_a_text_completion_has_a_default_length(url, engine):
+    engine.answer = ""
+    fetch(url, TEXT, {"prompt": "a"})
+    fetch(url, CHAT, {"messages": HELLO})
+    text, chat = engine.next_request(), engine.next_request()
+    assert (text.max_tokens, chat.max_tokens) == (16, 512 - len(chat.prompt))
+
+
+def test_the_api_key_guards_all_but_health_and_metrics(llm):
+    with serving(llm, api_key="secret") as url:
+        for header in ("", "secret", "Bearer wrong", "Bearer sécret"):
+            assert fetch(url, "/v1/models", headers={"Authorization": header})[0] == 401
+        assert fetch(url, TEXT, {"prompt": "a"})[0] == 401
+        assert fetch(url, "/v1/models", headers={"Authorization": "Bearer secret"})[0] == 200
+        assert fetch(url, "/health")[0] == fetch(url, "/metrics")[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_gets_429_until_a_client_disconnects(url, engine, stream):
+    with closing(send(url, TEXT, {"prompt": "a", "n": 4, "stream": stream})):
+        ids = [engine.next_request().id for _ in range(4)]
+        status, text = fetch(url, TEXT, {"prompt": "b"})
+        assert (status, json.loads(text)["error"]["type"]) == (429, "rate_limit_error")
+    wait_until(lambda: engine.cancelled == ids)
+    engine.answer = "ok"
+    assert fetch(url, TEXT, {"prompt": "b", "n": 4})[0] == 200
+
+
+def scored(id, count):
+    ids = np.tile(np.arange(65, 86, dtype=np.int32), (count, 1))
+    return Update(id, [65] * count, logprob_ids=ids, logprobs=np.full(ids.shape, -np.inf, np.float32))
+
+
+def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(url, engine):
+    body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20}
+    with closing(send(url, CHAT, body)) as stalled:
+        stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        id = engine.next_request().id
+        engine.send([scored(id, 400)])
+        response = stalled.getresponse()
+        engine.answer = "ok"
+        for _ in range(20):
+            engine.send([scored(id, 1)])
+            assert fetch(url, TEXT, {"prompt": "b"})[0] == 200
+        engine.send([Update(id, [258], finish="stop")])
+        chunks = [event["choices"][0] for event in events(response.read().decode())]
+    assert "".join(chunk["delta"].get("content", "") for chunk in chunks) == "A" * 420
+    assert len(chunks) <= 3  # the server kept tokens, not a backlog of events
+    assert chunks[0]["logprobs"]["content"][0]["logprob"] == -9999
+
+
+def test_a_client_that_never_reads_or_never_sends_is_dropped(llm, engine):
+    body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20}
+    with serving(llm, client_timeout_s=0.2) as url, closing(send(url, CHAT, body)):
+        id = engine.next_request().id
+        engine.send([scored(id, 480)])
+        wait_until(lambda: engine.cancelled == [id])
+        assert fetch(url, TEXT, b"{", {"Content-Length": "10"})[0] == 408
+
+
+def test_a_failed_request_gets_500(url, engine):
+    with closing(send(url, TEXT, {"prompt": "a", "stream": True})) as connection:
+        engine.send([Update(engine.next_request().id, [], finish="error", error="logits are NaN")])
+        response = connection.getresponse()
+        assert response.status == 500 and "logits are NaN" in json.load(response)["error"]["message"]
+
+
+def test_a_dead_engine_fails_health_streams_and_new_requests(url, engine):
+    with closing(send(url, TEXT, {"prompt": "a", "stream": True})) as connection:
+        engine.send([Update(engine.next_request().id, [65])])
+        response = connection.getresponse()
+        engine.die()
+        first, failure = events(response.read().decode())
+    assert first["choices"][0]["text"] == "A" and "died" in failure["error"]["message"]
+    assert fetch(url, "/health")[0] == fetch(url, TEXT, {"prompt": "a"})[0] == 503
+    assert "nebulasd:engine_up 0" in fetch(url, "/metrics")[1]
+
+
+def test_reasoning_comes_apart_from_content(url, engine):
+    for answer, thinking in (("<think>\nHmm.\n</think>\n\nYes.", False), ("Hmm.\n</think>\n\nYes.", True)):
+        engine.answer = answer
+        body = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": thinking}}
+        message = strict_json(fetch(url, CHAT, body)[1])["choices"][0]["message"]
+        assert (message["reasoning_content"], message["reasoning"], message["content"]) == (
+            "Hmm.",
+            "Hmm.",
+            "Yes.",
+        )
+        deltas = [
+            event["choices"][0]["delta"] for event in events(fetch(url, CHAT, body | {"stream": True})[1])
+        ]
+        for key in ("reasoning_content", "content"):
+            assert "".join(delta.get(key, "") for delta in deltas) == message[key]
+
+
+def test_tool_calls_make_a_round_trip_through_the_openai_client(client, engine):
+    calls = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Zürich")]
+    engine.answer = "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
+    whole = client.chat.completions.create(model="tiny", messages=HELLO, tools=TOOLS)
+    with client.chat.completions.stream(model="tiny", messages=HELLO, tools=TOOLS) as stream:
+        streamed = stream.get_final_completion()
+    for choice in (whole.choices[0], streamed.choices[0]):
+        assert choice.finish_reason == "tool_calls" and not choice.message.content
+        functions = [call.function for call in choice.message.tool_calls]
+        assert [{"name": each.name, "arguments": json.loads(each.arguments)} for each in functions] == calls
+        assert '"name": "weather"' in prompt_text(engine.next_request())
+
+    message = whole.choices[0].message
+    reply = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "rain"}
+    last = client.chat.completions.create(
+        model="tiny", messages=[*HELLO, message, reply], tools=TOOLS, tool_choice="none"
+    )
+    assert (last.choices[0].message.content, last.choices[0].finish_reason) == (engine.answer, "stop")
+    assert prompt_text(engine.next_request()).startswith('{"city": "Oslo"}{"city": "Zürich"}user')
