@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """How much of a proposal stands: the target accepts while its own pick equals the draft's."""
 
 import torch

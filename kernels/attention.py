@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Causal attention of a ragged batch over a paged KV pool: decode, verification and prefill."""
 
 import math
@@ -158,7 +159,7 @@ def attend(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
             q.stride(0), kv.stride(0), heads, heads // kv_heads, dim, BLOCK, ITEM,
             tiling.rows, tiling.step, tile_dim, num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
-    tile_heads = 8
+    tile_heads = 4
     _merge[(tokens, triton.cdiv(heads, tile_heads))](
         out, plan.merges, plan.partials, plan.weights, heads, dim, MERGE, MERGE_PARTS, tile_heads, tile_dim
     )

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The elementwise work between a layer's matrix products, in three launches."""
 
 import torch

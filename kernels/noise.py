@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The Gumbel noise that draft and target share: a function of (seed, position, token id).
 
 The host mixes seed and position into a 64-bit key. The device hashes each token id under that key.

@@ -20,7 +20,7 @@ from nebulasd.kernels.ragged import Ints, ranges, starts
 ITEM = 8  # words: first query row, query tokens, first position, table start, KV begin, KV end, partial row
 MERGE = 4  # words per token: first partial row, rows between its parts, parts
 PROGRAMS_PER_SM = 2
-MIN_LANE_STEPS = 2  # a shorter lane costs more to merge than it saves
+MIN_LANE_STEPS = 4  # a shorter lane costs more to merge than it saves
 LONG_CHUNK = 64  # query tokens from which a member takes the long tiling
 LONG_BATCH = 256  # smaller batches save the long tiling's launch
 GATHER_TOKENS = 8192  # bounds the twin's copy of KV
@@ -35,8 +35,9 @@ class Tiling:
 
 
 # The short and the long tiling, by bytes per element. 64 rows is the least that Hopper's wgmma takes.
+# The block table's loads use up half of the stages, so 7 of them keep three steps of KV in flight.
 TILINGS = {
-    2: (Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3)),
+    2: (Tiling(64, 32, 4, 7), Tiling(128, 32, 8, 7)),
     4: (Tiling(32, 32, 4, 1), Tiling(64, 32, 8, 1)),
 }
 
@@ -92,14 +93,22 @@ def _similar(counts: Ints, ends: Ints) -> list[Ints]:
 
 
 class Planner:
-    """Writes plans as flat int32 words, reads them back as tensors, and owns the space for partial results."""
+    """Writes plans as flat int32 words, reads them back as tensors, and holds the partial results."""
 
-    def __init__(self, heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        lanes: int | None = None,
+    ) -> None:
         on_gpu = device.type == "cuda"
         self.group = heads // kv_heads
         self.tilings = TILINGS[dtype.itemsize] if on_gpu or INTERPRETED else ()
         sms = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else kv_heads
-        self.lanes = max(1, PROGRAMS_PER_SM * sms // kv_heads)
+        self.lanes = lanes or max(1, PROGRAMS_PER_SM * sms // kv_heads)
         # Each cut between lanes makes at most two partial tiles.
         rows = 2 * self.lanes * sum(tiling.rows // self.group for tiling in self.tilings)
         self.partials = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)

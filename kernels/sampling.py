@@ -1,4 +1,5 @@
-"""Picking a token from each row of logits: `argmax(logit / T + noise)` over the tokens that the filters allow.
+# mypy: allow-untyped-defs
+"""Picking a token from each row of logits: `argmax(logit / T + noise)` over what the filters allow.
 
 Min-p, top-k and top-p each come down to a floor on the logit. Tokens that tie with the floor all stay.
 """
@@ -80,8 +81,10 @@ def pick_twin(logits: Tensor, rules: Tensor, out: Tensor) -> None:
                 int(allowed.sum(1).max()), sorted=False
             )
         noise = gumbel_twin(random_bits_twin(own[:, 0:1], own[:, 1:2], ids.int()))
-        winners = noise.add_(scores.mul_(own.view(torch.float32)[:, 4:5])).argmax(1, keepdim=True)
-        picked[rows] = ids.expand_as(scores).gather(1, winners)[:, 0].long()
+        scores = scores.mul_(own.view(torch.float32)[:, 4:5]).add_(noise)
+        picked[rows] = (
+            torch.where(scores == scores.amax(1, keepdim=True), ids, logits.shape[1]).amin(1).long()
+        )
     out.copy_(torch.where(valid, picked, -1))
 
 

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Copies between device memory and pinned host memory, which the GPU addresses directly."""
 
 import triton

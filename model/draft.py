@@ -74,7 +74,7 @@ class NgramDrafter:
         self._slots[slots_of(batch.tables, table_starts.repeat(batch.counts), positions)] = batch.tokens
         proposals = []
         for start, end, depth in zip(table_starts, batch.held + batch.counts, batch.picks):
-            proposal = batch.tokens[:0]
+            proposal: Ints = batch.tokens[:0]
             if depth:
                 proposal = _look_up(self._slots[slots_of(batch.tables, start, np.arange(end))], depth)
                 # As with a model, all but the last proposed token are held, and count once accepted.

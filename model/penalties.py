@@ -39,7 +39,7 @@ def plan_edits(batch: Batch) -> Edits | None:
         return None
     first_rows = starts(batch.picks)
     rows, ids, terms = [], [], []
-    for member in members:
+    for member in members.tolist():
         own_ids, own_terms = _member_edits(batch, member, first_positions[member], penalized[member])
         picks = batch.picks[member]
         rows.append(np.arange(first_rows[member], first_rows[member] + picks).repeat(len(own_ids)))

@@ -42,7 +42,7 @@ def checkpoint(name: str) -> Fill:
 
 
 def dummy_weights(device: torch.device, dtype: torch.dtype) -> Fill:
-    """One seeded run of numbers, repeated from an offset of each tensor's own: quick, and alike everywhere."""
+    """One seeded run of numbers, repeated from each tensor's own offset: quick, and alike everywhere."""
     period = (
         torch.randn(DUMMY_PERIOD, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(device, dtype)
     )

@@ -12,7 +12,7 @@ EOS = 258
 VOCAB = 272  # padded past the tokenizer, as real tables are
 MAX_LEN = 512
 CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SHAPES: dict[str, dict[str, Any]] = {

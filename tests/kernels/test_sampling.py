@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from nebulasd.kernels import noise
+from nebulasd.kernels.accept import ANY, END, accept, accept_twin
+from nebulasd.kernels.sampling import make_rules, pick, pick_twin
+from nebulasd.scheduler.messages import SAMPLING
+
+SETTINGS = [
+    dict(temperature=0, top_k=5),
+    dict(temperature=1),
+    dict(temperature=1e-6),
+    dict(temperature=1e-30, top_p=0.9),
+    dict(temperature=5, top_k=1),
+    dict(temperature=5, top_k=20),
+    dict(temperature=5, top_k=300),
+    dict(temperature=5, top_k=2**31 - 1),
+    dict(temperature=1, top_p=0.5),
+    dict(temperature=5, top_p=0.3),
+    dict(temperature=5, top_p=1e-9),
+    dict(temperature=5, min_p=0.5),
+    dict(temperature=5, min_p=1),
+    dict(temperature=3, top_k=50, top_p=0.6, min_p=0.05),
+]
+
+
+def rules_for(settings, seeds=None, positions=None):
+    sampling = np.zeros(len(settings), SAMPLING)
+    sampling["top_p"] = 1
+    sampling["seed"] = np.arange(len(settings)) if seeds is None else seeds
+    for record, setting in zip(sampling, settings):
+        for name, value in setting.items():
+            record[name] = value
+    return torch.from_numpy(
+        make_rules(sampling, np.full(len(settings), 7) if positions is None else positions)
+    )
+
+
+def run(function, logits, rules):
+    out = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
+    function(logits, rules.to(logits.device), out)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("vocab", [100, 4097])
+def test_pick_matches_twin(vocab, device, dtype):
+    repeats, vocab = (8, 37 * vocab) if device.type == "cuda" else (1, vocab)
+    logits = (2 * torch.randn(len(SETTINGS) * repeats, vocab + 15)).to(device, dtype)
+    logits[:, vocab:] = 100  # a padded table's columns
+    logits[:, 3] = -torch.inf
+    rules = rules_for(SETTINGS * repeats)
+    assert run(pick, logits[:, :vocab], rules) == run(pick_twin, logits[:, :vocab].cpu(), rules)
+
+
+@pytest.mark.parametrize("setting", [dict(top_k=3), dict(top_p=0.6), dict(min_p=0.9977)], ids=str)
+def test_filters_cut_at_the_exact_token(setting, device):
+    logits = torch.full((20, 300), -torch.inf, device=device)
+    logits[:, [290, 5, 6, 140]] = torch.tensor([0.003, 0.002, 0.001, 0.0], device=device)
+    assert set(run(pick, logits, rules_for([dict(temperature=1, **setting)] * 20))) == {290, 5, 6}
+
+
+def test_ties_and_broken_rows(device):
+    logits = torch.zeros(4, 300, device=device)
+    logits[0, [299, 130, 131]] = 1
+    logits[1, 200], logits[2, 0], logits[3] = torch.nan, torch.inf, -torch.inf
+    for setting in dict(), dict(temperature=1), dict(temperature=1, top_p=0.5):
+        rules = rules_for([dict(), *[setting] * 3])
+        assert run(pick, logits, rules) == run(pick_twin, logits, rules) == [130, -1, -1, -1]
+
+
+@triton.jit
+def _noise_of(bits, hashed, out, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    words = tl.load(bits + at)
+    tl.store(hashed + at, noise.random_bits(tl.load(bits), tl.load(bits + 1), words).to(tl.int32))
+    tl.store(out + at, noise.gumbel(words.to(tl.uint32)))
+
+
+def test_noise_matches_twin_up_to_the_extreme_integers(device):
+    bits = torch.randint(-(2**31), 2**31, (1024,), dtype=torch.int32, device=device)
+    bits[:7] = torch.tensor([-(2**31), -1, 0, 1, 2**31 - 1, 2**27 - 1, 2**27 + 99])
+    hashed, gumbels = torch.empty_like(bits), torch.empty(1024, device=device)
+    _noise_of[(1,)](bits, hashed, gumbels, 1024)
+    assert torch.equal(hashed, noise.random_bits_twin(bits[0], bits[1], bits))
+    torch.testing.assert_close(gumbels.cpu(), noise.gumbel_twin(bits.cpu()), atol=1e-5, rtol=0)
+
+
+def test_accept(device):
+    members = [  # picked, proposed, new tokens
+        ([4], [END], 1),
+        ([1, 2, 3], [1, 2, END], 3),
+        ([1, 2, 3], [9, 2, END], 1),
+        ([1, 2, -1], [1, 9, END], 2),
+        ([1, -1, 3], [1, ANY, END], -1),
+        ([1, 2, 3, 4], [ANY, ANY, END, END], 3),
+        ([-1], [END], -1),
+        ([0] * 17, [0] * 16 + [END], 17),
+    ]
+    picked, proposed = (torch.tensor([x for m in members for x in m[i]], device=device).int() for i in (0, 1))
+    ours, twin = torch.empty_like(picked), torch.empty_like(picked)
+    accept(picked, proposed, ours)
+    accept_twin(picked, proposed, twin)
+    assert torch.equal(ours, twin)
+    firsts = np.cumsum([0] + [len(member[0]) for member in members[:-1]])
+    assert ours[firsts].tolist() == [member[2] for member in members]

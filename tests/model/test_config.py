@@ -1,0 +1,98 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from nebulasd.model.config import ModelConfig, fetch
+from tests.tiny import EOS, load_reference
+
+ROOT = Path(__file__).parents[2]
+
+
+def edited(target, folder, **changes):
+    config = json.loads(Path(target, "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(model_type="gemma3", architectures=["Gemma3ForCausalLM"]), "Gemma3ForCausalLM"),
+        (dict(architectures=["Qwen3ForSequenceClassification"]), "Qwen3ForSequenceClassification"),
+        (dict(quantization_config={"quant_method": "awq"}), "quantized.*awq"),
+        (dict(use_sliding_window=True, sliding_window=64), "sliding window"),
+        (dict(layer_types=["full_attention", "sliding_attention"]), "sliding window"),
+        (dict(rope_scaling={"type": "longrope"}), "longrope"),
+        (dict(rope_parameters={"rope_type": "llama3", "factor": 8}), "low_freq_factor"),
+        (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (dict(hidden_act="gelu"), "gelu"),
+        (dict(head_dim=256), "head_dim 256"),
+        (dict(num_key_value_heads=3), "3 KV heads"),
+        (dict(hidden_size="64"), "hidden_size"),
+        (dict(vocab_size=None), "vocab_size"),
+        (dict(rope_scaling=7), "damaged"),
+        (dict(eos_token_id="end"), "eos_token_id"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(changes, message, target, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        ModelConfig.load(edited(target, tmp_path, **changes))
+
+
+@pytest.mark.parametrize("content", [None, b"", b"[]", b'{"model_type": ', b"\xff\xff\xff"])
+def test_a_missing_or_damaged_config_is_named(content, tmp_path):
+    if content is not None:
+        (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(ValueError, match=r"config\.json"):
+        ModelConfig.load(str(tmp_path))
+
+
+def test_end_tokens_come_from_both_files(target, tmp_path):
+    folder = edited(target, tmp_path)
+    assert ModelConfig.load(folder).generation == {}
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 0], "top_k": 20}')
+    config = ModelConfig.load(folder)
+    assert config.eos_ids == (7, 0, EOS) and config.generation["top_k"] == 20
+
+
+def test_sizes(pairs):
+    for target, _ in pairs.values():
+        assert ModelConfig.load(target).parameters == load_reference(target).num_parameters()
+    small, large = (ModelConfig.load(f"Qwen/Qwen3-{size}", dummy=True) for size in ("0.6B", "8B"))
+    assert (2 * small.kv_width, 2 * large.kv_width) == (112 * 1024, 144 * 1024)
+    assert (round(small.parameters / 1e9, 1), round(large.parameters / 1e9, 1)) == (0.6, 8.2)
+
+
+def test_fetching_offline(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    cache, commit = tmp_path / "models--tiny--model", "a" * 40
+    snapshot = shutil.copytree(target, cache / "snapshots" / commit)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(commit)
+    assert fetch("tiny/model", weights=True) == str(snapshot)
+    (snapshot / "model.safetensors").unlink()
+    assert fetch("tiny/model", weights=False) == str(snapshot)
+    with pytest.raises(ValueError, match="tiny/model"):
+        fetch("tiny/model", weights=True)
+    for name in "tiny/absent", str(tmp_path / "absent"):
+        with pytest.raises(ValueError, match="absent is not a folder"):
+            fetch(name, weights=False)
+
+
+def test_imports_from_the_repository_root():
+    """transformers imports a package named `kernels`, which ours must not shadow."""
+    script = """
+import sys
+import nebulasd.model.config
+assert "torch" not in sys.modules
+import nebulasd.model.draft, nebulasd.model.verify
+assert "transformers" not in sys.modules
+from transformers import Qwen3ForCausalLM
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -1,0 +1,104 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from nebulasd.model.decoder import load_decoder
+from tests.model.driver import CPU, generate, load, make_run, make_verifier, prompts
+from tests.tiny import load_reference, make_pair, reference
+
+LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+YARN = dict(factor=4.0, original_max_position_embeddings=128)
+
+
+def prompt_scores(decoder):
+    [member] = prompts(100, score_from=1)
+    scores = make_verifier(decoder).verify(make_run((member, 0, member.tokens[:-1], 0))).scores
+    return member.tokens, scores
+
+
+def assert_matches_transformers(folder):
+    tokens, scores = prompt_scores(load(str(folder)))
+    with torch.no_grad():
+        logprobs = load_reference(str(folder))(torch.tensor([tokens])).logits[0].log_softmax(1)
+    np.testing.assert_allclose(scores, logprobs[range(99), tokens[1:]], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("arch", "overrides"),
+    [
+        ("qwen3", dict(tie_word_embeddings=True)),
+        ("qwen3", dict(num_attention_heads=10, attention_bias=True)),
+        ("llama", dict(num_key_value_heads=6, attention_bias=True, mlp_bias=True, rms_norm_eps=0.01)),
+    ],
+)
+def test_variants_match_transformers(arch, overrides, tmp_path):
+    assert_matches_transformers(make_pair(tmp_path, arch, **overrides)[0])
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        dict(),
+        dict(rope_theta=500, rope_scaling=None),
+        dict(rope_theta=500, rope_scaling=dict(rope_type="default")),
+        dict(rope_parameters=dict(rope_type="default", rope_theta=500)),
+        dict(rope_theta=500, rope_scaling=dict(type="linear", factor=2.0)),
+        dict(rope_theta=500, rope_scaling=dict(rope_type="llama3", **LLAMA3)),
+        dict(rope_parameters=dict(rope_type="llama3", rope_theta=500, **LLAMA3)),
+        dict(rope_theta=500, rope_scaling=dict(type="yarn", **YARN)),
+        dict(rope_scaling=dict(type="yarn", attention_factor=1.3, beta_fast=8, truncate=False, **YARN)),
+        dict(rope_scaling=dict(type="yarn", mscale=2.0, mscale_all_dim=0.5, **YARN)),
+    ],
+)
+def test_rope_spellings_and_scalings_match_transformers(rope, pairs, tmp_path):
+    folder = shutil.copytree(pairs["llama"][0], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    (folder / "config.json").write_text(json.dumps(config | rope))
+    assert_matches_transformers(folder)
+
+
+def test_sharded_weights(target, tmp_path):
+    load_reference(target).save_pretrained(tmp_path, max_shard_size="100KB")
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    assert len(shards) > 2
+    assert_matches_transformers(tmp_path)
+    shards[1].unlink()
+    with pytest.raises(ValueError, match=shards[1].name):
+        load(str(tmp_path))
+
+
+def test_bad_weights_are_named(target, tmp_path):
+    shutil.copy(Path(target, "config.json"), tmp_path)
+    file, key = tmp_path / "model.safetensors", "model.layers.1.self_attn.k_proj.weight"
+    tensors = load_file(Path(target, file.name))
+    weight = tensors.pop(key)
+    for replacement in {}, {key: weight[:1]}, {key: weight.to(torch.int8)}:
+        save_file(tensors | replacement, file)
+        with pytest.raises(ValueError, match=key):
+            load(str(tmp_path))
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="safetensors is damaged"):
+        load(str(tmp_path))
+
+
+def test_dummy_weights_need_no_file_and_ignore_the_global_seed(target, tmp_path):
+    shutil.copy(Path(target, "config.json"), tmp_path)
+    first, second = (
+        prompt_scores(load_decoder(str(tmp_path), CPU, torch.float16, dummy=True))[1] for _ in "12"
+    )
+    assert np.isfinite(first).all() and first.std() > 0 and (first == second).all()
+
+
+@pytest.mark.download
+def test_smollm2_matches_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    members = prompts(5, 20)
+    expected = [reference(name, member.tokens, 6) for member in members]
+    assert generate(make_verifier(load(name)), members, 6) == expected
+    load_reference.cache_clear()

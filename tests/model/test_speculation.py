@@ -1,0 +1,176 @@
+import numpy as np
+import pytest
+import torch
+
+from nebulasd.model.draft import NgramDrafter
+from tests.model.driver import (
+    TABLES,
+    Member,
+    generate,
+    load,
+    make_drafter,
+    make_run,
+    make_verifier,
+    prompts,
+    split,
+)
+from tests.tiny import MAX_LEN, VOCAB, load_reference, make_pair, reference
+
+SAMPLINGS = [
+    dict(temperature=0),
+    dict(temperature=1, seed=0),
+    dict(temperature=0.7, top_k=20, top_p=0.9, seed=2**64 - 1),
+    dict(temperature=1.5, min_p=0.05, seed=2**32),
+    dict(temperature=1e-6, top_p=1e-9),
+]
+
+
+def mixed_members():
+    members = prompts(1, 15, 16, 17, 5)
+    for member, sampling in zip(members, SAMPLINGS):
+        member.sampling = sampling
+    return members
+
+
+def ngram_drafter():
+    return NgramDrafter(torch.full((TABLES.size + 1, 16, 1), -1, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("arch", ["qwen3", "llama"])
+def test_greedy_output_is_transformers_at_every_depth(arch, pairs, device):
+    target, draft = pairs[arch]
+    lengths = 1, 5, 15, 16, 17, 70
+    expected = [reference(target, member.tokens, 50) for member in prompts(*lengths)]
+    for depth in 0, 1, 4, [0, 16, 3, 8, 1, 5]:
+        members = prompts(*lengths)
+        verifier, drafter = make_verifier(load(target, device)), make_drafter(load(draft, device))
+        assert generate(verifier, members, 50, drafter, depth) == expected
+        if depth == 4:
+            assert {count for member in members for count in member.accepted} == {0, 1, 2, 3, 4}
+
+
+def test_a_seed_gives_the_same_text_alone_and_in_a_speculating_batch(verifier, drafter):
+    alone = [generate(verifier, [member], 30)[0] for member in mixed_members()]
+    assert generate(verifier, mixed_members(), 30, drafter, depth=4) == alone
+
+
+def test_each_seed_and_position_has_noise_of_its_own(verifier):
+    members = [Member([1], row, dict(temperature=1000, seed=seed)) for row, seed in enumerate([0, 1, 2**32])]
+    outputs = generate(verifier, members, 20)
+    assert len({token for output in outputs for token in output}) > 45
+
+
+def test_the_target_as_its_own_draft_is_always_accepted(verifier, target, device):
+    members = mixed_members()
+    generate(verifier, members, 31, make_drafter(load(target, device)), depth=4)
+    assert all(member.accepted == [4] * 6 for member in members)
+
+
+def test_prefill_chunks_share_a_batch_with_a_verification(verifier, drafter, target):
+    long, short = prompts(400, 9)
+    expected = reference(target, short.tokens, 4)
+    assert split(verifier.verify(make_run((short, 0, short.tokens, 1)))) == [expected[:1]]
+    wrong = (expected[2] + 1) % VOCAB
+    batch = make_run((long, 0, long.tokens[:297], 0), (short, 9, [*expected[:2], wrong], 3))
+    assert split(verifier.verify(batch)) == [[], expected[1:3]]
+    assert split(verifier.verify(make_run((long, 297, long.tokens[297:330], 0)))) == [[]]
+    assert split(verifier.verify(make_run((long, 330, long.tokens[330:], 1)))) == [
+        reference(target, long.tokens, 1)
+    ]
+
+
+def test_a_draft_catches_up_in_chunks(drafter, pairs):
+    [member] = prompts(400)
+    assert split(drafter.propose(make_run((member, 0, member.tokens[:300], 0)))) == [[]]
+    proposal = split(drafter.propose(make_run((member, 300, member.tokens[300:], 5), drafting=True)))
+    assert proposal == [reference(pairs["qwen3"][1], member.tokens, 5)]
+
+
+def test_generation_up_to_the_last_position(verifier, drafter, target):
+    [member] = prompts(290)
+    expected = reference(target, member.tokens, MAX_LEN - 290)
+    assert generate(verifier, [member], MAX_LEN - 290, drafter, depth=4) == [expected]
+
+
+def test_nan_in_the_draft_cuts_its_proposal_and_warns_once(verifier, pairs, device, caplog):
+    target, draft = pairs["qwen3"]
+    [member] = prompts(3)
+    proposal = reference(draft, member.tokens, 4)
+    decoder = load(draft, device)
+    decoder.embedding[proposal[1]] = torch.nan
+    drafter = make_drafter(decoder)
+    assert split(drafter.propose(make_run((member, 0, member.tokens, 4), drafting=True))) == [proposal[:2]]
+    decoder.norm.fill_(torch.nan)
+    expected = reference(target, member.tokens, 8)
+    assert generate(verifier, [member], 8, drafter, depth=4) == [expected]
+    assert caplog.text.count("NaN") == 1
+
+
+def test_nan_in_the_target_fails_one_member(target, device):
+    decoder = load(target, device)
+    decoder.embedding[270] = torch.nan
+    members = [Member([1, 2], 0), Member([3, 270, 4], 1, dict(score_from=1)), Member([5], 2)]
+    output = make_verifier(decoder).verify(make_run(*[(member, 0, member.tokens, 1) for member in members]))
+    assert output.counts.tolist() == [1, -1, 1] and not output.score_counts.any()
+    assert output.tokens.tolist() == reference(target, [1, 2], 1) + reference(target, [5], 1)
+
+
+@pytest.mark.parametrize("rows", [100, 500])
+def test_tables_padded_differently(rows, verifier, device, tmp_path):
+    drafter = make_drafter(load(make_pair(tmp_path, "qwen3", vocab_size=rows)[1], device), VOCAB)
+    assert generate(verifier, mixed_members(), 20, drafter, depth=4) == generate(
+        verifier, mixed_members(), 20
+    )
+
+
+def test_synthetic_acceptance(target, drafter, device):
+    def accepted(probability):
+        members = prompts(*[3] * 13)
+        for member in members:
+            member.sampling = dict(seed=member.row)
+        generate(make_verifier(load(target, device), probability), members, 61, drafter, depth=2)
+        return [count for member in members for count in member.accepted[:-2]]
+
+    assert set(accepted(0)) == {0} and set(accepted(1)) == {2}
+    counts = accepted(0.6)
+    np.testing.assert_allclose(np.bincount(counts) / len(counts), [0.4, 0.24, 0.36], atol=0.07)
+    assert accepted(0.6) == counts
+    output = make_verifier(load(target, device), 1).verify(make_run((Member([7]), 0, [7, 8, 9], 3)))
+    assert output.tokens.tolist() == [8, 9, *reference(target, [7, 8, 9], 1)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "proposal"),
+    [
+        ([1], []),
+        ([1, 2, 3], []),
+        ([7, 7], [7, 7, 7]),
+        ([1, 2, 3, 1], [2, 3, 1]),
+        ([1, 2, 4, 5, 6, 9, 2, 8, 1, 2], [4, 5, 6]),
+        ([2, 4, 0, 2, 5, 6, 7, 2], [5, 6, 7]),
+        ([*range(30), 14, 15], [16, 17, 18]),
+    ],
+)
+def test_ngram_continues_the_latest_longest_match(tokens, proposal):
+    drafter, member, half = ngram_drafter(), Member(tokens), len(tokens) // 2
+    if half:
+        assert split(drafter.propose(make_run((member, 0, tokens[:half], 0)))) == [[]]
+    assert split(drafter.propose(make_run((member, half, tokens[half:], 3), drafting=True))) == [proposal]
+
+
+def test_ngram_holds_its_accepted_proposal():
+    drafter, member = ngram_drafter(), Member([1, 2, 3, 4, 5, 1])
+    assert split(drafter.propose(make_run((member, 0, member.tokens, 3), drafting=True))) == [[2, 3, 4]]
+    assert split(drafter.propose(make_run((member, 8, [4, 9, 1], 4), drafting=True))) == [[2, 3, 4, 9]]
+
+
+@pytest.mark.parametrize(("dtype", "margin"), [(torch.bfloat16, 0.25), (torch.float16, 0.03)])
+def test_in_16_bits_every_token_is_within_a_margin_of_the_best(dtype, margin, pairs, device):
+    target, draft = pairs["qwen3"]
+    members = prompts(1, 17, 270)
+    verifier, drafter = make_verifier(load(target, device, dtype)), make_drafter(load(draft, device, dtype))
+    generate(verifier, members, 30, drafter, depth=4)
+    for member in members:
+        with torch.no_grad():
+            logits = load_reference(target)(torch.tensor([member.tokens[:-1]])).logits[0, -30:]
+        assert (logits.max(1).values - logits[range(30), member.output]).max() <= margin
