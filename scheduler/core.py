@@ -44,7 +44,10 @@ class Scheduler:
     def join(self, spec: Spec) -> None:
         assert spec.id not in self.workers and (spec.stage == DRAFT or spec.max_len >= self.max_len)
         kv = self.state.kv[spec.stage]
-        self.workers[spec.id] = kv.workers[spec.id] = Worker(spec)
+        worker = self.workers[spec.id] = kv.workers[spec.id] = Worker(spec)
+        for other in self.state.kv[1 - spec.stage].workers.values():
+            if (other.spec.pair, other.node, other.spec.device) == (spec.pair, spec.node, spec.device):
+                worker.sibling, other.sibling = other, worker
         kv.stores.setdefault(spec.node, Blocks(spec.host_blocks if self.state.pooled else 0))
         self.state.policy.invalidate()
 
@@ -71,6 +74,8 @@ class Scheduler:
         kv.home[rows[staying]] = kv.site[rows[staying]]
         state.evacuate(worker.stage, rows[~staying])
         del self.workers[id], kv.workers[id]
+        if worker.sibling and worker.sibling.sibling is worker:
+            worker.sibling.sibling = None
 
     def _abandon(self, batch: Batch, now: float) -> None:
         state, table, stage = self.state, self.state.table, batch.worker.stage

@@ -96,14 +96,22 @@ def cohort_size(state: State, target: Worker) -> int:
     return min(draft.spec.max_rows, target.spec.max_rows)
 
 
+def in_step(state: State) -> bool:
+    """Whether each draft shares a device with a target. It then takes that target's requests."""
+    return state.retain and all(worker.sibling for kv in state.kv for worker in kv.workers.values())
+
+
 def place_drafts(state: State, target: Worker, rows: np.ndarray) -> np.ndarray:
     """Find room in the draft stage for rows that have none. Returns which rows can be drafted now."""
-    kv = state.kv[DRAFT]
-    new = rows[(kv.node[rows] == NONE) & (kv.host_node[rows] == NONE) & (kv.pins[rows] == 0)]
-    if len(new):
+    kv, beside = state.kv[DRAFT], target.sibling if in_step(state) else None
+    new = (kv.node[rows] == NONE) & (kv.host_node[rows] == NONE) & (kv.pins[rows] == 0)
+    if beside:
+        new |= (kv.node[rows] == beside.node) & (kv.home[rows] != beside.id)
+    if new.any():
         places = [p for p in survey(state, DRAFT) if state.pooled or p.worker is partner(state, target)]
-        for row, blocks in zip(new.tolist(), wanted(state, new).tolist()):
-            roomy = [place for place in places if place.holds(blocks)]
+        for row, blocks in zip(rows[new].tolist(), wanted(state, rows[new]).tolist()):
+            roomy = [p for p in places if p.holds(blocks) and (kv.node[row] == NONE or p.worker is beside)]
             if roomy:
-                settle_in(state, DRAFT, row, min(roomy, key=lambda p: p.pressure(1)), blocks)
+                best = min(roomy, key=lambda p: (p.worker is not beside, p.pressure(1)))
+                settle_in(state, DRAFT, row, best, blocks)
     return kv.node[rows] != NONE

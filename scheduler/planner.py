@@ -6,7 +6,8 @@ import numpy as np
 
 from nebulasd.scheduler.cost import Workload
 from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
-from nebulasd.scheduler.reconstruct import SHORT, Bounds, Candidates, Choice, reconstruct
+from nebulasd.scheduler.placement import in_step
+from nebulasd.scheduler.reconstruct import SHORT, Bounds, Candidates, Choice, first, reconstruct
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.stats import Record
 from nebulasd.scheduler.table import NONE
@@ -32,12 +33,17 @@ class Planner:
             if worker.computing and now < worker.asleep_until:
                 state.work.wake = min(state.work.wake, worker.asleep_until)
                 continue
-            eligible = self._eligible(worker, rows, now)
-            if not len(eligible):
+            eligible = self._eligible(worker, rows)
+            choice, freeze_at = self._choose(worker, rows[eligible], now) if len(eligible) else (None, np.inf)
+            if freeze_at > -np.inf and len(guests := self._guests(worker, rows, choice, now)):
+                eligible = np.concatenate([eligible, guests])
+                choice, freeze_at = self._choose(worker, rows[eligible], now)
+            if choice is None:
                 continue
-            choice, freeze_at = self._choose(worker, rows[eligible], now)
             members = rows[eligible[choice.members]]
-            if now < freeze_at:  # its members are spoken for meanwhile
+            if freeze_at > -np.inf and worker.sibling and worker.sibling.prepared:
+                pass  # two small batches on one device would chase each other for ever, and never merge
+            elif now < freeze_at:  # its members are spoken for meanwhile
                 state.work.wake = min(state.work.wake, freeze_at)
                 if state.retain and worker.computing:
                     worker.asleep_until = min(freeze_at, worker.computing.ends)
@@ -47,7 +53,7 @@ class Planner:
             rows = np.delete(rows, eligible[choice.members])
         return False
 
-    def _eligible(self, worker: Worker, rows: np.ndarray, now: float) -> np.ndarray:
+    def _eligible(self, worker: Worker, rows: np.ndarray) -> np.ndarray:
         """Line 1 of Algorithm 1, as indices of `rows`."""
         state, kv, table = self._state, self._state.kv[worker.stage], self._state.table
         home = kv.home[rows]
@@ -56,8 +62,6 @@ class Planner:
         own = own[(kv.node[mine] == worker.node) & ((kv.site[mine] == worker.id) | (kv.pins[mine] == 0))]
         if not state.pooled:
             own = own[self._cohort(worker, rows[own])]
-        elif state.retain and not len(own) and not worker.computing:
-            own = self._stranded(worker, rows, now)
         suspect = table.suspect[rows[own]]
         if worker.stage == TARGET and suspect.any():
             oldest = int(np.argmin(table.ready[rows[own]]))
@@ -76,24 +80,35 @@ class Planner:
             return whole
         return cohort == cohort[whole][np.argmin(table.ready[rows[whole]])]
 
-    def _stranded(self, worker: Worker, rows: np.ndarray, now: float) -> np.ndarray:
-        """For a worker about to idle: requests that it can start a service slack before their home can."""
+    def _guests(self, worker: Worker, rows: np.ndarray, own: Choice | None, now: float) -> np.ndarray:
+        """Under `retain`, requests from other homes that may fill a batch's empty rows.
+
+        A guest must start here a slack sooner than its home could start it, and its fetch must end
+        before the batch could start anyway, unless the worker would idle. This becomes its home.
+        """
         state, kv, table = self._state, self._state.kv[worker.stage], self._state.table
-        index = np.flatnonzero(~table.running[rows] & kv.clean[rows] & (kv.pins[rows] == 0))
-        index = index[kv.node[rows[index]] == worker.node]
-        if not len(index):
-            return index
-        free_at = np.zeros(1 + max(kv.workers))
-        free_at[list(kv.workers)] = [other.available(now) for other in kv.workers.values()]
-        fetched = np.cumsum(worker.spec.cost.fetch_s(kv.estimate(worker, rows[index])[0]))
-        index = index[now + fetched + state.policy.slack_s < free_at[kv.home[rows[index]]]]
-        # It becomes their home, so it takes no more than its share, and what fits with room to grow.
-        share = np.count_nonzero(kv.home != NONE) // len(kv.workers) + 1
-        index = index[: max(0, share - np.count_nonzero(kv.home == worker.id))]
-        return index[np.cumsum(kv.worst_case(rows[index])) <= worker.pool.available // 2]
+        if not (state.pooled and state.retain) or len(kv.workers) == 1:
+            return rows[:0]
+        if worker.stage == DRAFT and in_step(state):
+            return rows[:0]
+        start = own.start if own else worker.available(now)
+        due = np.zeros(1 + max(kv.workers))
+        due[list(kv.workers)] = [other.available(now) - state.policy.slack_s for other in kv.workers.values()]
+        index = np.flatnonzero(np.maximum(table.ready[rows], start) < due[kv.home[rows]])
+        if not len(index) or (own and table.suspect[rows].any()):
+            return rows[:0]
+        away = rows[index]
+        movable = (kv.node[away] == worker.node) & (kv.pins[away] == 0) & kv.clean[away] & ~table.suspect[away]
+        index = index[movable & (table.ready[away] <= start) if own else movable]
+        room = state.policy.max_rows(worker) - (len(own.members) if own else 0)
+        index = index[first(table.ready[rows[index]], table.order[rows[index]], room)]
+        away = rows[index]
+        fetched = now + np.cumsum(worker.spec.cost.fetch_s(kv.estimate(worker, away)[0]))
+        in_time = fetched <= (start if own or worker.computing else due[kv.home[away]])
+        return index[in_time & (np.cumsum(kv.worst_case(away)) <= worker.pool.available // 2)]
 
     def _choose(self, worker: Worker, rows: np.ndarray, now: float) -> tuple[Choice, float]:
-        """The batch, and when to freeze it: at once if full, else as late as its preparation allows."""
+        """The batch, and when to freeze it: at once (-inf) if full, else as late as its preparation allows."""
         state, table, policy = self._state, self._state.table, self._state.policy
         fetch, tokens = state.kv[worker.stage].estimate(worker, rows)
         running, ready = table.running[rows], table.ready[rows]
@@ -104,7 +119,7 @@ class Planner:
         bounds = Bounds(now, worker.available(now), *limits, policy.interval_s(worker.stage), slack_s)
         choice = reconstruct(Candidates(~running, ready, fetch_s, tokens, table.order[rows]), bounds)
         if len(choice.members) == bounds.rows or choice.grants.sum() > bounds.tokens - SHORT:
-            return choice, now
+            return choice, -np.inf
         lead_s = 1e-3 + 0.05 * policy.point.round_s  # for PREPARE's own trip, and errors of prediction
         return choice, choice.start - 1.1 * float(fetch_s[choice.members].sum()) - lead_s
 

@@ -61,6 +61,7 @@ class Worker:
         self.banks: list[Batch | None] = [None, None]
         self.prepared: Batch | None = None
         self.computing: Batch | None = None
+        self.sibling: Worker | None = None  # its partner in the other stage, if they share a device
         self.draining = False
         self.asleep_until = 0.0  # no use planning for it before this
         self.idle_since = 0.0
@@ -78,4 +79,5 @@ class Worker:
     def available(self, now: float) -> float:
         """When it could start a batch that is planned now: a_w of Eq. 6."""
         last = self.prepared or self.computing
-        return max(now, last.ends) if last else now
+        beside = self.sibling and self.sibling.computing
+        return max(now, last.ends if last else now, beside.ends if beside else now)

@@ -1,0 +1,310 @@
+"""Seeded fault simulation: the real scheduler among workers that do everything in a random order.
+
+    python -m tests.scheduler.world FIRST_SEED COUNT
+
+A position's KV is a hash of the tokens up to it, and a model's pick is a function of that hash. So
+any wrong, stale or overwritten KV is seen, and the right output is known in advance.
+"""
+
+import math
+import multiprocessing
+import random
+import sys
+import traceback
+from collections import Counter, defaultdict, deque
+from itertools import accumulate
+
+import numpy as np
+
+from nebulasd.scheduler import messages as m
+from nebulasd.scheduler.balance import Network
+from nebulasd.scheduler.core import Scheduler
+from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.request import Request
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.workers import Spec
+
+VOCAB, STOP, POISON = 50, 0, 99
+COST = Cost((1, 32), (0.001, 0.02), 1e-6, 1e-4, 1000, 1e9, 1e9)
+
+
+def extend(value, token):
+    return (value * 1_000_003 + token + 1) % 2_147_483_647
+
+
+def kv_of(tokens):
+    return list(accumulate(tokens, extend, initial=7))[1:]
+
+
+def pick(value, stage=TARGET):
+    return (value + (stage == DRAFT and value % 7 < 2)) % VOCAB
+
+
+def expected(request, max_len):
+    value, output = kv_of(request.prompt)[-1], []
+    while len(output) < min(request.max_tokens, max_len - len(request.prompt)):
+        output.append(pick(value))
+        if output[-1] in request.stop_ids:
+            break
+        value = extend(value, output[-1])
+    return output
+
+
+def spec(id, stage, *, pair=0, node=0, blocks=64, host_blocks=64, rows=8, tokens=64, max_len=None, cost=COST, device=None):
+    return Spec(id, stage, pair, node, device or str(id), blocks, host_blocks, rows, tokens, max_len or blocks * BLOCK, cost)
+
+
+def copy(destination, source, segments, backwards=False):
+    for one, other, count in segments.reshape(-1, 3).tolist():
+        to, origin = (other, one) if backwards else (one, other)
+        for i in range(count):
+            destination[to + i] = source.get(origin + i)
+
+
+class FakeWorker:
+    """Each method is one thing that can happen next; `actions` lists those that are possible."""
+
+    def __init__(self, world, spec):
+        self.world, self.spec, self.pool = world, spec, {}
+        self.host = world.hosts[spec.stage, spec.node]
+        self.inbox, self.outbox = deque(), deque()  # rings, which may stay full for any time
+        self.fetches, self.exports, self.runs = [], [], deque()
+        self.running, self.dead = None, False
+
+    def actions(self):
+        fetching = {fetch.batch for fetch in self.fetches}
+        can_start = self.runs and not self.running and self.runs[0].batch not in fetching
+        possible = [(self.outbox, self.report), (self.exports, self.export)]  # a dying process still copies
+        if self.dead:
+            possible.append((True, self.reap))
+        else:
+            possible += [(self.inbox, self.receive), (self.fetches, self.fetch)]
+            possible += [(can_start, self.start), (self.running, self.finish)]
+        return [action for condition, action in possible if condition]
+
+    def receive(self):
+        command = self.inbox.popleft()
+        {m.Prepare: self.fetches, m.Export: self.exports, m.Run: self.runs}[type(command)].append(command)
+
+    def report(self):
+        self.world.scheduler.handle(self.outbox.popleft())
+
+    def fetch(self):
+        command = self.fetches.pop()
+        copy(self.pool, self.host, command.segments)
+        self.outbox.append(m.Fetched(command.batch, self.world.now, self.world.now))
+
+    def export(self):
+        command = self.exports.pop(self.world.rng.randrange(len(self.exports)))
+        copy(self.host, self.pool, command.segments, backwards=True)
+        self.outbox.append(m.Exported(command.batch, self.world.now, self.world.now))
+
+    def start(self):
+        run = self.runs.popleft()
+        self.running = run, self.world.now
+        self.outbox.append(m.Started(run.batch, self.world.now))
+        if self.spec.stage == TARGET and POISON in run.tokens:
+            self.dead = True
+
+    def finish(self):
+        (run, began), self.running = self.running, None
+        assert len(run.held) <= self.spec.max_rows and len(run.tokens) <= self.spec.max_tokens
+        tokens, tables = iter(run.tokens.tolist()), iter(run.tables.tolist())
+        members = zip(run.held.tolist(), run.counts.tolist(), run.picks.tolist(), run.table_counts.tolist())
+        results = [
+            self.forward(id, held, [next(tokens) for _ in range(count)], picks, [next(tables) for _ in range(size)])
+            for id, (held, count, picks, size) in zip(self.world.members.pop(run.batch), members)
+        ]
+        counts, flat = (np.array(a, np.int32) for a in (list(map(len, results)), sum(results, [])))  # noqa: RUF017
+        unscored = np.zeros_like(counts), flat[:0], np.empty(0, np.float32)
+        self.outbox.append(m.Done(run.batch, began, self.world.now, counts, flat, *unscored))
+
+    def forward(self, id, held, tokens, picks, table):
+        slots = [block * BLOCK + offset for block in table for offset in range(BLOCK)]
+        values = [self.pool.get(slot) for slot in slots[:held]]
+        assert tokens and values == self.world.truth[id][:held], "a batch ran on KV that disagrees with its tokens"
+        shared = self.world.scheduler.workers[self.spec.id].pool._key_of
+
+        def run(token):
+            assert len(values) < min(self.spec.max_len, self.world.limits[id]), "a position past the limit"
+            assert slots[len(values)] // BLOCK not in shared, "a published block was written"
+            values.append(extend(values[-1] if values else 7, token))
+            self.pool[slots[len(values) - 1]] = values[-1]
+            return pick(values[-1], self.spec.stage)
+
+        picked = [run(token) for token in tokens][len(tokens) - (picks if self.spec.stage == TARGET else 1) :]
+        if not picks:
+            return []
+        if self.spec.stage == DRAFT:
+            while len(picked) < picks:
+                picked.append(run(picked[-1]))
+            return picked[: self.world.rng.choice([picks] * 5 + [self.world.rng.randrange(picks)])]
+        proposal = tokens[len(tokens) - picks + 1 :]
+        return picked[: 1 + next((i for i, token in enumerate(proposal) if token != picked[i]), picks - 1)]
+
+    def reap(self):
+        world = self.world
+        while self.outbox and (world.poisoned or world.rng.random() < 0.7):
+            self.report()
+        del world.workers[self.spec.id]
+        world.scheduler.lose(self.spec.id, world.now)
+        world.later += [lambda event=event: world.scheduler.handle(event) for event in self.outbox]
+        world.later.append(lambda: world.join(self.spec))
+
+
+class World:
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        topology = rng.choice(["pooled"] * 4 + ["paired", "colocated"])
+        settings = Settings(
+            topology=topology,
+            cohorts=rng.randint(1, 2),
+            kv=rng.choice(["retain", "evict"]),
+            depth=rng.choice([0, 1, 4, 4, 8, "auto"]),
+            enable_prefix_caching=rng.random() < 0.8,
+        )
+        targets, nodes = rng.randint(1, 3), rng.choice([1, 1, 2])
+        sizes = [rng.randint(0, 3) if topology == "pooled" else targets, targets]
+        blocks = [rng.choice([2, 5, 40]), rng.choice([4, 6, 40])]
+        shape = dict(host_blocks=rng.choice([1, 6, 100]), rows=rng.choice([1, 3, 8]), tokens=rng.choice([32, 100]))
+        shape["device"] = rng.choice([None, "shared"])
+        self.max_len = min(blocks[TARGET] * BLOCK, 90)
+        self.scheduler = Scheduler(settings, self.max_len, Network(1e-5, rng.choice([1e5, 1e12])))
+        self.now, self.wake, self.workers, self.later = 0.0, math.inf, {}, []
+        self.hosts, self.members, self.seen = defaultdict(dict), {}, Counter()
+        for stage, size in enumerate(sizes):
+            for i in range(size):
+                self.join(spec(3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape))
+        self.poisoned = rng.random() < 0.1
+        self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
+        self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()
+        self.deaths = 0
+        common = [rng.randrange(VOCAB) for _ in range(40)]
+        for id in range(rng.randint(1, 7)):
+            prompt = common[: rng.choice([0, 15, 16, 17, 33])] + rng.choices(range(VOCAB), k=rng.randint(1, 18))
+            prompt += [POISON] * (self.poisoned and not id)
+            request = Request(id, prompt, rng.choice([1, 2, 5, 12, 24]), frozenset([STOP][: rng.randint(0, 1)]))
+            self.later.append(lambda request=request: self.submit(request))
+
+    def join(self, spec):
+        self.workers[spec.id] = FakeWorker(self, spec)
+        self.scheduler.join(spec)
+
+    def submit(self, request):
+        self.outputs[request.id], self.wanted[request.id] = [], expected(request, self.max_len)
+        self.truth[request.id] = kv_of([*request.prompt, *self.wanted[request.id]])
+        self.limits[request.id] = min(self.max_len, len(request.prompt) + request.max_tokens)
+        self.open.add(request.id)
+        self.scheduler.submit(request)
+
+    def disturb(self):
+        self.faults -= 1
+        kind, workers = self.rng.random(), list(self.workers.values())
+        if kind < 0.3 and self.open:
+            id = self.rng.choice(sorted(self.open))
+            self.open.remove(id)
+            self.scheduler.cancel(id)
+            self.seen["cancellations"] += 1
+        elif kind < 0.45 and workers:
+            self.scheduler.drain(self.rng.choice(workers).spec.id)
+        elif workers:
+            self.rng.choice(workers).dead = True
+            self.deaths += 1
+
+    def ship(self, ship):
+        ok = self.rng.random() < 0.8
+        copy(self.hosts[ship.stage, ship.destination], self.hosts[ship.stage, ship.source] if ok else {}, ship.segments)
+        self.scheduler.handle(m.Shipped(ship.shipment, ok))
+        self.seen["shipments"] += 1
+
+    def do(self, work):
+        state = self.scheduler.state
+        for command in work.commands:
+            if isinstance(command, m.Ship):
+                self.later.append(lambda command=command: self.ship(command))
+            elif command.batch in state.batches:
+                self.workers[command.worker].inbox.append(command)
+                if isinstance(command, m.Run):
+                    self.members[command.batch] = state.table.id[state.batches[command.batch].rows].tolist()
+        for update in work.updates:
+            output, wanted = self.outputs[update.id], self.wanted[update.id]
+            output += update.tokens
+            assert output == wanted[: len(output)], "a token was wrong, repeated or skipped"
+            if update.finish == "error":
+                assert (self.poisoned and not update.id) or self.deaths >= 3, update.error
+                self.seen["failures"] += 1
+            else:
+                assert (update.finish is not None) == (output == wanted)
+            if update.finish:
+                self.open.discard(update.id)
+        for id in work.drained:
+            worker = self.workers.pop(id)
+            assert not (worker.inbox or worker.runs or worker.exports or worker.fetches or worker.running)
+            self.later.append(lambda worker=worker: self.join(worker.spec))
+
+    def check_blocks(self):
+        """No writable block has two owners, and every block is owned, free or cached."""
+        for kv in self.scheduler.state.kv:
+            owners = {blocks: [] for blocks in [*kv.stores.values(), *(w.pool for w in kv.workers.values())]}
+            for site, table, node, host in zip(kv.site.tolist(), kv.blocks, kv.host_node.tolist(), kv.host_blocks):
+                if site >= 0:
+                    owners[kv.workers[site].pool] += table
+                if node >= 0:
+                    owners[kv.stores[node]] += host
+            for shipment in self.scheduler._balancer._shipments.values():
+                if shipment.stage == kv.stage:
+                    owners[kv.stores[shipment.worker.node]] += shipment.blocks
+            for blocks, owned in owners.items():
+                distinct = set(owned)
+                assert len(distinct) + blocks.available == blocks.size, "a block was leaked or freed twice"
+                assert distinct.isdisjoint(blocks._free) and distinct.isdisjoint(blocks._cached)
+                private = [block for block in owned if block not in blocks._key_of]
+                assert len(private) == len(set(private)), "a writable block has two owners"
+
+    def run(self):
+        rng, quiet = self.rng, 0
+        for _ in range(20_000):
+            actions = [action for worker in self.workers.values() for action in worker.actions()]
+            if self.later and (not actions or rng.random() < 0.15):
+                action = self.later.pop(rng.randrange(len(self.later)))
+            elif self.faults and rng.random() < 0.02:
+                action = self.disturb
+            elif actions:
+                action = rng.choice(actions)
+            elif quiet and self.wake == math.inf:
+                assert not self.open, f"requests {self.open} hang"
+                assert not self.scheduler.state.batches and not self.scheduler.state.table.live.any()
+                return self
+            else:
+                action, self.now = None, max(self.now, self.wake if self.wake < math.inf else 0)
+            self.now += rng.expovariate(1000)
+            quiet = action is None
+            if action:
+                action()
+            if not action or getattr(action, "__name__", "") not in ("receive", "fetch", "export", "start", "finish"):
+                self.do(self.scheduler.advance(self.now))
+                if not action or rng.random() < 0.6:
+                    work = self.scheduler.plan(self.now)
+                    self.do(work)
+                    self.wake, quiet = work.wake, quiet and not work.commands
+                self.check_blocks()
+        raise AssertionError(f"requests {self.open} starve")
+
+
+def failure(seed):
+    """What went wrong with this seed, if anything did."""
+    try:
+        World(seed).run()
+    except Exception:
+        return f"{traceback.format_exc()}replay with: python -m tests.scheduler.world {seed} 1"
+    return None
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    with multiprocessing.Pool() as pool:
+        for report in pool.imap(failure, range(first, first + count), chunksize=20):
+            if report:
+                sys.exit(report)
+    print(f"{count} seeds passed")
