@@ -1,0 +1,68 @@
+"""Timing one call on a device, and measuring the bandwidth and arithmetic that bound it."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from nebulasd.model.decoder import Linear
+
+Call = Callable[[], object]
+
+SAMPLES = 5
+CALLS_PER_GRAPH = 10
+
+
+def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
+    """The median time of a call; on a GPU, with a cold L2. A call that waits for the GPU needs `graph=False`."""
+    call()
+    if device.type != "cuda":
+        return statistics.median(_host_seconds(call) for _ in range(SAMPLES))
+    with torch.cuda.device(device):
+        # Reading empties the cache without leaving dirty lines for the call to write back.
+        ballast = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size, device=device)
+        if not graph:
+            return _device_seconds(call, ballast.sum)
+        both = _replay_seconds(lambda: (ballast.sum(), call()))
+        return max(both - _replay_seconds(ballast.sum), 1e-9)
+
+
+def _host_seconds(call: Call) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def _device_seconds(call: Call, before: Call) -> float:
+    samples = []
+    for _ in range(SAMPLES):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        before()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(samples)
+
+
+def _replay_seconds(call: Call) -> float:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        for _ in range(CALLS_PER_GRAPH):
+            call()
+    return _device_seconds(graph.replay, graph.replay) / CALLS_PER_GRAPH
+
+
+def measure_machine(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Bytes per second, the better of reading and copying, and FLOPs per second of a large matrix product."""
+    on_gpu = device.type == "cuda"
+    source, destination = torch.ones(2, 2**27 if on_gpu else 2**25, device=device)
+    read = source.nbytes / seconds(source.sum, device)
+    copied = 2 * source.nbytes / seconds(lambda: destination.copy_(source), device)
+    size = 8192 if on_gpu else 768
+    x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
+    product = Linear(weight)
+    return max(read, copied), 2 * size**3 / seconds(lambda: product(x), device)
