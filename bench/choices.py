@@ -1,0 +1,57 @@
+"""From a benchmark's flags to models, devices and lists of sizes."""
+
+import argparse
+from collections.abc import Collection, Sequence
+from dataclasses import field, fields, make_dataclass
+
+from nebulasd.runtime.flags import add_flags
+from nebulasd.runtime.layout import Device, Setup, first_workers, node_devices, read_stages, with_models
+from nebulasd.runtime.machine import gpus
+from nebulasd.runtime.options import NO_MODEL, Options
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.settings import Checked
+
+MODEL_FLAGS = ("target", "draft", "target_devices", "draft_devices", "dtype", "load_format")
+
+
+def add_some_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    """The engine options that matter to a benchmark that starts no engine."""
+    specs = [
+        (spec.name, spec.type, field(default=spec.default, metadata=spec.metadata))
+        for spec in fields(Options)
+        if spec.name in names
+    ]
+    add_flags(parser, make_dataclass("Some", specs, bases=(Checked,), frozen=True, kw_only=True), "models")
+
+
+def sizes(flag: str, text: str | None, default: Sequence[int], low: int, high: int) -> list[int]:
+    """The numbers of a flag such as `--batches 1,8,32`, rising."""
+    if text is None:
+        return list(default)
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and len(word) < 10 and low <= int(word) <= high for word in words):
+        raise ValueError(f"{flag} must be integers from {low} to {high} with commas between, not {text!r}")
+    return sorted(set(map(int, words)))
+
+
+def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
+    """The setup that a local engine would have, and the device of each worker of each stage."""
+    options, cards = with_models(options), len(gpus())
+    offered = [[Device(0, name) for name in node_devices(options, s, cards)] for s in (DRAFT, TARGET)]
+    setup, placed = first_workers(Setup(options, read_stages(options), None, False), offered)
+    return setup, [[device.name for device in devices] for devices in placed]
+
+
+def resolve_pair(options: Options) -> tuple[Setup, list[str]]:
+    """Two models, and the first device of each."""
+    setup, devices = resolve(options)
+    if setup.options.draft in NO_MODEL:
+        raise ValueError(f"--draft must name a model here, not {setup.options.draft!r}")
+    return setup, [names[0] for names in devices]
+
+
+def describe(setup: Setup, devices: Sequence[str]) -> str:
+    options = setup.options
+    weights = ", random weights" * (options.load_format == "dummy")
+    where = f"in {setup.stages[TARGET].dtype} on {', '.join(dict.fromkeys(devices))}"
+    return f"target {options.target}, draft {options.draft}{weights}, {where}"

@@ -1,0 +1,288 @@
+"""Draft and verification times over batch size, context and depth, beside their floors.
+
+With --out it also writes profile.json, which `simulate` and `plan` read.
+"""
+
+import argparse
+import select
+import statistics
+import sys
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from nebulasd.bench import goals, report
+from nebulasd.bench.apart import apart
+from nebulasd.bench.choices import MODEL_FLAGS, add_some_flags, describe, resolve_pair, sizes
+from nebulasd.bench.fit import fit_cost
+from nebulasd.bench.floor import Floor, Machine, Need
+from nebulasd.bench.station import Station, timed
+from nebulasd.bench.timing import measure_machine
+from nebulasd.runtime.calibrate import link_rate, synthetic_run
+from nebulasd.runtime.flags import from_args
+from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.movers import kernel_mover, kv_tensor, pin
+from nebulasd.runtime.node import _start_forkserver
+from nebulasd.runtime.options import Options
+from nebulasd.runtime.ring import Ring
+from nebulasd.runtime.shared import Arena
+from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+from nebulasd.scheduler.profile import Profile, StageProfile
+from nebulasd.scheduler.request import MAX_DEPTH
+
+
+@dataclass(frozen=True)
+class Grid:
+    batches: list[int]
+    contexts: list[int]
+    depths: list[int]
+    chunks: list[int]  # tokens in a prefill
+    passes: int
+
+
+GPU = Grid([1 << i for i in range(10)], [128, 1024, 8192], [0, 1, 4, 7], [128, 512, 2048], passes=15)
+CPU = Grid([1, 2, 4, 8, 16, 32, 64], [64, 512], [0, 2, 4], [32, 128, 512], passes=3)
+QUICK = Grid([1, 4], [16, 64], [0, 4], [32], passes=1)
+PROMPT = 128  # a longer chunk is made of several prompts
+LINK_BLOCKS = 64
+
+
+class Shape(NamedTuple):
+    """A batch of like members. Each holds `context` positions and takes in `intake` committed tokens."""
+
+    kind: str
+    batch: int
+    context: int
+    depth: int
+    intake: int = 1
+
+    def count_and_picks(self, stage: int) -> tuple[int, int]:
+        return (self.intake, self.depth) if stage == DRAFT else (self.intake + self.depth, self.depth + 1)
+
+    def length(self, stage: int) -> int:
+        return self.context + sum(self.count_and_picks(stage))
+
+    def blocks(self, stage: int) -> int:
+        return self.batch * -(-self.length(stage) // BLOCK)
+
+    def workload(self, stage: int) -> Workload:
+        tokens = self.batch * self.count_and_picks(stage)[0]
+        return Workload(self.batch, tokens, self.batch * self.context, self.depth * (stage == DRAFT))
+
+    def need(self, stage: int, floor: Floor) -> Need:
+        if stage == DRAFT:
+            return floor.draft_round(self.batch, self.intake, self.context, self.depth)
+        count, picks = self.count_and_picks(stage)
+        return floor.forward(self.batch * count, self.batch * picks, self.batch * self.context)
+
+
+@dataclass(frozen=True)
+class Measured:
+    rows: list[report.Row]
+    left_out: int
+    machine: Machine
+    profile: StageProfile
+    device_bytes: int  # for weights and KV, if this stage were alone
+    workspace_bytes: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, what in dict(batches="requests", contexts="tokens held", depths="tokens proposed").items():
+        gpu, cpu = (",".join(map(str, getattr(grid, name))) for grid in (GPU, CPU))
+        parser.add_argument(f"--{name}", metavar="N,N", help=f"{what} (default: {gpu}; on a CPU {cpu})")
+    add_some_flags(parser, (*MODEL_FLAGS, "device_kv_tokens", "enforce_eager"))
+
+
+def run(args: argparse.Namespace) -> None:
+    setup, devices = resolve_pair(from_args(args, Options))
+    grid = QUICK if args.quick else CPU if "cpu" in devices else GPU
+    grid = replace(
+        grid,
+        batches=sizes("--batches", args.batches, grid.batches, 1, 4096),
+        contexts=sizes("--contexts", args.contexts, grid.contexts, 0, 1 << 20),
+        depths=sizes("--depths", args.depths, grid.depths, 0, MAX_DEPTH),
+    )
+    most = grid.batches[-1]
+    wide = replace(setup.options, depth=max(1, *grid.depths), max_draft_batch=most, max_target_batch=most)
+    context = _start_forkserver()  # workers get their environment from it
+    stages = [
+        apart(context, _measure, replace(setup, options=wide), stage, device, grid)
+        for stage, device in enumerate(devices)
+    ]
+    rows, models = [row for stage in stages for row in stage.rows], describe(setup, devices)
+    report.table(rows, f"Stages: {models}. Floors are at {stages[TARGET].machine}.")
+    for name, stage in zip(STAGES, stages):
+        errors = [abs(row["model_ms"] / row["ms"] - 1) for row in stage.rows]
+        note = f"{name}: the fitted model is off by {statistics.median(errors):.0%} at the median"
+        note += f" and {max(errors):.0%} at worst"
+        print(f"\n{note}" + f"; {stage.left_out} shapes did not fit the pool" * bool(stage.left_out))
+    targets = _targets(rows)
+    report.table(targets, goals.TITLE)
+    if args.out:
+        machines = {name: stage.machine._asdict() for name, stage in zip(STAGES, stages)}
+        settings = asdict(setup.options) | asdict(grid) | dict(machine=machines)
+        report.save(args.out, "stages", settings, rows)
+        report.save(args.out, "stages-targets", settings, targets)
+        profile = _profile(setup, devices, stages, _message_s(context))
+        report.write_json(args.out / "profile.json", profile.to_dict())
+        _plots(args.out, rows, grid, ", random weights" * (setup.options.load_format == "dummy"))
+
+
+def _shapes(stage: int, grid: Grid) -> list[Shape]:
+    # A draft has no round at depth 0. One forward, the paper's figure 6a, takes its place.
+    depths = sorted({max(depth, int(stage == DRAFT)) for depth in grid.depths})
+    shapes = [Shape("round", b, c, d) for d, c, b in product(depths, grid.contexts, grid.batches)]
+    for chunk in grid.chunks:
+        shapes.append(Shape("prefill", -(-chunk // PROMPT), 0, int(stage == DRAFT), min(chunk, PROMPT)))
+    if stage == DRAFT:  # after a proposal that stood whole, the draft is two tokens behind
+        shapes += [Shape("catch-up", batch, grid.contexts[0], depths[-1], 2) for batch in grid.batches]
+    return shapes
+
+
+def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> Measured:
+    station, asked = Station(setup, stage, device), _shapes(stage, grid)
+    model, machine = station.model, Machine(*measure_machine(station.device, station.dtype))
+    room = (setup.options.device_kv_tokens or station.kv_bytes // model.token_bytes) // BLOCK
+    shapes = [s for s in asked if s.blocks(stage) <= room and s.length(stage) <= model.max_len]
+    if not any(shape.kind == "round" for shape in shapes):
+        raise ValueError(
+            f"no {STAGES[stage]} round fits a pool of {max(room, 0) * BLOCK} tokens and a model of "
+            f"{model.max_len}; lower --batches or --contexts, or raise --device-kv-tokens"
+        )
+    print(f"nebulasd: timing {len(shapes)} shapes of the {STAGES[stage]}", file=sys.stderr)
+    pool, _ = station.make_pool(max(shape.blocks(stage) for shape in shapes))
+    seconds = _time(station, pool, shapes, grid.passes)
+    works = [shape.workload(stage) for shape in shapes]
+    cost = fit_cost(works, seconds, model.token_bytes, _link_rates(station, pool))
+    floor = Floor(station.decoder.config, model.itemsize, machine)
+    rows = [
+        dict(stage=STAGES[stage], **shape._asdict(), **_figures(s, shape.need(stage, floor)))
+        | dict(model_ms=1e3 * cost.batch_s(work))
+        for shape, work, s in zip(shapes, works, seconds)
+    ]
+    profile, memory = StageProfile(cost, station.weight_bytes), station.weight_bytes + station.kv_bytes
+    return Measured(rows, len(asked) - len(shapes), machine, profile, memory, station.workspace_bytes)
+
+
+def _time(station: Station, pool: torch.Tensor, shapes: list[Shape], passes: int) -> list[float]:
+    """Medians over whole passes, so that a slow spell of the machine spoils no shape entirely."""
+    step, runs = station.make_step(pool, graphs=not station.setup.options.enforce_eager), []
+    for shape in shapes:
+        count, picks = shape.count_and_picks(station.stage)
+        runs.append(synthetic_run(shape.batch, count, shape.context, picks, len(pool) - 1))
+    with station.stream.awaited():
+        step(runs[0])  # the first call pays for lazy set-up
+        times = [[timed(partial(step, run)) for run in runs] for _ in range(passes)]
+    return [statistics.median(column) for column in zip(*times)]
+
+
+def _figures(seconds: float, need: Need) -> report.Row:
+    return dict(
+        ms=1e3 * seconds,
+        floor_ms=1e3 * need.seconds,
+        over_floor=seconds / need.seconds,
+        weights_read_mib=need.weight_bytes / 2**20,
+        kv_read_mib=need.kv_read_bytes / 2**20,
+        written_mib=need.written_bytes / 2**20,
+    )
+
+
+def _link_rates(station: Station, pool: torch.Tensor) -> list[float]:
+    """To the device and back, through the default mover."""
+    host = kv_tensor(Arena(LINK_BLOCKS * BLOCK * station.model.token_bytes), station.model)
+    if station.on_gpu:
+        pin(host)
+    torch.set_num_threads(1)  # as in a worker's copy lanes
+    return [link_rate(kernel_mover(pool, host, to_host), pool, LINK_BLOCKS) for to_host in (False, True)]
+
+
+def _await(ring: Ring) -> list[Any]:
+    if not select.select([ring.doorbell.number], [], [], 60)[0]:
+        raise RuntimeError("the other end of a ring has stopped")
+    return ring.receive()
+
+
+def _echo(there: Ring, back: Ring, trips: int) -> None:
+    for _ in range(trips):
+        back.send(*_await(there))
+
+
+def _message_s(context: Any, trips: int = 50) -> float:
+    """Half of a small batch's trip to another process and back, over the control plane's rings."""
+    there, back, message = Ring(), Ring(), synthetic_run(8, 5, 64, 5, 64)
+    echo = context.Process(target=_echo, args=(there, back, trips), daemon=True)
+    echo.start()
+
+    def trip() -> None:
+        there.send(message)
+        _await(back)
+
+    seconds = statistics.median(timed(trip) for _ in range(trips))
+    echo.join()
+    return seconds / 2
+
+
+def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s: float) -> Profile:
+    draft, target = stages
+    machine = report.hardware()
+    device = devices[TARGET]
+    if device == "cpu":  # pools are sized apart from the weights there
+        name, memory = f"{machine['cores']} cores", target.device_bytes + draft.profile.weight_bytes
+    else:
+        name, memory = machine["gpus"][int(device[5:])], target.device_bytes - draft.workspace_bytes
+    limits = setup.batch_limits(TARGET, device)
+    name = f"{name}: {describe(setup, devices)}"
+    return Profile(name, (draft.profile, target.profile), memory, *limits, latency_s)
+
+
+def _targets(rows: list[report.Row]) -> list[report.Row]:
+    ratios = {
+        (row["stage"], row["batch"]): row["over_floor"]
+        for row in rows
+        if (row["kind"], row["depth"], row["context"]) == ("round", 4, 1024)
+    }
+    wanted = (
+        ("verification", "target", 32, 1.3),
+        ("draft round", "draft", 128, 1.35),
+        ("draft round", "draft", 1, 3),
+    )
+    return [
+        goals.at_most(
+            f"{what} over its floor: batch {n}, depth 4, context 1,024", ratios.get((stage, n)), bound
+        )
+        for what, stage, n, bound in wanted
+    ]
+
+
+def _plots(out: Path, rows: list[report.Row], grid: Grid, label: str) -> None:
+    """The paper's figures 1a and 6 (time over batch size) and 1b (memory traffic)."""
+    rounds = [row for row in rows if row["kind"] == "round"]
+    plot = partial(report.plot, out, x="batch", by="series", logx=True)
+
+    def lines(chosen: list[report.Row], y: str, by: str, **series: str) -> list[report.Row]:
+        return [
+            {"batch": row["batch"], y: row[key], "series": f"{by} {row[by]}, {name}"}
+            for name, key in series.items()
+            for row in chosen
+        ]
+
+    for stage in STAGES:
+        own = [row for row in rounds if row["stage"] == stage]
+        depth = min((row["depth"] for row in own), key=lambda depth: abs(depth - 4))
+        deep = [
+            row | dict(read=row["weights_read_mib"] + row["kv_read_mib"])
+            for row in own
+            if row["depth"] == depth
+        ]
+        short = [row for row in own if row["context"] == grid.contexts[0]]
+        times, title = dict(measured="ms", floor="floor_ms"), f"{stage}, depth {depth}{label}"
+        plot(f"stages-{stage}", lines(deep, "ms", "context", **times), y="ms", title=title)
+        traffic = lines(deep, "MiB", "context", read="read", written="written_mib")
+        plot(f"stages-{stage}-bytes", traffic, y="MiB", title=title)
+        title = f"{stage}, context {grid.contexts[0]}{label}"
+        plot(f"stages-{stage}-depth", lines(short, "ms", "depth", **times), y="ms", title=title)

@@ -1,0 +1,76 @@
+"""One stage's model and pool, set up as in a worker but with no engine around them."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from nebulasd.model.batch import workspace_bytes
+from nebulasd.model.decoder import load_decoder
+from nebulasd.runtime.execution import make_step, stage_limits
+from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.machine import usable_cores, usable_memory
+from nebulasd.runtime.movers import SideStream, kv_tensor
+from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.worker import Step
+from nebulasd.scheduler.messages import BLOCK, STAGES
+
+CPU_KV_SHARE = 16  # on a CPU an engine's pools take this fraction of the free memory
+
+
+def timed(task: Callable[[], object]) -> float:
+    """Steps and movers return only when the device has finished, so the host's clock is the right one."""
+    began = time.perf_counter()
+    task()
+    return time.perf_counter() - began
+
+
+class Station:
+    """It changes the threads and the device of its process, so it belongs in a process of its own."""
+
+    def __init__(self, setup: Setup, stage: int, device: str) -> None:
+        sys.setswitchinterval(2e-4)
+        torch.set_num_threads(usable_cores())
+        self.setup, self.stage, self.model = setup, stage, setup.stages[stage]
+        self.device, self.dtype = torch.device(device), getattr(torch, self.model.dtype)
+        self.weight_bytes = self.model.parameters * self.model.itemsize
+        self.on_gpu = self.device.type == "cuda"
+        if self.on_gpu:
+            if not torch.cuda.is_available():
+                raise ValueError(f"torch {torch.__version__} cannot use {device}; install a CUDA build")
+            torch.cuda.set_device(self.device)
+        free = torch.cuda.mem_get_info()[0] if self.on_gpu else usable_memory()
+        self.usable_bytes = int(free * setup.options.gpu_memory_utilization)
+        if self.weight_bytes > self.usable_bytes:
+            raise ValueError(
+                f"--{STAGES[stage]} has {self.weight_bytes:,} bytes of weights, "
+                f"but {device} has {self.usable_bytes:,} to use"
+            )
+        dummy = setup.options.load_format == "dummy"
+        self.decoder = load_decoder(self.model.model, self.device, self.dtype, dummy=dummy)
+        limits = stage_limits(setup, stage, device, 1 << 30)
+        self.workspace_bytes = self.on_gpu * workspace_bytes(self.decoder.config, limits, self.dtype)
+        left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
+        self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # room for a pool
+        self.stream = SideStream(self.device)
+
+    def make_pool(self, blocks: int, shared: bool = False) -> tuple[torch.Tensor, Arena | None]:
+        """It holds noise, on which a GPU draws its real power. An arena lets others map a CPU's pool."""
+        shape = blocks + 1, BLOCK, self.model.kv_width
+        in_arena = shared and not self.on_gpu
+        arena = Arena((blocks + 1) * BLOCK * self.model.token_bytes) if in_arena else None
+        with self.stream.awaited():
+            if arena:
+                pool = kv_tensor(arena, self.model)
+            else:
+                pool = torch.empty(shape, dtype=self.dtype, device=self.device)
+            pool[:] = torch.randn(shape[1:], dtype=self.dtype, device=self.device)
+        return pool, arena
+
+    def make_step(self, pool: torch.Tensor, graphs: bool) -> Step:
+        """Call it inside `stream.awaited()`, as a worker does."""
+        limits = stage_limits(self.setup, self.stage, str(self.device), (len(pool) - 1) * BLOCK)
+        with self.stream.awaited():
+            return make_step(self.setup, self.stage, self.decoder, pool, replace(limits, graphs=graphs))
