@@ -132,10 +132,11 @@ def _run_clients(port: int, prompts: list[list[int]], sampling: dict[str, Any]) 
         async with session.post(f"http://127.0.0.1:{port}/v1/completions", json=body) as response:
             if response.status != 200:
                 raise RuntimeError(f"the server answered {response.status}: {await response.text()}")
-            events = [json.loads(line[6:]) async for line in response.content if line.startswith(b"data: {")]
-        if "usage" not in events[-1]:
-            raise RuntimeError(f"a stream ended with {events[-1]}")
-        return events[-1]["usage"]["completion_tokens"]
+            # Parsing every event would measure the clients.
+            last = json.loads((await response.read()).rsplit(b"\n\n", 3)[-3].removeprefix(b"data: "))
+        if "usage" not in last:
+            raise RuntimeError(f"a stream ended with {last}")
+        return last["usage"]["completion_tokens"]
 
     async def all_at_once() -> tuple[int, float]:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()

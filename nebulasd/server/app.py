@@ -5,11 +5,12 @@ import hmac
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from reprlib import repr as brief
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -24,6 +25,8 @@ from nebulasd.server.protocol import Call, read_call
 from nebulasd.server.replies import Json, Reply
 
 MAX_CHOICES = 1024  # prompts times n, in one HTTP request
+MAX_PROMPT_SCORES = 2**22  # logprobs of echoed prompts, in one HTTP request
+INLINE_BYTES = 8192  # a smaller body is read and tokenized sooner than a busy loop would hear from a thread
 
 log = logging.getLogger("nebulasd")
 
@@ -128,12 +131,14 @@ class Server:
         self._check_serving()
         stopwatch = Stopwatch(self._metrics)
         with self._places(1):  # before the body is read, so that bodies in memory are bounded too
-            call = await asyncio.to_thread(read_call, await self._read(request), chat)
+            body = await self._read(request)
+            compute = asyncio.to_thread if len(body) > INLINE_BYTES else _inline
+            call = await compute(read_call, body, chat)
             self._check_model(call.model)
             if call.choices > (most := min(MAX_CHOICES, self._limits.max_requests)):
                 raise ValueError(f"prompts times n is {call.choices}; the limit is {most}")
             with self._places(call.choices - 1):
-                reply = await asyncio.to_thread(self._prepare, call)
+                reply = await compute(self._prepare, call)
                 async with aclosing(self._chunks(reply, stopwatch)) as chunks:
                     if call.stream:
                         return await self._send(request, "text/event-stream", _events(call, reply, chunks))
@@ -174,7 +179,14 @@ class Server:
             prompts = [
                 llm.encode_chat(prompts[0], tools=call.tools, chat_template_kwargs=call.template_kwargs)
             ]
-        return Reply(call, llm.prepare(prompts, call.params), self._model, llm.tokenizer)
+        outputs = llm.prepare(prompts, call.params)
+        if (top := call.params.prompt_logprobs) is not None:
+            scores = (top + 1) * sum(len(output.request.prompt) for output in outputs)
+            if scores > MAX_PROMPT_SCORES:
+                raise ValueError(
+                    f"echo with logprobs asks for {scores} scores; the limit is {MAX_PROMPT_SCORES}"
+                )
+        return Reply(call, outputs, self._model, llm.tokenizer)
 
     async def _chunks(self, reply: Reply, stopwatch: Stopwatch) -> AsyncGenerator[Chunk, None]:
         async with aclosing(self._llm.run(reply.outputs)) as chunks:
@@ -199,6 +211,10 @@ class Server:
             if request.transport:
                 request.transport.abort()  # a polite close would wait for the client to read
         return response
+
+
+async def _inline(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 async def _document(reply: Reply, chunks: AsyncGenerator[Chunk, None]) -> AsyncGenerator[bytes, None]:

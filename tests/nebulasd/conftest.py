@@ -11,7 +11,8 @@ from tests.tiny import CHAT_TEMPLATE
 TOOL_TEMPLATE = (
     "{% if tools %}Call these in <tool_call>: {{ tools | tojson }}\n{% endif %}"
     "{% for m in messages %}{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}"
-    "{% endfor %}{% endfor %}" + CHAT_TEMPLATE + "{% if enable_thinking %}<think>\n{% endif %}"
+    "{% endfor %}{% endfor %}" + CHAT_TEMPLATE + "{% if enable_thinking %}<think>\n"
+    "{% elif enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 )
 
 

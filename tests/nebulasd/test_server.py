@@ -90,7 +90,7 @@ def test_a_completion_is_the_targets_text(client, pairs):
 
 def test_streamed_chat_equals_unstreamed_with_split_characters_and_stop_strings(client):
     bias = {str(byte): 100 for byte in "abcdé".encode()}
-    call = dict(model="tiny", messages=HELLO, n=6, seed=3, temperature=5, max_tokens=32, stop=["ab", "éa"])
+    call = dict(model="tiny", messages=HELLO, n=16, seed=3, temperature=5, max_tokens=24, stop=["ab", "éa"])
     call |= dict(logit_bias=bias, logprobs=True, top_logprobs=2)
     whole = client.chat.completions.create(**call)
     *chunks, last = client.chat.completions.create(

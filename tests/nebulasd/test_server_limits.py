@@ -93,6 +93,12 @@ def test_a_body_of_unstated_size_is_limited_too(url):
     assert fetch(url, TEXT, chunked, {"Transfer-Encoding": "chunked"})[0] == 413
 
 
+def test_the_scores_of_echoed_prompts_are_limited(llm):
+    with serving(llm) as url:
+        status, text = fetch(url, TEXT, {"prompt": ["x" * 500] * 4, "n": 128, "echo": True, "logprobs": 20})
+    assert status == 400 and "5376000 scores; the limit is 4194304" in text
+
+
 def test_what_load_generators_send_is_accepted(url, engine):
     engine.answer = "ok"
     body = {
@@ -196,21 +202,21 @@ def test_a_dead_engine_fails_health_streams_and_new_requests(url, engine):
     assert "nebulasd:engine_up 0" in fetch(url, "/metrics")[1]
 
 
-def test_reasoning_comes_apart_from_content(url, engine):
-    for answer, thinking in (("<think>\nHmm.\n</think>\n\nYes.", False), ("Hmm.\n</think>\n\nYes.", True)):
-        engine.answer = answer
-        body = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": thinking}}
-        message = strict_json(fetch(url, CHAT, body)[1])["choices"][0]["message"]
-        assert (message["reasoning_content"], message["reasoning"], message["content"]) == (
-            "Hmm.",
-            "Hmm.",
-            "Yes.",
-        )
-        deltas = [
-            event["choices"][0]["delta"] for event in events(fetch(url, CHAT, body | {"stream": True})[1])
-        ]
-        for key in ("reasoning_content", "content"):
-            assert "".join(delta.get(key, "") for delta in deltas) == message[key]
+@pytest.mark.parametrize(
+    "thinking, answer, reasoning",
+    [
+        (None, "<think>\nHmm.\n</think>\n\nYes.", "Hmm."),
+        (True, "Hmm.\n</think>\n\nYes.", "Hmm."),
+        (False, "Yes.", ""),
+    ],
+)
+def test_reasoning_comes_apart_from_content(url, engine, thinking, answer, reasoning):
+    engine.answer = answer
+    body = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": thinking}}
+    message = strict_json(fetch(url, CHAT, body)[1])["choices"][0]["message"]
+    deltas = [event["choices"][0]["delta"] for event in events(fetch(url, CHAT, body | {"stream": True})[1])]
+    for key, text in {"reasoning": reasoning, "reasoning_content": reasoning, "content": "Yes."}.items():
+        assert "".join(delta.get(key, "") for delta in deltas) == message.get(key, "") == text
 
 
 def test_tool_calls_make_a_round_trip_through_the_openai_client(client, engine):
