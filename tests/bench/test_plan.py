@@ -1,0 +1,81 @@
+import argparse
+
+import pytest
+
+from nebulasd.bench import plan
+from nebulasd.cli import main
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.options import Options
+from tests.bench.commands import PROFILE, answer, edited, refusal
+
+SMALL = "--requests 16 --output-len 24"
+
+
+def plans(capsys, flags):
+    return answer(capsys, f"plan {flags}")["plans"]
+
+
+def test_speculation_is_recommended_only_where_it_pays(capsys):
+    good, bad = (plans(capsys, f"--profile {PROFILE} --gpus 2 {SMALL} --acceptance {a}") for a in (0.9, 0))
+    assert good[0]["depth"] >= 4 and good[-1]["layout"] == plan.PLAIN
+    assert bad[0]["flags"] == "--draft none"
+    assert {row["layout"] for row in bad} == set(plan.SHORTLIST)
+
+
+def test_the_flags_are_the_engines_and_give_the_promised_rate(capsys):
+    rows = plans(capsys, f"--profile {PROFILE} --gpus 3 {SMALL}")
+    parser = argparse.ArgumentParser()
+    add_flags(parser, Options)
+    options = {row["flags"]: from_args(parser.parse_args(row["flags"].split()), Options) for row in rows}
+    row = next(row for row in rows if row["layout"] == plan.DEDICATED and "batch" not in row["flags"])
+    chosen = options[row["flags"]]
+    drafts, targets = chosen.draft_devices.split(","), chosen.target_devices.split(",")
+    assert sorted(drafts + targets) == ["cuda:0", "cuda:1", "cuda:2"]
+    workers = f"--draft-workers {len(drafts)} --target-workers {len(targets)} --depth {chosen.depth}"
+    assert (
+        answer(capsys, f"simulate --profile {PROFILE} {workers} {SMALL}")["tokens_per_s"]
+        == row["tokens_per_s"]
+    )
+
+
+def test_a_latency_limit_caps_the_requests_in_flight(capsys):
+    flags = f"--profile {PROFILE} --gpus 1 --requests 128 --output-len 24 --no-prefill"
+    free, limited = plans(capsys, flags)[0], plans(capsys, f"{flags} --max-tpot-ms 12")[0]
+    assert free["tpot_p99_ms"] > 12 >= limited["tpot_p99_ms"]
+    assert limited["in_flight"] < free["in_flight"] == 128
+
+
+def test_a_limit_that_nothing_meets_is_said_so_and_so_is_the_default_profile(capsys):
+    assert main(["plan", "--gpus", "1", "--requests", "2", "--output-len", "8", "--max-tpot-ms", "1"]) == 0
+    out = capsys.readouterr().out
+    assert "the paper's stage times" in out and "Nothing meets 1 ms" in out
+
+
+def test_arrivals_are_ranked_by_the_time_that_requests_take(capsys):
+    times = [
+        row["request_ms"] for row in plans(capsys, f"--profile {PROFILE} --gpus 1 {SMALL} --request-rate 20")
+    ]
+    assert times == sorted(times) and times[0] < times[-1] / 2
+
+
+def test_a_node_too_small_for_the_target_drafts(capsys, tmp_path):
+    slow_draft = dict(draft__cost__seconds=[0.004, 0.004, 0.016])
+    small = edited(tmp_path / "small.json", device_bytes=8 * 10**9, **slow_draft)
+    large = edited(tmp_path / "large.json", **slow_draft)
+    best = plans(capsys, f"--profile {small} --profile {large} --gpus 1,1 --requests 128 --output-len 24")[0]
+    assert best["placement"] == "node 0: 1 draft and 0 target workers; node 1: 0 draft and 1 target workers"
+    assert "--executor ray" in best["flags"]
+
+
+def test_a_long_load_is_cut_short_and_says_so(capsys, monkeypatch):
+    monkeypatch.setattr(plan, "MAX_BATCHES", 20)
+    assert main(f"plan --profile {PROFILE} --gpus 1 --requests 2 --output-len 1000".split()) == 0
+    assert "Only the start of this load" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "field"),
+    [("--gpus 2 --input-len 900000", "input_len"), ("--gpus 2 --max-tpot-ms 0", "max_tpot_ms")],
+)
+def test_impossible_settings_are_named(capsys, flags, field):
+    assert field in refusal(capsys, f"plan {flags}")
