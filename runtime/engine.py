@@ -15,6 +15,7 @@ from nebulasd.runtime.fleet import TICK_S, Down, Fleet, Spawned, Up
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.node import Node
 from nebulasd.runtime.ranges import annotate
+from nebulasd.runtime.ray_setup import connect
 from nebulasd.runtime.supervisor import EngineError, Supervisor
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.state import Work
@@ -111,6 +112,7 @@ class Engine:
 def _fleet(setup: Setup) -> Fleet:
     if setup.options.executor == "local":
         return Node(setup.options)
+    connect(setup.options.ray_address)
     from nebulasd.runtime.cluster import Cluster
 
     return Cluster(setup.options)

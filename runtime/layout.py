@@ -113,7 +113,7 @@ def read_stages(options: Options) -> dict[int, Stage]:
         )
     for stage, config in configs.items():
         name = names[stage]
-        if not dummy and options.executor == "local":
+        if not dummy and (options.executor == "local" or options.ray_address == "local"):
             name = fetch(name, weights=True)
         name = os.path.abspath(name) if os.path.isdir(name) else name
         max_len = min(config.max_len, options.max_model_len or config.max_len)

@@ -102,16 +102,21 @@ def in_step(state: State) -> bool:
 
 
 def place_drafts(state: State, target: Worker, rows: np.ndarray) -> np.ndarray:
-    """Find room in the draft stage for rows that have none. Returns which rows can be drafted now."""
-    kv, beside = state.kv[DRAFT], target.sibling if in_step(state) else None
+    """Find room in the draft stage for rows that have none. Returns which rows can be drafted now.
+
+    Where the pools are of one size a target's partner comes first: a batch then waits for one draft.
+    """
+    kv = state.kv[DRAFT]
     new = (kv.node[rows] == NONE) & (kv.host_node[rows] == NONE) & (kv.pins[rows] == 0)
-    if beside:
-        new |= (kv.node[rows] == beside.node) & (kv.home[rows] != beside.id)
+    if target.sibling and in_step(state):
+        new |= (kv.node[rows] == target.node) & (kv.home[rows] != target.sibling.id)
     if new.any():
-        places = [p for p in survey(state, DRAFT) if state.pooled or p.worker is partner(state, target)]
+        mate = partner(state, target)
+        places = [place for place in survey(state, DRAFT) if state.pooled or place.worker is mate]
+        matched = state.retain and len(places) == len(state.kv[TARGET].workers)
         for row, blocks in zip(rows[new].tolist(), wanted(state, rows[new]).tolist()):
-            roomy = [p for p in places if p.holds(blocks) and (kv.node[row] == NONE or p.worker is beside)]
+            roomy = [p for p in places if p.holds(blocks) and (kv.node[row] == NONE or p.worker is mate)]
             if roomy:
-                best = min(roomy, key=lambda p: (p.worker is not beside, p.pressure(1)))
+                best = min(roomy, key=lambda p: (not (matched and p.worker is mate), p.pressure(1)))
                 settle_in(state, DRAFT, row, best, blocks)
     return kv.node[rows] != NONE

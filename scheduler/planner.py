@@ -83,7 +83,7 @@ class Planner:
     def _guests(self, worker: Worker, rows: np.ndarray, own: Choice | None, now: float) -> np.ndarray:
         """Under `retain`, requests from other homes that may fill a batch's empty rows.
 
-        A guest must start here a slack sooner than its home could start it, and its fetch must end
+        A guest must start here two slacks sooner than its home could start it, and its fetch must end
         before the batch could start anyway, unless the worker would idle. This becomes its home.
         """
         state, kv, table = self._state, self._state.kv[worker.stage], self._state.table
@@ -93,7 +93,7 @@ class Planner:
             return rows[:0]
         start = own.start if own else worker.available(now)
         due = np.zeros(1 + max(kv.workers))
-        due[list(kv.workers)] = [other.available(now) - state.policy.slack_s for other in kv.workers.values()]
+        due[list(kv.workers)] = [other.available(now) - 2 * state.policy.slack_s for other in kv.workers.values()]
         index = np.flatnonzero(np.maximum(table.ready[rows], start) < due[kv.home[rows]])
         if not len(index) or (own and table.suspect[rows].any()):
             return rows[:0]
