@@ -1,4 +1,4 @@
-"""The parts of `nebulasd bench kernels`. Each checks a kernel against its twin, and times it and its peers."""
+"""The parts of `nebulasd bench kernels`. Each checks a kernel, then times it and its peers."""
 
 import itertools
 import warnings
@@ -129,7 +129,7 @@ def prefill(bench: Bench) -> Iterator[Row]:
 
 
 def sampling(bench: Bench) -> Iterator[Row]:
-    """Picks and accepted lengths at depth 4, on normal logits with a spread of 3."""
+    """Picks and accepted lengths at depth 4, on random logits. The verification has contexts of 1,024."""
     for batch, name in itertools.product(bench.sizes(full=[1, 32, 128], quick=[32], cpu=[1]), SAMPLINGS):
         yield _sampling_row(bench, batch, name)
 

@@ -1,130 +1,165 @@
-"""transformers on the same weights and the same requests: greedy, and past end tokens."""
+"""One attention problem, and the ways to compute it.
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Any
+Peers that cannot read 16-token blocks get their own dense copy of the KV, made outside the timing.
+"""
 
+import importlib
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nebulasd.bench.workloads import Load
+from nebulasd.kernels.attention import attend, attend_twin
+from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.kernels.plan import Planner
+from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.model.batch import slots_of
 from nebulasd.model.config import ModelConfig
-from nebulasd.model.weights import dummy_weights
-from nebulasd.runtime.layout import Setup, Stage
-from nebulasd.runtime.machine import usable_cores
-from nebulasd.scheduler.messages import DRAFT, TARGET
 
-Outputs = list[list[int]]
+Run = Callable[[], Tensor]  # its result has the shape of q, or one that `Problem.restore` undoes
 
 
-def serve(
-    system: str, setup: Setup, device: str, loads: Sequence[Load], graphs: bool = False
-) -> list[tuple[Outputs, float]]:
-    """Each load's outputs and seconds. Loading, cache set-up and warm-up are not timed."""
-    torch.set_num_threads(usable_cores())
-    on_gpu, dummy = device != "cpu", setup.options.load_format == "dummy"
-    if on_gpu:
-        torch.cuda.set_device(device)
-    model, results = load_model(setup.stages[TARGET], device, dummy), []
-    draft = load_model(setup.stages[DRAFT], device, dummy) if system == "assisted" else None
-    with _runner(system, model, draft, graphs) as run:
-        for load in loads:
-            # A GPU captures graphs and picks kernels for each new shape; a CPU has only lazy set-up.
-            run(load if on_gpu else replace(load, prompts=load.prompts[:1], lengths=[2]))
-            began = time.perf_counter()
-            results.append((run(load), time.perf_counter() - began))
-    return results
+class Problem:
+    """Members with `count` query tokens each, whose contexts lie in shuffled blocks of a pool."""
+
+    def __init__(
+        self, config: ModelConfig, lengths: Ints, count: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.lengths, self.count = lengths, count
+        self.blocks = -(-lengths // BLOCK)
+        self.host_tables = np.random.default_rng(0).permutation(self.blocks.sum())
+        self.q = torch.randn(len(lengths) * count, config.heads, config.head_dim, device=device, dtype=dtype)
+        self.tables = self.ints(self.host_tables)
+
+        # The engine interleaves all layers in a block. A large problem gets as many as there is room for.
+        slots, shape = len(self.tables) * BLOCK, (2, config.kv_heads, config.head_dim)
+        room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 0
+        self.layers = int(np.clip(room // (slots * np.prod(shape) * dtype.itemsize), 1, config.layers))
+        self.kv = self.q.new_empty(slots, self.layers, *shape)[:, 0].normal_()
+        planner = Planner(config.heads, config.kv_heads, config.head_dim, dtype, device)
+        self.plan = planner.plan(
+            lengths - count, np.full_like(lengths, count), starts(self.blocks), self.tables
+        )
+
+    def ints(self, values: Ints) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.q.device)
+
+    def bounds(self, counts: Ints) -> Tensor:
+        return self.ints(np.append(0, counts.cumsum()))
+
+    @cached_property
+    def packed(self) -> Tensor:
+        """[2, positions of all members, KV heads, dim]"""
+        positions = ranges(np.zeros_like(self.lengths), self.lengths)
+        slots = slots_of(self.host_tables, starts(self.blocks).repeat(self.lengths), positions)
+        return self.kv.transpose(0, 1).index_select(1, self.ints(slots))
+
+    def restore(self, out: Tensor) -> Tensor:
+        """Undo SDPA's [members, heads, tokens, dim], with or without a group folded into the tokens."""
+        if out.ndim == 3:
+            return out
+        return out.reshape(len(out), -1, self.count, out.shape[3]).transpose(1, 2).flatten(0, 1)
 
 
-def load_model(stage: Stage, device: str, dummy: bool) -> Any:
-    from transformers import AutoModelForCausalLM, GenerationConfig, logging
+def paged(problem: Problem, function: Callable[..., None] = attend, *, layer_major: bool = False) -> Run:
+    kv, out = problem.kv.contiguous() if layer_major else problem.kv, torch.empty_like(problem.q)
 
-    logging.disable_progress_bar()
-    dtype = getattr(torch, stage.dtype)
-    if dummy:
-        with torch.device(device):
-            model = AutoModelForCausalLM.from_config(_config(stage.model), dtype=dtype)
-        fill = dummy_weights(torch.device(device), dtype)
-        for name, weight in model.named_parameters():
-            fill(name, weight.data)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(stage.model, dtype=dtype).to(device)
-    model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
-    return model.eval()
+    def run() -> Tensor:
+        function(problem.q, kv, problem.plan, out)
+        return out
+
+    return run
 
 
-def _config(name: str) -> Any:
-    """From our own reading of the shape, since the built-in shapes have no files."""
-    from transformers import AutoConfig
-
-    ours = ModelConfig.load(name, dummy=True)
-    unscaled = {key: ours.rope[key] for key in ("rope_type", "rope_theta")}
-    return AutoConfig.for_model(
-        ours.architecture,
-        vocab_size=ours.vocab_size,
-        hidden_size=ours.hidden,
-        intermediate_size=ours.mlp,
-        num_hidden_layers=ours.layers,
-        num_attention_heads=ours.heads,
-        num_key_value_heads=ours.kv_heads,
-        head_dim=ours.head_dim,
-        max_position_embeddings=ours.max_len,
-        rms_norm_eps=ours.eps,
-        tie_word_embeddings=ours.tied,
-        attention_bias=ours.attention_bias,
-        mlp_bias=ours.mlp_bias,
-        rope_parameters=unscaled if ours.rope["rope_type"] == "default" else ours.rope,
-        eos_token_id=None,
-    )
+def twin(problem: Problem) -> Run:
+    return paged(problem, attend_twin)
 
 
-@contextmanager
-def _runner(system: str, model: Any, draft: Any, graphs: bool) -> Iterator[Callable[[Load], Outputs]]:
-    if system != "generate_batch":
-        yield partial(_generate, model, draft)
-        return
-    from transformers import ContinuousBatchingConfig
-
-    # This is the loop inside `generate_batch`. Called directly, it takes a length for each request, and
-    # keeps its cache between runs. Like our engine here, it reuses no prefixes.
-    model.generation_config.eos_token_id = -1
-    small = dict(num_blocks=64, max_batch_tokens=512) if model.device.type == "cpu" else {}
-    config = ContinuousBatchingConfig(use_cuda_graph=graphs, allow_block_sharing=False, **small)
-    with model.continuous_batching_context_manager(continuous_batching_config=config, timeout=5) as manager:
-        yield partial(_generate_batch, manager)
-
-
-def _generate(model: Any, draft: Any, load: Load) -> Outputs:
-    """Left-padded batches, one after another. Assisted generation takes only one request at a time."""
-    size, outputs = load.concurrency if draft is None else 1, list[list[int]]()
-    for first in range(0, len(load.prompts), size):
-        prompts, lengths = load.prompts[first : first + size], load.lengths[first : first + size]
-        width = max(map(len, prompts))
-        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-        with torch.inference_mode():
-            rows = model.generate(
-                ids.clamp(min=0),
-                attention_mask=(ids >= 0).long(),
-                max_new_tokens=max(lengths),
-                assistant_model=draft,
+def _sdpa(backend: SDPBackend, problem: Problem) -> Run:
+    members, count, length = len(problem.lengths), problem.count, int(problem.lengths[0])
+    if (problem.lengths != length).any():
+        raise NotImplementedError("it takes no ragged batch")
+    keys, values = problem.packed.unflatten(1, (members, length)).transpose(2, 3)
+    q = problem.q.unflatten(0, (members, count)).transpose(1, 2)
+    prefill, mask = count == length, None
+    if not prefill:
+        # With a group folded into the query tokens, it too reads KV once.
+        q = q.reshape(members, keys.shape[1], -1, q.shape[3])
+        if count > 1:
+            mask = (
+                q.new_full((count, length), -torch.inf)
+                .triu(length - count + 1)
+                .repeat(q.shape[2] // count, 1)
             )
-        outputs += [row[width : width + length] for row, length in zip(rows.tolist(), lengths)]
-    return outputs
+
+    def run() -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(
+                q, keys, values, mask, is_causal=prefill, enable_gqa=prefill
+            )
+
+    return run
 
 
-def _generate_batch(manager: Any, load: Load) -> Outputs:
-    ids, done = list[str](), dict[str, list[int]]()
-    while len(done) < len(load.prompts):
-        while (i := len(ids)) < len(load.prompts) and i - len(done) < load.concurrency:
-            ids.append(manager.add_request(load.prompts[i], max_new_tokens=load.lengths[i]))
-        result = manager.get_result(timeout=1)
-        if result is None:
-            if not manager.is_running():
-                raise RuntimeError("transformers' batching thread has stopped")
-        elif result.error:
-            raise RuntimeError(f"transformers failed a request: {result.error}")
-        elif result.is_finished():
-            done[result.request_id] = result.generated_tokens
-    return [done[id] for id in ids]
+def _torch_varlen(problem: Problem) -> Run:
+    """The FlashAttention-2 inside PyTorch, through the entry that takes ragged batches."""
+    bounds = problem.bounds(np.full_like(problem.lengths, problem.count)), problem.bounds(problem.lengths)
+    arguments = problem.q, *problem.packed, *bounds, problem.count, int(problem.lengths.max())
+    return lambda: torch.ops.aten._flash_attention_forward(*arguments, 0.0, True, False)[0]
+
+
+def _flash_attn(problem: Problem) -> Run:
+    from flash_attn import flash_attn_with_kvcache
+
+    keys, values = (
+        torch.nn.utils.rnn.pad_sequence(list(half.split(problem.lengths.tolist())), batch_first=True)
+        for half in problem.packed
+    )
+    q, lengths = problem.q.unflatten(0, (-1, problem.count)), problem.ints(problem.lengths)
+    return lambda: flash_attn_with_kvcache(q, keys, values, cache_seqlens=lengths, causal=True).flatten(0, 1)
+
+
+def _flashinfer(problem: Problem) -> Run:
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+    q, pages = problem.q, problem.kv.unflatten(0, (-1, BLOCK)).unbind(2)
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(q.new_zeros(2**28, dtype=torch.uint8), "NHD")
+    wrapper.plan(
+        problem.bounds(np.full_like(problem.lengths, problem.count)),
+        problem.bounds(problem.blocks),
+        problem.tables,
+        problem.ints((problem.lengths - 1) % BLOCK + 1),
+        q.shape[1],
+        problem.kv.shape[2],
+        q.shape[2],
+        BLOCK,
+        causal=True,
+        q_data_type=q.dtype,
+    )
+    return lambda: wrapper.run(q, pages)
+
+
+def find_peers(device: torch.device) -> tuple[dict[str, Callable[[Problem], Run]], list[str]]:
+    """The peers that can run here, and the names of those that cannot."""
+    if device.type != "cuda":
+        return {"sdpa": partial(_sdpa, SDPBackend.MATH)}, ["flash-attn", "FlashInfer"]
+    peers: dict[str, Callable[[Problem], Run]] = {
+        "twin": twin,
+        "sdpa_flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+        "sdpa_cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+        "sdpa_efficient": partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
+        "torch_varlen": _torch_varlen,
+    }
+    optional = ("flash-attn", "flash_attn", _flash_attn), ("FlashInfer", "flashinfer", _flashinfer)
+    missing = []
+    for name, module, peer in optional:
+        try:
+            importlib.import_module(module)
+            peers[module] = peer
+        except ImportError:
+            missing.append(name)
+    return peers, missing

@@ -15,7 +15,7 @@ CALLS_PER_GRAPH = 10
 
 
 def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
-    """The median time of a call; on a GPU, with a cold L2. A call that waits for the GPU needs `graph=False`."""
+    """The median time of a call; on a GPU, with a cold L2. One that waits for it needs `graph=False`."""
     call()
     if device.type != "cuda":
         return statistics.median(_host_seconds(call) for _ in range(SAMPLES))
@@ -56,13 +56,21 @@ def _replay_seconds(call: Call) -> float:
     return _device_seconds(graph.replay, graph.replay) / CALLS_PER_GRAPH
 
 
-def measure_machine(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Bytes per second, the better of reading and copying, and FLOPs per second of a large matrix product."""
-    on_gpu = device.type == "cuda"
-    source, destination = torch.ones(2, 2**27 if on_gpu else 2**25, device=device)
+def _bandwidth(device: torch.device) -> float:
+    source, destination = torch.ones(2, 2**27 if device.type == "cuda" else 2**25, device=device)
     read = source.nbytes / seconds(source.sum, device)
-    copied = 2 * source.nbytes / seconds(lambda: destination.copy_(source), device)
-    size = 8192 if on_gpu else 768
+    return max(read, 2 * source.nbytes / seconds(lambda: destination.copy_(source), device))
+
+
+def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
+    size = 8192 if device.type == "cuda" else 768
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
     product = Linear(weight)
-    return max(read, copied), 2 * size**3 / seconds(lambda: product(x), device)
+    return 2 * size**3 / seconds(lambda: product(x), device)
+
+
+def measure_machine(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Bytes per second, the better of reading and copying, and FLOPs per second of a large matrix product."""
+    rates = _bandwidth(device), _arithmetic(device, dtype)
+    torch.cuda.empty_cache()  # callers size their pools from the free memory
+    return rates

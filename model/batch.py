@@ -17,6 +17,7 @@ Floats = NDArray[np.float32]
 # Logits exist for only this many rows at a time: in the model's dtype, and in float32 for the rarer features.
 PICK_ROWS = 512
 FLOAT_ROWS = 128
+MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
 
 
 class Batch(Protocol):
@@ -89,12 +90,12 @@ def workspace_bytes(config: ModelConfig, limits: Limits, dtype: torch.dtype) -> 
     """An upper bound on the GPU memory that one worker needs beside weights and pool."""
     q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
     # Twice what is live at once, for the allocator's gaps.
-    activations = 2 * limits.tokens * (5 * config.hidden + 3 * q + 4 * kv + 3 * config.mlp) * dtype.itemsize
+    per_token = 2 * (5 * config.hidden + 3 * q + 4 * kv + 3 * config.mlp) * dtype.itemsize
     picks = min(limits.tokens, limits.rows * (limits.depth + 1), PICK_ROWS)
     logits = 2 * picks * config.vocab_size * dtype.itemsize
     floats = 4 * min(limits.tokens, FLOAT_ROWS) * config.vocab_size * 4
-    # The graphs have a memory pool of their own, beside the one that eager calls use.
-    pools = (activations + logits) * (2 if limits.graphs else 1) + floats
-    graphs = limits.graphs * (64 + limits.tokens // 256) * config.layers * 128 * 1024
-    partial_attention_and_cublas = 256 * 2**20
-    return pools + graphs + 4 * limits.table_entries + partial_attention_and_cublas
+    total = limits.tokens * per_token + logits + floats + 4 * limits.table_entries
+    if limits.graphs:
+        # They have a memory pool of their own, and the driver keeps each one's launches.
+        total += min(limits.tokens, MAX_GRAPH) * per_token + logits + config.layers * 8 * 2**20
+    return total + 256 * 2**20  # attention's partial results, and cuBLAS

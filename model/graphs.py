@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.transfer import copy_words
-from nebulasd.model.batch import Int32s
+from nebulasd.model.batch import MAX_GRAPH, Int32s
 
 Call = Callable[[], None]
 Record = Callable[[Call], Call]
@@ -19,7 +19,7 @@ def buckets(most: int) -> list[int]:
     sizes, size = [], 1
     while size < most:
         sizes.append(size)
-        size += min(size, 8) if size < 32 else min(256, max(16, 1 << (size.bit_length() - 4)))
+        size += min(size, 8) if size < 32 else max(16, 1 << (size.bit_length() - 4))
     return [*sizes, most]
 
 
@@ -56,16 +56,17 @@ class Bucketed:
 
     def capture(self, record: Record, most: int, blank: Callable[[int], None]) -> None:
         """`blank(size)` fills the inputs with padding."""
-        self._sizes = buckets(most)
+        self._sizes = buckets(min(most, MAX_GRAPH))
         for size in reversed(self._sizes):  # the smaller graphs then fit in the largest one's memory
             blank(size)
             self._replays[size] = record(partial(self._function, size))
 
     def padded(self, count: int) -> int:
-        return self._sizes[bisect_left(self._sizes, count)] if self._sizes else count
+        index = bisect_left(self._sizes, count)
+        return self._sizes[index] if index < len(self._sizes) else count
 
     def __call__(self, size: int) -> None:
-        if self._replays:
+        if size in self._replays:
             self._replays[size]()
         else:
             self._function(size)

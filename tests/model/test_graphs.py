@@ -50,11 +50,11 @@ def replays(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("most", [1, 13, 50, 8192, 65536])
+@pytest.mark.parametrize("most", [1, 13, 50, 4096])
 def test_buckets_reach_the_limit_with_little_padding(most):
     sizes = graphs.buckets(most)
     assert sizes == sorted(set(sizes)) and sizes[-1] == most
-    assert len(sizes) <= 64 + most // 256
+    assert len(sizes) <= 64
     assert all(larger - size <= max(16, size // 8) for size, larger in pairwise(sizes))
 
 
@@ -87,6 +87,14 @@ def test_a_padded_draft_writes_only_its_members_positions(replays, pairs, device
             assert output.tokens[first : first + depth].tolist() == proposal
     expected[-1, 0] = True  # the scratch slot; it is finite only if the padding rows are
     assert torch.equal(pool.isfinite().any(2).cpu(), expected)
+
+
+def test_a_batch_above_the_largest_graph_is_called(replays, target, device, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPH", 20)
+    [member] = prompts(21)
+    expected = reference(target, member.tokens, 2)
+    assert generate(make_verifier(load(target, device)), [member], 2) == [expected]
+    assert replays == [1, 1, 1]
 
 
 def test_without_graphs_nothing_is_padded(replays, target, device):
