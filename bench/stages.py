@@ -4,14 +4,14 @@ With --out it also writes profile.json, which `simulate` and `plan` read.
 """
 
 import argparse
-import select
 import statistics
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -20,16 +20,14 @@ from nebulasd.bench.apart import apart
 from nebulasd.bench.choices import MODEL_FLAGS, add_some_flags, describe, resolve_pair, sizes
 from nebulasd.bench.fit import fit_cost
 from nebulasd.bench.floor import Floor, Machine, Need
+from nebulasd.bench.ping import message_s
 from nebulasd.bench.station import Station, timed
 from nebulasd.bench.timing import measure_machine
-from nebulasd.runtime.calibrate import link_rate, synthetic_run
+from nebulasd.runtime.calibrate import synthetic_run
 from nebulasd.runtime.flags import from_args
 from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.movers import kernel_mover, kv_tensor, pin
 from nebulasd.runtime.node import _start_forkserver
 from nebulasd.runtime.options import Options
-from nebulasd.runtime.ring import Ring
-from nebulasd.runtime.shared import Arena
 from nebulasd.scheduler.cost import Workload
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
 from nebulasd.scheduler.profile import Profile, StageProfile
@@ -46,10 +44,9 @@ class Grid:
 
 
 GPU = Grid([1 << i for i in range(10)], [128, 1024, 8192], [0, 1, 4, 7], [128, 512, 2048], passes=15)
-CPU = Grid([1, 2, 4, 8, 16, 32, 64], [64, 512], [0, 2, 4], [32, 128, 512], passes=3)
+CPU = Grid([1, 2, 4, 8, 16, 32, 64], [64, 512], [0, 4], [32, 128, 512], passes=3)
 QUICK = Grid([1, 4], [16, 64], [0, 4], [32], passes=1)
 PROMPT = 128  # a longer chunk is made of several prompts
-LINK_BLOCKS = 64
 
 
 class Shape(NamedTuple):
@@ -125,10 +122,9 @@ def run(args: argparse.Namespace) -> None:
     report.table(targets, goals.TITLE)
     if args.out:
         machines = {name: stage.machine._asdict() for name, stage in zip(STAGES, stages)}
-        settings = asdict(setup.options) | asdict(grid) | dict(machine=machines)
+        settings = asdict(setup.options) | asdict(grid) | dict(machine=machines, targets=targets)
         report.save(args.out, "stages", settings, rows)
-        report.save(args.out, "stages-targets", settings, targets)
-        profile = _profile(setup, devices, stages, _message_s(context))
+        profile = _profile(setup, devices, stages, message_s(context))
         report.write_json(args.out / "profile.json", profile.to_dict())
         _plots(args.out, rows, grid, ", random weights" * (setup.options.load_format == "dummy"))
 
@@ -156,29 +152,43 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> Measured:
         )
     print(f"nebulasd: timing {len(shapes)} shapes of the {STAGES[stage]}", file=sys.stderr)
     pool, _ = station.make_pool(max(shape.blocks(stage) for shape in shapes))
-    seconds = _time(station, pool, shapes, grid.passes)
+    seconds, active = _time(station, pool, shapes, grid)
     works = [shape.workload(stage) for shape in shapes]
-    cost = fit_cost(works, seconds, model.token_bytes, _link_rates(station, pool))
+    cost = fit_cost(works, seconds, model.token_bytes, station.link_rates(pool))
     floor = Floor(station.decoder.config, model.itemsize, machine)
     rows = [
         dict(stage=STAGES[stage], **shape._asdict(), **_figures(s, shape.need(stage, floor)))
         | dict(model_ms=1e3 * cost.batch_s(work))
+        | (dict(sm_active=active[shape]) if shape in active else {})
         for shape, work, s in zip(shapes, works, seconds)
     ]
-    profile, memory = StageProfile(cost, station.weight_bytes), station.weight_bytes + station.kv_bytes
+    profile = StageProfile(cost, station.weight_bytes, tuple((s.batch, a) for s, a in active.items()))
+    memory = station.weight_bytes + station.kv_bytes
     return Measured(rows, len(asked) - len(shapes), machine, profile, memory, station.workspace_bytes)
 
 
-def _time(station: Station, pool: torch.Tensor, shapes: list[Shape], passes: int) -> list[float]:
-    """Medians over whole passes, so that a slow spell of the machine spoils no shape entirely."""
-    step, runs = station.make_step(pool, graphs=not station.setup.options.enforce_eager), []
+def _time(
+    station: Station, pool: torch.Tensor, shapes: list[Shape], grid: Grid
+) -> tuple[list[float], dict[Shape, float]]:
+    """Medians over whole passes, so that a slow spell spoils no shape entirely; then some SM activities."""
+    step, tasks = station.make_step(pool, graphs=not station.setup.options.enforce_eager), []
     for shape in shapes:
         count, picks = shape.count_and_picks(station.stage)
-        runs.append(synthetic_run(shape.batch, count, shape.context, picks, len(pool) - 1))
+        tasks.append(partial(step, synthetic_run(shape.batch, count, shape.context, picks, len(pool) - 1)))
+    sampled = "round", grid.contexts[0], _usual(shape.depth for shape in shapes if shape.kind == "round")
     with station.stream.awaited():
-        step(runs[0])  # the first call pays for lazy set-up
-        times = [[timed(partial(step, run)) for run in runs] for _ in range(passes)]
-    return [statistics.median(column) for column in zip(*times)]
+        tasks[0]()  # the first call pays for lazy set-up
+        times = [[timed(task) for task in tasks] for _ in range(grid.passes)]
+        active = {
+            shape: share
+            for shape, task in zip(shapes, tasks)
+            if (shape.kind, shape.context, shape.depth) == sampled and (share := station.sm_active(task))
+        }
+    return [statistics.median(column) for column in zip(*times)], active
+
+
+def _usual(depths: Iterable[int]) -> int:
+    return min(depths, key=lambda depth: abs(depth - 4))
 
 
 def _figures(seconds: float, need: Need) -> report.Row:
@@ -190,41 +200,6 @@ def _figures(seconds: float, need: Need) -> report.Row:
         kv_read_mib=need.kv_read_bytes / 2**20,
         written_mib=need.written_bytes / 2**20,
     )
-
-
-def _link_rates(station: Station, pool: torch.Tensor) -> list[float]:
-    """To the device and back, through the default mover."""
-    host = kv_tensor(Arena(LINK_BLOCKS * BLOCK * station.model.token_bytes), station.model)
-    if station.on_gpu:
-        pin(host)
-    torch.set_num_threads(1)  # as in a worker's copy lanes
-    return [link_rate(kernel_mover(pool, host, to_host), pool, LINK_BLOCKS) for to_host in (False, True)]
-
-
-def _await(ring: Ring) -> list[Any]:
-    if not select.select([ring.doorbell.number], [], [], 60)[0]:
-        raise RuntimeError("the other end of a ring has stopped")
-    return ring.receive()
-
-
-def _echo(there: Ring, back: Ring, trips: int) -> None:
-    for _ in range(trips):
-        back.send(*_await(there))
-
-
-def _message_s(context: Any, trips: int = 50) -> float:
-    """Half of a small batch's trip to another process and back, over the control plane's rings."""
-    there, back, message = Ring(), Ring(), synthetic_run(8, 5, 64, 5, 64)
-    echo = context.Process(target=_echo, args=(there, back, trips), daemon=True)
-    echo.start()
-
-    def trip() -> None:
-        there.send(message)
-        _await(back)
-
-    seconds = statistics.median(timed(trip) for _ in range(trips))
-    echo.join()
-    return seconds / 2
 
 
 def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s: float) -> Profile:
@@ -260,7 +235,7 @@ def _targets(rows: list[report.Row]) -> list[report.Row]:
 
 
 def _plots(out: Path, rows: list[report.Row], grid: Grid, label: str) -> None:
-    """The paper's figures 1a and 6 (time over batch size) and 1b (memory traffic)."""
+    """The paper's figures 1a and 6 (time and SM activity over batch size) and 1b (memory traffic)."""
     rounds = [row for row in rows if row["kind"] == "round"]
     plot = partial(report.plot, out, x="batch", by="series", logx=True)
 
@@ -273,7 +248,7 @@ def _plots(out: Path, rows: list[report.Row], grid: Grid, label: str) -> None:
 
     for stage in STAGES:
         own = [row for row in rounds if row["stage"] == stage]
-        depth = min((row["depth"] for row in own), key=lambda depth: abs(depth - 4))
+        depth = _usual(row["depth"] for row in own)
         deep = [
             row | dict(read=row["weights_read_mib"] + row["kv_read_mib"])
             for row in own
@@ -284,5 +259,6 @@ def _plots(out: Path, rows: list[report.Row], grid: Grid, label: str) -> None:
         plot(f"stages-{stage}", lines(deep, "ms", "context", **times), y="ms", title=title)
         traffic = lines(deep, "MiB", "context", read="read", written="written_mib")
         plot(f"stages-{stage}-bytes", traffic, y="MiB", title=title)
+        plot(f"stages-{stage}-sm", deep, y="sm_active", by=None, title=title)
         title = f"{stage}, context {grid.contexts[0]}{label}"
         plot(f"stages-{stage}-depth", lines(short, "ms", "depth", **times), y="ms", title=title)

@@ -7,17 +7,20 @@ from dataclasses import replace
 
 import torch
 
+from nebulasd.bench.activity import PERIOD_S, Activity
 from nebulasd.model.batch import workspace_bytes
 from nebulasd.model.decoder import load_decoder
+from nebulasd.runtime.calibrate import link_rate
 from nebulasd.runtime.execution import make_step, stage_limits
 from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import usable_cores, usable_memory
-from nebulasd.runtime.movers import SideStream, kv_tensor
+from nebulasd.runtime.machine import gpus, usable_cores, usable_memory
+from nebulasd.runtime.movers import SideStream, kernel_mover, kv_tensor, pin
 from nebulasd.runtime.shared import Arena
 from nebulasd.runtime.worker import Step
 from nebulasd.scheduler.messages import BLOCK, STAGES
 
 CPU_KV_SHARE = 16  # on a CPU an engine's pools take this fraction of the free memory
+LINK_BLOCKS = 64
 
 
 def timed(task: Callable[[], object]) -> float:
@@ -74,3 +77,21 @@ class Station:
         limits = stage_limits(self.setup, self.stage, str(self.device), (len(pool) - 1) * BLOCK)
         with self.stream.awaited():
             return make_step(self.setup, self.stage, self.decoder, pool, replace(limits, graphs=graphs))
+
+    def sm_active(self, task: Callable[[], object]) -> float | None:
+        """The share of SMs that a task keeps busy, where a GPU has the counters."""
+        if not self.on_gpu:
+            return None
+        with Activity([gpus()[self.device.index].index]) as activity:
+            began = time.monotonic()
+            while time.monotonic() < began + 3 * PERIOD_S:
+                task()
+        return activity.mean((began, time.monotonic()))
+
+    def link_rates(self, pool: torch.Tensor) -> list[float]:
+        """Bytes per second to the device and back, through the default mover. It leaves torch one thread."""
+        host = kv_tensor(Arena(LINK_BLOCKS * BLOCK * self.model.token_bytes), self.model)
+        if self.on_gpu:
+            pin(host)
+        torch.set_num_threads(1)  # as in a worker's copy lanes
+        return [link_rate(kernel_mover(pool, host, to_host), pool, LINK_BLOCKS) for to_host in (False, True)]

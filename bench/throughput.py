@@ -1,0 +1,239 @@
+"""The engine end to end, beside its own plain decoding, the fixed placements, Ray and transformers."""
+
+import argparse
+import multiprocessing
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+
+from nebulasd import checks
+from nebulasd.bench import goals, hf, report
+from nebulasd.bench.apart import apart
+from nebulasd.bench.choices import describe, resolve
+from nebulasd.bench.floor import Floor, Machine
+from nebulasd.bench.load import Rig, Served
+from nebulasd.bench.timing import measure_machine
+from nebulasd.bench.verdicts import judge
+from nebulasd.bench.workloads import Load, make_loads
+from nebulasd.model.config import ModelConfig
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.machine import usable_cores
+from nebulasd.runtime.options import NO_MODEL, Options
+from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.scenario import Traffic
+
+# What each of our own systems changes in the engine options.
+OURS: dict[str, dict[str, Any]] = {
+    "engine": {},
+    "plain": dict(draft="none", depth=0, draft_workers=None, trace=None),
+    "paired": dict(topology="paired", trace=None),
+    "colocated": dict(topology="colocated", trace=None),
+    "ray": dict(executor="ray", ray_address="local", trace=None),
+}
+THEIRS = ("generate_batch", "generate", "assisted")
+GPU = dict(requests=256, input_len=128, output_len=128)
+CPU = dict(requests=16, input_len=32, output_len=32)
+QUICK = dict(requests=4, input_len=8, output_len=8)
+LEAST_AGREEMENT = 0.9  # in float32, where only a near tie of two logits can part two outputs
+SERVICE = (
+    *("overall_tokens_per_s", "tokens_per_s", "rounds_per_s", "ttft_median_ms", "ttft_p99_ms"),
+    *("tpot_median_ms", "tpot_p99_ms", "agreement", "over_floor"),
+)
+INSIDE = (
+    *("acceptance", "target_depth", "draft_batch", "target_batch", "busy_share"),
+    *("kv_wait_share", "fetched_mib", "written_mib", "start_s"),
+)
+
+# Not the workers' fork server: transformers and the floor get the user's own environment.
+_SPAWN = multiprocessing.get_context("spawn")
+
+
+class Result(NamedTuple):
+    figures: report.Row
+    outputs: list[list[int]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--systems",
+        metavar="NAME,NAME",
+        help=f"of ours {', '.join(OURS)}; of transformers' {', '.join(THEIRS)} (default: engine, plain, "
+        "and generate_batch on a GPU or the other two on a CPU)",
+    )
+    parser.add_argument("--prompts", metavar="FILE", help="in place of random tokens; as for `generate`")
+    parser.add_argument("--concurrencies", metavar="N,N", help="a run at each of these")
+    parser.add_argument(
+        "--waves", type=int, metavar="N", help="each run has N x concurrency requests (default: 1)"
+    )
+    parser.add_argument(
+        "--synthetic-acceptance",
+        type=float,
+        metavar="P",
+        help="do all the work, but let each proposed token stand with this probability",
+    )
+    add_flags(parser, Traffic, "traffic")
+    add_flags(parser, Options)
+    parser.epilog = (
+        f"Unlike the defaults above, requests, input length and output length here are {tuple(GPU.values())} "
+        f"on a GPU and {tuple(CPU.values())} on a CPU, and prefix caching is off."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    synthetic = args.synthetic_acceptance
+    if synthetic is not None:
+        checks.number("--synthetic-acceptance", synthetic, 0, 1)
+    # Loads repeat prompts, so with prefix reuse only the first would prefill.
+    setup, devices = resolve(from_args(args, Options, enable_prefix_caching=False))
+    options, device = setup.options, devices[TARGET][0]
+    on_gpu = device != "cpu"
+    loads = make_loads(args, setup.stages[TARGET], QUICK if args.quick else GPU if on_gpu else CPU)
+    systems = _systems(args.systems, options, on_gpu, loads[0].traffic, synthetic)
+    results = {}
+    for system in systems:
+        print(f"nebulasd: running {system}", file=sys.stderr)
+        if system in OURS:
+            results[system] = _ours(replace(options, **OURS[system]), loads, synthetic)
+        else:
+            results[system] = _theirs(system, setup, device, loads)
+    settings = asdict(options) | asdict(loads[0].traffic) | dict(prompts=args.prompts)
+    if "plain" in results and not loads[0].traffic.request_rate:
+        settings["machine"] = _add_floors(results["plain"], loads, setup, devices[TARGET])._asdict()
+    _add_agreement(results, synthetic is not None)
+    rows = [
+        dict(system=system, concurrency=load.concurrency, requests=len(load.prompts), **runs[i].figures)
+        for i, load in enumerate(loads)
+        for system, runs in results.items()
+    ]
+    label = f"; synthetic acceptance {synthetic:g}" if synthetic is not None else ""
+    _show(rows, f"{describe(setup, devices[DRAFT] + devices[TARGET])}; {_traffic(args, loads)}{label}")
+    label = "; random weights" * (options.load_format == "dummy") + label
+    if targets := judge(rows, options, on_gpu, synthetic):
+        report.table(targets, f"{goals.TITLE} This run: depth {options.depth}{label}.")
+    settings |= dict(synthetic_acceptance=synthetic, targets=targets)
+    report.save(args.out, "throughput", settings, rows)
+    x, by = ("concurrency", "system") if len(loads) > 1 else ("system", None)
+    report.plot(args.out, "throughput", rows, x, "overall_tokens_per_s", by, True, f"throughput{label}")
+    if setup.stages[TARGET].dtype == "float32":
+        for row in rows:
+            if row.get("agreement", 1) < LEAST_AGREEMENT:
+                raise RuntimeError(f"in float32, {row['system']} gave other tokens than {row['against']}")
+
+
+def _systems(
+    text: str | None, options: Options, on_gpu: bool, traffic: Traffic, synthetic: float | None
+) -> list[str]:
+    """Of the defaults, those that cannot run are left out. One that is named is refused."""
+    cannot = dict.fromkeys(THEIRS, "takes no --request-rate") if traffic.request_rate else {}
+    if options.draft in NO_MODEL or synthetic is not None:
+        cannot["assisted"] = "needs a model as --draft, and takes no --synthetic-acceptance"
+    if not find_spec("ray"):
+        cannot["ray"] = "needs Ray; install NebulaSD with its `ray` extra"
+    if text is None:
+        return [s for s in ("engine", "plain", *(THEIRS[:1] if on_gpu else THEIRS[1:])) if s not in cannot]
+    systems = list(dict.fromkeys(name.strip() for name in text.split(",")))
+    for system in systems:
+        if system not in (*OURS, *THEIRS):
+            raise ValueError(f"--systems holds {system!r}; the systems are {', '.join([*OURS, *THEIRS])}")
+        if system in cannot:
+            raise ValueError(f"--systems: {system} {cannot[system]}")
+        if system in ("paired", "colocated"):  # refuse a placement that cannot be made before anything runs
+            resolve(replace(options, **OURS[system]))
+    return systems
+
+
+def _ours(options: Options, loads: Sequence[Load], synthetic: float | None) -> list[Result]:
+    began, results = time.monotonic(), []
+    with Rig(options, synthetic) as rig:
+        start_s = time.monotonic() - began
+        rig.run(Traffic(requests=2, output_len=min(8, *loads[0].lengths)), loads[0].prompts[:1] * 2)
+        for load in loads:
+            served = rig.run(load.traffic, load.prompts)
+            figures = dict(seconds=served.seconds, **served.metrics(), **_movement(served), start_s=start_s)
+            results.append(Result(figures | dict(speculated=served.drafted > 0), served.outputs))
+    return results
+
+
+def _movement(served: Served) -> report.Row:
+    """Over the whole run. The wait (Eq. G.1) is that of the stage which it costs more."""
+    shares = []
+    for stage in range(len(STAGES)):
+        ran = [(r.kv_wait_s, r.compute) for r in served.records if r.stage == stage and r.compute]
+        if ran:
+            shares.append(sum(wait for wait, _ in ran) / sum(end - start for _, (start, end) in ran))
+    return dict(
+        kv_wait_share=max(shares),
+        fetched_mib=sum(record.fetched_bytes for record in served.records) / 2**20,
+        written_mib=sum(record.written_bytes for record in served.records) / 2**20,
+    )
+
+
+def _theirs(system: str, setup: Setup, device: str, loads: Sequence[Load]) -> list[Result]:
+    attempts = [apart(_SPAWN, hf.serve, system, setup, device, loads)]
+    if system == "generate_batch" and device != "cpu":  # its graphs pad, so they win only on some loads
+        try:
+            attempts.append(apart(_SPAWN, hf.serve, system, setup, device, loads, True))
+        except (RuntimeError, ValueError) as error:
+            print(f"nebulasd: generate_batch ran only without CUDA graphs: {error}", file=sys.stderr)
+    best = [min(runs, key=lambda run: run[1]) for runs in zip(*attempts)]
+    return [Result(dict(seconds=s, overall_tokens_per_s=sum(map(len, out)) / s), out) for out, s in best]
+
+
+def _machine(device: str, dtype: str) -> Machine:
+    torch.set_num_threads(usable_cores())
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    return Machine(*measure_machine(torch.device(device), getattr(torch, dtype)))
+
+
+def _add_floors(plain: list[Result], loads: Sequence[Load], setup: Setup, devices: list[str]) -> Machine:
+    """Each load as full waves of requests of its mean lengths, shared evenly by the devices."""
+    target = setup.stages[TARGET]
+    config = ModelConfig.load(target.model, dummy=setup.options.load_format == "dummy")
+    floor = Floor(config, target.itemsize, apart(_SPAWN, _machine, devices[0], target.dtype))
+    for result, load in zip(plain, loads):
+        rows = max(1, load.concurrency / len(set(devices)))
+        wave_s = floor.plain_wave_s(rows, fmean(map(len, load.prompts)), fmean(load.lengths))
+        floor_s = wave_s * len(load.prompts) / load.concurrency
+        result.figures.update(floor_s=floor_s, over_floor=result.figures["seconds"] / floor_s)
+    return floor.machine
+
+
+def _add_agreement(results: dict[str, list[Result]], synthetic: bool) -> None:
+    """The share of tokens that come before a request's first difference from the first exact system."""
+    for runs in zip(*results.values()):
+        exact = [
+            (s, run) for s, run in zip(results, runs) if not (synthetic and run.figures.get("speculated"))
+        ]
+        for _, run in exact[1:]:
+            name, reference = exact[0]
+            same = sum(map(_common_length, run.outputs, reference.outputs))
+            run.figures.update(agreement=same / sum(map(len, reference.outputs)), against=name)
+
+
+def _common_length(ours: list[int], theirs: list[int]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs)))
+
+
+def _traffic(args: argparse.Namespace, loads: Sequence[Load]) -> str:
+    traffic = loads[0].traffic
+    prompts = f"prompts of {args.prompts}" if args.prompts else f"{traffic.input_len} random tokens in"
+    arrivals = f"{traffic.request_rate:g} arrivals a second" if traffic.request_rate else "all at once"
+    return f"{prompts}, {traffic.output_len} tokens out, {arrivals}"
+
+
+def _show(rows: list[report.Row], what: str) -> None:
+    for title, columns, chosen in (
+        ("Throughput", ("requests", *SERVICE), rows),
+        ("Inside the engine", INSIDE, [row for row in rows if row["system"] in OURS]),
+    ):
+        if chosen:
+            keys = [key for key in ("system", "concurrency", *columns) if any(key in row for row in chosen)]
+            report.table([{key: row.get(key) for key in keys} for row in chosen], f"{title}: {what}")

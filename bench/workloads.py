@@ -1,0 +1,82 @@
+"""The requests that `bench throughput` gives to every system alike."""
+
+import argparse
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from typing import Any
+
+from nebulasd import checks
+from nebulasd.bench.choices import sizes
+from nebulasd.bench.load import random_prompts
+from nebulasd.model.config import fetch
+from nebulasd.prompts import read_prompts
+from nebulasd.runtime.flags import from_args
+from nebulasd.runtime.layout import Stage
+from nebulasd.scheduler.scenario import Traffic
+from nebulasd.tokenizer import Tokenizer, has_tokenizer
+
+
+@dataclass(frozen=True)
+class Load:
+    traffic: Traffic
+    prompts: list[list[int]]
+    lengths: list[int]  # of the outputs
+
+    @property
+    def concurrency(self) -> int:
+        return min(self.traffic.concurrency or len(self.prompts), len(self.prompts))
+
+
+def make_loads(args: argparse.Namespace, target: Stage, defaults: dict[str, int]) -> list[Load]:
+    """One for each concurrency."""
+    if args.prompts and hasattr(args, "input_len"):
+        raise ValueError("--input-len is for made-up prompts; leave it out with --prompts")
+    given = _read(args.prompts, target) if args.prompts else []
+    traffics = [from_args(args, Traffic, **defaults | (dict(requests=len(given)) if given else {}))]
+    if args.concurrencies is not None:
+        if hasattr(args, "requests") or hasattr(args, "concurrency"):
+            raise ValueError("--concurrencies and --waves replace --concurrency and --requests")
+        levels = sizes("--concurrencies", args.concurrencies, (), 1, 20_000)
+        waves = checks.integer("--waves", 1 if args.waves is None else args.waves, 1, 50)
+        traffics = [replace(traffics[0], concurrency=level, requests=waves * level) for level in levels]
+    elif args.waves is not None:
+        raise ValueError("--waves needs --concurrencies")
+    loads = []
+    for traffic in traffics:
+        _, inputs, outputs = traffic.draw()
+        longest = max(map(len, given[: traffic.requests])) if given else inputs.max()
+        if longest + outputs.max() > target.max_len:
+            raise ValueError(
+                f"prompts of up to {longest} tokens and outputs of up to {outputs.max()} are past the "
+                f"target's {target.max_len}; lower --input-len or --output-len"
+            )
+        prompts = list(islice(cycle(given), traffic.requests))
+        prompts = prompts or random_prompts(inputs, target.vocab, traffic.seed)
+        loads.append(Load(traffic, prompts, outputs.tolist()))
+    return loads
+
+
+def _read(path: str, target: Stage) -> list[list[int]]:
+    """Text goes through the chat template where the target has one."""
+    prompts, tokenizer, encoded = read_prompts(path), None, []
+    for prompt in prompts:
+        content: Any = prompt.content
+        if isinstance(content[0], int):
+            if not 0 <= min(content) <= max(content) < target.vocab:
+                raise ValueError(f"--prompts: {prompt.where}: token ids must be from 0 to {target.vocab - 1}")
+            encoded.append(content)
+            continue
+        tokenizer = tokenizer or _tokenizer(target.model)
+        if isinstance(content, str) and not tokenizer.template:
+            encoded.append(tokenizer.encode(content, target.max_len))
+        else:
+            messages = [dict(role="user", content=content)] if isinstance(content, str) else content
+            encoded.append(tokenizer.encode_chat(messages, None, None, target.max_len))
+    return encoded
+
+
+def _tokenizer(model: str) -> Tokenizer:
+    folder = fetch(model, weights=False)
+    if not has_tokenizer(folder):
+        raise ValueError(f"--prompts holds text, but {model} has no tokenizer; give token ids")
+    return Tokenizer(model, folder)
