@@ -92,10 +92,12 @@ def _checked(name: str, value: Any) -> Any:
 
 def model_defaults(generation: Mapping[str, Any]) -> SamplingParams:
     """What a model's `generation_config.json` asks for."""
-    values = {name: generation.get(name) for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
-    temperature = 0 if generation.get("do_sample") is False else generation.get("temperature")
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    values: dict[str, Any] = {name: generation.get(name) for name in names}
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0
     try:
-        return SamplingParams(max_tokens=generation.get("max_new_tokens"), temperature=temperature, **values)  # type: ignore[arg-type]
+        return SamplingParams(max_tokens=generation.get("max_new_tokens"), **values)
     except ValueError as error:
         raise ValueError(f"the target's generation_config.json: {error}") from None
 
