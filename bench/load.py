@@ -42,7 +42,7 @@ class Served:
 def random_prompts(lengths: np.ndarray, vocab: int, seed: int) -> list[list[int]]:
     """Runs on one engine need different seeds, or the later ones find their prompts cached."""
     rng = np.random.default_rng([seed, 2])
-    return [rng.integers(vocab, size=length).tolist() for length in lengths]
+    return [rng.integers(vocab, size=int(length)).tolist() for length in lengths]
 
 
 class Rig:

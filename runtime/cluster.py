@@ -1,4 +1,4 @@
-"""The `Fleet` of a Ray cluster. One actor on each node runs a `Node`; Ray places, connects and watches them."""
+"""The `Fleet` of a Ray cluster. An actor on each node runs a `Node`; Ray connects and watches them."""
 
 import logging
 import os
@@ -71,11 +71,15 @@ class Cluster:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._news: SimpleQueue[Notice | tuple[Member, str | None]] = SimpleQueue()  # a node joins, or why it left
+        self._news: SimpleQueue[Notice | tuple[Member, str | None]] = (
+            SimpleQueue()
+        )  # a node joins, or why it left
         self._known: set[str] = set()
         self._node_of: dict[int, int] = {}  # by worker
         # A cluster that gives its nodes no roles lets every node take both.
-        self._roles = any(name in node["Resources"] for node in ray.nodes() if node["Alive"] for name in RESOURCES)
+        self._roles = any(
+            name in node["Resources"] for node in ray.nodes() if node["Alive"] for name in RESOURCES
+        )
         self._members = {member.number: member for member in self._new_members()}
         for stage in (TARGET,) if options.draft == "none" or options.draft_workers == 0 else (DRAFT, TARGET):
             if not self.devices(stage):
@@ -89,7 +93,10 @@ class Cluster:
         for info in ray.nodes():
             if info["Alive"] and info["NodeID"] not in self._known:
                 self._known.add(info["NodeID"])
-                gpus, roles = int(info["Resources"].get("GPU", 0)), [name in info["Resources"] for name in RESOURCES]
+                gpus, roles = (
+                    int(info["Resources"].get("GPU", 0)),
+                    [name in info["Resources"] for name in RESOURCES],
+                )
                 devices = [
                     node_devices(self._options, stage, gpus) if role or not self._roles else []
                     for stage, role in enumerate(roles)
@@ -99,7 +106,9 @@ class Cluster:
         return members
 
     def devices(self, stage: int) -> list[Device]:
-        return [Device(member.number, name) for member in self._members.values() for name in member.devices[stage]]
+        return [
+            Device(member.number, name) for member in self._members.values() for name in member.devices[stage]
+        ]
 
     def open(self, setup: Setup) -> None:
         self._setup = setup
@@ -130,7 +139,9 @@ class Cluster:
             ray.get(member.actor.apply.remote([]), timeout=PLACE_S)
             ray.get(member.actor.apply.remote([("open", self._setup)]))
         except ray.exceptions.GetTimeoutError:
-            raise ValueError(f"the GPUs or the nebulasd resources of the Ray node at {where} are in use") from None
+            raise ValueError(
+                f"the GPUs or the nebulasd resources of the Ray node at {where} are in use"
+            ) from None
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             if type(cause) is ValueError:
@@ -170,7 +181,9 @@ class Cluster:
             sent, notices = ray.get(member.actor.news.remote())
             offset = min(offset + 1e-5, time.monotonic() - sent)
             for notice in notices:
-                times = {name: getattr(notice, name) + offset for name in ("began", "at") if hasattr(notice, name)}
+                times = {
+                    name: getattr(notice, name) + offset for name in ("began", "at") if hasattr(notice, name)
+                }
                 self._post(replace(notice, **times))
 
     def _post(self, news: Notice | tuple[Member, str | None]) -> None:
@@ -207,7 +220,9 @@ class Cluster:
             return
         kv = self._members[ship.source].actor.read.remote(ship.stage, ship.segments)
         written = self._members[ship.destination].actor.write.remote(ship.stage, ship.segments, kv)
-        written.future().add_done_callback(lambda done: self._post(Shipped(ship.shipment, not done.exception())))
+        written.future().add_done_callback(
+            lambda done: self._post(Shipped(ship.shipment, not done.exception()))
+        )
 
     def fileno(self) -> int:
         return self._doorbell
@@ -219,8 +234,9 @@ class Cluster:
         for news in [self._news.get() for _ in range(self._news.qsize())]:
             if not isinstance(news, tuple):
                 notices.append(news)
-                for member in self._members.values() if isinstance(news, Down) else ():
-                    member.groups.discard(news.group)
+                if isinstance(news, Down):
+                    for member in self._members.values():
+                        member.groups.discard(news.group)
             elif news[1] is None:
                 self._members[news[0].number] = news[0]
             elif self._members.pop(news[0].number, None):

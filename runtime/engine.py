@@ -54,10 +54,10 @@ class Engine:
     def _wait(self, until: float) -> bool:
         """Sleep until there is news or it is time. True if the client has something to say."""
         timeout = max(0.0, min(until - time.monotonic(), TICK_S))
-        readable = select.select([self._client, self._fleet], [], [], timeout)[0]
+        readable = select.select([self._client.fileno(), self._fleet.fileno()], [], [], timeout)[0]
         if os.getppid() != self._parent:  # a fork of the client may be keeping its end of the pipe open
             raise EOFError
-        return self._client in readable
+        return self._client.fileno() in readable
 
     def _hear_fleet(self) -> None:
         for notice in self._fleet.poll():

@@ -25,6 +25,7 @@ from nebulasd.scheduler.workers import Spec
 
 # A debugging aid: with this set, pools start as NaN, so that reading an unwritten slot fails loudly.
 POISON = "NEBULASD_POISON_KV"
+THREADS_FROM = 10**7  # parameters; below this, waking a thread costs more than an operator
 
 
 def execution_main(
@@ -37,7 +38,8 @@ def execution_main(
 
 def _start(child: Child, status: Arena, setup: Setup, links: Sequence[Link], group: Group) -> None:
     sys.setswitchinterval(2e-4)  # a lane that has work to launch gets the interpreter soon
-    torch.set_num_threads(usable_cores())
+    threaded = group.device.name == "cpu" and setup.stages[group.roles[0].stage].parameters > THREADS_FROM
+    torch.set_num_threads(usable_cores() if threaded or group.device.name != "cpu" else 1)
     device = torch.device(group.device.name)
     if device.type == "cuda":
         if not torch.cuda.is_available():
@@ -72,7 +74,7 @@ def _start(child: Child, status: Arena, setup: Setup, links: Sequence[Link], gro
         specs.append(
             Spec(*place, len(pool) - 1, link.host_blocks, limits.rows, limits.tokens, limits.length, cost)
         )
-        workers.append(Worker(child, link, step, stream, movers, threaded=hardware == "cpu"))
+        workers.append(Worker(child, link, step, stream, movers, threaded))
     for worker in workers:
         worker.start()
     child.report(specs)
@@ -100,7 +102,8 @@ def _load(setup: Setup, group: Group, device: torch.device) -> tuple[dict[int, D
     flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
     if weights > budget:
         raise ValueError(
-            f"the weights need {weights:,} bytes, but {device} has {budget:,} to use; change {flags}, or --dtype"
+            f"the weights need {weights:,} bytes, but {device} has {budget:,} to use; "
+            f"change {flags}, or --dtype"
         )
     dummy = options.load_format == "dummy"
     decoders = {
@@ -118,8 +121,8 @@ def _load(setup: Setup, group: Group, device: torch.device) -> tuple[dict[int, D
     needed = sum(count * size for count, size in zip(tokens, sizes))
     if needed > left:
         raise ValueError(
-            f"{max(tokens):,} tokens of KV per worker need {needed:,} bytes, but {device} has {max(left, 0):,} "
-            f"left beside the weights; lower --device-kv-tokens, or change {flags}"
+            f"{max(tokens):,} tokens of KV per worker need {needed:,} bytes, but {device} has "
+            f"{max(left, 0):,} left beside the weights; lower --device-kv-tokens, or change {flags}"
         )
     return decoders, tokens
 

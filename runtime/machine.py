@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+CGROUP = Path("/sys/fs/cgroup")
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -46,7 +48,7 @@ def _cgroup(*names: str) -> list[int]:
     """The numbers in the first of these files that exists; none if it says `max`."""
     for name in names:
         try:
-            words = Path("/sys/fs/cgroup", name).read_text().split()
+            words = (CGROUP / name).read_text().split()
         except OSError:
             continue
         return [int(word) for word in words] if words and all(map(str.isdigit, words)) else []

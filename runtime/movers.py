@@ -39,7 +39,8 @@ def pin(host: torch.Tensor) -> None:
             )
             if error:
                 raise ValueError(
-                    f"cannot pin a host store of {host.nbytes:,} bytes (CUDA error {error}); lower --host-kv-tokens"
+                    f"cannot pin a host store of {host.nbytes:,} bytes (CUDA error {error}); "
+                    "lower --host-kv-tokens"
                 )
             _registered.add(host.data_ptr())
 
@@ -134,7 +135,9 @@ def connect(link: Link, stage: Stage, pool: torch.Tensor, arena: Arena | None) -
     host = kv_tensor(link.host, stage)
     if pool.is_cuda:
         pin(host)
-    return kernel_mover(pool, host, False), kernel_mover(pool, host, True)
+    fetch, export = kernel_mover(pool, host, False), kernel_mover(pool, host, True)
+    export(np.zeros(3, np.int32))  # no tokens: this only compiles the kernel
+    return fetch, export
 
 
 def dma_main(control: Connection, status: Arena, row: int, setup: Setup, links: Sequence[Link]) -> None:

@@ -44,6 +44,7 @@ def _child(module: str, function: str, *args: Any) -> None:
 def _start_forkserver() -> Any:
     """Workers fork from a server that has imported torch and never touches CUDA, so they start fast."""
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # long enough to bridge two operators, and no longer
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # such memory cannot be shared by CUDA IPC
         kept = [
@@ -89,10 +90,9 @@ class Node:
         self._host_blocks = (
             max(1, (setup.options.host_kv_tokens or host_tokens) // BLOCK) if setup.transfer else 0
         )
-        if self._host_blocks * BLOCK * token_bytes > memory:
+        if (size := self._host_blocks * BLOCK * token_bytes) > memory:
             raise ValueError(
-                f"{self._host_blocks * BLOCK:,} tokens of host KV need {self._host_blocks * BLOCK * token_bytes:,} "
-                f"bytes, but {memory:,} are free; lower --host-kv-tokens"
+                f"the host stores need {size:,} bytes, but {memory:,} are free; lower --host-kv-tokens"
             )
         self._context = _start_forkserver()
 

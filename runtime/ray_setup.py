@@ -12,6 +12,7 @@ CONNECT_S = 15
 PRIVATE = dict(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_worker_niceness="0",  # else any other program comes before the workers
     http_proxy="http://127.0.0.1:0",
     no_proxy="127.0.0.1,localhost",
 )
@@ -41,4 +42,6 @@ def connect(address: str | None) -> None:
         connected.result(CONNECT_S)
     except Exception as error:
         cause = str(error) or f"no answer in {CONNECT_S} s"
-        raise ValueError(f"cannot reach a Ray cluster at {address or 'auto'} (--ray-address): {cause}") from None
+        raise ValueError(
+            f"cannot reach a Ray cluster at {address or 'auto'} (--ray-address): {cause}"
+        ) from None

@@ -49,7 +49,9 @@ class Balancer:
         if state.pooled and now >= self._due:
             self._due = now + 2 * state.policy.point.round_s
             for stage, kv in enumerate(state.kv):
-                if len(kv.workers if state.retain else kv.stores) > 1 and not (stage == DRAFT and in_step(state)):
+                if len(kv.workers if state.retain else kv.stores) > 1 and not (
+                    stage == DRAFT and in_step(state)
+                ):
                     places = sorted(survey(state, stage), key=Place.pressure)
                     for idlest, busiest in zip(places[: len(places) // 2], reversed(places)):
                         self._even_out(stage, busiest, idlest)

@@ -46,6 +46,11 @@ class Blocks:
             taken.append(block)
         return taken
 
+    def extend(self, tables: Sequence[IntArray], counts: np.ndarray) -> None:
+        taken, ends = self.take(int(counts.sum())), np.cumsum(counts).tolist()
+        for table, start, end in zip(tables, [0, *ends], ends):
+            table.extend(taken[start:end])
+
     def find(self, keys: Sequence[bytes]) -> IntArray:
         """A new table that shares the longest published prefix of `keys`."""
         table = array("i")
@@ -88,11 +93,18 @@ def flatten(arrays: Sequence[IntArray]) -> Ints:
 
 def segments(first: Sequence[IntArray], second: Sequence[IntArray], start: Ints, stop: Ints) -> Ints:
     """Flat triples (slot in `first`, slot in `second`, tokens) for positions [start, stop) of each table."""
-    triples = array("i")
-    for one, other, position, end in zip(first, second, start.tolist(), stop.tolist()):
-        while position < end:
-            index, offset = divmod(position, BLOCK)
-            count = min(BLOCK - offset, end - position)
-            triples.extend((one[index] * BLOCK + offset, other[index] * BLOCK + offset, count))
-            position += count
-    return flatten([triples])
+    if not len(start):
+        return np.empty(0, np.int32)
+    first_block = start // BLOCK
+    counts = np.where(stop > start, blocks_for(stop) - first_block, 0)
+    member = np.repeat(np.arange(len(counts)), counts)
+    index = first_block[member] + np.arange(len(member)) - (np.cumsum(counts) - counts)[member]
+    begin = np.maximum(index * BLOCK, start[member])
+    triples = np.empty((len(member), 3), np.int32)
+    for column, tables in enumerate((first, second)):
+        sizes = np.fromiter(map(len, tables), int, len(tables))
+        triples[:, column] = (
+            flatten(tables)[(np.cumsum(sizes) - sizes)[member] + index] * BLOCK + begin % BLOCK
+        )
+    triples[:, 2] = np.minimum((index + 1) * BLOCK, stop[member]) - begin
+    return triples.ravel()

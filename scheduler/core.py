@@ -129,6 +129,7 @@ class Scheduler:
     def plan(self, now: float) -> Work:
         """Call it after all pending events, so that it sees one snapshot (appendix F.1)."""
         state = self.state
+        progress.write_back(state, now)
         for worker in [worker for worker in self.workers.values() if worker.draining and worker.idle]:
             self.lose(worker.id, now)
             state.work.drained.append(worker.id)

@@ -6,8 +6,11 @@ import numpy as np
 
 from nebulasd.scheduler.blocks import Blocks, IntArray, blocks_for, segments
 from nebulasd.scheduler.messages import BLOCK, TARGET, Ints
+from nebulasd.scheduler.reconstruct import first
 from nebulasd.scheduler.table import NONE, Columns, Job, Table
 from nebulasd.scheduler.workers import Worker
+
+PEEKS = 16
 
 
 class Ledger(Columns):
@@ -33,7 +36,7 @@ class Ledger(Columns):
         self.published = self.column(0)
         self.held = self.column(0)
         self.reach = self.column(0)
-        self.left = self.column(NONE)  # its last site, and what it probably still has cached there
+        self.left = self.column(NONE)  # a worker, often its last, and what is probably cached there
         self.left_held = self.column(0)
 
         self.host_node = self.column(NONE)
@@ -43,12 +46,20 @@ class Ledger(Columns):
         self.writing = self.column(False, bool)
         self.clean = self.column(True, bool)  # the host has all that its last batch committed
 
+    def peek(self, worker: Worker, rows: np.ndarray) -> None:
+        """Note what `worker` has cached for the oldest new rows, so that a known prefix takes no budget."""
+        rows = rows[(self.site[rows] == NONE) & (self.table.length[rows] - self.left_held[rows] > 2 * BLOCK)]
+        for row in rows[first(self.table.order[rows], rows, PEEKS)].tolist() if len(rows) else ():
+            if found := worker.pool.find(self.reusable_keys(row)):
+                self.left[row], self.left_held[row] = worker.id, len(found) * BLOCK
+                worker.pool.release(found)
+
     def estimate(self, worker: Worker, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For running each row's next step on `worker`: the tokens to fetch, and the most to run."""
         here, stored, bound = self.site[rows] == worker.id, self.stored[rows], self.table.bound[rows]
         replica = np.where(self.left[rows] == worker.id, self.left_held[rows], 0)
         fetch = np.where(here, 0, np.maximum(stored - replica, 0))
-        todo = bound - np.minimum(np.where(here, self.reach[rows], stored), bound - 1)
+        todo = bound - np.minimum(np.where(here, self.reach[rows], np.maximum(stored, replica)), bound - 1)
         return fetch, todo + self.table.depth[rows] if self.stage == TARGET else todo
 
     def worst_case(self, rows: np.ndarray) -> Ints:
@@ -63,7 +74,12 @@ class Ledger(Columns):
         """
         needs, elsewhere = self.worst_case(rows), self.site[rows] != worker.id
         fitted, arrived, starts, moved = len(rows), [], [], 0
-        for i in np.flatnonzero(elsewhere | (needs > self.block_count[rows])).tolist():
+        growth = np.where(elsewhere, 0, np.maximum(needs - self.block_count[rows], 0))
+        if not elsewhere.any() and growth.sum() <= worker.pool.available:  # the common case, all at once
+            worker.pool.extend(self.blocks[rows[growth > 0]].tolist(), growth[growth > 0])
+            self.block_count[rows] += growth
+            growth[:] = 0
+        for i in np.flatnonzero(elsewhere | (growth > 0)).tolist():
             row, need = int(rows[i]), int(needs[i])
             blocks = worker.pool.find(self._device_keys(row)) if elsewhere[i] else self.blocks[row]
             have = len(blocks)
@@ -79,9 +95,8 @@ class Ledger(Columns):
                 starts.append(have * BLOCK)
             self.block_count[row] = need
         self.pins[rows[:fitted]] += 1
-        copies = segments(
-            self.blocks[arrived], self.host_blocks[arrived], np.array(starts), self.held[arrived]
-        )
+        tables = self.blocks[arrived].tolist(), self.host_blocks[arrived].tolist()
+        copies = segments(*tables, np.array(starts, np.int32), self.held[arrived])
         return fitted, copies, moved
 
     def _arrive(self, worker: Worker, row: int, blocks: IntArray, shared: int) -> bool:
@@ -116,12 +131,20 @@ class Ledger(Columns):
         self.held[rows] = self.reach[rows] = held
 
     def publish(self, worker: Worker, rows: np.ndarray) -> None:
-        if not self.retain:
-            return
-        for row in rows[self.held[rows] // BLOCK > self.published[rows]].tolist():
-            first, keys = self.published[row], self.table.job[row].keys(int(self.held[row]))
-            worker.pool.publish(self.blocks[row][first : len(keys)], keys[first:])
-            self.published[row] = len(keys)
+        if self.retain:
+            self._publish(worker.pool, self.blocks, rows, self.published[rows], self.held[rows])
+            self.published[rows] = self.held[rows] // BLOCK
+
+    def _publish(
+        self, pool: Blocks, tables: np.ndarray, rows: np.ndarray, done: np.ndarray, ends: np.ndarray
+    ) -> None:
+        """Publish each row's full blocks within `ends` positions, past the first `done`."""
+        more = ends // BLOCK > done
+        rows = rows[more]
+        for job, table, start, end in zip(
+            self.table.job[rows], tables[rows], done[more].tolist(), ends[more].tolist()
+        ):
+            pool.publish(table[start:], job.keys(end, start))
 
     def begin_writeback(self, worker: Worker, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Ints]:
         """The rows with a suffix that the host lacks and has room for, its end, and the segments.
@@ -131,22 +154,21 @@ class Ledger(Columns):
         self.clean[rows] = self.stored[rows] >= self.held[rows]
         rows = rows[~self.clean[rows] & ~self.writing[rows]]
         store, needs = self.stores[worker.node], blocks_for(self.held[rows])
-        for i in np.flatnonzero(needs > self.host_count[rows]).tolist():
-            blocks = self.host_blocks[rows[i]]
-            blocks.extend(store.take(min(int(needs[i]) - len(blocks), store.available)))
-            self.host_count[rows[i]] = len(blocks)
+        wanted = np.cumsum(np.maximum(needs - self.host_count[rows], 0))
+        granted = np.minimum(wanted, store.available)
+        granted[1:] -= granted[:-1].copy()
+        store.extend(self.host_blocks[rows[granted > 0]].tolist(), granted[granted > 0])
+        self.host_count[rows] += granted
         ends = np.minimum(self.held[rows], self.host_count[rows] * BLOCK)
         some = ends > self.stored[rows]
         rows, ends = rows[some], ends[some]
         self.writing[rows] = True
         self.clean[rows] = ends == self.held[rows]
-        return rows, ends, segments(self.blocks[rows], self.host_blocks[rows], self.stored[rows], ends)
+        tables = self.blocks[rows].tolist(), self.host_blocks[rows].tolist()
+        return rows, ends, segments(*tables, self.stored[rows], ends)
 
     def end_writeback(self, worker: Worker, rows: np.ndarray, ends: np.ndarray) -> None:
-        for i in np.flatnonzero(ends // BLOCK > self.stored[rows] // BLOCK).tolist():
-            row = rows[i]
-            first, keys = self.stored[row] // BLOCK, self.table.job[row].keys(int(ends[i]))
-            self.stores[worker.node].publish(self.host_blocks[row][first : len(keys)], keys[first:])
+        self._publish(self.stores[worker.node], self.host_blocks, rows, self.stored[rows] // BLOCK, ends)
         self.stored[rows], self.writing[rows] = ends, False
 
     def unpin(self, rows: np.ndarray) -> None:

@@ -93,12 +93,16 @@ class Planner:
             return rows[:0]
         start = own.start if own else worker.available(now)
         due = np.zeros(1 + max(kv.workers))
-        due[list(kv.workers)] = [other.available(now) - 2 * state.policy.slack_s for other in kv.workers.values()]
+        due[list(kv.workers)] = [
+            other.available(now) - 2 * state.policy.slack_s for other in kv.workers.values()
+        ]
         index = np.flatnonzero(np.maximum(table.ready[rows], start) < due[kv.home[rows]])
         if not len(index) or (own and table.suspect[rows].any()):
             return rows[:0]
         away = rows[index]
-        movable = (kv.node[away] == worker.node) & (kv.pins[away] == 0) & kv.clean[away] & ~table.suspect[away]
+        movable = (
+            (kv.node[away] == worker.node) & (kv.pins[away] == 0) & kv.clean[away] & ~table.suspect[away]
+        )
         index = index[movable & (table.ready[away] <= start) if own else movable]
         room = state.policy.max_rows(worker) - (len(own.members) if own else 0)
         index = index[first(table.ready[rows[index]], table.order[rows[index]], room)]
@@ -108,8 +112,10 @@ class Planner:
         return index[in_time & (np.cumsum(kv.worst_case(away)) <= worker.pool.available // 2)]
 
     def _choose(self, worker: Worker, rows: np.ndarray, now: float) -> tuple[Choice, float]:
-        """The batch, and when to freeze it: at once (-inf) if full, else as late as its preparation allows."""
+        """The batch, and when to freeze it: -inf if it is full, else as late as preparing it allows."""
         state, table, policy = self._state, self._state.table, self._state.policy
+        if state.retain:
+            state.kv[worker.stage].peek(worker, rows)
         fetch, tokens = state.kv[worker.stage].estimate(worker, rows)
         running, ready = table.running[rows], table.ready[rows]
         ready = np.where(running, np.maximum(ready, now), ready)

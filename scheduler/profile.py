@@ -1,7 +1,7 @@
 """What a kind of device makes of a model pair: the simulator's input, and its file format."""
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import pairwise
 from typing import Any
 
@@ -104,7 +104,7 @@ def _stage(stage: _Fields) -> StageProfile:
 
 def free_migration(cost: Cost) -> Cost:
     """The paper's ideal estimator (appendix H)."""
-    return Cost(**asdict(cost) | dict(fetch_bytes_per_s=math.inf, write_bytes_per_s=math.inf))
+    return replace(cost, fetch_bytes_per_s=math.inf, write_bytes_per_s=math.inf)
 
 
 # Qwen3-0.6B and 8B on an RTX 4090, from the paper's tables 1 and 3 and appendices C, D and G.2.

@@ -44,36 +44,28 @@ def _run(state: State, batch: Batch, grants: np.ndarray) -> Run:
     steps = max(1, int(picks.max())) if stage == DRAFT else 0
     batch.work = Workload(len(rows), len(tokens), int(held.sum()), steps)
     special = np.flatnonzero(table.special[rows]).tolist() if stage == TARGET else []
-    return Run(
-        *(batch.worker.id, batch.id, held, counts, tokens, picks),
-        *(kv.block_count[rows], flatten(kv.blocks[rows].tolist()), table.sampling[rows]),
-        **_rules({i: jobs[i] for i in special}, length),
-    )
+    members = held, counts, tokens, picks, kv.block_count[rows], flatten(kv.blocks[rows].tolist())
+    rules = _rules({i: jobs[i] for i in special}, length)
+    return Run(batch.worker.id, batch.id, *members, table.sampling[rows], *rules)
 
 
-def _rules(jobs: dict[int, Job], length: np.ndarray) -> dict[str, np.ndarray]:
-    """The ragged fields of Run that only some requests need."""
+def _rules(jobs: dict[int, Job], length: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The last fields of Run, which only some requests need: history, biases and banned ids."""
     counts = np.zeros((3, len(length)), np.int32)
-    history, banned, bias = array("i"), array("i"), []
+    history, banned, bias = array("i"), array("i"), list[tuple[int, float]]()
     for i, job in jobs.items():
-        request, sampling, outputs = job.request, job.request.sampling, length[i] - len(job.request.prompt)
-        tokens = (
-            job.tokens[: length[i]] if sampling.penalized or (request.prompt_logprobs and not outputs) else ()
-        )
+        request, sampling = job.request, job.request.sampling
+        outputs = length[i] - len(request.prompt)
+        needs_history = sampling.penalized or (request.prompt_logprobs and not outputs)
+        tokens = job.tokens[: length[i] if needs_history else 0]
         stops = request.stop_ids if outputs < sampling.min_tokens else ()
         counts[:, i] = len(tokens), len(sampling.logit_bias), len(stops)
         history.extend(tokens)
         bias.extend(sampling.logit_bias)
         banned.extend(stops)
-    return dict(
-        history_counts=counts[0],
-        history=flatten([history]),
-        bias_counts=counts[1],
-        bias_ids=np.array([id for id, _ in bias], np.int32),
-        bias=np.array([value for _, value in bias], np.float32),
-        banned_counts=counts[2],
-        banned=flatten([banned]),
-    )
+    ids, values = np.array(bias).reshape(-1, 2).T
+    biases = counts[1], ids.astype(np.int32), values.astype(np.float32)
+    return counts[0], flatten([history]), *biases, counts[2], flatten([banned])
 
 
 def fetched(state: State, batch: Batch, event: Fetched) -> None:
@@ -137,15 +129,24 @@ def done(state: State, batch: Batch, event: Done) -> None:
     table.running[batch.rows], table.ready[batch.rows] = False, event.at
     state.touched.update(table.planned[batch.rows].tolist())
     rows = (commit if worker.stage == TARGET else take_proposals)(state, batch, batch.run, event)
-    kv = state.kv[worker.stage]
-    kv.publish(worker, rows)
-    rows, ends, copies = kv.begin_writeback(worker, rows)
-    if len(rows):
-        batch.written = rows, ends
-        record.written_bytes = int(copies[2::3].sum()) * worker.spec.cost.token_bytes
-        state.work.commands.append(Export(worker.id, batch.id, copies))
-    else:
-        free(state, batch, event.at)
+    state.unwritten.append((batch, rows))
+
+
+def write_back(state: State, now: float) -> None:
+    """Export the batches that have ended. No worker waits for this, so it comes after RUN has gone out."""
+    unwritten, state.unwritten = state.unwritten, []
+    for batch, rows in unwritten:
+        if batch.id not in state.batches:  # its worker was lost
+            continue
+        worker, kv = batch.worker, state.kv[batch.worker.stage]
+        kv.publish(worker, rows)
+        rows, ends, copies = kv.begin_writeback(worker, rows)
+        if len(rows):
+            batch.written = rows, ends
+            batch.record.written_bytes = int(copies[2::3].sum()) * worker.spec.cost.token_bytes
+            state.work.commands.append(Export(worker.id, batch.id, copies))
+        else:
+            free(state, batch, now)
 
 
 def exported(state: State, batch: Batch, event: Exported) -> None:

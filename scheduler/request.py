@@ -43,7 +43,7 @@ class Request:
     prompt_logprobs: bool = False  # also score the prompt from its second token on; needs `logprobs`
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would slow the making of one per request per round
 class Update:
     """A request's progress in one target batch. Every count is an increment."""
 

@@ -71,7 +71,8 @@ class Scenario:
         drafts = (s.depth != 0) * targets if s.draft_workers is None else s.draft_workers
         if s.topology != "pooled" and drafts not in (0, targets):
             raise ValueError(
-                f"topology {s.topology} needs as many draft_workers as target_workers, not {drafts} and {targets}"
+                f"topology {s.topology} needs as many draft_workers as target_workers, "
+                f"not {drafts} and {targets}"
             )
         together = s.topology == "colocated"
         gpus = self.gpus or (targets if together else drafts + targets,)

@@ -75,17 +75,23 @@ class Simulation:
         while self._now <= until:
             while self._events and self._events[0][0] <= self._now + 1e-9:
                 heapq.heappop(self._events)[2]()
-            arrival = self._submit()
-            self._do(self.scheduler.advance(self._now))
-            work = self.scheduler.plan(self._now)
-            self._do(work)
-            arrival = min(arrival, self._submit())
-            soonest = min(self._events[0][0] if self._events else math.inf, work.wake, arrival)
+            self._submit()
+            wake = self._schedule()
+            soonest = min(self._events[0][0] if self._events else math.inf, wake, self._submit())
             if soonest == math.inf:
                 assert not self._in_flight, "the scheduler has stalled"
                 break
             self._now = max(self._now, soonest)
         return Outcome(self._records, self._timings, self.scheduler.stats(), min(self._now, until))
+
+    def _schedule(self) -> float:
+        self._do(self.scheduler.advance(self._now))
+        work = self.scheduler.plan(self._now)
+        self._do(work)
+        return work.wake
+
+    def _deliver(self, event: m.Event) -> None:
+        self.scheduler.handle(event)
 
     def _submit(self) -> float:
         """Let in the requests that are due. Returns when the scheduler next has to hear of one."""
@@ -108,7 +114,7 @@ class Simulation:
         )
 
     def _tell(self, spec: Spec, event: m.Event) -> None:
-        self._at(self._now + self._latency_s(spec), partial(self.scheduler.handle, event))
+        self._at(self._now + self._latency_s(spec), partial(self._deliver, event))
 
     def _do(self, work: Work) -> None:
         self._records += work.records
@@ -136,7 +142,7 @@ class Simulation:
         _, end = self._occupy(
             ship.destination, 0 if self._conditions.free_migration else size / network.bytes_per_s
         )
-        self._at(end + 2 * network.latency_s, partial(self.scheduler.handle, m.Shipped(ship.shipment, True)))
+        self._at(end + 2 * network.latency_s, partial(self._deliver, m.Shipped(ship.shipment, True)))
 
     def _receive(self, spec: Spec, command: m.Prepare | m.Run | m.Export) -> None:
         if isinstance(command, m.Run):

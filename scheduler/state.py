@@ -39,6 +39,7 @@ class State:
         self.queue: list[tuple[int, Job]] = []  # a heap; cancelled jobs are skipped
         self.batches: dict[int, Batch] = {}
         self.touched: set[int] = set()  # prepared batches whose readiness may have changed
+        self.unwritten: list[tuple[Batch, np.ndarray]] = []  # batches that have ended, and rows to export
         self.stats = Stats()
         self.work = Work()
 

@@ -39,13 +39,13 @@ class Job:
         limit = min(prompt + request.max_tokens, max_len)
         return cls(request, order, limit, array("i", request.prompt), salt, score_from)
 
-    def keys(self, positions: int) -> list[bytes]:
+    def keys(self, positions: int, skip: int = 0) -> list[bytes]:
         """Chained hashes of the full blocks within the first `positions`, which must be committed."""
         keys, count = self._keys, positions // BLOCK
         for i in range(len(keys), count):
             block = self.tokens[i * BLOCK : (i + 1) * BLOCK].tobytes()
             keys.append(blake2b((keys[-1] if keys else self.salt) + block, digest_size=16).digest())
-        return keys[:count]
+        return keys[skip:count]
 
 
 class Columns:

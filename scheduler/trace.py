@@ -27,7 +27,7 @@ def spans(record: Record) -> Iterator[tuple[int, str, float, float]]:
 def path(records: Sequence[Record]) -> list[Record]:
     """The batches of the request that visited the most workers, in order."""
     ran = sorted((r for r in records if r.compute), key=lambda r: r.compute or ())
-    members = [[] if r.requests is None else r.requests.tolist() for r in ran]
+    members: list[list[int]] = [[] if r.requests is None else r.requests.tolist() for r in ran]
     visits = Counter(
         id for id, _ in dict.fromkeys((id, r.worker) for r, ids in zip(ran, members) for id in ids)
     )

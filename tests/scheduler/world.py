@@ -51,8 +51,33 @@ def expected(request, max_len):
     return output
 
 
-def spec(id, stage, *, pair=0, node=0, blocks=64, host_blocks=64, rows=8, tokens=64, max_len=None, cost=COST, device=None):
-    return Spec(id, stage, pair, node, device or str(id), blocks, host_blocks, rows, tokens, max_len or blocks * BLOCK, cost)
+def spec(
+    id,
+    stage,
+    *,
+    pair=0,
+    node=0,
+    blocks=64,
+    host_blocks=64,
+    rows=8,
+    tokens=64,
+    max_len=None,
+    cost=COST,
+    device=None,
+):
+    return Spec(
+        id,
+        stage,
+        pair,
+        node,
+        device or str(id),
+        blocks,
+        host_blocks,
+        rows,
+        tokens,
+        max_len or blocks * BLOCK,
+        cost,
+    )
 
 
 def copy(destination, source, segments, backwards=False):
@@ -113,7 +138,9 @@ class FakeWorker:
         tokens, tables = iter(run.tokens.tolist()), iter(run.tables.tolist())
         members = zip(run.held.tolist(), run.counts.tolist(), run.picks.tolist(), run.table_counts.tolist())
         results = [
-            self.forward(id, held, [next(tokens) for _ in range(count)], picks, [next(tables) for _ in range(size)])
+            self.forward(
+                id, held, [next(tokens) for _ in range(count)], picks, [next(tables) for _ in range(size)]
+            )
             for id, (held, count, picks, size) in zip(self.world.members.pop(run.batch), members)
         ]
         counts, flat = (np.array(a, np.int32) for a in (list(map(len, results)), sum(results, [])))  # noqa: RUF017
@@ -123,7 +150,9 @@ class FakeWorker:
     def forward(self, id, held, tokens, picks, table):
         slots = [block * BLOCK + offset for block in table for offset in range(BLOCK)]
         values = [self.pool.get(slot) for slot in slots[:held]]
-        assert tokens and values == self.world.truth[id][:held], "a batch ran on KV that disagrees with its tokens"
+        assert tokens and values == self.world.truth[id][:held], (
+            "a batch ran on KV that disagrees with its tokens"
+        )
         shared = self.world.scheduler.workers[self.spec.id].pool._key_of
 
         def run(token):
@@ -167,7 +196,9 @@ class World:
         targets, nodes = rng.randint(1, 3), rng.choice([1, 1, 2])
         sizes = [rng.randint(0, 3) if topology == "pooled" else targets, targets]
         blocks = [rng.choice([2, 5, 40]), rng.choice([4, 6, 40])]
-        shape = dict(host_blocks=rng.choice([1, 6, 100]), rows=rng.choice([1, 3, 8]), tokens=rng.choice([32, 100]))
+        shape = dict(
+            host_blocks=rng.choice([1, 6, 100]), rows=rng.choice([1, 3, 8]), tokens=rng.choice([32, 100])
+        )
         shape["device"] = rng.choice([None, "shared"])
         self.max_len = min(blocks[TARGET] * BLOCK, 90)
         self.scheduler = Scheduler(settings, self.max_len, Network(1e-5, rng.choice([1e5, 1e12])))
@@ -182,9 +213,13 @@ class World:
         self.deaths = 0
         common = [rng.randrange(VOCAB) for _ in range(40)]
         for id in range(rng.randint(1, 7)):
-            prompt = common[: rng.choice([0, 15, 16, 17, 33])] + rng.choices(range(VOCAB), k=rng.randint(1, 18))
+            prompt = common[: rng.choice([0, 15, 16, 17, 33])] + rng.choices(
+                range(VOCAB), k=rng.randint(1, 18)
+            )
             prompt += [POISON] * (self.poisoned and not id)
-            request = Request(id, prompt, rng.choice([1, 2, 5, 12, 24]), frozenset([STOP][: rng.randint(0, 1)]))
+            request = Request(
+                id, prompt, rng.choice([1, 2, 5, 12, 24]), frozenset([STOP][: rng.randint(0, 1)])
+            )
             self.later.append(lambda request=request: self.submit(request))
 
     def join(self, spec):
@@ -214,7 +249,11 @@ class World:
 
     def ship(self, ship):
         ok = self.rng.random() < 0.8
-        copy(self.hosts[ship.stage, ship.destination], self.hosts[ship.stage, ship.source] if ok else {}, ship.segments)
+        copy(
+            self.hosts[ship.stage, ship.destination],
+            self.hosts[ship.stage, ship.source] if ok else {},
+            ship.segments,
+        )
         self.scheduler.handle(m.Shipped(ship.shipment, ok))
         self.seen["shipments"] += 1
 
@@ -247,7 +286,9 @@ class World:
         """No writable block has two owners, and every block is owned, free or cached."""
         for kv in self.scheduler.state.kv:
             owners = {blocks: [] for blocks in [*kv.stores.values(), *(w.pool for w in kv.workers.values())]}
-            for site, table, node, host in zip(kv.site.tolist(), kv.blocks, kv.host_node.tolist(), kv.host_blocks):
+            for site, table, node, host in zip(
+                kv.site.tolist(), kv.blocks, kv.host_node.tolist(), kv.host_blocks
+            ):
                 if site >= 0:
                     owners[kv.workers[site].pool] += table
                 if node >= 0:
@@ -282,7 +323,13 @@ class World:
             quiet = action is None
             if action:
                 action()
-            if not action or getattr(action, "__name__", "") not in ("receive", "fetch", "export", "start", "finish"):
+            if not action or getattr(action, "__name__", "") not in (
+                "receive",
+                "fetch",
+                "export",
+                "start",
+                "finish",
+            ):
                 self.do(self.scheduler.advance(self.now))
                 if not action or rng.random() < 0.6:
                     work = self.scheduler.plan(self.now)

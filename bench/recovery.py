@@ -1,0 +1,70 @@
+"""How soon service resumes after a worker is killed under load, when its stage has another."""
+
+import argparse
+import os
+import signal
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+from nebulasd.bench.load import Rig
+from nebulasd.bench.report import Row, save, table
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.options import Options
+from nebulasd.scheduler.messages import TARGET
+from nebulasd.scheduler.scenario import Traffic
+
+TARGET_S = 1.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, Options)
+    add_flags(parser, Traffic, "load")
+
+
+def kill_one(rig: Rig, traffic: Traffic, stage: str) -> tuple[float, float]:
+    """Seconds from the kill to the next token of any request, and until every request has had one."""
+    client = rig.client
+    while any(worker.state != "ready" for worker in client.workers()):
+        time.sleep(0.1)
+    third = client.stats().generated + traffic.requests * traffic.output_len // 3
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(rig.run, traffic)
+        while client.stats().generated < third and not serving.done():
+            time.sleep(0.005)
+        victim = max((w for w in client.workers() if w.stage == stage), key=lambda w: w.kv_blocks_used)
+        killed = time.monotonic()
+        os.kill(victim.pids[0], signal.SIGKILL)
+        records = serving.result().records
+    waits: dict[int, float] = {}
+    for record in records:
+        if (
+            record.stage == TARGET
+            and record.compute
+            and record.compute[1] > killed
+            and record.requests is not None
+        ):
+            for id in record.requests.tolist():
+                waits[id] = min(waits.get(id, float("inf")), record.compute[1] - killed)
+    if not waits:
+        raise ValueError("the load ended before a worker was killed; raise --output-len")
+    return min(waits.values()), max(waits.values())
+
+
+def run(args: argparse.Namespace) -> None:
+    options = from_args(args, Options, draft_workers=2, target_workers=2, depth=2)
+    traffic = from_args(args, Traffic, requests=4, input_len=32, output_len=200 if args.quick else 36)
+    if options.executor != "local":
+        raise ValueError("--executor must be local: this benchmark signals the workers itself")
+    rows: list[Row] = []
+    with Rig(options) as rig:
+        for stage in dict.fromkeys(worker.stage for worker in rig.client.workers()):
+            first, every = zip(*(kill_one(rig, traffic, stage) for _ in range(1 if args.quick else 3)))
+            rows.append(
+                dict(killed=stage, kills=len(first), next_token_median_s=statistics.median(first))
+                | dict(next_token_max_s=max(first), target_s=TARGET_S, every_request_max_s=max(every))
+            )
+        settings = asdict(rig.client.options) | asdict(traffic)
+    table(rows, f"After SIGKILL of a worker ({settings['draft']} drafting for {settings['target']})")
+    save(args.out, "recovery", settings, rows)

@@ -1,0 +1,83 @@
+"""The runtime's pieces that need no engine."""
+
+import numpy as np
+import pytest
+import torch
+
+from nebulasd.runtime import machine
+from nebulasd.runtime.layout import LARGE_PAIR, SMALL_PAIR, Stage, node_devices, with_models
+from nebulasd.runtime.movers import copy_plan, kernel_mover, kv_tensor, memcpy_mover, pin
+from nebulasd.runtime.options import Options
+from nebulasd.runtime.shared import Arena
+
+SEGMENTS = np.array([3, 35, 13, 16, 48, 16, 32, 64, 2, 70, 5, 4], np.int32)
+
+
+def test_a_copy_plan_joins_neighbours_and_bounds_each_group():
+    assert copy_plan(SEGMENTS, 1000) == [[(3, 35, 31), (70, 5, 4)]]
+    assert copy_plan(SEGMENTS, 20) == [[(3, 35, 13)], [(16, 48, 18)], [(70, 5, 4)]]
+
+
+KEEP_PINNED = []
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("to_host", [False, True])
+@pytest.mark.parametrize("mover", [kernel_mover, lambda *args: memcpy_mover(*args, 1)])
+def test_movers_copy_the_segments_and_nothing_else(device, to_host, mover):
+    host = kv_tensor(Arena(6 * 16 * 64 * 4), Stage("model", "float32", 64, 0, 0, 0)).normal_()
+    pool = torch.randn(host.shape).to(device)
+    if device == "cuda":
+        pin(host)
+        KEEP_PINNED.append(host)
+    expected = [pool.cpu().flatten(0, 1).clone(), host.flatten(0, 1).clone()]
+    for *slots, count in SEGMENTS.reshape(-1, 3):
+        expected[to_host][slots[to_host] :][:count] = expected[not to_host][slots[not to_host] :][:count]
+    mover(pool, host, to_host)(SEGMENTS)
+    assert torch.equal(pool.cpu().flatten(0, 1), expected[0]) and torch.equal(host.flatten(0, 1), expected[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(depth=17),
+        dict(depth="deep"),
+        dict(depth=True),
+        dict(kv="keep"),
+        dict(target_workers=0),
+        dict(slack_ms=float("nan")),
+        dict(draft_devices="gpu0"),
+        dict(max_target_batch=1.5),
+        dict(dtype=None),
+    ],
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Options(**options)
+
+
+def test_default_devices():
+    assert node_devices(Options(), 0, 2) == node_devices(Options(), 1, 2) == ["cuda:0", "cuda:1"]
+    assert node_devices(Options(), 1, 0) == node_devices(Options(draft="ngram"), 0, 2) == ["cpu"]
+    paired = [node_devices(Options(topology="paired"), stage, 5) for stage in (0, 1)]
+    assert paired == [["cuda:0", "cuda:2"], ["cuda:1", "cuda:3"]]
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "pair"), [([], SMALL_PAIR), ([80, 8], SMALL_PAIR), ([23.5], LARGE_PAIR)]
+)
+def test_default_models_are_chosen_by_gpu_memory_and_printed(monkeypatch, capsys, free_gib, pair):
+    cards = [machine.Gpu("card", int(gib * 2**30), i) for i, gib in enumerate(free_gib)]
+    monkeypatch.setattr("nebulasd.runtime.layout.gpus", lambda: cards)
+    options = with_models(Options())
+    assert (options.draft, options.target) == pair and pair[1] in capsys.readouterr().err
+
+
+def test_a_containers_limits_are_respected(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert machine.usable_memory() > 2**20 and machine.usable_cores() >= 1
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "memory.max").write_text(f"{2**20}\n")
+    assert (machine.usable_cores(), machine.usable_memory()) == (1, 2**20)

@@ -1,0 +1,67 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from nebulasd.scheduler.blocks import Blocks
+from nebulasd.scheduler.kv import Ledger
+from nebulasd.scheduler.state import State
+from tests.scheduler.world import World, failure
+
+
+def test_seeded_faults():
+    seen = Counter()
+    for seed in range(400):
+        try:
+            world = World(seed).run()
+        except Exception as error:
+            error.add_note(f"replay with: python -m tests.scheduler.world {seed} 1")
+            raise
+        stats = world.scheduler.stats()
+        seen += world.seen + Counter(deaths=stats.lost_workers, preemptions=stats.preemptions)
+        seen += Counter(migrations=stats.target.migrations, reused=stats.cached_tokens)
+    assert seen.keys() >= {"cancellations", "failures", "deaths", "preemptions", "migrations", "reused"}
+
+
+def counts_a_rejected_position(original):
+    def settle(self, rows, agreed):
+        self.held[rows] = self.reach[rows] = np.minimum(self.reach[rows], agreed + 1)
+
+    return settle
+
+
+def trusts_a_writeback_before_it_lands(original):
+    def begin(self, worker, rows):
+        rows, ends, copies = original(self, worker, rows)
+        self.end_writeback(worker, rows, ends)
+        return rows, ends, copies
+
+    return begin
+
+
+def frees_blocks_under_a_copy(original):
+    def collect(self, dead):
+        for kv in self.kv:
+            for row in dead.tolist():
+                kv.set_host(row, -1, [], 0)
+        original(self, dead)
+
+    return collect
+
+
+def leaks_a_block(original):
+    return lambda self, table: original(self, table[1:])
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug"),
+    [
+        (Ledger, "settle", counts_a_rejected_position),
+        (Ledger, "begin_writeback", trusts_a_writeback_before_it_lands),
+        (State, "collect", frees_blocks_under_a_copy),
+        (Blocks, "release", leaks_a_block),
+    ],
+)
+def test_planted_bugs_are_caught(monkeypatch, owner, method, bug):
+    monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
+    assert any(failure(seed) for seed in range(400))

@@ -1,0 +1,94 @@
+"""What the scheduler's choices achieve, in simulated time on a made-up fast GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.messages import TARGET
+from nebulasd.scheduler.profile import PAPER, Profile, StageProfile
+from nebulasd.scheduler.scenario import Conditions, Scenario, Traffic
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.simulator import simulate
+
+DRAFT_COST = Cost((1, 64, 2048), (0.0009, 0.001, 0.005), 4e-8, 2.4e-6, 112 << 10, 5e10, 5e10)
+TARGET_COST = Cost((1, 200, 2048), (0.006, 0.007, 0.048), 5e-8, 0, 144 << 10, 5e10, 5e10)
+FAST = Profile("fast", (StageProfile(DRAFT_COST, 0), StageProfile(TARGET_COST, 0)), 10**11, 512, 2048, 1e-4)
+
+
+def run(traffic, acceptance=0.8, gpus=(1,), profiles=(FAST,), conditions=None, **settings):
+    conditions = conditions or Conditions(acceptance=acceptance, jitter=0.01)
+    return simulate(Scenario(Settings(**settings), profiles, traffic, conditions, gpus))
+
+
+def rate(*args, **kwargs):
+    outcome = run(*args, **kwargs)
+    return outcome.stats.generated / outcome.seconds
+
+
+def closed_loop(concurrency, output_len=200):
+    return Traffic(
+        requests=2 * concurrency,
+        concurrency=concurrency,
+        input_len=256,
+        output_len=output_len,
+        length_spread=0.3,
+    )
+
+
+@pytest.mark.parametrize("concurrency", [1, 8, 64])
+def test_stages_that_share_a_gpu_keep_up_with_colocation(concurrency):
+    traffic = closed_loop(concurrency)
+    assert rate(traffic, depth=4) >= 0.95 * rate(traffic, depth=4, topology="colocated")
+    assert (
+        run(traffic, depth=4).stats.draft.rows / run(traffic, depth=4).stats.draft.batches > 0.5 * concurrency
+    )
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "acceptance", "least"), [(2, 0.8, 1.6), (2, 0.1, 0.97), (32, 0.1, 0.97)]
+)
+def test_auto_depth_against_plain_decoding(concurrency, acceptance, least):
+    traffic = closed_loop(concurrency, 400)
+    assert rate(traffic, acceptance) >= least * rate(traffic, depth=0)
+
+
+def test_auto_depth_stops_under_load_and_comes_back_when_it_falls():
+    records = run(Traffic(requests=400, input_len=512, output_len=60, length_spread=1.0), 0.7).records
+    ran = [record for record in records if record.stage == TARGET and record.rounds]
+    crowded, quiet = [r for r in ran if r.rounds > 100], [r for r in ran if r.rounds < 8]
+    assert sum(r.generated for r in crowded) < 1.1 * sum(r.rounds for r in crowded)
+    assert sum(r.generated for r in quiet) > 1.8 * sum(r.rounds for r in quiet)
+
+
+def test_a_faster_gpu_takes_more_of_the_requests():
+    slow_cost = replace(TARGET_COST, seconds=tuple(3 * seconds for seconds in TARGET_COST.seconds))
+    slow = replace(FAST, stages=(FAST.stages[0], StageProfile(slow_cost, 0)))
+    records = run(closed_loop(32, 50), gpus=(1, 1), profiles=(FAST, slow), depth=0, target_workers=2).records
+    made = [sum(record.generated for record in records if record.worker == worker) for worker in (0, 1)]
+    assert made[0] > 2 * made[1] > 0
+
+
+@pytest.mark.parametrize(("network_gbps", "ships"), [(400, True), (1e-3, False)])
+def test_a_request_changes_node_by_the_cheaper_of_shipping_and_recomputing(network_gbps, ships):
+    traffic = Traffic(requests=24, input_len=200, output_len=150, length_spread=1.0, seed=1)
+    conditions = Conditions(network_gbps=network_gbps, network_latency_ms=0.1)
+    stats = run(traffic, gpus=(1, 1), conditions=conditions, depth=0, target_workers=2).stats
+    assert stats.target.migrations > 0 and (stats.target.shipped_bytes > 0) == ships
+
+
+def test_the_fixed_topologies_never_move_kv():
+    for topology in ("paired", "colocated"):
+        stats = run(
+            closed_loop(16, 30), gpus=(), topology=topology, target_workers=2, depth=4, kv="evict"
+        ).stats
+        moved = [(s.fetched_bytes, s.written_bytes, s.migrations) for s in (stats.draft, stats.target)]
+        assert moved == [(0, 0, 0)] * 2 and stats.accepted > 0
+
+
+def test_admission_keeps_throughput_when_demand_is_past_capacity():
+    traffic, settings = Traffic(requests=200, output_len=96), PAPER.settings | dict(kv="retain")
+    roomy, tight = (
+        rate(traffic, gpus=(), profiles=(PAPER,), device_kv_tokens=n, **settings) for n in (26000, 21000)
+    )
+    assert tight > 0.8 * roomy
