@@ -11,7 +11,7 @@ import numpy as np
 from nebulasd.runtime.client import Client, EngineError
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
-from nebulasd.scheduler.request import Request, Update
+from nebulasd.scheduler.request import Request, Sampling, Update
 from nebulasd.scheduler.scenario import Traffic
 from nebulasd.scheduler.stats import Record
 
@@ -99,8 +99,9 @@ class Rig:
                 while (i := len(served.timings)) < len(prompts) and len(self._index) < most:
                     if began + arrivals[i] > now:
                         break
-                    due.append(Request(next(self._ids), prompts[i], int(outputs[i])))
-                    self._index[due[-1].id] = i
+                    id = next(self._ids)  # also its seed, from which synthetic acceptance is drawn
+                    due.append(Request(id, prompts[i], int(outputs[i]), sampling=Sampling(seed=id)))
+                    self._index[id] = i
                     served.timings.append(Timing(now))
                 if due:
                     self.client.submit(due)

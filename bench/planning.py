@@ -106,6 +106,6 @@ def run(args: argparse.Namespace) -> None:
     rows = [measure(*case, args.verify_ms / 1e3, 40 if args.quick else 1500) for case in cases]
     table(
         rows,
-        f"Scheduler CPU time, against simulated workers that verify {BATCH} requests in {args.verify_ms:g} ms",
+        f"Scheduler CPU time; simulated workers verify {BATCH} requests in {args.verify_ms:g} ms",
     )
     save(args.out, "planning", dict(verify_ms=args.verify_ms, batch=BATCH, depth=DEPTH), rows)

@@ -1,5 +1,6 @@
 """Finding a checkpoint and reading its shape. Importing this costs neither torch nor transformers."""
 
+import functools
 import json
 import os
 from dataclasses import dataclass, field
@@ -44,13 +45,13 @@ def fetch(name: str, *, weights: bool) -> str:
     """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights."""
     local = os.path.expanduser(name)
     is_local = os.path.isdir(local)
-    folder = local if is_local else _download(name, SMALL_FILES + [WEIGHT_INDEX] * weights)
+    folder = local if is_local else _download(name, (*SMALL_FILES, WEIGHT_INDEX))
     if not Path(folder, "config.json").is_file():
         raise ValueError(f"{name} has no config.json")
     if weights:
         files = weight_files(folder)
         if not is_local and not all(file.is_file() for file in files):
-            _download(name, [file.name for file in files], revision=Path(folder).name)
+            _download(name, tuple(file.name for file in files), revision=Path(folder).name)
         for file in files:
             if not file.is_file():
                 raise ValueError(f"{name} has no {file.name}; only safetensors weights can be loaded")
@@ -67,11 +68,19 @@ def weight_files(folder: str) -> list[Path]:
     return [Path(folder, shard) for shard in sorted(set(map(str, shards.values())))]
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> str:
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...], revision: str | None = None) -> str:
+    """With a revision, these are weights that the cache lacks: only they get a progress bar."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | dict(disable=True))
 
     try:
-        return str(snapshot_download(name, allow_patterns=patterns, revision=revision))
+        bar: Any = None if revision else Silent
+        return str(snapshot_download(name, allow_patterns=list(patterns), revision=revision, tqdm_class=bar))
     except Exception as error:  # the Hub's errors share no base class with its HTTP library's
         try:
             cached = try_to_load_from_cache(name, "config.json")
