@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -130,24 +131,27 @@ class Client:
             while message := self._outbox.get():
                 self._pipe.send(message)
 
-    def _read(self) -> None:
-        failure: Exception | None = None
-        while failure is None:
+    def _listen(self) -> Exception:
+        """Returns what ended the engine."""
+        while True:
             try:
                 kind, content = self._pipe.recv()
             except (EOFError, OSError):
-                kind, content = (
-                    "failed",
-                    EngineError("the engine is closed" if self._closed else "the engine process died"),
-                )
+                return EngineError("the engine is closed" if self._closed else "the engine process died")
             if kind == "updates":
                 self._on_updates(content)
             elif kind == "ready":
                 self._ready.set_result(content)
             elif kind == "failed":
-                failure = content
+                return content
             elif future := self._calls.get(content[0]):
                 future.set_result(content[1])
+
+    def _read(self) -> None:
+        try:
+            failure = self._listen()
+        except Exception:  # whatever stops this thread must not leave callers waiting
+            failure = EngineError(f"the engine's output could not be read:\n{traceback.format_exc()}")
         error = EngineError(str(failure))
         if not self._closed:
             self.error = error
