@@ -17,6 +17,7 @@ def apart(context: Any, function: Callable[..., R], *args: object) -> R:
     theirs.close()
     try:
         error, result = ours.recv()
+        process.join(5)
     except EOFError:
         process.join()
         raise RuntimeError(f"the measuring process ended with status {process.exitcode}") from None

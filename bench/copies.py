@@ -88,6 +88,8 @@ def dma_main(pipes: dict[Way, Connection], stage: Stage, store: Arena) -> None:
         thread.start()
     for thread in threads:
         thread.join()
+    if pool.is_cuda:
+        torch.cuda.profiler.stop()  # has nsys flush its trace
 
 
 def _serve(pipe: Connection, move: Mover) -> None:

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
     report.table(
         _wide(rates, "of_one_copy", 1), "Rate as a share of one contiguous pinned copy, by MiB copied"
     )
-    targets = judge(rows, rates)
+    targets = judge(rows, rates) if on_gpu else judge([], [])
     report.table(targets, goals.TITLE)
     transfer, chunk = favoured(rows, rates)
     chunks = f"chunks of {chunk} MiB" if chunk else "no chunks"
@@ -154,6 +154,8 @@ def _measure(
                     station.stream.awaited(),
                 ):
                     rows.append(cell | dict(mode=mode) | _slowdown(step, copy, lane, plan.samples))
+    if station.on_gpu:
+        torch.cuda.profiler.stop()  # has nsys flush its trace, since a forked child runs no exit handlers
     return rows, rates
 
 

@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> None:
         note = f"{name}: the fitted model is off by {statistics.median(errors):.0%} at the median"
         note += f" and {max(errors):.0%} at worst"
         print(f"\n{note}" + f"; {stage.left_out} shapes did not fit the pool" * bool(stage.left_out))
-    targets = _targets(rows)
+    targets = _targets([] if "cpu" in devices else rows)
     report.table(targets, goals.TITLE)
     if args.out:
         machines = {name: stage.machine._asdict() for name, stage in zip(STAGES, stages)}

@@ -34,7 +34,7 @@ OURS: dict[str, dict[str, Any]] = {
     "engine": {},
     "plain": dict(draft="none", depth=0, draft_workers=None, trace=None),
     "paired": dict(topology="paired", trace=None),
-    "colocated": dict(topology="colocated", trace=None),
+    "colocated": dict(topology="colocated", cohorts=1, trace=None),
     "ray": dict(executor="ray", ray_address="local", trace=None),
 }
 THEIRS = ("generate_batch", "generate", "assisted")
