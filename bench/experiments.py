@@ -7,6 +7,7 @@ from nebulasd.bench.report import Row
 from nebulasd.bench.systems import SEARCHED, Study
 from nebulasd.bench.trials import Simulator
 from nebulasd.scheduler.policy import INTERVALS, SLACK
+from nebulasd.scheduler.profile import PAPER
 
 RATES = ["rounds_per_s", "tokens_per_s"]
 
@@ -23,8 +24,9 @@ def show(study: Study, name: str, rows: list[Row], x: str, ys: list[str], logx: 
 
 def compare(study: Study) -> list[Row]:
     """Co-located, paired and pooled (figure 4, table 1)."""
-    # The paper's systems take its window too. Faster ones may have served the load before it ends.
-    as_set = [s for s in study.systems if s in ("colocated", "paired", "evict", "retain", "ideal")]
+    # On the paper's profile, its own systems take its window, to be set beside its figures.
+    theirs = isinstance(study.backend, Simulator) and study.backend.profile is PAPER
+    as_set = [s for s in study.systems if theirs and s in ("colocated", "paired", "evict", "retain", "ideal")]
     others = [s for s in study.systems if s not in as_set]
     rows = study.sweep([({}, replace(study.base, paper_window=True))], as_set) if as_set else []
     rows += study.sweep([({}, study.base)], others) if others else []

@@ -11,34 +11,28 @@ from itertools import product
 from tqdm import tqdm
 
 from nebulasd.bench import report
+from nebulasd.bench.forecast import forecast
 from nebulasd.bench.report import Row
-from nebulasd.bench.scenarios import add_machine_flags, measure, merit, read_machines
+from nebulasd.bench.scenarios import add_machine_flags, merit, read_machines
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
-from nebulasd.scheduler.metrics import steady_window
 from nebulasd.scheduler.policy import MAX_AUTO_DEPTH, Load, operating_point
 from nebulasd.scheduler.profile import PAPER
 from nebulasd.scheduler.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.settings import Checked, Settings, option
-from nebulasd.scheduler.simulator import Simulation
 from nebulasd.scheduler.workers import Worker
 
-SHARED, DEDICATED, COLOCATED, PLAIN = (
-    "both stages on every GPU",
-    "dedicated pools",
-    "co-location",
-    "plain decoding",
-)
+SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
+COLOCATED, PLAIN = "co-location", "plain decoding"
 # How many of each kind are simulated. A tie goes to the earlier kind, and the first is the engine's default.
 SHORTLIST = {SHARED: 2, PLAIN: 1, COLOCATED: 2, DEDICATED: 4}
-MAX_BATCHES = 2000  # of one simulation, which bounds the time to an answer
 STEP = 0.85  # between the numbers of requests in flight that are tried
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits(Checked):
     max_tpot_ms: float | None = option(
-        None, "99th percentile of requests' mean time per output token", float, low=1e-3
+        None, "mean time per output token; it is met by capping the requests in flight", float, low=1e-3
     )
 
 
@@ -73,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
             "These are the paper's stage times: Qwen3-0.6B and 8B on RTX 4090s, with its slow draft.\n"
             "For your own, run `nebulasd bench stages --out DIR` and pass `--profile DIR/profile.json`."
         )
-    hidden = {"flags", "placement", "whole_load"} | (set() if limit_ms < math.inf else {"within_limit"})
+    hidden = {"flags", "placement"} | (set() if limit_ms < math.inf else {"within_limit"})
     shown = [
         {"rank": i + 1} | {k: v for k, v in row.items() if k not in hidden} for i, row in enumerate(rows)
     ]
@@ -84,8 +78,6 @@ def run(args: argparse.Namespace) -> None:
     print()
     for i, row in enumerate(rows):
         print(f"{i + 1}. {row['flags']}" + (f"\n   {row['placement']}" if len(gpus) > 1 else ""))
-    if not all(row["whole_load"] for row in rows):
-        print("\nOnly the start of this load was simulated; `nebulasd simulate` runs all of it.")
     print("\n" + _verdict(rows[0], traffic, limit_ms))
 
 
@@ -106,11 +98,11 @@ def plan(given: Scenario, limit_ms: float = math.inf) -> list[Row]:
         raise ValueError(
             f"input_len and output_len: no GPU's device_bytes holds the target and {length} tokens"
         )
-    rows = [_simulate(c, limit_ms) for c in tqdm(_shortlist(candidates), leave=False, disable=None)]
+    rows = [_row(c, limit_ms) for c in tqdm(_shortlist(candidates), leave=False, disable=None)]
 
     def rank(row: Row) -> tuple[bool, float]:
         # Rounded, so that rounding errors break no tie.
-        score = float(f"{merit(row, given.traffic):.4g}") if row["within_limit"] else -row["tpot_p99_ms"]
+        score = float(f"{merit(row, given.traffic):.4g}") if row["within_limit"] else -row["tpot_ms"]
         return row["within_limit"], score
 
     return sorted(rows, key=rank, reverse=True)
@@ -180,7 +172,10 @@ def _tokens_per_s(pools: list[list[Worker]], load: Load, depth: int, split: int,
     total = 0.0
     for (draft, drafts), (target, targets) in product(*map(_kinds, pools)):
         led = [pool[first:] + pool[:first] for pool, first in zip(pools, (draft, target))]
-        total += drafts * targets * operating_point(led, load, depth, split, acceptance).tokens_per_s
+        decoding_s = 1 / operating_point(led, load, depth, split, acceptance).tokens_per_s
+        spec = led[TARGET][0].spec  # it leaves out the targets' prefill, too
+        prompt_token_s = spec.cost.forward_s(spec.max_tokens) / spec.max_tokens / len(led[TARGET])
+        total += drafts * targets / (decoding_s + load.prompt_share * prompt_token_s)
     return total
 
 
@@ -205,33 +200,18 @@ def _shortlist(candidates: list[Candidate]) -> list[Candidate]:
     return [candidate for kept in chosen.values() for candidate in kept]
 
 
-def _simulate(candidate: Candidate, limit_ms: float) -> Row:
-    """Where the estimate misses the latency limit, try again with fewer requests in flight."""
-    scenario = candidate.scenario
-    for _ in range(3):
-        row, traffic = _row(replace(candidate, scenario=scenario)), scenario.traffic
-        row["within_limit"] = (row["tpot_p99_ms"] or 0) <= limit_ms
-        if row["within_limit"] or traffic.request_rate or row["in_flight"] == 1:
-            break
-        fewer = max(1, int(row["in_flight"] * min(STEP, limit_ms / row["tpot_p99_ms"]) ** 2))
-        scenario = replace(scenario, traffic=replace(traffic, concurrency=fewer))
-    return row
-
-
-def _row(candidate: Candidate) -> Row:
+def _row(candidate: Candidate, limit_ms: float) -> Row:
+    """Where the estimate turns out to miss the latency limit, try once more with fewer in flight."""
     scenario, settings = candidate.scenario, candidate.scenario.settings
-    simulation, until = Simulation(scenario), 0.01
-    while (outcome := simulation.run(until)).seconds >= until:
-        if len(outcome.records) >= MAX_BATCHES and outcome.stats.rounds:
-            break
-        until *= 1.1
-    metrics = measure(scenario, outcome, steady_window(outcome.records))
+    result = forecast(scenario)
+    if result["tpot_ms"] > limit_ms and not scenario.traffic.request_rate:
+        fewer = max(1, int(_offered(scenario.traffic) * STEP * limit_ms / result["tpot_ms"]))
+        scenario = replace(scenario, traffic=replace(scenario.traffic, concurrency=fewer))
+        result = forecast(scenario)
     row: Row = dict(layout=candidate.kind, drafts=settings.draft_workers, targets=settings.target_workers)
-    row |= dict(depth=settings.depth, in_flight=_offered(scenario.traffic))
-    row |= {name: metrics[name] for name in ("tokens_per_s", "tpot_p99_ms", "ttft_p99_ms", "request_ms")}
-    return row | dict(
-        flags=_flags(candidate), placement=_placement(candidate), whole_load=outcome.seconds < until
-    )
+    row |= dict(depth=settings.depth, in_flight=_offered(scenario.traffic)) | result
+    row["within_limit"] = result["tpot_ms"] <= limit_ms
+    return row | dict(flags=_flags(candidate), placement=_placement(candidate))
 
 
 def _flags(candidate: Candidate) -> str:

@@ -19,6 +19,9 @@ from nebulasd.scheduler.trace import timeline
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_machine_flags(parser, gpus_required=False)
     parser.add_argument("--trace", metavar="FILE", help="write a Perfetto timeline")
+    parser.add_argument(
+        "--engine-defaults", action="store_true", help="take the profile's times but not its settings"
+    )
     title = "scheduling (a profile's own settings replace these defaults)"
     add_flags_except(parser, Settings, title, ["enable_prefix_caching"])
     add_flags(parser, Traffic, "traffic")
@@ -27,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_scenario(args: argparse.Namespace) -> Scenario:
     profiles, gpus = read_machines(args)
-    settings = from_args(args, Settings, **profiles[0].settings)
+    settings = from_args(args, Settings, **({} if args.engine_defaults else profiles[0].settings))
     if gpus and settings.target_workers is None:
         settings = replace(settings, target_workers=_targets(settings, sum(gpus)))
     conditions = from_args(args, Conditions, prefill=profiles[0] is not PAPER)

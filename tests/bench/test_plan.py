@@ -2,10 +2,14 @@ import argparse
 
 import pytest
 
-from nebulasd.bench import plan
+from nebulasd.bench import forecast, plan
+from nebulasd.bench.scenarios import read_profile, request_ms
 from nebulasd.cli import main
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.options import Options
+from nebulasd.scheduler.scenario import Scenario, Traffic
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.simulator import simulate
 from tests.bench.commands import PROFILE, answer, edited, refusal
 
 SMALL = "--requests 16 --output-len 24"
@@ -23,7 +27,8 @@ def test_speculation_is_recommended_only_where_it_pays(capsys):
 
 
 def test_the_flags_are_the_engines_and_give_the_promised_rate(capsys):
-    rows = plans(capsys, f"--profile {PROFILE} --gpus 3 {SMALL}")
+    load = "--requests 16 --output-len 121 --acceptance 1"
+    rows = plans(capsys, f"--profile {PROFILE} --gpus 3 {load}")
     parser = argparse.ArgumentParser()
     add_flags(parser, Options)
     options = {row["flags"]: from_args(parser.parse_args(row["flags"].split()), Options) for row in rows}
@@ -32,16 +37,14 @@ def test_the_flags_are_the_engines_and_give_the_promised_rate(capsys):
     drafts, targets = chosen.draft_devices.split(","), chosen.target_devices.split(",")
     assert sorted(drafts + targets) == ["cuda:0", "cuda:1", "cuda:2"]
     workers = f"--draft-workers {len(drafts)} --target-workers {len(targets)} --depth {chosen.depth}"
-    assert (
-        answer(capsys, f"simulate --profile {PROFILE} {workers} {SMALL}")["tokens_per_s"]
-        == row["tokens_per_s"]
-    )
+    simulated = answer(capsys, f"simulate --profile {PROFILE} {workers} {load}")
+    assert row["tokens_per_s"] == pytest.approx(simulated["overall_tokens_per_s"], rel=0.05)
 
 
 def test_a_latency_limit_caps_the_requests_in_flight(capsys):
     flags = f"--profile {PROFILE} --gpus 1 --requests 128 --output-len 24 --no-prefill"
     free, limited = plans(capsys, flags)[0], plans(capsys, f"{flags} --max-tpot-ms 12")[0]
-    assert free["tpot_p99_ms"] > 12 >= limited["tpot_p99_ms"]
+    assert free["tpot_ms"] > 12 >= limited["tpot_ms"]
     assert limited["in_flight"] < free["in_flight"] == 128
 
 
@@ -67,10 +70,14 @@ def test_a_node_too_small_for_the_target_drafts(capsys, tmp_path):
     assert "--executor ray" in best["flags"]
 
 
-def test_a_long_load_is_cut_short_and_says_so(capsys, monkeypatch):
-    monkeypatch.setattr(plan, "MAX_BATCHES", 20)
-    assert main(f"plan --profile {PROFILE} --gpus 1 --requests 2 --output-len 1000".split()) == 0
-    assert "Only the start of this load" in capsys.readouterr().out
+@pytest.mark.parametrize("depth", [0, 4])
+def test_a_forecast_from_the_start_of_a_load_matches_the_whole_of_it(depth, monkeypatch):
+    traffic = Traffic(requests=48, concurrency=16, input_len=1000, output_len=120)
+    scenario = Scenario(Settings(depth=depth), (read_profile(str(PROFILE)),), traffic, gpus=(1,))
+    monkeypatch.setattr(forecast, "STEPS", 10)
+    result, whole = forecast.forecast(scenario), simulate(scenario)
+    assert result["tokens_per_s"] == pytest.approx(48 * 120 / whole.seconds, rel=0.1)
+    assert result["request_ms"] == pytest.approx(request_ms(whole.timings), rel=0.15)
 
 
 @pytest.mark.parametrize(

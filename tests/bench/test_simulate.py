@@ -38,6 +38,11 @@ def test_flags_override_a_profiles_settings(capsys):
     assert result["sm_activity"] is None  # its curves were taken at depth 4
 
 
+def test_the_engines_defaults_can_replace_the_papers(capsys):
+    settings = answer(capsys, f"simulate --engine-defaults {SMALL}")["settings"]
+    assert (settings["kv"], settings["depth"], settings["max_target_batch"]) == ("retain", "auto", None)
+
+
 def test_each_node_has_its_own_profile(capsys, tmp_path):
     slow = edited(
         tmp_path / "slow.json", draft__cost__seconds=[0.01, 0.01, 0.04], target__cost__seconds=[1, 1, 4]
