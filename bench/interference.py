@@ -21,7 +21,7 @@ from nebulasd.runtime.calibrate import fastest, synthetic_run
 from nebulasd.runtime.flags import from_args
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.movers import CHUNK_BYTES, kv_tensor
-from nebulasd.runtime.node import _start_forkserver
+from nebulasd.runtime.node import start_forkserver
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.ranges import annotate
 from nebulasd.runtime.shared import Arena
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     )
     draft, target = plan.batches
     setup = replace(setup, options=replace(setup.options, max_draft_batch=draft, max_target_batch=target))
-    context = _start_forkserver()  # workers get their environment from it
+    context = start_forkserver()  # workers get their environment from it
     rows, rates = list[report.Row](), list[report.Row]()
     for stage, device in enumerate(devices):
         slowdowns, copied = _with_dma(context, setup, stage, device, plan)

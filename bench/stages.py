@@ -26,7 +26,7 @@ from nebulasd.bench.timing import measure_machine
 from nebulasd.runtime.calibrate import synthetic_run
 from nebulasd.runtime.flags import from_args
 from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.node import _start_forkserver
+from nebulasd.runtime.node import start_forkserver
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.cost import Workload
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> None:
     )
     most = grid.batches[-1]
     wide = replace(setup.options, depth=max(1, *grid.depths), max_draft_batch=most, max_target_batch=most)
-    context = _start_forkserver()  # workers get their environment from it
+    context = start_forkserver()  # workers get their environment from it
     stages = [
         apart(context, _measure, replace(setup, options=wide), stage, device, grid)
         for stage, device in enumerate(devices)

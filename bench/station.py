@@ -15,11 +15,11 @@ from nebulasd.runtime.execution import make_step, stage_limits
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import gpus, usable_cores, usable_memory
 from nebulasd.runtime.movers import SideStream, kernel_mover, kv_tensor, pin
+from nebulasd.runtime.node import CPU_KV_SHARE
 from nebulasd.runtime.shared import Arena
 from nebulasd.runtime.worker import Step
 from nebulasd.scheduler.messages import BLOCK, STAGES
 
-CPU_KV_SHARE = 16  # on a CPU an engine's pools take this fraction of the free memory
 LINK_BLOCKS = 64
 
 

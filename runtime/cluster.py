@@ -75,6 +75,7 @@ class Cluster:
             SimpleQueue()
         )  # a node joins, or why it left
         self._known: set[str] = set()
+        self._closing = threading.Event()
         self._node_of: dict[int, int] = {}  # by worker
         # A cluster that gives its nodes no roles lets every node take both.
         self._roles = any(
@@ -151,15 +152,15 @@ class Cluster:
             threading.Thread(target=self._guard, args=(task, member), daemon=True).start()
 
     def _watch_for_nodes(self) -> None:
-        while True:
-            time.sleep(2 * TICK_S)
+        while not self._closing.wait(2 * TICK_S):
             try:
                 for member in self._new_members():
                     self._place(member)
                     self._attach(member)
                     self._post((member, None))
-            except (ValueError, EngineError) as error:
-                logging.warning("nebulasd: a new node cannot be used: %s", error)
+            except (ValueError, EngineError, ray.exceptions.RayError) as error:
+                if not self._closing.is_set():
+                    logging.warning("nebulasd: a new node cannot be used: %s", error)
 
     def _guard(self, task: Any, member: Member) -> None:
         try:
@@ -249,4 +250,5 @@ class Cluster:
         ray.kill(member.actor)  # its workers exit when their pipes close
 
     def close(self) -> None:
+        self._closing.set()
         ray.shutdown()

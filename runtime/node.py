@@ -24,6 +24,7 @@ from nebulasd.runtime.ring import Ring
 from nebulasd.runtime.shared import Arena
 from nebulasd.scheduler.messages import BLOCK, Command, Ship
 
+CPU_KV_SHARE = 16  # by default, the pools of CPU workers may grow to this fraction of free memory
 STARTING, STUCK = 6, 30  # hang timeouts allowed for a beat while loading, and for one batch or copy
 
 
@@ -41,10 +42,12 @@ def _child(module: str, function: str, *args: Any) -> None:
     getattr(import_module(f"nebulasd.runtime.{module}"), function)(*args)
 
 
-def _start_forkserver() -> Any:
+def start_forkserver() -> Any:
     """Workers fork from a server that has imported torch and never touches CUDA, so they start fast."""
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # long enough to bridge two operators, and no longer
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")  # oneDNN keeps a kernel for every batch size that it has met
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # such memory cannot be shared by CUDA IPC
         kept = [
@@ -80,7 +83,7 @@ class Node:
         self.setup, memory, stages = setup, usable_memory(), setup.stages.values()
         token_bytes = sum(stage.token_bytes for stage in stages)
         pools = sum(stage.token_bytes * max(stage.workers, 1) for stage in stages)
-        self._cpu_tokens = min(max(memory // 16 // pools, min(4096, memory // 4 // pools)), 1 << 17)
+        self._cpu_tokens = min(max(memory // CPU_KV_SHARE // pools, min(4096, memory // 4 // pools)), 1 << 17)
         if any(device.name != "cpu" for stage in setup.stages for device in self.devices(stage)):
             host_tokens = min(
                 min(memory // 3, self._gpus << 35) // token_bytes, 1 << 22
@@ -94,7 +97,7 @@ class Node:
             raise ValueError(
                 f"the host stores need {size:,} bytes, but {memory:,} are free; lower --host-kv-tokens"
             )
-        self._context = _start_forkserver()
+        self._context = start_forkserver()
 
     def store(self, stage: int) -> Arena:
         if stage not in self._stores:

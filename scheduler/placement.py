@@ -66,8 +66,9 @@ def settle_in(state: State, stage: int, row: int, place: Place, blocks: int) -> 
 def admit(state: State, now: float) -> None:
     """Admit jobs in order of arrival, for as long as a target has room for the next one."""
     places = survey(state, TARGET) if state.queue else []
+    cohorts = state.settings.cohorts if state.settings.topology == "paired" else 1
     if not state.pooled:
-        size = {place.owner: state.settings.cohorts * cohort_size(state, place.worker) for place in places}
+        size = {place.owner: cohorts * cohort_size(state, place.worker) for place in places}
     while state.queue:
         job = state.queue[0][1]
         if state.jobs.get(job.request.id) is job:
@@ -79,7 +80,7 @@ def admit(state: State, now: float) -> None:
             row = state.admit(job, now)
             if not state.pooled:
                 members = state.table.cohort[state.table.live & (state.kv[TARGET].home == place.owner)]
-                state.table.cohort[row] = np.bincount(members, minlength=state.settings.cohorts).argmin()
+                state.table.cohort[row] = np.bincount(members, minlength=cohorts).argmin()
             settle_in(state, TARGET, row, place, blocks)
         heapq.heappop(state.queue)
 

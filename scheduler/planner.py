@@ -47,6 +47,8 @@ class Planner:
                 state.work.wake = min(state.work.wake, freeze_at)
                 if state.retain and worker.computing:
                     worker.asleep_until = min(freeze_at, worker.computing.ends)
+            elif self._relieve(worker, members):
+                return True
             elif not self._prepare(worker, members, choice, now) and worker.idle:
                 self._make_room(worker, int(members[0]))
                 return True
@@ -60,7 +62,7 @@ class Planner:
         own = np.flatnonzero(home == worker.id if state.retain else (home == worker.id) | (home == NONE))
         mine = rows[own]
         own = own[(kv.node[mine] == worker.node) & ((kv.site[mine] == worker.id) | (kv.pins[mine] == 0))]
-        if not state.pooled:
+        if not state.pooled or state.policy.gathers:
             own = own[self._cohort(worker, rows[own])]
         suspect = table.suspect[rows[own]]
         if worker.stage == TARGET and suspect.any():
@@ -69,7 +71,7 @@ class Planner:
         return own
 
     def _cohort(self, worker: Worker, rows: np.ndarray) -> np.ndarray:
-        """The fixed topologies' rule: one cohort a batch, drafted only when all of it has come back."""
+        """One cohort a batch, drafted only when all of it has come back. A pooled worker has one cohort."""
         table, kv = self._state.table, self._state.kv[DRAFT]
         cohort = table.cohort[rows]
         whole = np.ones(len(rows), bool)
@@ -89,7 +91,7 @@ class Planner:
         state, kv, table = self._state, self._state.kv[worker.stage], self._state.table
         if not (state.pooled and state.retain) or len(kv.workers) == 1:
             return rows[:0]
-        if worker.stage == DRAFT and in_step(state):
+        if state.policy.gathers or (worker.stage == DRAFT and in_step(state)):  # it would split a cohort
             return rows[:0]
         start = own.start if own else worker.available(now)
         due = np.zeros(1 + max(kv.workers))
@@ -153,12 +155,27 @@ class Planner:
         state.touched.add(batch.id)
         return True
 
+    def _relieve(self, worker: Worker, rows: np.ndarray) -> bool:
+        """If the members that live here have no room to grow, a younger request gives way at once."""
+        table, kv = self._state.table, self._state.kv[worker.stage]
+        if worker.pool.available >= 2 * len(rows):  # a round adds at most two blocks to each
+            return False
+        rows = rows[kv.site[rows] == worker.id]
+        if np.maximum(kv.worst_case(rows) - kv.block_count[rows], 0).sum() <= worker.pool.available:
+            return False
+        rivals = (
+            table.live & (kv.site == worker.id) & (kv.pins == 0) & (table.order > table.order[rows].min())
+        )
+        if rivals.any():
+            self._evict_youngest(worker, np.flatnonzero(rivals))
+        return bool(rivals.any())
+
     def _make_room(self, worker: Worker, row: int) -> None:
-        """An idle worker cannot fit `row`. The youngest request gives way, so the oldest always advances."""
-        state, table, kv = self._state, self._state.table, self._state.kv[worker.stage]
-        if worker.stage == DRAFT:
-            state.evacuate(DRAFT, np.array([row]))
-            return
-        rivals = np.append(np.flatnonzero(table.live & (kv.site == worker.id)), row)
-        state.requeue(int(rivals[np.argmax(table.order[rivals])]))
-        state.stats.preemptions += 1
+        """An idle worker cannot fit `row`. Drafting is optional, so on a draft it gives way itself."""
+        holders = self._state.table.live & (self._state.kv[worker.stage].site == worker.id)
+        self._evict_youngest(worker, np.append(np.flatnonzero(holders & (worker.stage == TARGET)), row))
+
+    def _evict_youngest(self, worker: Worker, rows: np.ndarray) -> None:
+        """The youngest, so that the oldest request always advances."""
+        self._state.evacuate(worker.stage, rows[[np.argmax(self._state.table.order[rows])]])
+        self._state.stats.preemptions += worker.stage == TARGET

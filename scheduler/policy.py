@@ -68,11 +68,13 @@ class Policy:
         self._probe_s = math.inf  # what a probe costs; infinite where no acceptance would pay
         self._probed_at = -math.inf
         self.point = Point(0, 1, (1, 1), 0.0, 0.0)
+        # Whether a draft does best to take all its requests at once: small cohorts never merge unaided.
+        self.gathers = False
 
     @property
     def acceptance(self) -> float:
         """The chance that a proposed token is accepted, given that those before it were."""
-        return (self._accepted + 6) / (self._tried + 8)
+        return (self._accepted + 3) / (self._tried + 4)
 
     def observe(self, drafted: np.ndarray, accepted: np.ndarray) -> None:
         tried = int(np.minimum(accepted + 1, drafted).sum())
@@ -109,6 +111,8 @@ class Policy:
         outputs = np.minimum(table.limit[table.live] - prompts, 256)  # a far limit is seldom reached
         load = Load(table.count, int(table.length[table.live].mean()), prompts.sum() / outputs.sum())
         self.point = self._best(pools, load, self.acceptance)
+        fits = all(len(pool) * rows >= load.requests for pool, rows in zip(pools, self.point.rows))
+        self.gathers = self._settings.kv == "retain" and self.point.depth > 0 and fits
         self._probe_s = math.inf
         if not self.point.depth and self._best(pools, load, 0.9).depth:
             draft = pools[DRAFT][0].predict(Workload(1, load.context, load.context, PROBE_DEPTH))
@@ -127,6 +131,6 @@ class Policy:
         if count and self._probe_s < math.inf and (now - self._probed_at) * PROBE_SHARE >= self._probe_s:
             # Plain decoding shows no acceptance, so one request keeps trying, and old evidence fades.
             self._probed_at, depths[-1] = now, PROBE_DEPTH
-            keep = min(0.9, 32 / max(self._tried, 1))
+            keep = min(1.0, 32 / max(self._tried, 1))
             self._accepted, self._tried = keep * self._accepted, keep * self._tried
         return depths

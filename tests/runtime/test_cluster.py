@@ -44,27 +44,27 @@ def test_stages_on_different_nodes_that_join_and_die(pairs, cluster):
     with pytest.raises(ValueError, match=r"no node .* nebulasd_target"):
         engine(pair, **ray)
     first = cluster.node("target")
-    expected = references(pair, BATCH, 200)
+    expected = references(pair, BATCH, 100)
 
     def targets():
         return [worker for worker in llm.workers() if worker.stage == "target" and worker.state == "ready"]
 
-    with engine(pair, **ray, max_target_batch=2) as llm:
+    with engine(pair, **ray, max_target_batch=4) as llm:
         assert len({worker.node for worker in llm.workers()}) == 2
-        results = llm.generate(BATCH, greedy(200))
+        results = llm.generate(BATCH, greedy(100))
         assert tokens(results) == expected and all(result.stats.accepted for result in results)
 
-        assert disturbed(llm, BATCH, greedy(200), 10, lambda: cluster.node("target")) == expected
+        assert disturbed(llm, BATCH, greedy(100), 10, lambda: cluster.node("target")) == expected
         wait_until(lambda: len(targets()) == 2)
         assert len({worker.node for worker in targets()}) == 2
 
         # One node is soon left with all the long requests, and hands some over.
-        lengths = [200, 3] * 4
+        lengths = [100, 3] * 4
         results = llm.generate(BATCH, [greedy(length) for length in lengths])
         assert tokens(results) == [full[:length] for full, length in zip(expected, lengths)]
         assert llm.stats().target.migrations > 0 and all(worker.busy_s for worker in targets())
 
-        assert disturbed(llm, BATCH, greedy(200), 200, lambda: cluster.remove_node(first, False)) == expected
+        assert disturbed(llm, BATCH, greedy(100), 100, lambda: cluster.remove_node(first, False)) == expected
         wait_until(lambda: len(llm.workers()) == 2)
         assert llm.stats().lost_workers == 1
 

@@ -162,8 +162,9 @@ def test_kv_survives_migration(pairs, options):
     assert sum(result.stats.migrations for result in results) > (10 if options["kv"] == "evict" else 0)
     token_bytes = 2 * 2 * 2 * 16 * 4  # layers, K and V, heads, their size, float32
     positions = sum(len(prompt) + length - 1 for prompt, length in zip(batch, lengths))
+    assert stats.target.mixed_batches > 0 and (stats.draft.mixed_batches > 0 or options["kv"] == "retain")
     for stage in (stats.draft, stats.target):
-        assert stage.migrations > 0 and stage.mixed_batches > 0 and stage.fetched_bytes > 0
+        assert stage.migrations > 0 and stage.fetched_bytes > 0
         assert 0.8 * positions <= stage.written_bytes / token_bytes <= positions  # no position twice
         assert (stage.fetched_bytes > 3 * stage.written_bytes) == (options["kv"] == "evict")
 

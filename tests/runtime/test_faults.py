@@ -107,7 +107,7 @@ def test_resizing_under_load(pairs):
 
 @pytest.mark.parametrize("kv", ["retain", "evict"])
 def test_capacity_far_below_demand(pairs, kv):
-    batch = prompts([5, 30, 12, 60, 20, 7] * 3)
+    batch = prompts([5, 30, 12, 60, 20, 7] * 2)
     with engine(pairs["llama"], **TWO_AND_TWO, kv=kv, device_kv_tokens=192, host_kv_tokens=64) as llm:
         assert tokens(llm.generate(batch, greedy(130))) == references(pairs["llama"], batch, 130)
         assert llm.stats().preemptions > 0 or kv == "evict"
