@@ -91,7 +91,7 @@ def panels(
                     look = dict(color=_look(system)["color"], marker="os^vD<>x+*"[i % 10], fillstyle="none")
                     axes.plot(*zip(*series), dashes, **look, label=system)
             values = [row[y] for row in rows if row[y] is not None]
-            wide = y.endswith("_per_s") and 0 < 12 * min(values) < max(values)
+            wide = logx and y.endswith("_per_s") and 0 < 12 * min(values) < max(values)
             axes.set(xscale="log" if logx else "linear", yscale="log" if wide else "linear")
             axes.set_ylim(bottom=None if wide else 0)
             axes.set_xticks(range(len(ticks)) if isinstance(ticks[0], str) else ticks, map(str, ticks))

@@ -46,7 +46,11 @@ UNUSED += ["free_migration", "network_latency_ms", "network_gbps"]
 @dataclass(frozen=True, kw_only=True)
 class Extent(Checked):
     gpus: int | None = option(
-        None, "GPUs to split, shared if there are fewer (default: 4; on a CPU 2)", int, low=2, high=MAX_GPUS
+        None,
+        "GPUs to split, shared if there are fewer (default: 2 to 4, as found)",
+        int,
+        low=2,
+        high=MAX_GPUS,
     )
     max_gpus: int = option(192, "of the largest cluster in `scaling` and `load`", int, low=1)
     repeats: int = option(1, "runs of each trial; the JSON has their deviation", int, low=1, high=100)
@@ -124,6 +128,8 @@ def _study(
     traffic = from_args(args, Traffic, requests=requests, input_len=input_len, output_len=output_len)
     if traffic.output_len < 4:
         raise ValueError(f"output_len must be at least 4 for rounds to be measured, not {traffic.output_len}")
+    if engine:
+        gpus = min(gpus, max(2, len(engine.devices)))
     base = Trial(settings, traffic, extent.gpus or gpus)
     return Study(
         backend, journal, base, _systems(extent, simulated), args.out, args.quick, extent.max_gpus

@@ -116,19 +116,17 @@ def _map_loads(study: Study, speedups: tuple[float, float]) -> dict[str, Trial]:
         trial = study.vary(concurrency=crowd, requests=2 * crowd, output_len=output, **changes)
         return _sped_up(trial, speedups)
 
-    loads = {f"{crowd} in flight": loop(crowd)}
+    few = max(1, crowd // 8)
+    loads = {f"{n} in flight": loop(n) for n in ((crowd,) if study.quick else (few, crowd, 2 * crowd))}
     capacity = study.sweep([({}, loop(crowd))], ["colocated-best"])[0]["overall_tokens_per_s"] / output
-    arrivals = study.vary(requests=crowd, output_len=output, request_rate=capacity / 2)
-    burst = max(1, crowd // 4)
-    bursts = replace(arrivals, traffic=replace(arrivals.traffic, burst=burst))
+    arrivals = _sped_up(study.vary(requests=crowd, output_len=output, request_rate=capacity / 2), speedups)
     if not study.quick:
-        few = max(1, crowd // 8)
-        loads |= {f"{n} in flight": loop(n) for n in (few, 2 * crowd)}
         loads[f"{crowd} in flight, uneven lengths"] = loop(crowd, length_spread=0.8)
         for prompt, n in ((1024, few), (8192, max(1, few // 4))):
             loads[f"{n} in flight, prompts of {prompt:,}"] = loop(n, input_len=prompt)
-        loads["Poisson arrivals"] = _sped_up(arrivals, speedups)
-    return loads | {f"bursts of {burst}": _sped_up(bursts, speedups)}
+        loads["Poisson arrivals"] = arrivals
+    burst = max(1, crowd // 4)
+    return loads | {f"bursts of {burst}": replace(arrivals, traffic=replace(arrivals.traffic, burst=burst))}
 
 
 def pooling_map(study: Study) -> list[Row]:
