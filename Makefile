@@ -11,7 +11,7 @@ run: .venv/installed
 	$(BIN)/nebulasd generate --depth 4 --temperature 0 --max-tokens 64 -- "$$PROMPT"
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow

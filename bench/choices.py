@@ -1,27 +1,13 @@
 """From a benchmark's flags to models, devices and lists of sizes."""
 
-import argparse
-from collections.abc import Collection, Sequence
-from dataclasses import field, fields, make_dataclass
+from collections.abc import Sequence
 
-from nebulasd.runtime.flags import add_flags
 from nebulasd.runtime.layout import Device, Setup, first_workers, node_devices, read_stages, with_models
 from nebulasd.runtime.machine import gpus
 from nebulasd.runtime.options import NO_MODEL, Options
 from nebulasd.scheduler.messages import DRAFT, TARGET
-from nebulasd.scheduler.settings import Checked
 
 MODEL_FLAGS = ("target", "draft", "target_devices", "draft_devices", "dtype", "load_format")
-
-
-def add_some_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
-    """The engine options that matter to a benchmark that starts no engine."""
-    specs = [
-        (spec.name, spec.type, field(default=spec.default, metadata=spec.metadata))
-        for spec in fields(Options)
-        if spec.name in names
-    ]
-    add_flags(parser, make_dataclass("Some", specs, bases=(Checked,), frozen=True, kw_only=True), "models")
 
 
 def sizes(flag: str, text: str | None, default: Sequence[int], low: int, high: int) -> list[int]:

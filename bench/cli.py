@@ -14,6 +14,7 @@ BENCHMARKS = {
     "serving": "the HTTP server against the same engine offline",
     "recovery": "how soon service resumes after a worker dies",
     "footprint": "start-up time, memory and idle CPU",
+    "noise": "what sharing noise costs in acceptance",
 }
 
 

@@ -14,11 +14,11 @@ import torch
 
 from nebulasd.bench import copies, goals, report
 from nebulasd.bench.apart import apart
-from nebulasd.bench.choices import MODEL_FLAGS, add_some_flags, describe, resolve_pair, sizes
+from nebulasd.bench.choices import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.copies import MIB, Way
 from nebulasd.bench.station import Station, timed
 from nebulasd.runtime.calibrate import fastest, synthetic_run
-from nebulasd.runtime.flags import from_args
+from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.movers import CHUNK_BYTES, kv_tensor
 from nebulasd.runtime.node import start_forkserver
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         gpu, cpu = (",".join(map(str, getattr(plan, name))) for plan in (GPU, CPU))
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, metavar="N,N", help=f"{what} (default: {gpu}; on a CPU {cpu})")
-    add_some_flags(parser, MODEL_FLAGS)
+    add_flags(parser, Options, "models", only=MODEL_FLAGS)
 
 
 def run(args: argparse.Namespace) -> None:

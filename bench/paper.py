@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 
 from nebulasd.bench import experiments, report, studies
 from nebulasd.bench.report import Row
-from nebulasd.bench.scenarios import MAX_GPUS, add_flags_except, read_profile
+from nebulasd.bench.scenarios import MAX_GPUS, read_profile
 from nebulasd.bench.systems import SYSTEMS, Study
 from nebulasd.bench.trials import Engine, Journal, Simulator, Trial, faster
 from nebulasd.runtime.flags import add_flags, from_args
@@ -78,9 +78,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="+", choices=[*ANYWHERE, *SIMULATED, "check"], metavar="NAME")
     add_flags(parser, Extent, "extent")
     add_flags(parser, Traffic, "the main experiment's traffic (smaller on a CPU)")
-    add_flags_except(parser, Conditions, "conditions (acceptance is forced on the real engine too)", UNUSED)
+    add_flags(parser, Conditions, "conditions (acceptance is forced on the real engine too)", without=UNUSED)
     title = "engine options (the depth is 4; --target-devices lists the devices for both stages)"
-    add_flags_except(parser, Options, title, SET_BY_EXPERIMENTS + UNUSED)
+    add_flags(parser, Options, title, without=SET_BY_EXPERIMENTS + UNUSED)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,18 +2,15 @@
 
 import argparse
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import field, fields, make_dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nebulasd.runtime.flags import add_flags
 from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
 from nebulasd.scheduler.profile import PAPER, Profile
 from nebulasd.scheduler.scenario import Scenario, Traffic
-from nebulasd.scheduler.settings import Checked
 from nebulasd.scheduler.simulator import Outcome
 from nebulasd.scheduler.stats import Record
 
@@ -64,17 +61,6 @@ def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[
             f"gpus must have one count for each of the {len(profiles)} profiles, as in --gpus 4,2"
         )
     return profiles, gpus
-
-
-def add_flags_except(
-    parser: argparse.ArgumentParser, kind: type[Checked], title: str, left_out: Collection[str]
-) -> None:
-    kept = [
-        (spec.name, spec.type, field(default=spec.default, metadata=spec.metadata))
-        for spec in fields(kind)
-        if spec.name not in left_out
-    ]
-    add_flags(parser, make_dataclass(kind.__name__, kept), title)
 
 
 def window(scenario: Scenario, outcome: Outcome) -> Window:

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, replace
 
 from nebulasd.bench import report
-from nebulasd.bench.scenarios import add_flags_except, add_machine_flags, measure, read_machines, window
+from nebulasd.bench.scenarios import add_machine_flags, measure, read_machines, window
 from nebulasd.runtime.client import writable
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.scheduler.messages import STAGES
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--engine-defaults", action="store_true", help="take the profile's times but not its settings"
     )
     title = "scheduling (a profile's own settings replace these defaults)"
-    add_flags_except(parser, Settings, title, ["enable_prefix_caching"])
+    add_flags(parser, Settings, title, without=["enable_prefix_caching"])
     add_flags(parser, Traffic, "traffic")
     add_flags(parser, Conditions, "conditions")
 

@@ -17,14 +17,14 @@ import torch
 
 from nebulasd.bench import goals, report
 from nebulasd.bench.apart import apart
-from nebulasd.bench.choices import MODEL_FLAGS, add_some_flags, describe, resolve_pair, sizes
+from nebulasd.bench.choices import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.fit import fit_cost
 from nebulasd.bench.floor import Floor, Machine, Need
 from nebulasd.bench.ping import message_s
 from nebulasd.bench.station import Station, timed
 from nebulasd.bench.timing import measure_machine
 from nebulasd.runtime.calibrate import synthetic_run
-from nebulasd.runtime.flags import from_args
+from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.node import start_forkserver
 from nebulasd.runtime.options import Options
@@ -92,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, what in dict(batches="requests", contexts="tokens held", depths="tokens proposed").items():
         gpu, cpu = (",".join(map(str, getattr(grid, name))) for grid in (GPU, CPU))
         parser.add_argument(f"--{name}", metavar="N,N", help=f"{what} (default: {gpu}; on a CPU {cpu})")
-    add_some_flags(parser, (*MODEL_FLAGS, "device_kv_tokens", "enforce_eager"))
+    add_flags(parser, Options, "models", only=(*MODEL_FLAGS, "device_kv_tokens", "enforce_eager"))
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """Command-line flags, generated from the fields of a dataclass of options."""
 
 import argparse
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -9,9 +10,18 @@ from nebulasd.scheduler.settings import Checked
 S = TypeVar("S", bound=Checked)
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Checked], title: str = "engine options") -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    kind: type[Checked],
+    title: str = "engine options",
+    *,
+    only: Collection[str] | None = None,
+    without: Collection[str] = (),
+) -> None:
     group = parser.add_argument_group(title)
     for spec in fields(kind):
+        if spec.name in without or (only is not None and spec.name not in only):
+            continue
         meta, flag = spec.metadata, "--" + spec.name.replace("_", "-")
         help = meta["help"] + ("" if spec.default is None else f" (default: {spec.default})")
         how: dict[str, Any]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from nebulasd.runtime.fleet import Down, Fleet, Spawned, Up
+from nebulasd.runtime.fleet import TICK_S, Down, Fleet, Spawned, Up
 from nebulasd.runtime.layout import Device, Group, Role, Setup, first_workers
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
@@ -49,7 +49,7 @@ class Supervisor:
         self._most = [setup.options.draft_workers, setup.options.target_workers]
         self._slots: dict[int, Slot] = {}
         self._ids = count()
-        self._no_target_since = math.inf
+        self._no_target_since, self._looked = math.inf, 0.0
         self.scheduler: Scheduler | None = None  # once the first workers have said what they can hold
         self.failure: Exception | None = None  # of a worker that `resize` asked for
         fleet.open(self.setup)
@@ -118,7 +118,9 @@ class Supervisor:
         """Returns when it next has something to do."""
         if self.scheduler is None:
             return math.inf
-        self._follow_nodes()
+        if now >= self._looked + TICK_S:
+            self._looked = now
+            self._follow_nodes()
         for slot in list(self._slots.values()):
             if not slot.wanted() and not any(id in self.scheduler.workers for id in slot.specs):
                 del self._slots[slot.group.id]

@@ -52,7 +52,7 @@ class Scheduler:
         self.state.policy.invalidate()
 
     def drain(self, id: int) -> None:
-        """Plan nothing more for this worker. `Work.drained` names it once its banks are free."""
+        """Plan nothing more for this worker. It leaves `workers` once its banks are free."""
         self.workers[id].draining = True
         self.state.policy.invalidate()
 
@@ -132,7 +132,6 @@ class Scheduler:
         progress.write_back(state, now)
         for worker in [worker for worker in self.workers.values() if worker.draining and worker.idle]:
             self.lose(worker.id, now)
-            state.work.drained.append(worker.id)
         admit(state, now)
         state.policy.update((state.serving(DRAFT), state.serving(TARGET)), state.table, now)
         self._balancer.step(now)

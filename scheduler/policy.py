@@ -40,7 +40,7 @@ def operating_point(
     pools: Sequence[Sequence[Worker]], load: Load, depth: int, split: int, rate: float
 ) -> Point:
     """Eq. 2 and 3 for a closed loop of requests, at `rate` acceptance per position."""
-    rows, capacity, round_s = [1, 1], [math.inf, math.inf], 0.0
+    rows, capacity, round_s, cycle_s = [1, 1], [math.inf, math.inf], 0.0, 0.0
     devices = [{(worker.node, worker.spec.device) for worker in pool} for pool in pools]
     for stage in (DRAFT, TARGET) if depth else (TARGET,):
         worker, width = pools[stage][0], depth + 1 if stage == TARGET else 1
@@ -51,13 +51,14 @@ def operating_point(
         )
         capacity[stage] = len(devices[stage]) * count / seconds
         round_s += seconds
+        cycle_s += seconds * share / count  # a cohort past the limit takes several batches
     tokens = sum(rate**position for position in range(depth + 1))
     if depth:
         prefill_s = tokens * load.prompt_share * pools[DRAFT][0].spec.cost.catch_up_s / len(devices[DRAFT])
         capacity[DRAFT] = 1 / (1 / capacity[DRAFT] + prefill_s)
     shared = devices[DRAFT] & devices[TARGET]
     rounds = 1 / (1 / capacity[DRAFT] + 1 / capacity[TARGET]) if shared else min(capacity)
-    return Point(depth, split, (rows[0], rows[1]), round_s, tokens * min(rounds, load.requests / round_s))
+    return Point(depth, split, (rows[0], rows[1]), round_s, tokens * min(rounds, load.requests / cycle_s))
 
 
 class Policy:
@@ -111,7 +112,7 @@ class Policy:
         outputs = np.minimum(table.limit[table.live] - prompts, 256)  # a far limit is seldom reached
         load = Load(table.count, int(table.length[table.live].mean()), prompts.sum() / outputs.sum())
         self.point = self._best(pools, load, self.acceptance)
-        fits = all(len(pool) * rows >= load.requests for pool, rows in zip(pools, self.point.rows))
+        fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= load.requests
         self.gathers = self._settings.kv == "retain" and self.point.depth > 0 and fits
         self._probe_s = math.inf
         if not self.point.depth and self._best(pools, load, 0.9).depth:

@@ -42,10 +42,15 @@ class Profile:
         settings = _Fields(top.raw.get("settings", {}), "settings.").raw
         if unknown := sorted(settings.keys() - {spec.name for spec in fields(Settings)}):
             raise ValueError(f"settings.{unknown[0]} is not a scheduling option")
-        Settings(**settings)
+        try:
+            Settings(**settings)
+        except ValueError as error:
+            raise ValueError(f"settings.{error}") from None
+        if not isinstance(top.get("name"), str):
+            raise ValueError("name must be text")
         draft, target = (_stage(top.part(name)) for name in STAGES)
         sizes = top.count("device_bytes", 1), top.count("max_rows", 1), top.count("max_tokens", 32)
-        return cls(str(top.get("name")), (draft, target), *sizes, top.number("latency_s", 0), settings)
+        return cls(top.get("name"), (draft, target), *sizes, top.number("latency_s", 0), settings)
 
 
 class _Fields:
@@ -97,6 +102,8 @@ def _stage(stage: _Fields) -> StageProfile:
     if not isinstance(points, list | tuple):
         raise ValueError(f"{name} must be a list of [requests, share] pairs")
     pairs = [_numbers(point, f"{name}[{i}]", 0, 2) for i, point in enumerate(points)]
+    if any(pair[1] > 1 for pair in pairs):
+        raise ValueError(f"{name} holds a share above 1")
     activity = tuple(sorted((pair[0], pair[1]) for pair in pairs))
     model = Cost(tokens, seconds, *slopes, cost.count("token_bytes", 1), *rates)
     return StageProfile(model, stage.count("weight_bytes", 0), activity)

@@ -23,7 +23,6 @@ class Work:
     commands: list[Command] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
-    drained: list[int] = field(default_factory=list)  # workers that may now be stopped
     wake: float = math.inf  # plan again by then, even if nothing happens
 
 

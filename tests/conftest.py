@@ -1,7 +1,13 @@
+import os
+
 import pytest
 import torch
 
 from tests.tiny import make_pair
+
+# Tests run side by side on tiny models, where threads only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,6 +1,13 @@
 import json
 
+import numpy as np
+import pytest
+import torch
+
 from nebulasd.bench.cli import main
+from nebulasd.bench.noise import agreement
+from nebulasd.kernels.sampling import make_rules, pick
+from nebulasd.scheduler.messages import SAMPLING
 
 
 def rows(tmp_path, name, *flags):
@@ -29,3 +36,21 @@ def test_recovery(tmp_path, pairs, capfd):
 def test_footprint(tmp_path, pairs):
     engine, queue = rows(tmp_path, "footprint", *models(pairs), "--queue", "20")
     assert engine["memory_gb"] > 0.1 and queue["queued"] == 20
+
+
+def test_noise(tmp_path, pairs):
+    for row in rows(tmp_path, "noise", *models(pairs)[:4]):
+        assert 0.3 < row["shared_noise"] < row["rejection_sampling"] < 1
+
+
+def test_the_agreement_formula_is_that_of_the_real_picks():
+    logits, draws = torch.tensor([[2.0, 1, 0, -1, 1], [0, 1.5, 1, -2, 0]]), 20_000
+    sampling = np.zeros(draws, SAMPLING)
+    sampling["temperature"] = sampling["top_p"] = 1
+    rules, picks = (
+        torch.from_numpy(make_rules(sampling, np.arange(draws))),
+        torch.zeros(2, draws, dtype=torch.int32),
+    )
+    for row, out in zip(logits, picks):
+        pick(row.repeat(draws, 1), rules, out)
+    assert agreement(*logits.softmax(-1)) == pytest.approx((picks[0] == picks[1]).float().mean(), abs=0.015)

@@ -131,11 +131,13 @@ def test_soak(pairs, requests):
         wait_until(lambda: nothing_held(llm))
 
     def footprint():
-        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        engine = psutil.Process(llm.workers()[0].pids[0]).parent().parent()
+        processes = [psutil.Process(), engine, *engine.children(recursive=True)]
         return sum(p.num_fds() for p in processes), sum(p.memory_info().rss for p in processes)
 
     with engine(pairs["qwen3"], **TWO_AND_TWO, device_kv_tokens=2048, host_kv_tokens=2048) as llm:
-        wave(500)
+        for _ in range(8):  # until the pools and oneDNN's kernel cache are full
+            wave(250)
         descriptors, memory = footprint()
         for _ in range(requests // 250):
             wave(250)

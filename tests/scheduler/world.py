@@ -277,7 +277,7 @@ class World:
                 assert (update.finish is not None) == (output == wanted)
             if update.finish:
                 self.open.discard(update.id)
-        for id in work.drained:
+        for id in self.workers.keys() - self.scheduler.workers.keys():  # drained
             worker = self.workers.pop(id)
             assert not (worker.inbox or worker.runs or worker.exports or worker.fetches or worker.running)
             self.later.append(lambda worker=worker: self.join(worker.spec))
