@@ -53,4 +53,5 @@ def test_the_agreement_formula_is_that_of_the_real_picks():
     )
     for row, out in zip(logits, picks):
         pick(row.repeat(draws, 1), rules, out)
-    assert agreement(*logits.softmax(-1)) == pytest.approx((picks[0] == picks[1]).float().mean(), abs=0.015)
+    agreed = int((picks[0] == picks[1]).sum()) / draws
+    assert float(agreement(*logits.softmax(-1))) == pytest.approx(agreed, abs=0.015)
