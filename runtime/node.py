@@ -24,7 +24,7 @@ from nebulasd.runtime.ring import Ring
 from nebulasd.runtime.shared import Arena
 from nebulasd.scheduler.messages import BLOCK, Command, Ship
 
-CPU_KV_SHARE = 16  # by default, the pools of CPU workers may grow to this fraction of free memory
+CPU_KV_SHARE = 24  # by default, the pools of CPU workers may grow to this fraction of free memory
 STARTING, STUCK = 6, 30  # hang timeouts allowed for a beat while loading, and for one batch or copy
 
 
