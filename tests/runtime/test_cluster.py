@@ -4,8 +4,10 @@ import os
 import socket
 import sys
 
+import numpy as np
 import pytest
 
+from nebulasd.runtime.options import Options
 from nebulasd.runtime.ray_setup import PRIVATE
 from tests.runtime.support import disturbed, engine, greedy, prompts, references, tokens, wait_until
 
@@ -85,3 +87,16 @@ def test_missing_ray(pairs, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ValueError, match="needs Ray"):
         engine(pairs["llama"], executor="ray")
+
+
+def test_a_shipment_copies_its_segments_between_two_stores(monkeypatch):
+    from nebulasd.runtime.cluster import NodeActor
+
+    stores = [np.arange(64 * 4, dtype=np.uint8).reshape(64, 4), np.zeros((64, 4), np.uint8)]
+    source, destination = actors = NodeActor(Options()), NodeActor(Options())
+    for actor, store in zip(actors, stores):
+        monkeypatch.setattr(actor, "_slots", lambda stage, store=store: store)
+    segments = np.array([48, 16, 16, 0, 32, 3], np.int32)
+    destination.write(1, segments, source.read(1, segments))
+    assert (stores[1][48:] == stores[0][16:32]).all() and (stores[1][:3] == stores[0][32:35]).all()
+    assert not stores[1][3:48].any()
