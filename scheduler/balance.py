@@ -29,6 +29,7 @@ class Shipment:
     worker: Worker
     blocks: IntArray
     stored: int
+    bytes: int = 0
 
 
 class Balancer:
@@ -111,10 +112,10 @@ class Balancer:
         blocks.extend(store.take(missing))
         kv.pins[row] += 1
         shipment = next(self._ids)
-        self._shipments[shipment] = Shipment(stage, row, worker, blocks, int(stop[0]))
+        size = int(tokens[0]) * worker.spec.cost.token_bytes
+        self._shipments[shipment] = Shipment(stage, row, worker, blocks, int(stop[0]), size)
         copies = segments([blocks], [kv.host_blocks[row]], start, stop)
         state.work.commands.append(Ship(shipment, stage, int(kv.host_node[row]), worker.node, copies))
-        state.stage_stats(stage).shipped_bytes += int(tokens[0]) * worker.spec.cost.token_bytes
         return True
 
     def shipped(self, event: Shipped) -> None:
@@ -123,6 +124,7 @@ class Balancer:
         store = state.kv[shipment.stage].stores[shipment.worker.node]
         if event.ok:
             store.publish(blocks, state.table.job[row].keys(shipment.stored))
+            state.stage_stats(shipment.stage).shipped_bytes += shipment.bytes
         else:
             store.release(blocks)
             shipment = Shipment(shipment.stage, row, shipment.worker, blocks[:0], 0)

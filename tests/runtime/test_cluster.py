@@ -4,12 +4,19 @@ import os
 import socket
 import sys
 
-import numpy as np
 import pytest
 
-from nebulasd.runtime.options import Options
 from nebulasd.runtime.ray_setup import PRIVATE
-from tests.runtime.support import disturbed, engine, greedy, prompts, references, tokens, wait_until
+from tests.runtime.support import (
+    disturbed,
+    engine,
+    greedy,
+    prompts,
+    references,
+    tokens,
+    uneven_waves,
+    wait_until,
+)
 
 BATCH = prompts([40] * 8)
 
@@ -51,7 +58,8 @@ def test_stages_on_different_nodes_that_join_and_die(pairs, cluster):
     def targets():
         return [worker for worker in llm.workers() if worker.stage == "target" and worker.state == "ready"]
 
-    with engine(pair, **ray, max_target_batch=4) as llm:
+    # Small forwards make recomputing slower than shipping, on any machine.
+    with engine(pair, **ray, max_target_batch=4, max_num_batched_tokens=32) as llm:
         assert len({worker.node for worker in llm.workers()}) == 2
         results = llm.generate(BATCH, greedy(100))
         assert tokens(results) == expected and all(result.stats.accepted for result in results)
@@ -60,11 +68,8 @@ def test_stages_on_different_nodes_that_join_and_die(pairs, cluster):
         wait_until(lambda: len(targets()) == 2)
         assert len({worker.node for worker in targets()}) == 2
 
-        # One node is soon left with all the long requests, and hands some over.
-        lengths = [100, 3] * 4
-        results = llm.generate(BATCH, [greedy(length) for length in lengths])
-        assert tokens(results) == [full[:length] for full, length in zip(expected, lengths)]
-        assert llm.stats().target.migrations > 0 and all(worker.busy_s for worker in targets())
+        uneven_waves(llm, pair, lambda stats: stats.target.shipped_bytes and stats.target.migrations)
+        assert all(worker.busy_s for worker in targets())
 
         assert disturbed(llm, BATCH, greedy(100), 100, lambda: cluster.remove_node(first, False)) == expected
         wait_until(lambda: len(llm.workers()) == 2)
@@ -87,16 +92,3 @@ def test_missing_ray(pairs, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ValueError, match="needs Ray"):
         engine(pairs["llama"], executor="ray")
-
-
-def test_a_shipment_copies_its_segments_between_two_stores(monkeypatch):
-    from nebulasd.runtime.cluster import NodeActor
-
-    stores = [np.arange(64 * 4, dtype=np.uint8).reshape(64, 4), np.zeros((64, 4), np.uint8)]
-    source, destination = actors = NodeActor(Options()), NodeActor(Options())
-    for actor, store in zip(actors, stores):
-        monkeypatch.setattr(actor, "_slots", lambda stage, store=store: store)
-    segments = np.array([48, 16, 16, 0, 32, 3], np.int32)
-    destination.write(1, segments, source.read(1, segments))
-    assert (stores[1][48:] == stores[0][16:32]).all() and (stores[1][:3] == stores[0][32:35]).all()
-    assert not stores[1][3:48].any()

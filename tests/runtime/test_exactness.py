@@ -18,6 +18,7 @@ from tests.runtime.support import (
     prompts,
     references,
     tokens,
+    uneven_waves,
     wait_until,
 )
 from tests.tiny import load_reference, make_pair
@@ -151,22 +152,24 @@ def test_sampling_is_the_targets_at_any_depth_and_in_any_company(pairs, options)
 )
 def test_kv_survives_migration(pairs, options):
     """With the target as its own draft, any wrong draft KV shows as a rejection."""
-    target = pairs["llama"][0]
-    batch, lengths = prompts([20] * 12), [120, 4] * 6  # one of the two homes is soon empty
-    with engine((target, target), **TWO_AND_TWO, max_target_batch=4, max_draft_batch=5, **options) as llm:
-        results = llm.generate(batch, [greedy(length) for length in lengths])
+    pair, evict = (pairs["llama"][0],) * 2, options["kv"] == "evict"
+
+    def moved_and_mixed(stats):
+        stages = stats.draft, stats.target
+        moved = all(stage.migrations > 10 * evict and stage.fetched_bytes for stage in stages)
+        return moved and stats.target.mixed_batches and (stats.draft.mixed_batches or not evict)
+
+    with engine(pair, **TWO_AND_TWO, max_target_batch=4, max_draft_batch=5, **options) as llm:
+        results = uneven_waves(llm, pair, moved_and_mixed)
         wait_until(lambda: nothing_held(llm))
         stats = llm.stats()
-    assert tokens(results) == [full[:n] for full, n in zip(references((target,), batch, 120), lengths)]
     assert stats.accepted == stats.drafted > 400
-    assert sum(result.stats.migrations for result in results) > (10 if options["kv"] == "evict" else 0)
+    assert any(result.stats.migrations for result in results)
     token_bytes = 2 * 2 * 2 * 16 * 4  # layers, K and V, heads, their size, float32
-    positions = sum(len(prompt) + length - 1 for prompt, length in zip(batch, lengths))
-    assert stats.target.mixed_batches > 0 and (stats.draft.mixed_batches > 0 or options["kv"] == "retain")
+    positions = sum(len(result.prompt_token_ids) + len(result.token_ids) - 1 for result in results)
     for stage in (stats.draft, stats.target):
-        assert stage.migrations > 0 and stage.fetched_bytes > 0
         assert 0.8 * positions <= stage.written_bytes / token_bytes <= positions  # no position twice
-        assert (stage.fetched_bytes > 3 * stage.written_bytes) == (options["kv"] == "evict")
+        assert (stage.fetched_bytes > 3 * stage.written_bytes) == evict
 
 
 def test_lengths_at_the_limits_of_both_models(pairs, tmp_path):

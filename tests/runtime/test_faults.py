@@ -92,12 +92,10 @@ def test_resizing_under_load(pairs):
                 llm.resize(draft_workers=drafts, target_workers=targets)
 
             assert disturbed(llm, BATCH, greedy(80), 20, resize) == references(pair, BATCH, 80)
-            llm.generate(BATCH, greedy(20))
+            wait_until(lambda: llm.generate(BATCH * 8, greedy(4)) and all(w.busy_s for w in llm.workers()))
             workers = llm.workers()
             assert [worker.stage for worker in workers] == ["draft"] * drafts + ["target"] * targets
-            assert all(
-                worker.state == "ready" and worker.device == "cpu" and worker.busy_s for worker in workers
-            )
+            assert {(worker.state, worker.device) for worker in workers} == {("ready", "cpu")}
             gone = before - {pid for worker in workers for pid in worker.pids}
             wait_until(lambda gone=gone: not any(map(psutil.pid_exists, gone)))
         with pytest.raises(ValueError, match="target_workers"):

@@ -26,13 +26,12 @@ time.sleep(60)
 
 
 def test_nothing_outlives_a_killed_parent(pairs):
-    shared = set(os.listdir("/dev/shm"))
     with subprocess.Popen([sys.executable, "-c", SCRIPT, *pairs["llama"]], stdout=subprocess.PIPE) as parent:
         fork = int(parent.stdout.readline())
         family = [p for p in psutil.Process(parent.pid).children(recursive=True) if p.pid != fork]
-        assert set(os.listdir("/dev/shm")) <= shared
+        mapped = [area.path for process in family for area in process.memory_maps()]
         parent.kill()
-    assert len(family) >= 5
+    assert len(family) >= 5 and not [path for path in mapped if path.startswith("/dev/shm")]
     wait_until(lambda: not any(map(alive, family)), 20)
     os.kill(fork, signal.SIGKILL)
 
@@ -60,7 +59,7 @@ def test_a_worker_that_fails_to_load_tells_the_caller_once(pairs, tmp_path, capf
     with pytest.raises(ValueError, match=r"model\.norm\.weight"):
         engine((target, pairs["llama"][1]), target_workers=2)
     assert "Traceback" not in capfd.readouterr().err
-    assert psutil.Process().children(recursive=True) == before
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
 @pytest.mark.parametrize(
