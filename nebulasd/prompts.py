@@ -16,15 +16,9 @@ from nebulasd import checks
 from nebulasd.messages import read_messages
 
 FORMATS = ("text", "json", "csv")
-_BY_SUFFIX = {
-    ".txt": "text",
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-}
-_PROMPT_KEYS = ("prompt", "text", "messages", "turns", "conversations")
+_BY_SUFFIX = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
+_LIST_KEYS = ("messages", "turns", "conversations")
+_PROMPT_KEYS = ("prompt", "text", *_LIST_KEYS)
 _ID_KEYS = ("id", "question_id", "prompt_id", "task_id", "request_id", "custom_id")
 _SPEAKERS = {
     "human": "user",
@@ -34,6 +28,9 @@ _SPEAKERS = {
     "bard": "assistant",
 }
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[\[{"]|\[\s*\d+\s*,)')
+# A header that names a prompt column. In prose, a space follows a comma or a semicolon.
+_LOOKS_LIKE_CSV = re.compile(rf'(?i)(.*[,;\t|])?"?({"|".join(_PROMPT_KEYS)})"?([,;\t|](?! )|\n)')
+_FENCE = re.compile(r"(?m)^ *```\w* *$")  # what copying from Markdown leaves around the content
 _CONTENT = re.compile(r"[^\s\ufeff]")  # files joined by `cat` keep their byte-order marks
 _TITLE_ROWS = 20
 
@@ -51,22 +48,27 @@ def read_prompts(
     """Every prompt of a file, or of standard input for `-`. A fault names the file and the line."""
     name = "standard input" if path == "-" else path
     text = _read(path, name, encoding)
-    format = format or _BY_SUFFIX.get(Path(path).suffix.lower())
     keys = (_key(column),) if column else _PROMPT_KEYS
-    records: Iterable[tuple[str, Any]]
-    if format == "csv":
-        records = _csv_records(name, text, keys)
-    elif format == "json" or (format is None and _LOOKS_LIKE_JSON.match(text)):
-        records = _json_records(name, text, keys)
-    elif column:
-        raise ValueError(f"--column needs JSON or CSV, but {name} is read as text; set --format")
-    else:
-        lines = enumerate(text.split("\n"), 1)
-        records = ((f"{name}, line {number}", line.strip()) for number, line in lines if line.strip())
-    prompts = [_prompt(where, record, keys) for where, record in records]
-    if not prompts:
-        raise ValueError(f"{name} holds no prompts")
+    stated = format or _BY_SUFFIX.get(Path(path).suffix.lower())
+    format = stated or _guess(_FENCE.sub("", text), column)
+    reader = {"text": _text_records, "json": _json_records, "csv": _csv_records}[format]
+    if column and format == "text":
+        raise ValueError("--column needs JSON or CSV, not --format text")
+    try:
+        prompts = [_prompt(where, record, keys) for where, record in reader(name, text, keys)]
+        if not prompts:
+            raise ValueError(f"{name} holds no prompts")
+    except ValueError as error:
+        if stated or format == "text":
+            raise
+        raise ValueError(f"{error}. It was taken for {format.upper()}; --format overrides that") from None
     return prompts
+
+
+def _guess(text: str, column: str | None) -> str:
+    if _LOOKS_LIKE_JSON.match(text):
+        return "json"
+    return "csv" if column or _LOOKS_LIKE_CSV.match(text.lstrip()) else "text"
 
 
 def _read(path: str, name: str, encoding: str | None) -> str:
@@ -96,11 +98,20 @@ def _prompt(where: str, record: Any, keys: tuple[str, ...]) -> Prompt:
         named = [key for key in record if _key(key) in keys]
         chosen = _choose("keys", record, [key for key in named if record[key] is not None] or named)
         key, value = _key(chosen), record[chosen]
+        if key in _LIST_KEYS and isinstance(value, str) and value.startswith("["):
+            value = _list_in_cell(chosen, value)
         if key == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
             value = value[0]  # the later turns follow answers that do not exist yet
         return Prompt(where, _content(value), next((fields[key] for key in _ID_KEYS if key in fields), None))
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
+
+
+def _list_in_cell(name: str, cell: str) -> Any:
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        raise ValueError(f"{name} must be a list in JSON, not {brief(cell)}") from None
 
 
 def _choose(noun: str, names: Iterable[str], matches: list[str]) -> str:
@@ -140,8 +151,14 @@ def _is_list_of(value: Any, kind: type) -> bool:
     return isinstance(value, list) and set(map(type, value)) == {kind}
 
 
-def _json_records(name: str, text: str, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    values = list(_json_values(name, text))
+def _text_records(name: str, text: str, keys: tuple[str, ...]) -> Iterable[tuple[str, Any]]:
+    for number, line in enumerate(_FENCE.sub("", text).split("\n"), 1):
+        if line.strip():
+            yield f"{name}, line {number}", line.strip()
+
+
+def _json_records(name: str, text: str, keys: tuple[str, ...]) -> Iterable[tuple[str, Any]]:
+    values = list(_json_values(name, _FENCE.sub("", text)))
     for line, value in values:
         where = f"{name}, line {line}" if len(values) > 1 else name
         if isinstance(value, dict) and len(values) == 1 and not any(_key(key) in keys for key in value):
@@ -173,13 +190,14 @@ def _json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _csv_records(name: str, text: str, keys: tuple[str, ...]) -> list[tuple[str, Any]]:
+def _csv_records(name: str, text: str, keys: tuple[str, ...]) -> Iterable[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
 
     def rank(candidate: tuple[str, int, list[str]]) -> tuple[bool, int, int]:
         """The header is the widest early row that names a prompt column, under whichever delimiter."""
         _, number, row = candidate
-        return any(_key(cell) in keys for cell in row), sum(map(bool, row)), -number
+        width = max(place for place, cell in enumerate(row) if cell)  # an index column has no name
+        return any(_key(cell) in keys for cell in row), width, -number
 
     candidates = [
         (delimiter, number, row)
@@ -212,7 +230,8 @@ def _csv_rows(name: str, text: str, delimiter: str, header: list[str], skip: int
     records, line = [], 1
     try:
         for number, row in enumerate(reader):
-            if number >= skip and any(cell.strip() for cell in row):
+            content = "".join(row).strip()
+            if number >= skip and content and not _FENCE.fullmatch(content):
                 if any(row[len(header) :]):
                     raise csv.Error(
                         f"{len(row)} cells under {len(header)} columns; quote cells with {delimiter!r}"

@@ -21,6 +21,7 @@ SAVED_AS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
+    "Markdown fence": lambda text: f"```text\n{text}```\n".encode(),
 }
 
 
@@ -40,7 +41,8 @@ def contents(prompts):
 @pytest.mark.parametrize("name", CLEAN)
 @pytest.mark.parametrize("saved", SAVED_AS)
 def test_a_file_reads_the_same_however_it_was_saved(read, name, saved):
-    assert contents(read(name, SAVED_AS[saved](CLEAN[name]))) == PROMPTS
+    data = SAVED_AS[saved](CLEAN[name])
+    assert contents(read(name, data)) == contents(read("misnamed.txt", data)) == PROMPTS
 
 
 def test_another_encoding_must_be_named(read):
@@ -87,6 +89,7 @@ def test_each_kind_of_record_is_read_with_its_id(read):
         'My prompts, version 2\n\nid,prompt\n007,"a, b\nc"\n,\n8,NA\n',
         'sep=;\n"id";" PROMPT ";\n007;"a, b\nc";\n8;NA;\n',
         'id\tprompt\n007\t"a, b\nc"\n8\tNA',
+        ',id,prompt,kind\n0,007,"a, b\nc",code\n1,8,NA,text\n',
     ],
 )
 def test_csv_as_spreadsheets_save_it(read, text):
@@ -95,6 +98,18 @@ def test_csv_as_spreadsheets_save_it(read, text):
 
 def test_one_column_of_csv_keeps_its_commas(read):
     assert contents(read("p.csv", 'prompt\na, b\n"c; d"\n')) == ["a, b", "c; d"]
+
+
+def test_a_fence_is_dropped_around_csv_and_kept_inside_a_cell(read):
+    text = 'Here it is:\n```csv\nprompt\n"Fix:\n```\nx\n```\n"\n```\n'
+    assert contents(read("p.csv", text)) == ["Fix:\n```\nx\n```"]
+
+
+def test_a_conversation_in_a_cell_is_json(read):
+    turns = [{"role": "user", "content": "Hi"}]
+    assert contents(read("p.tsv", f"id\tmessages\n1\t{json.dumps(turns)}\n")) == [turns]
+    with pytest.raises(ValueError, match="line 2: messages must be a list in JSON"):
+        read("p.tsv", f"id\tmessages\n1\t{turns}\n")
 
 
 @pytest.mark.parametrize("header", ["question,answer", "prompt,text"])
@@ -123,8 +138,9 @@ def test_a_line_separator_stays_inside_its_prompt(read, name, text):
         ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "p.csv, line 3: damaged CSV"),
         ("p.csv", 'id,prompt\n1,"a\nb"\n2,c, d\n', "p.csv, line 4: .*3 cells under 2 columns"),
         ("p.txt", "\n \n", "holds no prompts"),
+        ("p.txt", '{"a": 1} is what?\n', "line 1: .*taken for JSON; --format"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_fault_names_the_file_and_line(read, name, text, message):
     with pytest.raises(ValueError, match=message):
@@ -132,9 +148,15 @@ def test_a_fault_names_the_file_and_line(read, name, text, message):
 
 
 @pytest.mark.parametrize(
-    "text, expected",
-    [(CLEAN["p.jsonl"], PROMPTS), (CLEAN["p.txt"], PROMPTS), ("[INST] Hi [/INST]\n", ["[INST] Hi [/INST]"])],
+    "line", ["[INST] Hi [/INST]", "Compare audio, text, and video", "Text, or image?", "Shorten this text"]
 )
-def test_standard_input_is_json_or_text(monkeypatch, text, expected):
+def test_prose_is_not_taken_for_json_or_csv(read, line):
+    assert contents(read("p.txt", f"{line}\nmore\n")) == [line, "more"]
+
+
+@pytest.mark.parametrize(
+    "text, column", [*((text, None) for text in CLEAN.values()), (CLEAN["p.csv"].replace("prompt", "q"), "Q")]
+)
+def test_standard_input_is_read_in_any_format(monkeypatch, text, column):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    assert contents(read_prompts("-")) == expected
+    assert contents(read_prompts("-", column=column)) == PROMPTS
