@@ -8,7 +8,7 @@ from importlib import import_module, metadata
 COMMANDS = {
     "generate": "answer prompts from the command line, a file or standard input",
     "serve": "run an OpenAI-compatible server",
-    "bench": "measure kernels, stages, interference, throughput and serving",
+    "bench": "measure the kernels, the stages, the engine or the server",
     "simulate": "run the real scheduler on profiled times",
     "plan": "find the best split of some GPUs for a workload",
 }
@@ -39,7 +39,7 @@ def _dispatch(argv: list[str]) -> None:
         import_module("nebulasd.bench.cli").main(argv)
         return
     module = import_module(_MODULES[command])
-    parser = argparse.ArgumentParser(prog=f"nebulasd {command}", description=COMMANDS[command])
+    parser = argparse.ArgumentParser(f"nebulasd {command}", description=COMMANDS[command], allow_abbrev=False)
     module.add_arguments(parser)
     module.run(parser.parse_intermixed_args(argv[1:]))
 

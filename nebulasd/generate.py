@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from nebulasd import checks
 from nebulasd.llm import LLM
 from nebulasd.params import NUMBERS, SamplingParams
 from nebulasd.prompts import FORMATS, Prompt, read_prompts
@@ -64,6 +65,8 @@ def run(args: argparse.Namespace) -> None:
     options = from_args(args, Options)
     names = [spec.name for spec in fields(SamplingParams) if hasattr(args, spec.name)]
     params = SamplingParams(**{name: getattr(args, name) for name in names})
+    if args.chat_template_kwargs is not None:
+        checks.mapping("--chat-template-kwargs", args.chat_template_kwargs)
     prompts = _gather(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
@@ -76,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
                 results = _print_stream(chunks)
             else:
                 results = _print_in_order(chunks, sources, args.json)
-        print(summary(results, llm.stats(), time.perf_counter() - start), file=sys.stderr)
+        print(_summary(results, llm.stats(), time.perf_counter() - start), file=sys.stderr)
     failures = [f"{prompt.where}: {result.error}" for prompt, result in zip(sources, results) if result.error]
     if failures:
         raise RuntimeError(f"{len(failures)} of {len(results)} requests failed; the first was {failures[0]}")
@@ -144,7 +147,7 @@ def _format(index: int, prompt: Prompt, result: Result, as_json: bool) -> str:
     return json.dumps({key: value for key, value in record.items() if value is not None})
 
 
-def summary(results: list[Result], stats: Stats, seconds: float) -> str:
+def _summary(results: list[Result], stats: Stats, seconds: float) -> str:
     # From the results, since the engine also counts what it made between a stop string and its cancellation.
     tokens = sum(len(result.token_ids) for result in results)
     rounds, drafted, accepted = (

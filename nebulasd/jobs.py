@@ -92,8 +92,7 @@ class Router:
 
     def _cancel(self, ids: list[int]) -> None:
         if ids:
-            with suppress(EngineError):  # a dead engine runs nothing
-                self.client.cancel(ids)
+            self.client.cancel(ids)
 
     def _fail(self, error: EngineError) -> None:
         for job in set(self._jobs.copy().values()):

@@ -1,9 +1,8 @@
-"""The server's routes, its limits, and errors in OpenAI's shape."""
+"""The server's routes and its limits."""
 
 import asyncio
 import hmac
 import json
-import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -18,7 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nebulasd.llm import AsyncLLM
 from nebulasd.results import Chunk
-from nebulasd.runtime.client import EngineError
+from nebulasd.server.errors import Refusal, as_refusal
 from nebulasd.server.metrics import Metrics, Stopwatch
 from nebulasd.server.parsing import CALL
 from nebulasd.server.protocol import Call, read_call
@@ -28,23 +27,12 @@ MAX_CHOICES = 1024  # prompts times n, in one HTTP request
 MAX_PROMPT_SCORES = 2**22  # logprobs of echoed prompts, in one HTTP request
 INLINE_BYTES = 8192  # a smaller body is read and tokenized sooner than a busy loop would hear from a thread
 
-log = logging.getLogger("nebulasd")
-
 
 @dataclass(frozen=True)
 class Limits:
     max_requests: int = 4096  # choices in progress, queued ones included
     max_body_bytes: int = 8 * 2**20
     client_timeout_s: float = 60.0  # to send a body, or to take what was written
-
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
-        kind = "server_error" if status >= 500 else kind
-        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 class Server:
@@ -81,9 +69,10 @@ class Server:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             self._check_key(request)
+            _check_route(request)
             response = await handler(request)
         except Exception as error:
-            refusal = _as_refusal(error)
+            refusal = as_refusal(error)
             headers = {"Retry-After": "1"} if refusal.status == 429 else None
             response = web.json_response(refusal.body, status=refusal.status, headers=headers)
         self._metrics.responses.labels(response.status).inc()
@@ -213,6 +202,13 @@ class Server:
         return response
 
 
+def _check_route(request: web.Request) -> None:
+    if error := request.match_info.http_exception:
+        routes = [route for route in request.app.router.routes() if route.method != "HEAD"]
+        known = ", ".join(f"{route.method} {route.resource.canonical}" for route in routes if route.resource)
+        raise Refusal(error.status, f"{request.method} {request.path[:100]} is no route; there are {known}")
+
+
 async def _inline(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
@@ -237,25 +233,10 @@ async def _events(
     except Exception as error:
         if not started:
             raise
-        yield _event(_as_refusal(error).body)
+        yield _event(as_refusal(error).body)
     yield b"data: [DONE]\n\n"
 
 
 def _event(data: Json) -> bytes:
     # ASCII only: some clients split lines at U+2028.
     return f"data: {json.dumps(data)}\n\n".encode()
-
-
-def _as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, EngineError):
-        return Refusal(503, str(error))
-    if isinstance(error, ValueError):
-        return Refusal(400, str(error))
-    if isinstance(error, RecursionError):
-        return Refusal(400, "the body is nested too deeply")
-    if isinstance(error, web.HTTPException):
-        return Refusal(error.status, error.reason)
-    log.error("a request failed", exc_info=error)
-    return Refusal(500, "internal error; the server's log has the cause")

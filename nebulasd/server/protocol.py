@@ -56,7 +56,7 @@ class Call:
 
 def read_call(data: bytes, chat: bool) -> Call:
     given = _load(data)
-    body = {key: value for key, value in given.items() if value is not None and key not in _IGNORED}
+    body = {key: _whole(value) for key, value in given.items() if value is not None and key not in _IGNORED}
     sampling = _sampling(body)
     if not chat and "max_tokens" not in given:
         sampling.setdefault("max_tokens", COMPLETION_MAX_TOKENS)
@@ -93,6 +93,11 @@ def _load(data: bytes) -> dict[str, Any]:
     return body
 
 
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, so 16.0 is an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _switch(body: dict[str, Any], name: str, default: bool) -> bool:
     return checks.boolean(name, body.pop(name, default))
 
@@ -114,7 +119,8 @@ def _completion(body: dict[str, Any], sampling: dict[str, Any]) -> dict[str, Any
         raise ValueError(f"prompt must be a string, token ids or a list of either, not {brief(prompt)}")
     is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     echo = _switch(body, "echo", False)
-    sampling["logprobs"] = body.pop("logprobs", None)
+    logprobs = body.pop("logprobs", None)
+    sampling["logprobs"] = None if logprobs is False else logprobs  # false is how a chat spells "none"
     if echo:
         sampling["prompt_logprobs"] = sampling["logprobs"]
     score_only = type(sampling.get("max_tokens")) is int and sampling["max_tokens"] == 0

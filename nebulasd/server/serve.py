@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
     )
     drain_s = checks.number("--drain-timeout-s", args.drain_timeout_s, 0, 86400)
     api_key = os.environ.get("NEBULASD_API_KEY") if args.api_key is None else args.api_key
-    if api_key == "":
+    # No header can carry the line break that ends a key read from a file.
+    if api_key is not None and not (api_key := api_key.strip()):
         raise ValueError("the API key is empty; leave it out to serve without one")
     _allow_many_connections()
     with _bind(args.host, args.port) as listener, AsyncLLM(**asdict(options)) as llm:

@@ -41,3 +41,9 @@ def engines(monkeypatch):
 
     monkeypatch.setattr(jobs, "Client", start)
     return started
+
+
+@pytest.fixture
+def engine(llm, engines):
+    """The scripted engine of the module's `llm`."""
+    return engines[0]

@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import threading
-import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from queue import SimpleQueue
@@ -17,7 +16,6 @@ from nebulasd.scheduler.stats import Stats
 from nebulasd.server.app import Limits, Server
 from tests.tiny import EOS
 
-CPU = {"draft_devices": "cpu", "target_devices": "cpu", "dtype": "float32"}
 CPU_FLAGS = ["--draft-devices", "cpu", "--target-devices", "cpu"]
 PATIENCE_S = 60
 
@@ -67,13 +65,6 @@ class ScriptedClient:
 
     def close(self):
         self.closed = True
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
 
 
 @contextmanager

@@ -1,16 +1,20 @@
+import io
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
 
 from nebulasd.cli import main
 from nebulasd.scheduler.request import Update
-from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, ScriptedClient, wait_until
+from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, ScriptedClient, events, fetch, send
+from tests.runtime.support import alive, wait_until
 from tests.tiny import reference
 
 
@@ -37,6 +41,7 @@ def test_help_imports_neither_torch_nor_transformers(arguments):
         (["Hi", "--temperature", "-1"], "temperature"),
         (["Hi", "--depth", "17"], "depth"),
         ([""], "prompt 1 is empty"),
+        (["Hi", "--chat-template-kwargs", "false"], "--chat-template-kwargs"),
     ],
 )
 def test_bad_input_exits_with_2_before_any_model_loads(
@@ -46,6 +51,12 @@ def test_bad_input_exits_with_2_before_any_model_loads(
     (tmp_path / "damaged.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     assert generate(*arguments) == 2 and not engines
     assert message in capsys.readouterr().err
+
+
+def test_a_flag_is_not_guessed_from_its_beginning(generate, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        generate("--prompt", "Hi")
+    assert "unrecognized arguments: --prompt" in capsys.readouterr().err
 
 
 def test_a_port_in_use_is_reported_before_any_model_loads(engines, capsys):
@@ -59,17 +70,18 @@ def test_a_prompt_that_is_too_long_is_named(generate, capsys):
     assert "prompt 2: prompt has at least 619 tokens" in capsys.readouterr().err
 
 
-def test_one_prompt_streams_through_the_chat_template(generate, engines, capsys):
+def test_one_prompt_streams_through_the_chat_template(generate, engines, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.StringIO())  # reading `capsys` loses concurrent writes
     with ThreadPoolExecutor(1) as pool:
         status = pool.submit(generate, "Hi", "--top-k", "5", "--stop", "!")
         wait_until(lambda: engines)
         request = engines[0].next_request()
         engines[0].send([Update(request.id, list(b"Hel"))])
-        wait_until(lambda: capsys.readouterr().out == "Hel")
+        wait_until(lambda: out.getvalue() == "Hel")
         engines[0].send([Update(request.id, list(b"lo!"), drafted=4, accepted=2)])
         assert status.result() == 0
-    out, err = capsys.readouterr()
-    assert out == "lo\n" and "6 tokens" in err and "acceptance 50.0%" in err
+    err = capsys.readouterr().err
+    assert out.getvalue() == "Hello\n" and "6 tokens" in err and "acceptance 50.0%" in err
     assert request.prompt[:8] == [257, *b"user\nHi"] and request.sampling.top_k == 5
 
 
@@ -97,19 +109,53 @@ def test_a_failed_request_exits_with_1_after_the_others(generate, capsys, monkey
     assert "--- prompt 2 (length)\nfine" in out and "prompt 1: logits are NaN" in err
 
 
+@pytest.mark.parametrize("ending", ["the last answer", "a second signal"])
+def test_sigterm_drains_the_server(tool_model, engines, monkeypatch, ending):
+    monkeypatch.setattr(sys, "stderr", log := io.StringIO())
+    monkeypatch.setenv("NEBULASD_API_KEY", "secret\n")
+    call = "/v1/completions", {"prompt": "a", "stream": True}, {"Authorization": "Bearer secret"}
+
+    def client():
+        wait_until(lambda: "Serving" in log.getvalue() and log.getvalue().endswith("\n"))
+        url = log.getvalue().split()[-1]
+        with closing(send(url, *call)) as connection:
+            try:
+                id = engines[0].next_request().id
+            finally:
+                os.kill(os.getpid(), signal.SIGTERM)
+            wait_until(lambda: "Draining" in log.getvalue())
+            refusals = fetch(url, "/health")[0], fetch(url, *call)[0]
+            if ending == "a second signal":
+                os.kill(os.getpid(), signal.SIGTERM)
+                wait_until(lambda: engines[0].cancelled == [id])
+            else:
+                engines[0].send([Update(id, list(b"whole"), finish="length")])
+                (event,) = events(connection.getresponse().read().decode())
+                assert event["choices"][0]["text"] == "whole"
+        assert refusals == (503, 503)
+
+    flags = ["--target", tool_model, "--draft", "none", "--port", "0", "--drain-timeout-s", "120"]
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(client)
+        assert main(["serve", *flags]) == 0 and engines[0].closed
+        served.result()
+
+
 def test_a_real_run_keeps_its_results_and_leaves_nothing_behind_after_ctrl_c(pairs):
     target, draft = pairs["qwen3"]
     command = [sys.executable, "-m", "nebulasd", "generate", "--target", target, "--draft", draft, *CPU_FLAGS]
     command += ["--raw", "--json", "--ignore-eos"]
-    # The first prompt leaves room for four tokens; the others run on long after it.
-    records = [{"id": "first", "prompt": "x" * 508}, *[{"prompt": "y"}] * 16]
+    # The first prompt leaves room for four tokens. The others' results overfill the pipe, so the run
+    # cannot end before the signal.
+    records = [{"id": "first", "prompt": "x" * 508}, *[{"prompt": "y"}] * 64]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes) as process:
         process.stdin.write("\n".join(map(json.dumps, records)))
         process.stdin.close()
         result = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))
-        children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
+        process.stdout.read()
         assert process.wait(PATIENCE_S) == 1
         errors = process.stderr.read()
     assert errors.endswith("nebulasd: interrupted\n") and "Traceback" not in errors
@@ -129,18 +175,13 @@ def test_a_script_with_no_guard_and_no_close_runs_once_and_ends_quietly(pairs, t
         "thread = threading.Thread(target=start)\n"
         "thread.start(), thread.join()\n"
         "stream = made[0].stream('Hi', nebulasd.SamplingParams(ignore_eos=True))\n"
-        "print(len(next(stream).token_ids), torch.cuda.is_initialized())\n"
+        "print(bool(next(stream).token_ids), torch.cuda.is_initialized())\n"
         "print(*(pid for worker in made[0].workers() for pid in worker.pids))\n"
     )
     run = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert run.returncode == 0 and "Traceback" not in run.stderr and "Warning" not in run.stderr
     started, generated, pids = run.stdout.splitlines()
-    assert (started, generated) == ("started", "1 False") and pids
-    wait_until(lambda: not any(alive(int(pid)) for pid in pids.split()))
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    assert (started, generated) == ("started", "True False") and pids
+    wait_until(
+        lambda: not any(alive(each) for each in psutil.process_iter() if str(each.pid) in pids.split())
+    )

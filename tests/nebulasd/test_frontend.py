@@ -20,11 +20,6 @@ def llm(tool_model, engines):
 
 
 @pytest.fixture
-def engine(llm, engines):
-    return engines[0]
-
-
-@pytest.fixture
 def background():
     with ThreadPoolExecutor(1) as pool:
         yield pool.submit

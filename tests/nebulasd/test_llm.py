@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from nebulasd import LLM, SamplingParams
-from tests.nebulasd.helpers import CPU, wait_until
+from tests.runtime.support import CPU, wait_until
 from tests.tiny import EOS, load_reference, make_pair, reference
 
 MAX_LEN = 4608
 PROMPT = list(b"Why is the sky blue?")
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 ENDLESS = replace(GREEDY, max_tokens=None)
+CROWD = 64  # this many endless requests take minutes, so only cancelling them empties the engine in time
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +35,13 @@ def expected(pair):
     return reference(pair[0], PROMPT, 40)
 
 
+def generated_when_idle(llm):
+    wait_until(lambda: not (stats := llm.stats()).running + stats.queued)
+    return llm.stats().generated
+
+
 def assert_cancelled(llm, generated_before):
-    wait_until(lambda: llm.stats().running + llm.stats().queued == 0)
-    assert llm.stats().generated - generated_before < MAX_LEN - len(PROMPT)
+    assert generated_when_idle(llm) - generated_before < CROWD * (MAX_LEN - len(PROMPT))
 
 
 def test_greedy_output_is_the_targets_and_streams_the_same(llm, expected):
@@ -72,8 +77,9 @@ def test_stop_strings_cut_at_every_position(llm):
 
 
 def test_a_stop_string_frees_the_request(llm):
-    before = llm.stats().generated
-    assert llm.generate([PROMPT], replace(ENDLESS, logit_bias={65: 100}, stop="AAA"))[0].token_ids == [65] * 3
+    before = generated_when_idle(llm)
+    results = llm.generate([PROMPT] * CROWD, replace(ENDLESS, logit_bias={65: 100}, stop="AAA"))
+    assert [result.token_ids for result in results] == [[65] * 3] * CROWD
     assert_cancelled(llm, before)
 
 
@@ -136,7 +142,7 @@ def test_a_second_turn_computes_under_five_percent_of_its_history(llm, pair):
 
 
 def test_an_interrupted_call_cancels_its_requests_and_leaves_the_engine_usable(llm, expected):
-    before = llm.stats().generated
+    before = generated_when_idle(llm)
 
     def interrupt():
         wait_until(lambda: llm.stats().generated > before)
@@ -145,7 +151,7 @@ def test_an_interrupted_call_cancels_its_requests_and_leaves_the_engine_usable(l
     main = threading.get_ident()
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt)
-        llm.generate([PROMPT] * 2, ENDLESS)
+        llm.generate([PROMPT] * CROWD, ENDLESS)
     assert_cancelled(llm, before)
     assert llm.generate([PROMPT], GREEDY)[0].token_ids == expected
 

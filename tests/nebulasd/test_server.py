@@ -10,7 +10,8 @@ from contextlib import closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, events, fetch, send, wait_until
+from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, events, fetch, send
+from tests.runtime.support import wait_until
 from tests.tiny import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, about /v1/completions
@@ -20,36 +21,20 @@ LONG = {"prompt": "Once", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
 
 @pytest.fixture(scope="module")
-def server(pairs):
+def url(pairs):
     target, draft = pairs["llama"]
-    flags = [
-        "--target",
-        target,
-        "--draft",
-        draft,
-        "--depth",
-        "4",
-        "--port",
-        "0",
-        "--served-model-name",
-        "tiny",
-    ]
-    command = [sys.executable, "-m", "nebulasd", "serve", *flags, *CPU_FLAGS]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-m", "nebulasd", "serve", "--target", target, "--draft", draft, *CPU_FLAGS]
+    command += ["--depth", "4", "--port", "0", "--served-model-name", "tiny"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield process
+            log = ""
+            while not (line := server.stderr.readline()).startswith("Serving tiny at http://127.0.0.1:"):
+                log += line or pytest.fail(f"the server did not start:\n{log}")
+            yield line.split()[-1]
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(PATIENCE_S) == 0 and "Traceback" not in server.stderr.read()
         finally:
-            process.kill()
-
-
-@pytest.fixture(scope="module")
-def url(server):
-    log = ""
-    for line in server.stderr:
-        if line.startswith("Serving tiny at http://127.0.0.1:"):
-            return line.split()[-1]
-        log += line
-    pytest.fail(f"the server did not start:\n{log}")
+            server.kill()
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +56,10 @@ def metric(url, name, **labels):
     ]
     assert values, f"no metric {name}"
     return sum(values)
+
+
+def idle(url):
+    return metric(url, "num_requests_waiting") == metric(url, "num_requests_running") == 0
 
 
 def test_the_model_is_listed(client, pairs):
@@ -136,10 +125,9 @@ def test_a_streamed_echo_comes_once(url):
         event["choices"][0] for event in events(fetch(url, "/v1/completions", body | {"stream": True})[1])
     ]
     assert "".join(part["text"] for part in parts) == whole["text"]
-    assert [at for part in parts for at in part["logprobs"]["text_offset"]] == whole["logprobs"][
-        "text_offset"
-    ]
-    assert whole["logprobs"]["text_offset"][:7] == [0, 1, 1, 2, 3, 4, 5]
+    offsets = whole["logprobs"]["text_offset"]
+    assert [at for part in parts for at in part["logprobs"]["text_offset"]] == offsets
+    assert offsets[:7] == [0, 1, 1, 2, 3, 4, 5]
 
 
 def test_a_chat_with_no_limit_runs_to_the_models_length(client):
@@ -158,6 +146,7 @@ def test_concurrent_streams_are_counted_in_the_metrics(url):
         "time_to_first_token_seconds_count",
         "e2e_request_latency_seconds_count",
     )
+    wait_until(lambda: idle(url))
     before = [metric(url, name) for name in names]
     with ThreadPoolExecutor(32) as pool:
         replies = list(
@@ -168,24 +157,13 @@ def test_concurrent_streams_are_counted_in_the_metrics(url):
     accepted = "spec_decode_num_accepted_tokens_per_pos_total"
     assert metric(url, accepted, position="0") > metric(url, accepted, position="3") > 0
     assert metric(url, "worker_busy_seconds_total", stage="draft") > 0
-    assert metric(url, "kv_written_bytes_total", stage="target") > 0
+    wait_until(lambda: metric(url, "kv_written_bytes_total", stage="target") > 0)
 
 
-def test_a_client_that_disconnects_frees_its_request(url):
+def test_a_client_that_disconnects_frees_its_requests(url):
     before = metric(url, "generation_tokens_total")
-    with closing(send(url, "/v1/completions", LONG)) as connection:
-        connection.getresponse().close()
-    wait_until(lambda: metric(url, "num_requests_running") == 0)
-    assert metric(url, "generation_tokens_total") - before < 500
-
-
-def test_sigterm_drains(url, server):
-    """Last in the file, since it ends the server."""
-    with closing(send(url, "/v1/completions", LONG | {"n": 4})) as connection:
-        response = connection.getresponse()
-        server.send_signal(signal.SIGTERM)
-        assert any(line.startswith("Draining") for line in server.stderr)
-        assert fetch(url, "/health")[0] == fetch(url, "/v1/completions", LONG)[0] == 503
-        reasons = [event["choices"][0]["finish_reason"] for event in events(response.read().decode())]
-    assert reasons.count("length") == 4
-    assert server.wait(PATIENCE_S) == 0 and "Traceback" not in server.stderr.read()
+    crowd = LONG | {"prompt": ["Once"] * 8, "n": 128}  # minutes of work
+    with closing(send(url, "/v1/completions", crowd)) as connection:
+        assert connection.getresponse().status == 200
+    wait_until(lambda: idle(url))
+    assert metric(url, "generation_tokens_total") - before < 8 * 128 * LONG["max_tokens"]

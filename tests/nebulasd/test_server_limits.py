@@ -9,7 +9,8 @@ import pytest
 
 from nebulasd import AsyncLLM
 from nebulasd.scheduler.request import Update
-from tests.nebulasd.helpers import events, fetch, send, serving, strict_json, wait_until
+from tests.nebulasd.helpers import events, fetch, send, serving, strict_json
+from tests.runtime.support import wait_until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -20,11 +21,6 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 def llm(tool_model, engines):
     with AsyncLLM(tool_model, "none") as llm:
         yield llm
-
-
-@pytest.fixture
-def engine(llm, engines):
-    return engines[0]
 
 
 @pytest.fixture
@@ -59,6 +55,7 @@ def prompt_text(request):
         (TEXT, {"prompt": "x" * 100_000}, 413, "100000"),
         (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
         (TEXT, {"prompt": "a", "max_tokens": "5"}, 400, "max_tokens"),
+        (TEXT, {"prompt": "a", "max_tokens": 5.5}, 400, "max_tokens"),
         (TEXT, {"prompt": "a", "stream": "yes"}, 400, "stream"),
         (TEXT, {"prompt": "a", "n": 10**9}, 400, "n must be"),
         (TEXT, {"prompt": ["a"] * 3, "n": 2}, 400, "limit is 4"),
@@ -76,10 +73,10 @@ def prompt_text(request):
         (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
         (CHAT, {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools[0].function"),
-        ("/v1/embeddings", {}, 404, "Not Found"),
-        (CHAT, None, 405, "Not Allowed"),
+        ("/completions", {}, 404, "POST /v1/completions"),
+        (CHAT, None, 405, f"GET {CHAT} is no route"),
     ],
-    ids=range(32),
+    ids=range(33),
 )
 def test_a_bad_request_gets_an_error_that_names_the_field(url, path, body, status, named):
     got, text = fetch(url, path, body)
@@ -122,6 +119,13 @@ def test_what_load_generators_send_is_accepted(url, engine):
         7,
         set(),
     )
+
+
+def test_whole_floats_are_integers_and_false_asks_for_no_logprobs(url, engine):
+    engine.answer = ""
+    assert fetch(url, TEXT, {"prompt": "a", "max_tokens": 7.0, "top_k": 4e1, "logprobs": False})[0] == 200
+    request = engine.next_request()
+    assert (request.max_tokens, request.sampling.top_k, request.logprobs) == (7, 40, None)
 
 
 def test_only_a_text_completion_has_a_default_length(url, engine):
@@ -177,7 +181,13 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(url, engi
 
 def test_a_client_that_never_reads_or_never_sends_is_dropped(llm, engine):
     body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20}
-    with serving(llm, client_timeout_s=0.2) as url, closing(send(url, CHAT, body)):
+    data = json.dumps(body)
+    with serving(llm, client_timeout_s=0.2) as url, socket.socket() as client:
+        client.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+        # In one piece, so that no pause before the body can run into the timeout.
+        client.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nHost: tiny\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+        )
         id = engine.next_request().id
         engine.send([scored(id, 480)])
         wait_until(lambda: engine.cancelled == [id])
