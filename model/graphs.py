@@ -1,5 +1,6 @@
 """CUDA graphs, bucketed by size, and the pinned memory through which their inputs and results pass."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.transfer import copy_words
-from nebulasd.model.batch import MAX_GRAPH, Int32s
+from nebulasd.model.batch import Int32s
+
+MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
 
 Call = Callable[[], None]
 Record = Callable[[Call], Call]
@@ -27,6 +30,7 @@ def recorder(device: torch.device) -> Record | None:
     """Captures calls as graphs that share one memory pool; None where there are no graphs."""
     if device.type != "cuda":
         return None
+    gc.collect()  # a dropped runner's graphs await the collector, and destroying one in a capture voids it
     # cuBLAS keeps a workspace for each stream, so workers that run at once must capture on different ones.
     stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 

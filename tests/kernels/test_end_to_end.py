@@ -1,8 +1,11 @@
+from nebulasd.model import graphs
 from tests.model.driver import generate, load, make_drafter, make_verifier, prompts
 from tests.tiny import reference
 
 
-def test_speculation_on_the_triton_kernels(device, pairs):
+def test_speculation_on_the_triton_kernels(device, pairs, monkeypatch):
+    # `make gpu-sanitize` turns the caching allocator off, and no graph can be captured without it.
+    monkeypatch.setattr(graphs, "recorder", lambda device: None)
     target, draft = pairs["llama"]
     members = prompts(2, 14)
     expected = [reference(target, member.tokens, 5) for member in members]

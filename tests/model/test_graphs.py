@@ -1,6 +1,7 @@
 """Buckets, padding and static buffers. On the CPU a replay is a plain call."""
 
 import dataclasses
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -105,6 +106,14 @@ def test_without_graphs_nothing_is_padded(replays, target, device):
         expected
     ]
     assert not replays and pool[-1].isnan().all()
+
+
+def test_a_dropped_runner_is_destroyed_before_the_next_capture(target, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    dropped = weakref.ref(make_verifier(load(target))._runner)
+    graphs.recorder(torch.device("cuda"))
+    assert dropped() is None
 
 
 def test_flash_attention_takes_only_long_chunks_without_a_prefix(replays, target, device, monkeypatch):
