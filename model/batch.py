@@ -17,7 +17,6 @@ Floats = NDArray[np.float32]
 # Logits exist for only this many rows at a time: in the model's dtype, and in float32 for the rarer features.
 PICK_ROWS = 512
 FLOAT_ROWS = 128
-MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
 
 
 class Batch(Protocol):
@@ -89,13 +88,12 @@ def slots_of(tables: Ints, table_starts: Ints, positions: Ints) -> Ints:
 def workspace_bytes(config: ModelConfig, limits: Limits, dtype: torch.dtype) -> int:
     """An upper bound on the GPU memory that one worker needs beside weights and pool."""
     q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    # Twice what is live at once, for the allocator's gaps.
+    # Twice what is live at once: the graphs have a memory pool of their own beside that of plain calls.
     per_token = 2 * (5 * config.hidden + 3 * q + 4 * kv + 3 * config.mlp) * dtype.itemsize
     picks = min(limits.tokens, limits.rows * (limits.depth + 1), PICK_ROWS)
     logits = 2 * picks * config.vocab_size * dtype.itemsize
     floats = 4 * min(limits.tokens, FLOAT_ROWS) * config.vocab_size * 4
     total = limits.tokens * per_token + logits + floats + 4 * limits.table_entries
     if limits.graphs:
-        # They have a memory pool of their own, and the driver keeps each one's launches.
-        total += min(limits.tokens, MAX_GRAPH) * per_token + logits + config.layers * 8 * 2**20
+        total += config.layers * 8 * 2**20  # the driver keeps each graph's launches
     return total + 256 * 2**20  # attention's partial results, and cuBLAS

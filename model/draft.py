@@ -18,6 +18,8 @@ MAX_NGRAM = 4
 
 
 class Drafter(Protocol):
+    """All that the runtime asks of a proposer. What it keeps of a request belongs in its worker's pool."""
+
     def propose(self, batch: Batch) -> Output:
         """Take in each member's tokens, and propose up to `picks` more."""
 

@@ -11,7 +11,7 @@ import torch
 
 from nebulasd.model.batch import Limits, workspace_bytes
 from nebulasd.model.decoder import Decoder, load_decoder
-from nebulasd.model.draft import ModelDrafter, NgramDrafter
+from nebulasd.model.draft import Drafter, ModelDrafter, NgramDrafter
 from nebulasd.model.verify import Verifier
 from nebulasd.runtime.calibrate import calibrate, link_rate
 from nebulasd.runtime.layout import Group, Setup, Stage
@@ -86,18 +86,27 @@ def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Limit
 
 
 def make_step(setup: Setup, stage: int, decoder: Decoder | None, pool: torch.Tensor, limits: Limits) -> Step:
-    if decoder is None:
-        return NgramDrafter(pool).propose
     if stage == DRAFT:
-        return ModelDrafter(decoder, pool, limits, setup.stages[TARGET].vocab).propose
+        return make_drafter(setup, decoder, pool, limits).propose
+    assert decoder is not None
     return Verifier(decoder, pool, limits, setup.synthetic_acceptance).verify
+
+
+def make_drafter(setup: Setup, decoder: Decoder | None, pool: torch.Tensor, limits: Limits) -> Drafter:
+    """The proposer that `--draft` names. A draft worker knows nothing else of it."""
+    if decoder is None:
+        return NgramDrafter(pool)
+    return ModelDrafter(decoder, pool, limits, setup.stages[TARGET].vocab)
 
 
 def _load(setup: Setup, group: Group, device: torch.device) -> tuple[dict[int, Decoder], list[int]]:
     """One decoder per stage, and each role's KV capacity: on a GPU, equal shares of what is left."""
     options, on_gpu = setup.options, device.type == "cuda"
     stages = {r.stage: setup.stages[r.stage] for r in group.roles if setup.stages[r.stage].model != "ngram"}
-    budget = int(torch.cuda.mem_get_info()[0] * options.gpu_memory_utilization) if on_gpu else usable_memory()
+    # Pools that filled their share must fit again after a restart, also if others now use some of the rest.
+    restarted = group.min_len and all(role.kv_tokens for role in group.roles)
+    share = 1 if restarted else options.gpu_memory_utilization
+    budget = int(torch.cuda.mem_get_info()[0] * share) if on_gpu else usable_memory()
     weights = sum(stage.parameters * stage.itemsize for stage in stages.values())
     flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
     if weights > budget:

@@ -14,7 +14,7 @@ from nebulasd.scheduler.policy import MAX_AUTO_DEPTH
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-LARGE_PAIR_BYTES = 22 * 2**30  # their weights, and room to work
+LARGE_PAIR_BYTES = 23 * 2**30  # their weights, their workspaces and 4,000 tokens of KV
 
 
 class Device(NamedTuple):
