@@ -50,10 +50,13 @@ class Timed(Simulation):
 
     def _deliver(self, event: Event) -> None:
         record = bytearray(encode(event))
-        self._timed("progress", lambda _: self.scheduler.handle(decode(record)), None)
+        self._timed("progress", lambda _: Simulation._deliver(self, decode(record)), None)
 
     def _do(self, work: Work) -> None:
-        self._timed("progress", lambda _: [*map(encode, work.commands), pickle.dumps(work.updates)], None)
+        if work.commands:
+            self._timed("progress", list, map(encode, work.commands))
+        if work.updates:
+            self._timed("progress", lambda updates: pickle.dumps([*map(tuple, updates)]), work.updates)
         super()._do(work)
 
     def _timed(self, path: str, call: Callable[[Any], Any], argument: object) -> Any:

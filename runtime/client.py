@@ -139,7 +139,7 @@ class Client:
             except (EOFError, OSError):
                 return EngineError("the engine is closed" if self._closed else "the engine process died")
             if kind == "updates":
-                self._on_updates(content)
+                self._on_updates([*map(Update._make, content)])
             elif kind == "ready":
                 self._ready.set_result(content)
             elif kind == "failed":

@@ -105,7 +105,7 @@ class Engine:
         if work.commands:
             self._fleet.send(work.commands)
         if work.updates:
-            self._client.send(("updates", work.updates))
+            self._client.send(("updates", [*map(tuple, work.updates)]))  # plain tuples pickle far faster
         self._records.extend(work.records)
 
 

@@ -85,7 +85,9 @@ class Balancer:
     def _price(self, stage: int, rows: np.ndarray, source: Worker, destination: Worker) -> np.ndarray:
         kv, cost = self._state.kv[stage], destination.spec.cost
         stored = kv.stored[rows]
-        recompute = np.maximum(kv.held[rows] - stored, 0) * _recompute_s(destination)
+        # A prompt that is being prefilled will be held by the time that the row can move.
+        held = np.where(kv.pins[rows] > 0, self._state.table.length[rows], kv.held[rows])
+        recompute = np.maximum(held - stored, 0) * _recompute_s(destination)
         if source.node == destination.node:
             return recompute + cost.fetch_s(stored)
         return recompute + np.minimum(self._ship_s(destination, stored), stored * _recompute_s(destination))

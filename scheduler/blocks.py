@@ -2,7 +2,8 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -33,23 +34,16 @@ class Blocks:
         return self.size - self._touched + len(self._free) + len(self._cached)
 
     def take(self, count: int) -> list[int]:
-        assert 0 <= count <= self.available, (count, self.available)
-        keep = max(0, len(self._free) - count)
-        taken = self._free[keep:]
-        del self._free[keep:]
-        fresh = min(count - len(taken), self.size - self._touched)
-        taken.extend(range(self._touched, self._touched + fresh))
-        self._touched += fresh
-        while len(taken) < count:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)], self._references[block]
-            taken.append(block)
-        return taken
+        """Freed blocks come back in their table's order, so that neighbours can be copied as one."""
+        return [self._free.pop() if self._free else self._claim() for _ in range(count)]
 
-    def extend(self, tables: Sequence[IntArray], counts: np.ndarray) -> None:
-        taken, ends = self.take(int(counts.sum())), np.cumsum(counts).tolist()
-        for table, start, end in zip(tables, [0, *ends], ends):
-            table.extend(taken[start:end])
+    def _claim(self) -> int:
+        if self._touched < self.size:
+            self._touched += 1
+            return self._touched - 1
+        block, _ = self._cached.popitem(last=False)
+        del self._block_of[self._key_of.pop(block)], self._references[block]
+        return block
 
     def find(self, keys: Sequence[bytes]) -> IntArray:
         """A new table that shares the longest published prefix of `keys`."""
@@ -93,18 +87,18 @@ def flatten(arrays: Sequence[IntArray]) -> Ints:
 
 def segments(first: Sequence[IntArray], second: Sequence[IntArray], start: Ints, stop: Ints) -> Ints:
     """Flat triples (slot in `first`, slot in `second`, tokens) for positions [start, stop) of each table."""
-    if not len(start):
-        return np.empty(0, np.int32)
-    first_block = start // BLOCK
-    counts = np.where(stop > start, blocks_for(stop) - first_block, 0)
-    member = np.repeat(np.arange(len(counts)), counts)
-    index = first_block[member] + np.arange(len(member)) - (np.cumsum(counts) - counts)[member]
+    counts = (blocks_for(stop) - start // BLOCK) * (stop > start)
+    member = np.arange(len(counts)).repeat(counts)
+    index = np.arange(len(member)) + (start // BLOCK - _starts(counts.tolist()))[member]
     begin = np.maximum(index * BLOCK, start[member])
     triples = np.empty((len(member), 3), np.int32)
     for column, tables in enumerate((first, second)):
-        sizes = np.fromiter(map(len, tables), int, len(tables))
         triples[:, column] = (
-            flatten(tables)[(np.cumsum(sizes) - sizes)[member] + index] * BLOCK + begin % BLOCK
+            flatten(tables)[_starts(map(len, tables))[member] + index] * BLOCK + begin % BLOCK
         )
     triples[:, 2] = np.minimum((index + 1) * BLOCK, stop[member]) - begin
     return triples.ravel()
+
+
+def _starts(sizes: Iterable[int]) -> np.ndarray:
+    return np.array([*accumulate(sizes, initial=0)])[:-1]

@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     tokens: int  # in the first forward
     context: int  # positions held, summed over the members
     steps: int = 0  # a draft's forwards; 0 for a target
+    prefill: bool = False  # whether a member takes in more tokens than a round can need
 
 
 @dataclass(frozen=True)
@@ -55,21 +56,25 @@ class Cost:
 
 
 class Predictor:
-    """A cost, corrected by what batches really took: overall, and for each power of two of tokens."""
+    """A cost, corrected by what batches really took: overall, and for each power of two of tokens.
+
+    A prefill costs less for each token than a round does, so it corrects only other prefills.
+    """
 
     def __init__(self, cost: Cost) -> None:
         self._cost = cost
         self._overall = 0.0  # logarithms of observed / modelled
-        self._by_size = [0.0] * 32
+        self._by_size = np.zeros((2, 32))  # for rounds, and for prefills
 
     def __call__(self, work: Workload) -> float:
-        return self._cost.batch_s(work) * math.exp(self._overall + self._by_size[work.tokens.bit_length()])
+        correction = self._overall + self._by_size[int(work.prefill), work.tokens.bit_length()]
+        return self._cost.batch_s(work) * math.exp(correction)
 
     def observe(self, work: Workload, seconds: float) -> None:
         if seconds <= 0:  # simulated prefills can be free
             return
         # Clipped, so that one stall moves little. Sizes not seen lately fall back to the model.
         error = min(0.7, max(-0.7, math.log(seconds / self(work))))
-        self._by_size = [0.995 * value for value in self._by_size]
-        self._overall += 0.1 * error
-        self._by_size[work.tokens.bit_length()] += 0.2 * error
+        self._by_size *= 0.995
+        self._by_size[int(work.prefill), work.tokens.bit_length()] += 0.2 * error
+        self._overall += 0.0 if work.prefill else 0.1 * error

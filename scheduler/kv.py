@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from nebulasd.scheduler.blocks import Blocks, IntArray, blocks_for, segments
-from nebulasd.scheduler.messages import BLOCK, TARGET, Ints
+from nebulasd.scheduler.messages import BLOCK, NO_INTS, TARGET, Ints
 from nebulasd.scheduler.reconstruct import first
 from nebulasd.scheduler.table import NONE, Columns, Job, Table
 from nebulasd.scheduler.workers import Worker
@@ -48,18 +48,24 @@ class Ledger(Columns):
 
     def peek(self, worker: Worker, rows: np.ndarray) -> None:
         """Note what `worker` has cached for the oldest new rows, so that a known prefix takes no budget."""
-        rows = rows[(self.site[rows] == NONE) & (self.table.length[rows] - self.left_held[rows] > 2 * BLOCK)]
-        for row in rows[first(self.table.order[rows], rows, PEEKS)].tolist() if len(rows) else ():
+        rows = rows[self.site[rows] == NONE]
+        if not len(rows):
+            return
+        rows = rows[self.table.length[rows] - self.left_held[rows] > 2 * BLOCK]
+        for row in rows[first(self.table.order[rows], rows, PEEKS)].tolist():
             if found := worker.pool.find(self.reusable_keys(row)):
                 self.left[row], self.left_held[row] = worker.id, len(found) * BLOCK
                 worker.pool.release(found)
 
     def estimate(self, worker: Worker, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For running each row's next step on `worker`: the tokens to fetch, and the most to run."""
-        here, stored, bound = self.site[rows] == worker.id, self.stored[rows], self.table.bound[rows]
-        replica = np.where(self.left[rows] == worker.id, self.left_held[rows], 0)
-        fetch = np.where(here, 0, np.maximum(stored - replica, 0))
-        todo = bound - np.minimum(np.where(here, self.reach[rows], np.maximum(stored, replica)), bound - 1)
+        away, bound = (self.site[rows] != worker.id).nonzero()[0], self.table.bound[rows]
+        fetch, held = np.zeros(len(rows), np.int32), self.reach[rows]
+        if len(away):
+            stored = self.stored[rows[away]]
+            replica = self.left_held[rows[away]] * (self.left[rows[away]] == worker.id)
+            fetch[away], held[away] = np.maximum(stored - replica, 0), np.maximum(stored, replica)
+        todo = np.maximum(bound - held, 1)
         return fetch, todo + self.table.depth[rows] if self.stage == TARGET else todo
 
     def worst_case(self, rows: np.ndarray) -> Ints:
@@ -73,31 +79,29 @@ class Ledger(Columns):
         Returns its length, the segments to fetch, and how many of its rows changed worker.
         """
         needs, elsewhere = self.worst_case(rows), self.site[rows] != worker.id
-        fitted, arrived, starts, moved = len(rows), [], [], 0
-        growth = np.where(elsewhere, 0, np.maximum(needs - self.block_count[rows], 0))
-        if not elsewhere.any() and growth.sum() <= worker.pool.available:  # the common case, all at once
-            worker.pool.extend(self.blocks[rows[growth > 0]].tolist(), growth[growth > 0])
-            self.block_count[rows] += growth
-            growth[:] = 0
-        for i in np.flatnonzero(elsewhere | (growth > 0)).tolist():
-            row, need = int(rows[i]), int(needs[i])
-            blocks = worker.pool.find(self._device_keys(row)) if elsewhere[i] else self.blocks[row]
+        short = (elsewhere | (needs > self.block_count[rows])).nonzero()[0]
+        fitted, arrived, starts, moved, pool = len(rows), [], [], 0, worker.pool
+        for i, row, need, away in zip(
+            *(a.tolist() for a in (short, rows[short], needs[short], elsewhere[short]))
+        ):
+            blocks = pool.find(self._device_keys(row)) if away else self.blocks[row]
             have = len(blocks)
-            if need - have > worker.pool.available:
-                if elsewhere[i]:
-                    worker.pool.release(blocks)
+            if need - have > pool.available:
+                if away:
+                    pool.release(blocks)
                 fitted = i
                 break
-            blocks.extend(worker.pool.take(need - have))
-            if elsewhere[i]:
+            blocks.fromlist(pool.take(need - have))
+            if away:
                 moved += self._arrive(worker, row, blocks, have)
                 arrived.append(row)
                 starts.append(have * BLOCK)
             self.block_count[row] = need
         self.pins[rows[:fitted]] += 1
+        if not arrived:
+            return fitted, NO_INTS, 0
         tables = self.blocks[arrived].tolist(), self.host_blocks[arrived].tolist()
-        copies = segments(*tables, np.array(starts, np.int32), self.held[arrived])
-        return fitted, copies, moved
+        return fitted, segments(*tables, np.array(starts, np.int32), self.held[arrived]), moved
 
     def _arrive(self, worker: Worker, row: int, blocks: IntArray, shared: int) -> bool:
         job: Job = self.table.job[row]
@@ -151,21 +155,22 @@ class Ledger(Columns):
 
         A row whose last suffix is still on its way sends both next time, so `stored` never has a gap.
         """
-        self.clean[rows] = self.stored[rows] >= self.held[rows]
-        rows = rows[~self.clean[rows] & ~self.writing[rows]]
-        store, needs = self.stores[worker.node], blocks_for(self.held[rows])
-        wanted = np.cumsum(np.maximum(needs - self.host_count[rows], 0))
-        granted = np.minimum(wanted, store.available)
-        granted[1:] -= granted[:-1].copy()
-        store.extend(self.host_blocks[rows[granted > 0]].tolist(), granted[granted > 0])
-        self.host_count[rows] += granted
-        ends = np.minimum(self.held[rows], self.host_count[rows] * BLOCK)
-        some = ends > self.stored[rows]
+        held, stored = self.held[rows], self.stored[rows]
+        self.clean[rows] = stored >= held
+        behind = (stored < held) & ~self.writing[rows]
+        rows, held, stored, store = rows[behind], held[behind], stored[behind], self.stores[worker.node]
+        lacking = blocks_for(held) - self.host_count[rows]
+        for row, count in zip(rows[lacking > 0].tolist(), lacking[lacking > 0].tolist()):
+            blocks = self.host_blocks[row]
+            blocks.fromlist(store.take(min(count, store.available)))
+            self.host_count[row] = len(blocks)
+        ends = np.minimum(held, self.host_count[rows] * BLOCK)
+        self.clean[rows] = ends == held
+        some = ends > stored
         rows, ends = rows[some], ends[some]
         self.writing[rows] = True
-        self.clean[rows] = ends == self.held[rows]
         tables = self.blocks[rows].tolist(), self.host_blocks[rows].tolist()
-        return rows, ends, segments(*tables, self.stored[rows], ends)
+        return rows, ends, segments(*tables, stored[some], ends)
 
     def end_writeback(self, worker: Worker, rows: np.ndarray, ends: np.ndarray) -> None:
         self._publish(self.stores[worker.node], self.host_blocks, rows, self.stored[rows] // BLOCK, ends)

@@ -14,6 +14,7 @@ Floats = NDArray[np.float32]
 DRAFT, TARGET = 0, 1
 STAGES = ("draft", "target")
 BLOCK = 16  # tokens per KV block; a slot is block * BLOCK + offset
+NO_INTS: Ints = np.empty(0, np.int32)
 
 SAMPLING = np.dtype(
     [

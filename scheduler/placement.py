@@ -43,7 +43,8 @@ def wanted(state: State, rows: np.ndarray) -> np.ndarray:
 def survey(state: State, stage: int) -> list[Place]:
     kv, owner = state.kv[stage], owners(state, stage)
     rows = np.flatnonzero(state.table.live & (owner != NONE))
-    owed = np.maximum(wanted(state, rows) - (kv.block_count if state.retain else kv.host_count)[rows], 0)
+    where, count = (kv.site, kv.block_count) if state.retain else (kv.host_node, kv.host_count)
+    owed = np.maximum(wanted(state, rows) - count[rows] * (where[rows] == owner[rows]), 0)
     size = 1 + max([*kv.workers, *kv.stores], default=0)
     counts, promised = np.bincount(owner[rows], minlength=size), np.bincount(owner[rows], owed, size)
     places: dict[int, Place] = {}
@@ -65,7 +66,9 @@ def settle_in(state: State, stage: int, row: int, place: Place, blocks: int) -> 
 
 def admit(state: State, now: float) -> None:
     """Admit jobs in order of arrival, for as long as a target has room for the next one."""
-    places = survey(state, TARGET) if state.queue else []
+    if not state.queue:
+        return
+    places = survey(state, TARGET)
     cohorts = state.settings.cohorts if state.settings.topology == "paired" else 1
     if not state.pooled:
         size = {place.owner: cohorts * cohort_size(state, place.worker) for place in places}
@@ -111,7 +114,7 @@ def place_drafts(state: State, target: Worker, rows: np.ndarray) -> np.ndarray:
     new = (kv.node[rows] == NONE) & (kv.host_node[rows] == NONE) & (kv.pins[rows] == 0)
     if target.sibling and in_step(state):
         new |= (kv.node[rows] == target.node) & (kv.home[rows] != target.sibling.id)
-    if new.any():
+    if np.count_nonzero(new):
         mate = partner(state, target)
         places = [place for place in survey(state, DRAFT) if state.pooled or place.worker is mate]
         matched = state.retain and len(places) == len(state.kv[TARGET].workers)

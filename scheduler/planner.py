@@ -25,25 +25,29 @@ class Planner:
         """Serve the stage's opportunities, earliest worker first. True if a retry may do more."""
         state, kv = self._state, self._state.kv[stage]
         workers = [worker for worker in kv.workers.values() if worker.can_prepare]
-        rows = np.flatnonzero(state.table.waiting == stage) if workers else np.empty(0, int)
-        rows = rows[kv.node[rows] != NONE]
+        if not workers:
+            return False
+        rows = (state.table.waiting == stage).nonzero()[0]
+        members = rows[:0]
         for worker in sorted(workers, key=lambda worker: worker.available(now)):
-            if not len(rows):
+            if len(rows) == len(members):
                 break
+            if len(members):  # they are spoken for
+                rows, members = np.delete(rows, rows.searchsorted(members)), rows[:0]
             if worker.computing and now < worker.asleep_until:
                 state.work.wake = min(state.work.wake, worker.asleep_until)
                 continue
             eligible = self._eligible(worker, rows)
-            choice, freeze_at = self._choose(worker, rows[eligible], now) if len(eligible) else (None, np.inf)
+            choice, freeze_at = self._choose(worker, eligible, now) if len(eligible) else (None, np.inf)
             if freeze_at > -np.inf and len(guests := self._guests(worker, rows, choice, now)):
                 eligible = np.concatenate([eligible, guests])
-                choice, freeze_at = self._choose(worker, rows[eligible], now)
+                choice, freeze_at = self._choose(worker, eligible, now)
             if choice is None:
                 continue
-            members = rows[eligible[choice.members]]
+            members = eligible[choice.members]
             if freeze_at > -np.inf and worker.sibling and worker.sibling.prepared:
                 pass  # two small batches on one device would chase each other for ever, and never merge
-            elif now < freeze_at:  # its members are spoken for meanwhile
+            elif now < freeze_at:
                 state.work.wake = min(state.work.wake, freeze_at)
                 if state.retain and worker.computing:
                     worker.asleep_until = min(freeze_at, worker.computing.ends)
@@ -52,21 +56,18 @@ class Planner:
             elif not self._prepare(worker, members, choice, now) and worker.idle:
                 self._make_room(worker, int(members[0]))
                 return True
-            rows = np.delete(rows, eligible[choice.members])
         return False
 
     def _eligible(self, worker: Worker, rows: np.ndarray) -> np.ndarray:
-        """Line 1 of Algorithm 1, as indices of `rows`."""
+        """Line 1 of Algorithm 1."""
         state, kv, table = self._state, self._state.kv[worker.stage], self._state.table
         home = kv.home[rows]
-        own = np.flatnonzero(home == worker.id if state.retain else (home == worker.id) | (home == NONE))
-        mine = rows[own]
-        own = own[(kv.node[mine] == worker.node) & ((kv.site[mine] == worker.id) | (kv.pins[mine] == 0))]
+        own = rows[home == worker.id if state.retain else (home == worker.id) | (home == NONE)]
+        own = own[(kv.node[own] == worker.node) & ((kv.site[own] == worker.id) | (kv.pins[own] == 0))]
         if not state.pooled or state.policy.gathers:
-            own = own[self._cohort(worker, rows[own])]
-        suspect = table.suspect[rows[own]]
-        if worker.stage == TARGET and suspect.any():
-            oldest = int(np.argmin(table.ready[rows[own]]))
+            own = own[self._cohort(worker, own)]
+        if worker.stage == TARGET and np.count_nonzero(suspect := table.suspect[own]):
+            oldest = int(np.argmin(table.ready[own]))
             return own[[oldest]] if suspect[oldest] else own[~suspect]
         return own
 
@@ -98,20 +99,18 @@ class Planner:
         due[list(kv.workers)] = [
             other.available(now) - 2 * state.policy.slack_s for other in kv.workers.values()
         ]
-        index = np.flatnonzero(np.maximum(table.ready[rows], start) < due[kv.home[rows]])
-        if not len(index) or (own and table.suspect[rows].any()):
+        away = rows[np.maximum(table.ready[rows], start) < due[kv.home[rows]]]
+        if not len(away) or (own and table.suspect[rows].any()):
             return rows[:0]
-        away = rows[index]
         movable = (
             (kv.node[away] == worker.node) & (kv.pins[away] == 0) & kv.clean[away] & ~table.suspect[away]
         )
-        index = index[movable & (table.ready[away] <= start) if own else movable]
+        away = away[movable & (table.ready[away] <= start) if own else movable]
         room = state.policy.max_rows(worker) - (len(own.members) if own else 0)
-        index = index[first(table.ready[rows[index]], table.order[rows[index]], room)]
-        away = rows[index]
+        away = away[first(table.ready[away], table.order[away], room)]
         fetched = now + np.cumsum(worker.spec.cost.fetch_s(kv.estimate(worker, away)[0]))
         in_time = fetched <= (start if own or worker.computing else due[kv.home[away]])
-        return index[in_time & (np.cumsum(kv.worst_case(away)) <= worker.pool.available // 2)]
+        return away[in_time & (np.cumsum(kv.worst_case(away)) <= worker.pool.available // 2)]
 
     def _choose(self, worker: Worker, rows: np.ndarray, now: float) -> tuple[Choice, float]:
         """The batch, and when to freeze it: -inf if it is full, else as late as preparing it allows."""
@@ -120,7 +119,7 @@ class Planner:
             state.kv[worker.stage].peek(worker, rows)
         fetch, tokens = state.kv[worker.stage].estimate(worker, rows)
         running, ready = table.running[rows], table.ready[rows]
-        ready = np.where(running, np.maximum(ready, now), ready)
+        np.maximum(ready, now, out=ready, where=running)
         fetch_s = worker.spec.cost.fetch_s(fetch)
         slack_s = policy.slack_s if state.pooled or worker.stage == TARGET else NEVER
         limits = policy.max_rows(worker), worker.spec.max_tokens
@@ -139,9 +138,9 @@ class Planner:
             return False
         rows, grants = rows[:fitted], choice.grants[:fitted]
         steps = int(table.depth[rows].max()) if worker.stage == DRAFT else 0
-        ends = choice.start + worker.predict(
-            Workload(fitted, int(grants.sum()), int(kv.held[rows].sum()), steps)
-        )
+        tokens = grants.tolist()
+        work = Workload(fitted, sum(tokens), sum(kv.held[rows].tolist()), steps, max(tokens) > SHORT)
+        ends = choice.start + worker.predict(work)
         record = Record(worker.id, worker.stage, worker.banks.index(None), now)
         batch = Batch(next(self._ids), worker, Bank.READY, rows, grants, record, ends)
         if len(copies):

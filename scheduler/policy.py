@@ -77,10 +77,10 @@ class Policy:
         """The chance that a proposed token is accepted, given that those before it were."""
         return (self._accepted + 3) / (self._tried + 4)
 
-    def observe(self, drafted: np.ndarray, accepted: np.ndarray) -> None:
-        tried = int(np.minimum(accepted + 1, drafted).sum())
+    def observe(self, tried: int, accepted: int) -> None:
+        """`tried` counts each proposal's positions up to its first rejection."""
         fade = 0.997**tried
-        self._accepted = fade * self._accepted + int(accepted.sum())
+        self._accepted = fade * self._accepted + accepted
         self._tried = fade * self._tried + tried
 
     def interval_s(self, stage: int) -> float:

@@ -6,8 +6,9 @@ import numpy as np
 
 from nebulasd.scheduler.blocks import flatten
 from nebulasd.scheduler.cost import Workload
-from nebulasd.scheduler.messages import DRAFT, TARGET, Done, Export, Exported, Fetched, Run, Started
+from nebulasd.scheduler.messages import DRAFT, NO_INTS, TARGET, Done, Export, Exported, Fetched, Run, Started
 from nebulasd.scheduler.placement import place_drafts
+from nebulasd.scheduler.reconstruct import SHORT
 from nebulasd.scheduler.rounds import commit, take_proposals
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.table import NONE, Job
@@ -16,15 +17,17 @@ from nebulasd.scheduler.workers import Bank, Batch
 
 def dispatch(state: State, now: float) -> None:
     """Issue RUN on InputReady. The worker itself waits for KVReady and WorkerReady (Eq. F.3)."""
+    if not state.touched:
+        return
     touched, state.touched = state.touched, set()
     for batch in [state.batches[id] for id in sorted(touched) if id in state.batches]:
         if batch.run is not None:
             continue
         stayed = state.table.planned[batch.pinned] == batch.id
-        if not stayed.any():
+        if not np.count_nonzero(stayed):
             if batch.state is Bank.READY:
                 free(state, batch, now)
-        elif not state.table.running[batch.pinned[stayed]].any():
+        elif not np.count_nonzero(state.table.running[batch.pinned[stayed]]):
             batch.rows = batch.pinned[stayed]
             batch.run = _run(state, batch, batch.grants[stayed])
             batch.record.input_ready = now
@@ -35,23 +38,25 @@ def _run(state: State, batch: Batch, grants: np.ndarray) -> Run:
     table, stage, rows = state.table, batch.worker.stage, batch.rows
     kv, jobs = state.kv[stage], table.job[rows]
     held, length, depth = kv.held[rows], table.length[rows], table.depth[rows]
-    need = length - held + (depth if stage == TARGET else 0)
-    whole = need <= grants
-    counts = np.where(whole, need, np.minimum(grants, length - 1 - held)).astype(np.int32)
-    picks = np.where(whole, depth + (stage == TARGET), 0).astype(np.int32)
-    kv.reach[rows] = held + counts + (np.maximum(picks - 1, 0) if stage == DRAFT else 0)
-    tokens = flatten([job.tokens[i:j] for job, i, j in zip(jobs, held.tolist(), (held + counts).tolist())])
+    counts, picks = (length - held + depth, depth + 1) if stage == TARGET else (length - held, depth)
+    if np.count_nonzero(chunk := counts > grants):
+        counts[chunk], picks[chunk] = np.minimum(grants, length - 1 - held)[chunk], 0
+    ends = held + counts
+    kv.reach[rows] = ends + np.maximum(picks - 1, 0) if stage == DRAFT else ends
+    tokens = flatten([job.tokens[i:j] for job, i, j in zip(jobs, held.tolist(), ends.tolist())])
     steps = max(1, int(picks.max())) if stage == DRAFT else 0
-    batch.work = Workload(len(rows), len(tokens), int(held.sum()), steps)
-    special = np.flatnonzero(table.special[rows]).tolist() if stage == TARGET else []
+    batch.work = Workload(len(rows), len(tokens), sum(held.tolist()), steps, max(counts.tolist()) > SHORT)
+    special = table.special[rows].nonzero()[0].tolist() if stage == TARGET else []
     members = held, counts, tokens, picks, kv.block_count[rows], flatten(kv.blocks[rows].tolist())
     rules = _rules({i: jobs[i] for i in special}, length)
-    return Run(batch.worker.id, batch.id, *members, table.sampling[rows], *rules)
+    return Run(batch.worker.id, batch.id, *members, table.sampling.take(rows), *rules)
 
 
 def _rules(jobs: dict[int, Job], length: np.ndarray) -> tuple[np.ndarray, ...]:
     """The last fields of Run, which only some requests need: history, biases and banned ids."""
     counts = np.zeros((3, len(length)), np.int32)
+    if not jobs:
+        return counts[0], NO_INTS, counts[1], NO_INTS, np.empty(0, np.float32), counts[2], NO_INTS
     history, banned, bias = array("i"), array("i"), list[tuple[int, float]]()
     for i, job in jobs.items():
         request, sampling = job.request, job.request.sampling
@@ -83,12 +88,13 @@ def started(state: State, batch: Batch, event: Started) -> None:
         record.kv_wait_s = max(0.0, record.fetch[1] - max(record.input_ready, worker.idle_since))
     live = table.live[batch.rows]
     rows, picks = batch.rows[live], batch.run.picks[live]
-    earlier = table.previous[rows][table.previous[rows] != NONE]
-    state.stage_stats(worker.stage).mixed_batches += bool((earlier != earlier[:1]).any())
+    state.stage_stats(worker.stage).mixed_batches += len({*table.previous[rows].tolist()} - {NONE}) > 1
     table.planned[rows], table.running[rows], table.previous[rows] = NONE, True, batch.id
     table.ready[rows] = batch.ends
-    table.waiting[rows] = np.where(picks > 0, TARGET, worker.stage)
-    if worker.stage == TARGET:
+    table.waiting[rows] = TARGET
+    if worker.stage == DRAFT:
+        table.waiting[rows[picks == 0]] = DRAFT
+    else:
         rows, picks = rows[picks > 0], picks[picks > 0]
         table.bound[rows] = table.length[rows] + picks
         _route(state, batch, rows, event.at)
@@ -101,7 +107,7 @@ def _route(state: State, batch: Batch, rows: np.ndarray, now: float) -> None:
     # A proposal needs room after this round's token and before the next round's own.
     rows = rows[table.speculate[rows] & (table.limit[rows] - table.length[rows] > 2)]
     depth = state.policy.depths(len(rows), now)
-    if not depth.any():
+    if not np.count_nonzero(depth):
         return
     longest = min((worker.spec.max_len for worker in state.serving(DRAFT)), default=0)
     depth = np.minimum(depth, longest - table.bound[rows])
@@ -134,8 +140,8 @@ def done(state: State, batch: Batch, event: Done) -> None:
 
 def write_back(state: State, now: float) -> None:
     """Export the batches that have ended. No worker waits for this, so it comes after RUN has gone out."""
-    unwritten, state.unwritten = state.unwritten, []
-    for batch, rows in unwritten:
+    while state.unwritten:
+        batch, rows = state.unwritten.pop(0)
         if batch.id not in state.batches:  # its worker was lost
             continue
         worker, kv = batch.worker, state.kv[batch.worker.stage]

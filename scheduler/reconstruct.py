@@ -1,5 +1,7 @@
 """Algorithm 1 and Eq. 5 to 8, on arrays with one entry per eligible request."""
 
+from bisect import bisect_right
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -48,16 +50,16 @@ def first(key: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
     index = np.arange(len(key))
     if len(key) > count:
         cut = np.partition(key, count - 1)[count - 1]
-        below, tied = np.flatnonzero(key < cut), np.flatnonzero(key == cut)
+        below, tied = (key < cut).nonzero()[0], (key == cut).nonzero()[0]
         room = count - len(below)
-        index = np.concatenate([below, tied[np.argpartition(order[tied], room - 1)[:room]]])
+        index = np.concatenate([below, tied[order[tied].argpartition(room - 1)[:room]]])
     return index[np.lexsort((order[index], key[index]))]
 
 
 def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bounds) -> tuple[np.ndarray, ...]:
     """Line 3, under the token budget. Prefills, oldest first, share what rounds leave, or a quarter."""
     long = tokens > SHORT
-    if long.any():
+    if np.count_nonzero(long):
         rounds, prefills = np.flatnonzero(~long), np.flatnonzero(long)
         rounds = rounds[first(key[rounds], order[rounds], bounds.rows)]
         prefills = prefills[first(order[prefills], order[prefills], bounds.rows)]
@@ -69,8 +71,8 @@ def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bound
     else:
         front = first(key, order, bounds.rows)
         grants = tokens[front]
-    within = np.cumsum(grants) <= bounds.tokens
-    return front[within], grants[within]
+    within = bisect_right([*accumulate(grants.tolist())], bounds.tokens)
+    return front[:within], grants[:within]
 
 
 def admissible(
@@ -83,9 +85,9 @@ def admissible(
     taken = np.arange(len(ready))
     while True:
         inputs = np.maximum(np.maximum.accumulate(ready[taken]), available)
-        kv_ready = now + np.cumsum(fetch_s[taken])
+        kv_ready = now + np.add.accumulate(fetch_s[taken])
         start, due = np.maximum(inputs, kv_ready), np.minimum.accumulate(deadline[taken])
-        late = int(np.argmax(start > due))
+        late = int((start > due).argmax())
         if not late:  # the first is never late: its deadline is past its solo start
             return taken, float(start[-1])
         # The bounds only tighten, so whoever cannot join this prefix cannot join a longer one.

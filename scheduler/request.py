@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_DEPTH = 16
 MAX_LOGPROBS = 20
+
+Finish = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,7 @@ class Request:
     prompt_logprobs: bool = False  # also score the prompt from its second token on; needs `logprobs`
 
 
-@dataclass(slots=True)  # not frozen, which would slow the making of one per request per round
-class Update:
+class Update(NamedTuple):
     """A request's progress in one target batch. Every count is an increment."""
 
     id: int
@@ -53,7 +54,7 @@ class Update:
     accepted: int = 0  # the first `accepted` of `tokens` came from the draft
     migrations: int = 0
     cached_tokens: int = 0
-    finish: Literal["stop", "length", "error"] | None = None
+    finish: Finish | None = None
     error: str | None = None
     # One row per newly scored token, in order: prompt tokens (if asked for), then `tokens`.
     # Column 0 is the token itself; the other `Request.logprobs` columns are the likeliest ones.

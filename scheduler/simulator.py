@@ -6,7 +6,7 @@ Workers on one GPU take turns on it, and share its link in each direction.
 import heapq
 import math
 from array import array
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -64,11 +64,13 @@ class Simulation:
         self._acceptance = self._rng.normal(mean, spread, len(arrivals)).clip(0, 1)
         self._arrivals, self._timings = arrivals.tolist(), list[Timing]()
         self._now, self._in_flight = 0.0, 0
+        self._wake = 0.0  # like the engine, the scheduler sleeps until it has news or asked to be woken
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         self._gpus: dict[str, _Gpu] = defaultdict(_Gpu)
         self._link_free: dict[object, float] = defaultdict(float)
         self._fetching: set[int] = set()
+        self._prefilled = Counter[int]()  # by worker: tokens not charged for, and not yet written back
         self._records: list[Record] = []
 
     def run(self, until: float = math.inf) -> Outcome:
@@ -76,8 +78,10 @@ class Simulation:
             while self._events and self._events[0][0] <= self._now + 1e-9:
                 heapq.heappop(self._events)[2]()
             self._submit()
-            wake = self._schedule()
-            soonest = min(self._events[0][0] if self._events else math.inf, wake, self._submit())
+            if self._wake <= self._now:
+                self._wake = self._schedule()
+            arrival = self._submit()
+            soonest = min(self._events[0][0] if self._events else math.inf, self._wake, arrival)
             if soonest == math.inf:
                 assert not self._in_flight, "the scheduler has stalled"
                 break
@@ -92,18 +96,19 @@ class Simulation:
 
     def _deliver(self, event: m.Event) -> None:
         self.scheduler.handle(event)
+        self._wake = self._now
 
     def _submit(self) -> float:
-        """Let in the requests that are due. Returns when the scheduler next has to hear of one."""
-        most, before = self._scenario.traffic.concurrency or math.inf, self._in_flight
+        """Let in the requests that are due. Returns when the next one will be."""
+        most = self._scenario.traffic.concurrency or math.inf
         while (id := len(self._timings)) < len(self._arrivals) and self._in_flight < most:
             if self._arrivals[id] > self._now:
-                return self._arrivals[id] if self._in_flight == before else self._now
+                return self._arrivals[id]
             prompt = array("i", bytes(4 * int(self._inputs[id])))
             self.scheduler.submit(Request(id, prompt, int(self._outputs[id])))
             self._timings.append(Timing(self._now))
-            self._in_flight += 1
-        return math.inf if self._in_flight == before else self._now
+            self._in_flight, self._wake = self._in_flight + 1, self._now
+        return math.inf
 
     def _at(self, time: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time, next(self._order), action))
@@ -149,13 +154,15 @@ class Simulation:
             self._gpus[spec.device].runs.append(command)
             self._start(spec.device)
             return
-        tokens = float(command.segments[2::3].sum())
+        tokens = int(command.segments[2::3].sum())
         if isinstance(command, m.Prepare):
             times = self._occupy((spec.device, "in"), spec.cost.fetch_s(tokens))
             self._fetching.add(command.batch)
             self._at(times[1], partial(self._fetched, spec, m.Fetched(command.batch, *times)))
         else:
-            times = self._occupy((spec.device, "out"), spec.cost.write_s(tokens))
+            free = min(tokens, self._prefilled[spec.id])
+            self._prefilled[spec.id] -= free
+            times = self._occupy((spec.device, "out"), spec.cost.write_s(tokens - free))
             self._at(times[1], partial(self._tell, spec, m.Exported(command.batch, *times)))
 
     def _fetched(self, spec: Spec, event: m.Fetched) -> None:
@@ -180,6 +187,7 @@ class Simulation:
             counts = np.where(
                 run.held < run.sampling["prompt_len"], (spec.stage == DRAFT) & (run.picks > 0), counts
             )
+            self._prefilled[spec.id] += int((run.counts - counts).sum())
         if not counts.any():
             return 0.0
         steps = max(1, int(run.picks.max())) if spec.stage == DRAFT else 0

@@ -46,6 +46,20 @@ def test_stages_that_share_a_gpu_keep_up_with_colocation(concurrency):
 
 
 @pytest.mark.parametrize(
+    ("concurrency", "input_len", "fixed"),
+    [(512, 32, dict(cohorts=2, max_draft_batch=128, max_target_batch=128)), (8, 8192, {})],
+)
+def test_dedicated_pools_keep_up_with_the_best_fixed_pairs(concurrency, input_len, fixed):
+    traffic = Traffic(requests=2 * concurrency, concurrency=concurrency, input_len=input_len, output_len=64)
+    same = dict(gpus=(4,), profiles=(PAPER,), conditions=Conditions(prefill=False), depth=4, target_workers=2)
+    pooled, paired = (
+        sum(timing.last - timing.arrived for timing in run(traffic, **same, **settings).timings)
+        for settings in ({}, dict(topology="paired", **fixed))
+    )
+    assert pooled <= 1.03 * paired
+
+
+@pytest.mark.parametrize(
     ("concurrency", "acceptance", "least"), [(2, 0.8, 1.6), (2, 0.1, 0.97), (32, 0.1, 0.97)]
 )
 def test_auto_depth_against_plain_decoding(concurrency, acceptance, least):

@@ -89,3 +89,11 @@ def test_predictions_follow_what_is_observed():
         predict.observe(small, 0.03)
         predict.observe(large, 0.04)
     assert (predict(small), predict(large)) == pytest.approx((0.03, 0.04), rel=0.03)
+
+
+def test_cheap_prefills_do_not_make_large_rounds_look_cheap():
+    predict, prefill, rounds = Predictor(COST), Workload(2, 200, 0, prefill=True), Workload(40, 200, 0)
+    before = predict(rounds)
+    for _ in range(100):
+        predict.observe(prefill, before / 2)
+    assert (predict(prefill), predict(rounds)) == pytest.approx((before / 2, before), rel=0.03)

@@ -7,6 +7,7 @@ from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.placement import survey
 from nebulasd.scheduler.request import Request
 from nebulasd.scheduler.settings import Settings
 from tests.scheduler.world import spec
@@ -223,3 +224,18 @@ def test_cached_blocks_are_evicted_oldest_first_and_from_the_tail():
     blocks.take(1)
     assert [len(blocks.find(keys)) for keys in ([b"a", b"ab"], [b"x", b"xy"])] == [1, 2]
     assert blocks.available == 0
+
+
+def test_freed_blocks_come_back_in_order():
+    blocks = Blocks(8)
+    blocks.release(blocks.take(5))
+    assert blocks.take(7) == list(range(7))
+
+
+def test_a_new_home_keeps_room_for_all_that_is_still_elsewhere():
+    s = Script(depth=0)
+    s.submit(request(length=60, max_tokens=20))
+    s.finish(s.start(T), [50])
+    s.scheduler.join(spec(2, TARGET))
+    s.scheduler.state.kv[TARGET].home[0] = 2
+    assert survey(s.scheduler.state, TARGET)[1].room == 64 - 5
