@@ -1,16 +1,14 @@
 """The plots of `bench paper`. A system has one colour in all of them."""
 
 import math
-import sys
-from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nebulasd.bench.report import Row
+from nebulasd.bench.report import Row, canvas
 from nebulasd.scheduler.messages import STAGES
 from nebulasd.scheduler.stats import Record
 from nebulasd.scheduler.trace import LANES, path, spans
@@ -23,21 +21,6 @@ COLOURS = {
 }
 SPAN_COLOURS = dict(draft="tab:orange", target="tab:blue", fetch="tab:green", export="tab:red")
 SPAN_COLOURS |= dict(FILLING="#b5dfb0", READY="#e4e4e4", COMPUTING="#9a9a9a", EXPORTING="#f3b3b0")
-
-
-def _figure(out: Path | None, name: str, title: str, size: tuple[float, float]) -> Iterator[Any]:
-    """Yields a figure and saves it afterwards, or yields nothing where there can be no plot."""
-    if out is None:
-        return
-    if not find_spec("matplotlib"):
-        print(f"no plot of {name}: matplotlib is missing (the `bench` extra installs it)", file=sys.stderr)
-        return
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=size, layout="constrained")
-    figure.suptitle(title, wrap=True)
-    yield figure
-    figure.savefig(out / f"{name}.png", dpi=90)
 
 
 def _known(rows: list[Row], ys: list[str]) -> list[str]:
@@ -57,7 +40,7 @@ def _legend(figure: Any, place: str = "outside right center", columns: int = 1) 
 def bars(out: Path | None, name: str, rows: list[Row], ys: list[str], title: str) -> None:
     """A panel for each metric, and a bar for each system."""
     ys = _known(rows, ys)
-    for figure in _figure(out, name, title, (2 + 2.4 * len(ys), 1.4 + 0.3 * len(rows))):
+    for figure in canvas(out, name, title, (2 + 2.4 * len(ys), 1.4 + 0.3 * len(rows))):
         for axes, y in zip(figure.subplots(1, len(ys), sharey=True, squeeze=False)[0], ys):
             for i, row in enumerate(rows):
                 if row[y] is not None:
@@ -77,7 +60,7 @@ def panels(
     ys = _known(rows, ys)
     across, down = min(2, len(ys)), math.ceil(len(ys) / 2)
     systems, ticks = (list(dict.fromkeys(row[key] for row in rows)) for key in ("system", x))
-    for figure in _figure(out, name, title, (5 + 3 * across, 0.6 + 3.3 * down)):
+    for figure in canvas(out, name, title, (5 + 3 * across, 0.6 + 3.3 * down)):
         for panel, y in enumerate(ys):
             axes = figure.add_subplot(down, across, panel + 1, xlabel=x, ylabel=y)
             for i, system in enumerate(systems):
@@ -105,7 +88,7 @@ def loads(out: Path | None, name: str, rows: list[Row], title: str) -> None:
     """A panel for each number of GPUs, as in the paper's figure 12."""
     sizes = list(dict.fromkeys(row["gpus"] for row in rows))
     across, down = min(3, len(sizes)), math.ceil(len(sizes) / 3)
-    for figure in _figure(out, name, title, (3 + 3 * across, 1.2 + 2.8 * down)):
+    for figure in canvas(out, name, title, (3 + 3 * across, 1.2 + 2.8 * down)):
         for panel, gpus in enumerate(sizes):
             axes = figure.add_subplot(down, across, panel + 1, title=f"{gpus} GPUs", xlabel="requests")
             for system in dict.fromkeys(row["system"] for row in rows):
@@ -123,7 +106,7 @@ def ratios(out: Path | None, name: str, cells: list[Row], title: str) -> None:
     """A row for each cell's two labels, and a column for each of its ratios."""
     columns = list(cells[0])[2:]
     grid = np.array([[cell[column] for column in columns] for cell in cells])
-    for figure in _figure(
+    for figure in canvas(
         out, name, f"{title}; above 1, the first system wins", (10, 1.4 + 0.33 * len(cells))
     ):
         axes = figure.subplots()
@@ -142,7 +125,7 @@ def timeline(
     """The lanes of each worker, with arrows along one request's path."""
     workers = dict(sorted({(record.worker, record.stage) for record in records}))
     top = {worker: i * (len(LANES) + 1) for i, worker in enumerate(workers)}
-    for figure in _figure(out, name, title, (11, 1.4 + 1.2 * len(workers))):
+    for figure in canvas(out, name, title, (11, 1.4 + 1.2 * len(workers))):
         axes = figure.subplots()
         for record in records:
             for lane, what, start, end in spans(record):

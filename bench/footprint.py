@@ -2,10 +2,11 @@
 
 import argparse
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import psutil
 
+from nebulasd import LLM, SamplingParams
 from nebulasd.bench.report import Row, save, table
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.options import Options
@@ -13,14 +14,8 @@ from nebulasd.runtime.options import Options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, Options)
-    parser.add_argument(
-        "--queue",
-        type=int,
-        nargs="*",
-        default=[],
-        metavar="N",
-        help="also time N short requests submitted at once",
-    )
+    help = "also time N short requests submitted at once"
+    parser.add_argument("--queue", type=int, nargs="*", default=[], metavar="N", help=help)
 
 
 def family() -> list[psutil.Process]:
@@ -37,16 +32,12 @@ def cpu_s() -> float:
 
 
 def run(args: argparse.Namespace) -> None:
-    from nebulasd import LLM, SamplingParams
-
     if min(args.queue, default=1) < 1:
         raise ValueError(f"--queue takes positive counts, not {min(args.queue)}")
     options, idle_s = from_args(args, Options), 0.5 if args.quick else 10
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
     with LLM(**asdict(options)) as llm:
-        stream = llm.stream(
-            [list(range(1, 41))], SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
-        )
+        stream = llm.stream([list(range(1, 41))], replace(params, max_tokens=64))
         next(chunk for chunk in stream if chunk.token_ids)
         first_token_s = time.time() - psutil.Process().create_time()
         list(stream)
@@ -59,11 +50,8 @@ def run(args: argparse.Namespace) -> None:
             began = time.monotonic()
             llm.generate([[1 + i % 200] * 8 for i in range(count)], params)
             seconds = time.monotonic() - began
-            rows.append(
-                dict(
-                    queued=count, seconds=seconds, ms_per_request=1e3 * seconds / count, memory_gb=memory_gb()
-                )
-            )
+            row = dict(queued=count, seconds=seconds, ms_per_request=1e3 * seconds / count)
+            rows.append(row | dict(memory_gb=memory_gb()))
     if args.queue:
         table(rows[1:], "Requests of 8 tokens in and 8 out, submitted at once")
     save(args.out, "footprint", asdict(options), rows)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nebulasd.bench.scenarios import in_flight
 from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.metrics import steady_window
 from nebulasd.scheduler.scenario import Scenario
@@ -33,7 +34,7 @@ def forecast(scenario: Scenario) -> dict[str, float]:
         total = int(traffic.draw()[2][begun].sum())
         sustained = total / (end + (total - by_end) / rate)
         tpot_s, rate = tpot_s * rate / sustained, sustained  # others' prompts hold a request up
-        request_s = min(traffic.requests, traffic.concurrency or traffic.requests) * traffic.output_len / rate
+        request_s = in_flight(traffic) * traffic.output_len / rate
     return dict(tokens_per_s=rate, tpot_ms=1e3 * tpot_s, request_ms=1e3 * request_s)
 
 

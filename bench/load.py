@@ -31,9 +31,13 @@ class Served:
     def seconds(self) -> float:
         return max(timing.last for timing in self.timings) - self.timings[0].arrived
 
-    def metrics(self) -> Metrics:
-        """Over the steady window, apart from the latencies, the acceptance and the `overall` rate."""
-        steady = summarize(self.records, steady_window(self.records), self.devices, len(self.timings))
+    def metrics(self, in_flight: int | None = None) -> Metrics:
+        """Over the steady window, apart from the latencies, the acceptance and the `overall` rate.
+
+        The service fraction is that of `in_flight` requests, by default of all.
+        """
+        requests = in_flight or len(self.timings)
+        steady = summarize(self.records, steady_window(self.records), self.devices, requests)
         overall = sum(map(len, self.outputs)) / self.seconds
         acceptance = self.accepted / self.drafted if self.drafted else None
         return dict(overall_tokens_per_s=overall, acceptance=acceptance) | steady | latencies(self.timings)

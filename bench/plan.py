@@ -13,7 +13,7 @@ from tqdm import tqdm
 from nebulasd.bench import report
 from nebulasd.bench.forecast import forecast
 from nebulasd.bench.report import Row
-from nebulasd.bench.scenarios import add_machine_flags, merit, read_machines
+from nebulasd.bench.scenarios import add_machine_flags, in_flight, merit, read_machines
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.policy import MAX_AUTO_DEPTH, Load, operating_point
@@ -53,10 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     profiles, gpus = read_machines(args)
-    traffic, conditions = from_args(args, Traffic), from_args(args, Conditions)
-    limit_ms = from_args(args, Limits).max_tpot_ms or math.inf
+    traffic, conditions, limits = (
+        from_args(args, Traffic),
+        from_args(args, Conditions),
+        from_args(args, Limits),
+    )
+    limit_ms = limits.max_tpot_ms or math.inf
     rows = plan(Scenario(Settings(), profiles, traffic, conditions, gpus), limit_ms)
-    setup = asdict(traffic) | asdict(conditions) | asdict(from_args(args, Limits))
+    setup = asdict(traffic) | asdict(conditions) | asdict(limits)
     setup |= dict(profiles=[profile.name for profile in profiles], gpus=gpus)
     report.save(args.out, "plan", setup, rows)
     if args.json:
@@ -84,9 +88,8 @@ def run(args: argparse.Namespace) -> None:
 def _verdict(best: Row, traffic: Traffic, limit_ms: float) -> str:
     if not best["within_limit"]:
         return f"Nothing meets {limit_ms:g} ms a token. The nearest is {best['layout']}: {best['flags']}"
-    capped = f", with at most {best['in_flight']} requests in flight" * (
-        best["in_flight"] < _offered(traffic)
-    )
+    most = best["in_flight"]
+    capped = f", with at most {most} requests in flight" if most < in_flight(traffic) else ""
     return f"Recommended: {best['layout']}{capped}: {best['flags']}"
 
 
@@ -124,10 +127,6 @@ def _layouts(given: Scenario) -> Iterator[Candidate]:
             yield Candidate(kind, replace(given, settings=settings, profiles=profiles, gpus=gpus), nodes)
 
 
-def _offered(traffic: Traffic) -> int:
-    return min(traffic.requests, traffic.concurrency or traffic.requests)
-
-
 def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
     """The layout at each depth, with the engine's own batch limits and with its requests cut finer."""
     scenario, traffic = layout.scenario, layout.scenario.traffic
@@ -140,7 +139,7 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
         return
     pools = [[Worker(spec) for spec in specs if spec.stage == stage] for stage in (DRAFT, TARGET)]
     room = min(sum(worker.spec.max_len // length for worker in pool) for pool in pools if pool)
-    most = min(room, _offered(traffic))
+    most = min(room, in_flight(traffic))
     crowds = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
     share = traffic.input_len / traffic.output_len * scenario.conditions.prefill
     depths = [0] if layout.kind == PLAIN else range(1, MAX_AUTO_DEPTH + 1)
@@ -205,11 +204,11 @@ def _row(candidate: Candidate, limit_ms: float) -> Row:
     scenario, settings = candidate.scenario, candidate.scenario.settings
     result = forecast(scenario)
     if result["tpot_ms"] > limit_ms and not scenario.traffic.request_rate:
-        fewer = max(1, int(_offered(scenario.traffic) * STEP * limit_ms / result["tpot_ms"]))
+        fewer = max(1, int(in_flight(scenario.traffic) * STEP * limit_ms / result["tpot_ms"]))
         scenario = replace(scenario, traffic=replace(scenario.traffic, concurrency=fewer))
         result = forecast(scenario)
     row: Row = dict(layout=candidate.kind, drafts=settings.draft_workers, targets=settings.target_workers)
-    row |= dict(depth=settings.depth, in_flight=_offered(scenario.traffic)) | result
+    row |= dict(depth=settings.depth, in_flight=in_flight(scenario.traffic)) | result
     row["within_limit"] = result["tpot_ms"] <= limit_ms
     return row | dict(flags=_flags(candidate), placement=_placement(candidate))
 

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def kill_one(rig: Rig, traffic: Traffic, stage: str) -> tuple[float, float]:
-    """Seconds from the kill to the next token of any request, and until every request has had one."""
+    """Seconds from the kill to the next token of any request, and until all in progress have had one."""
     client = rig.client
     while any(worker.state != "ready" for worker in client.workers()):
         time.sleep(0.1)
@@ -37,24 +37,27 @@ def kill_one(rig: Rig, traffic: Traffic, stage: str) -> tuple[float, float]:
         killed = time.monotonic()
         os.kill(victim.pids[0], signal.SIGKILL)
         records = serving.result().records
+    ran = [(r.compute[1] - killed, r.requests) for r in records if r.stage == TARGET and r.compute]
+    return recovery_s([(at, ids.tolist()) for at, ids in ran if ids is not None])
+
+
+def recovery_s(batches: list[tuple[float, list[int]]]) -> tuple[float, float]:
+    """From each target batch's end, counted from the kill, and members. Later arrivals lost nothing."""
     waits: dict[int, float] = {}
-    for record in records:
-        if (
-            record.stage == TARGET
-            and record.compute
-            and record.compute[1] > killed
-            and record.requests is not None
-        ):
-            for id in record.requests.tolist():
-                waits[id] = min(waits.get(id, float("inf")), record.compute[1] - killed)
+    for at, ids in sorted(batches, reverse=True):
+        if at > 0:
+            waits |= dict.fromkeys(ids, at)
     if not waits:
         raise ValueError("the load ended before a worker was killed; raise --output-len")
-    return min(waits.values()), max(waits.values())
+    first, begun = min(waits.values()), {id for at, ids in batches if at <= 0 for id in ids}
+    return first, max((waits[id] for id in begun & waits.keys()), default=first)
 
 
 def run(args: argparse.Namespace) -> None:
     options = from_args(args, Options, draft_workers=2, target_workers=2, depth=2)
-    traffic = from_args(args, Traffic, requests=4, input_len=32, output_len=200 if args.quick else 36)
+    # A tiny model could finish four requests before the kill; later ones wait for this process to send them.
+    count = dict(requests=16, concurrency=4) if args.quick else dict(requests=4)
+    traffic = from_args(args, Traffic, **count, input_len=32, output_len=36)
     if options.executor != "local":
         raise ValueError("--executor must be local: this benchmark signals the workers itself")
     rows: list[Row] = []

@@ -5,7 +5,9 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +79,22 @@ def save(out: Path | None, name: str, settings: Row, rows: list[Row]) -> None:
     write_json(out / f"{name}.json", result | dict(commit=_commit(), settings=settings, rows=rows))
 
 
+def canvas(out: Path | None, name: str, title: str, size: tuple[float, float]) -> Iterator[Any]:
+    """Yields a figure and saves it afterwards, or yields nothing where there can be no plot."""
+    if out is None:
+        return
+    if not find_spec("matplotlib"):
+        print(f"no plot of {name}: matplotlib is missing (the `bench` extra installs it)", file=sys.stderr)
+        return
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=size, layout="constrained")
+    figure.suptitle(title, wrap=True)
+    yield figure
+    out.mkdir(parents=True, exist_ok=True)
+    figure.savefig(out / f"{name}.png", dpi=90)
+
+
 def plot(
     out: Path | None,
     name: str,
@@ -89,30 +107,21 @@ def plot(
 ) -> None:
     """Lines over a numeric `x`, else bars; one series for each value of `by`."""
     rows = [row for row in rows if row.get(y) is not None]
-    if out is None or not rows:
-        return
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        print(f"no plot of {name}: matplotlib is missing (the `bench` extra installs it)", file=sys.stderr)
-        return
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    names = list(dict.fromkeys(row[by] if by else y for row in rows))
-    ticks = list(dict.fromkeys(row[x] for row in rows))
-    for i, series in enumerate(names):
-        xs, ys = zip(*((row[x], row[y]) for row in rows if not by or row[by] == series))
-        if isinstance(xs[0], str):
-            width = 0.8 / len(names)
-            axes.barh([ticks.index(v) - 0.4 + (i + 0.5) * width for v in xs], ys, width, label=str(series))
-            axes.set(yticks=range(len(ticks)), yticklabels=ticks, xlabel=y, ylim=(len(ticks) - 0.5, -0.5))
-        else:
-            axes.plot(xs, ys, marker="os^vD<>x"[i % 8], markersize=4, label=str(series))
-            axes.set(xlabel=x, ylabel=y, xscale="log" if logx else "linear")
-            axes.update_datalim([(xs[0], 0)])
-    axes.set_title(title or name)
-    axes.grid(alpha=0.3)
-    if by:
-        figure.legend(title=by, fontsize=8, loc="outside right upper")
-    out.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out / f"{name}.png", dpi=100)
+    for figure in canvas(out if rows else None, name, title or name, (7.5, 4)):
+        axes = figure.subplots()
+        names = list(dict.fromkeys(row[by] if by else y for row in rows))
+        ticks = list(dict.fromkeys(row[x] for row in rows))
+        for i, series in enumerate(names):
+            xs, ys = zip(*((row[x], row[y]) for row in rows if not by or row[by] == series))
+            if isinstance(xs[0], str):
+                width = 0.8 / len(names)
+                places = [ticks.index(tick) - 0.4 + (i + 0.5) * width for tick in xs]
+                axes.barh(places, ys, width, label=str(series))
+                axes.set(yticks=range(len(ticks)), yticklabels=ticks, xlabel=y, ylim=(len(ticks) - 0.5, -0.5))
+            else:
+                axes.plot(xs, ys, marker="os^vD<>x"[i % 8], markersize=4, label=str(series))
+                axes.set(xlabel=x, ylabel=y, xscale="log" if logx else "linear")
+                axes.update_datalim([(xs[0], 0)])
+        axes.grid(alpha=0.3)
+        if by:
+            figure.legend(title=by, fontsize=8, loc="outside right center")

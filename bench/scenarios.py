@@ -63,6 +63,11 @@ def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[
     return profiles, gpus
 
 
+def in_flight(traffic: Traffic) -> int:
+    """The most requests that the traffic has in the engine at once."""
+    return min(traffic.requests, traffic.concurrency or traffic.requests)
+
+
 def window(scenario: Scenario, outcome: Outcome) -> Window:
     """The paper's for its profile, if every request is there throughout it. Otherwise the steady one."""
     start, end = PAPER_WINDOW
@@ -87,7 +92,7 @@ def measure(scenario: Scenario, outcome: Outcome, window: Window) -> Metrics:
         return float(np.interp(record.rows, *curves[record.worker]))
 
     devices = {spec.id: spec.device for spec in specs}
-    requests = min(scenario.traffic.requests, scenario.traffic.concurrency or scenario.traffic.requests)
+    requests = in_flight(scenario.traffic)
     metrics = summarize(outcome.records, window, devices, requests, sm_active if known else None)
     metrics["overall_tokens_per_s"] = outcome.stats.generated / max(outcome.seconds, 1e-9)
     return metrics | latencies(outcome.timings) | {"request_ms": request_ms(outcome.timings)}

@@ -19,7 +19,7 @@ from nebulasd.bench.choices import describe, resolve
 from nebulasd.bench.floor import Floor, Machine
 from nebulasd.bench.load import Rig, Served
 from nebulasd.bench.timing import measure_machine
-from nebulasd.bench.verdicts import judge
+from nebulasd.bench.verdicts import Run, judge
 from nebulasd.bench.workloads import Load, make_loads
 from nebulasd.model.config import ModelConfig
 from nebulasd.runtime.flags import add_flags, from_args
@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
     # Loads repeat prompts, so with prefix reuse only the first would prefill.
     setup, devices = resolve(from_args(args, Options, enable_prefix_caching=False))
     options, device = setup.options, devices[TARGET][0]
-    on_gpu = device != "cpu"
+    on_gpu, used = device != "cpu", devices[DRAFT] + devices[TARGET]
     loads = make_loads(args, setup.stages[TARGET], QUICK if args.quick else GPU if on_gpu else CPU)
     systems = _systems(args.systems, options, on_gpu, loads[0].traffic, synthetic)
     results = {}
@@ -104,7 +104,8 @@ def run(args: argparse.Namespace) -> None:
         else:
             results[system] = _theirs(system, setup, device, loads)
     settings = asdict(options) | asdict(loads[0].traffic) | dict(prompts=args.prompts)
-    if "plain" in results and not loads[0].traffic.request_rate:
+    paced = bool(loads[0].traffic.request_rate)
+    if "plain" in results and not paced:
         settings["machine"] = _add_floors(results["plain"], loads, setup, devices[TARGET])._asdict()
     _add_agreement(results, synthetic is not None)
     rows = [
@@ -113,9 +114,10 @@ def run(args: argparse.Namespace) -> None:
         for system, runs in results.items()
     ]
     label = f"; synthetic acceptance {synthetic:g}" if synthetic is not None else ""
-    _show(rows, f"{describe(setup, devices[DRAFT] + devices[TARGET])}; {_traffic(args, loads)}{label}")
+    _show(rows, f"{describe(setup, used)}; {_traffic(args, loads)}{label}")
     label = "; random weights" * (options.load_format == "dummy") + label
-    if targets := judge(rows, options, on_gpu, synthetic):
+    judged = Run(options=options, on_gpu=on_gpu, devices=len(set(used)), paced=paced, acceptance=synthetic)
+    if targets := judge(rows, judged):
         report.table(targets, f"{goals.TITLE} This run: depth {options.depth}{label}.")
     settings |= dict(synthetic_acceptance=synthetic, targets=targets)
     report.save(args.out, "throughput", settings, rows)
@@ -156,7 +158,8 @@ def _ours(options: Options, loads: Sequence[Load], synthetic: float | None) -> l
         rig.run(Traffic(requests=2, output_len=min(8, *loads[0].lengths)), loads[0].prompts[:1] * 2)
         for load in loads:
             served = rig.run(load.traffic, load.prompts)
-            figures = dict(seconds=served.seconds, **served.metrics(), **_movement(served), start_s=start_s)
+            metrics = served.metrics(load.concurrency)
+            figures = dict(seconds=served.seconds, **metrics, **_movement(served), start_s=start_s)
             results.append(Result(figures | dict(speculated=served.drafted > 0), served.outputs))
     return results
 

@@ -1,69 +1,60 @@
 """The end-to-end speed targets that a run of `bench throughput` bears on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from nebulasd.bench import goals, report
+from nebulasd.bench.goals import at_least, at_most
+from nebulasd.bench.report import Row
 from nebulasd.runtime.options import Options
 
 SATURATING = 128  # requests in flight
 
 
-def judge(
-    rows: Sequence[report.Row], options: Options, on_gpu: bool, acceptance: float | None
-) -> list[report.Row]:
-    levels: dict[int, dict[str, report.Row]] = {}
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    options: Options
+    on_gpu: bool
+    devices: int = 1  # that the engine used; transformers gets one
+    paced: bool = False  # arrivals set the throughput, so it is the same for every system
+    acceptance: float | None = None  # synthetic
+
+
+def judge(rows: Sequence[Row], run: Run) -> list[Row]:
+    levels: dict[int, dict[str, Row]] = {}
     for row in rows:
         levels.setdefault(row["concurrency"], {})[row["system"]] = row
     judged = [
         dict(concurrency=level, **goal)
         for level, systems in levels.items()
-        for goal in (
-            *_alone(systems, level, options, on_gpu),
-            *_compared(systems, level, options, on_gpu, acceptance),
-        )
+        for goal in _goals(systems, level, run)
     ]
-    if on_gpu and (engine := next((row for row in rows if row["system"] == "engine"), None)):
-        judged.append(goals.at_most("start-up in seconds, with a warm Triton cache", engine["start_s"], 60))
+    if run.on_gpu and (engine := next((row for row in rows if row["system"] == "engine"), None)):
+        judged.append(at_most("start-up in seconds, with a warm Triton cache", engine["start_s"], 60))
     return [goal for goal in judged if goal["measured"] is not None]
 
 
-def _alone(systems: dict[str, report.Row], level: int, options: Options, on_gpu: bool) -> list[report.Row]:
-    plain, engine, found = systems.get("plain", {}), systems.get("engine", {}), []
-    if level in (1, 32):
-        found.append(goals.at_most("plain decoding over its floor", plain.get("over_floor"), 1.45))
-    if on_gpu and level >= SATURATING:
-        found.append(goals.at_least("GPU busy share", engine.get("busy_share"), 0.95))
-    if (options.topology, options.kv) == ("pooled", "retain"):
-        found.append(goals.at_most("exposed KV wait over stage time", engine.get("kv_wait_share"), 0.02))
-    return found
-
-
-def _compared(
-    systems: dict[str, report.Row], level: int, options: Options, on_gpu: bool, acceptance: float | None
-) -> list[report.Row]:
+def _goals(systems: dict[str, Row], level: int, run: Run) -> Iterator[Row]:
     def over(*others: str, ours: str = "engine", key: str = "overall_tokens_per_s") -> float | None:
-        if not systems.keys() >= {ours, *others}:
+        if run.paced or not systems.keys() >= {ours, *others}:
             return None
         best = max(systems[other][key] for other in others)
         return systems[ours][key] / best if best else None
 
-    found = [
-        goals.at_least("Ray over local, in rounds/s", over("engine", ours="ray", key="rounds_per_s"), 0.85)
-    ]
+    plain, engine, options = systems.get("plain", {}), systems.get("engine", {}), run.options
+    if level in (1, 32):
+        yield at_most("plain decoding over its floor", plain.get("over_floor"), 1.45)
+    if run.on_gpu and level >= SATURATING and not run.paced:
+        yield at_least("GPU busy share", engine.get("busy_share"), 0.95)
     if (options.topology, options.kv) == ("pooled", "retain"):
-        found.append(
-            goals.at_least(
-                "pooled over the better of paired and colocated", over("paired", "colocated"), 0.95
-            )
-        )
-    if options.depth == "auto":
-        bound = 1.6 if on_gpu and acceptance == 0.8 and level <= 8 else 0.97
-        found.append(goals.at_least("depth auto over plain decoding", over("plain"), bound))
-    if on_gpu and level == 256:
-        found.append(goals.at_least("engine over transformers' generate_batch", over("generate_batch"), 2))
-    if not on_gpu and level == 16:
-        found.append(
-            goals.at_least("CPU: engine over transformers' assisted generation", over("assisted"), 2)
-        )
-        found.append(goals.at_least("CPU: engine over transformers' batched generate", over("generate"), 0.9))
-    return found
+        yield at_most("exposed KV wait over stage time", engine.get("kv_wait_share"), 0.02)
+        yield at_least("pooled over the better of paired and colocated", over("paired", "colocated"), 0.95)
+    if options.executor == "local":
+        yield at_least("Ray over local, in rounds/s", over("engine", ours="ray", key="rounds_per_s"), 0.85)
+    if options.depth == "auto" and options.draft != "none":
+        bound = 1.6 if run.on_gpu and run.acceptance == 0.8 and level <= 8 else 0.97
+        yield at_least("depth auto over plain decoding", over("plain"), bound)
+    if run.on_gpu and run.devices == 1 and level == 256:
+        yield at_least("engine over transformers' generate_batch", over("generate_batch"), 2)
+    if not run.on_gpu and level == 16:
+        yield at_least("CPU: engine over transformers' assisted generation", over("assisted"), 2)
+        yield at_least("CPU: engine over transformers' batched generate", over("generate"), 0.9)

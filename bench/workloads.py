@@ -8,6 +8,7 @@ from typing import Any
 from nebulasd import checks
 from nebulasd.bench.choices import sizes
 from nebulasd.bench.load import random_prompts
+from nebulasd.bench.scenarios import in_flight
 from nebulasd.model.config import fetch
 from nebulasd.prompts import read_prompts
 from nebulasd.runtime.flags import from_args
@@ -24,7 +25,7 @@ class Load:
 
     @property
     def concurrency(self) -> int:
-        return min(self.traffic.concurrency or len(self.prompts), len(self.prompts))
+        return in_flight(self.traffic)
 
 
 def make_loads(args: argparse.Namespace, target: Stage, defaults: dict[str, int]) -> list[Load]:

@@ -6,6 +6,7 @@ import torch
 
 from nebulasd.bench.cli import main
 from nebulasd.bench.noise import agreement
+from nebulasd.bench.recovery import recovery_s
 from nebulasd.kernels.sampling import make_rules, pick
 from nebulasd.scheduler.messages import SAMPLING
 
@@ -31,6 +32,10 @@ def test_recovery(tmp_path, pairs, capfd):
     found = rows(tmp_path, "recovery", *models(pairs))
     assert [row["killed"] for row in found] == ["draft", "target"]
     assert capfd.readouterr().err.count("SIGKILL") == 2
+
+
+def test_recovery_counts_the_first_token_after_the_kill_of_those_that_had_begun():
+    assert recovery_s([(-0.1, [1, 2, 3]), (0.9, [1, 2]), (0.2, [1]), (1.5, [2]), (4.0, [7])]) == (0.2, 0.9)
 
 
 def test_footprint(tmp_path, pairs):

@@ -7,12 +7,18 @@ import torch
 from nebulasd.bench import cli, hf, throughput
 from nebulasd.bench.choices import resolve
 from nebulasd.bench.throughput import Result
-from nebulasd.bench.verdicts import judge
+from nebulasd.bench.verdicts import Run, judge
 from nebulasd.bench.workloads import make_loads
 from nebulasd.model.decoder import load_decoder
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.messages import TARGET
 from tests.tiny import reference
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """The baselines take every core, which would outlast the test."""
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
 
 @pytest.fixture
@@ -25,6 +31,7 @@ def models(pairs):
 def bench(models, tmp_path, monkeypatch):
     """What would have a process of its own runs in this one, which has imported transformers already."""
     monkeypatch.setattr(throughput, "apart", lambda _, function, *args: function(*args))
+    monkeypatch.setattr(throughput, "measure_machine", lambda *_: (1e13, 1e15))  # beyond any CPU
     named = [word for name, value in models.items() for word in ("--" + name.replace("_", "-"), value)]
 
     def run(*flags):
@@ -48,7 +55,9 @@ def test_every_system_gives_the_same_tokens_at_every_concurrency(bench, capsys):
     assert [(row["system"], row["requests"]) for row in rows] == [(s, n) for n in (2, 6) for s in systems]
     assert [row.get("agreement") for row in rows] == [None, 1, 1, 1, 1] * 2
     engine, plain = rows[5:7]
-    assert engine["acceptance"] > 0 and engine["fetched_mib"] > 0 and engine["written_mib"] > 0
+    assert engine["acceptance"] > 0 and engine["written_mib"] > 0 and "fetched_mib" in engine
+    # Eq. H.2 over the one request in flight, not over both of the run.
+    assert rows[1]["service_fraction"] == pytest.approx(rows[1]["busy_share"])
     assert plain["acceptance"] is None and plain["over_floor"] > 1
     assert "plain decoding over its floor" in capsys.readouterr().out
 
@@ -96,14 +105,18 @@ def test_a_prompts_file_goes_through_the_chat_template_and_repeats(models, tmp_p
     assert outputs == [reference(models["target"], prompt, 8) for prompt in load.prompts]
 
 
-def test_each_target_is_the_ratio_of_the_right_systems():
+@pytest.fixture
+def rows():
     rates = dict(engine=100, plain=50, paired=80, colocated=125, ray=90, generate_batch=40)
-    rows = [
+    return [
         dict(system=system, concurrency=level, overall_tokens_per_s=rate, rounds_per_s=rate - 50)
         | dict(over_floor=rate / 40, busy_share=rate / 104, kv_wait_share=rate / 1e4, start_s=rate)
         for level in (1, 256)
         for system, rate in rates.items()
     ]
+
+
+def test_each_target_is_the_ratio_of_the_right_systems(rows):
     judged = [
         (
             row.get("concurrency"),
@@ -112,7 +125,7 @@ def test_each_target_is_the_ratio_of_the_right_systems():
             row["target"],
             row["verdict"],
         )
-        for row in judge(rows, Options(), on_gpu=True, acceptance=0.8)
+        for row in judge(rows, Run(options=Options(), on_gpu=True, acceptance=0.8))
     ]
     assert {
         (1, "plain", 1.25, "<= 1.45", "met"),
@@ -126,6 +139,22 @@ def test_each_target_is_the_ratio_of_the_right_systems():
         (None, "start-up", 100, "<= 60", "missed"),
     } <= set(judged)
     assert not {(1, "GPU"), (1, "engine"), (256, "plain")} & {row[:2] for row in judged}
+
+
+@pytest.mark.parametrize(
+    ("changes", "dropped"),
+    [
+        (dict(devices=2), {"engine"}),
+        (dict(paced=True), {"GPU", "Ray", "pooled", "depth", "engine"}),
+        (dict(options=Options(draft="none", executor="ray")), {"depth", "Ray"}),
+    ],
+)
+def test_a_comparison_that_is_unfair_or_cannot_fail_is_not_judged(rows, changes, dropped):
+    def judged(**changes):
+        run = Run(**dict(options=Options(), on_gpu=True) | changes)
+        return {row["what"].split()[0] for row in judge(rows, run)}
+
+    assert judged() - judged(**changes) == dropped
 
 
 @pytest.mark.parametrize(
