@@ -1,4 +1,5 @@
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,14 @@ def tool_model(pairs, tmp_path_factory):
     (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
     (folder / "generation_config.json").write_text('{"eos_token_id": [258, 256], "temperature": 0.6}')
     return str(folder)
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and its children inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

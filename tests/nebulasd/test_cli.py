@@ -141,6 +141,7 @@ def test_sigterm_drains_the_server(tool_model, engines, monkeypatch, ending):
         served.result()
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_a_real_run_keeps_its_results_and_leaves_nothing_behind_after_ctrl_c(pairs):
     target, draft = pairs["qwen3"]
     command = [sys.executable, "-m", "nebulasd", "generate", "--target", target, "--draft", draft, *CPU_FLAGS]

@@ -141,6 +141,7 @@ def test_a_second_turn_computes_under_five_percent_of_its_history(llm, pair):
     assert again.token_ids == reference(pair[0], whole, 1) and 3900 < again.stats.cached_tokens < 4000
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupted_call_cancels_its_requests_and_leaves_the_engine_usable(llm, expected):
     before = generated_when_idle(llm)
 

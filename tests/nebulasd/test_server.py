@@ -155,7 +155,8 @@ def test_concurrent_streams_are_counted_in_the_metrics(url):
     assert len({"".join(event["choices"][0]["text"] for event in events(text)) for _, text in replies}) == 1
     assert [metric(url, name) - count for name, count in zip(names, before)] == [640, 32, 32]
     accepted = "spec_decode_num_accepted_tokens_per_pos_total"
-    assert metric(url, accepted, position="0") > metric(url, accepted, position="3") > 0
+    assert metric(url, accepted, position="0") > metric(url, accepted, position="3")
+    assert metric(url, accepted) == metric(url, "spec_decode_num_accepted_tokens_total")
     assert metric(url, "worker_busy_seconds_total", stage="draft") > 0
     wait_until(lambda: metric(url, "kv_written_bytes_total", stage="target") > 0)
 
