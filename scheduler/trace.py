@@ -20,7 +20,7 @@ def spans(record: Record) -> Iterator[tuple[int, str, float, float]]:
     filled = record.fetch[1] if record.fetch else record.prepared
     marks = [record.prepared, filled, *(record.compute or ()), record.freed]  # 0 if not yet free
     for name, start, end in zip(("FILLING", "READY", "COMPUTING", "EXPORTING"), marks, marks[1:]):
-        if end > start:
+        if end - start >= 1e-6:
             yield 3 + record.bank, name, start, end
 
 
@@ -36,6 +36,11 @@ def path(records: Sequence[Record]) -> list[Record]:
 
 def timeline(records: Sequence[Record]) -> dict[str, Any]:
     origin = min((record.prepared for record in records), default=0.0)
+
+    def micros(seconds: float) -> int:
+        """Whole ones: Perfetto drops a span that rounding makes overlap the one before it."""
+        return round((seconds - origin) * 1e6)
+
     events: list[dict[str, Any]] = []
     for worker, stage in sorted({(record.worker, record.stage) for record in records}):
         name = f"{STAGES[stage]} worker {worker}"
@@ -46,14 +51,14 @@ def timeline(records: Sequence[Record]) -> dict[str, Any]:
         args = dict(rows=record.rows, tokens=record.tokens, depth=record.depth, kv_wait_s=record.kv_wait_s)
         args |= dict(fetched_bytes=record.fetched_bytes, written_bytes=record.written_bytes)
         for lane, name, start, end in spans(record):
-            times = dict(ts=(start - origin) * 1e6, dur=(end - start) * 1e6)
+            times = dict(ts=micros(start), dur=micros(end) - micros(start))
             events.append(
                 dict(ph="X", name=name, **_lane(record.worker, lane), **times, args=args if lane < 3 else {})
             )
     steps = path(records)
     for i, record in enumerate(steps if len(steps) > 1 else ()):
         phase = "s" if i == 0 else "f" if i == len(steps) - 1 else "t"
-        middle = (sum(record.compute or ()) / 2 - origin) * 1e6
+        middle = micros(sum(record.compute or ()) / 2)
         events.append(
             dict(ph=phase, name="request", cat="path", id=1, bp="e", ts=middle, **_lane(record.worker, 0))
         )
