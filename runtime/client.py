@@ -175,8 +175,9 @@ class Client:
             atexit.unregister(self.close)
             self._outbox.put(("close", 0, None))
             self._outbox.put(None)
+            # An engine that had started reaps its workers first, so that their GPU memory is free again.
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(3 if self.options.executor == "local" else 15)
+                self._process.wait(30 if self.max_len or self.options.executor == "ray" else 3)
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

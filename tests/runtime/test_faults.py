@@ -130,15 +130,21 @@ def test_soak(pairs, requests):
 
     def footprint():
         engine = psutil.Process(llm.workers()[0].pids[0]).parent().parent()
-        processes = [psutil.Process(), engine, *engine.children(recursive=True)]
-        return sum(p.num_fds() for p in processes), sum(p.memory_info().rss for p in processes)
+        processes = [engine, psutil.Process(), *engine.children(recursive=True)]
+        memory = [process.memory_info().rss for process in processes]
+        return sum(process.num_fds() for process in processes), memory[0], sum(memory)
 
     with engine(pairs["qwen3"], **TWO_AND_TWO, device_kv_tokens=2048, host_kv_tokens=2048) as llm:
         for _ in range(8):  # until the pools and oneDNN's kernel cache are full
             wave(250)
-        descriptors, memory = footprint()
+        before = footprint()
         for _ in range(requests // 250):
             wave(250)
         after = footprint()
-    print(f"descriptors {descriptors} -> {after[0]}, resident bytes {memory:,} -> {after[1]:,}")
-    assert after[0] == descriptors and after[1] < 1.03 * memory
+    for name, old, new in zip(
+        ("descriptors", "engine's resident bytes", "all resident bytes"), before, after
+    ):
+        print(f"{name}: {old:,} -> {new:,}")
+    assert after[0] == before[0]
+    assert after[1] < before[1] + 10e6  # its eight rings of 1 MiB become resident as they are first filled
+    assert after[2] < 1.04 * before[2]  # the workers' allocators keep the most that any batch has needed
