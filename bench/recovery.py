@@ -23,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, Traffic, "load")
 
 
-def kill_one(rig: Rig, traffic: Traffic, stage: str) -> tuple[float, float]:
-    """Seconds from the kill to the next token of any request, and until all in progress have had one."""
+def kill_one(rig: Rig, traffic: Traffic, stage: str) -> tuple[float, float, float]:
     client = rig.client
     while any(worker.state != "ready" for worker in client.workers()):
         time.sleep(0.1)
@@ -41,16 +40,23 @@ def kill_one(rig: Rig, traffic: Traffic, stage: str) -> tuple[float, float]:
     return recovery_s([(at, ids.tolist()) for at, ids in ran if ids is not None])
 
 
-def recovery_s(batches: list[tuple[float, list[int]]]) -> tuple[float, float]:
-    """From each target batch's end, counted from the kill, and members. Later arrivals lost nothing."""
-    waits: dict[int, float] = {}
-    for at, ids in sorted(batches, reverse=True):
+def recovery_s(batches: list[tuple[float, list[int]]]) -> tuple[float, float, float]:
+    """Seconds from the kill to the next token, and until every request in progress has had one; and the
+    longest wait between two tokens before the kill.
+
+    `batches` has each target batch's end, counted from the kill, and its members.
+    """
+    waits, last, usual = dict[int, float](), dict[int, float](), 0.0
+    for at, ids in sorted(batches):
         if at > 0:
-            waits |= dict.fromkeys(ids, at)
+            waits = dict.fromkeys(ids, at) | waits
+        else:
+            usual = max(usual, *(at - last.get(id, at) for id in ids))
+            last |= dict.fromkeys(ids, at)
     if not waits:
         raise ValueError("the load ended before a worker was killed; raise --output-len")
-    first, begun = min(waits.values()), {id for at, ids in batches if at <= 0 for id in ids}
-    return first, max((waits[id] for id in begun & waits.keys()), default=first)
+    first = min(waits.values())
+    return first, max((waits[id] for id in last.keys() & waits.keys()), default=first), usual
 
 
 def run(args: argparse.Namespace) -> None:
@@ -63,10 +69,12 @@ def run(args: argparse.Namespace) -> None:
     rows: list[Row] = []
     with Rig(options) as rig:
         for stage in dict.fromkeys(worker.stage for worker in rig.client.workers()):
-            first, every = zip(*(kill_one(rig, traffic, stage) for _ in range(1 if args.quick else 3)))
+            kills = [kill_one(rig, traffic, stage) for _ in range(1 if args.quick else 3)]
+            first, every, usual = zip(*kills)
             rows.append(
                 dict(killed=stage, kills=len(first), next_token_median_s=statistics.median(first))
                 | dict(next_token_max_s=max(first), target_s=TARGET_S, every_request_max_s=max(every))
+                | dict(undisturbed_max_s=max(usual))
             )
         settings = asdict(rig.client.options) | asdict(traffic)
     table(rows, f"After SIGKILL of a worker ({settings['draft']} drafting for {settings['target']})")

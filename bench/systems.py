@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nebulasd.bench.report import Row
-from nebulasd.bench.scenarios import merit
+from nebulasd.bench.scenarios import in_flight, merit
 from nebulasd.bench.trials import Engine, Journal, Simulator, Trial
 from nebulasd.scheduler.settings import Settings
 
@@ -36,7 +36,7 @@ def candidates(system: str, point: Trial) -> list[Trial]:
     paper, every, half = point.settings, point.gpus, point.gpus // 2
     own = replace(paper, **UNSET, kv="retain")
     batch = paper.max_target_batch or 1
-    in_flight = min(point.traffic.requests, point.traffic.concurrency or point.traffic.requests)
+    crowd = in_flight(point.traffic)
 
     def on(settings: Settings, drafts: int, targets: int, **changes: Any) -> Trial:
         return replace(
@@ -47,11 +47,11 @@ def candidates(system: str, point: Trial) -> list[Trial]:
         return on(paper, every, every, topology="colocated", max_draft_batch=size, max_target_batch=size)
 
     def paired(cohorts: int, verified: int) -> Trial:
-        size = min(math.ceil(in_flight / half / cohorts), 4096)
+        size = min(math.ceil(crowd / half / cohorts), 4096)
         limits = dict(max_draft_batch=size, max_target_batch=min(size, verified))
         return on(paper, half, half, topology="paired", cohorts=cohorts, **limits)
 
-    share = min(math.ceil(in_flight / every), 4096)
+    share = min(math.ceil(crowd / every), 4096)
     as_set = on(paper, half, half, topology="paired")
     evict, retain = (on(paper, half, every - half, kv=kv) for kv in ("evict", "retain"))
     trials = {
@@ -61,7 +61,7 @@ def candidates(system: str, point: Trial) -> list[Trial]:
         "retain": [retain],
         "ideal": [replace(evict, free_migration=True)],
         "colocated-best": [colocated(max(size, batch)) for size in (batch, math.ceil(share / 2), share)],
-        "paired-best": [as_set, paired(1, in_flight), paired(2, batch), paired(2, in_flight)],
+        "paired-best": [as_set, paired(1, crowd), paired(2, batch), paired(2, crowd)],
         "dedicated-best": [retain, *(on(own, m, every - m) for m in (half, math.ceil(half / 2)))],
         "shared": [on(own, every, every)],
         "plain": [on(own, 0, every, depth=0)],

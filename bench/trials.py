@@ -1,7 +1,6 @@
 """One run of an experiment, on the real engine or in the simulator, and the journal that lets it resume."""
 
 import json
-import math
 import statistics
 import sys
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +11,7 @@ from nebulasd.bench import report
 from nebulasd.bench.activity import Activity
 from nebulasd.bench.load import Rig
 from nebulasd.bench.report import Row
-from nebulasd.bench.scenarios import PAPER_WINDOW, measure, request_ms, window
+from nebulasd.bench.scenarios import PAPER_WINDOW, in_flight, measure, request_ms, window
 from nebulasd.runtime.machine import gpus, usable_cores
 from nebulasd.runtime.options import Options, split_devices
 from nebulasd.scheduler.messages import STAGES
@@ -125,9 +124,7 @@ class Engine:
         used = set(self.devices[: trial.gpus])
         with Activity([self._nvml[device] for device in used if device in self._nvml]) as activity:
             served = self._running[1].run(trial.traffic)
-        row: Row = served.metrics() | dict(request_ms=request_ms(served.timings))
-        in_flight = min(trial.traffic.requests, trial.traffic.concurrency or math.inf)
-        row["service_fraction"] *= trial.traffic.requests / in_flight
+        row: Row = served.metrics(in_flight(trial.traffic)) | dict(request_ms=request_ms(served.timings))
         row["sm_activity"] = activity.mean(steady_window(served.records))
         return row | dict(devices_shared=len(used) < trial.gpus)
 

@@ -10,7 +10,7 @@ import triton
 P = ParamSpec("P")
 R = TypeVar("R")
 
-BLOCK = 16  # tokens per KV block; a slot is block * BLOCK + offset
+BLOCK = 16  # tokens per KV block, as in scheduler/messages.py, which kernels may not import
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # The interpreter keeps the running program's id in a global, and a worker copies KV from other threads.

@@ -67,7 +67,7 @@ class Predictor:
         self._by_size = np.zeros((2, 32))  # for rounds, and for prefills
 
     def __call__(self, work: Workload) -> float:
-        correction = self._overall + self._by_size[int(work.prefill), work.tokens.bit_length()]
+        correction = self._overall + self._by_size.item(int(work.prefill), work.tokens.bit_length())
         return self._cost.batch_s(work) * math.exp(correction)
 
     def observe(self, work: Workload, seconds: float) -> None:

@@ -44,7 +44,7 @@ class Ledger(Columns):
         self.host_count = self.column(0)
         self.stored = self.column(0)
         self.writing = self.column(False, bool)
-        self.clean = self.column(True, bool)  # the host has all that its last batch committed
+        self.clean = self.column(True, bool)  # the host has enough for it to leave its device
 
     def peek(self, worker: Worker, rows: np.ndarray) -> None:
         """Note what `worker` has cached for the oldest new rows, so that a known prefix takes no budget."""
@@ -154,9 +154,12 @@ class Ledger(Columns):
         """The rows with a suffix that the host lacks and has room for, its end, and the segments.
 
         A row whose last suffix is still on its way sends both next time, so `stored` never has a gap.
+        Under `retain`, suffixes gather until one is a block long, and a row that moves recomputes its own.
         """
         held, stored = self.held[rows], self.stored[rows]
-        self.clean[rows] = stored >= held
+        self.clean[rows] = clean = held - stored < (BLOCK if self.retain else 1)
+        if np.count_nonzero(clean) == len(rows):
+            return rows[:0], NO_INTS, NO_INTS
         behind = (stored < held) & ~self.writing[rows]
         rows, held, stored, store = rows[behind], held[behind], stored[behind], self.stores[worker.node]
         lacking = blocks_for(held) - self.host_count[rows]

@@ -35,7 +35,8 @@ def test_recovery(tmp_path, pairs, capfd):
 
 
 def test_recovery_counts_the_first_token_after_the_kill_of_those_that_had_begun():
-    assert recovery_s([(-0.1, [1, 2, 3]), (0.9, [1, 2]), (0.2, [1]), (1.5, [2]), (4.0, [7])]) == (0.2, 0.9)
+    before, after = [(-0.75, [1]), (-0.25, [1, 2, 3])], [(0.9, [1, 2]), (0.2, [1]), (1.5, [2]), (4.0, [7])]
+    assert recovery_s(before + after) == (0.2, 0.9, 0.5)
 
 
 def test_footprint(tmp_path, pairs):

@@ -10,7 +10,7 @@ from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.placement import survey
 from nebulasd.scheduler.request import Request
 from nebulasd.scheduler.settings import Settings
-from tests.scheduler.world import spec
+from tests.scheduler.world import COST, spec
 
 D, T = 0, 1  # worker ids
 
@@ -94,7 +94,7 @@ def test_eq_f3_kv_is_fetched_under_the_draft_and_run_waits_for_the_proposal():
 
 
 def test_only_the_committed_suffix_is_written_back():
-    s = Script()
+    s = Script(kv="evict")
     s.submit(request(length=30))
     s.run(T, [50])
     s.run(D, [51, 52, 53, 54])
@@ -103,6 +103,16 @@ def test_only_the_committed_suffix_is_written_back():
         (14, 2),
         (0, 1),
     ]
+
+
+def test_retained_suffixes_are_written_back_together_once_one_is_a_block_long():
+    s = Script(depth=0)
+    s.submit(request(0, length=20), request(1, length=7))
+    written = []
+    for _ in range(33):
+        s.run(T, [50], [50])
+        written.append(s.scheduler.stats().target.written_bytes // COST.token_bytes)
+    assert written == [27] * 16 + [27 + 32] * 16 + [27 + 64]
 
 
 def test_at_depth_0_the_next_batch_does_not_wait_for_writeback():
