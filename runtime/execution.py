@@ -32,7 +32,9 @@ def execution_main(
     control: Connection, status: Arena, row: int, setup: Setup, links: Sequence[Link], group: Group
 ) -> None:
     child = Child(control, status, row)
-    child.guard(lambda: _start(child, status, setup, links, group))
+    # On a thread that ends, and its OpenMP team with it: with more threads than cores, OpenMP stops
+    # spinning between operators, which slows a CPU worker's batches by a tenth.
+    child.spawn(lambda: _start(child, status, setup, links, group))
     threading.Event().wait()
 
 
