@@ -62,9 +62,9 @@ class Child:
             self._control.send(message)
 
     def spawn(self, task: Callable[[], None]) -> None:
-        threading.Thread(target=self.guard, args=(task,), daemon=True).start()
+        threading.Thread(target=self._guard, args=(task,), daemon=True).start()
 
-    def guard(self, task: Callable[[], None]) -> None:
+    def _guard(self, task: Callable[[], None]) -> None:
         """Any error in any thread ends the process, after the node has been told its cause."""
         try:
             task()
