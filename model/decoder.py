@@ -55,6 +55,7 @@ class Decoder:
         self.layers = [self._load_layer(fill, f"model.layers.{index}.") for index in range(config.layers)]
         self.norm = self._stack(fill, {"model.norm": config.hidden}, "weight")
         self.rotations = rotation_table(config).to(device)
+        self.before_layer: Callable[[], None] = lambda: None  # a CPU worker takes or yields cores here
 
     def forward(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, kv: list[Tensor], attention: Attention
@@ -65,6 +66,7 @@ class Decoder:
         x = self.embedding.index_select(0, tokens)
         residual = torch.zeros_like(x)
         for layer, pool in zip(self.layers, kv):
+            self.before_layer()
             x = add_rms_norm(x, residual, layer.attention_norm, eps)
             qkv = layer.qkv(x).view(len(x), -1, self.config.head_dim)
             rope_store(qkv, layer.qk_norms, eps, rotations, slots, pool)

@@ -77,6 +77,8 @@ def _start(child: Child, status: Arena, setup: Setup, links: Sequence[Link], gro
             Spec(*place, len(pool) - 1, link.host_blocks, limits.rows, limits.tokens, limits.length, cost)
         )
         workers.append(Worker(child, link, step, stream, movers, threaded))
+        if threaded:  # it is then alone in this process
+            decoders[role.stage].before_layer = workers[-1].share_cores
     for worker in workers:
         worker.start()
     child.report(specs)

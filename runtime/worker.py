@@ -63,14 +63,14 @@ class Worker:
                     fetch.wait()  # KVReady
                 began = self._status[COMPUTE] = time.monotonic()
                 self._emit(Started(run.batch, began))
-                self._share_cores()
+                self.share_cores()
                 with annotate(name):
                     out = self._step(run)
                 self._status[COMPUTE] = 0
                 results = out.counts, out.tokens, out.score_counts, out.score_ids, out.scores
                 self._emit(Done(run.batch, began, time.monotonic(), *results))
 
-    def _share_cores(self) -> None:
+    def share_cores(self) -> None:
         """CPU workers that are computing divide the cores, so an idle pool's go to the busy one."""
         threads = 1
         if self._status[USES_CORES]:
