@@ -7,6 +7,7 @@ import argparse
 import statistics
 import sys
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
@@ -26,6 +27,7 @@ from nebulasd.bench.timing import measure_machine
 from nebulasd.runtime.calibrate import synthetic_run
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.node import start_forkserver
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.cost import Workload
@@ -86,6 +88,7 @@ class Measured:
     profile: StageProfile
     device_bytes: int  # for weights and KV, if this stage were alone
     workspace_bytes: int
+    overlap: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -153,6 +156,7 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> Measured:
     print(f"nebulasd: timing {len(shapes)} shapes of the {STAGES[stage]}", file=sys.stderr)
     pool, _ = station.make_pool(max(shape.blocks(stage) for shape in shapes))
     seconds, active = _time(station, pool, shapes, grid)
+    overlap = _overlap(station, pool, shapes, grid.passes) if device == "cpu" else 1.0
     works = [shape.workload(stage) for shape in shapes]
     cost = fit_cost(works, seconds, model.token_bytes, station.link_rates(pool))
     floor = Floor(station.decoder.config, model.itemsize, machine)
@@ -164,7 +168,9 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> Measured:
     ]
     profile = StageProfile(cost, station.weight_bytes, tuple((s.batch, a) for s, a in active.items()))
     memory = station.weight_bytes + station.kv_bytes
-    return Measured(rows, len(asked) - len(shapes), machine, profile, memory, station.workspace_bytes)
+    return Measured(
+        rows, len(asked) - len(shapes), machine, profile, memory, station.workspace_bytes, overlap
+    )
 
 
 def _time(
@@ -185,6 +191,21 @@ def _time(
             if (shape.kind, shape.context, shape.depth) == sampled and (share := station.sm_active(task))
         }
     return [statistics.median(column) for column in zip(*times)], active
+
+
+def _overlap(station: Station, pool: torch.Tensor, shapes: list[Shape], passes: int) -> float:
+    """How much faster two small rounds go side by side on half the cores each than one after the other."""
+    shape = min(shapes, key=lambda s: (s.kind != "round", abs(s.batch - 4), abs(s.depth - 4), s.context))
+    count, picks = shape.count_and_picks(station.stage)
+    batch = synthetic_run(shape.batch, count, shape.context, picks, len(pool) - 1)
+    steps, half = [station.make_step(pool, graphs=False) for _ in range(2)], max(1, usable_cores() // 2)
+    with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as lanes:
+        ratios = [
+            timed(lambda: [step(batch) for step in steps])
+            / timed(lambda: list(lanes.map(lambda step: step(batch), steps)))
+            for _ in range(2 * passes + 1)
+        ]
+    return max(1.0, statistics.median(ratios))
 
 
 def _usual(depths: Iterable[int]) -> int:
@@ -212,7 +233,8 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
         name, memory = machine["gpus"][int(device[5:])], target.device_bytes - draft.workspace_bytes
     limits = setup.batch_limits(TARGET, device)
     name = f"{name}: {describe(setup, devices)}"
-    return Profile(name, (draft.profile, target.profile), memory, *limits, latency_s)
+    overlap = (draft.overlap + target.overlap) / 2
+    return Profile(name, (draft.profile, target.profile), memory, *limits, latency_s, overlap=overlap)
 
 
 def _targets(rows: list[report.Row]) -> list[report.Row]:

@@ -28,6 +28,7 @@ class Profile:
     max_tokens: int
     latency_s: float = 0.0  # of a message between engine and worker
     settings: dict[str, Any] = field(default_factory=dict)  # defaults for `Settings`
+    overlap: float = 1.0  # the work done while batches run side by side, against taking turns
 
     def to_dict(self) -> dict[str, Any]:
         content = asdict(self)
@@ -50,7 +51,8 @@ class Profile:
             raise ValueError("name must be text")
         draft, target = (_stage(top.part(name)) for name in STAGES)
         sizes = top.count("device_bytes", 1), top.count("max_rows", 1), top.count("max_tokens", 32)
-        return cls(top.get("name"), (draft, target), *sizes, top.number("latency_s", 0), settings)
+        overlap = top.number("overlap", 1) if "overlap" in top.raw else 1.0
+        return cls(top.get("name"), (draft, target), *sizes, top.number("latency_s", 0), settings, overlap)
 
 
 class _Fields:

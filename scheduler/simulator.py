@@ -1,12 +1,13 @@
 """The real scheduler on a virtual clock, with workers that only take the profiled time.
 
-Workers on one GPU take turns on it, and share its link in each direction.
+Workers on one device take turns on it unless its profile says that overlap pays, and share its link in each
+direction.
 """
 
 import heapq
 import math
 from array import array
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -35,9 +36,19 @@ class Outcome:
 
 
 @dataclass
+class _Running:
+    run: m.Run
+    began: float
+    left_s: float  # if it had the device to itself
+
+
+@dataclass
 class _Gpu:
-    runs: deque[m.Run] = field(default_factory=deque)
-    busy: bool = False
+    runs: list[m.Run] = field(default_factory=list)
+    running: dict[int, _Running] = field(default_factory=dict)  # by worker
+    speed: float = 1.0  # of each of those ...
+    since: float = 0.0  # ... from this time on
+    changes: int = 0  # of `running`; each makes the expected end stale
 
 
 def simulate(scenario: Scenario, until: float = math.inf) -> Outcome:
@@ -152,7 +163,7 @@ class Simulation:
     def _receive(self, spec: Spec, command: m.Prepare | m.Run | m.Export) -> None:
         if isinstance(command, m.Run):
             self._gpus[spec.device].runs.append(command)
-            self._start(spec.device)
+            self._start(spec)
             return
         tokens = int(command.segments[2::3].sum())
         if isinstance(command, m.Prepare):
@@ -168,18 +179,33 @@ class Simulation:
     def _fetched(self, spec: Spec, event: m.Fetched) -> None:
         self._fetching.remove(event.batch)
         self._tell(spec, event)
-        self._start(spec.device)
+        self._start(spec)
 
-    def _start(self, device: str) -> None:
-        gpu = self._gpus[device]
-        index = next((i for i, run in enumerate(gpu.runs) if run.batch not in self._fetching), None)
-        if gpu.busy or index is None:
-            return
-        run, gpu.busy = gpu.runs[index], True
-        del gpu.runs[index]
-        spec = self._specs[run.worker]
-        self._tell(spec, m.Started(run.batch, self._now))
-        self._at(self._now + self._seconds(spec, run), partial(self._finish, spec, run, self._now))
+    def _start(self, spec: Spec) -> None:
+        """Start what can start on this worker's device."""
+        gpu, overlaps = self._gpus[spec.device], self._scenario.profile(spec.node).overlap > 1
+        for run in gpu.runs:
+            busy = run.worker in gpu.running if overlaps else gpu.running
+            if not busy and run.batch not in self._fetching:
+                gpu.runs = [other for other in gpu.runs if other is not run]
+                starter = self._specs[run.worker]
+                self._tell(starter, m.Started(run.batch, self._now))
+                self._change(starter, _Running(run, self._now, self._seconds(starter, run)))
+
+    def _change(self, spec: Spec, started: _Running | None) -> None:
+        """This worker has started a batch, or ended one."""
+        gpu = self._gpus[spec.device]
+        for running in gpu.running.values():
+            running.left_s -= (self._now - gpu.since) * gpu.speed
+        if started:
+            gpu.running[spec.id] = started
+        else:
+            del gpu.running[spec.id]
+        gpu.since, gpu.changes = self._now, gpu.changes + 1
+        if gpu.running:
+            gpu.speed = min(1.0, self._scenario.profile(spec.node).overlap / len(gpu.running))
+            first = min(gpu.running.values(), key=lambda running: running.left_s)
+            self._at(self._now + first.left_s / gpu.speed, partial(self._finish, first, gpu.changes))
 
     def _seconds(self, spec: Spec, run: m.Run) -> float:
         counts = run.counts
@@ -194,13 +220,16 @@ class Simulation:
         work = Workload(int(np.count_nonzero(counts)), int(counts.sum()), int(run.held.sum()), steps)
         return spec.cost.batch_s(work) * max(0.01, self._rng.normal(1, self._conditions.jitter))
 
-    def _finish(self, spec: Spec, run: m.Run, began: float) -> None:
+    def _finish(self, running: _Running, changes: int) -> None:
+        run, spec = running.run, self._specs[running.run.worker]
+        if changes != self._gpus[spec.device].changes:
+            return
         counts = run.picks
         if spec.stage == TARGET:
             ids = self.scheduler.state.table.id[self.scheduler.state.batches[run.batch].rows]
             counts = np.minimum(self._rng.geometric(np.maximum(1 - self._acceptance[ids], 1e-9)), run.picks)
         tokens, counts = np.zeros(counts.sum(), np.int32), counts.astype(np.int32)
         unscored = np.zeros_like(counts), tokens[:0], np.empty(0, np.float32)
-        self._tell(spec, m.Done(run.batch, began, self._now, counts, tokens, *unscored))
-        self._gpus[spec.device].busy = False
-        self._start(spec.device)
+        self._tell(spec, m.Done(run.batch, running.began, self._now, counts, tokens, *unscored))
+        self._change(spec, None)
+        self._start(spec)

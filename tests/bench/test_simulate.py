@@ -88,6 +88,7 @@ def test_impossible_settings_are_named(capsys, flags, field):
     ("field", "value"),
     [
         ("version", 2),
+        ("overlap", 0.5),
         ("target", None),
         ("draft__cost__seconds", [0.001, "fast", 0.004]),
         ("target__cost__tokens", [1, 1024, 256]),

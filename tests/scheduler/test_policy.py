@@ -75,6 +75,13 @@ def test_auto_depth_stops_under_load_and_comes_back_when_it_falls():
     assert sum(r.generated for r in quiet) > 1.8 * sum(r.rounds for r in quiet)
 
 
+@pytest.mark.parametrize("overlap", [1.25, 2])
+def test_workers_that_share_a_device_gain_its_overlap(overlap):
+    traffic, settings = Traffic(requests=8, output_len=100), dict(depth=0, target_workers=2)
+    gain = rate(traffic, profiles=(replace(FAST, overlap=overlap),), **settings) / rate(traffic, **settings)
+    assert gain == pytest.approx(overlap, rel=0.04)
+
+
 def test_a_faster_gpu_takes_more_of_the_requests():
     slow_cost = replace(TARGET_COST, seconds=tuple(3 * seconds for seconds in TARGET_COST.seconds))
     slow = replace(FAST, stages=(FAST.stages[0], StageProfile(slow_cost, 0)))
