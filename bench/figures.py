@@ -132,7 +132,7 @@ def timeline(
                 look = dict(color=SPAN_COLOURS[what], edgecolor="white", linewidth=0.4, label=what)
                 axes.barh(top[record.worker] + lane, 1e3 * (end - start), 0.9, 1e3 * start, **look)
         stops = [(500 * sum(record.compute or ()), top[record.worker]) for record in path(records)]
-        for source, destination in pairwise(stops):
+        for source, destination in pairwise(stop for stop in stops if stop[0] >= 1e3 * window[0]):
             axes.annotate("", destination, source, arrowprops=dict(arrowstyle="->", linewidth=1.3))
         lanes = {
             top[worker] + i: f"{STAGES[stage]} {worker}: {lane}" if i == 0 else lane
