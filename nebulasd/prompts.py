@@ -40,6 +40,7 @@ class Prompt:
     where: str  # for error messages
     content: str | list[int] | list[dict[str, Any]]  # text, token ids or messages
     id: Any = None
+    category: str | None = None  # benchmarks report each one apart
 
 
 def read_prompts(
@@ -102,7 +103,8 @@ def _prompt(where: str, record: Any, keys: tuple[str, ...]) -> Prompt:
             value = _list_in_cell(chosen, value)
         if key == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
             value = value[0]  # the later turns follow answers that do not exist yet
-        return Prompt(where, _content(value), next((fields[key] for key in _ID_KEYS if key in fields), None))
+        id = next((fields[key] for key in _ID_KEYS if key in fields), None)
+        return Prompt(where, _content(value), id, str(fields.get("category", "")).strip() or None)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
 

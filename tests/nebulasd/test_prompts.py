@@ -160,3 +160,9 @@ def test_prose_is_not_taken_for_json_or_csv(read, line):
 def test_standard_input_is_read_in_any_format(monkeypatch, text, column):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
     assert contents(read_prompts("-", column=column)) == PROMPTS
+
+
+def test_a_category_is_carried_as_text(read):
+    lines = '{"prompt": "a", "Category": "math"}\n{"prompt": "b"}\n{"prompt": "c", "category": 0}'
+    for prompts in read("p.jsonl", lines), read("p.csv", "prompt,Category\na,math\nb,\nc,0"):
+        assert [prompt.category for prompt in prompts] == ["math", None, "0"]
