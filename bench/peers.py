@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nebulasd.kernels.attention import attend, attend_twin
 from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.plan import Planner
+from nebulasd.kernels.planner import Planner
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.model.batch import slots_of
 from nebulasd.model.config import ModelConfig

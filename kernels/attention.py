@@ -2,14 +2,17 @@
 """Causal attention of a ragged batch over a paged KV pool: decode, verification and prefill."""
 
 import math
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nebulasd.kernels.dispatch import BLOCK, with_twin
-from nebulasd.kernels.plan import ITEM, MERGE, Plan
+from nebulasd.kernels.occupancy import Footprint
+from nebulasd.kernels.plan import ITEM, MERGE, Plan, Tiling
 
 MERGE_PARTS = 8
 
@@ -30,8 +33,8 @@ def attend_twin(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
 
 @triton.jit
 def _attend(
-    q,  # [tokens, HEADS, DIM], with tokens Q_STRIDE apart
-    kv,  # [slots, 2, HEADS // GROUP, DIM], with slots SLOT_STRIDE apart
+    q,  # [tokens, HEADS, DIM], with tokens q_stride apart
+    kv,  # [slots, 2, HEADS // GROUP, DIM], with slots slot_stride apart
     out,  # [tokens, HEADS, DIM]
     tables,  # flat block ids
     lanes,  # [lanes + 1]: each lane's first item
@@ -39,8 +42,8 @@ def _attend(
     partials,  # float32 [rows, HEADS, DIM]
     weights,  # float32 [rows, HEADS]
     scale,  # log2(e) / sqrt(DIM)
-    Q_STRIDE: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
+    q_stride,
+    slot_stride,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -66,7 +69,7 @@ def _attend(
         end = tl.load(item + 5)
         partial_row = tl.load(item + 6)
         cells = live[:, None] & (dim < DIM)
-        queries = tl.load(q + (row * Q_STRIDE + head * DIM)[:, None] + dim, mask=cells, other=0.0)
+        queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + dim, mask=cells, other=0.0)
 
         # Finite, because a row may see nothing of this part of the context.
         top = tl.full([ROWS], -1e30, tl.float32)
@@ -75,7 +78,7 @@ def _attend(
         for start in range(begin, end, STEP):
             at = start + tl.arange(0, STEP)
             block = tl.load(table + at // BLOCK, mask=at < end, other=0).to(tl.int64)
-            cached = kv + ((block * BLOCK + at % BLOCK) * SLOT_STRIDE + kv_head * DIM)[:, None] + dim
+            cached = kv + ((block * BLOCK + at % BLOCK) * slot_stride + kv_head * DIM)[:, None] + dim
             written = (at < end)[:, None] & (dim < DIM)
             keys = tl.load(cached, mask=written, other=0.0)
             values = tl.load(cached + HEADS // GROUP * DIM, mask=written, other=0.0)
@@ -143,6 +146,25 @@ def _merge(
         )
 
 
+def _tile_dim(dim: int) -> int:
+    return max(16, triton.next_power_of_2(dim))
+
+
+def _constants(heads: int, kv_heads: int, dim: int, tiling: Tiling) -> dict[str, Any]:
+    return dict(
+        HEADS=heads, GROUP=heads // kv_heads, DIM=dim, BLOCK=BLOCK, ITEM=ITEM, TILE_DIM=_tile_dim(dim),
+        ROWS=tiling.rows, STEP=tiling.step, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+
+
+def attend_footprint(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling) -> Footprint:
+    """Compiles the kernel that `attend` launches with this tiling. Of a stride, only its alignment counts."""
+    pointers = [dtype] * 3 + [torch.int32] * 3 + [torch.float32] * 2
+    strides = (heads + 2 * kv_heads) * dim, 2 * kv_heads * dim
+    constants = _constants(heads, kv_heads, dim, tiling)
+    return Footprint.of(_attend.warmup(*pointers, 1.0, *strides, grid=(1,), **constants))
+
+
 @with_twin(attend_twin)
 def attend(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
     """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
@@ -151,15 +173,14 @@ def attend(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
     """
     tokens, heads, dim = q.shape
     kv_heads = kv.shape[2]
-    tile_dim = max(16, triton.next_power_of_2(dim))
     scale = math.log2(math.e) / math.sqrt(dim)
     for tiling, lanes, items in plan.work:
         _attend[(kv_heads, len(lanes) - 1)](
             q, kv, out, plan.tables, lanes, items, plan.partials, plan.weights, scale,
-            q.stride(0), kv.stride(0), heads, heads // kv_heads, dim, BLOCK, ITEM,
-            tiling.rows, tiling.step, tile_dim, num_warps=tiling.warps, num_stages=tiling.stages,
+            q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling),
         )  # fmt: skip
     tile_heads = 4
     _merge[(tokens, triton.cdiv(heads, tile_heads))](
-        out, plan.merges, plan.partials, plan.weights, heads, dim, MERGE, MERGE_PARTS, tile_heads, tile_dim
-    )
+        out, plan.merges, plan.partials, plan.weights,
+        heads, dim, MERGE, MERGE_PARTS, tile_heads, _tile_dim(dim),
+    )  # fmt: skip

@@ -1,16 +1,27 @@
 # mypy: allow-untyped-defs
 """Copies between device memory and pinned host memory, which the GPU addresses directly."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nebulasd.kernels.dispatch import with_twin
 
-# 32 programs with 32 KiB in flight each cover the link's latency many times, and leave most SMs free.
-COPY_PROGRAMS = 32
+# A program keeps its SM's registers for the whole copy, and two workers on a GPU may each fetch and write
+# back at once. So a launch takes a sixteenth of the SMs at most, and no more than fill the link: 8 programs
+# have 256 KiB in flight, twice what 64 GB/s carries in a latency of 2 microseconds.
+SMS_PER_COPY_PROGRAM = 16
+MOST_COPY_PROGRAMS = 8
 COPY_BYTES = 32768
 WORDS = 1024
+
+
+def copy_programs(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 2  # the interpreter
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    return max(1, min(MOST_COPY_PROGRAMS, sms // SMS_PER_COPY_PROGRAM))
 
 
 def copy_kv_twin(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> None:
@@ -59,7 +70,7 @@ def copy_kv(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> N
     """
     if len(segments):
         tile = COPY_BYTES // pool.element_size()
-        _copy_kv[(COPY_PROGRAMS if pool.is_cuda else 2,)](
+        _copy_kv[(copy_programs(pool.device),)](
             pool, host, segments.contiguous(), len(segments), pool.shape[2], tile, to_host, num_warps=8
         )
 

@@ -12,7 +12,7 @@ from nebulasd.kernels.accept import END, accept
 from nebulasd.kernels.attention import attend
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.flash import flash_attention, load_flash, suits_flash
-from nebulasd.kernels.plan import Planner
+from nebulasd.kernels.planner import Planner
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import RULE_WORDS, pick
 from nebulasd.model import graphs

@@ -4,7 +4,7 @@ import torch
 
 from nebulasd.kernels.attention import attend, attend_twin
 from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.plan import Planner
+from nebulasd.kernels.planner import Planner
 from nebulasd.kernels.ragged import starts
 
 # (held, count) of each member

@@ -1,5 +1,7 @@
 """The launchers run against a stand-in driver, so Triton compiles exactly what it would on that GPU."""
 
+import re
+import subprocess
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,17 +9,24 @@ import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from nebulasd.kernels import dispatch, fused, plan
+from nebulasd.kernels import dispatch, fused, planner
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention import attend
+from nebulasd.kernels.occupancy import Footprint
 from nebulasd.kernels.ragged import starts
 from nebulasd.kernels.sampling import RULE_WORDS, pick
 from nebulasd.kernels.transfer import copy_kv, copy_words
 from nebulasd.model.config import QWEN3_SHAPES, ModelConfig
 
 SHARED_BYTES = 101_376  # of an RTX 4090, the least among the supported GPUs
+GPUS = {  # an A100, an RTX 4090 and an H100
+    80: SimpleNamespace(multi_processor_count=108, shared_memory_per_multiprocessor=164 * 1024),
+    89: SimpleNamespace(multi_processor_count=128, shared_memory_per_multiprocessor=100 * 1024),
+    90: SimpleNamespace(multi_processor_count=132, shared_memory_per_multiprocessor=228 * 1024),
+}
 SMOL = SimpleNamespace(
     hidden=960, mlp=2560, layers=32, heads=15, kv_heads=5, head_dim=64, vocab_size=49152, qk_norm=False
 )
@@ -30,28 +39,44 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=[80, 89, 90], ids="sm_{}".format)
-def compiled(request, monkeypatch):
+@pytest.fixture(params=GPUS, ids="sm_{}".format)
+def arch(request):
+    return request.param
+
+
+@pytest.fixture
+def compiled(arch, monkeypatch, tmp_path):
     """Launches compile for one architecture, and add the kernel to this dictionary instead of running."""
     driver = SimpleNamespace(
-        get_current_device=lambda: request.param,
+        get_current_device=lambda: arch,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     kernels, launch = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = launch(self, *args, warmup=True, **kwargs)
         kernels[kernel.hash] = kernel
+        return kernel
+
+    def count_registers(kernel):
+        (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "cubin"]
+        kernel.n_regs = int(re.search(r"REG:(\d+)", subprocess.check_output(command, text=True))[1])
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(JITFunction, "run", compile_only)
+    monkeypatch.setattr(CompiledKernel, "_init_handles", count_registers)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: GPUS[arch])
     monkeypatch.setattr(dispatch, "INTERPRETED", True)
-    monkeypatch.setattr(plan, "INTERPRETED", True)
     return kernels
 
 
-def launch_all(config, dtype, counts):
+def fit_lanes(config, dtype):
+    return planner.fit_lanes(config.heads, config.kv_heads, config.head_dim, dtype, torch.device("cuda"))
+
+
+def launch_all(config, dtype, lanes, counts):
     counts = np.array(counts)
     tokens, heads, kv_heads, dim = int(counts.sum()), config.heads, config.kv_heads, config.head_dim
 
@@ -64,10 +89,11 @@ def launch_all(config, dtype, counts):
     pool = floats(16, config.layers, 2, kv_heads, dim)
     qkv, x = floats(tokens, heads + 2 * kv_heads, dim), floats(tokens, config.hidden)
     norms = floats(heads + kv_heads, dim) if config.qk_norm else None
-    planner = plan.Planner(heads, kv_heads, dim, dtype, pool.device)
+    plans = planner.Planner(heads, kv_heads, dim, dtype, pool.device)
+    plans.lanes = lanes
     fused.add_rms_norm(x, x, x[0], 1e-6)
     fused.rope_store(qkv, norms, 1e-6, torch.empty(tokens, dim), ints(tokens), pool[:, 1])
-    attend(qkv[:, :heads], pool[:, 1], planner.plan(counts, counts, starts(counts), ints(1)), qkv)
+    attend(qkv[:, :heads], pool[:, 1], plans.plan(counts, counts, starts(counts), ints(1)), qkv)
     fused.silu_mul(floats(tokens, 2 * config.mlp))
     pick(floats(tokens, config.vocab_size), ints(tokens, RULE_WORDS), ints(tokens))
     accept(ints(tokens), ints(tokens), ints(tokens))
@@ -79,11 +105,34 @@ def launch_all(config, dtype, counts):
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_kernels_compile_once_and_fit(name, dtype, compiled):
     config = ModelConfig.load(name, dummy=True) if name in QWEN3_SHAPES else SMOL
-    launch_all(config, getattr(torch, dtype), [300, 5])
-    assert len(compiled) == 12
-    for counts in [1], [1] * 16, [5, 17, 1], [256]:
-        launch_all(config, getattr(torch, dtype), counts)
-    assert len(compiled) == 12
+    dtype = getattr(torch, dtype)
+    lanes = fit_lanes(config, dtype)
+    measured = len(compiled)
+    for counts in [300, 5], [1], [1] * 16, [5, 17, 1], [256]:
+        launch_all(config, dtype, lanes, counts)
+        assert len(compiled) == measured + 10  # the attention that runs is the one that was measured
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         assert ".tf32" not in kernel.asm["ptx"], kernel.name
+
+
+def test_the_plan_has_a_lane_for_each_program_that_fits(arch, compiled):
+    lanes = fit_lanes(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), torch.bfloat16)
+    # Two short programs an SM, which on sm_89 takes smaller tiles, and one long one. There are 8 KV heads.
+    expected = {80: {64: 27, 128: 13}, 89: {32: 32, 128: 16}, 90: {64: 33, 128: 16}}
+    assert {tiling.rows: count for tiling, count in lanes.items()} == expected[arch]
+
+
+@pytest.mark.parametrize(
+    ("footprint", "programs"),
+    [
+        (Footprint(shared_bytes=70_016, thread_registers=184, warps=4), 1),
+        (Footprint(shared_bytes=50_176, thread_registers=184, warps=4), 2),
+        (Footprint(shared_bytes=50_177, thread_registers=184, warps=4), 1),
+        (Footprint(shared_bytes=0, thread_registers=168, warps=4), 3),
+        (Footprint(shared_bytes=0, thread_registers=169, warps=4), 2),
+        (Footprint(shared_bytes=0, thread_registers=129, warps=8), 1),
+    ],
+)
+def test_shared_memory_and_registers_both_limit_an_sm(footprint, programs):
+    assert footprint.per_sm(GPUS[89].shared_memory_per_multiprocessor) == programs

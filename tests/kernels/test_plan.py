@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.kernels import plan as planning
+from nebulasd.kernels import planner as planning
 from nebulasd.kernels.ragged import starts
 
 
@@ -40,6 +40,16 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
         ]
         taken = [row for own in parts for row in own]
         assert len(set(taken)) == len(taken) and max(taken, default=0) < len(plan.partials)
+
+
+def test_each_tiling_has_lanes_of_its_own():
+    planner = planning.Planner(4, 1, 16, torch.float16, torch.device("cpu"), 33)
+    short, long = planner.lanes
+    planner.lanes[long] = 16
+    counts = np.array([5, 300])
+    plan = planner.plan(np.array([30000, 30000]), counts, starts(counts), torch.zeros(1, dtype=torch.int32))
+    busy = {tiling: int(lanes.diff().count_nonzero()) for tiling, lanes, _ in plan.work}
+    assert busy == {short: 33, long: 16}
 
 
 def test_a_ragged_batch_loads_the_lanes_evenly():

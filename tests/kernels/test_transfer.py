@@ -1,10 +1,11 @@
 import mmap
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from nebulasd.kernels.transfer import copy_kv, copy_kv_twin, copy_words
+from nebulasd.kernels.transfer import copy_kv, copy_kv_twin, copy_programs, copy_words
 
 SEGMENTS = [(16, 48, 16), (3, 15, 1), (37, 18, 11), (63, 0, 1)]
 
@@ -40,6 +41,13 @@ def test_copy_kv(width, kind, to_host, device, arena):
     copy_kv_twin(twin_pool, twin_host, segments, to_host=to_host)
     assert torch.equal(pool.cpu(), twin_pool) and torch.equal(host, twin_host)
     assert torch.equal(twin_pool[2, 5:], host[1, 2:13])
+
+
+@pytest.mark.parametrize(("sms", "programs"), [(14, 1), (58, 3), (128, 8), (132, 8), (188, 8)])
+def test_a_copy_leaves_most_sms_to_compute(sms, programs, monkeypatch):
+    gpu = SimpleNamespace(multi_processor_count=sms)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    assert copy_programs(torch.device("cuda")) == programs
 
 
 @pytest.mark.parametrize("count", [1, 1024, 1025])

@@ -1,0 +1,29 @@
+"""How many programs of a compiled kernel one multiprocessor (SM) holds at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# These hold for every GPU from sm_80 on.
+SM_REGISTERS = 65536
+REGISTER_UNIT = 8  # a thread's registers are rounded up to this
+RESERVED_SHARED_BYTES = 1024  # that CUDA adds to each program's
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one program takes of its SM."""
+
+    shared_bytes: int
+    thread_registers: int
+    warps: int
+
+    @classmethod
+    def of(cls, kernel: Any) -> "Footprint":
+        """Loads a compiled kernel on the current GPU, since only the driver reports its registers."""
+        kernel._init_handles()
+        return cls(kernel.metadata.shared, kernel.n_regs, kernel.metadata.num_warps)
+
+    def per_sm(self, sm_shared_bytes: int) -> int:
+        registers = -(-self.thread_registers // REGISTER_UNIT) * REGISTER_UNIT * WARP * self.warps
+        return min(SM_REGISTERS // registers, sm_shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES))
