@@ -5,7 +5,10 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from reprlib import repr as brief
 from typing import Any
+
+from nebulasd.model.lookalikes import ADAPTER_CONFIG, refuse_head, refuse_lookalike
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -19,6 +22,7 @@ SMALL_FILES = [
     "merges.txt",
     "chat_template*",
     "additional_chat_templates/*",
+    ADAPTER_CONFIG,
 ]
 ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
 ROPE_KEYS = {
@@ -29,6 +33,19 @@ ROPE_KEYS = {
 }
 MAX_HEAD_DIM = 128  # wider heads or larger groups do not fit the attention kernel's tiles
 MAX_GROUP = 32
+MAX_SIZE = 2**24  # of any dimension; float32 cannot tell later positions apart
+MAX_LAYERS = 1024
+ROPE_RANGES = {
+    "rope_theta": (2, 1e15),
+    "factor": (1e-3, 1e6),
+    "low_freq_factor": (1e-3, 1e6),
+    "high_freq_factor": (1e-3, 1e6),
+    "attention_factor": (1e-3, 100),
+    "beta_fast": (0, 1e6),
+    "beta_slow": (0, 1e6),
+    "mscale": (0, 100),
+    "mscale_all_dim": (0, 100),
+}
 
 # Hidden, MLP, layers, heads, tied.
 QWEN3_SHAPES = {
@@ -45,8 +62,13 @@ def fetch(name: str, *, weights: bool) -> str:
     """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights."""
     local = os.path.expanduser(name)
     is_local = os.path.isdir(local)
-    folder = local if is_local else _download(name, (*SMALL_FILES, WEIGHT_INDEX))
+    try:
+        folder = local if is_local else _download(name, (*SMALL_FILES, WEIGHT_INDEX))
+    except ValueError:
+        refuse_lookalike(name, Path(local))
+        raise
     if not Path(folder, "config.json").is_file():
+        refuse_lookalike(name, Path(folder))
         raise ValueError(f"{name} has no config.json")
     if weights:
         files = weight_files(folder)
@@ -54,6 +76,7 @@ def fetch(name: str, *, weights: bool) -> str:
             _download(name, tuple(file.name for file in files), revision=Path(folder).name)
         for file in files:
             if not file.is_file():
+                refuse_lookalike(name, Path(folder))
                 raise ValueError(f"{name} has no {file.name}; only safetensors weights can be loaded")
     return folder
 
@@ -95,7 +118,7 @@ def _download(name: str, patterns: tuple[str, ...], revision: str | None = None)
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} is damaged: it is not a JSON object")
@@ -130,6 +153,7 @@ class ModelConfig:
         else:
             folder = Path(fetch(name, weights=False))
             raw = _read_json(folder / "config.json")
+            refuse_head(name, raw, folder / WEIGHTS)
             if (folder / "generation_config.json").is_file():
                 generation = _read_json(folder / "generation_config.json")
         try:
@@ -175,11 +199,24 @@ def _qwen3(hidden: int, mlp: int, layers: int, heads: int, tied: bool) -> dict[s
     }
 
 
-def _positive(raw: dict[str, Any], key: str, default: float | None = None, *, whole: bool = True) -> Any:
-    value: Any = default if raw.get(key) is None else raw[key]
-    if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < float("inf"):
-        raise ValueError(f"config.json is damaged: {key} must be a positive number, not {value!r}")
+def _size(raw: dict[str, Any], key: str, default: int | None = None, high: int = MAX_SIZE) -> int:
+    value = default if raw.get(key) is None else raw[key]
+    if type(value) is not int or not 1 <= value <= high:
+        raise ValueError(f"config.json: {key} must be an integer from 1 to {high}, not {brief(value)}")
     return value
+
+
+def _number(raw: dict[str, Any], key: str, low: float, high: float, default: float | None = None) -> float:
+    value: Any = default if raw.get(key) is None else raw[key]
+    if type(value) not in (int, float) or not low <= value <= high:
+        raise ValueError(f"config.json: {key} must be a number from {low:g} to {high:g}, not {brief(value)}")
+    return float(value)
+
+
+def _switch(raw: dict[str, Any], key: str) -> bool:
+    if raw.get(key) not in (None, False, True):
+        raise ValueError(f"config.json: {key} must be true or false, not {brief(raw[key])}")
+    return bool(raw.get(key))
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
@@ -204,10 +241,18 @@ def _parse_rope(raw: dict[str, Any], max_len: int) -> dict[str, Any]:
         raise ValueError(f"RoPE scaling {kind!r} is not supported; {', '.join(ROPE_KEYS)} are")
     if (rope.get("partial_rotary_factor") or raw.get("partial_rotary_factor") or 1) != 1:
         raise ValueError("partial_rotary_factor is not supported")
-    rope["rope_theta"] = _positive(rope, "rope_theta", raw.get("rope_theta", 10000.0), whole=False)
-    rope["original_max_position_embeddings"] = _positive(rope, "original_max_position_embeddings", max_len)
-    for key in ROPE_KEYS[kind]:
-        _positive(rope, key, whole=False)
+    # As in transformers, the top level has the last word on this length, but not on the base.
+    key = "original_max_position_embeddings"
+    rope[key] = _size(raw, key, _size(rope, key, max_len))
+    if rope.get("rope_theta") is None:
+        rope["rope_theta"] = raw.get("rope_theta", 10000.0)
+    if kind == "yarn" and rope.get("factor") is None:
+        rope["factor"] = max_len / rope[key]
+    for key, bounds in ROPE_RANGES.items():
+        if key in ("rope_theta", *ROPE_KEYS[kind]) or rope.get(key) is not None:
+            rope[key] = _number(rope, key, *bounds)
+    if kind == "llama3" and rope["low_freq_factor"] > rope["high_freq_factor"]:
+        raise ValueError("config.json: low_freq_factor is above high_freq_factor")
     return rope
 
 
@@ -217,41 +262,45 @@ def _parse_eos(*configs: dict[str, Any]) -> tuple[int, ...]:
         value = config.get("eos_token_id")
         ids += value if isinstance(value, list) else [] if value is None else [value]
     if any(type(token) is not int for token in ids):
-        raise ValueError(f"eos_token_id is damaged: {ids!r}")
+        raise ValueError(f"eos_token_id is damaged: {brief(ids)}")
     return tuple(dict.fromkeys(ids))
 
 
 def _parse(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
     _refuse_unsupported(raw)
     qwen3 = raw["model_type"] == "qwen3"
-    hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
-    kv_heads = _positive(raw, "num_key_value_heads", heads)
-    head_dim = _positive(raw, "head_dim", 128 if qwen3 else hidden // heads)
+    hidden, heads = _size(raw, "hidden_size"), _size(raw, "num_attention_heads")
+    kv_heads = _size(raw, "num_key_value_heads", heads)
+    head_dim = _size(raw, "head_dim", 128 if qwen3 else hidden // heads)
     if heads % kv_heads or heads // kv_heads > MAX_GROUP:
         raise ValueError(f"{heads} heads over {kv_heads} KV heads are not supported")
     if head_dim % 2 or head_dim > MAX_HEAD_DIM:
         raise ValueError(f"head_dim {head_dim} is not supported; it must be even and at most {MAX_HEAD_DIM}")
-    max_len = _positive(raw, "max_position_embeddings", 32768 if qwen3 else 2048)
+    max_len = _size(raw, "max_position_embeddings", 32768 if qwen3 else 2048)
     rope = _parse_rope(raw, max_len)
     if rope["rope_type"] == "yarn":
         # Qwen3 is extended by adding the scaling alone, leaving max_position_embeddings as it was.
         max_len = max(max_len, int(rope["factor"] * rope["original_max_position_embeddings"]))
+        if max_len > MAX_SIZE:
+            raise ValueError(f"config.json: RoPE's factor gives {max_len} positions; the limit is {MAX_SIZE}")
+    vocab_size = _size(raw, "vocab_size")
+    dtype = raw.get("dtype") or raw.get("torch_dtype")
     return ModelConfig(
         architecture=raw["model_type"],
-        vocab_size=_positive(raw, "vocab_size"),
+        vocab_size=vocab_size,
         hidden=hidden,
-        mlp=_positive(raw, "intermediate_size"),
-        layers=_positive(raw, "num_hidden_layers"),
+        mlp=_size(raw, "intermediate_size"),
+        layers=_size(raw, "num_hidden_layers", high=MAX_LAYERS),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         max_len=max_len,
-        eps=float(_positive(raw, "rms_norm_eps", 1e-6, whole=False)),
-        tied=bool(raw.get("tie_word_embeddings")),
-        attention_bias=bool(raw.get("attention_bias")),
-        mlp_bias=bool(raw.get("mlp_bias")),
-        dtype=str(raw.get("dtype") or raw.get("torch_dtype") or "float32"),
-        eos_ids=_parse_eos(generation, raw),
+        eps=_number(raw, "rms_norm_eps", 1e-30, 1, default=1e-6),
+        tied=_switch(raw, "tie_word_embeddings"),
+        attention_bias=_switch(raw, "attention_bias"),
+        mlp_bias=_switch(raw, "mlp_bias"),
+        dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
+        eos_ids=tuple(id for id in _parse_eos(generation, raw) if 0 <= id < vocab_size),
         rope=rope,
         generation=generation,
     )

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from nebulasd.model.config import ModelConfig, fetch
 from tests.tiny import EOS, load_reference
@@ -37,11 +39,50 @@ def edited(target, folder, **changes):
         (dict(vocab_size=None), "vocab_size"),
         (dict(rope_scaling=7), "damaged"),
         (dict(eos_token_id="end"), "eos_token_id"),
+        (dict(max_position_embeddings=10**12), "max_position_embeddings must be .* to 16777216"),
+        (dict(num_hidden_layers=10**6), "num_hidden_layers"),
+        (dict(rms_norm_eps=10**400), "rms_norm_eps"),
+        (dict(attention_bias="false"), "attention_bias must be true or false"),
+        (dict(rope_scaling=dict(type="yarn", factor=4, rope_theta=1)), "rope_theta"),
+        (dict(rope_scaling=dict(type="yarn", factor=4, beta_fast=-1)), "beta_fast"),
+        (dict(rope_scaling=dict(type="yarn", factor=4, attention_factor=float("nan"))), "attention_factor"),
+        (dict(rope_scaling=dict(type="yarn", factor=1e6)), "512000000 positions"),
+        (dict(rope_scaling=dict(type="llama3", factor=8, low_freq_factor=4, high_freq_factor=1)), "above"),
+        (dict(architectures=["LlamaForCausalLMEagle3"]), "draft head .EAGLE.*name a small model"),
+        (dict(draft_vocab_size=32), "draft head"),
+        (dict(model_type=None, speculators_model_type="eagle3"), "draft head"),
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(changes, message, target, tmp_path):
     with pytest.raises(ValueError, match=message):
         ModelConfig.load(edited(target, tmp_path, **changes))
+
+
+def test_an_eagle_head_that_calls_itself_a_model_is_refused(target, tmp_path):
+    (named := tmp_path / "EAGLE-tiny").mkdir()
+    with pytest.raises(ValueError, match="draft head"):
+        fetch(edited(target, named), weights=True)
+    save_file({"fc.weight": np.zeros((64, 128), np.float32)}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="draft head"):
+        ModelConfig.load(edited(target, tmp_path))
+
+
+@pytest.mark.parametrize(
+    "files, given, message",
+    [
+        (["adapter_config.json"], "", "adapter such as LoRA.*merge it"),
+        (["adapter_config.json", "config.json"], "", "adapter such as LoRA"),
+        (["q4.gguf"], "q4.gguf", "GGUF format.*name the safetensors model"),
+        (["q4.gguf"], "", "GGUF format"),
+        (["q4.gguf", "config.json"], "", "GGUF format"),
+        (["model.safetensors"], "model.safetensors", "is a file; name the model's folder"),
+    ],
+)
+def test_what_is_given_in_place_of_a_model_is_named(files, given, message, tmp_path):
+    for file in files:
+        (tmp_path / file).write_text("{}")
+    with pytest.raises(ValueError, match=message):
+        fetch(str(tmp_path / given), weights=True)
 
 
 @pytest.mark.parametrize("content", [None, b"", b"[]", b'{"model_type": ', b"\xff\xff\xff"])
@@ -55,7 +96,7 @@ def test_a_missing_or_damaged_config_is_named(content, tmp_path):
 def test_end_tokens_come_from_both_files(target, tmp_path):
     folder = edited(target, tmp_path)
     assert ModelConfig.load(folder).generation == {}
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 0], "top_k": 20}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 0, -1, 99999], "top_k": 20}')
     config = ModelConfig.load(folder)
     assert config.eos_ids == (7, 0, EOS) and config.generation["top_k"] == 20
 

@@ -53,6 +53,10 @@ def test_variants_match_transformers(arch, overrides, tmp_path):
         dict(rope_theta=500, rope_scaling=dict(type="yarn", **YARN)),
         dict(rope_scaling=dict(type="yarn", attention_factor=1.3, beta_fast=8, truncate=False, **YARN)),
         dict(rope_scaling=dict(type="yarn", mscale=2.0, mscale_all_dim=0.5, **YARN)),
+        dict(original_max_position_embeddings=32, rope_scaling=dict(type="yarn", factor=4.0)),
+        dict(original_max_position_embeddings=32, rope_scaling=dict(type="yarn", **YARN)),
+        dict(original_max_position_embeddings=32, rope_scaling=dict(rope_type="llama3", **LLAMA3)),
+        dict(rope_scaling=dict(type="yarn", **YARN | dict(factor=None))),
     ],
 )
 def test_rope_spellings_and_scalings_match_transformers(rope, pairs, tmp_path):
