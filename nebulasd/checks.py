@@ -1,56 +1,130 @@
 """Checks of users' values. Each returns the value in its plain type, or raises ValueError naming it."""
 
+import json
 import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from reprlib import repr as brief
 from typing import Any
+
+MAX_NESTING = 128  # far below what templates and Python's own JSON can follow
+
+
+class BadField(ValueError):
+    """A fault that lies in one field of a request, such as `messages[0].role`."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(field, message)
+        self.field = field
+
+    def __str__(self) -> str:
+        return self.args[1]
+
+
+class TooLong(BadField):
+    """A prompt that leaves no room for output."""
+
+
+class TooDeep(BadField):
+    """Lists and objects beyond `MAX_NESTING` levels."""
+
+
+def bad(name: str, problem: str) -> BadField:
+    return BadField(name, f"{name} {problem}")
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Whatever is wrong inside the block is wrong with `field`."""
+    try:
+        yield
+    except BadField as error:
+        error.field = field
+        raise
+    except ValueError as error:
+        raise BadField(field, str(error)) from None
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
         return int(value)
-    raise ValueError(f"{name} must be an integer{_bounds(low, high)}, not {brief(value)}")
+    raise bad(name, f"must be an integer{_bounds(low, high)}, not {brief(value)}")
 
 
 def number(name: str, value: Any, low: float, high: float) -> float:
     real: Any = value
     if isinstance(value, Real) and not isinstance(value, bool) and low <= real <= high:
         return float(value)
-    raise ValueError(f"{name} must be a number{_bounds(low, high)}, not {brief(value)}")
+    raise bad(name, f"must be a number{_bounds(low, high)}, not {brief(value)}")
 
 
 def boolean(name: str, value: Any) -> bool:
     if isinstance(value, bool):
         return value
-    raise ValueError(f"{name} must be true or false, not {brief(value)}")
+    raise bad(name, f"must be true or false, not {brief(value)}")
 
 
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"{name} must be a string, not {brief(value)}")
+        raise bad(name, f"must be a string, not {brief(value)}")
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{name} is not valid Unicode: a lone surrogate at character {error.start}"
-        ) from None
+        raise bad(name, f"is not valid Unicode: a lone surrogate at character {error.start}") from None
     return value
 
 
 def items(name: str, value: Any, most: float = math.inf) -> list[Any]:
     if not isinstance(value, list | tuple | set | frozenset):
-        raise ValueError(f"{name} must be a list, not {brief(value)}")
+        raise bad(name, f"must be a list, not {brief(value)}")
     if len(value) > most:
-        raise ValueError(f"{name} has {len(value)} entries; the limit is {most}")
+        raise bad(name, f"has {len(value)} entries; the limit is {most}")
     return list(value)
 
 
 def mapping(name: str, value: Any, most: float = math.inf) -> dict[Any, Any]:
     if not isinstance(value, dict):
-        raise ValueError(f"{name} must be an object of keys and values, not {brief(value)}")
+        raise bad(name, f"must be an object of keys and values, not {brief(value)}")
     if len(value) > most:
-        raise ValueError(f"{name} has {len(value)} entries; the limit is {most}")
+        raise bad(name, f"has {len(value)} entries; the limit is {most}")
     return value
+
+
+def shallow(name: str, value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        inner = [each.values() if isinstance(each, dict) else each for each in level if _is_nest(each)]
+        if not inner:
+            return value
+        level = [item for each in inner for item in each]
+    raise _too_deep(name)
+
+
+def json_text(name: str, source: str) -> Any:
+    try:
+        return shallow(name, json.loads(source, parse_int=lambda digits: _json_integer(name, digits)))
+    except json.JSONDecodeError as error:
+        raise bad(name, f"is not valid JSON: {error}") from None
+    except RecursionError:
+        raise _too_deep(name) from None
+
+
+def _json_integer(name: str, digits: str) -> int:
+    try:
+        return int(digits)
+    except ValueError:
+        limit = sys.get_int_max_str_digits()
+        raise bad(name, f"holds a number of {len(digits)} digits; the limit is {limit}") from None
+
+
+def _is_nest(value: Any) -> bool:
+    return isinstance(value, (dict, list, tuple))
+
+
+def _too_deep(name: str) -> TooDeep:
+    return TooDeep(name, f"{name} is nested too deeply; the limit is {MAX_NESTING} levels")
 
 
 def _bounds(low: float, high: float) -> str:

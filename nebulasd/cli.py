@@ -41,7 +41,11 @@ def _dispatch(argv: list[str]) -> None:
     module = import_module(_MODULES[command])
     parser = argparse.ArgumentParser(f"nebulasd {command}", description=COMMANDS[command], allow_abbrev=False)
     module.add_arguments(parser)
-    module.run(parser.parse_intermixed_args(argv[1:]))
+    args, unknown = parser.parse_known_intermixed_args(argv[1:])
+    if unknown:  # the value of a misspelled flag may be an API key
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}")
+    module.run(args)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -20,7 +20,7 @@ from nebulasd.runtime.client import EngineError
 from nebulasd.runtime.options import NO_MODEL, Options
 from nebulasd.scheduler.request import Request
 from nebulasd.scheduler.stats import Stats, WorkerInfo
-from nebulasd.tokenizer import Tokenizer, has_tokenizer
+from nebulasd.tokenizer import ChatPrompt, Tokenizer, has_tokenizer
 
 Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -49,6 +49,10 @@ class Frontend:
             self.close()
             raise
         self.max_model_len = self._client.max_len
+        self._end_ids = self._config.eos_ids
+        eos_id = self.tokenizer.eos_id if self.tokenizer else None
+        if eos_id is not None and eos_id < self._config.vocab_size:
+            self._end_ids += (eos_id,)
 
     def close(self) -> None:
         """Stops every process of the engine. Calls still in progress raise `EngineError`."""
@@ -72,17 +76,18 @@ class Frontend:
     def workers(self) -> list[WorkerInfo]:
         return self._client.workers()
 
-    def encode(self, prompt: str | Sequence[int]) -> list[int]:
+    def encode(self, prompt: str | Sequence[int], *, add_special_tokens: bool = True) -> list[int]:
         """The checked token ids of a raw prompt."""
-        if isinstance(prompt, str):
-            if not checks.text("prompt", prompt):
-                raise ValueError("prompt is empty")
-            ids = self._need_tokenizer("a text prompt").encode(prompt, self.max_model_len)
-            return self._check_ids(ids, "at least ")
-        ids = _plain(prompt)
-        if not isinstance(ids, list | tuple | range):
-            raise ValueError(f"prompt must be a string or a list of token ids, not {brief(prompt)}")
-        return self._check_ids(ids)
+        self._router.check_process()
+        if not isinstance(prompt, str):
+            ids = _plain(prompt)
+            if not isinstance(ids, list | tuple | range):
+                raise checks.bad("prompt", f"must be a string or a list of token ids, not {brief(prompt)}")
+            return self._check_ids("prompt", ids)
+        if not checks.text("prompt", prompt):
+            raise checks.bad("prompt", "is empty")
+        ids = self._need_tokenizer("a text prompt").encode(prompt, self.max_model_len, add_special_tokens)
+        return self._check_ids("prompt", ids, "at least ")
 
     def encode_chat(
         self,
@@ -92,12 +97,15 @@ class Frontend:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The checked token ids of a conversation, ready for the assistant's turn."""
-        tokenizer = self._need_tokenizer("chat")
-        ids = tokenizer.encode_chat(read_messages(messages), tools, chat_template_kwargs, self.max_model_len)
-        return self._check_ids(ids, "at least ")
+        self._router.check_process()
+        tokenizer, limit = self._need_tokenizer("chat"), self.max_model_len
+        ids = tokenizer.encode_chat(read_messages(messages, limit), tools, chat_template_kwargs, limit)
+        self._check_ids("messages", ids, "at least ")
+        return ids
 
-    def prepare(self, prompts: Prompts, params: Params) -> list[Output]:
+    def prepare(self, prompts: Prompts, params: Params, add_special_tokens: bool = True) -> list[Output]:
         """One output for each choice of each prompt. The engine has seen none of them yet."""
+        checks.boolean("add_special_tokens", add_special_tokens)
         batch = _as_batch(prompts)
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(batch)
@@ -107,14 +115,15 @@ class Frontend:
             raise ValueError(f"there are {len(batch)} prompts but {len(params)} SamplingParams")
         outputs: list[Output] = []
         for place, (prompt, each) in enumerate(zip(batch, params)):
+            thinking = prompt.thinking if isinstance(prompt, ChatPrompt) else None
             try:
-                ids = self.encode(prompt)
+                ids = self.encode(prompt, add_special_tokens=add_special_tokens)
                 for choice in range(each.n):
-                    outputs.append(
-                        Output(len(outputs), self._request(ids, each, choice), each, self.tokenizer)
-                    )
-            except ValueError as error:
-                raise ValueError(f"{error} (at index {place})" if len(batch) > 1 else str(error)) from None
+                    request = self._request(ids, each, choice)
+                    outputs.append(Output(len(outputs), request, each, self.tokenizer, thinking))
+            except checks.BadField as error:
+                where = f" (at index {place})" if len(batch) > 1 else ""
+                raise type(error)(error.field, f"{error}{where}") from None
         return outputs
 
     def _encode_chats(self, conversations: Any, **template: Any) -> list[list[int]]:
@@ -128,7 +137,7 @@ class Frontend:
             self._need_tokenizer("stop")
         room = self.max_model_len - len(ids)
         wanted = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
-        end_ids = () if params.ignore_eos else self._config.eos_ids
+        end_ids = () if params.ignore_eos else self._end_ids
         return Request(
             id=next(self._ids) % 2**31,
             prompt=ids,
@@ -142,18 +151,20 @@ class Frontend:
             prompt_logprobs=params.prompt_logprobs is not None,
         )
 
-    def _check_ids(self, ids: Sequence[Any], qualifier: str = "") -> list[int]:
+    def _check_ids(self, field: str, ids: Sequence[Any], qualifier: str = "") -> list[int]:
         if not ids:
-            raise ValueError("prompt is empty")
+            raise checks.BadField(field, "prompt is empty")
         if len(ids) >= self.max_model_len:
-            raise ValueError(
+            raise checks.TooLong(
+                field,
                 f"prompt has {qualifier}{len(ids)} tokens, but prompt plus output must fit in "
-                f"{self.max_model_len}; that limit is {self._client.max_len_reason}"
+                f"{self.max_model_len}; that limit is {self._client.max_len_reason}",
             )
         last = self._config.vocab_size - 1
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= last:
             return list(ids)
-        return [checks.integer("prompt token id", id, 0, last) for id in ids]
+        with checks.blaming(field):
+            return [checks.integer("prompt token id", id, 0, last) for id in ids]
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -198,7 +209,7 @@ def _plain(value: Any) -> Any:
 
 def _as_batch(prompts: Any) -> list[Any]:
     prompts = _plain(prompts)
-    if isinstance(prompts, str):
+    if isinstance(prompts, str | ChatPrompt):
         return [prompts]
     if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping):
         raise ValueError(f"prompts must be strings or lists of token ids, not {brief(prompts)}")

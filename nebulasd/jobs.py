@@ -1,5 +1,6 @@
 """Carries updates from the engine's reader thread to whichever thread or event loop asked for them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -58,11 +59,18 @@ class Router:
 
     def __init__(self, options: Options) -> None:
         self._jobs: dict[int, Job] = {}
+        self._pid = os.getpid()
         self.client = Client(options, self._on_updates, self._fail)
+
+    def check_process(self) -> None:
+        """Comes before any wait: a fork copies none of the threads that would end it."""
+        if os.getpid() != self._pid:
+            raise EngineError("the engine belongs to the process that started it, not to this forked child")
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """Submits a job, and cancels whatever is left of it however the block ends."""
+        self.check_process()
         ids = list(job.open)
         try:
             self._jobs.update(dict.fromkeys(ids, job))
@@ -75,6 +83,8 @@ class Router:
             job.open.clear()
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
         self.client.close()
         self._fail(EngineError("the engine was closed"))
 

@@ -15,9 +15,11 @@ from nebulasd.results import Chunk, Result
 class LLM(Frontend):
     """An engine behind blocking calls. Several threads may call it at once."""
 
-    def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, add_special_tokens: bool = True
+    ) -> list[Result]:
         """Results in the order of the prompts, `n` for each. No chat template is applied."""
-        with closing(self.stream(prompts, params)) as chunks:
+        with closing(self.stream(prompts, params, add_special_tokens=add_special_tokens)) as chunks:
             return _in_order([chunk for chunk in chunks if chunk.result])
 
     def chat(
@@ -32,9 +34,11 @@ class LLM(Frontend):
         prompts = self._encode_chats(conversations, tools=tools, chat_template_kwargs=chat_template_kwargs)
         return self.generate(prompts, params)
 
-    def stream(self, prompts: Prompts, params: Params = None) -> Generator[Chunk, None, None]:
+    def stream(
+        self, prompts: Prompts, params: Params = None, *, add_special_tokens: bool = True
+    ) -> Generator[Chunk, None, None]:
         """Chunks of all the outputs as they are made. Closing the iterator cancels what is unfinished."""
-        return self._run(self.prepare(prompts, params))
+        return self._run(self.prepare(prompts, params, add_special_tokens))
 
     def resize(self, *, draft_workers: int | None = None, target_workers: int | None = None) -> None:
         """Adds or drains workers, also under load, and returns when the pools have these sizes."""
@@ -45,6 +49,7 @@ class LLM(Frontend):
         job = Job(outputs, inbox.put)
         with self._router.running(job):
             while not job.done:
+                self._router.check_process()
                 inbox.get()()
                 yield from job.chunks()
 
@@ -52,8 +57,10 @@ class LLM(Frontend):
 class AsyncLLM(Frontend):
     """`LLM` for asyncio. Cancelling a task cancels its requests. The constructor blocks while models load."""
 
-    async def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
-        async with aclosing(self.stream(prompts, params)) as chunks:
+    async def generate(
+        self, prompts: Prompts, params: Params = None, *, add_special_tokens: bool = True
+    ) -> list[Result]:
+        async with aclosing(self.stream(prompts, params, add_special_tokens=add_special_tokens)) as chunks:
             return _in_order([chunk async for chunk in chunks if chunk.result])
 
     async def chat(
@@ -64,13 +71,16 @@ class AsyncLLM(Frontend):
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
-        prompts = await asyncio.to_thread(
+        prompts = await self._in_thread(
             self._encode_chats, conversations, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
         return await self.generate(prompts, params)
 
-    async def stream(self, prompts: Prompts, params: Params = None) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self.run(await asyncio.to_thread(self.prepare, prompts, params))) as chunks:
+    async def stream(
+        self, prompts: Prompts, params: Params = None, *, add_special_tokens: bool = True
+    ) -> AsyncGenerator[Chunk, None]:
+        outputs = await self._in_thread(self.prepare, prompts, params, add_special_tokens)
+        async with aclosing(self.run(outputs)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -80,19 +90,24 @@ class AsyncLLM(Frontend):
         job = Job(outputs, asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
         with self._router.running(job):
             while not job.done:
+                self._router.check_process()
                 await arrived.wait()
                 arrived.clear()
                 for chunk in job.chunks():
                     yield chunk
 
     async def resize(self, *, draft_workers: int | None = None, target_workers: int | None = None) -> None:
-        await asyncio.to_thread(self._client.resize, draft_workers, target_workers)
+        await self._in_thread(self._client.resize, draft_workers, target_workers)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
+        await self._in_thread(self.close)
+
+    async def _in_thread(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._router.check_process()
+        return await asyncio.to_thread(function, *arguments, **keywords)
 
 
 def _in_order(last_chunks: list[Chunk]) -> list[Result]:

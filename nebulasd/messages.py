@@ -1,7 +1,6 @@
 """Chat messages in OpenAI's form, checked and put as chat templates expect them."""
 
-import json
-from contextlib import suppress
+import math
 from reprlib import repr as brief
 from typing import Any
 
@@ -10,17 +9,18 @@ from nebulasd import checks
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_messages(messages: Any) -> list[dict[str, Any]]:
-    if not checks.items("messages", messages):
-        raise ValueError("messages is empty")
+def read_messages(messages: Any, most: float = math.inf) -> list[dict[str, Any]]:
+    if not checks.items("messages", messages, most):
+        raise checks.bad("messages", "is empty")
     return [_message(f"messages[{place}]", message) for place, message in enumerate(messages)]
 
 
 def _message(name: str, given: Any) -> dict[str, Any]:
-    message = {key: value for key, value in checks.mapping(name, given).items() if value is not None}
+    fields = checks.shallow(name, checks.mapping(name, given))
+    message = {key: value for key, value in fields.items() if value is not None}
     role = message.get("role")
     if role not in ROLES:
-        raise ValueError(f"{name}.role must be one of {', '.join(ROLES)}, not {brief(role)}")
+        raise checks.bad(f"{name}.role", f"must be one of {', '.join(ROLES)}, not {brief(role)}")
     if role == "developer":
         message["role"] = "system"
     message["content"] = _content(
@@ -42,15 +42,23 @@ def _content(name: str, content: Any) -> str:
     texts = []
     for place, part in enumerate(content):
         if (kind := checks.mapping(f"{name}[{place}]", part).get("type")) != "text":
-            raise ValueError(f"{name}[{place}].type is {brief(kind)}; only text is supported")
+            raise checks.bad(f"{name}[{place}].type", f"is {brief(kind)}; only text is supported")
         texts.append(checks.text(f"{name}[{place}].text", part.get("text")))
     return "\n".join(texts)
 
 
 def _call(name: str, call: Any) -> dict[str, Any]:
     function = dict(checks.mapping(f"{name}.function", checks.mapping(name, call).get("function")))
-    # OpenAI sends the arguments as JSON text; templates serialise them themselves.
-    if isinstance(function.get("arguments"), str):
-        with suppress(ValueError):
-            function["arguments"] = json.loads(function["arguments"])
+    function["arguments"] = _arguments(f"{name}.function.arguments", function.get("arguments"))
     return {**call, "function": function}
+
+
+def _arguments(name: str, given: Any) -> Any:
+    """OpenAI sends the arguments as JSON text, but templates serialise them themselves."""
+    try:
+        arguments = checks.json_text(name, given.strip() or "null") if isinstance(given, str) else given
+    except checks.TooDeep:
+        raise
+    except ValueError:
+        return given  # a model's own broken JSON is shown to it as it was
+    return {} if arguments is None else arguments

@@ -1,94 +1,125 @@
 """One request's output: the engine's updates go in, chunks of text and a result come out."""
 
-import numpy as np
-
 from nebulasd.params import SamplingParams
 from nebulasd.results import Chunk, Logprob, RequestStats, Result
 from nebulasd.scheduler.request import Request, Update
-from nebulasd.text import StopScanner
+from nebulasd.scores import Scores
+from nebulasd.text import MarkFinder, Piece, Sections, StopScanner
 from nebulasd.tokenizer import Tokenizer, Utf8Decoder
-
-LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 
 class Output:
-    def __init__(self, index: int, request: Request, params: SamplingParams, tokenizer: Tokenizer | None):
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        thinking: bool | None = None,
+    ) -> None:
+        """`thinking` is None for a raw prompt. For a chat it says whether the prompt left reasoning open."""
         self.index = index
         self.request = request
         self.params = params
-        self.prompt_logprobs: list[Logprob | None] = [None]
+        self.scores = Scores(params.logprobs or 0)
+        self.prompt_scores = Scores(params.prompt_logprobs or 0)  # from the second token on
+        self.lists_logprobs = True  # in chunks and the result; a reader of the arrays turns this off
+        self.taken: list[Piece] = []  # the latest chunk's text, with its hidden tokens and its sections
         self.result: Result | None = None
         self._tokenizer = tokenizer
         self._decoder = Utf8Decoder("replace")
+        self._chat_steps: list[MarkFinder | Sections] = []
+        if tokenizer and thinking is not None:
+            self._chat_steps = [MarkFinder(tokenizer.marks.values()), Sections(thinking)]
         self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
         self._stats = RequestStats()
         self._tokens: list[int] = []
-        self._pieces: list[str] = []  # the text that each token released
-        self._logprobs: list[Logprob] = []
-        self._taken = 0
+        self._tokens_taken = 0
+        self._texts: list[str] = []  # of the chunks so far
+        self._pieces: list[Piece] = []  # since the latest chunk
 
     def feed(self, update: Update) -> None:
         before = len(self._tokens)
-        stopped = self._append(update)
+        self._append(update)
         kept = len(self._tokens) - before
         self._score(update, kept)
 
-        cut_in_run = stopped and kept <= update.accepted
+        cut_in_run = self._scanner.stopped and kept <= update.accepted
         stats = self._stats
         stats.rounds += bool(before and kept)
         stats.drafted += kept if cut_in_run else update.drafted
         stats.accepted += kept if cut_in_run else update.accepted
         stats.migrations += update.migrations
         stats.cached_tokens += update.cached_tokens
-        if stopped:
-            self._finish("stop", "", None)
+        if self._scanner.stopped:
+            self._finish("stop", None)
         elif update.finish:
-            self._finish(update.finish, self._scanner.held + self._decoder.decode(b"", True), update.error)
+            self._pass_on([Piece(self._decoder.decode(b"", True))], last=True)
+            stopped = self._scanner.stopped and update.finish != "error"
+            self._finish("stop" if stopped else update.finish, update.error)
 
     def take(self) -> Chunk:
         """Everything since the last call, so a slow reader gets fewer chunks rather than a queue of them."""
-        start, self._taken = self._taken, len(self._tokens)
-        logprobs = None if self.params.logprobs is None else self._logprobs[start:]
-        return Chunk(self.index, "".join(self._pieces[start:]), self._tokens[start:], logprobs, self.result)
+        start, self._tokens_taken = self._tokens_taken, len(self._tokens)
+        self.taken, self._pieces = self._pieces, []
+        self._texts.append(_shown(self.taken))
+        return Chunk(self.index, self._texts[-1], self._tokens[start:], self._logprobs(start), self.result)
 
-    def _append(self, update: Update) -> bool:
-        """Adds the update's tokens, up to the one that completes a stop string. Says whether one did."""
-        params = self.params
-        hide_last = update.finish == "stop" and not params.include_stop_str_in_output
+    def _append(self, update: Update) -> None:
+        """Adds the update's tokens, up to the one that completes a stop string."""
+        hide_last = update.finish == "stop" and not self.params.include_stop_str_in_output
         for place, token in enumerate(update.tokens, 1):
-            piece = ""
-            if self._tokenizer and not (hide_last and place == len(update.tokens)):
-                piece = self._decoder.decode(self._tokenizer.token_bytes(token, params.skip_special_tokens))
-            piece, stopped = self._scanner.feed(piece, may_stop=len(self._tokens) >= params.min_tokens)
             self._tokens.append(token)
-            self._pieces.append(piece)
-            if stopped:
-                return True
-        return False
+            if self._tokenizer and not (hide_last and place == len(update.tokens)):
+                self._pass_on(self._decode(self._tokenizer, token), last=False)
+            if self._scanner.stopped:
+                return
+
+    def _decode(self, tokenizer: Tokenizer, token: int) -> list[Piece]:
+        data, is_mark = tokenizer.token_bytes(token), token in tokenizer.marks
+        if self.params.skip_special_tokens and token in tokenizer.special:
+            return [Piece(data.decode(), hidden=True, is_mark=is_mark)]
+        if is_mark:
+            return [Piece(self._decoder.decode(b"", True)), Piece(data.decode(), is_mark=True)]
+        return [Piece(self._decoder.decode(data))]
+
+    def _pass_on(self, pieces: list[Piece], last: bool) -> None:
+        for step in self._chat_steps:
+            pieces = step.feed(pieces, last)
+        self._pieces += self._scanner.feed(pieces, len(self._tokens) > self.params.min_tokens, last)
 
     def _score(self, update: Update, kept: int) -> None:
-        if update.logprobs is None or update.logprob_ids is None:
+        ids, values = update.logprob_ids, update.logprobs
+        if ids is None or values is None:
             return
-        rows = list(zip(update.logprob_ids.tolist(), np.fmax(update.logprobs, LOWEST_LOGPROB).tolist()))
-        of_prompt = len(rows) - len(update.tokens)
-        if (top := self.params.prompt_logprobs) is not None:
-            self.prompt_logprobs += [_logprob(*row, top) for row in rows[:of_prompt]]
-        if (top := self.params.logprobs) is not None:
-            self._logprobs += [_logprob(*row, top) for row in rows[of_prompt : of_prompt + kept]]
+        of_prompt = len(ids) - len(update.tokens)
+        if self.params.prompt_logprobs is not None:
+            self.prompt_scores.add(ids[:of_prompt], values[:of_prompt])
+        if self.params.logprobs is not None:
+            self.scores.add(ids[of_prompt : of_prompt + kept], values[of_prompt : of_prompt + kept])
 
-    def _finish(self, reason: str, last_text: str, error: str | None) -> None:
-        self._pieces.append(last_text)
+    def _logprobs(self, start: int) -> list[Logprob] | None:
+        if self.params.logprobs is None or not self.lists_logprobs:
+            return None
+        return list(self.scores.read(range(start, len(self._tokens))))
+
+    def _prompt_logprobs(self) -> list[Logprob | None] | None:
+        if self.params.prompt_logprobs is None or not self.lists_logprobs:
+            return None
+        return [None, *self.prompt_scores.read(range(len(self.prompt_scores)))]
+
+    def _finish(self, reason: str, error: str | None) -> None:
         self.result = Result(
-            text="".join(self._pieces),
+            text="".join(self._texts) + _shown(self._pieces),
             token_ids=self._tokens,
             prompt_token_ids=list(self.request.prompt),
             finish_reason=reason,
             stats=self._stats,
-            logprobs=None if self.params.logprobs is None else self._logprobs,
-            prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
+            logprobs=self._logprobs(0),
+            prompt_logprobs=self._prompt_logprobs(),
             error=error,
         )
 
 
-def _logprob(ids: list[int], values: list[float], top: int) -> Logprob:
-    return Logprob(ids[0], values[0], dict(zip(ids[1 : top + 1], values[1 : top + 1])))
+def _shown(pieces: list[Piece]) -> str:
+    return "".join([piece.text for piece in pieces if not piece.hidden])

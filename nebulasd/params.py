@@ -64,9 +64,10 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, spec in self.__dataclass_fields__.items():
             value = getattr(self, name)
-            object.__setattr__(self, name, spec.default if value is None else _checked(name, value))
+            with checks.blaming(name):
+                object.__setattr__(self, name, spec.default if value is None else _checked(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+            raise checks.bad("min_tokens", f"({self.min_tokens}) is above max_tokens ({self.max_tokens})")
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -112,7 +113,7 @@ def to_sampling(
 
     for name in ("stop_token_ids", "logit_bias"):
         if (id := max(getattr(params, name) or [0])) >= vocab_size:
-            raise ValueError(f"{name} holds token id {id}, but the vocabulary has {vocab_size} tokens")
+            raise checks.bad(name, f"holds token id {id}, but the vocabulary has {vocab_size} tokens")
     temperature, top_k = value("temperature", 1.0), value("top_k", 0)
     return Sampling(
         temperature=temperature if temperature >= GREEDY_BELOW else 0.0,

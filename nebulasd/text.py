@@ -1,6 +1,29 @@
-"""Cutting a stream of text at the first of some marks, however the stream is split into pieces."""
+"""An output's text on its way to the reader. Each step gives the same however the text is split.
 
-from collections.abc import Sequence
+Tokens become pieces. In a chat, `MarkFinder` then makes each mark a piece of its own, and `Sections` tells
+reasoning from the answer. `StopScanner` comes last.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+MARKS = (THINK, END_THINK, CALL, END_CALL)
+
+Section = Literal["reasoning", "frame", "answer"]  # the frame is the reasoning's marks and their white space
+
+
+class Piece(NamedTuple):
+    text: str
+    hidden: bool = False  # a control token under `skip_special_tokens`: searched, but not shown
+    is_mark: bool = False
+    section: Section = "answer"
+
+    @property
+    def mark(self) -> str | None:
+        return self.text if self.is_mark else None
 
 
 def partial_mark(text: str, marks: Sequence[str]) -> int:
@@ -13,28 +36,144 @@ def partial_mark(text: str, marks: Sequence[str]) -> int:
     return len(text)
 
 
+class MarkFinder:
+    """Finds the marks that have no token. Where there is a token, the same letters are only a quotation."""
+
+    def __init__(self, with_token: Collection[str]) -> None:
+        self._marks = [mark for mark in MARKS if mark not in with_token]
+        self._pattern = re.compile(f"({'|'.join(self._marks) or '(?!)'})")
+        self._held = ""
+
+    def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
+        found = []
+        for piece in pieces:
+            if piece.hidden or piece.is_mark:
+                found += [Piece(self._held), piece]
+                self._held = ""
+                continue
+            *parts, rest = self._pattern.split(self._held + piece.text)
+            found += [Piece(part, is_mark=part in self._marks) for part in parts]
+            safe = partial_mark(rest, self._marks) if "<" in rest else len(rest)
+            found.append(Piece(rest[:safe]))
+            self._held = rest[safe:]
+        if last:
+            found.append(Piece(self._held))
+        return [piece for piece in found if piece.text]
+
+
+class Sections:
+    """Gives each piece its section. Reasoning opens in the prompt, or as the first thing in the reply."""
+
+    def __init__(self, thinking: bool) -> None:
+        self._step = self._before_reasoning if thinking else self._opening
+        self._blank: list[Piece] = []  # its section depends on what follows
+
+    def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
+        placed = [each for piece in pieces for each in self._step(piece)]
+        if last:
+            placed += self._settle("answer" if self._step == self._opening else "reasoning")
+        return placed
+
+    def _settle(self, section: Section, *more: Piece) -> list[Piece]:
+        pieces = [piece._replace(section=section) for piece in (*self._blank, *more) if piece.text]
+        self._blank = []
+        return pieces
+
+    def _opening(self, piece: Piece) -> list[Piece]:
+        if _is_blank(piece):
+            self._blank.append(piece)
+            return []
+        if piece.mark == THINK:
+            self._step = self._before_reasoning
+            return self._settle("frame", piece)
+        self._step = self._answer
+        return self._settle("answer", piece)
+
+    def _before_reasoning(self, piece: Piece) -> list[Piece]:
+        if _is_blank(piece):
+            return self._settle("frame", piece)
+        self._step = self._reasoning
+        space, rest = _cut(piece, len(piece.text) - len(piece.text.lstrip()))
+        return self._settle("frame", space) + self._reasoning(rest)
+
+    def _reasoning(self, piece: Piece) -> list[Piece]:
+        if piece.mark == END_THINK:
+            self._step = self._before_answer
+            return self._settle("frame", piece)
+        if _is_blank(piece):
+            self._blank.append(piece)
+            return []
+        words, space = _cut(piece, len(piece.text.rstrip()))
+        placed = self._settle("reasoning", words)
+        self._blank.append(space)
+        return placed
+
+    def _before_answer(self, piece: Piece) -> list[Piece]:
+        if _is_blank(piece):
+            return self._settle("frame", piece)
+        self._step = self._answer
+        space, rest = _cut(piece, len(piece.text) - len(piece.text.lstrip()))
+        return [*self._settle("frame", space), rest]
+
+    def _answer(self, piece: Piece) -> list[Piece]:
+        return [piece]
+
+
 class StopScanner:
-    """Passes text through, holding back whatever may yet turn out to be part of a stop string."""
+    """Passes pieces through, holding back whatever may yet turn out to be part of a stop string."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
         self._stops = stops
+        # Only a stop string that names the reasoning's marks is meant for what comes before the answer.
+        self._early_stops = [stop for stop in stops if THINK in stop or END_THINK in stop]
         self._keep_stop = keep_stop
-        self.held = ""
+        self._held: list[Piece] = []
+        self._held_text = ""
+        self.stopped = False
 
-    def feed(self, piece: str, may_stop: bool) -> tuple[str, bool]:
-        """The text that is now safe to show, and whether `piece` completed a stop string."""
+    def feed(self, pieces: list[Piece], may_stop: bool, last: bool) -> list[Piece]:
+        """What is now safe to show. Nothing more may be fed once it has `stopped`."""
         if not self._stops:
-            return piece, False
-        seen, text = len(self.held), self.held + piece
+            return pieces
+        safe = []
+        for piece in pieces:
+            safe += self._scan(piece, may_stop)
+            if self.stopped:
+                return safe
+        return safe + self._held if last else safe
+
+    def _scan(self, piece: Piece, may_stop: bool) -> list[Piece]:
+        stops = self._stops if piece.section == "answer" else self._early_stops
+        seen, text = len(self._held_text), self._held_text + piece.text
+        self._held.append(piece)
+        self._held_text = text
         found = [
             (start, start + len(stop))
-            for stop in self._stops
+            for stop in stops
             if may_stop and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
         ]
-        if found:
-            start, end = min(found)
-            self.held = ""
-            return text[: end if self._keep_stop else start], True
-        safe = partial_mark(text, self._stops)
-        self.held = text[safe:]
-        return text[:safe], False
+        if not found:
+            return self._release(partial_mark(text, stops))
+        self.stopped = True
+        start, end = min(found)
+        return self._release(end if self._keep_stop else start)
+
+    def _release(self, length: int) -> list[Piece]:
+        """The first `length` characters that are held. Short of a stop, a mark is not cut."""
+        released = []
+        while length and (len(self._held[0].text) <= length or self.stopped or not self._held[0].is_mark):
+            piece, self._held[0] = _cut(self._held[0], length)
+            if not self._held[0].text:
+                del self._held[0]
+            released.append(piece)
+            length -= len(piece.text)
+            self._held_text = self._held_text[len(piece.text) :]
+        return released
+
+
+def _is_blank(piece: Piece) -> bool:
+    return piece.text.isspace() or (piece.hidden and not piece.is_mark)
+
+
+def _cut(piece: Piece, at: int) -> tuple[Piece, Piece]:
+    return piece._replace(text=piece.text[:at]), piece._replace(text=piece.text[at:])

@@ -4,14 +4,18 @@ import codecs
 import copy
 import filecmp
 import inspect
+import logging
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nebulasd import checks
+from nebulasd.text import END_THINK, MARKS, THINK
+
+log = logging.getLogger("nebulasd")
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -21,6 +25,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message", "documents"}
+_WINDOW_CHARS = 8192
+_CUT_TOKENS = 8  # more than cutting a text in two adds on average
+
+
+class ChatPrompt(list[int]):
+    """The token ids of a conversation. They tell the output that it has reasoning and an answer."""
+
+    thinking = False  # whether the prompt leaves the reasoning open
 
 
 def has_tokenizer(folder: str) -> bool:
@@ -32,21 +44,22 @@ class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, name: str, folder: str) -> None:
-        from transformers import AutoTokenizer  # takes seconds, so it waits until the workers are loading
-
         self.name = name
         self._file = Path(folder, "tokenizer.json")
         try:
-            self._hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._hf = _load(folder)
             self._backend = self._hf.backend_tokenizer
         except Exception as error:  # the Rust parser raises plain Exception
             raise ValueError(f"cannot load the tokenizer of {name}: {error}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._special = {id: token.content for id, token in added.items() if token.special}
+        self.special = {id: token.content for id, token in added.items() if token.special}
         self._bytes: dict[int, bytes] = {id: token.content.encode() for id, token in added.items()}
-        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._byte_level = _is_byte_level(self._hf)
+        self._warned = False
+        self.marks = {id: token.content for id, token in added.items() if token.content in MARKS}
+        self.eos_id: int | None = self._hf.eos_token_id
 
     def check_draft(self, name: str, folder: str) -> None:
         """Refuses a draft to which some token id means other text. Either may have more tokens."""
@@ -57,7 +70,7 @@ class Tokenizer:
         for id in range(min(self._backend.get_vocab_size(), draft._backend.get_vocab_size())):
             ours, theirs = self._backend.id_to_token(id), draft._backend.id_to_token(id)
             # Models of one family name their reserved control tokens differently.
-            if ours != theirs and not (id in self._special and id in draft._special):
+            if ours != theirs and not (id in self.special and id in draft.special):
                 raise ValueError(
                     f"the tokenizers of target {self.name} and draft {name} disagree: token {id} is {ours!r} "
                     f"in one and {theirs!r} in the other; choose a draft of the target's family, or `ngram`"
@@ -65,7 +78,7 @@ class Tokenizer:
 
     def token_bytes(self, id: int, skip_special: bool = False) -> bytes:
         """What a token adds to the text before it. The rows that pad an embedding table add nothing."""
-        if skip_special and id in self._special:
+        if skip_special and id in self.special:
             return b""
         if id not in self._bytes:
             self._bytes[id] = self._spell(self._backend.id_to_token(id))
@@ -84,51 +97,88 @@ class Tokenizer:
         decoder = self._backend.decoder
         return (decoder.decode(["a", token])[1:] if decoder else " " + token).encode()
 
-    def encode(self, text: str, limit: int) -> list[int]:
+    def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
         """The ids of a raw prompt. Far past `limit` tokens it gives up, and returns those of a prefix."""
-        return _encode(self._backend, text, limit, add_special_tokens=True)
+        ids = _encode(self._backend, text, limit, add_special_tokens)
+        bos = self._hf.bos_token
+        if add_special_tokens and not self._warned and bos and text.startswith(bos):
+            self._warn_of_two_beginnings(ids)
+        return ids
+
+    def _warn_of_two_beginnings(self, ids: list[int]) -> None:
+        if self._backend.encode("").ids[:1] == ids[:1] == [self._hf.bos_token_id]:
+            self._warned = True
+            log.warning(
+                "a prompt starts with %s and the tokenizer adds another; leave it out, or turn off "
+                "add_special_tokens (--no-add-special-tokens)",
+                self._hf.bos_token,
+            )
 
     @property
     def template(self) -> str:
         return str(self._hf.chat_template or "")
 
-    def encode_chat(self, messages: Any, tools: Any, variables: Any, limit: int) -> list[int]:
+    def encode_chat(self, messages: Any, tools: Any, variables: Any, limit: int) -> ChatPrompt:
         """The ids of a conversation. A message that spells a control token gets that text, not the token."""
         if not self.template:
             raise ValueError(f"{self.name} has no chat template: send raw prompts (--raw, /v1/completions)")
         variables = checks.mapping("chat_template_kwargs", {} if variables is None else variables)
         reserved = inspect.signature(self._hf.apply_chat_template).parameters.keys() - _TEMPLATE_SWITCHES
         if clash := reserved & variables.keys():
-            raise ValueError(f"chat_template_kwargs may not set {min(clash)}")
+            raise checks.bad("chat_template_kwargs", f"may not set {min(clash)}")
         if tools and "tools" not in self.template:
-            raise ValueError(f"tools were given, but the chat template of {self.name} does not use them")
+            raise checks.bad("tools", f"were given, but the chat template of {self.name} does not use them")
 
+        # The guard goes inside each control token and mark that an input spells, so that none is found.
         guard = secrets.token_hex(8)
-        inputs = _map_text(
-            [messages, tools or None, variables],
-            lambda text: self._control.sub(lambda match: match[0][0] + guard + match[0][1:], text),
+        inputs = (
+            [self._guarded(each, guard, by_model=each["role"] == "assistant") for each in messages],
+            self._guarded(checks.shallow("tools", tools or None), guard),
+            self._guarded(checks.shallow("chat_template_kwargs", variables), guard),
         )
         text = checks.text("messages", self._render(*inputs))
+        ids = ChatPrompt()
+        turn = self._turn_mark.split(text)[-1]
+        ids.thinking = turn.rfind(THINK) > turn.rfind(END_THINK)
+        for mark in set(MARKS) - set(self.special.values()):  # these are ordinary words to the tokenizer
+            text = text.replace(mark[0] + guard + mark[1:], mark)
         if guard not in text:
-            return _encode(self._backend, text, limit)
-        ids: list[int] = []
+            ids += _encode(self._backend, text, limit)
+            return ids
         for place, part in enumerate(self._control.split(text)):
             ids += _encode(self._backend if place % 2 else self._literal, part.replace(guard, ""), limit)
             if len(ids) >= limit:
                 break
         return ids
 
+    def _guarded(self, value: Any, guard: str, by_model: bool = False) -> Any:
+        """The model's own marks are left for the template and the tokenizer to find."""
+        pattern = self._turn_mark if by_model else self._control_or_mark
+
+        def protect(text: str) -> str:
+            return pattern.sub(lambda match: match[0][0] + guard + match[0][1:], text)
+
+        return _map_text(value, protect)
+
     def _render(self, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
         variables = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
         try:
             return self._hf.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and fails on bad input in any way
-            raise ValueError(f"the chat template of {self.name} refused these messages: {error}") from error
+            problem = f"the chat template of {self.name} refused these messages: {error}"
+            raise checks.BadField("messages", problem) from error
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
-        names = sorted((name for name in self._special.values() if len(name) > 1), key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        return _any_of(self.special.values())
+
+    @cached_property
+    def _control_or_mark(self) -> re.Pattern[str]:
+        return _any_of({*self.special.values(), *MARKS})
+
+    @cached_property
+    def _turn_mark(self) -> re.Pattern[str]:
+        return _any_of(set(self.special.values()) - set(MARKS))
 
     @cached_property
     def _literal(self) -> Any:
@@ -137,15 +187,39 @@ class Tokenizer:
         return backend
 
 
+def _load(folder: str) -> Any:
+    # This import takes seconds, so it waits until the workers are loading.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    labelled = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if _is_byte_level(labelled) or not Path(folder, "tokenizer.json").is_file():
+        return labelled
+    # The class that a checkpoint names may rebuild a byte-level tokenizer as SentencePiece, losing spaces.
+    own = PreTrainedTokenizerFast.from_pretrained(folder)
+    return own if _is_byte_level(own) else labelled
+
+
+def _is_byte_level(tokenizer: Any) -> bool:
+    return "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)
+
+
 def _encode(backend: Any, text: str, limit: int, add_special_tokens: bool = False) -> list[int]:
-    # Megabytes take seconds to tokenize, and a prefix is enough to refuse them.
-    chars = 8 * limit + 1024
-    while True:
+    def ids_of(text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch form releases the interpreter lock.
-        ids = backend.encode_batch_fast([text[:chars]], add_special_tokens=add_special_tokens)[0].ids
-        if chars >= len(text) or len(ids) > limit + 256:  # the cut may have split a word into more tokens
-            return ids
-        chars *= 2
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    # Tokenizing takes over 100 bytes a character, so a long text is first counted a window at a time.
+    prefix: list[int] = []
+    for cuts, end in enumerate(range(_WINDOW_CHARS, len(text), _WINDOW_CHARS), 1):
+        prefix += ids_of(text[end - _WINDOW_CHARS : end], False)
+        if len(prefix) > limit + 256 + cuts * _CUT_TOKENS:
+            return prefix[: -cuts * _CUT_TOKENS]
+    return ids_of(text, add_special_tokens)
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted((name for name in names if len(name) > 1), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -2,36 +2,41 @@
 
 import asyncio
 import hmac
-import json
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from reprlib import repr as brief
-from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from nebulasd import checks
 from nebulasd.llm import AsyncLLM
-from nebulasd.results import Chunk
-from nebulasd.server.errors import Refusal, as_refusal
+from nebulasd.output import Output
+from nebulasd.server.encoding import BLOCK_BYTES, at_once, fragments, next_block
+from nebulasd.server.errors import Refusal, as_refusal, busy, http_log
+from nebulasd.server.intake import Intake
 from nebulasd.server.metrics import Metrics, Stopwatch
-from nebulasd.server.parsing import CALL
 from nebulasd.server.protocol import Call, read_call
 from nebulasd.server.replies import Json, Reply
+from nebulasd.text import CALL
 
-MAX_CHOICES = 1024  # prompts times n, in one HTTP request
-MAX_PROMPT_SCORES = 2**22  # logprobs of echoed prompts, in one HTTP request
-INLINE_BYTES = 8192  # a smaller body is read and tokenized sooner than a busy loop would hear from a thread
+# These three hold for each HTTP request.
+MAX_CHOICES = 1024  # prompts times n
+MAX_PROMPT_SCORES = 2**22  # logprobs of echoed prompts
+MAX_OUTPUT_SCORES = 2**24  # logprobs of outputs, were all to reach `max_tokens`
 
 
 @dataclass(frozen=True)
 class Limits:
     max_requests: int = 4096  # choices in progress, queued ones included
     max_body_bytes: int = 8 * 2**20
+    max_pending_bytes: int = 256 * 2**20  # of all the bodies that are arriving or waiting to be parsed
     client_timeout_s: float = 60.0  # to send a body, or to take what was written
 
 
@@ -42,13 +47,16 @@ class Server:
         self._api_key = api_key
         self._limits = limits
         self._metrics = Metrics(llm)
+        self._intake = Intake(limits.max_body_bytes, limits.max_pending_bytes, limits.client_timeout_s)
+        # One thread, since each one more would take the interpreter lock from the event loop more often.
+        self._encoder = ThreadPoolExecutor(1, "encoder")
         self._created = int(time.time())
         self._active = 0
         self._draining = False
         self._idle = asyncio.Event()
 
     def runner(self) -> web.AppRunner:
-        app = web.Application(middlewares=[self._guard], client_max_size=self._limits.max_body_bytes)
+        app = web.Application(middlewares=[self._guard])
         app.router.add_post("/v1/chat/completions", partial(self._complete, chat=True))
         app.router.add_post("/v1/completions", partial(self._complete, chat=False))
         app.router.add_get("/v1/models", self._models)
@@ -56,7 +64,9 @@ class Server:
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._scrape)
         # A disconnect cancels the handler, and with it the request, even while nothing is being written.
-        return web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+        return web.AppRunner(
+            app, handler_cancellation=True, access_log=None, logger=http_log, shutdown_timeout=0.5
+        )
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when those in progress have been answered."""
@@ -73,8 +83,7 @@ class Server:
             response = await handler(request)
         except Exception as error:
             refusal = as_refusal(error)
-            headers = {"Retry-After": "1"} if refusal.status == 429 else None
-            response = web.json_response(refusal.body, status=refusal.status, headers=headers)
+            response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
         self._metrics.responses.labels(response.status).inc()
         return response
 
@@ -84,7 +93,8 @@ class Server:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         given, wanted = (text.encode(errors="surrogateescape") for text in (key.strip(), self._api_key))
         if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
-            raise Refusal(401, "send the API key as `Authorization: Bearer KEY`", "invalid_api_key")
+            message = "send the API key as `Authorization: Bearer KEY`"
+            raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     def _check_serving(self) -> None:
         if self._llm.error:
@@ -94,7 +104,8 @@ class Server:
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._model):
-            raise Refusal(404, f"model {brief(name)} is not served here; {self._model} is", "model_not_found")
+            message = f"model {brief(name)} is not served here; {self._model} is"
+            raise Refusal(404, message, code="model_not_found", param="model")
 
     async def _health(self, request: web.Request) -> web.Response:
         self._check_serving()
@@ -120,23 +131,17 @@ class Server:
         self._check_serving()
         stopwatch = Stopwatch(self._metrics)
         with self._places(1):  # before the body is read, so that bodies in memory are bounded too
-            body = await self._read(request)
-            compute = asyncio.to_thread if len(body) > INLINE_BYTES else _inline
-            call = await compute(read_call, body, chat)
-            self._check_model(call.model)
-            if call.choices > (most := min(MAX_CHOICES, self._limits.max_requests)):
-                raise ValueError(f"prompts times n is {call.choices}; the limit is {most}")
-            with self._places(call.choices - 1):
-                reply = await compute(self._prepare, call)
-                async with aclosing(self._chunks(reply, stopwatch)) as chunks:
-                    if call.stream:
-                        return await self._send(request, "text/event-stream", _events(call, reply, chunks))
-                    return await self._send(request, "application/json", _document(reply, chunks))
+            reply = await self._intake.take(request, partial(self._prepare, chat=chat))
+            with self._places(len(reply.outputs) - 1):
+                async with aclosing(self._advance(reply, stopwatch)) as grown:
+                    if reply.call.stream:
+                        return await self._send(request, "text/event-stream", self._events(reply, grown))
+                    return await self._send(request, "application/json", self._document(reply, grown))
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
         if self._active + count > (most := self._limits.max_requests):
-            raise Refusal(429, f"the queue is full: the limit is {most} requests (--max-requests)")
+            raise busy(f"the queue is full: the limit is {most} requests (--max-requests)")
         self._active += count
         try:
             yield
@@ -145,45 +150,65 @@ class Server:
             if not self._active:
                 self._idle.set()
 
-    async def _read(self, request: web.Request) -> bytes:
-        most, timeout_s = self._limits.max_body_bytes, self._limits.client_timeout_s
-        too_large = Refusal(413, f"the body is over the limit of {most} bytes (--max-body-bytes)")
-        if (request.content_length or 0) > most:
-            raise too_large
-        try:
-            async with asyncio.timeout(timeout_s):
-                return await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            raise too_large from None
-        except web.RequestPayloadError as error:
-            raise ValueError(f"the body cannot be read: {error}") from None
-        except TimeoutError:
-            raise Refusal(408, f"the body did not arrive within {timeout_s:g} s") from None
-
-    def _prepare(self, call: Call) -> Reply:
+    def _prepare(self, body: bytearray, chat: bool) -> Reply:
+        call = read_call(body, chat)
+        self._check_model(call.model)
+        if call.choices > (most := min(MAX_CHOICES, self._limits.max_requests)):
+            field = "n" if call.params.n > 1 else "prompt"
+            raise checks.BadField(field, f"prompts times n is {call.choices}; the limit is {most}")
         llm, prompts = self._llm, call.prompts
         if call.tools and llm.tokenizer and CALL not in llm.tokenizer.template:
-            raise ValueError(f"tools need a model whose chat template marks calls with {CALL}")
-        if call.chat:
+            raise checks.bad("tools", f"need a model whose chat template marks calls with {CALL}")
+        if chat:
             prompts = [
                 llm.encode_chat(prompts[0], tools=call.tools, chat_template_kwargs=call.template_kwargs)
             ]
-        outputs = llm.prepare(prompts, call.params)
-        if (top := call.params.prompt_logprobs) is not None:
-            scores = (top + 1) * sum(len(output.request.prompt) for output in outputs)
-            if scores > MAX_PROMPT_SCORES:
-                raise ValueError(
-                    f"echo with logprobs asks for {scores} scores; the limit is {MAX_PROMPT_SCORES}"
-                )
-        return Reply(call, outputs, self._model, llm.tokenizer)
+        outputs = llm.prepare(prompts, call.params, call.add_special_tokens)
+        _check_scores(call, outputs)
+        return Reply(call.without_inputs(), outputs, self._model, llm.tokenizer)
 
-    async def _chunks(self, reply: Reply, stopwatch: Stopwatch) -> AsyncGenerator[Chunk, None]:
+    async def _advance(self, reply: Reply, stopwatch: Stopwatch) -> AsyncGenerator[int, None]:
+        """Runs the request, and yields the index of a choice whenever it has grown."""
         async with aclosing(self._llm.run(reply.outputs)) as chunks:
             async for chunk in chunks:
                 stopwatch.observe(chunk)
                 if chunk.result and chunk.result.finish_reason == "error":
                     raise Refusal(500, f"the request failed: {chunk.result.error}")
-                yield chunk
+                reply.add(chunk)
+                yield chunk.index
+
+    async def _document(self, reply: Reply, grown: AsyncGenerator[int, None]) -> AsyncGenerator[bytes, None]:
+        async for _ in grown:
+            pass
+        async for block in self._blocks(fragments(reply.whole())):
+            yield block
+
+    async def _events(self, reply: Reply, grown: AsyncGenerator[int, None]) -> AsyncGenerator[bytes, None]:
+        is_short = reply.call.params.logprobs is None and not reply.call.echo
+        started = False
+        try:
+            async for index in grown:
+                if is_short:
+                    yield _event(reply.event(index))
+                else:
+                    parts = chain(["data: "], fragments(reply.event(index)), ["\n\n"])
+                    async for block in self._blocks(parts):
+                        yield block
+                started = True
+            if reply.call.include_usage:
+                yield _event(reply.usage_event())
+        except Exception as error:
+            if not started:
+                raise
+            yield _event(as_refusal(error).body)
+        yield b"data: [DONE]\n\n"
+
+    async def _blocks(self, parts: Iterator[str]) -> AsyncGenerator[bytes, None]:
+        """A block is encoded only once the client has taken the one before, so long replies take turns."""
+        while block := await asyncio.get_running_loop().run_in_executor(self._encoder, next_block, parts):
+            yield block
+            if len(block) < BLOCK_BYTES:
+                return
 
     async def _send(
         self, request: web.Request, content_type: str, pieces: AsyncGenerator[bytes, None]
@@ -206,37 +231,26 @@ def _check_route(request: web.Request) -> None:
     if error := request.match_info.http_exception:
         routes = [route for route in request.app.router.routes() if route.method != "HEAD"]
         known = ", ".join(f"{route.method} {route.resource.canonical}" for route in routes if route.resource)
-        raise Refusal(error.status, f"{request.method} {request.path[:100]} is no route; there are {known}")
+        message = f"{request.method} {request.path[:100]} is no route; there are {known}"
+        headers = {"Allow": error.headers["Allow"]} if error.status == 405 else None
+        raise Refusal(error.status, message, headers=headers)
 
 
-async def _inline(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
-
-
-async def _document(reply: Reply, chunks: AsyncGenerator[Chunk, None]) -> AsyncGenerator[bytes, None]:
-    async for _ in chunks:
-        pass
-    # A prompt's logprobs can take long enough to hold up the other streams.
-    yield await asyncio.to_thread(lambda: json.dumps(reply.whole()).encode())
-
-
-async def _events(
-    call: Call, reply: Reply, chunks: AsyncGenerator[Chunk, None]
-) -> AsyncGenerator[bytes, None]:
-    started = False
-    try:
-        async for chunk in chunks:
-            yield _event(reply.event(chunk))
-            started = True
-        if call.include_usage:
-            yield _event(reply.usage_event())
-    except Exception as error:
-        if not started:
-            raise
-        yield _event(as_refusal(error).body)
-    yield b"data: [DONE]\n\n"
+def _check_scores(call: Call, outputs: list[Output]) -> None:
+    if (top := call.params.prompt_logprobs) is not None:
+        scores = (top + 1) * sum(len(output.request.prompt) for output in outputs)
+        if scores > MAX_PROMPT_SCORES:
+            problem = f"with logprobs asks for {scores} scores; the limit is {MAX_PROMPT_SCORES}"
+            raise checks.bad("echo", problem)
+    if (top := call.params.logprobs) is not None:
+        scores = (top + 1) * sum(output.request.max_tokens for output in outputs)
+        if scores > MAX_OUTPUT_SCORES:
+            raise checks.bad(
+                "logprobs",
+                f"may come to {scores} scores; the limit is {MAX_OUTPUT_SCORES}. "
+                "Lower max_tokens, n or the number of alternatives",
+            )
 
 
 def _event(data: Json) -> bytes:
-    # ASCII only: some clients split lines at U+2028.
-    return f"data: {json.dumps(data)}\n\n".encode()
+    return f"data: {at_once(data)}\n\n".encode()

@@ -2,18 +2,36 @@
 
 import logging
 
+from aiohttp.http import HttpProcessingError
+from aiohttp.web import RequestPayloadError
+
+from nebulasd.checks import BadField, TooLong
 from nebulasd.runtime.client import EngineError
 
 log = logging.getLogger("nebulasd")
+http_log = logging.getLogger("nebulasd.http")  # what aiohttp has to say
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = headers
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
         kind = "server_error" if status >= 500 else kind
-        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def busy(message: str) -> Refusal:
+    return Refusal(429, message, headers={"Retry-After": "1"})
 
 
 def as_refusal(error: Exception) -> Refusal:
@@ -21,9 +39,23 @@ def as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, EngineError):
         return Refusal(503, str(error))
+    if isinstance(error, BadField):
+        code = "context_length_exceeded" if isinstance(error, TooLong) else None
+        return Refusal(400, str(error), code=code, param=error.field)
     if isinstance(error, ValueError):
         return Refusal(400, str(error))
     if isinstance(error, RecursionError):
         return Refusal(400, "the body is nested too deeply")
     log.error("a request failed", exc_info=error)
     return Refusal(500, "internal error; the server's log has the cause")
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """The HTTP parser's errors quote the line at fault, which may hold an API key."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError | RequestPayloadError):
+        record.msg = f"{record.getMessage()}: it is not valid HTTP ({type(error).__name__})"
+        record.args = record.exc_info = None
+    return True
+
+
+http_log.addFilter(_without_the_request)

@@ -1,100 +1,120 @@
-"""Splits an assistant's text into reasoning, content and tool calls, marked as Qwen3 marks them."""
+"""Sorts the pieces of an assistant's reply into reasoning, content and tool calls in Qwen3's form."""
 
 import json
+import re
 import secrets
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from nebulasd.text import partial_mark
-
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
+from nebulasd import checks
+from nebulasd.text import CALL, END_CALL, Piece
 
 
 @dataclass
 class Parts:
-    reasoning: str = ""
-    content: str = ""
+    reasoning: list[str] = field(default_factory=list)
+    content: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 class ReplyParser:
-    """Gives the same parts however the text is split. White space around the marks is dropped."""
+    """Gives the same parts however the text is split. White space around calls is dropped."""
 
-    def __init__(self, thinking: bool, max_calls: float) -> None:
-        """`thinking` says that the prompt opened the reasoning. With `max_calls` 0, calls stay text."""
+    def __init__(self, max_calls: float) -> None:
+        """With `max_calls` 0, calls stay text."""
         self.calls = 0
         self._max_calls = max_calls
-        self._step = self._reasoning if thinking else self._opening
-        self._trim = thinking  # just after a mark
-        self._held = ""
-        self._gap = ""  # the white space before a call, restored if it proves to be none
+        self._call: _OpenCall | None = None
+        self._gap = ""  # white space that is content only if more content follows
+        self._trim = False  # white space is being dropped
+        self._after_call = False
+        self._has_content = False
 
-    def feed(self, text: str, last: bool) -> Parts:
-        parts = Parts()
-        self._held += text
-        while self._step(parts, last):  # each step says whether it passed a mark
-            pass
-        return parts
+    def feed(self, pieces: list[Piece], last: bool, parts: Parts) -> None:
+        """Adds to `parts` whatever is now certain."""
+        queue = deque(pieces)
+        while queue or (last and self._call):
+            if self._call is None:
+                self._sort(queue.popleft(), parts)
+            elif not queue or self._call.ends_with(queue.popleft()):
+                queue.extendleft(reversed(self._close(self._call, parts)))
+        if last and not self._after_call:
+            parts.content.append(self._gap)
 
-    def _opening(self, parts: Parts, last: bool) -> bool:
-        start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._held, self._step, self._trim = start.removeprefix(THINK), self._reasoning, True
-        elif last or not THINK.startswith(start):
-            self._step = self._content
+    def _sort(self, piece: Piece, parts: Parts) -> None:
+        if piece.section == "frame" or (piece.hidden and not piece.is_mark):
+            return
+        if piece.section == "reasoning":
+            parts.reasoning.append(piece.text)
+        elif not self._max_calls:
+            parts.content.append(piece.text)
+        elif piece.mark == CALL:
+            self._call = _OpenCall()
         else:
-            return False
-        return True
+            self._add_content(piece.text, parts)
 
-    def _reasoning(self, parts: Parts, last: bool) -> bool:
-        text, found = self._until(END_THINK, last)
-        parts.reasoning += text
-        if found:
-            self._step, self._trim = self._content, True
-        return found
+    def _add_content(self, text: str, parts: Parts) -> None:
+        if self._trim:
+            text = text.lstrip()
+        if words := text.rstrip():
+            parts.content.append(self._gap + words)
+            self._gap = ""
+            self._trim = False
+            self._after_call = False
+            self._has_content = True
+        self._gap += text[len(words) :]
 
-    def _content(self, parts: Parts, last: bool) -> bool:
-        text, found = self._until(CALL if self._max_calls else None, last)
-        parts.content += text
-        if found:
-            self._step = self._call
-        return found
-
-    def _call(self, parts: Parts, last: bool) -> bool:
-        body, mark, rest = self._held.partition(END_CALL)
-        if not mark and not last:
-            return False
-        function = _function(body) if mark else None
+    def _close(self, call: "_OpenCall", parts: Parts) -> list[Piece]:
+        """Returns the pieces that have to be read again."""
+        self._call = None
+        function = _function("".join(piece.text for piece in call.pieces).removesuffix(END_CALL))
         if function is None:
-            parts.content += self._gap + CALL + body + mark
-        elif self.calls < self._max_calls:
+            # A stray quote may have hidden the true end, and good calls after it.
+            ends = (place for place, piece in enumerate(call.pieces, 1) if piece.mark == END_CALL)
+            end = next(ends, len(call.pieces))
+            self._add_content(CALL + "".join(piece.text for piece in call.pieces[:end]), parts)
+            return call.pieces[end:]
+        if self.calls < self._max_calls:
             id = f"call_{secrets.token_hex(12)}"
             parts.calls.append({"index": self.calls, "id": id, "type": "function", "function": function})
             self.calls += 1
-        self._held, self._step, self._trim = rest, self._content, function is not None
-        return True
+        self._after_call = True
+        if not self._has_content:
+            self._gap = ""
+        # One gap is enough to keep the words on either side of a call apart.
+        self._trim = bool(self._gap) or not self._has_content
+        return []
 
-    def _until(self, mark: str | None, last: bool) -> tuple[str, bool]:
-        """Takes the held text that is surely before `mark`, and the mark too if it has come."""
-        held = self._held.lstrip() if self._trim else self._held
-        if mark and mark in held:
-            before, _, self._held = held.partition(mark)
-            text = before.rstrip()
-            self._gap = before[len(text) :]
-            return text, True
-        text = held if last or not mark else held[: partial_mark(held, [mark])].rstrip()
-        self._held = held[len(text) :]
-        self._trim &= not text
-        return text, False
+
+class _OpenCall:
+    """What has followed a call's first mark. An end mark inside a JSON string is part of that string."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self._in_string = False
+        self._backslash = ""  # one that ended the previous piece
+
+    def ends_with(self, piece: Piece) -> bool:
+        self.pieces.append(piece)
+        if piece.mark == END_CALL and not self._in_string:
+            return True
+        bare = re.sub(r"(?s)\\.", "", self._backslash + piece.text)
+        self._backslash = "\\" if bare.endswith("\\") else ""
+        self._in_string ^= bare.count('"') % 2 == 1
+        return False
 
 
 def _function(body: str) -> dict[str, str] | None:
+    """None unless the call is one that a client can parse and send back."""
     try:
-        call = json.loads(body)
-        name, arguments = call["name"], call.get("arguments", {})
+        call = checks.mapping("the call", checks.json_text("the call", body))
+        arguments = call.get("arguments", call.get("parameters"))
+        if arguments in (None, ""):
+            arguments = {}
         if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-    except (ValueError, TypeError, KeyError, RecursionError):
+            arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        name = checks.text("name", call.get("name"))
+        return {"name": name, "arguments": checks.text("arguments", arguments)}
+    except ValueError:
         return None
-    return {"name": name, "arguments": arguments} if isinstance(name, str) else None

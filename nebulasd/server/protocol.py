@@ -1,7 +1,8 @@
 """Reads the bodies of OpenAI's completion requests. Every fault is a ValueError that names its field."""
 
 import json
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, fields, replace
 from reprlib import repr as brief
 from typing import Any
 
@@ -27,6 +28,7 @@ _NEUTRAL = {  # not supported, but clients send them with the value that does no
     "best_of": 1,
     "suffix": "",
     "echo": False,
+    "add_special_tokens": False,  # in a chat, the template adds them
     "response_format": {"type": "text"},
     "modalities": ["text"],
     "use_beam_search": False,
@@ -43,18 +45,23 @@ class Call:
     stream: bool
     include_usage: bool
     prompts: list[Any]  # texts or token ids; for a chat, its one list of messages
+    add_special_tokens: bool = True
     echo: bool = False
     score_only: bool = False  # max_tokens was 0: one token is made, and dropped
     tools: list[Any] | None = None
-    parallel_tool_calls: bool = True
+    max_calls: float = 0  # of tools, in one reply
     template_kwargs: dict[str, Any] | None = None
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.params.n
 
+    def without_inputs(self) -> "Call":
+        """What the reply still needs once the prompts are token ids."""
+        return replace(self, prompts=self.prompts if self.echo else [], tools=None, template_kwargs=None)
 
-def read_call(data: bytes, chat: bool) -> Call:
+
+def read_call(data: bytearray, chat: bool) -> Call:
     given = _load(data)
     body = {key: _whole(value) for key, value in given.items() if value is not None and key not in _IGNORED}
     sampling = _sampling(body)
@@ -72,24 +79,26 @@ def read_call(data: bytes, chat: bool) -> Call:
     )
     for key, value in body.items():
         if key not in _NEUTRAL:
-            raise ValueError(f"{key[:100]} is not a supported parameter")
+            raise checks.bad(key[:100], "is not a supported parameter")
         if value != _NEUTRAL[key]:
-            raise ValueError(f"{key} is supported only as {json.dumps(_NEUTRAL[key])}")
+            raise checks.bad(key, f"is supported only as {json.dumps(_NEUTRAL[key])}")
     return call
 
 
-def _load(data: bytes) -> dict[str, Any]:
+def _load(data: bytearray) -> dict[str, Any]:
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the body is not valid JSON: {error}") from None
-    for key, value in checks.mapping("the body", body).items():
+    if not isinstance(body, dict):
+        raise ValueError(f"the body must be a JSON object, not {brief(body)}")
+    for key, value in body.items():
         try:
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
         except UnicodeEncodeError:
-            raise ValueError(f"{key[:100]} is not valid Unicode: it holds a lone surrogate") from None
+            raise checks.bad(key[:100], "is not valid Unicode: it holds a lone surrogate") from None
         except ValueError:
-            raise ValueError(f"{key[:100]} holds NaN or an infinite number") from None
+            raise checks.bad(key[:100], "holds NaN or an infinite number") from None
     return body
 
 
@@ -116,7 +125,7 @@ def _sampling(body: dict[str, Any]) -> dict[str, Any]:
 def _completion(body: dict[str, Any], sampling: dict[str, Any]) -> dict[str, Any]:
     prompt = body.pop("prompt", None)
     if not isinstance(prompt, str | list):
-        raise ValueError(f"prompt must be a string, token ids or a list of either, not {brief(prompt)}")
+        raise checks.bad("prompt", f"must be a string, token ids or a list of either, not {brief(prompt)}")
     is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     echo = _switch(body, "echo", False)
     logprobs = body.pop("logprobs", None)
@@ -126,7 +135,12 @@ def _completion(body: dict[str, Any], sampling: dict[str, Any]) -> dict[str, Any
     score_only = type(sampling.get("max_tokens")) is int and sampling["max_tokens"] == 0
     if score_only:
         sampling["max_tokens"] = 1
-    return {"prompts": prompt if is_batch else [prompt], "echo": echo, "score_only": score_only}
+    return {
+        "prompts": prompt if is_batch else [prompt],
+        "add_special_tokens": _switch(body, "add_special_tokens", True),
+        "echo": echo,
+        "score_only": score_only,
+    }
 
 
 def _chat(body: dict[str, Any], sampling: dict[str, Any]) -> dict[str, Any]:
@@ -134,15 +148,16 @@ def _chat(body: dict[str, Any], sampling: dict[str, Any]) -> dict[str, Any]:
     if _switch(body, "logprobs", False):
         sampling["logprobs"] = top
     elif top:
-        raise ValueError("top_logprobs needs logprobs to be true")
+        raise checks.bad("top_logprobs", "needs logprobs to be true")
     template_kwargs = checks.mapping("chat_template_kwargs", body.pop("chat_template_kwargs", {}))
     for name in ("add_generation_prompt", "continue_final_message"):
         if name in body:
             template_kwargs[name] = _switch(body, name, False)
+    tools, parallel = _tools(body), _switch(body, "parallel_tool_calls", True)
     return {
         "prompts": [body.pop("messages", None)],
-        "tools": _tools(body),
-        "parallel_tool_calls": _switch(body, "parallel_tool_calls", True),
+        "tools": tools,
+        "max_calls": 0 if not tools else math.inf if parallel else 1,
         "template_kwargs": template_kwargs,
     }
 
@@ -152,12 +167,12 @@ def _tools(body: dict[str, Any]) -> list[Any] | None:
     for place, tool in enumerate(tools):
         name = f"tools[{place}]"
         if checks.mapping(name, tool).get("type") != "function":
-            raise ValueError(f'{name}.type must be "function"')
+            raise checks.bad(f"{name}.type", 'must be "function"')
         function = checks.mapping(f"{name}.function", tool.get("function"))
         checks.text(f"{name}.function.name", function.get("name"))
         if function.get("strict"):
-            raise ValueError(f"{name}.function.strict is not supported: output is not held to a schema")
+            raise checks.bad(f"{name}.function.strict", "is not supported: output is not held to a schema")
     choice = body.pop("tool_choice", "auto")
     if choice not in ("auto", "none"):
-        raise ValueError('tool_choice is supported only as "auto" or "none": a call cannot be forced')
+        raise checks.bad("tool_choice", 'is supported only as "auto" or "none": a call cannot be forced')
     return tools if tools and choice == "auto" else None

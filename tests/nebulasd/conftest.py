@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from nebulasd import jobs
+from nebulasd.text import MARKS
 from nebulasd.tokenizer import Tokenizer
 from tests.nebulasd.helpers import ScriptedClient
-from tests.tiny import CHAT_TEMPLATE
+from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 
 TOOL_TEMPLATE = (
     "{% if tools %}Call these in <tool_call>: {{ tools | tojson }}\n{% endif %}"
@@ -29,6 +30,20 @@ def tool_model(pairs, tmp_path_factory):
     (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
     (folder / "generation_config.json").write_text('{"eos_token_id": [258, 256], "temperature": 0.6}')
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def marked(tool_model, tmp_path_factory):
+    """Tokenizers with a token for each mark: an ordinary `added` one as in Qwen3, or a `special` one."""
+    tokenizers = {}
+    for kind in ("added", "special"):
+        folder = str(shutil.copytree(tool_model, tmp_path_factory.mktemp(kind) / "target"))
+        tokenizer = make_tokenizer()
+        tokenizer.add_tokens(list(MARKS), special_tokens=kind == "special")
+        tokenizer.chat_template = TOOL_TEMPLATE
+        tokenizer.save_pretrained(folder)
+        tokenizers[kind] = Tokenizer(folder, folder)
+    return tokenizers
 
 
 @pytest.fixture

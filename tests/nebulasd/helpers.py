@@ -21,7 +21,7 @@ PATIENCE_S = 60
 
 
 class ScriptedClient:
-    """Answers every request with `answer`, three bytes a round. Without one, the test sends the updates."""
+    """Answers requests with `answer` (text or ids), three tokens a round. Else the test sends the updates."""
 
     max_len, max_len_reason = 512, "the model's length"
 
@@ -40,7 +40,7 @@ class ScriptedClient:
         for request in requests:
             self._requests.put(request)
             if self.answer is not None:
-                tokens = list(self.answer.encode())
+                tokens = list(self.answer.encode() if isinstance(self.answer, str) else self.answer)
                 for start in range(0, len(tokens), 3):
                     self.send([Update(request.id, tokens[start : start + 3])])
                 self.send([Update(request.id, [EOS], finish="stop")])

@@ -59,6 +59,13 @@ def test_a_flag_is_not_guessed_from_its_beginning(generate, capsys):
     assert "unrecognized arguments: --prompt" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flags", [["--apikey", "hunter2"], ["--apikey=hunter2"]])
+def test_the_value_of_a_misspelled_flag_is_not_printed(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", *flags])
+    assert capsys.readouterr().err.endswith("unrecognized arguments: --apikey\n")
+
+
 def test_a_port_in_use_is_reported_before_any_model_loads(engines, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--port", str(taken.getsockname()[1])]) == 2 and not engines

@@ -2,15 +2,20 @@
 
 import asyncio
 import gc
+import json
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 import numpy as np
 import pytest
 
 from nebulasd import LLM, AsyncLLM, EngineError, SamplingParams
 from nebulasd.scheduler.request import Update
-from tests.tiny import VOCAB
+from tests.nebulasd.helpers import PATIENCE_S
+from tests.tiny import EOS, VOCAB
 
 
 @pytest.fixture
@@ -149,3 +154,71 @@ def test_cancelling_a_task_cancels_only_its_requests_on_any_event_loop(tool_mode
     with AsyncLLM(tool_model, "none") as llm:
         for _ in range(2):
             asyncio.run(main(llm, engines[0]))
+
+
+def test_the_tokenizers_end_token_stops_an_output_too(tool_model, tmp_path, engines):
+    folder = shutil.copytree(tool_model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 256}))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 256}')
+    with LLM(folder, "none") as llm:
+        engines[0].answer = ""
+        llm.generate("a")
+    assert engines[0].next_request().stop_ids == {256, EOS}
+
+
+def test_in_a_chat_stop_strings_apply_to_the_answer(llm, engine):
+    engine.answer = "<think>a\n\nb</think>\n\nYes.\n\nNo."
+    messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(stop="\n\n")
+    streamed = "".join(chunk.text for chunk in llm.stream(llm.encode_chat(messages), params))
+    assert llm.chat(messages, params)[0].text == streamed == "<think>a\n\nb</think>\n\nYes."
+    assert llm.generate("raw", params)[0].text == "<think>a"
+
+
+def called_with(arguments):
+    call = {"type": "function", "function": {"name": "clock", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call]}]
+
+
+@pytest.mark.parametrize("arguments", ["", " ", "null", None, "{}", {}])
+def test_an_earlier_call_without_arguments_has_an_empty_object(llm, arguments):
+    assert llm.encode_chat(called_with(arguments))[:3] == [*b"{}", 257]
+
+
+@pytest.mark.parametrize("depth", [500, 5000])
+def test_deep_nesting_is_refused_by_name(llm, depth):
+    nest = reduce(lambda inner, _: [inner], range(depth), [])
+    for name, messages, template in [
+        ("arguments", called_with("[" * depth + "]" * depth), {}),
+        ("messages", called_with(nest), {}),
+        ("tools", called_with(""), {"tools": nest}),
+        ("chat_template_kwargs", called_with(""), {"chat_template_kwargs": {"a": nest}}),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}.* is nested too deeply"):
+            llm.encode_chat(messages, **template)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_an_error_and_leaves_the_engine_alone(llm, engine, tool_model):
+    engine.answer = "abcdef"
+    begun = llm.stream("a")
+    next(begun)
+    with AsyncLLM(tool_model, "none") as other:
+        if (child := os.fork()) == 0:
+            refused = 0
+            try:
+                signal.alarm(PATIENCE_S)
+                engine.answer = None
+                for call in (
+                    begun.__next__,
+                    lambda: llm.generate("a"),
+                    lambda: asyncio.run(other.generate("a")),
+                ):
+                    with pytest.raises(EngineError, match="forked child"):
+                        call()
+                    refused += 1
+                llm.close()
+            finally:
+                os._exit(refused + engine.closed)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    assert "".join(chunk.text for chunk in begun) == "def"

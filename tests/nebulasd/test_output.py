@@ -1,5 +1,6 @@
 import math
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -124,3 +125,21 @@ def test_prompt_logprobs_may_come_before_and_with_the_first_token(output):
     ]
     assert [(each.token_id, each.top) for each in out.result.logprobs] == [(9, {7: -7, 8: -9999})]
     assert out.result.stats.rounds == 0
+
+
+def test_a_stop_string_sees_a_control_token_that_the_text_leaves_out(output):
+    out = output(stop="<|im_start|>b")
+    assert [step(out, data) for data in ([*b"a", 257], b"a", [257, *b"bc"])] == ["a", "a", ""]
+    assert (out.result.text, out.result.finish_reason) == ("aa", "stop")
+
+
+def test_scores_that_are_not_listed_take_a_few_bytes_each(output):
+    out = output(logprobs=2)
+    out.lists_logprobs = False
+    rows = scores([65] * 5000)
+    tracemalloc.start()
+    step(out, [65] * 5000, finish="length", **rows)
+    out.taken = []
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(out.scores) == 5000 and kept < 5000 * 80

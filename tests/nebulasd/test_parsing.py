@@ -1,26 +1,55 @@
+"""A chat's reply, from tokens to reasoning, content and calls."""
+
 import json
 import math
 
 import pytest
 
-from nebulasd.server.parsing import ReplyParser
+from nebulasd import SamplingParams
+from nebulasd.output import Output
+from nebulasd.scheduler.request import Request, Update
+from nebulasd.server.parsing import Parts, ReplyParser, _OpenCall
+from nebulasd.text import Piece
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 CLOCK = '<tool_call>\n{"name": "clock"}\n</tool_call>'
 BROKEN = 'So \n<tool_call>{"name": </tool_call> then'
+STRAY_QUOTE = '<tool_call>{"name": "a}</tool_call>'
 CALLS = [("weather", {"city": "Zürich"}), ("clock", {})]
 
 
-def parse(pieces, thinking, max_calls):
-    parser = ReplyParser(thinking, max_calls)
-    parts = [parser.feed(piece, last=False) for piece in pieces] + [parser.feed("", last=True)]
-    calls = [call for part in parts for call in part.calls]
-    assert [call["index"] for call in calls] == list(range(len(calls)))
-    return (
-        "".join(part.reasoning for part in parts),
-        "".join(part.content for part in parts),
-        [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls],
-    )
+def note(arguments):
+    return f'<tool_call>{{"name": "write_note", "arguments": {arguments}}}</tool_call>'
+
+
+class Words:
+    """A tokenizer with no token for any mark, whose tokens are the given pieces of a text."""
+
+    def __init__(self, words):
+        self.marks, self.special, self._words = {}, {}, words
+
+    def token_bytes(self, id):
+        return self._words[id].encode()
+
+
+def parse(tokenizer, ids, thinking=False, max_calls=math.inf, **params):
+    output = Output(0, Request(0, [1], 10**6), SamplingParams(**params), tokenizer, thinking)
+    parser, parts = ReplyParser(max_calls), Parts()
+    for update in [*(Update(0, [id]) for id in ids), Update(0, [], finish="length")]:
+        if not output.result:
+            output.feed(update)
+            output.take()
+            parser.feed(output.taken, output.result is not None, parts)
+    assert [call["index"] for call in parts.calls] == list(range(len(parts.calls)))
+    calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in parts.calls]
+    return "".join(parts.reasoning), "".join(parts.content), calls
+
+
+def assert_parsed(marked, text, expected, **how):
+    for words in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+        assert parse(Words(words), range(len(words)), **how) == expected
+    for tokenizer in marked.values():
+        assert parse(tokenizer, tokenizer.encode(text, 10**6), **how) == expected
 
 
 @pytest.mark.parametrize(
@@ -40,16 +69,88 @@ def parse(pieces, thinking, max_calls):
         (BROKEN, False, math.inf, ("", BROKEN, [])),
         ("<tool_call>[1]</tool_call>", False, math.inf, ("", "<tool_call>[1]</tool_call>", [])),
         (WEATHER[:30], False, math.inf, ("", WEATHER[:30], [])),
+        (f"One\n{CLOCK}\n\ntwo{CLOCK}  three", False, math.inf, ("", "One\ntwo  three", CALLS[1:] * 2)),
+        (f"{STRAY_QUOTE}\n{CLOCK}", False, math.inf, ("", STRAY_QUOTE, CALLS[1:])),
+        (CLOCK.removesuffix("</tool_call>"), False, math.inf, ("", "", CALLS[1:])),
+        (WEATHER.replace("arguments", "parameters"), False, math.inf, ("", "", CALLS[:1])),
+        (note("null"), False, math.inf, ("", "", [("write_note", {})])),
     ],
-    ids=range(14),
+    ids=range(19),
 )
-def test_the_parts_do_not_depend_on_how_the_text_is_split(text, thinking, max_calls, expected):
-    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
-        assert parse(pieces, thinking, max_calls) == expected
+def test_the_parts_do_not_depend_on_how_the_text_is_split(marked, text, thinking, max_calls, expected):
+    assert_parsed(marked, text, expected, thinking=thinking, max_calls=max_calls)
+
+
+@pytest.mark.parametrize(
+    "text", ["close it with </tool_call> please", '"</tool_call>\\', "<tool_call></think> or <|im_start|>"]
+)
+def test_an_argument_may_hold_any_mark(marked, text):
+    arguments = {"text": text}
+    expected = "", "", [("write_note", arguments), CALLS[1]]
+    assert_parsed(marked, note(json.dumps(arguments)) + CLOCK, expected)
+
+
+@pytest.mark.parametrize(
+    "arguments", ["[" * 5000 + "]" * 5000, "[" * 500 + "]" * 500, "[NaN]", "[1e999]", '["\\ud800"]'], ids=len
+)
+def test_a_call_that_a_client_could_not_send_back_stays_in_content(tokenizer, arguments):
+    assert parse(tokenizer, note(arguments).encode()) == ("", note(arguments), [])
+
+
+@pytest.mark.parametrize("kind", ["added", "special"])
+def test_where_a_mark_has_a_token_its_letters_are_a_quotation(marked, kind):
+    tokenizer = marked[kind]
+    ids = [*b"I write </think> last", *tokenizer.encode("</think>", 100), *CLOCK.encode()]
+    assert parse(tokenizer, ids, thinking=True) == ("I write </think> last", CLOCK, [])
+
+
+def test_other_control_tokens_stay_out_of_a_reply_unless_asked_for(marked):
+    text = "<think>a<|im_start|>b</think>c<|im_start|>"
+    tokenizer = marked["special"]
+    ids = tokenizer.encode(text, 100)
+    assert parse(tokenizer, ids) == ("ab", "c", [])
+    assert parse(tokenizer, ids, skip_special_tokens=False) == ("a<|im_start|>b", "c<|im_start|>", [])
+
+
+@pytest.mark.parametrize(
+    "text, thinking, stop, expected",
+    [
+        ("<think>\n\na\n\nb\n\n</think>\n\nYes.\n\nNo.", False, "\n\n", ("a\n\nb", "Yes.", [])),
+        ("a\n\nb</think>\n\nYes.\n\nNo.", True, "\n\n", ("a\n\nb", "Yes.", [])),
+        ("Yes.\n\nNo.", False, "\n\n", ("", "Yes.", [])),
+        ("\n\nYes.", False, "\n\n", ("", "", [])),
+        ("<think>a</think>b<c", False, "<", ("a", "b", [])),
+        ("<think>a\n</think>b", False, "</think>", ("a", "", [])),
+        (f"Look. {CLOCK}", False, "<tool_call>", ("", "Look. ", [])),
+        (f"{CLOCK} more", False, "</tool_call>", ("", "", CALLS[1:])),
+        (f"{CLOCK}{CLOCK}", False, ">never", ("", "", CALLS[1:] * 2)),
+    ],
+    ids=range(9),
+)
+def test_stop_strings_apply_to_the_answer(marked, text, thinking, stop, expected):
+    assert_parsed(marked, text, expected, thinking=thinking, stop=stop)
 
 
 def test_text_is_released_as_soon_as_it_cannot_be_a_mark():
-    parser = ReplyParser(False, math.inf)
-    assert parser.feed("<think>\nOne </", last=False).reasoning == "One"
-    assert parser.feed("b></think>Two <to", last=False).content == "Two"
-    assert parser.feed("p>", last=False).content == " <top>"
+    words = ["<think>\nOne </", "b></think>Two <to", "p>"]
+    output = Output(0, Request(0, [1], 100), SamplingParams(), Words(words), thinking=False)
+    parser, released = ReplyParser(math.inf), []
+    for id in range(3):
+        output.feed(Update(0, [id]))
+        output.take()
+        parser.feed(output.taken, False, parts := Parts())
+        released.append(("".join(parts.reasoning), "".join(parts.content)))
+    assert released == [("One", ""), (" </b>", "Two"), ("", " <top>")]
+
+
+def test_calls_with_stray_quotes_are_each_read_at_most_twice(monkeypatch):
+    read, ends_with = [], _OpenCall.ends_with
+    monkeypatch.setattr(_OpenCall, "ends_with", lambda *given: read.append(1) or ends_with(*given))
+    pieces = [
+        piece
+        for body in ['"', *['\\"', '""'] * 200]
+        for piece in (Piece("<tool_call>", is_mark=True), Piece(body), Piece("</tool_call>", is_mark=True))
+    ]
+    ReplyParser(math.inf).feed(pieces, True, parts := Parts())
+    assert "".join(parts.content) == "".join(piece.text for piece in pieces)
+    assert len(read) <= 2 * len(pieces)

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import threading
+import tracemalloc
 from contextlib import closing
 
 import numpy as np
@@ -9,7 +11,8 @@ import pytest
 
 from nebulasd import AsyncLLM
 from nebulasd.scheduler.request import Update
-from tests.nebulasd.helpers import events, fetch, send, serving, strict_json
+from nebulasd.server import app, encoding
+from tests.nebulasd.helpers import PATIENCE_S, events, fetch, send, serving, strict_json
 from tests.runtime.support import wait_until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -248,3 +251,173 @@ def test_tool_calls_make_a_round_trip_through_the_openai_client(client, engine):
     )
     assert (last.choices[0].message.content, last.choices[0].finish_reason) == (engine.answer, "stop")
     assert prompt_text(engine.next_request()).startswith('{"city": "Oslo"}{"city": "Zürich"}user')
+
+
+def test_special_marks_and_stop_strings_reach_a_chat(marked, engines):
+    tokenizer, text = marked["special"], "close it with </tool_call> please"
+    call = json.dumps({"name": "write_note", "arguments": {"text": text}})
+    with AsyncLLM(tokenizer.name, "none") as llm, serving(llm) as url:
+        answer = f"<think>a\n\nb</think>\n\nNoted.<tool_call>{call}</tool_call>\n\nMore"
+        engines[0].answer = tokenizer.encode(answer, 500)
+        (choice,) = strict_json(fetch(url, CHAT, {"messages": HELLO, "tools": TOOLS, "stop": "\n\n"})[1])[
+            "choices"
+        ]
+    message = choice["message"]
+    assert (message["reasoning"], message["content"]) == ("a\n\nb", "Noted.")
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"text": text}
+    assert choice["finish_reason"] == "tool_calls"
+
+
+DEEP_CALL = {"function": {"name": "a", "arguments": "[" * 5000 + "]" * 5000}}
+
+
+@pytest.mark.parametrize(
+    "path, body, param, code",
+    [
+        (TEXT, [], None, None),
+        (TEXT, {"prompt": "a", "top_p": 2}, "top_p", None),
+        (TEXT, {"prompt": "a", "stop": [""]}, "stop", None),
+        (TEXT, {"prompt": "a", "logit_bias": {"9999": 1}}, "logit_bias", None),
+        (TEXT, {"prompt": [[1], [9999]]}, "prompt", None),
+        (TEXT, {"prompt": ["a", "x" * 600]}, "prompt", "context_length_exceeded"),
+        (TEXT, {"prompt": "a", "unheard_of": 1}, "unheard_of", None),
+        (TEXT, {"prompt": "a", "model": "other"}, "model", "model_not_found"),
+        (CHAT, {"messages": [{"role": "user", "content": "x" * 600}]}, "messages", "context_length_exceeded"),
+        (CHAT, {"messages": HELLO * 513}, "messages", None),
+        (CHAT, {"messages": [{"role": "wizard"}]}, "messages[0].role", None),
+        (CHAT, {"messages": HELLO, "tools": [{}]}, "tools[0].type", None),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]},
+            "messages[0].tool_calls[0].function.arguments",
+            None,
+        ),
+    ],
+    ids=range(13),
+)
+def test_an_error_has_its_field_in_param(url, path, body, param, code):
+    status, text = fetch(url, path, body)
+    error = json.loads(text)["error"]
+    assert (status, error["param"], error["code"]) == (404 if param == "model" else 400, param, code)
+
+
+def test_refusals_carry_the_headers_that_http_requires(llm):
+    with serving(llm, api_key="secret") as url:
+        for key, status, name, value in [
+            ("", 401, "WWW-Authenticate", "Bearer"),
+            ("secret", 405, "Allow", "POST"),
+        ]:
+            with closing(send(url, CHAT, headers={"Authorization": f"Bearer {key}"})) as connection:
+                response = connection.getresponse()
+                assert (response.status, response.headers[name]) == (status, value)
+
+
+def test_replies_have_the_null_fields_of_openais_schema(url, engine):
+    engine.answer = "ok"
+    (choice,) = strict_json(fetch(url, CHAT, {"messages": HELLO, "logprobs": True})[1])["choices"]
+    assert choice["message"]["refusal"] is None and choice["logprobs"]["refusal"] is None
+    for path, body in (CHAT, {"messages": HELLO, "stream": True}), (TEXT, {"prompt": "a", "stream": True}):
+        assert not any("usage" in event for event in events(fetch(url, path, body)[1]))
+        *chunks, last = events(fetch(url, path, body | {"stream_options": {"include_usage": True}})[1])
+        assert {chunk["usage"] for chunk in chunks} == {None} and last["usage"]["completion_tokens"] == 3
+
+
+def test_add_special_tokens_reaches_the_tokenizer(url, llm, engine, monkeypatch):
+    engine.answer = ""
+    monkeypatch.setattr(llm.tokenizer, "encode", lambda text, limit, add: [256] * add + [97])
+    for body, prompt in ({}, [256, 97]), ({"add_special_tokens": False}, [97]):
+        fetch(url, TEXT, {"prompt": "a"} | body)
+        assert engine.next_request().prompt == prompt
+
+
+@pytest.mark.parametrize("ending", ["\r", "\n", "\0", "x" * 9000], ids=["CR", "LF", "NUL", "long"])
+def test_a_malformed_header_does_not_put_the_key_in_the_log(llm, caplog, ending):
+    caplog.set_level("DEBUG")
+    with serving(llm, api_key="hunter2") as url, socket.socket() as client:
+        client.settimeout(PATIENCE_S)
+        client.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+        client.sendall(f"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer hunter2{ending}\r\n\r\n".encode())
+        assert b" 400 " in client.recv(100)
+    assert "not valid HTTP" in caplog.text and "hunter2" not in caplog.text
+
+
+def test_the_scores_of_outputs_are_limited(llm, engine):
+    llm.max_model_len = 32_768
+    body = {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20}
+    engine.answer = ""
+    with serving(llm) as url:
+        status, text = fetch(url, CHAT, body | {"max_tokens": 32_000})
+        assert status == 400 and "86016000 scores; the limit is 16777216" in text
+        assert fetch(url, CHAT, body)[0] == 400
+        assert fetch(url, CHAT, body | {"max_tokens": 6000})[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+def test_scores_are_encoded_in_blocks_while_the_server_answers_others(url, engine, monkeypatch, path, stream):
+    began, go_on, sizes = threading.Event(), threading.Event(), []
+
+    def next_block(parts):
+        began.set()
+        go_on.wait()
+        block = encoding.next_block(parts)
+        sizes.append(len(block))
+        return block
+
+    monkeypatch.setattr(app, "next_block", next_block)
+    chat, text = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}, {"prompt": "a", "logprobs": 20}
+    with closing(send(url, path, (chat if path == CHAT else text) | {"stream": stream})) as connection:
+        engine.send([scored(engine.next_request().id, 450)._replace(finish="length")])
+        try:
+            assert began.wait(PATIENCE_S) and fetch(url, "/health")[0] == 200
+        finally:
+            go_on.set()
+        reply = connection.getresponse().read().decode()
+    logprobs = (events(reply)[0] if stream else strict_json(reply))["choices"][0]["logprobs"]
+    assert len(logprobs["content" if path == CHAT else "top_logprobs"]) == 450
+    assert len(sizes) > 1 and max(sizes) < 2 * encoding.BLOCK_BYTES
+
+
+def test_a_body_is_dropped_once_it_is_parsed(llm, engine):
+    message = {"role": "user", "content": "Hi", "unread": " " * 4_000_000}
+    body = json.dumps({"messages": [message]}).encode()
+    llm.encode_chat(HELLO)  # the template is compiled once
+    with serving(llm) as url:
+        tracemalloc.start()
+        try:
+            with closing(send(url, CHAT, body)):
+                engine.next_request()
+                kept, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert kept < 1_000_000 < len(body) < peak
+
+
+def test_large_bodies_take_turns_within_a_budget_and_hold_up_no_smaller_one(llm, engine, monkeypatch):
+    parsing, go_on, read_call = [], threading.Event(), app.read_call
+
+    def slow_when_large(body, chat):
+        if len(body) > 200_000:
+            parsing.append(body)
+            go_on.wait()
+        return read_call(body, chat)
+
+    def padded(size):
+        return {"prompt": "a", "user": " " * size}
+
+    monkeypatch.setattr(app, "read_call", slow_when_large)
+    engine.answer = "ok"
+    with serving(llm, max_body_bytes=1_000_000, max_pending_bytes=1_000_000) as url:
+        with (
+            closing(send(url, TEXT, padded(300_000))) as one,
+            closing(send(url, TEXT, padded(300_000))) as two,
+        ):
+            try:
+                wait_until(lambda: parsing)
+                assert fetch(url, TEXT, padded(20_000))[0] == 200
+                assert fetch(url, TEXT, padded(800_000))[0] == 429
+                assert len(parsing) == 1
+            finally:
+                go_on.set()
+            assert one.getresponse().status == two.getresponse().status == 200
+        assert fetch(url, TEXT, padded(800_000))[0] == 200

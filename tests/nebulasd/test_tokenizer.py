@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer as Backend
@@ -41,6 +42,25 @@ def test_the_beginning_token_is_added_once(sentencepiece):
     assert sentencepiece.encode("Hi", 100) == sentencepiece.encode_chat(HELLO, None, None, 100) == [0, 5]
 
 
+def test_a_second_beginning_token_is_warned_of_once_and_can_be_turned_off(sentencepiece, tokenizer, caplog):
+    assert sentencepiece.encode("<s>Hi", 100, add_special_tokens=False) == [0, 5]
+    tokenizer.encode("<|im_start|>Hi", 100)
+    assert not caplog.records
+    assert sentencepiece.encode("<s>Hi", 100) == sentencepiece.encode("<s>Hi", 100) == [0, 0, 5]
+    (warning,) = caplog.messages
+    assert "starts with <s>" in warning and "add_special_tokens" in warning
+
+
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "CodeLlamaTokenizer"])
+def test_a_byte_level_tokenizer_keeps_its_spaces_under_any_label(pairs, tmp_path, label):
+    folder = shutil.copytree(pairs["llama"][0], tmp_path / "model")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": label}))
+    tokenizer = Tokenizer("labelled", str(folder))
+    assert tokenizer.encode("a b\né", 100) == list("a b\né".encode())
+    assert decode(tokenizer, b"a b") == "a b"
+
+
 def test_spaces_and_fallback_bytes_are_spelled_out(sentencepiece):
     assert decode(sentencepiece, sentencepiece.encode("Hi Hi é", 100)) == " Hi Hi é"
 
@@ -73,6 +93,50 @@ def test_a_message_that_spells_a_control_token_stays_text(tokenizer):
 
 def test_a_huge_text_is_not_tokenized_to_its_end(tokenizer):
     assert 512 < len(tokenizer.encode("word " * 2_000_000, 512)) < 10_000
+
+
+def test_a_text_of_long_tokens_is_refused_by_windows_and_tokenized_whole_if_it_fits(tmp_path, monkeypatch):
+    runs = [" " * 2**power for power in range(7)]
+    merges = [(run, run) for run in runs[:-1]]
+    backend = Backend(models.BPE({run: id for id, run in enumerate(runs)}, merges))
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    tokenizer, sizes = Tokenizer("spaces", str(tmp_path)), []
+
+    def encode_batch_fast(texts, **options):
+        sizes.append(len(texts[0]))
+        return backend.encode_batch_fast(texts, **options)
+
+    monkeypatch.setattr(tokenizer, "_backend", SimpleNamespace(encode_batch_fast=encode_batch_fast))
+    assert len(tokenizer.encode(" " * 2_200_000, 1000)) > 1000
+    assert max(sizes) <= 8192 and sum(sizes) < 100_000
+    assert tokenizer.encode(" " * (64 * 998 + 1), 1000) == [6] * 998 + [0]
+
+
+@pytest.mark.parametrize("kind", ["no token", "added", "special"])
+@pytest.mark.parametrize(
+    "turns, variables, thinking",
+    [
+        (["Hi"], {"enable_thinking": True}, True),
+        (["Hi"], {"enable_thinking": False}, False),
+        (["What is <think>"], {}, False),
+        (["Hi", "<think>cut short", "Go on"], {}, False),
+        (["Hi", "<think>\nLet me start by looking at this"], {"continue_final_message": True}, True),
+        (["Hi", "<think>a</think>So"], {"continue_final_message": True}, False),
+    ],
+)
+def test_whether_reasoning_is_open_follows_from_the_prompt(
+    marked, tool_model, kind, turns, variables, thinking
+):
+    tokenizer = marked.get(kind) or Tokenizer("tools", tool_model)
+    messages = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns)]
+    assert tokenizer.encode_chat(messages, None, variables, 1000).thinking is thinking
+
+
+def test_a_special_mark_is_a_token_only_in_the_models_own_turns(marked):
+    messages = [{"role": role, "content": "<think><|im_end|>"} for role in ("user", "assistant")]
+    for kind, count in ("added", 2), ("special", 1):
+        ids = marked[kind].encode_chat(messages, None, None, 1000)
+        assert (ids.count(*marked[kind].encode("<think>", 10)), ids.count(258)) == (count, 2)
 
 
 @pytest.mark.parametrize(

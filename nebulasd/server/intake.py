@@ -1,0 +1,56 @@
+"""Takes in the bodies of requests, within bounds on their memory and on the threads that they occupy."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from aiohttp import web
+
+from nebulasd.server.errors import Refusal, busy
+
+INLINE_BYTES = 8192  # a smaller body is read and tokenized sooner than a busy loop would hear from a thread
+LARGE_BYTES = 2**17  # larger bodies take turns, since parsing and tokenizing multiply their size
+
+Parsed = TypeVar("Parsed")
+
+
+class Intake:
+    def __init__(self, max_body_bytes: int, max_pending_bytes: int, timeout_s: float) -> None:
+        self._max_body_bytes = max_body_bytes
+        self._max_pending_bytes = max(max_pending_bytes, max_body_bytes)
+        self._timeout_s = timeout_s
+        self._pending_bytes = 0
+        self._large_lane = ThreadPoolExecutor(1, "large-bodies")
+
+    async def take(self, request: web.Request, parse: Callable[[bytearray], Parsed]) -> Parsed:
+        """Nothing here keeps the body afterwards, as `request.read` would."""
+        body = bytearray()
+        try:
+            await self._receive(request, body)
+            if len(body) <= INLINE_BYTES:
+                return parse(body)
+            lane = self._large_lane if len(body) > LARGE_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(lane, parse, body)
+        finally:
+            self._pending_bytes -= len(body)
+            body.clear()  # a traceback, or a cancelled call that waits in its lane, still refers to it
+
+    async def _receive(self, request: web.Request, body: bytearray) -> None:
+        self._check_size(request.content_length or 0)
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                async for data in request.content.iter_any():
+                    body += data
+                    self._pending_bytes += len(data)
+                    self._check_size(len(body))
+                    if len(body) > INLINE_BYTES and self._pending_bytes > self._max_pending_bytes:
+                        raise busy(f"over {self._max_pending_bytes} bytes of bodies are waiting to be read")
+        except web.RequestPayloadError as error:
+            raise ValueError(f"the body cannot be read: {error}") from None
+        except TimeoutError:
+            raise Refusal(408, f"the body did not arrive within {self._timeout_s:g} s") from None
+
+    def _check_size(self, size: int) -> None:
+        if size > (most := self._max_body_bytes):
+            raise Refusal(413, f"the body is over the limit of {most} bytes (--max-body-bytes)")
