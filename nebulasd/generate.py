@@ -15,7 +15,7 @@ from tqdm import tqdm
 from nebulasd import checks
 from nebulasd.llm import LLM
 from nebulasd.params import NUMBERS, SamplingParams
-from nebulasd.prompts import FORMATS, Prompt, read_prompts
+from nebulasd.prompts import FORMATS, Prompt, Skip, read_prompts, report_fault
 from nebulasd.results import Chunk, Result
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.options import Options
@@ -45,10 +45,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=FORMATS, help="of FILE; by default from its name or content")
     parser.add_argument("--column", metavar="NAME", help="the CSV column or JSON key that holds the prompt")
     parser.add_argument("--encoding", help="of FILE, if it is not UTF-8, UTF-16 or UTF-32")
+    parser.add_argument(
+        "--skip-invalid", action="store_true", help="name and count bad or over-long records, and go on"
+    )
     parser.add_argument("--raw", action="store_true", help="do not put text through the chat template")
     parser.add_argument(
-        "--chat-template-kwargs", type=json.loads, metavar="JSON", help='such as {"enable_thinking": false}'
+        "--add-special-tokens",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="let the tokenizer put its beginning token before a raw prompt",
     )
+    parser.add_argument("--chat-template-kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
     parser.add_argument("--json", action="store_true", help="print one JSON result a line")
 
     sampling = parser.add_argument_group("sampling", "Unset values come from the target's generation config.")
@@ -66,12 +73,20 @@ def run(args: argparse.Namespace) -> None:
     names = [spec.name for spec in fields(SamplingParams) if hasattr(args, spec.name)]
     params = SamplingParams(**{name: getattr(args, name) for name in names})
     if args.chat_template_kwargs is not None:
-        checks.mapping("--chat-template-kwargs", args.chat_template_kwargs)
-    prompts = _gather(args)
+        flag = "--chat-template-kwargs"
+        args.chat_template_kwargs = checks.mapping(flag, checks.json_text(flag, args.chat_template_kwargs))
+    skipped = 0
+
+    def skip(fault: ValueError) -> None:
+        nonlocal skipped
+        skipped += 1
+        print(f"nebulasd: skipped {fault}", file=sys.stderr)
+
+    prompts = _gather(args, skip if args.skip_invalid else None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
     with LLM(**asdict(options)) as llm:
-        ids = [_encode(llm, prompt, args) for prompt in prompts]
+        prompts, ids = _encode_all(llm, prompts, args, skip if args.skip_invalid else None)
         sources = [prompt for prompt in prompts for _ in range(params.n)]
         start = time.perf_counter()
         with closing(llm.stream(ids, params)) as chunks:
@@ -80,12 +95,14 @@ def run(args: argparse.Namespace) -> None:
             else:
                 results = _print_in_order(chunks, sources, args.json)
         print(_summary(results, llm.stats(), time.perf_counter() - start), file=sys.stderr)
+    if skipped:
+        print(f"skipped {skipped} of {skipped + len(prompts)} records as invalid", file=sys.stderr)
     failures = [f"{prompt.where}: {result.error}" for prompt, result in zip(sources, results) if result.error]
     if failures:
         raise RuntimeError(f"{len(failures)} of {len(results)} requests failed; the first was {failures[0]}")
 
 
-def _gather(args: argparse.Namespace) -> list[Prompt]:
+def _gather(args: argparse.Namespace, skip: Skip) -> list[Prompt]:
     prompts = [Prompt(f"prompt {number}", text) for number, text in enumerate(args.prompt, 1)]
     for prompt in prompts:
         if not prompt.content:
@@ -94,20 +111,32 @@ def _gather(args: argparse.Namespace) -> list[Prompt]:
         raise ValueError("give a prompt, --prompts FILE, or prompts on standard input")
     if args.prompts is not None or not prompts:
         path = "-" if args.prompts is None else args.prompts
-        prompts += read_prompts(path, args.format, args.column, args.encoding)
+        prompts += read_prompts(path, args.format, args.column, args.encoding, skip)
     return prompts
+
+
+def _encode_all(
+    llm: LLM, prompts: list[Prompt], args: argparse.Namespace, skip: Skip
+) -> tuple[list[Prompt], list[list[int]]]:
+    kept, ids = [], []
+    for prompt in prompts:
+        try:
+            ids.append(_encode(llm, prompt, args))
+            kept.append(prompt)
+        except ValueError as error:
+            report_fault(prompt.where, error, skip)
+    if not kept:
+        raise ValueError("every prompt was skipped as invalid")
+    return kept, ids
 
 
 def _encode(llm: LLM, prompt: Prompt, args: argparse.Namespace) -> list[int]:
     content: Any = prompt.content
-    if isinstance(content, str) and not args.raw:
+    if isinstance(content, str) and not (args.raw or prompt.raw):
         content = [{"role": "user", "content": content}]
-    try:
-        if isinstance(content[0], dict):
-            return llm.encode_chat(content, chat_template_kwargs=args.chat_template_kwargs)
-        return llm.encode(content)
-    except ValueError as error:
-        raise ValueError(f"{prompt.where}: {error}") from None
+    if isinstance(content[0], dict):
+        return llm.encode_chat(content, tools=prompt.tools, chat_template_kwargs=args.chat_template_kwargs)
+    return llm.encode(content, add_special_tokens=args.add_special_tokens)
 
 
 def _print_stream(chunks: Iterator[Chunk]) -> list[Result]:
@@ -141,7 +170,8 @@ def _print_in_order(chunks: Iterator[Chunk], sources: list[Prompt], as_json: boo
 
 def _format(index: int, prompt: Prompt, result: Result, as_json: bool) -> str:
     if not as_json:
-        label = prompt.where if prompt.id is None else prompt.id
+        label = prompt.where if prompt.id is None else str(prompt.id)
+        label = label if label.isprintable() else repr(label)
         return f"--- {label} ({result.finish_reason})\n{result.text}\n"
     record = {"index": index, "id": prompt.id, **asdict(result)}
     return json.dumps({key: value for key, value in record.items() if value is not None})

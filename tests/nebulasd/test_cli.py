@@ -13,6 +13,7 @@ import pytest
 
 from nebulasd.cli import main
 from nebulasd.scheduler.request import Update
+from nebulasd.tokenizer import Tokenizer
 from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, ScriptedClient, events, fetch, send
 from tests.runtime.support import alive, wait_until
 from tests.tiny import reference
@@ -75,6 +76,50 @@ def test_a_port_in_use_is_reported_before_any_model_loads(engines, capsys):
 def test_a_prompt_that_is_too_long_is_named(generate, capsys):
     assert generate("short", "x" * 600) == 2
     assert "prompt 2: prompt has at least 619 tokens" in capsys.readouterr().err
+
+
+@pytest.fixture
+def answered(monkeypatch):
+    """The requests of a run, each of which is answered at once."""
+    seen = []
+
+    def submit(engine, requests):
+        seen.extend(requests)
+        engine.send([Update(request.id, list(b"ok"), finish="length") for request in requests])
+
+    monkeypatch.setattr(ScriptedClient, "submit", submit)
+    return seen
+
+
+def test_invalid_records_are_named_and_can_be_skipped(generate, answered, capsys, tmp_path):
+    records = [{"id": id, "prompt": text} for id, text in enumerate(["a", "x" * 600, "", [9999], "b"])]
+    (file := tmp_path / "p.json").write_text("[\n" + ",\n".join(map(json.dumps, records)) + "\n]")
+    assert generate("--prompts", str(file)) == 2 and not answered
+    assert "line 4, item 3: the prompt is empty" in capsys.readouterr().err
+    assert generate("--prompts", str(file), "--skip-invalid", "--json") == 0
+    out, err = capsys.readouterr()
+    assert [json.loads(line)["id"] for line in out.splitlines()] == [0, 4]
+    assert "line 3, item 2: prompt has at least 619" in err and "line 5, item 4: prompt token id" in err
+    assert err.endswith("skipped 3 of 5 records as invalid\n")
+    assert generate("x" * 600, "--skip-invalid") == 2
+
+
+def test_a_records_system_text_and_tools_reach_the_model(generate, answered, capsys, tmp_path):
+    records = [
+        {"id": "a\n\x1b[2J", "system": "S", "prompt": "Hi", "tools": [{"name": "clock"}]},
+        {"custom_id": "b", "body": {"prompt": "Once"}},
+    ]
+    (file := tmp_path / "p.json").write_text(json.dumps(records))
+    assert generate("--prompts", str(file)) == 0
+    chat, raw = (bytes(id for id in request.prompt if id < 256) for request in answered)
+    assert chat.endswith(b'[{"name": "clock"}]\nsystem\nS\nuser\nHi\nassistant\n') and raw == b"Once"
+    assert capsys.readouterr().out.startswith("--- 'a\\n\\x1b[2J' (length)\n")
+
+
+def test_the_beginning_token_can_be_turned_off(generate, answered, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text, limit, add: [256] * add + [97])
+    assert generate("a", "--raw") == generate("a", "--raw", "--no-add-special-tokens") == 0
+    assert [request.prompt for request in answered] == [[256, 97], [97]]
 
 
 def test_one_prompt_streams_through_the_chat_template(generate, engines, capsys, monkeypatch):

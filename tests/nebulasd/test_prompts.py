@@ -1,9 +1,13 @@
+import csv
+import gzip
 import io
 import json
+import re
 import sys
 
 import pytest
 
+from nebulasd import prompt_records
 from nebulasd.prompts import read_prompts
 
 PROMPTS = ["Why is the sky blue?", "Un café, s'il vous plaît; merci"]
@@ -34,6 +38,10 @@ def read(tmp_path):
     return read
 
 
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
 def contents(prompts):
     return [prompt.content for prompt in prompts]
 
@@ -42,7 +50,7 @@ def contents(prompts):
 @pytest.mark.parametrize("saved", SAVED_AS)
 def test_a_file_reads_the_same_however_it_was_saved(read, name, saved):
     data = SAVED_AS[saved](CLEAN[name])
-    assert contents(read(name, data)) == contents(read("misnamed.txt", data)) == PROMPTS
+    assert contents(read(name, data)) == contents(read("unnamed", data)) == PROMPTS
 
 
 def test_another_encoding_must_be_named(read):
@@ -55,9 +63,6 @@ def test_another_encoding_must_be_named(read):
 
 
 def test_each_kind_of_record_is_read_with_its_id(read):
-    def turn(role, content):
-        return {"role": role, "content": content}
-
     shared = [("system", "S"), ("human", "Q1"), ("gpt", "A1"), ("Human", "Q2"), ("gpt", "A2")]
     records = [
         {"Prompt": "one", "ID": 0},
@@ -102,7 +107,7 @@ def test_one_column_of_csv_keeps_its_commas(read):
 
 def test_a_fence_is_dropped_around_csv_and_kept_inside_a_cell(read):
     text = 'Here it is:\n```csv\nprompt\n"Fix:\n```\nx\n```\n"\n```\n'
-    assert contents(read("p.csv", text)) == ["Fix:\n```\nx\n```"]
+    assert contents(read("p.csv", text)) == ["Fix:\n```\nx\n```\n"]
 
 
 def test_a_conversation_in_a_cell_is_json(read):
@@ -138,9 +143,23 @@ def test_a_line_separator_stays_inside_its_prompt(read, name, text):
         ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "p.csv, line 3: damaged CSV"),
         ("p.csv", 'id,prompt\n1,"a\nb"\n2,c, d\n', "p.csv, line 4: .*3 cells under 2 columns"),
         ("p.txt", "\n \n", "holds no prompts"),
-        ("p.txt", '{"a": 1} is what?\n', "line 1: .*taken for JSON; --format"),
+        ("p", '{"a": 1} is what?\n', "line 1: .*taken for JSON; --format"),
+        ("p.json", '[\n "a",\n {\n  "prompt": ""\n }\n]', "line 3, item 2: the prompt is empty"),
+        ("p.json", '{"n": [1],\n"prompts": [\n"a",\n" "]}', "line 4, item 2: the prompt is empty"),
+        ("p.jsonl", '"a"\n[{"role": "user", "content": ""}]', "line 2: the prompt is empty"),
+        ("p.jsonl", '"a"\n{"prompt": "b", "id": ' + "9" * 5000 + "}", "line 2: .*number of 5000 digits"),
+        ("p.json", '["a",\n[' + "9" * 5000 + "]]", "line 2, item 2: .*number of 5000 digits"),
+        ("p.jsonl", '"a"\n{"prompt": "b", "id": NaN}', "line 2: the id is nan"),
+        ("p.jsonl", '{"prompt": "b", "id": [1e999]}', r"line 1: the id is \[inf\]"),
+        ("p.jsonl", '{"prompt": "b", "id": ' + "[" * 500 + "]" * 500 + "}", "line 1: .*nested too deeply"),
+        ("p.jsonl", '{"prompt": [{"type": "image_url"}]}', "line 1: .*'image_url'; only text"),
+        ("p.jsonl", '{"prompt": [1], "system": "S"}', "line 1: system.*token ids"),
+        ("p.jsonl", '{"instruction": "Shorten", "text": "b"}', "line 1: .*more than one.*--column"),
+        ("p.jsonl.gz", gzip.compress(b'"a"'), r"p\.jsonl\.gz is compressed"),
+        ("p.parquet", b"PAR1", r"p\.parquet is a Parquet .* export it"),
+        ("p.jsonl", gzip.compress(b'"a"'), r"p\.jsonl is binary"),
     ],
-    ids=range(11),
+    ids=range(25),
 )
 def test_a_fault_names_the_file_and_line(read, name, text, message):
     with pytest.raises(ValueError, match=message):
@@ -151,7 +170,18 @@ def test_a_fault_names_the_file_and_line(read, name, text, message):
     "line", ["[INST] Hi [/INST]", "Compare audio, text, and video", "Text, or image?", "Shorten this text"]
 )
 def test_prose_is_not_taken_for_json_or_csv(read, line):
-    assert contents(read("p.txt", f"{line}\nmore\n")) == [line, "more"]
+    assert contents(read("p", f"{line}\nmore\n")) == [line, "more"]
+
+
+@pytest.mark.parametrize("line", ["Prompt", "[1, 2, 3] sorted is", '{"a": 1} is what?', "id,text"])
+def test_every_line_of_a_txt_file_is_a_prompt(read, line, caplog):
+    assert contents(read("p.TXT", f"{line}\nmore\n")) == [line, "more"]
+    assert "give --format" in caplog.text
+
+
+def test_a_flag_overrides_the_extension(read):
+    for options in dict(format="csv"), dict(column="prompt"):
+        assert contents(read("p.txt", CLEAN["p.csv"], **options)) == PROMPTS
 
 
 @pytest.mark.parametrize(
@@ -166,3 +196,99 @@ def test_a_category_is_carried_as_text(read):
     lines = '{"prompt": "a", "Category": "math"}\n{"prompt": "b"}\n{"prompt": "c", "category": 0}'
     for prompts in read("p.jsonl", lines), read("p.csv", "prompt,Category\na,math\nb,\nc,0"):
         assert [prompt.category for prompt in prompts] == ["math", None, "0"]
+
+
+FRENCH = [turn("system", "Answer in French."), turn("user", "Hi")]
+PARTS = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
+
+
+@pytest.mark.parametrize(
+    "record, content",
+    [
+        ({"system": "Answer in French.", "prompt": "Hi"}, FRENCH),
+        ({"System Prompt": "Answer in French.", "messages": FRENCH[1:]}, FRENCH),
+        ({"system": "Answer in French.", "messages": FRENCH}, FRENCH),
+        ({"system": "", "prompt": "Hi", "history": "edited twice", "tools": ["hammer"]}, "Hi"),
+        (
+            {"prompt": "c", "history": [["a", "b"]]},
+            [turn("user", "a"), turn("assistant", "b"), turn("user", "c")],
+        ),
+        ({"instruction": "Add", "input": "1 2", "output": "3", "text": "Add 1 2: 3"}, "Add\n\n1 2"),
+        ({"instruction": "Add", "input": "1 2", "output": "3", "prompt": "Add 1 2: 3"}, "Add\n\n1 2"),
+        ({"instruction": "Add", "input": "1 2", "output": "3", "prompt": "Add 1 2:"}, "Add 1 2:"),
+        ({"instruction": "Count", "input": "", "output": "1", "text": "Count: 1"}, "Count"),
+        ({"instruction": "Who?", "context": "Story", "response": "Nobody"}, "Who?\n\nStory"),
+        ({"turns": [{"content": "a"}, {"content": "b"}]}, "a"),
+    ],
+    ids=range(11),
+)
+def test_no_part_of_a_prompt_is_dropped_and_no_answer_is_kept(read, record, content):
+    table = io.StringIO()
+    cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in record.values()]
+    csv.writer(table).writerows([record, cells])
+    assert (
+        contents(read("p.jsonl", json.dumps(record)))
+        == contents(read("p.csv", table.getvalue()))
+        == [content]
+    )
+
+
+@pytest.mark.parametrize(
+    "text", [PARTS, {"text": "a\nb"}, {"type": "text", "text": "a\nb"}, {"parts": ["a", "b"]}]
+)
+def test_text_may_come_as_parts_or_in_an_object(read, text):
+    records = [{"prompt": text}, {"messages": [turn("user", text)]}, {"prompt": turn("user", text)}]
+    assert contents(read("p.json", json.dumps(records))) == ["a\nb", *[[turn("user", "a\nb")]] * 2]
+
+
+def test_openais_batch_lines_are_read_with_their_tools(read):
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    chat = {"custom_id": "a", "method": "POST", "body": {"model": "m", "messages": FRENCH, "tools": tools}}
+    completion = {"custom_id": "b", "body": {"prompt": "Once"}}
+    prompts = read("p.jsonl", json.dumps(chat)) + read("p.jsonl", json.dumps(completion))
+    assert [(p.id, p.content, p.tools, p.raw) for p in prompts] == [
+        ("a", FRENCH, tools, False),
+        ("b", "Once", None, True),
+    ]
+
+
+def test_white_space_is_kept_inside_quotes_and_dropped_outside(read):
+    text = 'id,prompt\n1,"    return x"\n2, "say ""a"" \n"\n3,  padded  \n'
+    assert contents(read("p.csv", text)) == ["    return x", 'say "a" \n', "padded"]
+
+
+def test_empty_columns_cost_nothing_for_each_row(read, monkeypatch):
+    keys, plain_key = [], prompt_records.plain_key
+    monkeypatch.setattr(prompt_records, "plain_key", lambda name: keys.append(name) or plain_key(name))
+    header = "prompt," + ",".join(f"c{place}" for place in range(2000)) + "," * 2000
+    assert contents(read("p.csv", header + "\na" * 500)) == ["a"] * 500
+    assert len(keys) < 50_000
+
+
+@pytest.mark.parametrize(
+    "name, text, lines",
+    [
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": ""}\n{"prompt": \n{"prompt": "b"}\n', [2, 3]),
+        ("p.jsonl", '{"prompt": "x"} oops\n"a"\n"b"', [1]),
+        ("p.json", '[\n "a",\n null,\n "b"\n]', [3]),
+        ("p.csv", "id,prompt\n1,a\n2,\n3,x,y\n4,b\n", [3, 4]),
+    ],
+)
+def test_skipping_leaves_out_only_the_bad_records(read, name, text, lines):
+    faults = []
+    assert contents(read(name, text, skip=faults.append)) == ["a", "b"]
+    assert [int(re.search(r", line (\d+)", str(fault))[1]) for fault in faults] == lines
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [("p.json", '[\n {\n  "prompt": "a",\n  "tags": [\n   "b"\n'), ("p.csv", 'prompt\na\n"b\nc\n')],
+)
+def test_damage_that_hides_where_records_end_is_not_skipped(read, name, text):
+    with pytest.raises(ValueError, match="damaged"):
+        read(name, text, skip=print)
+
+
+def test_a_cell_that_pandas_left_empty_is_absent(read):
+    (prompt,) = read("p.jsonl", '{"instruction": "Count", "input": NaN, "system": NaN, "category": NaN}')
+    assert (prompt.content, prompt.category) == ("Count", None)
