@@ -32,7 +32,7 @@ def forecast(scenario: Scenario) -> dict[str, float]:
     request_s = ttft_s + tpot_s * (traffic.output_len - 1)
     if not traffic.request_rate and begun:
         total = int(traffic.draw()[2][begun].sum())
-        sustained = total / (end + (total - by_end) / rate)
+        sustained = total / max(end + (total - by_end) / rate, 1e-9)
         tpot_s, rate = tpot_s * rate / sustained, sustained  # others' prompts hold a request up
         request_s = in_flight(traffic) * traffic.output_len / rate
     return dict(tokens_per_s=rate, tpot_ms=1e3 * tpot_s, request_ms=1e3 * request_s)
