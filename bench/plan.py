@@ -19,7 +19,7 @@ from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.policy import MAX_AUTO_DEPTH, Load, operating_point
 from nebulasd.scheduler.profile import PAPER
 from nebulasd.scheduler.scenario import Conditions, Scenario, Traffic
-from nebulasd.scheduler.settings import Checked, Settings, option
+from nebulasd.scheduler.settings import MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.workers import Worker
 
 SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
@@ -32,7 +32,11 @@ STEP = 0.85  # between the numbers of requests in flight that are tried
 @dataclass(frozen=True, kw_only=True)
 class Limits(Checked):
     max_tpot_ms: float | None = option(
-        None, "mean time per output token; it is met by capping the requests in flight", float, low=1e-3
+        None,
+        "mean time per output token; it is met by capping the requests in flight",
+        float,
+        low=1e-3,
+        high=MAX_MS,
     )
 
 

@@ -25,7 +25,7 @@ def read_profile(source: str) -> Profile:
     if source == "paper":
         return PAPER
     try:
-        return Profile.from_dict(json.loads(Path(source).read_bytes()))
+        return Profile.from_dict(json.loads(Path(source).read_bytes(), parse_int=_integer))
     except OSError as error:
         hint = "give `paper`, or the profile.json of `nebulasd bench stages --out DIR`"
         raise ValueError(f"profile {source}: {error.strerror}; {hint}") from None
@@ -33,6 +33,11 @@ def read_profile(source: str) -> Profile:
         raise ValueError(f"profile {source} is not JSON: {error}") from None
     except ValueError as error:
         raise ValueError(f"profile {source}: {error}") from None
+
+
+def _integer(digits: str) -> float:
+    """Python refuses thousands of digits without saying where. As a float, they fail their field's range."""
+    return int(digits) if len(digits) < 100 else float(digits)
 
 
 def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool) -> None:
@@ -51,7 +56,7 @@ def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool) -> N
 def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[int, ...]]:
     profiles = tuple(map(read_profile, args.profile or ["paper"]))
     counts = [] if args.gpus is None else args.gpus.split(",")
-    gpus = tuple(int(count) if count.strip().isdecimal() else 0 for count in counts)
+    gpus = tuple(int(count) if count.strip().isdecimal() and len(count) < 100 else 0 for count in counts)
     if 0 in gpus or sum(gpus) > MAX_GPUS:
         raise ValueError(
             f"gpus must be each node's count, as in 8 or 4,2, up to {MAX_GPUS} in all; not {args.gpus!r}"

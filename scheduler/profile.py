@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import pairwise
+from reprlib import repr as brief
 from typing import Any
 
 from nebulasd.scheduler.cost import Cost
@@ -10,6 +11,24 @@ from nebulasd.scheduler.messages import STAGES
 from nebulasd.scheduler.settings import Settings
 
 VERSION = 1
+MAX_BYTES = 10**15
+MAX_SECONDS = 3600
+RANGES = {
+    "device_bytes": (1, MAX_BYTES),
+    "weight_bytes": (0, MAX_BYTES),
+    "token_bytes": (1, 10**9),
+    "max_rows": (1, 2**20),
+    "max_tokens": (32, 2**24),
+    "tokens": (1, 2**24),
+    "seconds": (1e-9, MAX_SECONDS),
+    "latency_s": (0, MAX_SECONDS),
+    "context_s": (0, MAX_SECONDS),
+    "catch_up_s": (0, MAX_SECONDS),
+    "fetch_bytes_per_s": (1, 1e18),
+    "write_bytes_per_s": (1, 1e18),
+    "overlap": (1, 1024),
+    "sm_active": (0, 2**20),
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,9 @@ class Profile:
         """A ValueError names the field that is missing or wrong."""
         top = _Fields(raw, "")
         if top.get("version") != VERSION:
-            raise ValueError(f"version is {top.get('version')!r}, and this release reads version {VERSION}")
+            raise ValueError(
+                f"version is {brief(top.get('version'))}, and this release reads version {VERSION}"
+            )
         settings = _Fields(top.raw.get("settings", {}), "settings.").raw
         if unknown := sorted(settings.keys() - {spec.name for spec in fields(Settings)}):
             raise ValueError(f"settings.{unknown[0]} is not a scheduling option")
@@ -50,9 +71,9 @@ class Profile:
         if not isinstance(top.get("name"), str):
             raise ValueError("name must be text")
         draft, target = (_stage(top.part(name)) for name in STAGES)
-        sizes = top.count("device_bytes", 1), top.count("max_rows", 1), top.count("max_tokens", 32)
-        overlap = top.number("overlap", 1) if "overlap" in top.raw else 1.0
-        return cls(top.get("name"), (draft, target), *sizes, top.number("latency_s", 0), settings, overlap)
+        sizes = top.count("device_bytes"), top.count("max_rows"), top.count("max_tokens")
+        overlap = top.number("overlap") if "overlap" in top.raw else 1.0
+        return cls(top.get("name"), (draft, target), *sizes, top.number("latency_s"), settings, overlap)
 
 
 class _Fields:
@@ -69,46 +90,49 @@ class _Fields:
     def part(self, name: str) -> "_Fields":
         return _Fields(self.get(name), f"{self.path}{name}.")
 
-    def number(self, name: str, low: float) -> float:
-        return _number(self.get(name), self.path + name, low)
+    def number(self, name: str) -> float:
+        return _number(self.get(name), self.path + name, *RANGES[name])
 
-    def count(self, name: str, low: int) -> int:
-        return int(self.number(name, low))
+    def count(self, name: str) -> int:
+        return int(self.number(name))
+
+    def numbers(self, name: str) -> tuple[float, ...]:
+        return _numbers(self.get(name), self.path + name, *RANGES[name])
 
 
-def _number(value: Any, name: str, low: float) -> float:
-    if type(value) not in (int, float) or not low <= value < 1e18:
-        raise ValueError(f"{name} must be a number of at least {low:g}, not {value!r:.40}")
+def _number(value: Any, name: str, low: float, high: float) -> float:
+    if type(value) not in (int, float) or not low <= value <= high:
+        raise ValueError(f"{name} must be a number from {low:.9g} to {high:.9g}, not {brief(value)}")
     return value
 
 
-def _numbers(values: Any, name: str, low: float, least: int) -> tuple[float, ...]:
-    if not isinstance(values, list | tuple) or len(values) < least:
-        raise ValueError(f"{name} must be a list of at least {least} numbers")
-    return tuple(_number(value, f"{name}[{i}]", low) for i, value in enumerate(values))
+def _numbers(values: Any, name: str, low: float, high: float) -> tuple[float, ...]:
+    if not isinstance(values, list | tuple) or len(values) < 2:
+        raise ValueError(f"{name} must be a list of at least 2 numbers")
+    return tuple(_number(value, f"{name}[{i}]", low, high) for i, value in enumerate(values))
 
 
 def _stage(stage: _Fields) -> StageProfile:
     cost = stage.part("cost")
-    tokens = tuple(map(int, _numbers(cost.get("tokens"), cost.path + "tokens", 1, 2)))
-    seconds = _numbers(cost.get("seconds"), cost.path + "seconds", 1e-9, 2)
+    tokens = tuple(map(int, cost.numbers("tokens")))
+    seconds = cost.numbers("seconds")
     if any(a >= b for a, b in pairwise(tokens)):
         raise ValueError(f"{cost.path}tokens must rise")
     if len(seconds) != len(tokens) or seconds[-1] < seconds[-2]:
         raise ValueError(
             f"{cost.path}seconds must have one entry for each of tokens, and not fall at the end"
         )
-    slopes = cost.number("context_s", 0), cost.number("catch_up_s", 0)
-    rates = cost.number("fetch_bytes_per_s", 1), cost.number("write_bytes_per_s", 1)
+    slopes = cost.number("context_s"), cost.number("catch_up_s")
+    rates = cost.number("fetch_bytes_per_s"), cost.number("write_bytes_per_s")
     points, name = stage.raw.get("sm_active", []), stage.path + "sm_active"
     if not isinstance(points, list | tuple):
         raise ValueError(f"{name} must be a list of [requests, share] pairs")
-    pairs = [_numbers(point, f"{name}[{i}]", 0, 2) for i, point in enumerate(points)]
+    pairs = [_numbers(point, f"{name}[{i}]", *RANGES["sm_active"]) for i, point in enumerate(points)]
     if any(pair[1] > 1 for pair in pairs):
         raise ValueError(f"{name} holds a share above 1")
     activity = tuple(sorted((pair[0], pair[1]) for pair in pairs))
-    model = Cost(tokens, seconds, *slopes, cost.count("token_bytes", 1), *rates)
-    return StageProfile(model, stage.count("weight_bytes", 0), activity)
+    model = Cost(tokens, seconds, *slopes, cost.count("token_bytes"), *rates)
+    return StageProfile(model, stage.count("weight_bytes"), activity)
 
 
 def free_migration(cost: Cost) -> Cost:

@@ -9,7 +9,7 @@ from nebulasd.scheduler.balance import Network
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
 from nebulasd.scheduler.policy import MAX_AUTO_DEPTH
 from nebulasd.scheduler.profile import Profile, free_migration
-from nebulasd.scheduler.settings import Checked, Settings, option
+from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.workers import Spec
 
 
@@ -20,11 +20,20 @@ class Traffic(Checked):
     output_len: int = option(128, "mean output tokens", int, low=1, high=1 << 20)
     length_spread: float = option(0.0, "sigma of log-normal lengths; 0 is all alike", float, low=0, high=3)
     request_rate: float | None = option(
-        None, "Poisson arrivals a second; unset is all at once", float, low=1e-6
+        None, "Poisson arrivals a second; unset is all at once", float, low=1e-6, high=1e12
     )
     burst: int = option(1, "requests that arrive together, at the same mean rate", int, low=1, high=1_000_000)
     concurrency: int | None = option(None, "most requests in flight; the rest wait outside", int, low=1)
     seed: int = option(0, "of every random choice", int, low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tokens = min(self.requests, self.concurrency or self.requests) * self.input_len
+        if tokens > MAX_KV_TOKENS:
+            raise ValueError(
+                f"requests times input_len puts {tokens} prompt tokens in flight, and the limit is "
+                f"{MAX_KV_TOKENS}; lower either, or set concurrency"
+            )
 
     def draw(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each request's arrival time, prompt length and output length."""
@@ -43,8 +52,8 @@ class Conditions(Checked):
     jitter: float = option(0.0, "relative deviation of stage times", float, low=0, high=1)
     free_migration: bool = option(False, "KV moves in no time", bool)
     prefill: bool = option(True, "charge for prompts; the paper's requests arrive prefilled", bool)
-    network_latency_ms: float = option(2.0, "between nodes", float, low=0)
-    network_gbps: float = option(8.0, "between nodes, in gigabits a second", float, low=1e-6)
+    network_latency_ms: float = option(2.0, "between nodes", float, low=0, high=MAX_MS)
+    network_gbps: float = option(8.0, "between nodes, in gigabits a second", float, low=1e-6, high=1e12)
 
     @property
     def network(self) -> Network:
@@ -101,6 +110,6 @@ class Scenario:
             cost = free_migration(cost) if self.conditions.free_migration else cost
             depth = s.depth if isinstance(s.depth, int) else MAX_AUTO_DEPTH
             limits = s.batch_limits(stage, depth, profile.max_rows, profile.max_tokens)
-            blocks = tokens // BLOCK, (s.host_kv_tokens or 1 << 30) // BLOCK
+            blocks = min(tokens, MAX_KV_TOKENS) // BLOCK, (s.host_kv_tokens or MAX_KV_TOKENS) // BLOCK
             specs.append(Spec(id, stage, pair, node, str(gpu), *blocks, *limits, blocks[0] * BLOCK, cost))
         return specs

@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from reprlib import repr as brief
 from typing import Any, cast
 
 from nebulasd.scheduler.messages import BLOCK
 from nebulasd.scheduler.request import MAX_DEPTH
+
+MAX_KV_TOKENS = 2**30  # slots are numbered in 32 bits
+MAX_MS = 10**9
 
 
 def option(
@@ -47,12 +51,22 @@ class Settings(Checked):
     max_num_batched_tokens: int | None = option(
         None, "tokens per forward, prefill included", int, low=2 * BLOCK, high=65536
     )
-    device_kv_tokens: int | None = option(None, "KV capacity of each worker", int, low=BLOCK, high=2**30)
-    host_kv_tokens: int | None = option(None, "KV capacity of each host store", int, low=BLOCK, high=2**30)
+    device_kv_tokens: int | None = option(
+        None, "KV capacity of each worker", int, low=BLOCK, high=MAX_KV_TOKENS
+    )
+    host_kv_tokens: int | None = option(
+        None, "KV capacity of each host store", int, low=BLOCK, high=MAX_KV_TOKENS
+    )
     enable_prefix_caching: bool = option(True, "reuse the KV of prefixes across requests", bool)
-    draft_interval_ms: float | None = option(None, "service interval of drafts (Eq. 7)", float, low=0)
-    target_interval_ms: float | None = option(None, "service interval of targets (Eq. 7)", float, low=0)
-    slack_ms: float | None = option(None, "delay allowed for forming a batch (Eq. 7)", float, low=0)
+    draft_interval_ms: float | None = option(
+        None, "service interval of drafts (Eq. 7)", float, low=0, high=MAX_MS
+    )
+    target_interval_ms: float | None = option(
+        None, "service interval of targets (Eq. 7)", float, low=0, high=MAX_MS
+    )
+    slack_ms: float | None = option(
+        None, "delay allowed for forming a batch (Eq. 7)", float, low=0, high=MAX_MS
+    )
 
     def batch_limits(self, stage: int, depth: int, rows: int, tokens: int) -> tuple[int, int]:
         """The most requests and tokens in a batch, given a device's defaults and the deepest proposal."""
@@ -76,4 +90,4 @@ def _check(
         if isinstance(value, kind):
             return
         allowed.append(f"a {kind.__name__}")
-    raise ValueError(f"{name} must be {' or '.join(allowed)}, not {value!r}")
+    raise ValueError(f"{name} must be {' or '.join(allowed)}, not {brief(value)}")

@@ -1,9 +1,11 @@
 import json
+import math
 
 import pytest
 
 from nebulasd.bench.scenarios import read_profile
 from nebulasd.cli import main
+from nebulasd.scheduler.profile import RANGES
 from tests.bench.commands import PROFILE, answer, edited, refusal
 
 SMALL = "--requests 8 --output-len 41"
@@ -75,6 +77,8 @@ def test_table_trace_and_saved_result(capsys, tmp_path):
         ("--profile paper --profile paper --gpus 4", "gpus"),
         ("--topology paired --draft-workers 1 --target-workers 2", "draft_workers"),
         ("--input-len 100000", "input_len"),
+        ("--requests 1000000 --input-len 50000", "input_len"),
+        ("--network-latency-ms 1e308", "network_latency_ms"),
         ("--acceptance 1.5", "acceptance"),
         ("--gpus 1 --target-workers 2 --profile missing.json", "missing.json"),
         ("--trace /missing/trace.json", "trace"),
@@ -95,6 +99,12 @@ def test_impossible_settings_are_named(capsys, flags, field):
         ("target__cost__fetch_bytes_per_s", 0),
         ("device_bytes", float("nan")),
         ("settings__dept", 4),
+        ("device_bytes", 1e17),
+        ("max_rows", 2**40),
+        ("latency_s", 1e17),
+        ("target__cost__tokens", [1, 256, 1e17]),
+        ("draft__cost__context_s", 1e17),
+        pytest.param("settings__slack_ms", 10**400, id="slack_ms"),
     ],
 )
 def test_a_damaged_profile_names_file_and_field(capsys, tmp_path, field, value):
@@ -115,3 +125,22 @@ def test_a_file_that_is_not_json_is_named(capsys, tmp_path, content):
 def test_a_profile_saved_on_windows_reads_the_same(tmp_path, encoding):
     (file := tmp_path / "saved.json").write_text(PROFILE.read_text(), encoding, newline="\r\n")
     assert read_profile(str(file)) == read_profile(str(PROFILE))
+
+
+def test_a_number_of_thousands_of_digits_is_named(capsys, tmp_path):
+    (file := tmp_path / "long.json").write_text(PROFILE.read_text().replace("2048", "9" * 5000))
+    assert "max_tokens must be a number from 32 to" in refusal(capsys, f"simulate --profile {file}")
+
+
+@pytest.mark.parametrize("end", [0, 1])
+@pytest.mark.parametrize("name", ["latency_s", "context_s", "seconds", "fetch_bytes_per_s", "device_bytes"])
+def test_a_number_at_either_end_of_its_range_runs(capsys, tmp_path, name, end):
+    value = RANGES[name][end]
+    changes = {
+        "latency_s": dict(latency_s=value),
+        "seconds": dict(target__cost__seconds=[value] * 3, target__cost__context_s=0),
+        "device_bytes": dict(device_bytes=max(value, 2e10), target__cost__token_bytes=1),
+    }.get(name, {f"target__cost__{name}": value})
+    flags = f"--profile {edited(tmp_path / 'edge.json', **changes)} --requests 4 --output-len 12"
+    assert 0 < answer(capsys, f"simulate {flags}")["overall_tokens_per_s"] < math.inf
+    assert 0 < answer(capsys, f"plan --gpus 1 {flags}")["plans"][0]["tokens_per_s"] < math.inf
