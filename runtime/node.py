@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
-from multiprocessing import forkserver
+from multiprocessing import forkserver, get_context
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -57,9 +57,7 @@ def start_forkserver() -> Any:
             os.environ[name] = ",".join(kept)
     forkserver.set_forkserver_preload(["nebulasd.runtime.execution"])
     forkserver.ensure_running()
-    import torch.multiprocessing
-
-    return torch.multiprocessing.get_context("forkserver")
+    return get_context("forkserver")
 
 
 class Node:
