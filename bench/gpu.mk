@@ -1,22 +1,36 @@
 # Every GPU figure of docs/performance.md, from a bare tree with no network or weights.
 # The including Makefile defines PY. Each part writes to a folder of its own under OUT.
+# QUICK=1 runs the same commands at tiny sizes, as a check that they run.
 
 OUT ?= results
-GPU_MODELS = --target Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B --load-format dummy --dtype bfloat16 \
+GPU_TARGET ?= Qwen/Qwen3-8B
+GPU_DRAFT ?= Qwen/Qwen3-0.6B
+GPU_MODELS = --target $(GPU_TARGET) --draft $(GPU_DRAFT) --load-format dummy --dtype bfloat16 \
 	--target-devices cuda:0 --draft-devices cuda:0
 GPU_BENCH = $(PY) -m nebulasd bench
-GPU_OUT = --out $(OUT)/$(patsubst gpu-bench-%,%,$@)
+GPU_OUT = --out $(OUT)/$(patsubst gpu-bench-%,%,$@) $(if $(QUICK),--quick)
 GPU_END_TO_END = $(GPU_BENCH) throughput $(GPU_MODELS) $(GPU_OUT)
 GPU_AUTO = $(GPU_END_TO_END) --systems engine,plain --depth auto --concurrencies 1,2,4,8,32,128,512 --waves 2 \
-	--input-len 128 --output-len 256
+	--input-len 128 --output-len 256 $(QUICK_SWEEP)
+
+# These go last in a command, where they override its sizes.
+ifdef QUICK
+QUICK_SIZES = --input-len 8 --output-len 8 --max-draft-batch 4 --max-target-batch 4 --max-num-batched-tokens 32 \
+	--device-kv-tokens 1024 --host-kv-tokens 1024
+QUICK_SWEEP = $(QUICK_SIZES) --concurrencies 1,4
+QUICK_LOAD = $(QUICK_SIZES) --requests 4
+endif
 
 GPU_PARTS = attention kernels stages interference planning auto auto-low auto-zero placements long transformers ray
-.PHONY: gpu-bench gpu-throughput $(GPU_PARTS:%=gpu-bench-%)
+.PHONY: gpu-parts gpu-bench gpu-throughput $(GPU_PARTS:%=gpu-bench-%)
 
 # One at a time even under -j, since each needs the whole GPU. A failed part does not stop the others.
 gpu-bench:
 	@failed=; for part in $(GPU_PARTS); do $(MAKE) gpu-bench-$$part || failed="$$failed $$part"; done; \
 	test -z "$$failed" || { echo "failed:$$failed" >&2; exit 1; }
+
+gpu-parts:
+	@echo $(GPU_PARTS:%=gpu-bench-%) gpu-throughput
 
 gpu-bench-attention:
 	$(GPU_BENCH) kernels --only attention $(GPU_OUT)
@@ -45,21 +59,23 @@ gpu-bench-auto-zero:
 # The context averages 1,024 over a request's life. Two cohorts let `paired` overlap its stages.
 gpu-bench-placements:
 	$(GPU_END_TO_END) --systems engine,paired,colocated --depth 4 --cohorts 2 --synthetic-acceptance 0.8 \
-		--concurrencies 1,8,32,128,512 --input-len 896 --output-len 256
+		--concurrencies 1,8,32,128,512 --input-len 896 --output-len 256 $(QUICK_SWEEP)
 
 gpu-bench-long:
 	$(GPU_END_TO_END) --systems engine --depth 4 --synthetic-acceptance 0.8 \
-		--concurrencies 1,16,64 --input-len 7936 --output-len 256
+		--concurrencies 1,16,64 --input-len 7936 --output-len 256 $(QUICK_SWEEP)
 
 # With no synthetic acceptance, which transformers could not be given.
 gpu-bench-transformers:
-	$(GPU_END_TO_END) --systems engine,generate_batch --requests 256 --input-len 128 --output-len 128
+	$(GPU_END_TO_END) --systems engine,generate_batch --requests 256 --input-len 128 --output-len 128 \
+		$(QUICK_LOAD)
 
 gpu-bench-ray:
 	@if $(PY) -c 'import ray' 2>/dev/null; then \
 		$(GPU_END_TO_END) --systems engine,ray --depth 4 --synthetic-acceptance 0.8 \
-			--concurrencies 32,256 --waves 2 --input-len 128 --output-len 256; \
+			--concurrencies 32,256 --waves 2 --input-len 128 --output-len 256 $(QUICK_SWEEP); \
 	else echo "Ray over local: not measured, since Ray is not installed"; fi
 
 gpu-throughput:
-	$(GPU_END_TO_END) --systems engine --depth 4 --requests 512 --input-len 128 --output-len 128
+	$(GPU_END_TO_END) --systems engine --depth 4 --requests 512 --input-len 128 --output-len 128 \
+		$(QUICK_LOAD)

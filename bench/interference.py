@@ -62,7 +62,11 @@ def run(args: argparse.Namespace) -> None:
         chunks_mib=sizes("--chunks-mib", args.chunks_mib, plan.chunks_mib, 1, 4096),
     )
     draft, target = plan.batches
-    setup = replace(setup, options=replace(setup.options, max_draft_batch=draft, max_target_batch=target))
+    tokens = max(32, draft, target * (DEPTH + 1))  # no larger graph would be replayed
+    options = replace(
+        setup.options, max_draft_batch=draft, max_target_batch=target, max_num_batched_tokens=tokens
+    )
+    setup = replace(setup, options=options)
     context = start_forkserver()  # workers get their environment from it
     rows, rates = list[report.Row](), list[report.Row]()
     for stage, device in enumerate(devices):

@@ -108,7 +108,15 @@ def run(args: argparse.Namespace) -> None:
         depths=sizes("--depths", args.depths, grid.depths, 0, MAX_DEPTH),
     )
     most = grid.batches[-1]
-    wide = replace(setup.options, depth=max(1, *grid.depths), max_draft_batch=most, max_target_batch=most)
+    depth = max(1, *grid.depths)
+    tokens = max(grid.chunks[-1], most * (depth + 2))  # a quick run captures no graphs beyond these
+    wide = replace(
+        setup.options,
+        depth=depth,
+        max_draft_batch=most,
+        max_target_batch=most,
+        max_num_batched_tokens=tokens if args.quick else None,
+    )
     context = start_forkserver()  # workers get their environment from it
     stages = [
         apart(context, _measure, replace(setup, options=wide), stage, device, grid)

@@ -57,13 +57,18 @@ def _replay_seconds(call: Call) -> float:
 
 
 def _bandwidth(device: torch.device) -> float:
-    source, destination = torch.ones(2, 2**27 if device.type == "cuda" else 2**25, device=device)
+    floats = 2**25
+    if device.type == "cuda":  # far more than the cache holds
+        floats = min(2**27, 8 * torch.cuda.get_device_properties(device).L2_cache_size)
+    source, destination = torch.ones(2, floats, device=device)
     read = source.nbytes / seconds(source.sum, device)
     return max(read, 2 * source.nbytes / seconds(lambda: destination.copy_(source), device))
 
 
 def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
-    size = 8192 if device.type == "cuda" else 768
+    size = 768
+    if device.type == "cuda":  # many tiles for each multiprocessor
+        size = min(8192, 64 * torch.cuda.get_device_properties(device).multi_processor_count)
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
     product = Linear(weight)
     return 2 * size**3 / seconds(lambda: product(x), device)
