@@ -4,8 +4,10 @@ BIN := .venv/bin
 PY ?= $(if $(wildcard .venv/installed),$(BIN)/python,python3)
 PROMPT ?= Why is the sky blue?
 export PROMPT
+TRITON_VERSION := $(shell sed -n 's/^ *triton>=\([0-9.]*\),.*/\1.0/p' setup.cfg)
+OLDEST_TRITON := .venv/triton-$(TRITON_VERSION)
 
-.PHONY: run test test-slow check fault-sim gpu-check gpu-sanitize
+.PHONY: run test test-slow check fault-sim oldest-triton gpu-standin gpu-check gpu-sanitize
 
 run: .venv/installed
 	$(BIN)/nebulasd generate --depth 4 --temperature 0 --max-tokens 64 -- "$$PROMPT"
@@ -24,6 +26,21 @@ check: .venv/installed
 
 fault-sim: .venv/installed
 	$(BIN)/python -m tests.scheduler.world 0 $(or $(SEEDS),100000)
+
+# A GPU's torch brings its own Triton, which may be the oldest that setup.cfg allows.
+oldest-triton: $(OLDEST_TRITON)/installed
+	PYTHONPATH=$(OLDEST_TRITON):. $(BIN)/python -c "import triton; assert triton.__version__ == '$(TRITON_VERSION)'"
+	PYTHONPATH=$(OLDEST_TRITON):. $(BIN)/pytest -n 2 --dist worksteal tests/kernels/test_compile.py \
+		-k "sm_89 or not float32"
+
+$(OLDEST_TRITON)/installed: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) triton==$(TRITON_VERSION)
+	touch $@
+
+# Workers that play GPUs share the cores, so their idle threads must not spin.
+gpu-standin: .venv/installed
+	STANDIN=1 PYTHONPATH=$(CURDIR)/tests/standin/site:$(CURDIR) GOMP_SPINCOUNT=0 \
+		$(BIN)/pytest -n 2 --dist worksteal -m "(gpu or standin) and not real_gpu and not slow" $(TESTS)
 
 gpu-check:
 	$(PY) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a CUDA device')"

@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 import torch
 
+from tests.standin import forks, settings
 from tests.tiny import make_pair
 
 # Tests run side by side on tiny models, where threads only wait for each other.
@@ -10,14 +12,29 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
 
+def pytest_configure():
+    if settings.active():
+        forks.start()
+
+
 def pytest_collection_modifyitems(items):
+    unmet = {}
     if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        unmet["gpu"] = "needs a CUDA device"
+    if settings.active():
+        unmet["real_gpu"] = "the stand-in for CUDA cannot run it"
+    else:
+        unmet["standin"] = "runs in `make gpu-standin`"
+    for item in items:
+        for marker, reason in unmet.items():
+            if item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     """For each architecture, the folders of a tiny random (target, draft)."""
-    return {arch: make_pair(tmp_path_factory.mktemp(arch), arch) for arch in ("qwen3", "llama")}
+    made = {arch: make_pair(tmp_path_factory.mktemp(arch), arch) for arch in ("qwen3", "llama")}
+    gc.freeze()  # each capture starts with a collection, which would otherwise walk all of transformers
+    yield made
+    gc.unfreeze()

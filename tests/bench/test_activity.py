@@ -58,6 +58,7 @@ def test_a_gpu_without_the_counters_gives_none(driver, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_a_busy_gpu_shows_activity():
     import torch
 

@@ -32,6 +32,7 @@ def test_on_a_cpu_it_times_the_twins_and_judges_no_target(tmp_path, capsys, monk
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_on_a_gpu_it_judges_the_targets(tmp_path):
     results = run(tmp_path, "--only", "attention", "sampling", "transfer")
     assert len(results) == 3

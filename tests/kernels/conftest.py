@@ -3,8 +3,11 @@ import torch
 
 from nebulasd.kernels.dispatch import INTERPRETED
 
+# The stand-in for CUDA would compare each twin with itself.
+GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])
 
-@pytest.fixture(params=["cpu"] if INTERPRETED else [pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@pytest.fixture(params=["cpu" if INTERPRETED else GPU])
 def device(request):
     """Where Triton runs: a GPU, or the CPU in the process that `test_interpreter.py` starts."""
     torch.manual_seed(0)

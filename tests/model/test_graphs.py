@@ -155,6 +155,7 @@ def test_workers_that_share_a_decoder_run_at_once(pairs):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_a_worker_stays_within_its_workspace():
     decoder = load_decoder("Qwen/Qwen3-0.6B", torch.device("cuda"), torch.bfloat16, dummy=True)
     pool, limits = make_pool(decoder), Limits(rows=256, tokens=4096, length=512, depth=4, graphs=True)

@@ -4,9 +4,11 @@ import os
 import random
 import shutil
 import signal
+from functools import partial
 
 import psutil
 import pytest
+import torch
 
 from nebulasd import EngineError, SamplingParams
 from tests.runtime.support import (
@@ -39,7 +41,7 @@ def kill(llm, stage):
         (dict(kv="evict"), 8),
         pytest.param(dict(kv="evict"), 100, marks=[pytest.mark.slow, pytest.mark.timeout(3000)]),
         pytest.param(dict(transfer="process"), 100, marks=[pytest.mark.slow, pytest.mark.timeout(3000)]),
-        pytest.param(GPU | dict(transfer="process"), 10, marks=pytest.mark.gpu),
+        pytest.param(GPU | dict(transfer="process"), 10, marks=[pytest.mark.gpu, pytest.mark.real_gpu]),
     ],
     ids=str,
 )
@@ -61,6 +63,22 @@ def test_signals_at_random_moments_change_no_output(pairs, options, faults):
             wait_until(lambda: all_ready(llm) and nothing_held(llm))
             assert not any(map(psutil.pid_exists, victim.pids))
         assert llm.stats().lost_workers >= faults
+
+
+@pytest.mark.gpu
+def test_losing_either_of_two_gpus_changes_no_output(pairs):
+    """One loses its execution process, and then the other its DMA process."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    both = dict(draft_devices="cuda:0,cuda:1", target_devices="cuda:0,cuda:1")
+    expected = references(pairs["qwen3"], BATCH, 30)
+    with engine(pairs["qwen3"], **GPU | both, kv="evict", max_target_batch=3) as llm:
+        for index in 0, 1:
+            [pid] = {worker.pids[index] for worker in llm.workers() if worker.device == f"cuda:{index}"}
+            assert disturbed(llm, BATCH, greedy(30), 60, partial(os.kill, pid, signal.SIGKILL)) == expected
+            wait_until(lambda lost=2 * (index + 1): llm.stats().lost_workers == lost)
+            wait_until(lambda: all_ready(llm) and nothing_held(llm))
+        assert tokens(llm.generate(BATCH, greedy(30))) == expected
 
 
 def test_losing_a_whole_stage_and_then_the_means_to_restart(pairs, tmp_path):

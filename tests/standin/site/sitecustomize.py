@@ -1,0 +1,3 @@
+from tests.standin.install import install
+
+install()
