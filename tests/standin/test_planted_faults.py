@@ -102,6 +102,13 @@ def test_an_operator_refuses_a_tensor_of_another_device(other):
             mixed()
 
 
+def test_a_scalar_may_stay_on_the_host_only_where_cuda_takes_one():
+    x, two = torch.ones(1, device=GPU), torch.tensor(2.0)
+    assert (two * x).item() == 2 and torch.addcmul(x, x, two).item() == 3
+    with pytest.raises(RuntimeError, match="addcmul"):
+        torch.addcmul(two, x, x)
+
+
 def test_a_kernel_reaches_only_its_own_gpu_and_pinned_memory():
     near, far = torch.zeros(4, dtype=torch.int32, device="cuda:1"), torch.ones(4, dtype=torch.int32)
     with pytest.raises(RuntimeError, match="launch is on cuda:0"):

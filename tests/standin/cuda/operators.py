@@ -90,6 +90,8 @@ class OnGpu(TorchDispatchMode):
         """The host may supply scalars and indices. They are read now, as a launch would."""
         tensors = tensors_in([*args, *kwargs.values()])
         strangers = [tensor for tensor in tensors if gpu_of(tensor) != self.gpu]
+        if name.rstrip("_") == "addcmul" and None in map(gpu_of, args[:2]):
+            raise RuntimeError("on a GPU, addcmul takes a scalar of the host only as its last tensor")
         for tensor in strangers:
             on_host = gpu_of(tensor) is None
             if on_host and name in INDEXING and any(tensor is index for index in args[1]):
