@@ -1,6 +1,7 @@
 """The `nebulasd` command: picks a subcommand and turns its errors into exit statuses."""
 
 import argparse
+import io
 import os
 import sys
 from importlib import import_module, metadata
@@ -17,6 +18,8 @@ _MODULES = {"generate": "nebulasd.generate", "serve": "nebulasd.server.serve"}
 
 def main(argv: list[str] | None = None) -> int:
     """Returns 0 when done, 2 for bad input and 1 for anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

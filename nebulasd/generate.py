@@ -1,7 +1,6 @@
 """`nebulasd generate`."""
 
 import argparse
-import io
 import json
 import sys
 import time
@@ -83,8 +82,6 @@ def run(args: argparse.Namespace) -> None:
         print(f"nebulasd: skipped {fault}", file=sys.stderr)
 
     prompts = _gather(args, skip if args.skip_invalid else None)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
     with LLM(**asdict(options)) as llm:
         prompts, ids = _encode_all(llm, prompts, args, skip if args.skip_invalid else None)
         sources = [prompt for prompt in prompts for _ in range(params.n)]

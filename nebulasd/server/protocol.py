@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, fields, replace
 from reprlib import repr as brief
 from typing import Any
@@ -11,6 +12,9 @@ from nebulasd.params import SamplingParams
 from nebulasd.scheduler.request import MAX_LOGPROBS
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+MAX_CONTAINERS = 2**18  # lists and objects in a body; parsing millions holds the interpreter for seconds
+
+_STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
 
 _SAMPLING = [spec.name for spec in fields(SamplingParams) if "logprobs" not in spec.name]
 _IGNORED = (  # these cannot change the output
@@ -86,6 +90,8 @@ def read_call(data: bytearray, chat: bool) -> Call:
 
 
 def _load(data: bytearray) -> dict[str, Any]:
+    if _brackets(data) > MAX_CONTAINERS and (count := _brackets(_STRING.sub(b"", data))) > MAX_CONTAINERS:
+        raise ValueError(f"the body holds {count} lists and objects; the limit is {MAX_CONTAINERS}")
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -100,6 +106,10 @@ def _load(data: bytearray) -> dict[str, Any]:
         except ValueError:
             raise checks.bad(key[:100], "holds NaN or an infinite number") from None
     return body
+
+
+def _brackets(data: bytes | bytearray) -> int:
+    return data.count(b"[") + data.count(b"{")
 
 
 def _whole(value: Any) -> Any:

@@ -1,5 +1,7 @@
+import io
 import json
 import math
+import sys
 
 import pytest
 
@@ -144,3 +146,9 @@ def test_a_number_at_either_end_of_its_range_runs(capsys, tmp_path, name, end):
     flags = f"--profile {edited(tmp_path / 'edge.json', **changes)} --requests 4 --output-len 12"
     assert 0 < answer(capsys, f"simulate {flags}")["overall_tokens_per_s"] < math.inf
     assert 0 < answer(capsys, f"plan --gpus 1 {flags}")["plans"][0]["tokens_per_s"] < math.inf
+
+
+def test_a_profiles_name_prints_in_an_ascii_locale(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))
+    assert main(f"simulate --profile {edited(tmp_path / 'p.json', name='café')} {SMALL}".split()) == 0
+    assert rb"caf\xe9" in out.getvalue()

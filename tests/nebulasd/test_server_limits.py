@@ -341,6 +341,14 @@ def test_a_malformed_header_does_not_put_the_key_in_the_log(llm, caplog, ending)
     assert "not valid HTTP" in caplog.text and "hunter2" not in caplog.text
 
 
+def test_a_bodys_lists_are_limited_but_not_the_brackets_in_its_text(llm, engine):
+    engine.answer = ""
+    with serving(llm) as url:
+        status, text = fetch(url, TEXT, {"prompt": "a", "metadata": [[]] * 2**18})
+        assert status == 400 and "262146 lists and objects; the limit is 262144" in text
+        assert fetch(url, TEXT, {"prompt": "a", "user": '"[' * 2**18})[0] == 200
+
+
 def test_the_scores_of_outputs_are_limited(llm, engine):
     llm.max_model_len = 32_768
     body = {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20}
