@@ -11,7 +11,7 @@ import torch
 
 from nebulasd.bench.workloads import Load
 from nebulasd.model.config import ModelConfig
-from nebulasd.model.weights import dummy_weights
+from nebulasd.model.weights import DummyWeights
 from nebulasd.runtime.layout import Setup, Stage
 from nebulasd.runtime.machine import usable_cores
 from nebulasd.scheduler.messages import DRAFT, TARGET
@@ -46,9 +46,9 @@ def load_model(stage: Stage, device: str, dummy: bool) -> Any:
     if dummy:
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(_config(stage.model), dtype=dtype)
-        fill = dummy_weights(torch.device(device), dtype)
+        weights = DummyWeights(torch.device(device))
         for name, weight in model.named_parameters():
-            fill(name, weight.data)
+            weights.fill(name, weight.data)
     else:
         model = AutoModelForCausalLM.from_pretrained(stage.model, dtype=dtype).to(device)
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from nebulasd.model.decoder import Linear
+from nebulasd.model.linear import make_linear
 
 Call = Callable[[], object]
 
@@ -70,7 +70,7 @@ def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cuda":  # many tiles for each multiprocessor
         size = min(8192, 64 * torch.cuda.get_device_properties(device).multi_processor_count)
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
-    product = Linear(weight)
+    product = make_linear(weight)
     return 2 * size**3 / seconds(lambda: product(x), device)
 
 

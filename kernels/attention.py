@@ -5,30 +5,30 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nebulasd.kernels.dispatch import BLOCK, with_twin
 from nebulasd.kernels.occupancy import Footprint
-from nebulasd.kernels.plan import ITEM, MERGE, Plan, Tiling
+from nebulasd.kernels.plan import ITEM, MERGE, Group, Plan, Tiling
 
 MERGE_PARTS = 8
 
 
 def attend_twin(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
-    _, _, kv_heads, dim = kv.shape
+    """Two plain products: on a CPU, PyTorch's fused attention takes twice as long for a few rows."""
+    scale = q.shape[2] ** -0.5
+    keys, values = kv.unbind(1)
     for group in plan.groups:
-        members, tokens = group.queries.shape
-        keys, values = kv.index_select(0, group.slots.flatten()).view(members, -1, 2, kv_heads, dim).unbind(2)
-        # As in the kernel, the heads of a group become query rows, so that their KV is read once.
-        queries = q[group.queries].view(members, tokens, kv_heads, -1, dim).permute(0, 2, 3, 1, 4)
-        visible = group.visible.repeat(1, queries.shape[2], 1)[:, None]
-        mixed = F.scaled_dot_product_attention(
-            queries.flatten(2, 3), keys.transpose(1, 2), values.transpose(1, 2), visible
-        )
-        out[group.queries] = mixed.unflatten(2, (-1, tokens)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+        scores = torch.baddbmm(group.mask, q[group.queries].float(), _gather(keys, group).mT, alpha=scale)
+        out[group.queries] = torch.bmm(scores.softmax(2), _gather(values, group)).type_as(out)
+
+
+def _gather(cached: Tensor, group: Group) -> Tensor:
+    """float32 [matrices, positions, dim]."""
+    rows = cached.index_select(0, group.slots).float()
+    return rows.view(-1, group.mask.shape[0], cached.shape[2]).transpose(0, 1)
 
 
 @triton.jit

@@ -1,6 +1,8 @@
 # mypy: allow-untyped-defs
 """The elementwise work between a layer's matrix products, in three launches."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -12,13 +14,21 @@ from nebulasd.kernels.dispatch import with_twin
 SILU_TILE = 1024
 
 
+@functools.cache
+def _scalar(value: float, device: torch.device) -> Tensor:
+    """PyTorch converts a Python number in every call, which takes longer than a small operator."""
+    return torch.tensor(value, device=device)
+
+
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    """In float32. A draft's step on a CPU is mostly the overhead of operators, so the twins use few."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.addcmul(_scalar(eps, x.device), length, length, value=1 / x.shape[-1]).rsqrt_()
+    return (x * scale).mul_(weight)
 
 
 def add_rms_norm_twin(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _rms_norm(residual.add_(x), weight, eps).to(x.dtype)
+    return _rms_norm(residual.add_(x), weight, eps).type_as(x)
 
 
 @triton.jit
@@ -61,10 +71,15 @@ def rope_store_twin(
 ) -> None:
     kv_heads = kv.shape[2]
     qk = qkv[:, :-kv_heads]
-    low, high = (qk if norms is None else _rms_norm(qk, norms, eps)).chunk(2, -1)
-    cos, sin = rotations[:, None].chunk(2, -1)
-    qk.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
-    kv[slots] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    turned = qk.float() if norms is None else _rms_norm(qk, norms, eps)
+    low, high = turned.chunk(2, -1)
+    cos, sin = rotations.unsqueeze(1).chunk(2, -1)
+    low_sin = low * sin
+    low.mul_(cos).addcmul_(high, sin, value=-1)
+    torch.addcmul(low_sin, high, cos, out=high)
+    if turned is not qk:
+        qk.copy_(turned)
+    kv[slots] = qkv[:, -2 * kv_heads :].view(-1, *kv.shape[1:])
 
 
 @triton.jit

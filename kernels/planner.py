@@ -63,6 +63,7 @@ class Planner:
         device: torch.device,
         lanes: int | None = None,
     ) -> None:
+        self.kv_heads = kv_heads
         self.group = heads // kv_heads
         self.lanes: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
         if device.type == "cuda":
@@ -104,7 +105,15 @@ class Planner:
             (tiling, lanes[: self.lanes[tiling] + 1], items.view(-1, ITEM))
             for tiling, lanes, items in zip(self.lanes, lists[::2], lists[1::2])
         ]
-        return Plan(tables, members.view(-1, 4), merges.view(-1, MERGE), work, self.partials, self.weights)
+        return Plan(
+            tables=tables,
+            members=members.view(-1, 4),
+            merges=merges.view(-1, MERGE),
+            work=work,
+            partials=self.partials,
+            weights=self.weights,
+            kv_heads=self.kv_heads,
+        )
 
     def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> Plan:
         """A plan in memory of its own."""

@@ -1,35 +1,22 @@
 """One decoder for Qwen3 and Llama. It holds only weights, so the workers of a device share it."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nebulasd.kernels.fused import add_rms_norm, rope_store, silu_mul
 from nebulasd.model.config import ModelConfig
+from nebulasd.model.linear import CHECK_ROWS, Linear, make_linear
 from nebulasd.model.rope import rotation_table
-from nebulasd.model.weights import Fill, checkpoint, dummy_weights
+from nebulasd.model.weights import Checkpoint, DummyWeights, Weights
 
 Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and its part of the pool
 
-
-class Linear:
-    """A matrix product: cuBLAS on a GPU, and oneDNN for float32 on a CPU.
-
-    PyTorch's default there repacks the weights in every call, which dominates at a few rows.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, pack: bool = True) -> None:
-        self.onednn = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self.onednn and pack else weight
-        self.bias = bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.onednn:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return F.linear(x, self.weight, self.bias)
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+MAX_LOADERS = 4  # threads; each holds two copies of a matrix while it packs it
 
 
 @dataclass(frozen=True)
@@ -44,26 +31,28 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, fill: Fill, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype, int8: bool
+    ) -> None:
         self.config, self.device, self.dtype = config, device, dtype
-        table = {"model.embed_tokens": config.vocab_size}
-        self.embedding = self._stack(fill, table, "weight", config.hidden)
-        if config.tied:
-            self.head = Linear(self.embedding, pack=False)
-        else:
-            self.head = Linear(self._stack(fill, {"lm_head": config.vocab_size}, "weight", config.hidden))
-        self.layers = [self._load_layer(fill, f"model.layers.{index}.") for index in range(config.layers)]
-        self.norm = self._stack(fill, {"model.norm": config.hidden}, "weight")
+        self._weights, self._int8 = weights, int8
+        # Packing weights for a CPU takes longer than reading them, and runs on one core.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_LOADERS)) as loaders:
+            tables = loaders.submit(self._load_tables)
+            self.layers = list(loaders.map(self._load_layer, range(config.layers)))
+        self.embedding, self.head = tables.result()
+        self.norm = self._stack({"model.norm": config.hidden}, "weight")
         self.rotations = rotation_table(config).to(device)
         self.before_layer: Callable[[], None] = lambda: None  # a CPU worker takes or yields cores here
 
+    @torch.inference_mode()
     def forward(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, kv: list[Tensor], attention: Attention
     ) -> Tensor:
         """Store the tokens' KV at `slots` of each layer's pool, and return the states that `head` takes."""
         eps = self.config.eps
         rotations = self.rotations.index_select(0, positions)
-        x = self.embedding.index_select(0, tokens)
+        x = self.embedding.index_select(0, tokens).to(self.dtype)
         residual = torch.zeros_like(x)
         for layer, pool in zip(self.layers, kv):
             self.before_layer()
@@ -75,25 +64,38 @@ class Decoder:
             x = layer.down(silu_mul(layer.gate_up(x)))
         return add_rms_norm(x, residual, self.norm, eps)
 
-    def _stack(self, fill: Fill, rows: dict[str, int], kind: str, *columns: int) -> Tensor:
+    def _stack(self, rows: dict[str, int], kind: str, *columns: int) -> Tensor:
         """The named modules' weights or biases, one below the other."""
         out = torch.empty(sum(rows.values()), *columns, device=self.device, dtype=self.dtype)
         for name, part in zip(rows, out.split(list(rows.values()))):
-            fill(f"{name}.{kind}", part)
+            self._weights.fill(f"{name}.{kind}", part)
         return out
 
-    def _load_layer(self, fill: Fill, prefix: str) -> Layer:
+    def _load_tables(self) -> tuple[Tensor, Linear]:
+        """As in transformers, tying supplies whichever table the checkpoint lacks, and replaces neither."""
         config = self.config
+        names = [EMBEDDING, HEAD]
+        if config.tied:
+            names = [name for name in names if self._weights.stores(f"{name}.weight")] or [EMBEDDING]
+        tables = [self._stack({name: config.vocab_size}, "weight", config.hidden) for name in names]
+        embedding = tables[0]
+        head = embedding if torch.equal(embedding, tables[-1]) else tables[-1]
+        if self.dtype == torch.float32 and embedding.is_cpu:  # the head packs its table, so this is a copy
+            embedding = _narrowest_copy(embedding)
+        return embedding, make_linear(head, int8=self._int8)
+
+    def _load_layer(self, index: int) -> Layer:
+        config, prefix = self.config, f"model.layers.{index}."
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
         def norm(name: str, width: int) -> Tensor:
-            return self._stack(fill, {prefix + name: width}, "weight")
+            return self._stack({prefix + name: width}, "weight")
 
         def linear(module: str, columns: int, **parts: int) -> Linear:
             rows = {f"{prefix}{module}.{name}_proj": count for name, count in parts.items()}
             biased = config.mlp_bias if module == "mlp" else config.attention_bias
-            bias = self._stack(fill, rows, "bias") if biased else None
-            return Linear(self._stack(fill, rows, "weight", columns), bias)
+            bias = self._stack(rows, "bias") if biased else None
+            return make_linear(self._stack(rows, "weight", columns), bias, int8=self._int8)
 
         qk_norms = None
         if config.qk_norm:
@@ -113,9 +115,18 @@ class Decoder:
         )
 
 
-def load_decoder(name: str, device: torch.device, dtype: torch.dtype, *, dummy: bool) -> Decoder:
-    config = ModelConfig.load(name, dummy=dummy)
-    decoder = Decoder(config, dummy_weights(device, dtype) if dummy else checkpoint(name), device, dtype)
+def _narrowest_copy(table: Tensor) -> Tensor:
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(torch.equal(rows.to(dtype).float(), rows) for rows in table.split(CHECK_ROWS)):
+            return table.to(dtype)
+    return table.clone()
+
+
+def load_decoder(
+    name: str, device: torch.device, dtype: torch.dtype, *, dummy: bool, int8: bool = False
+) -> Decoder:
+    weights = DummyWeights(device) if dummy else Checkpoint(name)
+    decoder = Decoder(ModelConfig.load(name, dummy=dummy), weights, device, dtype, int8)
     if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()  # workers read the weights on streams of their own
+        torch.cuda.synchronize(device)  # workers read the weights on streams of their own
     return decoder

@@ -13,6 +13,10 @@ from nebulasd.runtime.worker import Step
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import BLOCK, DRAFT, SAMPLING, Run
 
+GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
+# A CPU's product reads the weights once for every 6 rows under AVX2, and for every 14 under AVX-512.
+CPU_SIZES = (1, 6, 7, 14, 15, 64)
+
 
 def synthetic_run(rows: int, count: int, held: int, picks: int, blocks: int) -> Run:
     """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap."""
@@ -47,12 +51,11 @@ def calibrate(step: Step, stage: int, limits: Limits, pool: torch.Tensor, link_b
     def forward_s(rows: int, count: int, held: int = 0) -> float:
         picks = steps if stage == DRAFT else min(count, limits.depth + 1, 3)
         run = synthetic_run(rows, count, held, picks, blocks)
-        return fastest(lambda: step(run)) / steps
+        return fastest(lambda: step(run), 0.15 if pool.is_cuda else 0.35) / steps
 
     forward_s(1, 1)  # first calls pay for lazy set-up
     tokens, seconds = [], []
-    sizes = (1, 8, 32, 64, 128, 256, 512, 1024, 2048) if pool.is_cuda else (1, 4, 16, 64)
-    for size in sizes:
+    for size in GPU_SIZES if pool.is_cuda else CPU_SIZES:
         rows = min(size, limits.rows)
         count = 1 if stage == DRAFT else max(1, min(size // rows, longest))
         if rows * count <= limits.tokens and rows * count not in tokens:

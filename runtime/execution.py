@@ -14,7 +14,7 @@ from nebulasd.model.decoder import Decoder, load_decoder
 from nebulasd.model.draft import Drafter, ModelDrafter, NgramDrafter
 from nebulasd.model.verify import Verifier
 from nebulasd.runtime.calibrate import calibrate, link_rate
-from nebulasd.runtime.layout import Group, Setup, Stage
+from nebulasd.runtime.layout import LARGE_FROM, Group, Setup, Stage
 from nebulasd.runtime.links import Child, Link
 from nebulasd.runtime.machine import usable_cores, usable_memory
 from nebulasd.runtime.movers import SideStream, connect, kv_tensor
@@ -25,7 +25,6 @@ from nebulasd.scheduler.workers import Spec
 
 # A debugging aid: with this set, pools start as NaN, so that reading an unwritten slot fails loudly.
 POISON = "NEBULASD_POISON_KV"
-THREADS_FROM = 10**7  # parameters; below this, waking a thread costs more than an operator
 
 
 def execution_main(
@@ -40,7 +39,7 @@ def execution_main(
 
 def _start(child: Child, status: Arena, setup: Setup, links: Sequence[Link], group: Group) -> None:
     sys.setswitchinterval(2e-4)  # a lane that has work to launch gets the interpreter soon
-    threaded = group.device.name == "cpu" and setup.stages[group.roles[0].stage].parameters > THREADS_FROM
+    threaded = group.device.name == "cpu" and setup.stages[group.roles[0].stage].parameters > LARGE_FROM
     torch.set_num_threads(usable_cores() if threaded or group.device.name != "cpu" else 1)
     device = torch.device(group.device.name)
     if device.type == "cuda":
@@ -74,7 +73,16 @@ def _start(child: Child, status: Arena, setup: Setup, links: Sequence[Link], gro
         hardware = "none" if stage.model == "ngram" else group.device.name
         place = role.id, role.stage, role.pair, group.device.node, hardware
         specs.append(
-            Spec(*place, len(pool) - 1, link.host_blocks, limits.rows, limits.tokens, limits.length, cost)
+            Spec(
+                *place,
+                len(pool) - 1,
+                link.host_blocks,
+                limits.rows,
+                limits.tokens,
+                limits.length,
+                cost,
+                role.stage == DRAFT and hardware == "cpu",
+            )
         )
         workers.append(Worker(child, link, step, stream, movers, threaded))
         if threaded:  # it is then alone in this process
@@ -111,7 +119,7 @@ def _load(setup: Setup, group: Group, device: torch.device) -> tuple[dict[int, D
     restarted = group.min_len and all(role.kv_tokens for role in group.roles)
     share = 1 if restarted else options.gpu_memory_utilization
     budget = int(torch.cuda.mem_get_info()[0] * share) if on_gpu else usable_memory()
-    weights = sum(stage.parameters * stage.itemsize for stage in stages.values())
+    weights = sum(s.parameters * setup.weight_itemsize(i, group.device.name) for i, s in stages.items())
     flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
     if weights > budget:
         raise ValueError(
@@ -120,7 +128,10 @@ def _load(setup: Setup, group: Group, device: torch.device) -> tuple[dict[int, D
         )
     dummy = options.load_format == "dummy"
     decoders = {
-        i: load_decoder(s.model, device, getattr(torch, s.dtype), dummy=dummy) for i, s in stages.items()
+        i: load_decoder(
+            s.model, device, getattr(torch, s.dtype), dummy=dummy, int8=setup.int8(i, group.device.name)
+        )
+        for i, s in stages.items()
     }
     left = budget - weights
     for role in group.roles if on_gpu else ():

@@ -1,6 +1,7 @@
 """From options to models, devices and groups of workers. Nothing here imports torch."""
 
 import os
+import platform
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from nebulasd.scheduler.policy import MAX_AUTO_DEPTH
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE_PAIR_BYTES = 23 * 2**30  # their weights, their workspaces and 4,000 tokens of KV
+LARGE_FROM = 10**7  # parameters; below this, threads and rounding inputs cost a CPU more than they save
 
 
 class Device(NamedTuple):
@@ -33,6 +35,7 @@ class Stage:
     vocab: int
     max_len: int
     workers: int = 0  # at the start
+    stored_dtype: str = "float32"  # the checkpoint's
 
     @property
     def itemsize(self) -> int:
@@ -62,6 +65,22 @@ class Setup:
         """The deepest proposal."""
         depth = self.options.depth if DRAFT in self.stages else 0
         return depth if isinstance(depth, int) else MAX_AUTO_DEPTH
+
+    def int8(self, stage: int, device: str) -> bool:
+        """Whether the stage's weights are rounded to 8 bits on this device."""
+        model, asked = self.stages[stage], self.options.draft_quantization
+        if stage != DRAFT or (device, model.dtype) != ("cpu", "float32") or asked == "none":
+            return False
+        pays = platform.machine() == "x86_64" and model.parameters > LARGE_FROM
+        return asked == "int8" or (pays and model.model != self.stages[TARGET].model)
+
+    def weight_itemsize(self, stage: int, device: str) -> int:
+        """The bytes that `model/linear.py` holds for each weight, where every tensor survives it."""
+        model = self.stages[stage]
+        if self.int8(stage, device):
+            return 1
+        narrowed = (device, platform.machine()) == ("cpu", "x86_64") and model.stored_dtype.endswith("16")
+        return 2 if narrowed else model.itemsize
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
@@ -118,7 +137,13 @@ def read_stages(options: Options) -> dict[int, Stage]:
         name = os.path.abspath(name) if os.path.isdir(name) else name
         max_len = min(config.max_len, options.max_model_len or config.max_len)
         stages[stage] = Stage(
-            name, config.dtype, config.kv_width, config.parameters, config.vocab_size, max_len
+            model=name,
+            dtype=config.dtype,
+            kv_width=config.kv_width,
+            parameters=config.parameters,
+            vocab=config.vocab_size,
+            max_len=max_len,
+            stored_dtype=config.dtype,
         )
     if options.draft == "ngram":  # its KV is the token ids themselves
         stages[DRAFT] = replace(stages[TARGET], model="ngram", dtype="int32", kv_width=1, parameters=0)
@@ -175,4 +200,12 @@ def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Se
         if options.dtype == "auto" and dtype != "int32" and any(d.name == "cpu" for d in devices[index]):
             dtype = "float32"
         stages[index] = replace(stage_setup, dtype=dtype, workers=counts[index])
-    return replace(setup, stages=stages), placed
+    setup = replace(setup, stages=stages)
+    if options.draft_quantization == "int8" and options.draft not in NO_MODEL:
+        for device in devices[DRAFT]:
+            if not setup.int8(DRAFT, device.name):
+                raise ValueError(
+                    f"draft_quantization int8 needs a draft in float32 on the CPU, and this one is in "
+                    f"{stages[DRAFT].dtype} on {device.name}; use --draft-quantization auto"
+                )
+    return setup, placed

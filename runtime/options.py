@@ -21,6 +21,9 @@ class Options(Settings):
     dtype: str = option(
         "auto", "auto is float32 on a CPU", choices=("auto", "bfloat16", "float16", "float32")
     )
+    draft_quantization: str = option(
+        "auto", "the draft's weights; auto is int8 where that is faster", choices=("auto", "none", "int8")
+    )
     load_format: str = option("auto", "dummy is random weights at the real shapes", choices=("auto", "dummy"))
     max_model_len: int | None = option(None, "longest prompt plus output", int, low=2)
     gpu_memory_utilization: float = option(

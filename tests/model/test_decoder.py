@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nebulasd.model.decoder import load_decoder
+from nebulasd.model.linear import FBGEMM, Float16Linear
 from tests.model.driver import CPU, generate, load, make_run, make_verifier, prompts
 from tests.tiny import load_reference, make_pair, reference
 
@@ -65,6 +66,38 @@ def test_rope_spellings_and_scalings_match_transformers(rope, pairs, tmp_path):
     del config["rope_parameters"]
     (folder / "config.json").write_text(json.dumps(config | rope))
     assert_matches_transformers(folder)
+
+
+def edited_copy(folder, destination, edit, **config):
+    shutil.copytree(folder, destination)
+    save_file(edit(load_file(Path(folder, "model.safetensors"))), destination / "model.safetensors")
+    config = json.loads(Path(folder, "config.json").read_text()) | config
+    (destination / "config.json").write_text(json.dumps(config))
+    return destination
+
+
+@pytest.mark.skipif(not FBGEMM, reason="PyTorch has the product only on x86")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_checkpoint_is_held_in_16_bits_and_matches_float32(target, tmp_path, dtype):
+    folder = edited_copy(target, tmp_path / "m", lambda tensors: {k: t.to(dtype) for k, t in tensors.items()})
+    decoder = load(str(folder))
+    products = [decoder.head, *(p for x in decoder.layers for p in (x.qkv, x.out, x.gate_up, x.down))]
+    assert {type(product) for product in products} == {Float16Linear} and decoder.embedding.dtype == dtype
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("missing", [None, "lm_head.weight", "model.embed_tokens.weight"])
+def test_every_mix_of_tying_and_stored_tables(target, tmp_path, tied, missing):
+    def without(tensors):
+        return {key: tensor for key, tensor in tensors.items() if key != missing}
+
+    folder = edited_copy(target, tmp_path / "m", without, tie_word_embeddings=tied)
+    if missing and not tied:  # transformers would make the table up
+        with pytest.raises(ValueError, match=missing):
+            load(str(folder))
+    else:
+        assert_matches_transformers(folder)
 
 
 def test_sharded_weights(target, tmp_path):

@@ -88,7 +88,7 @@ def setup_of(pair, **options):
 def pool_tokens(monkeypatch):
     """What the large pair's workers get on a GPU with so many bytes free, less half a GB for a context."""
 
-    def shape_only(name, *_, dummy):
+    def shape_only(name, *_, dummy, int8):
         return SimpleNamespace(config=ModelConfig.load(name, dummy=dummy))
 
     def tokens(free, before=None):
