@@ -41,13 +41,21 @@ class ModelDrafter:
         members = np.flatnonzero(batch.picks)
         rows: Ints = batch.counts.cumsum()[members] - 1
         steps = []
+        chance = np.ones(len(ends))  # that all of a member's proposal so far will stand
         for step in range(batch.picks.max()):
             if step:
-                going = np.flatnonzero(batch.picks[members] > step)
+                going = np.flatnonzero(
+                    (batch.picks[members] > step) & (chance[members] >= batch.min_confidence)
+                )
+                if not len(going):
+                    break
                 members, rows = members[going], np.arange(len(going))
                 runner.forward(members, ends[members] + step - 1, np.ones_like(members), ~going)
             runner.pick(rows, make_rules(batch.sampling[members], ends[members] + step))
             steps.append((members, runner.link.receive(runner.picked, len(members))))
+            if runner.confidence is not None:  # under shared noise, an unlikely pick often stands too
+                greedy = batch.sampling["temperature"][members] == 0
+                chance[members] *= np.where(greedy, runner.confidence.numpy()[: len(members)], 1)
         runner.link.wait()
 
         proposals = np.full((len(ends), len(steps)), -1)
@@ -55,7 +63,7 @@ class ModelDrafter:
             proposals[members, step] = picked
         sound = np.logical_and.accumulate(proposals >= 0, axis=1)
         counts = sound.sum(1)
-        if not self._warned and (counts < batch.picks).any():
+        if not self._warned and any((picked < 0).any() for _, picked in steps):
             self._warned = True
             logger.warning("the draft model's logits hold NaN; its proposals are cut short there")
         return Output.unscored(counts, proposals[sound])

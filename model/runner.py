@@ -51,6 +51,8 @@ class Runner:
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=pool.dtype, device=device)
         self.hidden[0] = 0  # what the padding of a pick reads before any forward
         self.picked, self.emitted = words(picks), words(picks)
+        # The probability of each pick's likeliest token. Only a CPU's draft has it: a GPU would have to wait.
+        self.confidence = torch.zeros(picks) if pool.is_cpu and not verifies else None
 
         self._forward, self._pick = graphs.Bucketed(self._run_forward), graphs.Bucketed(self._run_pick)
         if limits.graphs and (record := graphs.recorder(device)):
@@ -137,6 +139,9 @@ class Runner:
         picked = self.picked[:size]
         for first in range(0, size, PICK_ROWS):
             slab = slice(first, first + PICK_ROWS)
-            pick(self.logits(rows[slab]), rules[slab], picked[slab])
+            logits = self.logits(rows[slab])
+            pick(logits, rules[slab], picked[slab])
+            if self.confidence is not None:
+                self.confidence[:size][slab] = logits.softmax(1).amax(1)
         if self.verifies:
             accept(picked, proposed, self.emitted[:size])

@@ -70,6 +70,8 @@ class Run:
     bias: Floats
     banned_counts: Ints
     banned: Ints
+    # A draft that can stops a greedy member's proposal once its chance to stand whole falls below this.
+    min_confidence: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from nebulasd.scheduler.workers import Worker
 
 MAX_AUTO_DEPTH = 7
 MARGIN = 1.04  # by which speculation must be predicted to beat plain decoding
+EASY_RATE = 0.9  # the acceptance of text that a draft finds easy
 PROBE_DEPTH = 3
 PROBE_SHARE = 0.01  # of the time
 # The paper's 160, 130 and 30 ms, as multiples of its round of 115 ms.
@@ -71,6 +72,9 @@ class Policy:
         self.point = Point(0, 1, (1, 1), 0.0, 0.0)
         # Whether a draft does best to take all its requests at once: small cohorts never merge unaided.
         self.gathers = False
+        # A draft that stops when it is unsure may go deeper than `point.depth` while it is sure.
+        self.min_confidence = 0.0
+        self._sure_depth = 0
 
     @property
     def acceptance(self) -> float:
@@ -115,9 +119,10 @@ class Policy:
         fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= load.requests
         self.gathers = self._settings.kv == "retain" and self.point.depth > 0 and fits
         self._probe_s = math.inf
-        if not self.point.depth and self._best(pools, load, 0.9).depth:
+        if not self.point.depth and self._best(pools, load, EASY_RATE).depth:
             draft = pools[DRAFT][0].predict(Workload(1, load.context, load.context, PROBE_DEPTH))
             self._probe_s = draft + self.point.round_s
+        self._sure_depth, self.min_confidence = self._stopping_rule(pools, load)
         self._requests, self._stale_at = table.count, now + 4 * self.point.round_s
 
     def _best(self, pools: Sequence[Sequence[Worker]], load: Load, rate: float) -> Point:
@@ -126,10 +131,29 @@ class Policy:
         points = [operating_point(pools, load, d, split, rate) for d in depths for split in (1, 2)[: d + 1]]
         return max(points, key=lambda p: p.tokens_per_s / MARGIN ** ((p.depth > 0) + (p.split > 1)))
 
-    def depths(self, count: int, now: float) -> np.ndarray:
+    def _stopping_rule(self, pools: Sequence[Sequence[Worker]], load: Load) -> tuple[int, float]:
+        """The deepest proposal of a greedy request, and the chance of standing below which it ends.
+
+        One more token pays if it is likely to yield more than its time would at the present rate.
+        """
+        point = self.point
+        if self._settings.depth != "auto" or not point.depth:
+            return point.depth, 0.0
+        if not all(worker.spec.stops_early for worker in pools[DRAFT]):
+            return point.depth, 0.0
+        easy = self._best(pools, load, max(EASY_RATE, self.acceptance))
+        plain = operating_point(pools, load, 0, easy.split, 0.0)
+        token_s = (easy.round_s - plain.round_s) / max(easy.depth, 1)
+        return max(easy.depth, point.depth), token_s * point.tokens_per_s / load.requests / self.acceptance
+
+    def depths(self, greedy: np.ndarray, now: float) -> np.ndarray:
         """The next proposal's depth for each member of a target batch that starts now."""
-        depths = np.full(count, self.point.depth, np.int32)
-        if count and self._probe_s < math.inf and (now - self._probed_at) * PROBE_SHARE >= self._probe_s:
+        depths = np.where(greedy, np.int32(self._sure_depth), np.int32(self.point.depth))
+        if (
+            len(depths)
+            and self._probe_s < math.inf
+            and (now - self._probed_at) * PROBE_SHARE >= self._probe_s
+        ):
             # Plain decoding shows no acceptance, so one request keeps trying, and old evidence fades.
             self._probed_at, depths[-1] = now, PROBE_DEPTH
             keep = min(1.0, 32 / max(self._tried, 1))

@@ -6,7 +6,16 @@ import numpy as np
 
 from nebulasd.scheduler.blocks import flatten
 from nebulasd.scheduler.cost import Workload
-from nebulasd.scheduler.messages import DRAFT, NO_INTS, TARGET, Done, Export, Exported, Fetched, Run, Started
+from nebulasd.scheduler.messages import (
+    DRAFT,
+    TARGET,
+    Done,
+    Export,
+    Exported,
+    Fetched,
+    Run,
+    Started,
+)
 from nebulasd.scheduler.placement import place_drafts
 from nebulasd.scheduler.reconstruct import SHORT
 from nebulasd.scheduler.rounds import commit, take_proposals
@@ -47,16 +56,24 @@ def _run(state: State, batch: Batch, grants: np.ndarray) -> Run:
     steps = max(1, int(picks.max())) if stage == DRAFT else 0
     batch.work = Workload(len(rows), len(tokens), sum(held.tolist()), steps, max(counts.tolist()) > SHORT)
     special = table.special[rows].nonzero()[0].tolist() if stage == TARGET else []
-    members = held, counts, tokens, picks, kv.block_count[rows], flatten(kv.blocks[rows].tolist())
-    rules = _rules({i: jobs[i] for i in special}, length)
-    return Run(batch.worker.id, batch.id, *members, table.sampling.take(rows), *rules)
+    return Run(
+        worker=batch.worker.id,
+        batch=batch.id,
+        held=held,
+        counts=counts,
+        tokens=tokens,
+        picks=picks,
+        table_counts=kv.block_count[rows],
+        tables=flatten(kv.blocks[rows].tolist()),
+        sampling=table.sampling.take(rows),
+        min_confidence=state.policy.min_confidence,
+        **_rules({i: jobs[i] for i in special}, length),
+    )
 
 
-def _rules(jobs: dict[int, Job], length: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The last fields of Run, which only some requests need: history, biases and banned ids."""
+def _rules(jobs: dict[int, Job], length: np.ndarray) -> dict[str, np.ndarray]:
+    """The fields of Run that only some requests need: history, biases and banned ids."""
     counts = np.zeros((3, len(length)), np.int32)
-    if not jobs:
-        return counts[0], NO_INTS, counts[1], NO_INTS, np.empty(0, np.float32), counts[2], NO_INTS
     history, banned, bias = array("i"), array("i"), list[tuple[int, float]]()
     for i, job in jobs.items():
         request, sampling = job.request, job.request.sampling
@@ -69,8 +86,15 @@ def _rules(jobs: dict[int, Job], length: np.ndarray) -> tuple[np.ndarray, ...]:
         bias.extend(sampling.logit_bias)
         banned.extend(stops)
     ids, values = np.array(bias).reshape(-1, 2).T
-    biases = counts[1], ids.astype(np.int32), values.astype(np.float32)
-    return counts[0], flatten([history]), *biases, counts[2], flatten([banned])
+    return dict(
+        history_counts=counts[0],
+        history=flatten([history]),
+        bias_counts=counts[1],
+        bias_ids=ids.astype(np.int32),
+        bias=values.astype(np.float32),
+        banned_counts=counts[2],
+        banned=flatten([banned]),
+    )
 
 
 def fetched(state: State, batch: Batch, event: Fetched) -> None:
@@ -106,7 +130,7 @@ def _route(state: State, batch: Batch, rows: np.ndarray, now: float) -> None:
     table.depth[rows] = 0
     # A proposal needs room after this round's token and before the next round's own.
     rows = rows[table.speculate[rows] & (table.limit[rows] - table.length[rows] > 2)]
-    depth = state.policy.depths(len(rows), now)
+    depth = state.policy.depths(table.sampling["temperature"][rows] == 0, now)
     if not np.count_nonzero(depth):
         return
     longest = min((worker.spec.max_len for worker in state.serving(DRAFT)), default=0)
@@ -120,6 +144,8 @@ def done(state: State, batch: Batch, event: Done) -> None:
     table, worker, record = state.table, batch.worker, batch.record
     assert batch.run is not None and batch.state is Bank.COMPUTING
     batch.state, worker.computing, worker.idle_since = Bank.EXPORTING, None, event.at
+    if worker.spec.stops_early:
+        batch.work = batch.work._replace(steps=max(1, int(event.counts.max())))
     worker.predict.observe(batch.work, event.at - event.began)
     worker.busy_s += event.at - event.began
     record.compute, record.requests = (event.began, event.at), table.id[batch.rows]

@@ -28,6 +28,8 @@ def take_proposals(state: State, batch: Batch, run: Run, event: Done) -> np.ndar
             job.tokens.fromlist(tokens[start:end])
             job.strikes[DRAFT] = 0
     table.depth[batch.rows[proposed]] = event.counts[proposed]
+    # A proposal's last token is never fed to the draft, wherever the proposal ended.
+    kv.reach[batch.rows[proposed]] = (run.held + run.counts + np.maximum(event.counts - 1, 0))[proposed]
     rows = batch.rows[live]
     kv.held[rows] = np.minimum(kv.reach[rows], table.length[rows] - 1)
     return rows

@@ -26,6 +26,7 @@ class Spec:
     max_tokens: int
     max_len: int
     cost: Cost
+    stops_early: bool = False  # a draft that heeds `Run.min_confidence`
 
 
 class Bank(Enum):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -174,3 +176,17 @@ def test_in_16_bits_every_token_is_within_a_margin_of_the_best(dtype, margin, pa
         with torch.no_grad():
             logits = load_reference(target)(torch.tensor([member.tokens[:-1]])).logits[0, -30:]
         assert (logits.max(1).values - logits[range(30), member.output]).max() <= margin
+
+
+def test_a_cpu_draft_stops_a_greedy_member_once_its_confidence_falls(pairs):
+    folder, [greedy, sampled] = pairs["qwen3"][1], prompts(9, 12)
+    sampled.sampling = dict(temperature=1)
+    whole = reference(folder, greedy.tokens, 6)
+    with torch.no_grad():
+        logits = load_reference(folder)(torch.tensor([greedy.tokens + whole])).logits[0, 8:-1]
+    chances = logits.softmax(1).amax(1).cumprod(0)
+    drafter = make_drafter(load(folder))
+    run = make_run(*[(member, 0, member.tokens, 6) for member in (greedy, sampled)], drafting=True)
+    for length in 1, 3, 6:
+        proposals = split(drafter.propose(replace(run, min_confidence=1.01 * float(chances[length - 1]))))
+        assert proposals[0] == whole[:length] and len(proposals[1]) == 6

@@ -166,9 +166,10 @@ class FakeWorker:
         if not picks:
             return []
         if self.spec.stage == DRAFT:
-            while len(picked) < picks:
+            count = self.world.rng.choice([picks] * 5 + [self.world.rng.randrange(picks)])
+            while len(picked) < count:
                 picked.append(run(picked[-1]))
-            return picked[: self.world.rng.choice([picks] * 5 + [self.world.rng.randrange(picks)])]
+            return picked[:count]
         proposal = tokens[len(tokens) - picks + 1 :]
         return picked[: 1 + next((i for i, token in enumerate(proposal) if token != picked[i]), picks - 1)]
 
@@ -197,7 +198,7 @@ class World:
         sizes = [rng.randint(0, 3) if topology == "pooled" else targets, targets]
         blocks = [rng.choice([2, 5, 40]), rng.choice([4, 6, 40])]
         shape = dict(
-            host_blocks=rng.choice([1, 6, 100]), rows=rng.choice([1, 3, 8]), tokens=rng.choice([32, 100])
+            host_blocks=rng.choice([0, 1, 6, 100]), rows=rng.choice([1, 3, 8]), tokens=rng.choice([32, 100])
         )
         shape["device"] = rng.choice([None, "shared"])
         self.max_len = min(blocks[TARGET] * BLOCK, 90)
