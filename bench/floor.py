@@ -32,13 +32,15 @@ class Floor:
     config: ModelConfig
     itemsize: int
     machine: Machine
+    weight_itemsize: int | None = None  # where the weights are held in fewer bytes than the KV
 
     def forward(self, tokens: float, picks: float, context: float) -> Need:
         """`picks` of the tokens need logits. `context` is the positions held, summed over the members."""
         config, machine = self.config, self.machine
         head = config.vocab_size * config.hidden
         body = config.parameters - head * (1 if config.tied else 2)  # an embedding is only looked up
-        weights, flops = (body + head) * self.itemsize, 2 * (body * tokens + head * picks)
+        weights = (body + head) * (self.weight_itemsize or self.itemsize)
+        flops = 2 * (body * tokens + head * picks)
         kv = context * config.kv_width * self.itemsize
         seconds = max(weights / machine.bytes_per_s, flops / machine.flops_per_s) + kv / machine.bytes_per_s
         written = (tokens * config.kv_width + picks * config.vocab_size) * self.itemsize

@@ -8,8 +8,9 @@ import psutil
 
 from nebulasd import LLM, SamplingParams
 from nebulasd.bench.report import Row, save, table
+from nebulasd.model.config import fetch, weight_files
 from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.options import NO_MODEL, Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,11 @@ def memory_gb() -> float:
     return sum(process.memory_full_info().pss for process in family()) / 1e9
 
 
+def checkpoint_bytes(options: Options) -> int:
+    names = {options.target, options.draft} - {*NO_MODEL} if options.load_format != "dummy" else ()
+    return sum(file.stat().st_size for name in names for file in weight_files(fetch(str(name), weights=True)))
+
+
 def cpu_s() -> float:
     return sum(sum(process.cpu_times()[:2]) for process in family())
 
@@ -42,6 +48,8 @@ def run(args: argparse.Namespace) -> None:
         first_token_s = time.time() - psutil.Process().create_time()
         list(stream)
         row: Row = dict(first_token_s=first_token_s, memory_gb=memory_gb())
+        if size := checkpoint_bytes(llm.options):
+            row |= dict(over_checkpoints=1e9 * row["memory_gb"] / size)
         before = cpu_s()
         time.sleep(idle_s)
         rows = [row | dict(idle_share_of_a_core=(cpu_s() - before) / idle_s)]

@@ -50,7 +50,7 @@ def random_prompts(lengths: np.ndarray, vocab: int, seed: int) -> list[list[int]
 
 
 class Rig:
-    """An engine that serves one load after another. Requests are greedy, and ignore end tokens."""
+    """An engine that serves one load after another. Requests are greedy."""
 
     def __init__(self, options: Options, synthetic_acceptance: float | None = None) -> None:
         if synthetic_acceptance is not None and not 0 <= synthetic_acceptance <= 1:
@@ -89,7 +89,12 @@ class Rig:
             self._failure = str(error)
             self._changed.notify()
 
-    def run(self, traffic: Traffic, prompts: Sequence[Sequence[int]] | None = None) -> Served:
+    def run(
+        self,
+        traffic: Traffic,
+        prompts: Sequence[Sequence[int]] | None = None,
+        stop_ids: frozenset[int] = frozenset(),
+    ) -> Served:
         """`prompts`, one for each request, replace the random ones of the traffic's lengths."""
         arrivals, inputs, outputs = traffic.draw()
         prompts = prompts or random_prompts(inputs, self.client.vocab, traffic.seed + next(self._ids))
@@ -104,7 +109,7 @@ class Rig:
                     if began + arrivals[i] > now:
                         break
                     id = next(self._ids)  # also its seed, from which synthetic acceptance is drawn
-                    due.append(Request(id, prompts[i], int(outputs[i]), sampling=Sampling(seed=id)))
+                    due.append(Request(id, prompts[i], int(outputs[i]), stop_ids, Sampling(seed=id)))
                     self._index[id] = i
                     served.timings.append(Timing(now))
                 if due:

@@ -1,4 +1,4 @@
-"""The engine end to end, beside its own plain decoding, the fixed placements, Ray and transformers."""
+"""The engine end to end, beside its own plain decoding, the fixed placements, Ray, transformers and peers."""
 
 import argparse
 import multiprocessing
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nebulasd import checks
-from nebulasd.bench import goals, hf, report
+from nebulasd.bench import goals, hf, race, report
 from nebulasd.bench.apart import apart
 from nebulasd.bench.choices import describe, resolve
 from nebulasd.bench.floor import Floor, Machine
@@ -27,6 +27,7 @@ from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.options import NO_MODEL, Options
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.metrics import Timing, decode_rate, latencies
 from nebulasd.scheduler.scenario import Traffic
 
 # What each of our own systems changes in the engine options.
@@ -42,9 +43,10 @@ GPU = dict(requests=256, input_len=128, output_len=128)
 CPU = dict(requests=16, input_len=32, output_len=32)
 QUICK = dict(requests=4, input_len=8, output_len=8)
 LEAST_AGREEMENT = 0.9  # in float32, where only a near tie of two logits can part two outputs
+LEAST_PEER_AGREEMENT = 0.25  # a peer may compute in 16 bits, and part at any close pair of logits
 SERVICE = (
-    *("overall_tokens_per_s", "tokens_per_s", "rounds_per_s", "ttft_median_ms", "ttft_p99_ms"),
-    *("tpot_median_ms", "tpot_p99_ms", "agreement", "over_floor"),
+    *("overall_tokens_per_s", "decode_tokens_per_s", "tokens_per_s", "rounds_per_s"),
+    *("ttft_median_ms", "ttft_p99_ms", "tpot_median_ms", "tpot_p99_ms", "agreement", "over_floor"),
 )
 INSIDE = (
     *("acceptance", "target_depth", "draft_batch", "target_batch", "busy_share"),
@@ -57,7 +59,8 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 class Result(NamedTuple):
     figures: report.Row
-    outputs: list[list[int]]
+    outputs: Sequence[Sequence[object]]  # token ids or, over HTTP, texts
+    timings: Sequence[Timing] = ()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +71,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "and generate_batch on a GPU or the other two on a CPU)",
     )
     parser.add_argument("--prompts", metavar="FILE", help="in place of random tokens; as for `generate`")
+    parser.add_argument("--stop-at-end", action="store_true", help="end each output at the model's end token")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="NAME=URL",
+        help="race this OpenAI-compatible server of the same target, in turns with ours; repeatable",
+    )
     parser.add_argument("--concurrencies", metavar="N,N", help="a run at each of these")
     parser.add_argument(
         "--waves", type=int, metavar="N", help="each run has N x concurrency requests (default: 1)"
@@ -94,16 +105,16 @@ def run(args: argparse.Namespace) -> None:
     setup, devices = resolve(from_args(args, Options, enable_prefix_caching=False))
     options, device = setup.options, devices[TARGET][0]
     on_gpu, used = device != "cpu", devices[DRAFT] + devices[TARGET]
-    loads = make_loads(args, setup.stages[TARGET], QUICK if args.quick else GPU if on_gpu else CPU)
-    systems = _systems(args.systems, options, on_gpu, loads[0].traffic, synthetic)
-    results = {}
-    for system in systems:
-        print(f"nebulasd: running {system}", file=sys.stderr)
-        if system in OURS:
-            results[system] = _ours(replace(options, **OURS[system]), loads, synthetic)
-        else:
-            results[system] = _theirs(system, setup, device, loads)
+    sizes = QUICK if args.quick else GPU if on_gpu else CPU
+    loads = make_loads(args, setup.stages[TARGET], sizes, options.load_format == "dummy")
+    peers = race.parse_peers(args.peer, [*OURS, *THEIRS])
+    systems = _systems(args, options, on_gpu, loads[0].traffic)
+    if peers:
+        results = _raced({system: replace(options, **OURS[system]) for system in systems}, peers, loads)
+    else:
+        results = {system: _alone(system, setup, device, loads, synthetic) for system in systems}
     settings = asdict(options) | asdict(loads[0].traffic) | dict(prompts=args.prompts)
+    settings |= dict(stop_at_end=args.stop_at_end, peers=list(peers))
     paced = bool(loads[0].traffic.request_rate)
     if "plain" in results and not paced:
         settings["machine"] = _add_floors(results["plain"], loads, setup, devices[TARGET])._asdict()
@@ -115,25 +126,41 @@ def run(args: argparse.Namespace) -> None:
     ]
     label = f"; synthetic acceptance {synthetic:g}" if synthetic is not None else ""
     _show(rows, f"{describe(setup, used)}; {_traffic(args, loads)}{label}")
+    by_category = _by_category(results, loads)
+    if by_category:
+        report.table(by_category, f"By category, tokens/s after each request's first{label}")
     label = "; random weights" * (options.load_format == "dummy") + label
-    judged = Run(options=options, on_gpu=on_gpu, devices=len(set(used)), paced=paced, acceptance=synthetic)
+    judged = Run(
+        options=options,
+        on_gpu=on_gpu,
+        devices=len(set(used)),
+        paced=paced,
+        acceptance=synthetic,
+        peers=tuple(peers),
+        prompt_tokens=fmean(map(len, loads[0].prompts)),
+    )
     if targets := judge(rows, judged):
         report.table(targets, f"{goals.TITLE} This run: depth {options.depth}{label}.")
-    settings |= dict(synthetic_acceptance=synthetic, targets=targets)
+    settings |= dict(synthetic_acceptance=synthetic, targets=targets, by_category=by_category)
     report.save(args.out, "throughput", settings, rows)
     x, by = ("concurrency", "system") if len(loads) > 1 else ("system", None)
     report.plot(args.out, "throughput", rows, x, "overall_tokens_per_s", by, True, f"throughput{label}")
     if setup.stages[TARGET].dtype == "float32":
         for row in rows:
-            if row.get("agreement", 1) < LEAST_AGREEMENT:
+            if row.get("agreement", 1) < LEAST_AGREEMENT and row["system"] not in peers:
                 raise RuntimeError(f"in float32, {row['system']} gave other tokens than {row['against']}")
+    for row in rows:
+        if row["system"] in peers and row["agreement"] < LEAST_PEER_AGREEMENT:
+            raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
 
 
-def _systems(
-    text: str | None, options: Options, on_gpu: bool, traffic: Traffic, synthetic: float | None
-) -> list[str]:
+def _systems(args: argparse.Namespace, options: Options, on_gpu: bool, traffic: Traffic) -> list[str]:
     """Of the defaults, those that cannot run are left out. One that is named is refused."""
-    cannot = dict.fromkeys(THEIRS, "takes no --request-rate") if traffic.request_rate else {}
+    text, synthetic = args.systems, args.synthetic_acceptance
+    if args.peer and (traffic.request_rate or synthetic is not None or options.load_format == "dummy"):
+        raise ValueError("--peer takes no --request-rate, --synthetic-acceptance or --load-format dummy")
+    flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
+    cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
     if options.draft in NO_MODEL or synthetic is not None:
         cannot["assisted"] = "needs a model as --draft, and takes no --synthetic-acceptance"
     if not find_spec("ray"):
@@ -151,16 +178,49 @@ def _systems(
     return systems
 
 
+def _alone(
+    system: str, setup: Setup, device: str, loads: Sequence[Load], synthetic: float | None
+) -> list[Result]:
+    print(f"nebulasd: running {system}", file=sys.stderr)
+    if system in OURS:
+        return _ours(replace(setup.options, **OURS[system]), loads, synthetic)
+    return _theirs(system, setup, device, loads)
+
+
+def _raced(ours: dict[str, Options], peers: dict[str, str], loads: Sequence[Load]) -> dict[str, list[Result]]:
+    def result(lap: race.Lap) -> Result:
+        overall = sum(timing.tokens for timing in lap.timings) / lap.seconds
+        rates = dict(overall_tokens_per_s=overall, decode_tokens_per_s=decode_rate(lap.timings))
+        return Result(dict(seconds=lap.seconds, **rates, **latencies(lap.timings)), lap.texts, lap.timings)
+
+    return {system: [*map(result, laps)] for system, laps in race.race(ours, peers, loads).items()}
+
+
+def _by_category(results: dict[str, list[Result]], loads: Sequence[Load]) -> list[report.Row]:
+    rows = []
+    for i, load in enumerate(loads):
+        for category in filter(None, dict.fromkeys(load.categories)):
+            chosen = [index for index, own in enumerate(load.categories) if own == category]
+            rates = {
+                system: decode_rate([runs[i].timings[index] for index in chosen])
+                for system, runs in results.items()
+                if runs[i].timings
+            }
+            rows.append(dict(category=category, concurrency=load.concurrency, requests=len(chosen)) | rates)
+    return rows
+
+
 def _ours(options: Options, loads: Sequence[Load], synthetic: float | None) -> list[Result]:
     began, results = time.monotonic(), []
     with Rig(options, synthetic) as rig:
         start_s = time.monotonic() - began
         rig.run(Traffic(requests=2, output_len=min(8, *loads[0].lengths)), loads[0].prompts[:1] * 2)
         for load in loads:
-            served = rig.run(load.traffic, load.prompts)
+            served = rig.run(load.traffic, load.prompts, load.stop_ids)
             metrics = served.metrics(load.concurrency)
             figures = dict(seconds=served.seconds, **metrics, **_movement(served), start_s=start_s)
-            results.append(Result(figures | dict(speculated=served.drafted > 0), served.outputs))
+            figures |= dict(decode_tokens_per_s=decode_rate(served.timings), speculated=served.drafted > 0)
+            results.append(Result(figures, served.outputs, served.timings))
     return results
 
 
@@ -200,17 +260,22 @@ def _add_floors(plain: list[Result], loads: Sequence[Load], setup: Setup, device
     """Each load as full waves of requests of its mean lengths, shared evenly by the devices."""
     target = setup.stages[TARGET]
     config = ModelConfig.load(target.model, dummy=setup.options.load_format == "dummy")
-    floor = Floor(config, target.itemsize, apart(_SPAWN, _machine, devices[0], target.dtype))
+    machine = apart(_SPAWN, _machine, devices[0], target.dtype)
+    floor = Floor(config, target.itemsize, machine, setup.weight_itemsize(TARGET, devices[0]))
+    read_s = floor.forward(1, 1, 0).weight_bytes / machine.bytes_per_s
     for result, load in zip(plain, loads):
         rows = max(1, load.concurrency / len(set(devices)))
-        wave_s = floor.plain_wave_s(rows, fmean(map(len, load.prompts)), fmean(load.lengths))
+        output = fmean([timing.tokens for timing in result.timings] or load.lengths)
+        wave_s = floor.plain_wave_s(rows, fmean(map(len, load.prompts)), output)
         floor_s = wave_s * len(load.prompts) / load.concurrency
         result.figures.update(floor_s=floor_s, over_floor=result.figures["seconds"] / floor_s)
+        if rate := result.figures.get("decode_tokens_per_s"):
+            result.figures.update(over_weights_read=1 / rate / read_s)
     return floor.machine
 
 
 def _add_agreement(results: dict[str, list[Result]], synthetic: bool) -> None:
-    """The share of tokens that come before a request's first difference from the first exact system."""
+    """The share of output that comes before a request's first difference from the first exact system."""
     for runs in zip(*results.values()):
         exact = [
             (s, run) for s, run in zip(results, runs) if not (synthetic and run.figures.get("speculated"))
@@ -218,10 +283,10 @@ def _add_agreement(results: dict[str, list[Result]], synthetic: bool) -> None:
         for _, run in exact[1:]:
             name, reference = exact[0]
             same = sum(map(_common_length, run.outputs, reference.outputs))
-            run.figures.update(agreement=same / sum(map(len, reference.outputs)), against=name)
+            run.figures.update(agreement=same / max(1, sum(map(len, reference.outputs))), against=name)
 
 
-def _common_length(ours: list[int], theirs: list[int]) -> int:
+def _common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
     return next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs)))
 
 
@@ -229,13 +294,13 @@ def _traffic(args: argparse.Namespace, loads: Sequence[Load]) -> str:
     traffic = loads[0].traffic
     prompts = f"prompts of {args.prompts}" if args.prompts else f"{traffic.input_len} random tokens in"
     arrivals = f"{traffic.request_rate:g} arrivals a second" if traffic.request_rate else "all at once"
-    return f"{prompts}, {traffic.output_len} tokens out, {arrivals}"
+    return f"{prompts}, {'up to ' * args.stop_at_end}{traffic.output_len} tokens out, {arrivals}"
 
 
 def _show(rows: list[report.Row], what: str) -> None:
     for title, columns, chosen in (
         ("Throughput", ("requests", *SERVICE), rows),
-        ("Inside the engine", INSIDE, [row for row in rows if row["system"] in OURS]),
+        ("Inside the engine", INSIDE, [row for row in rows if "start_s" in row]),
     ):
         if chosen:
             keys = [key for key in ("system", "concurrency", *columns) if any(key in row for row in chosen)]

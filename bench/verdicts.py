@@ -17,6 +17,8 @@ class Run:
     devices: int = 1  # that the engine used; transformers gets one
     paced: bool = False  # arrivals set the throughput, so it is the same for every system
     acceptance: float | None = None  # synthetic
+    peers: tuple[str, ...] = ()
+    prompt_tokens: float = 0  # their mean
 
 
 def judge(rows: Sequence[Row], run: Run) -> list[Row]:
@@ -29,7 +31,7 @@ def judge(rows: Sequence[Row], run: Run) -> list[Row]:
         for goal in _goals(systems, level, run)
     ]
     if run.on_gpu and (engine := next((row for row in rows if row["system"] == "engine"), None)):
-        judged.append(at_most("start-up in seconds, with a warm Triton cache", engine["start_s"], 60))
+        judged.append(at_most("start-up in seconds, with a warm Triton cache", engine.get("start_s"), 60))
     return [goal for goal in judged if goal["measured"] is not None]
 
 
@@ -37,10 +39,27 @@ def _goals(systems: dict[str, Row], level: int, run: Run) -> Iterator[Row]:
     def over(*others: str, ours: str = "engine", key: str = "overall_tokens_per_s") -> float | None:
         if run.paced or not systems.keys() >= {ours, *others}:
             return None
-        best = max(systems[other][key] for other in others)
-        return systems[ours][key] / best if best else None
+        best = max((systems[other].get(key) or 0 for other in others), default=0)
+        return systems[ours][key] / best if best and systems[ours].get(key) else None
 
     plain, engine, options = systems.get("plain", {}), systems.get("engine", {}), run.options
+    if not run.on_gpu and level == 1:
+        decoding = "decode_tokens_per_s"
+        yield at_most("CPU: a plain step over reading the weights", plain.get("over_weights_read"), 1.25)
+        if options.draft != "none":
+            yield at_least(
+                "CPU: speculation over plain, after the first token", over("plain", key=decoding), 1.5
+            )
+        yield at_least("CPU: engine over the fastest peer, likewise", over(*run.peers, key=decoding), 1.2)
+        if run.peers and engine and run.prompt_tokens == 512:
+            quickest = min(systems[peer]["ttft_median_ms"] for peer in run.peers)
+            yield at_most(
+                "CPU: time to the first token over the fastest peer's",
+                engine["ttft_median_ms"] / quickest,
+                1.1,
+            )
+    if not run.on_gpu and level == 8:
+        yield at_least("CPU: engine over the fastest peer, prefill included", over(*run.peers), 1.0)
     if level in (1, 32):
         yield at_most("plain decoding over its floor", plain.get("over_floor"), 1.45)
     if run.on_gpu and level >= SATURATING and not run.paced:

@@ -9,8 +9,8 @@ from nebulasd import checks
 from nebulasd.bench.choices import sizes
 from nebulasd.bench.load import random_prompts
 from nebulasd.bench.scenarios import in_flight
-from nebulasd.model.config import fetch
-from nebulasd.prompts import read_prompts
+from nebulasd.model.config import ModelConfig, fetch
+from nebulasd.prompts import Prompt, read_prompts
 from nebulasd.runtime.flags import from_args
 from nebulasd.runtime.layout import Stage
 from nebulasd.scheduler.scenario import Traffic
@@ -21,18 +21,24 @@ from nebulasd.tokenizer import Tokenizer, has_tokenizer
 class Load:
     traffic: Traffic
     prompts: list[list[int]]
-    lengths: list[int]  # of the outputs
+    lengths: list[int]  # of the outputs, at most
+    stop_ids: frozenset[int]  # empty unless outputs stop at the end token
+    categories: list[str | None]
 
     @property
     def concurrency(self) -> int:
         return in_flight(self.traffic)
 
 
-def make_loads(args: argparse.Namespace, target: Stage, defaults: dict[str, int]) -> list[Load]:
+def make_loads(
+    args: argparse.Namespace, target: Stage, defaults: dict[str, int], dummy: bool = False
+) -> list[Load]:
     """One for each concurrency."""
     if args.prompts and hasattr(args, "input_len"):
         raise ValueError("--input-len is for made-up prompts; leave it out with --prompts")
-    given = _read(args.prompts, target) if args.prompts else []
+    records = read_prompts(args.prompts) if args.prompts else []
+    given = _encode(records, target)
+    stop_ids = _end_tokens(target, dummy) if args.stop_at_end else frozenset()
     traffics = [from_args(args, Traffic, **defaults | (dict(requests=len(given)) if given else {}))]
     if args.concurrencies is not None:
         if hasattr(args, "requests") or hasattr(args, "concurrency"):
@@ -53,13 +59,20 @@ def make_loads(args: argparse.Namespace, target: Stage, defaults: dict[str, int]
             )
         prompts = list(islice(cycle(given), traffic.requests))
         prompts = prompts or random_prompts(inputs, target.vocab, traffic.seed)
-        loads.append(Load(traffic, prompts, outputs.tolist()))
+        categories = list(islice(cycle([record.category for record in records] or [None]), traffic.requests))
+        loads.append(Load(traffic, prompts, outputs.tolist(), stop_ids, categories))
     return loads
 
 
-def _read(path: str, target: Stage) -> list[list[int]]:
+def _end_tokens(target: Stage, dummy: bool) -> frozenset[int]:
+    if not (ids := ModelConfig.load(target.model, dummy=dummy).eos_ids):
+        raise ValueError(f"--stop-at-end: the config of {target.model} names no end token")
+    return frozenset(ids)
+
+
+def _encode(prompts: list[Prompt], target: Stage) -> list[list[int]]:
     """Text goes through the chat template where the target has one."""
-    prompts, tokenizer, encoded = read_prompts(path), None, []
+    tokenizer, encoded = None, []
     for prompt in prompts:
         content: Any = prompt.content
         if isinstance(content[0], int):

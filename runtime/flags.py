@@ -40,6 +40,18 @@ def from_args(args: argparse.Namespace, kind: type[S], **defaults: Any) -> S:
     return kind(**defaults | given)
 
 
+def to_flags(options: Checked) -> list[str]:
+    """The flags that `from_args` turns back into these options."""
+    flags = []
+    for spec in fields(options):
+        value, name = getattr(options, spec.name), spec.name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not None:
+            flags.append(f"--{name}={value}")
+    return flags
+
+
 def _number(text: str) -> int | float | str:
     for kind in (int, float):
         try:

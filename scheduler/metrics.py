@@ -41,6 +41,12 @@ def latencies(timings: Sequence[Timing]) -> Metrics:
     }
 
 
+def decode_rate(timings: Sequence[Timing]) -> float | None:
+    """Tokens after the first for each second that a request spends on them."""
+    seconds = sum(timing.last - timing.first for timing in timings)
+    return sum(max(timing.tokens - 1, 0) for timing in timings) / seconds if seconds else None
+
+
 def _span(record: Record) -> tuple[float, float]:
     assert record.compute is not None
     return record.compute

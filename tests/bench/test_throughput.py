@@ -90,7 +90,7 @@ def test_transformers_gets_the_engines_random_weights(pairs, arch):
     )
     theirs = hf.load_model(setup.stages[TARGET], "cpu", dummy=True)
     ours = load_decoder(pairs[arch][0], torch.device("cpu"), torch.float32, dummy=True)
-    assert torch.equal(theirs.get_input_embeddings().weight, ours.embedding)
+    assert torch.equal(theirs.get_input_embeddings().weight, ours.embedding.float())
     x = torch.ones(1, ours.config.mlp)
     torch.testing.assert_close(theirs.model.layers[1].mlp.down_proj(x), ours.layers[1].down(x))
     assert theirs.num_parameters() == ours.config.parameters
@@ -169,6 +169,11 @@ def test_a_comparison_that_is_unfair_or_cannot_fail_is_not_judged(rows, changes,
         ("--concurrencies 2 --requests 4", "--requests"),
         ("--concurrencies 2 --waves 0", "--waves"),
         ("--waves 2", "--waves"),
+        ("--peer http://127.0.0.1:1", "NAME=URL"),
+        ("--peer plain=http://127.0.0.1:1", "already named"),
+        ("--peer a=http://127.0.0.1:1 --request-rate 1", "--request-rate"),
+        ("--peer a=http://127.0.0.1:1 --systems generate", "--peer"),
+        ("--stop-at-end --systems generate", "--stop-at-end"),
         ("--input-len 510", "--input-len"),
         ("--prompts p.txt --input-len 5", "--input-len"),
     ],
