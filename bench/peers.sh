@@ -48,7 +48,7 @@ print(hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.s
 
 llama() {
     exec "$dir/build/bin/llama-server" --model "$target_gguf" --host 127.0.0.1 --threads "$cores" \
-        --parallel 8 --ctx-size 16384 --no-cache-prompt --cache-ram 0 --port "$@"
+        --parallel 8 --kv-unified --ctx-size 8192 --no-cache-prompt --cache-ram 0 --port "$@"
 }
 
 case ${1:-}:${2:-} in
@@ -63,7 +63,7 @@ llama:?*)
     llama "${@:2}"
     ;;
 llama-draft:?*)
-    llama "$2" --model-draft "$draft_gguf" --spec-type draft-simple --spec-draft-n-max 3 "${@:3}"
+    llama "$2" --model-draft "$draft_gguf" --spec-type draft-simple --spec-draft-n-max 2 "${@:3}"
     ;;
 vllm:?*)
     export VLLM_CPU_KVCACHE_SPACE=${VLLM_CPU_KVCACHE_SPACE:-2} VLLM_CPU_OMP_THREADS_BIND=0-$((cores - 1))

@@ -81,11 +81,11 @@ def _encode(prompts: list[Prompt], target: Stage) -> list[list[int]]:
             encoded.append(content)
             continue
         tokenizer = tokenizer or _tokenizer(target.model)
-        if isinstance(content, str) and not tokenizer.template:
+        if isinstance(content, str) and (prompt.raw or not tokenizer.template):
             encoded.append(tokenizer.encode(content, target.max_len))
         else:
             messages = [dict(role="user", content=content)] if isinstance(content, str) else content
-            encoded.append(tokenizer.encode_chat(messages, None, None, target.max_len))
+            encoded.append(tokenizer.encode_chat(messages, prompt.tools, None, target.max_len))
     return encoded
 
 
