@@ -2,9 +2,17 @@
 
 from collections.abc import Sequence
 
-from nebulasd.runtime.layout import Device, Setup, first_workers, node_devices, read_stages, with_models
-from nebulasd.runtime.machine import gpus
+from nebulasd.runtime.layout import (
+    Device,
+    Setup,
+    first_workers,
+    gpu_count,
+    node_devices,
+    read_stages,
+    with_models,
+)
 from nebulasd.runtime.options import NO_MODEL, Options
+from nebulasd.runtime.preflight import check_machine
 from nebulasd.scheduler.messages import DRAFT, TARGET
 
 MODEL_FLAGS = ("target", "draft", "target_devices", "draft_devices", "dtype", "load_format")
@@ -22,7 +30,9 @@ def sizes(flag: str, text: str | None, default: Sequence[int], low: int, high: i
 
 def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
     """The setup that a local engine would have, and the device of each worker of each stage."""
-    options, cards = with_models(options), len(gpus())
+    options = with_models(options)
+    check_machine(options)
+    cards = gpu_count(options)
     offered = [[Device(0, name) for name in node_devices(options, s, cards)] for s in (DRAFT, TARGET)]
     setup, placed = first_workers(Setup(options, read_stages(options), None, False), offered)
     return setup, [[device.name for device in devices] for devices in placed]

@@ -19,9 +19,9 @@ from nebulasd.bench.copies import MIB, Way
 from nebulasd.bench.station import Station, timed
 from nebulasd.runtime.calibrate import fastest, synthetic_run
 from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.forks import start_forkserver
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.movers import CHUNK_BYTES, kv_tensor
-from nebulasd.runtime.node import start_forkserver
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.ranges import annotate
 from nebulasd.runtime.shared import Arena

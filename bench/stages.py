@@ -26,9 +26,9 @@ from nebulasd.bench.station import Station, timed
 from nebulasd.bench.timing import measure_machine
 from nebulasd.runtime.calibrate import synthetic_run
 from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.forks import start_forkserver
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import usable_cores
-from nebulasd.runtime.node import start_forkserver
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.cost import Workload
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
@@ -167,7 +167,7 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> Measured:
     overlap = _overlap(station, pool, shapes, grid.passes) if device == "cpu" else 1.0
     works = [shape.workload(stage) for shape in shapes]
     cost = fit_cost(works, seconds, model.token_bytes, station.link_rates(pool))
-    floor = Floor(station.decoder.config, model.itemsize, machine)
+    floor = Floor(station.decoder.config, model.itemsize, machine, station.weight_bytes // model.parameters)
     rows = [
         dict(stage=STAGES[stage], **shape._asdict(), **_figures(s, shape.need(stage, floor)))
         | dict(model_ms=1e3 * cost.batch_s(work))

@@ -8,16 +8,14 @@ from dataclasses import replace
 import torch
 
 from nebulasd.bench.activity import PERIOD_S, Activity
-from nebulasd.model.batch import workspace_bytes
-from nebulasd.model.decoder import load_decoder
 from nebulasd.runtime.calibrate import link_rate
-from nebulasd.runtime.execution import make_step, stage_limits
 from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import gpus, usable_cores, usable_memory
+from nebulasd.runtime.machine import gpus, usable_cores
+from nebulasd.runtime.memory import free_bytes, load_stage, working_bytes
 from nebulasd.runtime.movers import SideStream, kernel_mover, kv_tensor, pin
 from nebulasd.runtime.node import CPU_KV_SHARE
 from nebulasd.runtime.shared import Arena
-from nebulasd.runtime.worker import Step
+from nebulasd.runtime.steps import Step, make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, STAGES
 
 LINK_BLOCKS = 64
@@ -38,23 +36,21 @@ class Station:
         torch.set_num_threads(usable_cores())
         self.setup, self.stage, self.model = setup, stage, setup.stages[stage]
         self.device, self.dtype = torch.device(device), getattr(torch, self.model.dtype)
-        self.weight_bytes = self.model.parameters * self.model.itemsize
+        self.weight_bytes = setup.weight_bytes(stage, device)
         self.on_gpu = self.device.type == "cuda"
         if self.on_gpu:
             if not torch.cuda.is_available():
                 raise ValueError(f"torch {torch.__version__} cannot use {device}; install a CUDA build")
             torch.cuda.set_device(self.device)
-        free = torch.cuda.mem_get_info()[0] if self.on_gpu else usable_memory()
+        free = free_bytes(self.device)
         self.usable_bytes = int(free * setup.options.gpu_memory_utilization)
         if self.weight_bytes > self.usable_bytes:
             raise ValueError(
                 f"--{STAGES[stage]} has {self.weight_bytes:,} bytes of weights, "
                 f"but {device} has {self.usable_bytes:,} to use"
             )
-        dummy = setup.options.load_format == "dummy"
-        self.decoder = load_decoder(self.model.model, self.device, self.dtype, dummy=dummy)
-        limits = stage_limits(setup, stage, device, 1 << 30)
-        self.workspace_bytes = self.on_gpu * workspace_bytes(self.decoder.config, limits, self.dtype)
+        self.decoder = load_stage(setup, stage, self.device)
+        self.workspace_bytes = working_bytes(setup, stage, self.decoder) if self.on_gpu else 0
         left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
         self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # room for a pool
         self.stream = SideStream(self.device)

@@ -4,12 +4,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints
-from nebulasd.model.config import ModelConfig
 
 Int32s = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -85,17 +83,3 @@ class Limits:
 def slots_of(tables: Ints, table_starts: Ints, positions: Ints) -> Ints:
     """The pool slot of each position, given where its member's table starts."""
     return tables[table_starts + positions // BLOCK] * BLOCK + positions % BLOCK
-
-
-def workspace_bytes(config: ModelConfig, limits: Limits, dtype: torch.dtype) -> int:
-    """An upper bound on the GPU memory that one worker needs beside weights and pool."""
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    # Twice what is live at once: the graphs have a memory pool of their own beside that of plain calls.
-    per_token = 2 * (5 * config.hidden + 3 * q + 4 * kv + 3 * config.mlp) * dtype.itemsize
-    picks = min(limits.tokens, limits.rows * (limits.depth + 1), PICK_ROWS)
-    logits = 2 * picks * config.vocab_size * dtype.itemsize
-    floats = 4 * min(limits.tokens, FLOAT_ROWS) * config.vocab_size * 4
-    total = limits.tokens * per_token + logits + floats + 4 * limits.table_entries
-    if limits.graphs:
-        total += config.layers * 8 * 2**20  # the driver keeps each graph's launches
-    return total + 256 * 2**20  # attention's partial results, and cuBLAS

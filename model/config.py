@@ -58,12 +58,12 @@ QWEN3_SHAPES = {
 }
 
 
-def fetch(name: str, *, weights: bool) -> str:
+def fetch(name: str, *, weights: bool, revision: str | None = None) -> str:
     """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights."""
     local = os.path.expanduser(name)
     is_local = os.path.isdir(local)
     try:
-        folder = local if is_local else _download(name, (*SMALL_FILES, WEIGHT_INDEX))
+        folder = local if is_local else _download(name, (*SMALL_FILES, WEIGHT_INDEX), revision)
     except ValueError:
         refuse_lookalike(name, Path(local))
         raise
@@ -73,7 +73,7 @@ def fetch(name: str, *, weights: bool) -> str:
     if weights:
         files = weight_files(folder)
         if not is_local and not all(file.is_file() for file in files):
-            _download(name, tuple(file.name for file in files), revision=Path(folder).name)
+            _download(name, tuple(file.name for file in files), Path(folder).name, progress=True)
         for file in files:
             if not file.is_file():
                 refuse_lookalike(name, Path(folder))
@@ -92,8 +92,7 @@ def weight_files(folder: str) -> list[Path]:
 
 
 @functools.cache
-def _download(name: str, patterns: tuple[str, ...], revision: str | None = None) -> str:
-    """With a revision, these are weights that the cache lacks: only they get a progress bar."""
+def _download(name: str, patterns: tuple[str, ...], revision: str | None, progress: bool = False) -> str:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from tqdm import tqdm
 
@@ -102,7 +101,7 @@ def _download(name: str, patterns: tuple[str, ...], revision: str | None = None)
             super().__init__(*args, **kwargs | dict(disable=True))
 
     try:
-        bar: Any = None if revision else Silent
+        bar: Any = None if progress else Silent
         return str(snapshot_download(name, allow_patterns=list(patterns), revision=revision, tqdm_class=bar))
     except Exception as error:  # the Hub's errors share no base class with its HTTP library's
         try:

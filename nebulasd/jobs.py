@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from nebulasd.output import Output
 from nebulasd.results import Chunk
-from nebulasd.runtime.client import Client, EngineError
+from nebulasd.runtime.client import Client, EngineError, check_owner
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.request import Update
 
@@ -63,9 +63,7 @@ class Router:
         self.client = Client(options, self._on_updates, self._fail)
 
     def check_process(self) -> None:
-        """Comes before any wait: a fork copies none of the threads that would end it."""
-        if os.getpid() != self._pid:
-            raise EngineError("the engine belongs to the process that started it, not to this forked child")
+        check_owner(self._pid)
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:

@@ -1,7 +1,8 @@
-"""Timing a worker on made-up batches, so that nobody has to profile first."""
+"""Made-up batches that warm a worker up and time it, so that nobody has to profile first."""
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 
 from nebulasd.model.batch import Limits
 from nebulasd.runtime.movers import Mover
-from nebulasd.runtime.worker import Step
+from nebulasd.runtime.steps import Step
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import BLOCK, DRAFT, SAMPLING, Run
+from nebulasd.scheduler.request import MAX_LOGPROBS
 
 GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
 # A CPU's product reads the weights once for every 6 rows under AVX2, and for every 14 under AVX-512.
@@ -31,6 +33,29 @@ def synthetic_run(rows: int, count: int, held: int, picks: int, blocks: int) -> 
     )
     members = full(held), full(count), tokens, full(picks), full(each), tables, sampling
     return Run(0, 0, *members, full(0), none, full(0), none, np.empty(0, np.float32), full(0), none)
+
+
+def warm_up(step: Step, stage: int, limits: Limits, pool: torch.Tensor) -> None:
+    """Run the longest and the widest batch, plain and with every feature.
+
+    A request then never waits for a kernel to compile, and the allocator has seen its peak.
+    """
+    blocks = min(len(pool) - 1, 64)
+    pool[:blocks] = 0
+    picks = min(limits.depth + 1, limits.length // 2)
+    shapes = [(min(limits.tokens, limits.length - 1), 1), (1, 1) if stage == DRAFT else (picks, picks)]
+    for count, picks in shapes:
+        run = synthetic_run(min(limits.rows, limits.tokens // count), count, 0, picks, blocks)
+        step(run)
+        step(_with_every_feature(run))
+
+
+def _with_every_feature(run: Run) -> Run:
+    sampling, ones = run.sampling.copy(), np.ones_like(run.held)
+    features = dict(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1)
+    for name, value in (features | dict(score_from=1, logprobs=MAX_LOGPROBS)).items():
+        sampling[name] = value
+    return replace(run, sampling=sampling, bias_counts=ones, bias_ids=ones, bias=ones.astype(np.float32))
 
 
 def fastest(task: Callable[[], object], budget_s: float = 0.15, most: int = 4) -> float:

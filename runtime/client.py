@@ -18,15 +18,18 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from nebulasd.runtime.fleet import STARTING, TICK_S, EngineError
 from nebulasd.runtime.layout import Setup, read_stages, with_models
 from nebulasd.runtime.options import Options
-from nebulasd.runtime.supervisor import EngineError
+from nebulasd.runtime.preflight import check_machine
 from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.request import Request, Update
 from nebulasd.scheduler.stats import Record, Stats, WorkerInfo
 from nebulasd.scheduler.trace import timeline
 
-__all__ = ["Client", "EngineError"]
+__all__ = ["Client", "EngineError", "check_owner"]
+
+SUBMIT_SIZE = 4096  # requests in one message: the engine's pulse stops while it decodes one
 
 
 class Client:
@@ -48,6 +51,8 @@ class Client:
             raise ValueError("executor `ray` needs Ray; install NebulaSD with its `ray` extra")
         self._trace = writable(options.trace, "trace") if options.trace else None
         self.options = with_models(options)
+        if options.executor == "local" or options.ray_address == "local":
+            check_machine(self.options)
         self._setup = Setup(
             self.options, read_stages(self.options), synthetic_acceptance, record or bool(self._trace)
         )
@@ -62,20 +67,25 @@ class Client:
         self._outbox: SimpleQueue[object] = SimpleQueue()
 
         self._pipe, theirs = Pipe()
+        self._pulse, their_pulse = Pipe()
+        self._cause = "the engine process died"
+        inherited = theirs.fileno(), their_pulse.fileno()
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nebulasd.runtime.engine", str(theirs.fileno())],
+            [sys.executable, "-P", "-m", "nebulasd.runtime.engine", *map(str, inherited)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
             stdin=subprocess.DEVNULL,
             stdout=2,
-            pass_fds=[theirs.fileno()],
+            pass_fds=inherited,
             start_new_session=True,  # Ctrl-C is the caller's to handle
         )
         theirs.close()
+        their_pulse.close()
         self._outbox.put(self._setup)
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._read, self._write)]
         for thread in self._threads:
             thread.start()
+        threading.Thread(target=self._watch, daemon=True).start()
         atexit.register(self.close)
 
     def wait_ready(self) -> None:
@@ -91,7 +101,8 @@ class Client:
 
     def submit(self, requests: list[Request]) -> None:
         self._check()
-        self._outbox.put(("submit", 0, requests))
+        for first in range(0, len(requests), SUBMIT_SIZE):
+            self._outbox.put(("submit", 0, requests[first : first + SUBMIT_SIZE]))
 
     def cancel(self, ids: list[int]) -> None:
         self._outbox.put(("cancel", 0, ids))
@@ -109,6 +120,7 @@ class Client:
         self._call("resize", (draft_workers, target_workers))
 
     def _check(self) -> None:
+        check_owner(self._owner)
         if self.error or self._closed:
             raise EngineError(str(self.error or "the engine is closed"))
 
@@ -131,13 +143,25 @@ class Client:
             while message := self._outbox.get():
                 self._pipe.send(message)
 
+    def _watch(self) -> None:
+        """Kill an engine whose pulse has stopped. Counted in checks, so a paused machine is safe."""
+        timeout, silent_s = self.options.hang_timeout_s, 0.0
+        with self._pulse, suppress(EOFError, OSError):
+            while silent_s <= timeout * (1 if self.max_len else STARTING):
+                silent_s += TICK_S
+                if self._pulse.poll(TICK_S):
+                    self._pulse.recv_bytes()
+                    silent_s = 0
+            self._cause = f"the engine process gave no sign of life for {timeout:g} s (--hang-timeout-s)"
+            os.killpg(self._process.pid, signal.SIGKILL)
+
     def _listen(self) -> Exception:
         """Returns what ended the engine."""
         while True:
             try:
                 kind, content = self._pipe.recv()
             except (EOFError, OSError):
-                return EngineError("the engine is closed" if self._closed else "the engine process died")
+                return EngineError("the engine is closed" if self._closed else self._cause)
             if kind == "updates":
                 self._on_updates([*map(Update._make, content)])
             elif kind == "ready":
@@ -185,6 +209,12 @@ class Client:
                 thread.join(5)
             if len(others) == 2:
                 self._pipe.close()
+
+
+def check_owner(pid: int) -> None:
+    """Comes before any wait: a fork copies none of the threads that would end it."""
+    if os.getpid() != pid:
+        raise EngineError("the engine belongs to the process that started it, not to this forked child")
 
 
 def writable(path: str, option: str) -> Path:

@@ -14,11 +14,10 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nebulasd.runtime.fleet import TICK_S, Down, Notice
+from nebulasd.runtime.fleet import TICK_S, Down, EngineError, Notice
 from nebulasd.runtime.layout import Device, Group, Setup, node_devices
 from nebulasd.runtime.node import Node
 from nebulasd.runtime.options import Options
-from nebulasd.runtime.supervisor import EngineError
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET, Command, Ints, Ship, Shipped
 
 RESOURCES = tuple(f"nebulasd_{stage}" for stage in STAGES)
@@ -45,7 +44,7 @@ class NodeActor:
 
     def _slots(self, stage: int) -> np.ndarray:
         width = self._node.setup.stages[stage].token_bytes
-        return np.frombuffer(self._node.store(stage).bytes, np.uint8).reshape(-1, width)
+        return np.frombuffer(self._node.stores[stage].arena.bytes, np.uint8).reshape(-1, width)
 
     def read(self, stage: int, segments: Ints) -> np.ndarray:
         slots = self._slots(stage)

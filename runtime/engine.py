@@ -4,6 +4,7 @@ import math
 import os
 import select
 import sys
+import threading
 import time
 import traceback
 from collections import deque
@@ -11,12 +12,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nebulasd.runtime.fleet import TICK_S, Down, Fleet, Spawned, Up
+from nebulasd.runtime.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
 from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.links import wake_on_close
 from nebulasd.runtime.node import Node
 from nebulasd.runtime.ranges import annotate
 from nebulasd.runtime.ray_setup import connect
-from nebulasd.runtime.supervisor import EngineError, Supervisor
+from nebulasd.runtime.supervisor import Supervisor
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.state import Work
 from nebulasd.scheduler.stats import Record
@@ -118,7 +120,16 @@ def _fleet(setup: Setup) -> Fleet:
     return Cluster(setup.options)
 
 
-def main(client: Connection) -> None:
+def _beat(pulse: Connection) -> None:
+    with suppress(OSError):
+        while True:
+            pulse.send_bytes(b"")
+            time.sleep(TICK_S)
+
+
+def main(client: Connection, pulse: Connection) -> None:
+    wake_on_close(pulse)
+    threading.Thread(target=_beat, args=(pulse,), daemon=True).start()
     fleet, failure = None, None
     try:
         setup = client.recv()
@@ -137,5 +148,7 @@ def main(client: Connection) -> None:
 
 
 if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
-    main(Connection(int(sys.argv[1])))
+    lines = [Connection(int(number)) for number in sys.argv[1:]]
+    for line in lines:
+        os.set_inheritable(line.fileno(), False)
+    main(*lines)

@@ -9,6 +9,11 @@ from nebulasd.scheduler.messages import Command, Event
 from nebulasd.scheduler.workers import Spec
 
 TICK_S = 0.5  # between heartbeats, and between the checks on them
+STARTING = 6  # hang timeouts allowed for a heartbeat while a process loads
+
+
+class EngineError(RuntimeError):
+    """The engine has failed or has been closed."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Stage:
     max_len: int
     workers: int = 0  # at the start
     stored_dtype: str = "float32"  # the checkpoint's
+    revision: str | None = None  # the commit of a Hub name that each node fetches for itself
+    stamps: frozenset[tuple[str, int, int]] = frozenset()  # of a folder's files (`revisions.py`)
 
     @property
     def itemsize(self) -> int:
@@ -60,6 +62,14 @@ class Setup:
             return None
         return options.transfer or ("stream" if options.kv == "retain" else "process")
 
+    def has_store(self, stage: int) -> bool:
+        """A lone worker that retains its KV has nobody to hand it to, unless an option asks for a store."""
+        options = self.options
+        asked = (
+            options.host_kv_tokens or options.transfer or options.kv == "evict" or options.executor == "ray"
+        )
+        return self.transfer is not None and bool(asked or self.stages[stage].workers > 1)
+
     @property
     def depth(self) -> int:
         """The deepest proposal."""
@@ -81,6 +91,9 @@ class Setup:
             return 1
         narrowed = (device, platform.machine()) == ("cpu", "x86_64") and model.stored_dtype.endswith("16")
         return 2 if narrowed else model.itemsize
+
+    def weight_bytes(self, stage: int, device: str) -> int:
+        return self.stages[stage].parameters * self.weight_itemsize(stage, device)
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
@@ -123,6 +136,12 @@ def with_models(options: Options) -> Options:
 def read_stages(options: Options) -> dict[int, Stage]:
     """Check both models, then download them once, before any worker starts."""
     assert options.target is not None and options.draft is not None
+    if options.draft == "none" and options.depth not in ("auto", 0):
+        print(
+            f"nebulasd: warning: --depth {options.depth} does nothing with no draft, so decoding is plain; "
+            "name a model or `ngram` as --draft",
+            file=sys.stderr,
+        )
     dummy, stages = options.load_format == "dummy", {}
     names = {TARGET: options.target} | ({} if options.draft in NO_MODEL else {DRAFT: options.draft})
     configs = {stage: ModelConfig.load(name, dummy=dummy) for stage, name in names.items()}
@@ -131,9 +150,11 @@ def read_stages(options: Options) -> dict[int, Stage]:
             f"max_model_len is {options.max_model_len}, past the target's {configs[TARGET].max_len}"
         )
     for stage, config in configs.items():
-        name = names[stage]
+        name, revision = os.path.expanduser(names[stage]), None
         if not dummy and (options.executor == "local" or options.ray_address == "local"):
             name = fetch(name, weights=True)
+        elif not dummy and not os.path.isdir(name):
+            revision = os.path.basename(fetch(name, weights=False))
         name = os.path.abspath(name) if os.path.isdir(name) else name
         max_len = min(config.max_len, options.max_model_len or config.max_len)
         stages[stage] = Stage(
@@ -144,6 +165,7 @@ def read_stages(options: Options) -> dict[int, Stage]:
             vocab=config.vocab_size,
             max_len=max_len,
             stored_dtype=config.dtype,
+            revision=revision,
         )
     if options.draft == "ngram":  # its KV is the token ids themselves
         stages[DRAFT] = replace(stages[TARGET], model="ngram", dtype="int32", kv_width=1, parameters=0)
@@ -152,7 +174,14 @@ def read_stages(options: Options) -> dict[int, Stage]:
     return stages
 
 
-def node_devices(options: Options, stage: int, gpu_count: int) -> list[str]:
+def gpu_count(options: Options) -> int:
+    """The GPUs are not even asked for if every model was put on the CPU, so a broken driver does no harm."""
+    stages = (TARGET,) if options.draft in NO_MODEL else (DRAFT, TARGET)
+    named = [split_devices("devices", getattr(options, f"{STAGES[stage]}_devices")) for stage in stages]
+    return 0 if all(set(devices) == {"cpu"} for devices in named) else len(gpus())
+
+
+def node_devices(options: Options, stage: int, cards: int) -> list[str]:
     """The devices that a node with this many GPUs offers a stage."""
     if stage == DRAFT and options.draft in NO_MODEL:
         return ["cpu"] if options.draft == "ngram" else []
@@ -161,13 +190,13 @@ def node_devices(options: Options, stage: int, gpu_count: int) -> list[str]:
     if not named and options.topology == "colocated":
         named = split_devices(flag, options.target_devices or options.draft_devices)
     for name in named:
-        if name != "cpu" and int(name[5:]) >= gpu_count:
+        if name != "cpu" and int(name[5:]) >= cards:
             raise ValueError(
-                f"{flag} names {name}, but there are {gpu_count} GPUs; change --{flag.replace('_', '-')}"
+                f"{flag} names {name}, but there are {cards} GPUs; change --{flag.replace('_', '-')}"
             )
-    every = [f"cuda:{i}" for i in range(gpu_count)]
-    if options.topology == "paired" and gpu_count > 1 and options.draft not in NO_MODEL:
-        every = every[stage : gpu_count // 2 * 2 : 2]
+    every = [f"cuda:{i}" for i in range(cards)]
+    if options.topology == "paired" and cards > 1 and options.draft not in NO_MODEL:
+        every = every[stage : cards // 2 * 2 : 2]
     return named or every or ["cpu"]
 
 

@@ -1,6 +1,8 @@
 """What a node shares with its processes: rings, host stores, pipes and status rows."""
 
+import fcntl
 import os
+import signal
 import threading
 import time
 import traceback
@@ -15,11 +17,12 @@ from nebulasd.runtime.fleet import TICK_S
 from nebulasd.runtime.layout import Role
 from nebulasd.runtime.ring import Ring
 from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.stores import Store
 
 # Columns of the status table. Each cell has one writer and is one aligned word, so it cannot be torn.
 # A lane's cell holds the time at which its present job began, or 0.
 BEAT, COMPUTE, FETCH, EXPORT, USES_CORES = range(5)
-STATUS_ROWS = 4096
+STATUS_ROWS = 8192  # three for each of the most workers, and some for those being replaced
 
 
 def new_status() -> Arena:
@@ -38,9 +41,15 @@ class Link:
     row: int
     commands: Ring
     events: Ring
-    host: Arena | None
-    host_blocks: int
+    store: Store | None
     dma: tuple[Connection, ...]  # for fetches and for exports; empty unless a DMA process moves its KV
+
+
+def wake_on_close(line: Connection) -> None:
+    """Have the kernel resume this process group when the other end closes: a stopped process sees no EOF."""
+    fcntl.fcntl(line, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(line, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(line, fcntl.F_SETFL, fcntl.fcntl(line, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 class Child:
@@ -49,6 +58,7 @@ class Child:
     def __init__(self, control: Connection, status: Arena, row: int) -> None:
         self._control, self._sending = control, threading.Lock()
         self.status = status_rows(status)
+        wake_on_close(control)
         self.spawn(lambda: self._beat(row))
 
     def _beat(self, row: int) -> None:

@@ -1,8 +1,9 @@
 """The two ways to move KV between a pool and a host store. Neither has a staging buffer."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -14,6 +15,7 @@ from nebulasd.runtime.layout import Setup, Stage
 from nebulasd.runtime.links import Child, Link
 from nebulasd.runtime.ranges import annotate
 from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.stores import Store
 from nebulasd.scheduler.messages import BLOCK, Ints
 
 CHUNK_BYTES = 32 << 20  # of host-to-device copies in flight (appendix E.5)
@@ -21,7 +23,7 @@ CHUNK_BYTES = 32 << 20  # of host-to-device copies in flight (appendix E.5)
 # Copies the segments in one direction, and returns once they have landed. One thread calls each.
 Mover = Callable[[Ints], None]
 
-_registered: set[int] = set()
+_registered: dict[int, int] = {}  # the pinned blocks at each address
 _registering = threading.Lock()
 
 
@@ -29,20 +31,34 @@ def kv_tensor(arena: Arena, stage: Stage) -> torch.Tensor:
     return torch.frombuffer(arena.bytes, dtype=getattr(torch, stage.dtype)).view(-1, BLOCK, stage.kv_width)
 
 
-def pin(host: torch.Tensor) -> None:
-    """Register a host store with CUDA, once per process, so that GPUs address it directly."""
+def pin(host: torch.Tensor, may_shrink: bool = False) -> torch.Tensor:
+    """Register a host store with CUDA, once per process, so that GPUs address it directly.
+
+    Returns the blocks that are pinned. They are one range, since a copy may not span two.
+    """
     portable_and_mapped = 3
     with _registering:
-        if host.data_ptr() not in _registered:
-            error = int(
-                torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, portable_and_mapped)
-            )
-            if error:
+        blocks = len(host)
+        while host.data_ptr() not in _registered:
+            size = host[:blocks].nbytes
+            error = int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), size, portable_and_mapped))
+            if not error:
+                _registered[host.data_ptr()] = blocks
+                if blocks < len(host):
+                    print(
+                        f"nebulasd: warning: a host store of {host.nbytes:,} bytes could not be pinned, "
+                        f"so it has {size:,}",
+                        file=sys.stderr,
+                    )
+                break
+            with suppress(RuntimeError):  # CUDA keeps the error for the next launch to raise, once
+                torch.zeros(1, device="cuda").add_(1)
+            if not may_shrink or blocks == 1:
                 raise ValueError(
-                    f"cannot pin a host store of {host.nbytes:,} bytes (CUDA error {error}); "
-                    "lower --host-kv-tokens"
+                    f"cannot pin a host store of {size:,} bytes (CUDA error {error}); lower --host-kv-tokens"
                 )
-            _registered.add(host.data_ptr())
+            blocks //= 2
+        return host[: _registered[host.data_ptr()]]
 
 
 class SideStream:
@@ -125,19 +141,29 @@ def serve_copies(pipe: Connection, move: Mover) -> None:
         pipe.send_bytes(b"")
 
 
-def connect(link: Link, stage: Stage, pool: torch.Tensor, arena: Arena | None) -> tuple[Mover, Mover]:
-    """A worker's (fetch, export). `arena` is the memory of a CPU pool that a DMA process has to map."""
-    assert link.host is not None
+def connect(
+    link: Link, stage: Stage, pool: torch.Tensor, arena: Arena | None, stage_blocks: int
+) -> tuple[tuple[Mover, ...], int]:
+    """A worker's (fetch, export) if it has a host store, and the blocks of the store that they reach.
+
+    `arena` is the memory of a CPU pool that a DMA process has to map. `stage_blocks` are those of all of the
+    stage's pools on this device.
+    """
+    if link.store is None:
+        return (), 0
+    blocks = link.store.wanted(stage_blocks)
     if link.dma:
-        link.dma[0].send(arena or pool)  # a CUDA tensor travels as an IPC handle
-        link.dma[0].recv_bytes()
-        return remote_mover(link.dma[0]), remote_mover(link.dma[1])
-    host = kv_tensor(link.host, stage)
-    if pool.is_cuda:
-        pin(host)
+        link.dma[0].send((arena or pool, blocks))  # a CUDA tensor travels as an IPC handle
+        return (remote_mover(link.dma[0]), remote_mover(link.dma[1])), link.dma[0].recv()
+    host = _map_store(link.store, stage, blocks, pool)
     fetch, export = kernel_mover(pool, host, False), kernel_mover(pool, host, True)
     export(np.zeros(3, np.int32))  # no tokens: this only compiles the kernel
-    return fetch, export
+    return (fetch, export), len(host)
+
+
+def _map_store(store: Store, stage: Stage, blocks: int, pool: torch.Tensor) -> torch.Tensor:
+    host = kv_tensor(store.arena, stage)[:blocks]
+    return pin(host, may_shrink=not store.settled) if pool.is_cuda else host
 
 
 def dma_main(control: Connection, status: Arena, row: int, setup: Setup, links: Sequence[Link]) -> None:
@@ -145,15 +171,15 @@ def dma_main(control: Connection, status: Arena, row: int, setup: Setup, links: 
     child = Child(control, status, row)
 
     def attach(link: Link) -> None:
-        assert link.host is not None
+        assert link.store is not None
         torch.set_num_threads(1)
-        stage, shared = setup.stages[link.role.stage], link.dma[0].recv()
+        stage = setup.stages[link.role.stage]
+        shared, blocks = link.dma[0].recv()
         pool = kv_tensor(shared, stage) if isinstance(shared, Arena) else shared
-        host = kv_tensor(link.host, stage)
         if pool.is_cuda:
             torch.cuda.set_device(pool.device)
-            pin(host)
-        link.dma[0].send_bytes(b"")
+        host = _map_store(link.store, stage, blocks, pool)
+        link.dma[0].send(len(host))
         child.spawn(partial(serve_copies, link.dma[1], memcpy_mover(pool, host, True, None)))
         serve_copies(link.dma[0], memcpy_mover(pool, host, False, CHUNK_BYTES))
 

@@ -1,6 +1,5 @@
 """One machine's workers and host stores: the `Fleet` of a local engine, and each node of a cluster."""
 
-import os
 import selectors
 import signal
 import time
@@ -8,61 +7,67 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
-from multiprocessing import forkserver, get_context
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
 
-from nebulasd.runtime.fleet import TICK_S, Down, Notice, Spawned, Up
-from nebulasd.runtime.layout import Device, Group, Role, Setup, node_devices
+from nebulasd.runtime.fleet import STARTING, TICK_S, Down, EngineError, Notice, Spawned, Up
+from nebulasd.runtime.forks import ForkWatch, start_forkserver
+from nebulasd.runtime.layout import Device, Group, Role, Setup, gpu_count, node_devices
 from nebulasd.runtime.links import BEAT, COMPUTE, EXPORT, STATUS_ROWS, Link, new_status, status_rows
-from nebulasd.runtime.machine import gpus, usable_memory
+from nebulasd.runtime.machine import usable_memory
 from nebulasd.runtime.options import Options
+from nebulasd.runtime.preflight import check_machine
+from nebulasd.runtime.revisions import stamped
 from nebulasd.runtime.ring import Ring
-from nebulasd.runtime.shared import Arena
-from nebulasd.scheduler.messages import BLOCK, Command, Ship
+from nebulasd.runtime.stores import make_stores, settle
+from nebulasd.scheduler.messages import BLOCK, TARGET, Command, Ship
+from nebulasd.scheduler.workers import Spec
 
 CPU_KV_SHARE = 24  # by default, the pools of CPU workers may grow to this fraction of free memory
-STARTING, STUCK = 6, 30  # hang timeouts allowed for a beat while loading, and for one batch or copy
+STUCK = 30  # hang timeouts allowed for one batch or copy
 
 
-@dataclass
+@dataclass(eq=False)
 class _Running:
     id: int
-    links: list[Link]
+    links: list[Link] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # of the status table, one per process
     processes: list[BaseProcess] = field(default_factory=list)
     controls: list[Connection] = field(default_factory=list)
+    specs: list[Spec] = field(default_factory=list)  # once it has reported them
     up: bool = False
+    cause: str | BaseProcess | None = None  # of its end: a message, or the process that went first
+    bad_input: bool = False
 
 
 def _child(module: str, function: str, *args: Any) -> None:
     getattr(import_module(f"nebulasd.runtime.{module}"), function)(*args)
 
 
-def start_forkserver() -> Any:
-    """Workers fork from a server that has imported torch and never touches CUDA, so they start fast."""
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # long enough to bridge two operators, and no longer
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")  # oneDNN keeps a kernel for every batch size that it has met
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # such memory cannot be shared by CUDA IPC
-        kept = [
-            part for part in os.environ.pop(name, "").split(",") if part and "expandable_segments" not in part
-        ]
-        if kept:
-            os.environ[name] = ",".join(kept)
-    forkserver.set_forkserver_preload(["nebulasd.runtime.execution"])
-    forkserver.ensure_running()
-    return get_context("forkserver")
+def cpu_kv_tokens(setup: Setup, memory: int) -> int:
+    """A CPU worker's default pool: the longest request, if the targets' pools fit a quarter of `memory`.
+
+    It is the same with and without a draft. A pool takes memory only as it fills.
+    """
+    target = setup.stages[TARGET]
+    tokens = memory // (target.token_bytes * max(target.workers, 1))
+    return min(max(tokens // CPU_KV_SHARE, min(max(target.max_len, 4096), tokens // 4), BLOCK), 1 << 17)
+
+
+def _how_it_ended(process: BaseProcess) -> str:
+    code = process.exitcode or 0
+    if code >= 0:
+        return f"process {process.pid} exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}  # real-time signals have none
+    return f"process {process.pid} was killed by {names.get(-code, f'signal {-code}')}"
 
 
 class Node:
     def __init__(self, options: Options) -> None:
-        self._options, self._gpus = options, len(gpus())
+        self._options, self._gpus = options, gpu_count(options)
         self._selector = selectors.EpollSelector()
         self._status = new_status()
         self._rows = status_rows(self._status)
@@ -72,71 +77,66 @@ class Node:
         self._groups: dict[int, _Running] = {}
         self._links: dict[int, Link] = {}
         self._notices: list[Notice] = []
-        self._stores: dict[int, Arena] = {}
 
     def devices(self, stage: int) -> list[Device]:
         return [Device(0, name) for name in node_devices(self._options, stage, self._gpus)]
 
     def open(self, setup: Setup) -> None:
-        self.setup, memory, stages = setup, usable_memory(), setup.stages.values()
-        token_bytes = sum(stage.token_bytes for stage in stages)
-        pools = sum(stage.token_bytes * max(stage.workers, 1) for stage in stages)
-        self._cpu_tokens = min(max(memory // CPU_KV_SHARE // pools, min(4096, memory // 4 // pools)), 1 << 17)
-        if any(device.name != "cpu" for stage in setup.stages for device in self.devices(stage)):
-            host_tokens = min(
-                min(memory // 3, self._gpus << 35) // token_bytes, 1 << 22
-            )  # pinning takes time
-        else:
-            host_tokens = self._cpu_tokens // (2 if setup.options.kv == "retain" else 1)
-        self._host_blocks = (
-            max(1, (setup.options.host_kv_tokens or host_tokens) // BLOCK) if setup.transfer else 0
+        check_machine(setup.options)
+        self.setup, memory = stamped(setup), usable_memory()
+        devices = {stage: [device.name for device in self.devices(stage)] for stage in setup.stages}
+        weights = sum(
+            setup.weight_bytes(stage, "cpu") * setup.stages[stage].workers
+            for stage in setup.stages
+            if "cpu" in devices[stage]
         )
-        if (size := self._host_blocks * BLOCK * token_bytes) > memory:
-            raise ValueError(
-                f"the host stores need {size:,} bytes, but {memory:,} are free; lower --host-kv-tokens"
-            )
+        self._cpu_tokens = cpu_kv_tokens(setup, max(memory - weights, memory // 8))
+        self.stores = make_stores(setup, devices, self._cpu_tokens, memory)
         self._context = start_forkserver()
-
-    def store(self, stage: int) -> Arena:
-        if stage not in self._stores:
-            self._stores[stage] = Arena(self._host_blocks * BLOCK * self.setup.stages[stage].token_bytes)
-        return self._stores[stage]
+        self._forks = ForkWatch(self._options.hang_timeout_s)
 
     def start(self, group: Group) -> None:
+        running = self._groups[group.id] = _Running(group.id)
+        try:
+            self._launch(running, group)
+        except (OSError, EOFError) as error:  # out of descriptors or of memory, or the fork server is gone
+            self._end(running, f"it could not be started: {error}")
+
+    def _launch(self, running: _Running, group: Group) -> None:
         default = self._options.device_kv_tokens or (self._cpu_tokens if group.device.name == "cpu" else None)
         roles = tuple(replace(role, kv_tokens=role.kv_tokens or default) for role in group.roles)
-        links = [self._link(role) for role in roles]
-        running = self._groups[group.id] = _Running(group.id, links)
+        for role in roles:
+            link = self._links[role.id] = self._link(role)
+            running.links.append(link)
+            self._watch(link.events.doorbell.number, running, partial(self._read, link))
         lanes = 2 if self.setup.transfer == "process" else 0
-        pipes = [[self._context.Pipe() for _ in range(lanes)] for _ in links]
+        pipes = [[self._context.Pipe() for _ in range(lanes)] for _ in roles]
         ends = [
-            [replace(link, dma=tuple(p[i] for p in own)) for link, own in zip(links, pipes)] for i in (0, 1)
+            [replace(link, dma=tuple(p[i] for p in own)) for link, own in zip(running.links, pipes)]
+            for i in (0, 1)
         ]
         self._spawn(running, "execution", "execution_main", ends[0], replace(group, roles=roles))
         if lanes:
             self._spawn(running, "movers", "dma_main", ends[1])
-        for link in links:
-            self._links[link.role.id] = link
-            self._watch(link.events.doorbell.number, running, partial(self._read, link))
         self._notices.append(Spawned(group.id, tuple(process.pid or 0 for process in running.processes)))
 
     def _link(self, role: Role) -> Link:
-        host = self.store(role.stage) if self._host_blocks else None
-        return Link(role, self._unused_rows.pop(), Ring(), Ring(), host, self._host_blocks, ())
+        commands, events = Ring(), Ring()
+        return Link(role, self._unused_rows.pop(), commands, events, self.stores.get(role.stage), ())
 
     def _spawn(self, running: _Running, module: str, main: str, links: list[Link], *more: object) -> None:
         (ours, theirs), row = self._context.Pipe(), self._unused_rows.pop()
+        running.rows.append(row)
         args = module, main, theirs, self._status, row, self.setup, links, *more
         process = self._context.Process(target=_child, args=args, daemon=True)
         process.start()
         theirs.close()
         self._unchanged[row] = 0
-        running.rows.append(row)
         running.processes.append(process)
         running.controls.append(ours)
         self._watch(ours.fileno(), running, partial(self._hear, running, ours, process))
 
-    def _watch(self, fd: int, running: _Running, handler: Callable[[], None]) -> None:
+    def _watch(self, fd: int, running: _Running, handler: Callable[[], object]) -> None:
         self._selector.register(fd, selectors.EVENT_READ, (running, handler))
 
     def _read(self, link: Link) -> None:
@@ -146,39 +146,61 @@ class Node:
         try:
             message = control.recv()
         except (EOFError, OSError):
-            process.join(TICK_S)
-            code = process.exitcode or 0
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            message = f"process {process.pid} {how}", False
+            self._end(running, process)
+            return
         if isinstance(message, list):
-            running.up = True
-            self._notices.append(Up(running.id, tuple(message)))
+            running.specs = message
         else:
             self._end(running, *message)
+
+    def _announce(self) -> None:
+        """Groups come up only once the stores' sizes are settled, which takes all of their first workers."""
+        starting = [running for running in self._groups.values() if not running.up and running.cause is None]
+        sizing = [r for r in starting if any(link.store and not link.store.settled for link in r.links)]
+        if not all(running.specs for running in sizing):
+            starting = [running for running in starting if running not in sizing]
+        starting = [running for running in starting if running.specs]
+        settle(self.stores, [spec for running in starting for spec in running.specs])
+        for running in starting:
+            running.up = True
+            sizes = {stage: store.blocks for stage, store in self.stores.items()}
+            specs = (replace(spec, host_blocks=sizes.get(spec.stage, 0)) for spec in running.specs)
+            self._notices.append(Up(running.id, tuple(specs)))
 
     def stop(self, group: int) -> None:
         if group in self._groups:
             self._end(self._groups[group], "it was stopped")
 
-    def _end(self, running: _Running, reason: str, bad_input: bool = False) -> None:
-        """Reap every process first: only then can none of their copies land."""
-        for process in running.processes:
-            process.kill()
-        for process in running.processes:
-            process.join()
-            process.close()
+    def _end(self, running: _Running, cause: str | BaseProcess, bad_input: bool = False) -> None:
+        """Kill the group. A process can take seconds to give its GPU back, so nothing waits for it here."""
+        if running.cause is not None:
+            return
+        running.cause, running.bad_input = cause, bad_input
         for key in [key for key in self._selector.get_map().values() if key.data[0] is running]:
             self._selector.unregister(key.fd)
+        for link in running.links:
+            del self._links[link.role.id]
+        for process in running.processes:
+            process.kill()
+            self._watch(process.sentinel, running, partial(self._selector.unregister, process.sentinel))
+
+    def _bury(self, running: _Running) -> None:
+        """Only once every process has been reaped can none of their copies land."""
+        assert running.cause is not None
+        reason = running.cause if isinstance(running.cause, str) else _how_it_ended(running.cause)
+        for process in running.processes:
+            if process.sentinel in self._selector.get_map():
+                self._selector.unregister(process.sentinel)
+            process.close()
         for control in running.controls:
             control.close()
         for link in running.links:
             self._read(link)
-            del self._links[link.role.id]
         rows = running.rows + [link.row for link in running.links]
         self._rows[rows] = 0
         self._unused_rows += rows
         del self._groups[running.id]
-        self._notices.append(Down(running.id, reason, bad_input))
+        self._notices.append(Down(running.id, reason, running.bad_input))
 
     def send(self, commands: Sequence[Command]) -> None:
         for command in commands:
@@ -198,12 +220,18 @@ class Node:
         return self._selector.fileno()
 
     def poll(self) -> list[Notice]:
+        if self._forks.failure:
+            raise EngineError(self._forks.failure)
         for key, _ in self._selector.select(0):
-            running, handler = key.data
-            if self._groups.get(running.id) is running:
-                handler()
+            if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have ended its group
+                key.data[1]()
         if time.monotonic() >= self._checked + TICK_S:
             self._check_pulses()
+        for running in [running for running in self._groups.values() if running.cause is not None]:
+            if not any(process.is_alive() for process in running.processes):
+                self._bury(running)
+        if any(running.specs and not running.up for running in self._groups.values()):
+            self._announce()
         notices, self._notices = self._notices, []
         return notices
 
@@ -212,7 +240,7 @@ class Node:
         self._checked, timeout = time.monotonic(), self._options.hang_timeout_s
         self._unchanged = np.where(self._rows == self._seen, self._unchanged + 1, 0)
         self._seen = self._rows.copy()
-        for running in list(self._groups.values()):
+        for running in [running for running in self._groups.values() if running.cause is None]:
             lanes = np.s_[[link.row for link in running.links], COMPUTE : EXPORT + 1]
             if self._unchanged[running.rows, BEAT].max() * TICK_S > timeout * (1 if running.up else STARTING):
                 self._end(running, f"a process gave no sign of life for {timeout:g} s (--hang-timeout-s)")
@@ -222,3 +250,6 @@ class Node:
     def close(self) -> None:
         for group in list(self._groups):
             self.stop(group)
+        for running in self._groups.values():
+            for process in running.processes:
+                process.join(self._options.hang_timeout_s)

@@ -30,7 +30,9 @@ class Options(Settings):
         0.9, "share of a GPU's free memory to use", float, low=0.01, high=1
     )
     enforce_eager: bool = option(False, "capture no CUDA graphs", bool)
-    hang_timeout_s: float = option(10.0, "silence after which a process counts as dead", float, low=1)
+    hang_timeout_s: float = option(
+        10.0, "silence after which a process counts as dead", float, low=1, high=10**9
+    )
     executor: str = option("local", "where workers run", choices=("local", "ray"))
     ray_address: str | None = option(None, "Ray cluster to join; `local` starts a private one")
     trace: str | None = option(None, "write a Perfetto timeline to this file on closing")

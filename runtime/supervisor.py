@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from nebulasd.runtime.fleet import TICK_S, Down, Fleet, Spawned, Up
+from nebulasd.runtime.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
 from nebulasd.runtime.layout import Device, Group, Role, Setup, first_workers
+from nebulasd.runtime.summary import summarize
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
 from nebulasd.scheduler.stats import WorkerInfo
@@ -18,16 +19,12 @@ FAILED_STARTS = 3  # of every target in a row, before waiting requests are told
 PATIENCE = 6  # hang timeouts to wait for a node that offers a target
 
 
-class EngineError(RuntimeError):
-    """The engine has failed or has been closed."""
-
-
-@dataclass
+@dataclass(eq=False)
 class Slot:
     """A group through all its restarts."""
 
     group: Group
-    state: str = "starting"  # then ready, or dead until `restart_at`
+    state: str = "starting"  # then ready; dead until `restart_at`; stopping until its processes are gone
     generation: int = 0
     pids: tuple[int, ...] = ()
     specs: dict[int, Spec] = field(default_factory=dict)
@@ -41,6 +38,15 @@ class Slot:
         return [r for r in self.group.roles if r.id not in self.unwanted and stage in (None, r.stage)]
 
 
+@dataclass
+class Resize:
+    """It changes nothing that requests depend on until all of its new workers are up."""
+
+    sizes: dict[int, int]  # of the stages that it names
+    new: list[Slot]
+    revived: list[tuple[Slot, Role]]  # drained workers that still had their pools
+
+
 class Supervisor:
     def __init__(self, setup: Setup, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -51,6 +57,7 @@ class Supervisor:
         self._ids = count()
         self._no_target_since, self._looked = math.inf, 0.0
         self.scheduler: Scheduler | None = None  # once the first workers have said what they can hold
+        self._resize: Resize | None = None
         self.failure: Exception | None = None  # of a worker that `resize` asked for
         fleet.open(self.setup)
         self._add([(stage, device) for stage in (DRAFT, TARGET) for device in placed[stage]])
@@ -59,7 +66,7 @@ class Supervisor:
         pairs = [(slot, role) for slot in self._slots.values() for role in slot.wanted(stage)]
         return sorted(pairs, key=lambda pair: pair[1].pair)
 
-    def _add(self, workers: Sequence[tuple[int, Device]]) -> None:
+    def _add(self, workers: Sequence[tuple[int, Device]]) -> list[Slot]:
         taken = [{role.pair for _, role in self._wanted(stage)} for stage in (DRAFT, TARGET)]
         groups: dict[object, tuple[Device, list[Role]]] = {}
         for stage, device in workers:
@@ -70,12 +77,16 @@ class Supervisor:
             group = Group(roles[0].id, device, tuple(roles), self.scheduler.max_len if self.scheduler else 0)
             self._slots[group.id] = Slot(group)
             self._fleet.start(group)
+        return [self._slots[roles[0].id] for _, roles in groups.values()]
 
     def handle(self, notice: Spawned | Up | Down, now: float) -> None:
         slot = self._slots.get(notice.group)
         if slot is None:
             return
-        if isinstance(notice, Spawned):
+        if slot.state == "stopping":
+            if isinstance(notice, Down):
+                del self._slots[notice.group]
+        elif isinstance(notice, Spawned):
             slot.pids = notice.pids
         elif isinstance(notice, Up):
             self._up(slot, notice)
@@ -91,9 +102,23 @@ class Supervisor:
                 return
             max_len = min(other.specs[role.id].max_len for other, role in self._wanted(TARGET))
             self.scheduler = Scheduler(self.setup.options, max_len)
-        for other in joining:
-            for role in other.wanted():
-                self.scheduler.join(other.specs[role.id])
+            specs = [spec for other in joining for spec in other.specs.values()]
+            print(summarize(self.setup, specs, max_len), file=sys.stderr)
+        if self._resize and slot in self._resize.new:
+            self._finish_resize()
+        else:
+            self._enlist(joining)
+
+    def _enlist(self, slots: Sequence[Slot]) -> None:
+        """Have the scheduler use the wanted workers of these groups, and drain the others."""
+        assert self.scheduler is not None
+        for slot in slots:
+            for role in slot.group.roles:
+                joined = role.id in self.scheduler.workers
+                if joined and role.id in slot.unwanted:
+                    self.scheduler.drain(role.id)
+                elif not joined and role.id not in slot.unwanted and slot.state == "ready":
+                    self.scheduler.join(slot.specs[role.id])
 
     def _down(self, slot: Slot, notice: Down, now: float) -> None:
         stages = " and ".join(dict.fromkeys(STAGES[role.stage] for role in slot.group.roles))
@@ -102,8 +127,9 @@ class Supervisor:
         if self.scheduler is None:
             raise error
         print(f"nebulasd: {slot.reason}", file=sys.stderr)
+        if self._resize and slot in self._resize.new:
+            self._undo_resize(error)
         if not slot.specs:  # it never worked, so trying again would not help
-            self.failure = error
             del self._slots[slot.group.id]
             return
         workers = [self.scheduler.workers[id] for id in slot.specs if id in self.scheduler.workers]
@@ -123,8 +149,11 @@ class Supervisor:
             self._follow_nodes()
         for slot in list(self._slots.values()):
             if not slot.wanted() and not any(id in self.scheduler.workers for id in slot.specs):
-                del self._slots[slot.group.id]
-                self._fleet.stop(slot.group.id)
+                if slot.state == "dead":
+                    del self._slots[slot.group.id]
+                elif slot.state != "stopping":
+                    slot.state = "stopping"
+                    self._fleet.stop(slot.group.id)
             elif now >= slot.restart_at:
                 roles = [
                     replace(role, kv_tokens=slot.specs[role.id].blocks * BLOCK) for role in slot.wanted()
@@ -161,7 +190,7 @@ class Supervisor:
 
     def resize(self, sizes: Sequence[int | None]) -> None:
         """Begin to reach these sizes. `settled` says when it is over, and `failure` how it went."""
-        options, added = self.setup.options, []
+        options = self.setup.options
         replace(options, draft_workers=sizes[DRAFT], target_workers=sizes[TARGET])  # checks them
         counts = [len(self._wanted(stage)) if size is None else size for stage, size in enumerate(sizes)]
         for stage, size in enumerate(counts):
@@ -170,28 +199,41 @@ class Supervisor:
                 raise ValueError(f"cannot add {STAGES[stage]} workers: {why}")
         if options.topology != "pooled" and DRAFT in self.setup.stages and counts[DRAFT] != counts[TARGET]:
             raise ValueError(f"topology {options.topology} needs as many draft_workers as target_workers")
-        assert self.scheduler is not None
         self.failure = None
-        for stage in [stage for stage, size in enumerate(sizes) if size is not None]:
-            self._most[stage] = counts[stage]
-            by_health = sorted(
-                self._wanted(stage),
-                key=lambda pair: options.topology == "pooled" and pair[0].state != "ready",
-            )
-            for slot, role in by_health[counts[stage] :]:
-                slot.unwanted.add(role.id)
-                if role.id in self.scheduler.workers:
-                    self.scheduler.drain(role.id)
-            added += self._grow(stage, counts[stage])
-        self._add(added)
+        resize = Resize(
+            {stage: counts[stage] for stage, size in enumerate(sizes) if size is not None}, [], []
+        )
+        added = [worker for stage in resize.sizes for worker in self._grow(stage, resize)]
+        resize.new = self._add(added)
+        self._resize = resize
+        self._finish_resize()
 
-    def _grow(self, stage: int, size: int) -> list[tuple[int, Device]]:
-        assert self.scheduler is not None
+    def _finish_resize(self) -> None:
+        resize, pooled = self._resize, self.setup.options.topology == "pooled"
+        if resize is None or any(slot.state != "ready" for slot in resize.new):
+            return
+        for stage, size in resize.sizes.items():
+            self._most[stage] = size
+            by_health = sorted(self._wanted(stage), key=lambda pair: pooled and pair[0].state != "ready")
+            for slot, role in by_health[size:]:
+                slot.unwanted.add(role.id)
+        self._resize = None
+        self._enlist(list(self._slots.values()))
+
+    def _undo_resize(self, error: Exception) -> None:
+        assert self._resize is not None
+        for slot, role in self._resize.revived + [(s, r) for s in self._resize.new for r in s.group.roles]:
+            slot.unwanted.add(role.id)
+        self._enlist([slot for slot, _ in self._resize.revived])
+        self._resize, self.failure = None, error
+
+    def _grow(self, stage: int, resize: Resize) -> list[tuple[int, Device]]:
+        size = resize.sizes[stage]
         for slot in self._slots.values():  # a worker drained from a shared process still has its pool
             for role in slot.group.roles if slot.state == "ready" else ():
                 if role.id in slot.unwanted and role.stage == stage and len(self._wanted(stage)) < size:
                     slot.unwanted.remove(role.id)
-                    self.scheduler.join(slot.specs[role.id])
+                    resize.revived.append((slot, role))
         used, added = Counter(slot.group.device for slot, _ in self._wanted(stage)), []
         for _ in range(size - len(self._wanted(stage))):
             device = min(self._devices[stage], key=used.__getitem__)
@@ -203,7 +245,7 @@ class Supervisor:
     def settled(self) -> bool:
         assert self.scheduler is not None
         draining = any(worker.draining for worker in self.scheduler.workers.values())
-        return not draining and all(slot.specs and slot.wanted() for slot in self._slots.values())
+        return not self._resize and not draining and all(slot.wanted() for slot in self._slots.values())
 
     def workers(self) -> list[WorkerInfo]:
         assert self.scheduler is not None

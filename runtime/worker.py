@@ -6,7 +6,6 @@ It keeps no state about requests. The scheduler owns its banks and its block tab
 import select
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -14,14 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from nebulasd.model.batch import Output
 from nebulasd.runtime.links import COMPUTE, EXPORT, FETCH, USES_CORES, Child, Link
 from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.movers import Mover, SideStream
 from nebulasd.runtime.ranges import annotate
+from nebulasd.runtime.steps import Step
 from nebulasd.scheduler.messages import DRAFT, Done, Export, Exported, Fetched, Prepare, Run, Started
-
-Step = Callable[[Run], Output]
 
 
 class Worker:
@@ -42,9 +39,11 @@ class Worker:
         self._fetching: dict[int, threading.Event] = {}
         self._sending = threading.Lock()
 
-    def start(self) -> None:
-        for task in (self._listen, self._compute, partial(self._copy, Prepare), partial(self._copy, Export)):
+    def run(self) -> None:
+        """The calling thread becomes the lane that computes."""
+        for task in (self._listen, partial(self._copy, Prepare), partial(self._copy, Export)):
             self._child.spawn(task)
+        self._compute()
 
     def _listen(self) -> None:
         ring, waiter = self._link.commands, select.poll()

@@ -141,7 +141,7 @@ class Balancer:
         state, row, worker = self._state, shipment.row, shipment.worker
         kv = state.kv[shipment.stage]
         kv.set_host(row, worker.node, shipment.blocks, shipment.stored)
-        if kv.workers.get(worker.id) is not worker:
+        if kv.workers.get(worker.id) is not worker or not worker.serving:
             state.evacuate(shipment.stage, np.array([row]))
             return
         kv.node[row] = worker.node

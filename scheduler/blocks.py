@@ -28,10 +28,23 @@ class Blocks:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._references: dict[int, int] = {}
+        self.overdue = 0  # blocks past `size` that tables still hold
 
     @property
     def available(self) -> int:
         return self.size - self._touched + len(self._free) + len(self._cached)
+
+    def resize(self, size: int) -> None:
+        """Blocks past a smaller size are never handed out or found again, and are overdue until released."""
+        assert not self.overdue
+        unused = {block for block in [*self._free, *self._cached] if block >= size}
+        self.overdue = max(self._touched - size, 0) - len(unused)
+        self.size, self._touched = size, min(self._touched, size)
+        self._free = [block for block in self._free if block < size]
+        for block in [block for block in self._key_of if block >= size]:
+            del self._block_of[self._key_of.pop(block)]
+            if block in unused:
+                del self._cached[block], self._references[block]
 
     def take(self, count: int) -> list[int]:
         """Freed blocks come back in their table's order, so that neighbours can be copied as one."""
@@ -59,12 +72,21 @@ class Blocks:
 
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
         for block, key in zip(blocks, keys):
-            if key not in self._block_of:  # a copy computed at the same time stays private
+            if (
+                key not in self._block_of and block < self.size
+            ):  # a copy computed at the same time stays private
                 self._block_of[key] = block
                 self._key_of[block] = key
                 self._references[block] = 1
 
     def release(self, table: Sequence[int]) -> None:
+        if self.overdue:
+            for block in [block for block in table if block >= self.size]:
+                self._references[block] = self._references.get(block, 1) - 1
+                if not self._references[block]:
+                    del self._references[block]
+                    self.overdue -= 1
+            table = [block for block in table if block < self.size]
         if not self._references:
             self._free.extend(reversed(table))
             return

@@ -3,11 +3,10 @@
 import heapq
 from itertools import count
 
-import numpy as np
-
 from nebulasd.scheduler import progress
 from nebulasd.scheduler.balance import Balancer, Network
 from nebulasd.scheduler.blocks import Blocks
+from nebulasd.scheduler.loans import step_loans
 from nebulasd.scheduler.messages import DRAFT, TARGET, Done, Event, Exported, Fetched, Shipped, Started
 from nebulasd.scheduler.placement import admit
 from nebulasd.scheduler.planner import Planner
@@ -59,20 +58,13 @@ class Scheduler:
     def lose(self, id: int, now: float) -> None:
         """The worker's processes are gone, so none of its copies can still land."""
         state, worker = self.state, self.workers[id]
-        table, kv = state.table, state.kv[worker.stage]
+        kv = state.kv[worker.stage]
         state.stats.lost_workers += not worker.draining
         worker.draining = True
         state.policy.invalidate()
         for batch in [batch for batch in worker.banks if batch]:
             self._abandon(batch, now)
-        lost = (kv.site == id) | (kv.home == id)
-        if not any(other.node == worker.node for other in kv.workers.values() if other is not worker):
-            lost |= kv.node == worker.node
-        rows = np.flatnonzero(lost & table.live)
-        # A row that was on its way here is still in a bank of the worker that it was leaving.
-        staying = kv.pins[rows] > 0
-        kv.home[rows[staying]] = kv.site[rows[staying]]
-        state.evacuate(worker.stage, rows[~staying])
+        state.vacate(worker)
         del self.workers[id], kv.workers[id]
         if worker.sibling and worker.sibling.sibling is worker:
             worker.sibling.sibling = None
@@ -134,6 +126,7 @@ class Scheduler:
             self.lose(worker.id, now)
         admit(state, now)
         state.policy.update((state.serving(DRAFT), state.serving(TARGET)), state.table, now)
+        step_loans(state, now)
         self._balancer.step(now)
         while self._planner.plan(DRAFT, now) or self._planner.plan(TARGET, now):
             state.work.wake = now  # what was freed may let the queue move
@@ -148,7 +141,8 @@ class Scheduler:
     def _count_blocks(self) -> None:
         stores = [store for kv in self.state.kv for store in kv.stores.values()]
         for blocks in stores + [worker.pool for worker in self.workers.values()]:
-            assert blocks.available == blocks.size, f"{blocks.size - blocks.available} blocks leaked"
+            leaked = blocks.size + blocks.overdue - blocks.available
+            assert not leaked, f"{leaked} blocks leaked"
 
     def stats(self) -> Stats:
         state, stats = self.state, self.state.stats

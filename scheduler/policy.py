@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,6 +67,7 @@ class Policy:
         self._settings = settings
         self._accepted = self._tried = 0.0  # positions, with older ones fading
         self._requests, self._stale_at = 0, 0.0
+        self._load = Load(1, 1, 0.0)
         self._probe_s = math.inf  # what a probe costs; infinite where no acceptance would pay
         self._probed_at = -math.inf
         self.point = Point(0, 1, (1, 1), 0.0, 0.0)
@@ -114,7 +115,9 @@ class Policy:
             return
         prompts = table.sampling["prompt_len"][table.live]
         outputs = np.minimum(table.limit[table.live] - prompts, 256)  # a far limit is seldom reached
-        load = Load(table.count, int(table.length[table.live].mean()), prompts.sum() / outputs.sum())
+        load = self._load = Load(
+            table.count, int(table.length[table.live].mean()), prompts.sum() / outputs.sum()
+        )
         self.point = self._best(pools, load, self.acceptance)
         fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= load.requests
         self.gathers = self._settings.kv == "retain" and self.point.depth > 0 and fits
@@ -130,6 +133,13 @@ class Policy:
         depths = [depth] if isinstance(depth, int) else range(MAX_AUTO_DEPTH + 1)
         points = [operating_point(pools, load, d, split, rate) for d in depths for split in (1, 2)[: d + 1]]
         return max(points, key=lambda p: p.tokens_per_s / MARGIN ** ((p.depth > 0) + (p.split > 1)))
+
+    def plain_wins(self, targets: Sequence[Worker], growth: float) -> bool:
+        """Whether decoding plainly would be as fast as now, if the load grew by this factor."""
+        if not self.point.depth or not targets:
+            return True
+        load = replace(self._load, requests=int(growth * self._load.requests))
+        return self._best(([], targets), load, 0.0).tokens_per_s >= self.point.tokens_per_s
 
     def _stopping_rule(self, pools: Sequence[Sequence[Worker]], load: Load) -> tuple[int, float]:
         """The deepest proposal of a greedy request, and the chance of standing below which it ends.

@@ -46,7 +46,7 @@ class State:
         return self.stats.target if stage == TARGET else self.stats.draft
 
     def serving(self, stage: int) -> list[Worker]:
-        return [worker for worker in self.kv[stage].workers.values() if not worker.draining]
+        return [worker for worker in self.kv[stage].workers.values() if worker.serving]
 
     def admit(self, job: Job, now: float) -> int:
         row = self.table.add(job, now)
@@ -81,6 +81,18 @@ class State:
                 self.kv[DRAFT].forget(row)
             else:
                 self.requeue(row)
+
+    def vacate(self, worker: Worker) -> None:
+        """Take every request off a worker whose banks are free."""
+        kv = self.kv[worker.stage]
+        lost = (kv.site == worker.id) | (kv.home == worker.id)
+        if not any(other.node == worker.node for other in kv.workers.values() if other is not worker):
+            lost |= kv.node == worker.node
+        rows = np.flatnonzero(lost & self.table.live)
+        # A row that was on its way here is still in a bank of the worker that it was leaving.
+        staying = kv.pins[rows] > 0
+        kv.home[rows[staying]] = kv.site[rows[staying]]
+        self.evacuate(worker.stage, rows[~staying])
 
     def finish(self, job: Job) -> None:
         del self.jobs[job.request.id]

@@ -27,6 +27,7 @@ class Spec:
     max_len: int
     cost: Cost
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
+    spare_blocks: int = 0  # of a target, past `blocks`: the memory of its sibling's pool
 
 
 class Bank(Enum):
@@ -36,6 +37,15 @@ class Bank(Enum):
     READY = 2
     COMPUTING = 3
     EXPORTING = 4
+
+
+class Loan(Enum):
+    """Of a target's spare blocks. Its sibling drafts only while there is none."""
+
+    NONE = 0
+    ASKED = 1  # the draft is finishing its batches
+    HELD = 2
+    RETURNING = 3  # requests still hold some of them
 
 
 @dataclass(eq=False)
@@ -64,6 +74,7 @@ class Worker:
         self.computing: Batch | None = None
         self.sibling: Worker | None = None  # its partner in the other stage, if they share a device
         self.draining = False
+        self.loan = Loan.NONE
         self.asleep_until = 0.0  # no use planning for it before this
         self.idle_since = 0.0
         self.busy_s = 0.0
@@ -73,9 +84,13 @@ class Worker:
         return self.banks[0] is None and self.banks[1] is None
 
     @property
+    def serving(self) -> bool:
+        return not self.draining and (self.sibling is None or self.sibling.loan is Loan.NONE)
+
+    @property
     def can_prepare(self) -> bool:
         """A planning opportunity: a free bank, and no future batch yet (appendix F.2)."""
-        return self.prepared is None and None in self.banks and not self.draining
+        return self.prepared is None and None in self.banks and self.serving
 
     def available(self, now: float) -> float:
         """When it could start a batch that is planned now: a_w of Eq. 6."""

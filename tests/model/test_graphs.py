@@ -12,8 +12,6 @@ import torch.nn.functional as F
 from nebulasd.kernels import flash
 from nebulasd.kernels.ragged import starts
 from nebulasd.model import graphs, runner
-from nebulasd.model.batch import Limits, workspace_bytes
-from nebulasd.model.decoder import load_decoder
 from nebulasd.model.draft import ModelDrafter
 from nebulasd.model.verify import Verifier
 from tests.model.driver import (
@@ -152,16 +150,3 @@ def test_workers_that_share_a_decoder_run_at_once(pairs):
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(work, workers)) == [expected] * 2
-
-
-@pytest.mark.gpu
-@pytest.mark.real_gpu
-def test_a_worker_stays_within_its_workspace():
-    decoder = load_decoder("Qwen/Qwen3-0.6B", torch.device("cuda"), torch.bfloat16, dummy=True)
-    pool, limits = make_pool(decoder), Limits(rows=256, tokens=4096, length=512, depth=4, graphs=True)
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    members = prompts(*[300] * 13, score_from=1, logprobs=20, repetition_penalty=1.2)
-    generate(Verifier(decoder, pool, limits), members, 2)
-    assert torch.cuda.max_memory_reserved() - before <= workspace_bytes(decoder.config, limits, pool.dtype)

@@ -24,7 +24,7 @@ LONG = {"prompt": "Once", "max_tokens": 500, "ignore_eos": True, "stream": True}
 def url(pairs):
     target, draft = pairs["llama"]
     command = [sys.executable, "-m", "nebulasd", "serve", "--target", target, "--draft", draft, *CPU_FLAGS]
-    command += ["--depth", "4", "--port", "0", "--served-model-name", "tiny"]
+    command += ["--depth", "4", "--host-kv-tokens", "8192", "--port", "0", "--served-model-name", "tiny"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""

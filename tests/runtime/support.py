@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from nebulasd import LLM, SamplingParams
+from nebulasd.runtime.layout import Device, Setup, first_workers, read_stages
+from nebulasd.runtime.options import Options
 from tests.tiny import reference
 
 CPU = dict(draft_devices="cpu", target_devices="cpu")
@@ -22,6 +24,13 @@ def on_gpu(*values, **extra):
 
 def engine(pair, **options):
     return LLM(**dict(target=pair[0], draft=pair[1], dtype="float32", depth=4) | CPU | options)
+
+
+def setup_of(pair, devices=None, **options):
+    """`pair` is (target, draft). With `devices`, both stages' workers are dealt round them."""
+    options = Options(**dict(target=pair[0], draft=pair[1], load_format="dummy") | options)
+    setup = Setup(options, read_stages(options), None, False)
+    return first_workers(setup, [[Device(0, name) for name in devices]] * 2)[0] if devices else setup
 
 
 def greedy(max_tokens):

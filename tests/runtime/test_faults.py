@@ -94,9 +94,9 @@ def test_losing_a_whole_stage_and_then_the_means_to_restart(pairs, tmp_path):
         wait_until(lambda: all_ready(llm))
         assert llm.generate(BATCH[:1], greedy(20))[0].stats.drafted > 0
 
-        (pair[0] / "model.safetensors").unlink()
+        shutil.copyfile(pair[1] / "model.safetensors", pair[0] / "model.safetensors")  # of the same size
         kill(llm, "target")
-        with pytest.raises(EngineError, match=r"no target worker is left.*safetensors"):
+        with pytest.raises(EngineError, match=r"no target worker is left.*safetensors.*changed after"):
             llm.generate(BATCH, greedy(400))
 
 

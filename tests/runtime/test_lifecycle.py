@@ -25,12 +25,20 @@ time.sleep(60)
 """
 
 
-def test_nothing_outlives_a_killed_parent(pairs):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_nothing_outlives_a_killed_parent(pairs, stopped):
+    """Also when the engine is killed with it, and all the others are stopped."""
     with subprocess.Popen([sys.executable, "-c", SCRIPT, *pairs["llama"]], stdout=subprocess.PIPE) as parent:
         fork = int(parent.stdout.readline())
         family = [p for p in psutil.Process(parent.pid).children(recursive=True) if p.pid != fork]
         mapped = [area.path for process in family for area in process.memory_maps()]
+        if stopped:
+            for process in family:
+                process.suspend()
+            wait_until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in family))
         parent.kill()
+        if stopped:
+            family[0].kill()
     assert len(family) >= 5 and not [path for path in mapped if path.startswith("/dev/shm")]
     wait_until(lambda: not any(map(alive, family)), 20)
     os.kill(fork, signal.SIGKILL)
@@ -89,3 +97,49 @@ def test_a_trace_has_every_lane_and_one_requests_path(pairs, tmp_path):
     assert names.count("target") == rounds + 1 and all(event.get("dur", 0) >= 0 for event in events)
     arrows = "".join(event["ph"] for event in events if event["name"] == "request")
     assert arrows == "s" + "t" * (names.count("COMPUTING") - 2) + "f"
+
+
+def engine_and_fork_server(llm):
+    fork_server = psutil.Process(llm.workers()[0].pids[0]).parent()
+    return fork_server.parent(), fork_server
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "cause"),
+    [
+        (0, signal.SIGSTOP, "engine process gave no sign of life"),
+        (1, signal.SIGSTOP, "fork server was stopped"),
+        (1, signal.SIGKILL, "fork server died"),
+    ],
+)
+def test_a_stopped_engine_or_a_lost_fork_server_is_a_dead_engine(pairs, victim, how, cause):
+    with engine(pairs["llama"], draft="none", depth=0, hang_timeout_s=2) as llm:
+        processes = engine_and_fork_server(llm)
+        family = processes[0].children(recursive=True)
+        processes[victim].send_signal(how)
+        if how == signal.SIGSTOP:
+            with pytest.raises(EngineError, match=cause):
+                llm.resize(target_workers=2)  # it waits for both
+        wait_until(lambda: llm.error)  # which is what /health reports
+        with pytest.raises(EngineError, match=cause):
+            llm.generate([[1]], greedy(1))
+    wait_until(lambda: not any(map(alive, family)), 20)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_and_the_parent_goes_on(pairs):
+    with engine(pairs["llama"], draft="none", depth=0) as llm:
+        before = llm.generate([[1]], greedy(5))[0].token_ids
+        if (child := os.fork()) == 0:
+            refused = 0
+            try:
+                signal.alarm(60)
+                for call in (llm.stats, llm.workers, llm.resize, lambda: llm.generate([[1]])):
+                    with pytest.raises(EngineError, match="forked child"):
+                        call()
+                    refused += 1
+                llm.close()
+            finally:
+                os._exit(refused)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
+        assert llm.generate([[1]], greedy(5))[0].token_ids == before

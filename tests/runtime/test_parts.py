@@ -1,20 +1,23 @@
 """The runtime's pieces that need no engine."""
 
-from types import SimpleNamespace
+import argparse
+import platform
 
 import numpy as np
 import pytest
 import torch
 
-from nebulasd.model.config import ModelConfig
-from nebulasd.runtime import execution, layout, machine
+from nebulasd.runtime import machine
 from nebulasd.runtime.calibrate import calibrate
+from nebulasd.runtime.flags import add_flags, from_args, to_flags
 from nebulasd.runtime.layout import LARGE_PAIR, SMALL_PAIR, Stage, node_devices, with_models
 from nebulasd.runtime.movers import copy_plan, kernel_mover, kv_tensor, memcpy_mover, pin
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.steps import make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from tests.model.driver import load
+from tests.runtime.support import setup_of
 
 SEGMENTS = np.array([3, 35, 13, 16, 48, 16, 32, 64, 2, 70, 5, 4], np.int32)
 
@@ -62,6 +65,34 @@ def test_a_bad_option_is_named(options):
         Options(**options)
 
 
+@pytest.mark.parametrize(
+    ("pair", "device", "options", "int8"),
+    [
+        (LARGE_PAIR[::-1], "cpu", {}, platform.machine() == "x86_64"),
+        (LARGE_PAIR[::-1], "cpu", dict(draft_quantization="none"), False),
+        (LARGE_PAIR[::-1], "cpu", dict(dtype="bfloat16"), False),
+        (LARGE_PAIR[::-1], "cuda:0", {}, False),
+        (LARGE_PAIR[:1] * 2, "cpu", {}, False),
+        (LARGE_PAIR[:1] * 2, "cpu", dict(draft_quantization="int8"), True),
+    ],
+)
+def test_only_a_draft_is_quantized_and_only_where_it_pays_or_is_asked(pair, device, options, int8):
+    setup = setup_of(pair, [device], **options)
+    assert (setup.int8(DRAFT, device), setup.int8(TARGET, device)) == (int8, False)
+
+
+def test_int8_is_refused_where_it_cannot_run():
+    with pytest.raises(ValueError, match=r"draft_quantization int8.*cuda:0"):
+        setup_of(LARGE_PAIR[::-1], ["cuda:0"], draft_quantization="int8")
+
+
+def test_flags_round_trip():
+    options = Options(target="-a b", depth=3, slack_ms=0.5, enable_prefix_caching=False, enforce_eager=True)
+    parser = argparse.ArgumentParser()
+    add_flags(parser, Options)
+    assert from_args(parser.parse_args(to_flags(options)), Options) == options
+
+
 def test_default_devices():
     assert node_devices(Options(), 0, 2) == node_devices(Options(), 1, 2) == ["cuda:0", "cuda:1"]
     assert node_devices(Options(), 1, 0) == node_devices(Options(draft="ngram"), 0, 2) == ["cpu"]
@@ -79,41 +110,6 @@ def test_default_models_are_chosen_by_gpu_memory_and_printed(monkeypatch, capsys
     assert (options.draft, options.target) == pair and pair[1] in capsys.readouterr().err
 
 
-def setup_of(pair, **options):
-    options = Options(draft=pair[DRAFT], target=pair[TARGET], load_format="dummy", **options)
-    return layout.Setup(options, layout.read_stages(options), None, False)
-
-
-@pytest.fixture
-def pool_tokens(monkeypatch):
-    """What the large pair's workers get on a GPU with so many bytes free, less half a GB for a context."""
-
-    def shape_only(name, *_, dummy, int8):
-        return SimpleNamespace(config=ModelConfig.load(name, dummy=dummy))
-
-    def tokens(free, before=None):
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free - 5 * 10**8, None))
-        roles = tuple(layout.Role(stage, stage, 0, before) for stage in (DRAFT, TARGET))
-        group = layout.Group(0, layout.Device(0, "cuda:0"), roles, 4096 if before else 0)
-        return execution._load(setup_of(LARGE_PAIR), group, torch.device("cuda"))[1][TARGET]
-
-    monkeypatch.setattr(execution, "load_decoder", shape_only)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    return tokens
-
-
-def test_the_large_pair_has_room_for_kv_wherever_it_is_the_default(pool_tokens):
-    assert pool_tokens(layout.LARGE_PAIR_BYTES) > 4000
-    assert pool_tokens(79 * 2**30) > 200_000
-
-
-def test_pools_fit_again_after_a_restart_with_less_free_memory(pool_tokens):
-    before = pool_tokens(79 * 2**30)
-    assert pool_tokens(75 * 2**30, before) == before
-    with pytest.raises(ValueError, match="--device-kv-tokens"):
-        pool_tokens(60 * 2**30, before)
-
-
 @pytest.mark.parametrize("stage", [DRAFT, TARGET])
 @pytest.mark.parametrize(
     "options", [{}, dict(depth=0), dict(max_num_batched_tokens=32, max_target_batch=3)], ids=str
@@ -124,17 +120,7 @@ def test_a_gpus_calibration_fits_the_workers_limits(pairs, stage, options):
 
     setup, decoder = setup_of(pairs["llama"], **options), load(pairs["llama"][0])
     pool = torch.empty(65, BLOCK, decoder.config.kv_width)
-    limits = execution.stage_limits(setup, stage, "cuda:0", 64 * BLOCK)
-    step = execution.make_step(setup, stage, decoder, pool, limits)
+    limits = stage_limits(setup, stage, "cuda:0", 64 * BLOCK)
+    step = make_step(setup, stage, decoder, pool, limits)
     cost = calibrate(step, stage, limits, pool.as_subclass(OnGpu), 1e9)
     assert cost.tokens[-1] > (limits.rows if stage == DRAFT else limits.tokens) // 2
-
-
-def test_a_containers_limits_are_respected(monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    assert machine.usable_memory() > 2**20 and machine.usable_cores() >= 1
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    (tmp_path / "memory.max").write_text(f"{2**20}\n")
-    assert (machine.usable_cores(), machine.usable_memory()) == (1, 2**20)

@@ -6,6 +6,7 @@ import pytest
 from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.kv import Ledger
 from nebulasd.scheduler.state import State
+from nebulasd.scheduler.workers import Loan, Worker
 from tests.scheduler.world import World, failure
 
 
@@ -21,6 +22,7 @@ def test_seeded_faults():
         seen += world.seen + Counter(deaths=stats.lost_workers, preemptions=stats.preemptions)
         seen += Counter(migrations=stats.target.migrations, reused=stats.cached_tokens)
     assert seen.keys() >= {"cancellations", "failures", "deaths", "preemptions", "migrations", "reused"}
+    assert seen.keys() >= {*Loan}
 
 
 def counts_a_rejected_position(original):
@@ -49,6 +51,10 @@ def frees_blocks_under_a_copy(original):
     return collect
 
 
+def drafts_in_memory_that_it_has_lent(original):
+    return property(lambda self: not self.draining)
+
+
 def leaks_a_block(original):
     return lambda self, table: original(self, table[1:])
 
@@ -60,6 +66,7 @@ def leaks_a_block(original):
         (Ledger, "begin_writeback", trusts_a_writeback_before_it_lands),
         (State, "collect", frees_blocks_under_a_copy),
         (Blocks, "release", leaks_a_block),
+        (Worker, "serving", drafts_in_memory_that_it_has_lent),
     ],
 )
 def test_planted_bugs_are_caught(monkeypatch, owner, method, bug):

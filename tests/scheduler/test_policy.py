@@ -2,14 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.profile import PAPER, Profile, StageProfile
+from nebulasd.scheduler.request import Request
 from nebulasd.scheduler.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.simulator import simulate
+from tests.scheduler.world import spec
 
 DRAFT_COST = Cost((1, 64, 2048), (0.0009, 0.001, 0.005), 4e-8, 2.4e-6, 112 << 10, 5e10, 5e10)
 TARGET_COST = Cost((1, 200, 2048), (0.006, 0.007, 0.048), 5e-8, 0, 144 << 10, 5e10, 5e10)
@@ -113,3 +117,38 @@ def test_admission_keeps_throughput_when_demand_is_past_capacity():
         rate(traffic, gpus=(), profiles=(PAPER,), device_kv_tokens=n, **settings) for n in (26000, 21000)
     )
     assert tight > 0.8 * roomy
+
+
+@pytest.mark.parametrize("acceptance", [0, 0.8])
+def test_a_target_borrows_the_pool_of_a_draft_that_does_not_pay(monkeypatch, acceptance):
+    """The two pools of 6,000 tokens are the memory of one of 10,656, and the requests want more than that."""
+    traffic = Traffic(requests=100, input_len=200, output_len=200)
+    plain = rate(traffic, depth=0, device_kv_tokens=10_656)
+    fixed = rate(traffic, acceptance, device_kv_tokens=6000)
+    specs = Scenario.specs
+    monkeypatch.setattr(
+        Scenario,
+        "specs",
+        lambda self: [replace(s, spare_blocks=291 * (s.stage == TARGET)) for s in specs(self)],
+    )
+    lending = rate(traffic, acceptance, device_kv_tokens=6000)
+    assert lending >= 0.97 * max(plain, fixed)
+    assert (fixed < 0.8 * plain) == (acceptance == 0)
+
+
+@pytest.mark.parametrize(("depth", "stops_early"), [("auto", True), ("auto", False), (2, True)])
+def test_only_auto_lets_a_sure_draft_go_deeper_and_not_past_a_step_in_the_cost(depth, stops_early):
+    """A CPU's figures: a draft step takes 20 ms, and the target's seventh row reads the weights again."""
+    costs = Cost((1, 8), (0.02, 0.03), 0, 0, 1, 1, 1), Cost((1, 6, 7), (0.15, 0.2, 0.3), 0, 0, 1, 1, 1)
+    scheduler = Scheduler(Settings(depth=depth), 100)
+    for stage, cost in enumerate(costs):
+        scheduler.join(replace(spec(stage, stage, cost=cost), stops_early=stops_early and stage != TARGET))
+    scheduler.submit(Request(0, [1], 50))
+    policy = scheduler.state.policy
+    policy.observe(100, 65)  # depth 2 then gives 2.08 tokens in 210 ms, and depth 3 gives 2.36 in 240
+    scheduler.plan(0)
+    depths = policy.depths(np.array([True, False]), 0).tolist()
+    if depth == "auto" and stops_early:
+        assert depths == [5, 2] and 0.4 < policy.min_confidence < 0.5
+    else:
+        assert depths == [2, 2] and policy.min_confidence == 0

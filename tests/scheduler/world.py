@@ -12,6 +12,7 @@ import random
 import sys
 import traceback
 from collections import Counter, defaultdict, deque
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -87,11 +88,28 @@ def copy(destination, source, segments, backwards=False):
             destination[to + i] = source.get(origin + i)
 
 
+class Memory:
+    """A pool's slots, from `offset` on in the cells of a device."""
+
+    def __init__(self, cells, offset):
+        self.cells, self.offset = cells, offset
+
+    def get(self, slot):
+        return self.cells.get(self.offset + slot)
+
+    __getitem__ = get
+
+    def __setitem__(self, slot, value):
+        self.cells[self.offset + slot] = value
+
+
 class FakeWorker:
     """Each method is one thing that can happen next; `actions` lists those that are possible."""
 
     def __init__(self, world, spec):
         self.world, self.spec, self.pool = world, spec, {}
+        if world.nested:  # a draft's pool is its target's spare blocks
+            self.pool = Memory(world.devices[spec.pair], world.nested * BLOCK * (spec.stage == DRAFT))
         self.host = world.hosts[spec.stage, spec.node]
         self.inbox, self.outbox = deque(), deque()  # rings, which may stay full for any time
         self.fetches, self.exports, self.runs = [], [], deque()
@@ -205,9 +223,13 @@ class World:
         self.scheduler = Scheduler(settings, self.max_len, Network(1e-5, rng.choice([1e5, 1e12])))
         self.now, self.wake, self.workers, self.later = 0.0, math.inf, {}, []
         self.hosts, self.members, self.seen = defaultdict(dict), {}, Counter()
+        self.devices = defaultdict(dict)
+        self.nested = blocks[TARGET] if shape["device"] and sizes[DRAFT] == targets and seed % 3 else 0
         for stage, size in enumerate(sizes):
+            spare = blocks[DRAFT] if self.nested and stage == TARGET else 0
             for i in range(size):
-                self.join(spec(3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape))
+                own = spec(3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape)
+                self.join(replace(own, spare_blocks=spare))
         self.poisoned = rng.random() < 0.1
         self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
         self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()
@@ -278,6 +300,7 @@ class World:
                 assert (update.finish is not None) == (output == wanted)
             if update.finish:
                 self.open.discard(update.id)
+        self.seen.update(worker.loan for worker in self.scheduler.workers.values())
         for id in self.workers.keys() - self.scheduler.workers.keys():  # drained
             worker = self.workers.pop(id)
             assert not (worker.inbox or worker.runs or worker.exports or worker.fetches or worker.running)
@@ -299,9 +322,10 @@ class World:
                     owners[kv.stores[shipment.worker.node]] += shipment.blocks
             for blocks, owned in owners.items():
                 distinct = set(owned)
-                assert len(distinct) + blocks.available == blocks.size, "a block was leaked or freed twice"
+                accounted = len(distinct) + blocks.available - blocks.overdue
+                assert accounted == blocks.size, "a block was leaked or freed twice"
                 assert distinct.isdisjoint(blocks._free) and distinct.isdisjoint(blocks._cached)
-                private = [block for block in owned if block not in blocks._key_of]
+                private = [block for block in owned if block not in blocks._references]
                 assert len(private) == len(set(private)), "a writable block has two owners"
 
     def run(self):

@@ -6,6 +6,7 @@ Each would otherwise start its own, and importing torch takes longer than most t
 import os
 
 ADDRESS = "STANDIN_FORK_SERVER"
+PID = "STANDIN_FORK_SERVER_PID"
 
 
 def start():
@@ -16,6 +17,7 @@ def start():
         forkserver.set_forkserver_preload(["nebulasd.runtime.execution"])
         forkserver.ensure_running()
         os.environ[ADDRESS] = forkserver._forkserver._forkserver_address
+        os.environ[PID] = str(forkserver._forkserver._forkserver_pid)
 
 
 def patch_forkserver(forkserver):
@@ -27,6 +29,7 @@ def patch_forkserver(forkserver):
             start_own()
         elif server._forkserver_address is None:
             server._forkserver_address = os.environ[ADDRESS]
+            server._forkserver_pid = int(os.environ[PID])
             server._forkserver_alive_fd = os.open(os.devnull, os.O_WRONLY)
 
     server.ensure_running = forkserver.ensure_running = ensure_running

@@ -27,3 +27,8 @@ def patch_pynvml(pynvml):
         nvmlDeviceGetMemoryInfo=memory,
         nvmlGpmSampleAlloc=unsupported,
     )
+
+
+def patch_preflight(preflight):
+    """The installed torch may be a CPU's build."""
+    preflight.torch_cuda = lambda: "13.0"

@@ -20,8 +20,3 @@ def gpu_bytes():
 def pin_bytes():
     """The most that a process may have registered with cudaHostRegister at once."""
     return int(os.environ.get("STANDIN_PIN_BYTES", 1 << 62))
-
-
-def graphs_need_their_thread():
-    """Whether a graph with a matrix product fails once the thread that captured it has ended."""
-    return "STANDIN_GRAPHS_NEED_THEIR_THREAD" in os.environ

@@ -122,8 +122,7 @@ def test_a_kernel_reaches_only_its_own_gpu_and_pinned_memory():
         near.numpy()
 
 
-def test_a_graphs_cublas_workspace_goes_with_the_thread_that_captured_it(monkeypatch):
-    monkeypatch.setenv("STANDIN_GRAPHS_NEED_THEIR_THREAD", "1")
+def test_a_graphs_cublas_workspace_goes_with_the_thread_that_captured_it():
     x = torch.ones(2, 2, device=GPU)
     with ThreadPoolExecutor(1) as thread:
         replay = thread.submit(graphs.recorder(GPU), lambda: x @ x).result()

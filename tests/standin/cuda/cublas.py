@@ -3,7 +3,6 @@
 import threading
 import weakref
 
-from tests.standin import settings
 from tests.standin.cuda import memory
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
@@ -31,5 +30,5 @@ def use_workspace(stream):
     if stream not in workspaces:
         workspaces[stream] = Workspace()
         memory.ALLOCATORS[gpu].hold(workspaces[stream], WORKSPACE_BYTES)
-    if stream.capture and settings.graphs_need_their_thread():
+    if stream.capture:
         stream.capture.borrowed.append(weakref.ref(workspaces[stream]))

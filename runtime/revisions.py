@@ -1,0 +1,43 @@
+"""One engine serves one set of weights, however often its workers restart."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from nebulasd.model.config import fetch, weight_files
+from nebulasd.runtime.layout import Setup, Stage
+
+
+def stamped(setup: Setup) -> Setup:
+    """The setup with a note of what each model's folder holds now on this machine."""
+    if setup.options.load_format == "dummy":
+        return setup
+    stages = {
+        index: replace(stage, stamps=_stamps(stage.model)) if os.path.isabs(stage.model) else stage
+        for index, stage in setup.stages.items()
+    }
+    return replace(setup, stages=stages)
+
+
+def _stamps(folder: str) -> frozenset[tuple[str, int, int]]:
+    """The name, size and time of change of each file that a worker reads."""
+    files = [Path(folder, "config.json"), *weight_files(folder)]
+    return frozenset((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file())
+
+
+@contextmanager
+def loading(stage: Stage) -> Iterator[str]:
+    """Yields what to load. Refuses files that have changed, before or during the load."""
+    _check(stage)
+    yield fetch(stage.model, weights=True, revision=stage.revision) if stage.revision else stage.model
+    _check(stage)
+
+
+def _check(stage: Stage) -> None:
+    if stage.stamps and (changed := stage.stamps ^ _stamps(stage.model)):
+        names = ", ".join(sorted({name for name, _, _ in changed}))
+        raise ValueError(
+            f"{names} in {stage.model} changed after the engine started; put it back, or start a new engine"
+        )
