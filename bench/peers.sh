@@ -63,7 +63,7 @@ llama:?*)
     llama "${@:2}"
     ;;
 llama-draft:?*)
-    llama "$2" --model-draft "$draft_gguf" --spec-type draft-simple --spec-draft-n-max 2 "${@:3}"
+    llama "$2" --model-draft "$draft_gguf" --spec-type draft-simple --spec-draft-n-max 2 --flash-attn off "${@:3}"
     ;;
 vllm:?*)
     export VLLM_CPU_KVCACHE_SPACE=${VLLM_CPU_KVCACHE_SPACE:-2} VLLM_CPU_OMP_THREADS_BIND=0-$((cores - 1))
