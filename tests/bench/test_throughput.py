@@ -55,7 +55,7 @@ def test_every_system_gives_the_same_tokens_at_every_concurrency(bench, capsys):
     assert [(row["system"], row["requests"]) for row in rows] == [(s, n) for n in (2, 6) for s in systems]
     assert [row.get("agreement") for row in rows] == [None, 1, 1, 1, 1] * 2
     engine, plain = rows[5:7]
-    assert engine["acceptance"] > 0 and engine["written_mib"] > 0 and "fetched_mib" in engine
+    assert engine["acceptance"] > 0 and engine["written_mib"] > 0 and engine["fetched_mib"] > 0
     # Eq. H.2 over the one request in flight, not over both of the run.
     assert rows[1]["service_fraction"] == pytest.approx(rows[1]["busy_share"])
     assert plain["acceptance"] is None and plain["over_floor"] > 1

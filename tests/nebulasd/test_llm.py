@@ -41,7 +41,8 @@ def generated_when_idle(llm):
 
 
 def assert_cancelled(llm, generated_before):
-    assert generated_when_idle(llm) - generated_before < CROWD * (MAX_LEN - len(PROMPT))
+    """Less was made than even one of the crowd makes if it is left to run."""
+    assert generated_when_idle(llm) - generated_before < MAX_LEN - len(PROMPT)
 
 
 def test_greedy_output_is_the_targets_and_streams_the_same(llm, expected):

@@ -167,4 +167,4 @@ def test_a_client_that_disconnects_frees_its_requests(url):
     with closing(send(url, "/v1/completions", crowd)) as connection:
         assert connection.getresponse().status == 200
     wait_until(lambda: idle(url))
-    assert metric(url, "generation_tokens_total") - before < 8 * 128 * LONG["max_tokens"]
+    assert metric(url, "generation_tokens_total") - before < 0.02 * 8 * 128 * LONG["max_tokens"]

@@ -233,7 +233,7 @@ class World:
         self.poisoned = rng.random() < 0.1
         self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
         self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()
-        self.deaths = 0
+        self.deaths, self.records = 0, []
         common = [rng.randrange(VOCAB) for _ in range(40)]
         for id in range(rng.randint(1, 7)):
             prompt = common[: rng.choice([0, 15, 16, 17, 33])] + rng.choices(
@@ -282,6 +282,7 @@ class World:
 
     def do(self, work):
         state = self.scheduler.state
+        self.records += work.records
         for command in work.commands:
             if isinstance(command, m.Ship):
                 self.later.append(lambda command=command: self.ship(command))
