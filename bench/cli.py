@@ -4,32 +4,35 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
+# For each command, its module under bench/ and what it measures.
 BENCHMARKS = {
-    "kernels": "the Triton kernels beside their peers and the memory bandwidth",
-    "stages": "draft and verification times beside their floors; writes a profile",
-    "throughput": "end to end, beside plain decoding and transformers",
-    "interference": "how background copies slow a stage",
-    "paper": "the paper's experiments",
-    "planning": "the scheduler's own time, and how many workers it can feed",
-    "serving": "the HTTP server against the same engine offline",
-    "recovery": "how soon service resumes after a worker dies",
-    "footprint": "start-up time, memory and idle CPU",
-    "noise": "what sharing noise costs in acceptance",
+    "kernels": ("micro.kernels", "the Triton kernels beside their peers and the memory bandwidth"),
+    "stages": ("micro.stages", "draft and verification times beside their floors; writes a profile"),
+    "throughput": ("engine.throughput", "end to end, beside plain decoding, transformers and other servers"),
+    "interference": ("micro.interference", "how background copies slow a stage"),
+    "paper": ("paper.paper", "the paper's experiments"),
+    "planning": ("engine.scheduler_time", "the scheduler's own time, and how many workers it can feed"),
+    "serving": ("engine.serving", "the HTTP server against the same engine offline"),
+    "recovery": ("engine.recovery", "how soon service resumes after a worker dies"),
+    "footprint": ("engine.footprint", "start-up time, memory and idle CPU"),
+    "noise": ("micro.noise", "what sharing noise costs in acceptance"),
 }
+MODULES = {"simulate": "sim.simulate", "plan": "sim.capacity"}
+MODULES |= {name: module for name, (module, _) in BENCHMARKS.items()}
 
 
 def main(argv: list[str]) -> None:
     command, rest = argv[0], argv[1:]
     name = command
     if command == "bench":
-        listing = "\n".join(f"  {name:13} {what}" for name, what in BENCHMARKS.items())
+        listing = "\n".join(f"  {name:13} {what}" for name, (_, what) in BENCHMARKS.items())
         chooser = argparse.ArgumentParser(
             "nebulasd bench", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         chooser.add_argument("benchmark", choices=BENCHMARKS, metavar="BENCHMARK")
         name, rest = chooser.parse_args(rest[:1]).benchmark, rest[1:]
         command = f"bench {name}"
-    module = import_module(f"nebulasd.bench.{name}")
+    module = import_module(f"nebulasd.bench.{MODULES[name]}")
     parser = argparse.ArgumentParser(f"nebulasd {command}", description=module.__doc__, allow_abbrev=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write JSON and plots here")
     if name in BENCHMARKS:

@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
 from nebulasd.kernels.dispatch import BLOCK, with_twin
 from nebulasd.kernels.occupancy import Footprint
-from nebulasd.kernels.plan import ITEM, MERGE, Group, Plan, Tiling
 
 MERGE_PARTS = 8
 
 
-def attend_twin(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
+def attend_twin(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
     """Two plain products: on a CPU, PyTorch's fused attention takes twice as long for a few rows."""
     scale = q.shape[2] ** -0.5
     keys, values = kv.unbind(1)
@@ -25,7 +25,7 @@ def attend_twin(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
         out[group.queries] = torch.bmm(scores.softmax(2), _gather(values, group)).type_as(out)
 
 
-def _gather(cached: Tensor, group: Group) -> Tensor:
+def _gather(cached: Tensor, group: AttentionGroup) -> Tensor:
     """float32 [matrices, positions, dim]."""
     rows = cached.index_select(0, group.slots).float()
     return rows.view(-1, group.mask.shape[0], cached.shape[2]).transpose(0, 1)
@@ -166,7 +166,7 @@ def attend_footprint(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, ti
 
 
 @with_twin(attend_twin)
-def attend(q: Tensor, kv: Tensor, plan: Plan, out: Tensor) -> None:
+def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
     """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
 
     The batch's own K and V are already in `kv`. Rows of `out` that belong to no member are left alone.

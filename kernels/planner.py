@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nebulasd.kernels.attention import attend_footprint
+from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionPlan, Tiling
 from nebulasd.kernels.dispatch import INTERPRETED
-from nebulasd.kernels.plan import ITEM, MERGE, Plan, Tiling
 from nebulasd.kernels.ragged import Ints, ranges, starts
 
 PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
@@ -51,7 +51,7 @@ def fit_lanes(
     return lanes
 
 
-class Planner:
+class AttentionPlanner:
     """Writes plans as flat int32 words, reads them back as tensors, and holds the partial results."""
 
     def __init__(
@@ -99,13 +99,13 @@ class Planner:
             if chosen.any():
                 used = self._deal(tiling, members[chosen], lanes, items, merges.reshape(-1, MERGE), used)
 
-    def read(self, words: Tensor, size: int, tables: Tensor) -> Plan:
+    def read(self, words: Tensor, size: int, tables: Tensor) -> AttentionPlan:
         members, merges, *lists = words.split(self._lengths(size))
         work = [
             (tiling, lanes[: self.lanes[tiling] + 1], items.view(-1, ITEM))
             for tiling, lanes, items in zip(self.lanes, lists[::2], lists[1::2])
         ]
-        return Plan(
+        return AttentionPlan(
             tables=tables,
             members=members.view(-1, 4),
             merges=merges.view(-1, MERGE),
@@ -115,7 +115,7 @@ class Planner:
             kv_heads=self.kv_heads,
         )
 
-    def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> Plan:
+    def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
         """A plan in memory of its own."""
         size = int(counts.sum())
         words = np.zeros(self.words(size), np.int32)

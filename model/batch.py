@@ -68,7 +68,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Limits:
+class BufferLimits:
     rows: int  # members per batch
     tokens: int  # tokens per forward
     length: int  # the longest request

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import make_rules
-from nebulasd.model.batch import Batch, Limits, Output, slots_of
+from nebulasd.model.batch import Batch, BufferLimits, Output, slots_of
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.runner import Runner
 
@@ -25,7 +25,7 @@ class Drafter(Protocol):
 
 
 class ModelDrafter:
-    def __init__(self, decoder: Decoder, pool: Tensor, limits: Limits, vocab: int) -> None:
+    def __init__(self, decoder: Decoder, pool: Tensor, limits: BufferLimits, vocab: int) -> None:
         """`vocab` is the size of the target's table, which may be padded differently."""
         self._runner = Runner(decoder, pool, limits, min(vocab, decoder.config.vocab_size), verifies=False)
         self._warned = False
@@ -52,11 +52,11 @@ class ModelDrafter:
                 members, rows = members[going], np.arange(len(going))
                 runner.forward(members, ends[members] + step - 1, np.ones_like(members), ~going)
             runner.pick(rows, make_rules(batch.sampling[members], ends[members] + step))
-            steps.append((members, runner.link.receive(runner.picked, len(members))))
+            steps.append((members, runner.staging.receive(runner.picked, len(members))))
             if runner.confidence is not None:  # under shared noise, an unlikely pick often stands too
                 greedy = batch.sampling["temperature"][members] == 0
                 chance[members] *= np.where(greedy, runner.confidence.numpy()[: len(members)], 1)
-        runner.link.wait()
+        runner.staging.wait()
 
         proposals = np.full((len(ends), len(steps)), -1)
         for step, (members, picked) in enumerate(steps):

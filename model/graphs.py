@@ -76,7 +76,7 @@ class Bucketed:
             self._function(size)
 
 
-class Link:
+class Staging:
     """Moves int32 vectors to and from a device in stream order. Only `wait` blocks."""
 
     def __init__(self, device: torch.device) -> None:

@@ -12,11 +12,11 @@ from nebulasd.kernels.accept import END, accept
 from nebulasd.kernels.attention import attend
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.flash import flash_attention, load_flash, suits_flash
-from nebulasd.kernels.planner import Planner
+from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import RULE_WORDS, pick
 from nebulasd.model import graphs
-from nebulasd.model.batch import PICK_ROWS, Batch, Int32s, Limits, slots_of
+from nebulasd.model.batch import PICK_ROWS, Batch, BufferLimits, Int32s, slots_of
 from nebulasd.model.decoder import Attention, Decoder
 
 NOTHING = np.empty(0, np.int32)
@@ -28,15 +28,17 @@ def _aligned(count: int) -> int:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pool: Tensor, limits: Limits, vocab: int, *, verifies: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, pool: Tensor, limits: BufferLimits, vocab: int, *, verifies: bool
+    ) -> None:
         """Picks are below `vocab`. A runner that verifies also finds the accepted lengths."""
         config, device = decoder.config, pool.device
         self.decoder, self.vocab, self.verifies = decoder, vocab, verifies
-        self.link = graphs.Link(device)
+        self.staging = graphs.Staging(device)
         layers = pool.view(-1, config.layers, 2, config.kv_heads, config.head_dim)
         self._kv = list(layers.unbind(1))
         self._scratch_slot = len(layers) - BLOCK
-        self._planner = Planner(config.heads, config.kv_heads, config.head_dim, pool.dtype, device)
+        self._planner = AttentionPlanner(config.heads, config.kv_heads, config.head_dim, pool.dtype, device)
         self._flash = load_flash(device, pool.dtype)
 
         def words(count: int) -> Tensor:
@@ -61,11 +63,11 @@ class Runner:
             )
             self._pick.capture(record, picks, lambda size: self._send_pick(size, *[NOTHING] * 3))
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
-        self.link.wait()
+        self.staging.wait()
 
     def begin(self, batch: Batch) -> None:
         self._host_tables, self._table_starts = batch.tables, starts(batch.table_counts)
-        self.link.send(batch.tables, self._tables)
+        self.staging.send(batch.tables, self._tables)
 
     def forward(self, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
         """Run tokens of these members of the batch, leaving their states in `hidden`.
@@ -100,7 +102,7 @@ class Runner:
         slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), positions[:count])
         slots[count:] = self._scratch_slot
         self._planner.write(words[3 * width :], size, held, counts, table_starts)
-        self.link.send(words, self._forward_words)
+        self.staging.send(words, self._forward_words)
 
     def _run_forward(self, size: int, attention: Attention | None = None) -> None:
         width, config = _aligned(size), self.decoder.config
@@ -130,7 +132,7 @@ class Runner:
         words[width : 2 * width] = END
         words[width : width + len(proposed)] = proposed
         words[2 * width : 2 * width + rules.size] = rules.ravel()
-        self.link.send(words, self._pick_words)
+        self.staging.send(words, self._pick_words)
 
     def _run_pick(self, size: int) -> None:
         width = _aligned(size)

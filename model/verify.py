@@ -8,7 +8,7 @@ from nebulasd.kernels.accept import ANY, END, accept
 from nebulasd.kernels.noise import noise_keys
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import make_rules, pick
-from nebulasd.model.batch import FLOAT_ROWS, Batch, Int32s, Limits, Output
+from nebulasd.model.batch import FLOAT_ROWS, Batch, BufferLimits, Int32s, Output
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.penalties import Edits, plan_edits
 from nebulasd.model.runner import Runner
@@ -17,7 +17,7 @@ from nebulasd.model.scores import add_scores
 
 class Verifier:
     def __init__(
-        self, decoder: Decoder, pool: Tensor, limits: Limits, synthetic_acceptance: float | None = None
+        self, decoder: Decoder, pool: Tensor, limits: BufferLimits, synthetic_acceptance: float | None = None
     ) -> None:
         """With `synthetic_acceptance`, for benchmarks, each proposed token stands with that probability."""
         self._runner = Runner(decoder, pool, limits, decoder.config.vocab_size, verifies=True)
@@ -31,7 +31,7 @@ class Verifier:
         if batch.picks.any():
             output = self._pick(batch)
         else:
-            runner.link.wait()
+            runner.staging.wait()
             output = Output.unscored(batch.picks, batch.tokens[:0])
         if (batch.sampling["score_from"] >= 0).any():
             output = add_scores(batch, output, runner.logits, self._device)
@@ -57,9 +57,9 @@ class Verifier:
             self._pick_edited(rows, rules, proposed, edits)
         else:
             runner.pick(rows, rules, proposed)
-        picked = runner.link.receive(runner.picked, len(rows))
-        emitted = runner.link.receive(runner.emitted, len(rows))
-        runner.link.wait()
+        picked = runner.staging.receive(runner.picked, len(rows))
+        emitted = runner.staging.receive(runner.emitted, len(rows))
+        runner.staging.wait()
 
         counts = np.zeros_like(picks)
         counts[picking] = emitted[firsts]

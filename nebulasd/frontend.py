@@ -11,8 +11,8 @@ from reprlib import repr as brief
 from typing import Any, Self
 
 from nebulasd import checks
+from nebulasd.chat import read_messages
 from nebulasd.jobs import Router
-from nebulasd.messages import read_messages
 from nebulasd.model.config import ModelConfig, fetch
 from nebulasd.output import Output
 from nebulasd.params import SamplingParams, model_defaults, to_sampling

@@ -14,7 +14,7 @@ from nebulasd.scheduler.request import Update
 Post = Callable[[Callable[[], None]], object]  # has a function called on the caller's thread
 
 
-class Job:
+class PendingCall:
     """The outputs of one call. Only the caller's thread touches it."""
 
     def __init__(self, outputs: list[Output], post: Post, wake: Callable[[], None] = lambda: None) -> None:
@@ -58,7 +58,7 @@ class Router:
     """Owns the engine. It holds no reference to the `LLM`, so that a forgotten one can be collected."""
 
     def __init__(self, options: Options) -> None:
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, PendingCall] = {}
         self._pid = os.getpid()
         self.client = Client(options, self._on_updates, self._fail)
 
@@ -66,7 +66,7 @@ class Router:
         check_owner(self._pid)
 
     @contextmanager
-    def running(self, job: Job) -> Iterator[None]:
+    def running(self, job: PendingCall) -> Iterator[None]:
         """Submits a job, and cancels whatever is left of it however the block ends."""
         self.check_process()
         ids = list(job.open)
@@ -88,14 +88,14 @@ class Router:
 
     def _on_updates(self, updates: list[Update]) -> None:
         # One post per event loop, not per stream: each costs a system call and the interpreter lock.
-        batches: dict[Post, list[tuple[Job, Update]]] = defaultdict(list)
+        batches: dict[Post, list[tuple[PendingCall, Update]]] = defaultdict(list)
         for update in updates:
             if job := self._jobs.get(update.id):
                 batches[job.post].append((job, update))
         for post, batch in batches.items():
             _send(post, self._feed, batch)
 
-    def _feed(self, batch: list[tuple[Job, Update]]) -> None:
+    def _feed(self, batch: list[tuple[PendingCall, Update]]) -> None:
         self._cancel([update.id for job, update in batch if job.feed(update)])
 
     def _cancel(self, ids: list[int]) -> None:

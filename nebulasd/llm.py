@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from nebulasd.frontend import Frontend, Messages, Params, Prompts, log
-from nebulasd.jobs import Job
+from nebulasd.jobs import PendingCall
 from nebulasd.output import Output
 from nebulasd.results import Chunk, Result
 
@@ -46,7 +46,7 @@ class LLM(Frontend):
 
     def _run(self, outputs: list[Output]) -> Generator[Chunk, None, None]:
         inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        job = Job(outputs, inbox.put)
+        job = PendingCall(outputs, inbox.put)
         with self._router.running(job):
             while not job.done:
                 self._router.check_process()
@@ -87,7 +87,7 @@ class AsyncLLM(Frontend):
     async def run(self, outputs: list[Output]) -> AsyncGenerator[Chunk, None]:
         """`stream` for the outputs of `prepare`."""
         arrived = asyncio.Event()
-        job = Job(outputs, asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        job = PendingCall(outputs, asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
         with self._router.running(job):
             while not job.done:
                 self._router.check_process()

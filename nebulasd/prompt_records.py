@@ -9,7 +9,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from nebulasd import checks
-from nebulasd.messages import read_messages
+from nebulasd.chat import read_messages
 
 Content = str | list[int] | list[dict[str, Any]]  # text, token ids or messages
 

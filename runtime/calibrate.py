@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from nebulasd.model.batch import Limits
+from nebulasd.model.batch import BufferLimits
 from nebulasd.runtime.movers import Mover
 from nebulasd.runtime.steps import Step
 from nebulasd.scheduler.cost import Cost
@@ -35,7 +35,7 @@ def synthetic_run(rows: int, count: int, held: int, picks: int, blocks: int) -> 
     return Run(0, 0, *members, full(0), none, full(0), none, np.empty(0, np.float32), full(0), none)
 
 
-def warm_up(step: Step, stage: int, limits: Limits, pool: torch.Tensor) -> None:
+def warm_up(step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor) -> None:
     """Run the longest and the widest batch, plain and with every feature.
 
     A request then never waits for a kernel to compile, and the allocator has seen its peak.
@@ -67,7 +67,9 @@ def fastest(task: Callable[[], object], budget_s: float = 0.15, most: int = 4) -
     return min(times)
 
 
-def calibrate(step: Step, stage: int, limits: Limits, pool: torch.Tensor, link_bytes_per_s: float) -> Cost:
+def calibrate(
+    step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor, link_bytes_per_s: float
+) -> Cost:
     blocks = min(len(pool) - 1, 2048 if pool.is_cuda else 64)
     pool[:blocks] = 0
     longest = min(limits.length, blocks * BLOCK) - 4

@@ -20,7 +20,7 @@ from nebulasd.runtime.ranges import annotate
 from nebulasd.runtime.ray_setup import connect
 from nebulasd.runtime.supervisor import Supervisor
 from nebulasd.scheduler.core import Scheduler
-from nebulasd.scheduler.state import Work
+from nebulasd.scheduler.state import Actions
 from nebulasd.scheduler.stats import Record
 
 MAX_RECORDS = 200_000
@@ -103,7 +103,7 @@ class Engine:
             self._client.send(("reply", (call, outcome)))
             self._resizes.popleft()
 
-    def _do(self, work: Work) -> None:
+    def _do(self, work: Actions) -> None:
         if work.commands:
             self._fleet.send(work.commands)
         if work.updates:

@@ -23,7 +23,7 @@ from nebulasd.runtime.shared import Arena
 from nebulasd.runtime.steps import make_step, stage_limits
 from nebulasd.runtime.worker import Worker
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
-from nebulasd.scheduler.workers import Spec
+from nebulasd.scheduler.workers import WorkerSpec
 
 # A debugging aid: with this set, pools start as NaN, so that reading an unwritten slot fails loudly.
 POISON = "NEBULASD_POISON_KV"
@@ -44,7 +44,7 @@ class Execution:
         self._on_cpu = self._device.type == "cpu"
         self._threaded = self._on_cpu and setup.stages[group.roles[0].stage].parameters > LARGE_FROM
         self._loaded: SimpleQueue[tuple[dict[int, Decoder], list[Pool]]] = SimpleQueue()
-        self._specs: SimpleQueue[Spec] = SimpleQueue()
+        self._specs: SimpleQueue[WorkerSpec] = SimpleQueue()
 
     def start(self, links: Sequence[Link]) -> None:
         # On a thread that ends, and its OpenMP team with it: with more threads than cores, OpenMP stops
@@ -108,7 +108,7 @@ class Execution:
         worker = Worker(self._child, link, step, stream, movers, self._threaded)
         if decoder and self._threaded:  # it is then alone in this process
             decoder.before_layer = worker.share_cores
-        spec = Spec(
+        spec = WorkerSpec(
             id=role.id,
             stage=role.stage,
             pair=role.pair,

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from nebulasd.runtime.layout import Device, Group, Setup
 from nebulasd.scheduler.messages import Command, Event
-from nebulasd.scheduler.workers import Spec
+from nebulasd.scheduler.workers import WorkerSpec
 
 TICK_S = 0.5  # between heartbeats, and between the checks on them
 STARTING = 6  # hang timeouts allowed for a heartbeat while a process loads
@@ -25,7 +25,7 @@ class Spawned:
 @dataclass(frozen=True)
 class Up:
     group: int
-    specs: tuple[Spec, ...]
+    specs: tuple[WorkerSpec, ...]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Device(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageModel:
     """One stage's model. All its workers share a dtype, since they share host stores."""
 
     model: str  # a name or a folder, or `ngram`
@@ -51,7 +51,7 @@ class Stage:
 @dataclass(frozen=True)
 class Setup:
     options: Options
-    stages: dict[int, Stage]  # has no DRAFT when the draft is `none`
+    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none`
     synthetic_acceptance: float | None
     record: bool
 
@@ -133,7 +133,7 @@ def with_models(options: Options) -> Options:
     return replace(options, target=target, draft=draft)
 
 
-def read_stages(options: Options) -> dict[int, Stage]:
+def read_stages(options: Options) -> dict[int, StageModel]:
     """Check both models, then download them once, before any worker starts."""
     assert options.target is not None and options.draft is not None
     if options.draft == "none" and options.depth not in ("auto", 0):
@@ -157,7 +157,7 @@ def read_stages(options: Options) -> dict[int, Stage]:
             revision = os.path.basename(fetch(name, weights=False))
         name = os.path.abspath(name) if os.path.isdir(name) else name
         max_len = min(config.max_len, options.max_model_len or config.max_len)
-        stages[stage] = Stage(
+        stages[stage] = StageModel(
             model=name,
             dtype=config.dtype,
             kv_width=config.kv_width,

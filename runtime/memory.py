@@ -7,7 +7,7 @@ import torch
 
 from nebulasd.model.decoder import Decoder, load_decoder
 from nebulasd.runtime.calibrate import warm_up
-from nebulasd.runtime.layout import Group, Setup, Stage
+from nebulasd.runtime.layout import Group, Setup, StageModel
 from nebulasd.runtime.machine import usable_memory
 from nebulasd.runtime.movers import SideStream, kv_tensor
 from nebulasd.runtime.revisions import loading
@@ -138,5 +138,5 @@ def _nested_pools(setup: Setup, blocks: list[int], device: torch.device) -> list
     return [Pool(inner.view(-1, BLOCK, draft.kv_width), blocks[DRAFT]), Pool(outer, blocks[TARGET], spare)]
 
 
-def _empty(model: Stage, blocks: int, device: torch.device) -> torch.Tensor:
+def _empty(model: StageModel, blocks: int, device: torch.device) -> torch.Tensor:
     return torch.empty(blocks + 1, BLOCK, model.kv_width, dtype=getattr(torch, model.dtype), device=device)

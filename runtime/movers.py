@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nebulasd.kernels.transfer import copy_kv
-from nebulasd.runtime.layout import Setup, Stage
+from nebulasd.runtime.layout import Setup, StageModel
 from nebulasd.runtime.links import Child, Link
 from nebulasd.runtime.ranges import annotate
 from nebulasd.runtime.shared import Arena
@@ -27,7 +27,7 @@ _registered: dict[int, int] = {}  # the pinned blocks at each address
 _registering = threading.Lock()
 
 
-def kv_tensor(arena: Arena, stage: Stage) -> torch.Tensor:
+def kv_tensor(arena: Arena, stage: StageModel) -> torch.Tensor:
     return torch.frombuffer(arena.bytes, dtype=getattr(torch, stage.dtype)).view(-1, BLOCK, stage.kv_width)
 
 
@@ -142,7 +142,7 @@ def serve_copies(pipe: Connection, move: Mover) -> None:
 
 
 def connect(
-    link: Link, stage: Stage, pool: torch.Tensor, arena: Arena | None, stage_blocks: int
+    link: Link, stage: StageModel, pool: torch.Tensor, arena: Arena | None, stage_blocks: int
 ) -> tuple[tuple[Mover, ...], int]:
     """A worker's (fetch, export) if it has a host store, and the blocks of the store that they reach.
 
@@ -161,7 +161,7 @@ def connect(
     return (fetch, export), len(host)
 
 
-def _map_store(store: Store, stage: Stage, blocks: int, pool: torch.Tensor) -> torch.Tensor:
+def _map_store(store: Store, stage: StageModel, blocks: int, pool: torch.Tensor) -> torch.Tensor:
     host = kv_tensor(store.arena, stage)[:blocks]
     return pin(host, may_shrink=not store.settled) if pool.is_cuda else host
 

@@ -24,7 +24,7 @@ from nebulasd.runtime.revisions import stamped
 from nebulasd.runtime.ring import Ring
 from nebulasd.runtime.stores import make_stores, settle
 from nebulasd.scheduler.messages import BLOCK, TARGET, Command, Ship
-from nebulasd.scheduler.workers import Spec
+from nebulasd.scheduler.workers import WorkerSpec
 
 CPU_KV_SHARE = 24  # by default, the pools of CPU workers may grow to this fraction of free memory
 STUCK = 30  # hang timeouts allowed for one batch or copy
@@ -37,7 +37,7 @@ class _Running:
     rows: list[int] = field(default_factory=list)  # of the status table, one per process
     processes: list[BaseProcess] = field(default_factory=list)
     controls: list[Connection] = field(default_factory=list)
-    specs: list[Spec] = field(default_factory=list)  # once it has reported them
+    specs: list[WorkerSpec] = field(default_factory=list)  # once it has reported them
     up: bool = False
     cause: str | BaseProcess | None = None  # of its end: a message, or the process that went first
     bad_input: bool = False

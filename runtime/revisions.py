@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nebulasd.model.config import fetch, weight_files
-from nebulasd.runtime.layout import Setup, Stage
+from nebulasd.runtime.layout import Setup, StageModel
 
 
 def stamped(setup: Setup) -> Setup:
@@ -28,14 +28,14 @@ def _stamps(folder: str) -> frozenset[tuple[str, int, int]]:
 
 
 @contextmanager
-def loading(stage: Stage) -> Iterator[str]:
+def loading(stage: StageModel) -> Iterator[str]:
     """Yields what to load. Refuses files that have changed, before or during the load."""
     _check(stage)
     yield fetch(stage.model, weights=True, revision=stage.revision) if stage.revision else stage.model
     _check(stage)
 
 
-def _check(stage: Stage) -> None:
+def _check(stage: StageModel) -> None:
     if stage.stamps and (changed := stage.stamps ^ _stamps(stage.model)):
         names = ", ".join(sorted({name for name, _, _ in changed}))
         raise ValueError(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from nebulasd.model.batch import Limits, Output
+from nebulasd.model.batch import BufferLimits, Output
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.draft import Drafter, ModelDrafter, NgramDrafter
 from nebulasd.model.verify import Verifier
@@ -14,19 +14,23 @@ from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Run
 Step = Callable[[Run], Output]
 
 
-def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Limits:
+def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> BufferLimits:
     length = min(setup.stages[stage].max_len, kv_tokens // BLOCK * BLOCK)
-    return Limits(*setup.batch_limits(stage, device), length, setup.depth, not setup.options.enforce_eager)
+    return BufferLimits(
+        *setup.batch_limits(stage, device), length, setup.depth, not setup.options.enforce_eager
+    )
 
 
-def make_step(setup: Setup, stage: int, decoder: Decoder | None, pool: torch.Tensor, limits: Limits) -> Step:
+def make_step(
+    setup: Setup, stage: int, decoder: Decoder | None, pool: torch.Tensor, limits: BufferLimits
+) -> Step:
     if stage == DRAFT:
         return make_drafter(setup, decoder, pool, limits).propose
     assert decoder is not None
     return Verifier(decoder, pool, limits, setup.synthetic_acceptance).verify
 
 
-def make_drafter(setup: Setup, decoder: Decoder | None, pool: torch.Tensor, limits: Limits) -> Drafter:
+def make_drafter(setup: Setup, decoder: Decoder | None, pool: torch.Tensor, limits: BufferLimits) -> Drafter:
     """The proposer that `--draft` names. A draft worker knows nothing else of it."""
     if decoder is None:
         return NgramDrafter(pool)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.shared import Arena
 from nebulasd.scheduler.messages import BLOCK
-from nebulasd.scheduler.workers import Spec
+from nebulasd.scheduler.workers import WorkerSpec
 
 # Under `retain` a store copies the pools. Under `evict` it holds every request, and they only two batches.
 POOLS_PER_STORE = {"retain": 1, "evict": 4}
@@ -55,7 +55,7 @@ def make_stores(
     return stores
 
 
-def settle(stores: dict[int, Store], specs: Sequence[Spec]) -> None:
+def settle(stores: dict[int, Store], specs: Sequence[WorkerSpec]) -> None:
     """Fix each store at what all of its first workers reach."""
     for spec in specs:
         if store := stores.get(spec.stage):

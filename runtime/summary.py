@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from nebulasd.runtime.layout import Setup
 from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET
-from nebulasd.scheduler.workers import Spec
+from nebulasd.scheduler.workers import WorkerSpec
 
 
-def summarize(setup: Setup, specs: Sequence[Spec], max_len: int) -> str:
+def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
     """Each pool and store, and the longest request, with a warning if a pool is what limits it."""
     stores = {(spec.stage, spec.node): spec.host_blocks for spec in specs if spec.host_blocks}
     parts = Counter(_pool(spec) for spec in specs if spec.device != "none")
@@ -28,6 +28,6 @@ def summarize(setup: Setup, specs: Sequence[Spec], max_len: int) -> str:
     return "\n".join(lines)
 
 
-def _pool(spec: Spec) -> str:
+def _pool(spec: WorkerSpec) -> str:
     most = f" ({(spec.blocks + spec.spare_blocks) * BLOCK:,} at depth 0)" if spec.spare_blocks else ""
     return f"{STAGES[spec.stage]} on {spec.device} {spec.blocks * BLOCK:,}{most}"

@@ -13,21 +13,21 @@ from nebulasd.runtime.summary import summarize
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
 from nebulasd.scheduler.stats import WorkerInfo
-from nebulasd.scheduler.workers import Spec
+from nebulasd.scheduler.workers import WorkerSpec
 
 FAILED_STARTS = 3  # of every target in a row, before waiting requests are told
 PATIENCE = 6  # hang timeouts to wait for a node that offers a target
 
 
 @dataclass(eq=False)
-class Slot:
+class SupervisedGroup:
     """A group through all its restarts."""
 
     group: Group
     state: str = "starting"  # then ready; dead until `restart_at`; stopping until its processes are gone
     generation: int = 0
     pids: tuple[int, ...] = ()
-    specs: dict[int, Spec] = field(default_factory=dict)
+    specs: dict[int, WorkerSpec] = field(default_factory=dict)
     unwanted: set[int] = field(default_factory=set)  # its workers that are draining, or drained
     idle_deaths: int = 0  # in a row, with no batch finished between them
     failed_starts: int = 0
@@ -43,8 +43,8 @@ class Resize:
     """It changes nothing that requests depend on until all of its new workers are up."""
 
     sizes: dict[int, int]  # of the stages that it names
-    new: list[Slot]
-    revived: list[tuple[Slot, Role]]  # drained workers that still had their pools
+    new: list[SupervisedGroup]
+    revived: list[tuple[SupervisedGroup, Role]]  # drained workers that still had their pools
 
 
 class Supervisor:
@@ -53,7 +53,7 @@ class Supervisor:
         self._devices = [fleet.devices(DRAFT), fleet.devices(TARGET)]
         self.setup, placed = first_workers(setup, self._devices)
         self._most = [setup.options.draft_workers, setup.options.target_workers]
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, SupervisedGroup] = {}
         self._ids = count()
         self._no_target_since, self._looked = math.inf, 0.0
         self.scheduler: Scheduler | None = None  # once the first workers have said what they can hold
@@ -62,11 +62,11 @@ class Supervisor:
         fleet.open(self.setup)
         self._add([(stage, device) for stage in (DRAFT, TARGET) for device in placed[stage]])
 
-    def _wanted(self, stage: int) -> list[tuple[Slot, Role]]:
+    def _wanted(self, stage: int) -> list[tuple[SupervisedGroup, Role]]:
         pairs = [(slot, role) for slot in self._slots.values() for role in slot.wanted(stage)]
         return sorted(pairs, key=lambda pair: pair[1].pair)
 
-    def _add(self, workers: Sequence[tuple[int, Device]]) -> list[Slot]:
+    def _add(self, workers: Sequence[tuple[int, Device]]) -> list[SupervisedGroup]:
         taken = [{role.pair for _, role in self._wanted(stage)} for stage in (DRAFT, TARGET)]
         groups: dict[object, tuple[Device, list[Role]]] = {}
         for stage, device in workers:
@@ -75,7 +75,7 @@ class Supervisor:
             groups.setdefault(role if device.name == "cpu" else device, (device, []))[1].append(role)
         for device, roles in groups.values():
             group = Group(roles[0].id, device, tuple(roles), self.scheduler.max_len if self.scheduler else 0)
-            self._slots[group.id] = Slot(group)
+            self._slots[group.id] = SupervisedGroup(group)
             self._fleet.start(group)
         return [self._slots[roles[0].id] for _, roles in groups.values()]
 
@@ -93,7 +93,7 @@ class Supervisor:
         else:
             self._down(slot, notice, now)
 
-    def _up(self, slot: Slot, notice: Up) -> None:
+    def _up(self, slot: SupervisedGroup, notice: Up) -> None:
         slot.state, slot.failed_starts, slot.specs = "ready", 0, {spec.id: spec for spec in notice.specs}
         joining = [slot]
         if self.scheduler is None:
@@ -109,7 +109,7 @@ class Supervisor:
         else:
             self._enlist(joining)
 
-    def _enlist(self, slots: Sequence[Slot]) -> None:
+    def _enlist(self, slots: Sequence[SupervisedGroup]) -> None:
         """Have the scheduler use the wanted workers of these groups, and drain the others."""
         assert self.scheduler is not None
         for slot in slots:
@@ -120,7 +120,7 @@ class Supervisor:
                 elif not joined and role.id not in slot.unwanted and slot.state == "ready":
                     self.scheduler.join(slot.specs[role.id])
 
-    def _down(self, slot: Slot, notice: Down, now: float) -> None:
+    def _down(self, slot: SupervisedGroup, notice: Down, now: float) -> None:
         stages = " and ".join(dict.fromkeys(STAGES[role.stage] for role in slot.group.roles))
         slot.reason = f"the {stages} worker on {slot.group.device.name} failed: {notice.reason.rstrip()}"
         error = ValueError(notice.reason) if notice.bad_input else EngineError(slot.reason)

@@ -12,10 +12,10 @@ from nebulasd.scheduler.placement import admit
 from nebulasd.scheduler.planner import Planner
 from nebulasd.scheduler.request import Request
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.state import State, Work
+from nebulasd.scheduler.state import Actions, State
 from nebulasd.scheduler.stats import Stats
 from nebulasd.scheduler.table import Job
-from nebulasd.scheduler.workers import Bank, Batch, Spec, Worker
+from nebulasd.scheduler.workers import Bank, Batch, Worker, WorkerSpec
 
 STRIKES = 3
 
@@ -40,7 +40,7 @@ class Scheduler:
         if id in self.state.jobs:
             self.state.finish(self.state.jobs[id])
 
-    def join(self, spec: Spec) -> None:
+    def join(self, spec: WorkerSpec) -> None:
         assert spec.id not in self.workers and (spec.stage == DRAFT or spec.max_len >= self.max_len)
         kv = self.state.kv[spec.stage]
         worker = self.workers[spec.id] = kv.workers[spec.id] = Worker(spec)
@@ -112,13 +112,13 @@ class Scheduler:
             case Exported():
                 progress.exported(self.state, batch, event)
 
-    def advance(self, now: float) -> Work:
+    def advance(self, now: float) -> Actions:
         """The progress path alone. Workers may be waiting for this, so it is sent before `plan` runs."""
         progress.dispatch(self.state, now)
-        work, self.state.work = self.state.work, Work()
+        work, self.state.work = self.state.work, Actions()
         return work
 
-    def plan(self, now: float) -> Work:
+    def plan(self, now: float) -> Actions:
         """Call it after all pending events, so that it sees one snapshot (appendix F.1)."""
         state = self.state
         progress.write_back(state, now)

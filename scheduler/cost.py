@@ -10,7 +10,7 @@ import numpy as np
 Tokens = TypeVar("Tokens", float, np.ndarray)
 
 
-class Workload(NamedTuple):
+class BatchShape(NamedTuple):
     """The descriptor z of Eq. 4."""
 
     rows: int
@@ -39,7 +39,7 @@ class Cost:
         slope = (self.seconds[i] - self.seconds[i - 1]) / (self.tokens[i] - self.tokens[i - 1])
         return self.seconds[i - 1] + slope * (tokens - self.tokens[i - 1])
 
-    def batch_s(self, work: Workload) -> float:
+    def batch_s(self, work: BatchShape) -> float:
         reading = self.context_s * work.context
         if not work.steps:
             return self.forward_s(work.tokens) + reading
@@ -66,11 +66,11 @@ class Predictor:
         self._overall = 0.0  # logarithms of observed / modelled
         self._by_size = np.zeros((2, 32))  # for rounds, and for prefills
 
-    def __call__(self, work: Workload) -> float:
+    def __call__(self, work: BatchShape) -> float:
         correction = self._overall + self._by_size.item(int(work.prefill), work.tokens.bit_length())
         return self._cost.batch_s(work) * math.exp(correction)
 
-    def observe(self, work: Workload, seconds: float) -> None:
+    def observe(self, work: BatchShape, seconds: float) -> None:
         if seconds <= 0:  # simulated prefills can be free
             return
         # Clipped, so that one stall moves little. Sizes not seen lately fall back to the model.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nebulasd.scheduler.blocks import blocks_for
-from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.table import NONE
@@ -53,7 +53,7 @@ def survey(state: State, stage: int) -> list[Place]:
         key, blocks = (worker.id, worker.pool) if state.retain else (worker.node, kv.stores[worker.node])
         room = blocks.available - int(promised[key])
         place = places.setdefault(key, Place(worker, key, 0.0, int(counts[key]), room))
-        place.speed += 1 / worker.predict(Workload(typical, typical, 0))
+        place.speed += 1 / worker.predict(BatchShape(typical, typical, 0))
     return list(places.values())
 
 

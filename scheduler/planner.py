@@ -4,7 +4,7 @@ from itertools import count
 
 import numpy as np
 
-from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
 from nebulasd.scheduler.placement import in_step
 from nebulasd.scheduler.reconstruct import SHORT, Bounds, Candidates, Choice, first, reconstruct
@@ -139,7 +139,7 @@ class Planner:
         rows, grants = rows[:fitted], choice.grants[:fitted]
         steps = int(table.depth[rows].max()) if worker.stage == DRAFT else 0
         tokens = grants.tolist()
-        work = Workload(fitted, sum(tokens), sum(kv.held[rows].tolist()), steps, max(tokens) > SHORT)
+        work = BatchShape(fitted, sum(tokens), sum(kv.held[rows].tolist()), steps, max(tokens) > SHORT)
         ends = choice.start + worker.predict(work)
         record = Record(worker.id, worker.stage, worker.banks.index(None), now)
         batch = Batch(next(self._ids), worker, Bank.READY, rows, grants, record, ends)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.table import Table
@@ -48,7 +48,7 @@ def operating_point(
         share = math.ceil(load.requests / (len(pools[stage]) * split))
         count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
         seconds = worker.predict(
-            Workload(count, count * width, count * load.context, depth * (stage == DRAFT))
+            BatchShape(count, count * width, count * load.context, depth * (stage == DRAFT))
         )
         capacity[stage] = len(devices[stage]) * count / seconds
         round_s += seconds
@@ -123,7 +123,7 @@ class Policy:
         self.gathers = self._settings.kv == "retain" and self.point.depth > 0 and fits
         self._probe_s = math.inf
         if not self.point.depth and self._best(pools, load, EASY_RATE).depth:
-            draft = pools[DRAFT][0].predict(Workload(1, load.context, load.context, PROBE_DEPTH))
+            draft = pools[DRAFT][0].predict(BatchShape(1, load.context, load.context, PROBE_DEPTH))
             self._probe_s = draft + self.point.round_s
         self._sure_depth, self.min_confidence = self._stopping_rule(pools, load)
         self._requests, self._stale_at = table.count, now + 4 * self.point.round_s

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from nebulasd.scheduler.blocks import flatten
-from nebulasd.scheduler.cost import Workload
+from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import (
     DRAFT,
     TARGET,
@@ -54,7 +54,7 @@ def _run(state: State, batch: Batch, grants: np.ndarray) -> Run:
     kv.reach[rows] = ends + np.maximum(picks - 1, 0) if stage == DRAFT else ends
     tokens = flatten([job.tokens[i:j] for job, i, j in zip(jobs, held.tolist(), ends.tolist())])
     steps = max(1, int(picks.max())) if stage == DRAFT else 0
-    batch.work = Workload(len(rows), len(tokens), sum(held.tolist()), steps, max(counts.tolist()) > SHORT)
+    batch.work = BatchShape(len(rows), len(tokens), sum(held.tolist()), steps, max(counts.tolist()) > SHORT)
     special = table.special[rows].nonzero()[0].tolist() if stage == TARGET else []
     return Run(
         worker=batch.worker.id,

@@ -17,7 +17,7 @@ from nebulasd.scheduler.workers import Batch, Worker
 
 
 @dataclass
-class Work:
+class Actions:
     """What the driver has to do."""
 
     commands: list[Command] = field(default_factory=list)
@@ -40,7 +40,7 @@ class State:
         self.touched: set[int] = set()  # prepared batches whose readiness may have changed
         self.unwritten: list[tuple[Batch, np.ndarray]] = []  # batches that have ended, and rows to export
         self.stats = Stats()
-        self.work = Work()
+        self.work = Actions()
 
     def stage_stats(self, stage: int) -> StageStats:
         return self.stats.target if stage == TARGET else self.stats.draft

@@ -6,13 +6,13 @@ from enum import Enum
 import numpy as np
 
 from nebulasd.scheduler.blocks import Blocks
-from nebulasd.scheduler.cost import Cost, Predictor, Workload
+from nebulasd.scheduler.cost import BatchShape, Cost, Predictor
 from nebulasd.scheduler.messages import Run
 from nebulasd.scheduler.stats import Record
 
 
 @dataclass(frozen=True)
-class Spec:
+class WorkerSpec:
     """What a worker reports when it joins."""
 
     id: int  # a restarted worker joins under its old id
@@ -59,12 +59,12 @@ class Batch:
     ends: float  # predicted
     run: Run | None = None
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # the members of `run`
-    work: Workload = field(default_factory=lambda: Workload(0, 0, 0))
+    work: BatchShape = field(default_factory=lambda: BatchShape(0, 0, 0))
     written: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
 
 
 class Worker:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
         self.id, self.stage, self.node = spec.id, spec.stage, spec.node
         self.pool = Blocks(spec.blocks)

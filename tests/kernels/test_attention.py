@@ -4,7 +4,7 @@ import torch
 
 from nebulasd.kernels.attention import attend, attend_twin
 from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.planner import Planner
+from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import starts
 
 # (held, count) of each member
@@ -29,7 +29,7 @@ def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None):
         contexts.append((table[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end].to(device))
         kv[contexts[-1]] = torch.randn(end, 2, kv_heads, dim).to(kv)
     q = torch.randn(counts.sum(), heads + 2 * kv_heads, dim).to(kv)[:, :heads]
-    planner = Planner(heads, kv_heads, dim, dtype, device, lanes)
+    planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, lanes)
     planner.partials.fill_(torch.nan)
     planner.weights.fill_(torch.nan)
     return q, kv, planner.plan(held, counts, starts(blocks), tables.to(device)), contexts
@@ -84,5 +84,7 @@ def test_slots_beyond_32_bit_offsets(device):
     kv[-BLOCK:] = torch.randn(BLOCK, 2, 1, 16)
     q = torch.randn(1, 2, 16).to(kv)
     tables = torch.tensor([2**11], dtype=torch.int32, device=device)
-    plan = Planner(2, 1, 16, q.dtype, device).plan(np.array([9]), np.array([1]), np.array([0]), tables)
+    plan = AttentionPlanner(2, 1, 16, q.dtype, device).plan(
+        np.array([9]), np.array([1]), np.array([0]), tables
+    )
     torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=4e-3, rtol=4e-3)

@@ -89,7 +89,7 @@ def launch_all(config, dtype, lanes, counts):
     pool = floats(16, config.layers, 2, kv_heads, dim)
     qkv, x = floats(tokens, heads + 2 * kv_heads, dim), floats(tokens, config.hidden)
     norms = floats(heads + kv_heads, dim) if config.qk_norm else None
-    plans = planner.Planner(heads, kv_heads, dim, dtype, pool.device)
+    plans = planner.AttentionPlanner(heads, kv_heads, dim, dtype, pool.device)
     plans.lanes = lanes
     fused.add_rms_norm(x, x, x[0], 1e-6)
     fused.rope_store(qkv, norms, 1e-6, torch.empty(tokens, dim), ints(tokens), pool[:, 1])

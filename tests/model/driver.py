@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from nebulasd.model.batch import Limits, Output
+from nebulasd.model.batch import BufferLimits, Output
 from nebulasd.model.decoder import Decoder, load_decoder
 from nebulasd.model.draft import Drafter, ModelDrafter
 from nebulasd.model.verify import Verifier
 from nebulasd.scheduler.messages import BLOCK, SAMPLING, Run
 
 CPU = torch.device("cpu")
-LIMITS = Limits(rows=13, tokens=300, length=512, depth=16, graphs=True)
+LIMITS = BufferLimits(rows=13, tokens=300, length=512, depth=16, graphs=True)
 BLOCKS = LIMITS.length // BLOCK
 TABLES = np.random.default_rng(0).permutation(LIMITS.rows * BLOCKS).reshape(LIMITS.rows, BLOCKS)
 

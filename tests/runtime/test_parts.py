@@ -10,7 +10,7 @@ import torch
 from nebulasd.runtime import machine
 from nebulasd.runtime.calibrate import calibrate
 from nebulasd.runtime.flags import add_flags, from_args, to_flags
-from nebulasd.runtime.layout import LARGE_PAIR, SMALL_PAIR, Stage, node_devices, with_models
+from nebulasd.runtime.layout import LARGE_PAIR, SMALL_PAIR, StageModel, node_devices, with_models
 from nebulasd.runtime.movers import copy_plan, kernel_mover, kv_tensor, memcpy_mover, pin
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.shared import Arena
@@ -34,7 +34,7 @@ KEEP_PINNED = []
 @pytest.mark.parametrize("to_host", [False, True])
 @pytest.mark.parametrize("mover", [kernel_mover, lambda *args: memcpy_mover(*args, 1)])
 def test_movers_copy_the_segments_and_nothing_else(device, to_host, mover):
-    host = kv_tensor(Arena(6 * 16 * 64 * 4), Stage("model", "float32", 64, 0, 0, 0)).normal_()
+    host = kv_tensor(Arena(6 * 16 * 64 * 4), StageModel("model", "float32", 64, 0, 0, 0)).normal_()
     pool = torch.randn(host.shape).to(device)
     if device == "cuda":
         pin(host)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from nebulasd.scheduler.profile import PAPER
-from nebulasd.scheduler.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.simulator import simulate
+from nebulasd.scheduler.sim.profile import PAPER
+from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
+from nebulasd.scheduler.sim.simulator import simulate
 from tests.scheduler.test_policy import FAST
 from tests.scheduler.world import World
 

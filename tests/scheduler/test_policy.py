@@ -8,11 +8,11 @@ import pytest
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import TARGET
-from nebulasd.scheduler.profile import PAPER, Profile, StageProfile
 from nebulasd.scheduler.request import Request
-from nebulasd.scheduler.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.simulator import simulate
+from nebulasd.scheduler.sim.profile import PAPER, Profile, StageProfile
+from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
+from nebulasd.scheduler.sim.simulator import simulate
 from tests.scheduler.world import spec
 
 DRAFT_COST = Cost((1, 64, 2048), (0.0009, 0.001, 0.005), 4e-8, 2.4e-6, 112 << 10, 5e10, 5e10)

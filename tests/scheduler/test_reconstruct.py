@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nebulasd.scheduler.cost import Cost, Predictor, Workload
+from nebulasd.scheduler.cost import BatchShape, Cost, Predictor
 from nebulasd.scheduler.reconstruct import SHORT, Bounds, Candidates, reconstruct
 
 
@@ -75,8 +75,8 @@ COST = Cost((1, 101), (0.01, 0.02), 1e-6, 1e-4, 1000, 1e6, 2e6)
 
 
 def test_eq_4_stage_times():
-    assert COST.batch_s(Workload(10, 201, 1000)) == pytest.approx(0.03 + 0.001)
-    assert COST.batch_s(Workload(51, 61, 1000, steps=4)) == pytest.approx(4 * (0.015 + 0.001) + 0.001)
+    assert COST.batch_s(BatchShape(10, 201, 1000)) == pytest.approx(0.03 + 0.001)
+    assert COST.batch_s(BatchShape(51, 61, 1000, steps=4)) == pytest.approx(4 * (0.015 + 0.001) + 0.001)
 
 
 def test_eq_9_copy_times():
@@ -84,7 +84,7 @@ def test_eq_9_copy_times():
 
 
 def test_predictions_follow_what_is_observed():
-    predict, small, large = Predictor(COST), Workload(1, 1, 0), Workload(100, 101, 0)
+    predict, small, large = Predictor(COST), BatchShape(1, 1, 0), BatchShape(100, 101, 0)
     for _ in range(100):
         predict.observe(small, 0.03)
         predict.observe(large, 0.04)
@@ -92,7 +92,7 @@ def test_predictions_follow_what_is_observed():
 
 
 def test_cheap_prefills_do_not_make_large_rounds_look_cheap():
-    predict, prefill, rounds = Predictor(COST), Workload(2, 200, 0, prefill=True), Workload(40, 200, 0)
+    predict, prefill, rounds = Predictor(COST), BatchShape(2, 200, 0, prefill=True), BatchShape(40, 200, 0)
     before = predict(rounds)
     for _ in range(100):
         predict.observe(prefill, before / 2)

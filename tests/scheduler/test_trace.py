@@ -1,10 +1,10 @@
 from collections import defaultdict
 from itertools import pairwise
 
-from nebulasd.scheduler.profile import PAPER
-from nebulasd.scheduler.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.simulator import simulate
+from nebulasd.scheduler.sim.profile import PAPER
+from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
+from nebulasd.scheduler.sim.simulator import simulate
 from nebulasd.scheduler.trace import timeline
 
 

@@ -24,7 +24,7 @@ from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from nebulasd.scheduler.request import Request
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.workers import Spec
+from nebulasd.scheduler.workers import WorkerSpec
 
 VOCAB, STOP, POISON = 50, 0, 99
 COST = Cost((1, 32), (0.001, 0.02), 1e-6, 1e-4, 1000, 1e9, 1e9)
@@ -66,7 +66,7 @@ def spec(
     cost=COST,
     device=None,
 ):
-    return Spec(
+    return WorkerSpec(
         id,
         stage,
         pair,

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from nebulasd.bench import hf, kernel_parts, throughput, timing
-from nebulasd.bench.hf import serve
+from nebulasd.bench.common import timing
+from nebulasd.bench.engine import hf, throughput
+from nebulasd.bench.engine.hf import serve
+from nebulasd.bench.micro import kernel_parts
 from nebulasd.cli import main
 from tests.standin import nvml
 

@@ -57,7 +57,7 @@ def test_a_verifier_that_does_not_wait_gives_other_tokens(pairs, monkeypatch):
     target = pairs["qwen3"][0]
     verifier, expected = make_verifier(load(target, GPU)), reference(target, prompts(5)[0].tokens, 1)
     assert generate(verifier, prompts(5), 1) == [expected]
-    monkeypatch.setattr(graphs.Link, "wait", lambda link: None)
+    monkeypatch.setattr(graphs.Staging, "wait", lambda link: None)
     with pytest.raises(IndexError):  # the count of new tokens is poison
         generate(verifier, prompts(5), 1)
 

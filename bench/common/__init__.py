@@ -1,0 +1,1 @@
+"""What the benchmarks share: flags, timing, floors, rigs and reports."""

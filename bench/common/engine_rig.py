@@ -1,0 +1,123 @@
+"""A real engine under a benchmark's load. Token ids go in, and no text is made."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from nebulasd.runtime.client import Client, EngineError
+from nebulasd.runtime.options import Options
+from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
+from nebulasd.scheduler.request import Request, Sampling, Update
+from nebulasd.scheduler.sim.scenario import Traffic
+from nebulasd.scheduler.stats import Record
+
+
+@dataclass
+class Served:
+    """One run. Times are on the monotonic clock."""
+
+    outputs: list[list[int]]
+    timings: list[Timing]
+    records: list[Record]
+    devices: dict[int, object]  # of each worker
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return max(timing.last for timing in self.timings) - self.timings[0].arrived
+
+    def metrics(self, in_flight: int | None = None) -> Metrics:
+        """Over the steady window, apart from the latencies, the acceptance and the `overall` rate.
+
+        The service fraction is that of `in_flight` requests, by default of all.
+        """
+        requests = in_flight or len(self.timings)
+        steady = summarize(self.records, steady_window(self.records), self.devices, requests)
+        overall = sum(map(len, self.outputs)) / self.seconds
+        acceptance = self.accepted / self.drafted if self.drafted else None
+        return dict(overall_tokens_per_s=overall, acceptance=acceptance) | steady | latencies(self.timings)
+
+
+def random_prompts(lengths: np.ndarray, vocab: int, seed: int) -> list[list[int]]:
+    """Runs on one engine need different seeds, or the later ones find their prompts cached."""
+    rng = np.random.default_rng([seed, 2])
+    return [rng.integers(vocab, size=int(length)).tolist() for length in lengths]
+
+
+class EngineRig:
+    """An engine that serves one load after another. Requests are greedy."""
+
+    def __init__(self, options: Options, synthetic_acceptance: float | None = None) -> None:
+        if synthetic_acceptance is not None and not 0 <= synthetic_acceptance <= 1:
+            raise ValueError(f"synthetic_acceptance must be from 0 to 1, not {synthetic_acceptance}")
+        self._changed = threading.Condition()
+        self._served, self._index = Served([], [], [], {}), dict[int, int]()
+        self._failure: str | None = None
+        self._ids = count()
+        self.client = Client(
+            options, self._hear, self._die, synthetic_acceptance=synthetic_acceptance, record=True
+        )
+        self.client.wait_ready()
+
+    def __enter__(self) -> "EngineRig":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.client.close()
+
+    def _hear(self, updates: list[Update]) -> None:
+        now, served = time.monotonic(), self._served
+        with self._changed:
+            for update in updates:
+                i = self._index[update.id]
+                served.outputs[i] += update.tokens
+                served.timings[i].note(now, len(update.tokens))
+                served.drafted += update.drafted
+                served.accepted += update.accepted
+                if update.finish:
+                    del self._index[update.id]
+                    self._failure = self._failure or update.error
+                    self._changed.notify()
+
+    def _die(self, error: EngineError) -> None:
+        with self._changed:
+            self._failure = str(error)
+            self._changed.notify()
+
+    def run(
+        self,
+        traffic: Traffic,
+        prompts: Sequence[Sequence[int]] | None = None,
+        stop_ids: frozenset[int] = frozenset(),
+    ) -> Served:
+        """`prompts`, one for each request, replace the random ones of the traffic's lengths."""
+        arrivals, inputs, outputs = traffic.draw()
+        prompts = prompts or random_prompts(inputs, self.client.vocab, traffic.seed + next(self._ids))
+        if (longest := max(len(p) + n for p, n in zip(prompts, outputs))) > self.client.max_len:
+            raise ValueError(f"a request of {longest} tokens is past {self.client.max_len_reason}")
+        served = self._served = Served([[] for _ in prompts], [], [], {})
+        began, most = time.monotonic(), traffic.concurrency or len(prompts)
+        with self._changed:
+            while not self._failure and (self._index or len(served.timings) < len(prompts)):
+                now, due = time.monotonic(), []
+                while (i := len(served.timings)) < len(prompts) and len(self._index) < most:
+                    if began + arrivals[i] > now:
+                        break
+                    id = next(self._ids)  # also its seed, from which synthetic acceptance is drawn
+                    due.append(Request(id, prompts[i], int(outputs[i]), stop_ids, Sampling(seed=id)))
+                    self._index[id] = i
+                    served.timings.append(Timing(now))
+                if due:
+                    self.client.submit(due)
+                full = i == len(prompts) or len(self._index) == most
+                self._changed.wait(None if full else began + arrivals[i] - now)
+        if self._failure:
+            raise EngineError(self._failure)
+        served.records = [record for record in self.client.records() if record.prepared >= began]
+        served.devices = {worker.id: (worker.node, worker.device) for worker in self.client.workers()}
+        return served

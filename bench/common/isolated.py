@@ -1,0 +1,42 @@
+"""A measurement in a process of its own, which gives all its GPU memory back and leaves no settings."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+R = TypeVar("R")
+
+
+def isolated(context: Any, function: Callable[..., R], *args: object) -> R:
+    """`function(*args)` in a child of this multiprocessing context. A ValueError crosses as itself."""
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_answer, args=(theirs, function, args), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        error, result = ours.recv()
+        process.join(5)
+    except EOFError:
+        process.join()
+        raise RuntimeError(f"the measuring process ended with status {process.exitcode}") from None
+    finally:
+        process.kill()
+        process.join()
+        ours.close()
+    if error:
+        raise error
+    return result
+
+
+def _answer(pipe: Connection, function: Callable[..., object], args: tuple[object, ...]) -> None:
+    answer: tuple[Exception | None, object]
+    try:
+        answer = None, function(*args)
+    except ValueError as error:
+        answer = ValueError(str(error)), None
+    except Exception:
+        answer = RuntimeError(f"the measurement failed:\n{traceback.format_exc()}"), None
+    sys.stdout.flush()
+    pipe.send(answer)

@@ -1,0 +1,93 @@
+"""One stage's model and pool, set up as in a worker but with no engine around them."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from nebulasd.bench.common.activity import PERIOD_S, Activity
+from nebulasd.runtime.calibrate import link_rate
+from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.machine import gpus, usable_cores
+from nebulasd.runtime.memory import free_bytes, load_stage, working_bytes
+from nebulasd.runtime.movers import SideStream, kernel_mover, kv_tensor, pin
+from nebulasd.runtime.node import CPU_KV_SHARE
+from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.steps import Step, make_step, stage_limits
+from nebulasd.scheduler.messages import BLOCK, STAGES
+
+LINK_BLOCKS = 64
+
+
+def timed(task: Callable[[], object]) -> float:
+    """Steps and movers return only when the device has finished, so the host's clock is the right one."""
+    began = time.perf_counter()
+    task()
+    return time.perf_counter() - began
+
+
+class StageRig:
+    """It changes the threads and the device of its process, so it belongs in a process of its own."""
+
+    def __init__(self, setup: Setup, stage: int, device: str) -> None:
+        sys.setswitchinterval(2e-4)
+        torch.set_num_threads(usable_cores())
+        self.setup, self.stage, self.model = setup, stage, setup.stages[stage]
+        self.device, self.dtype = torch.device(device), getattr(torch, self.model.dtype)
+        self.weight_bytes = setup.weight_bytes(stage, device)
+        self.on_gpu = self.device.type == "cuda"
+        if self.on_gpu:
+            if not torch.cuda.is_available():
+                raise ValueError(f"torch {torch.__version__} cannot use {device}; install a CUDA build")
+            torch.cuda.set_device(self.device)
+        free = free_bytes(self.device)
+        self.usable_bytes = int(free * setup.options.gpu_memory_utilization)
+        if self.weight_bytes > self.usable_bytes:
+            raise ValueError(
+                f"--{STAGES[stage]} has {self.weight_bytes:,} bytes of weights, "
+                f"but {device} has {self.usable_bytes:,} to use"
+            )
+        self.decoder = load_stage(setup, stage, self.device)
+        self.workspace_bytes = working_bytes(setup, stage, self.decoder) if self.on_gpu else 0
+        left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
+        self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # room for a pool
+        self.stream = SideStream(self.device)
+
+    def make_pool(self, blocks: int, shared: bool = False) -> tuple[torch.Tensor, Arena | None]:
+        """It holds noise, on which a GPU draws its real power. An arena lets others map a CPU's pool."""
+        shape = blocks + 1, BLOCK, self.model.kv_width
+        in_arena = shared and not self.on_gpu
+        arena = Arena((blocks + 1) * BLOCK * self.model.token_bytes) if in_arena else None
+        with self.stream.awaited():
+            if arena:
+                pool = kv_tensor(arena, self.model)
+            else:
+                pool = torch.empty(shape, dtype=self.dtype, device=self.device)
+            pool[:] = torch.randn(shape[1:], dtype=self.dtype, device=self.device)
+        return pool, arena
+
+    def make_step(self, pool: torch.Tensor, graphs: bool) -> Step:
+        """Call it inside `stream.awaited()`, as a worker does."""
+        limits = stage_limits(self.setup, self.stage, str(self.device), (len(pool) - 1) * BLOCK)
+        with self.stream.awaited():
+            return make_step(self.setup, self.stage, self.decoder, pool, replace(limits, graphs=graphs))
+
+    def sm_active(self, task: Callable[[], object]) -> float | None:
+        """The share of SMs that a task keeps busy, where a GPU has the counters."""
+        if not self.on_gpu:
+            return None
+        with Activity([gpus()[self.device.index].index]) as activity:
+            began = time.monotonic()
+            while time.monotonic() < began + 3 * PERIOD_S:
+                task()
+        return activity.mean((began, time.monotonic()))
+
+    def link_rates(self, pool: torch.Tensor) -> list[float]:
+        """Bytes per second to the device and back, through the default mover. It leaves torch one thread."""
+        host = kv_tensor(Arena(LINK_BLOCKS * BLOCK * self.model.token_bytes), self.model)
+        if self.on_gpu:
+            pin(host)
+        torch.set_num_threads(1)  # as in a worker's copy lanes
+        return [link_rate(kernel_mover(pool, host, to_host), pool, LINK_BLOCKS) for to_host in (False, True)]

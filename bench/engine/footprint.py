@@ -1,0 +1,65 @@
+"""What an engine costs apart from speed: start-up time, memory, idle CPU, and how a long queue scales."""
+
+import argparse
+import time
+from dataclasses import asdict, replace
+
+import psutil
+
+from nebulasd import LLM, SamplingParams
+from nebulasd.bench.common.report import Row, save, table
+from nebulasd.model.config import fetch, weight_files
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.options import NO_MODEL, Options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, Options)
+    help = "also time N short requests submitted at once"
+    parser.add_argument("--queue", type=int, nargs="*", default=[], metavar="N", help=help)
+
+
+def family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def memory_gb() -> float:
+    """Proportional set sizes, so that shared pages count once."""
+    return sum(process.memory_full_info().pss for process in family()) / 1e9
+
+
+def checkpoint_bytes(options: Options) -> int:
+    names = {options.target, options.draft} - {*NO_MODEL} if options.load_format != "dummy" else ()
+    return sum(file.stat().st_size for name in names for file in weight_files(fetch(str(name), weights=True)))
+
+
+def cpu_s() -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in family())
+
+
+def run(args: argparse.Namespace) -> None:
+    if min(args.queue, default=1) < 1:
+        raise ValueError(f"--queue takes positive counts, not {min(args.queue)}")
+    options, idle_s = from_args(args, Options), 0.5 if args.quick else 10
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    with LLM(**asdict(options)) as llm:
+        stream = llm.stream([list(range(1, 41))], replace(params, max_tokens=64))
+        next(chunk for chunk in stream if chunk.token_ids)
+        first_token_s = time.time() - psutil.Process().create_time()
+        list(stream)
+        row: Row = dict(first_token_s=first_token_s, memory_gb=memory_gb())
+        if size := checkpoint_bytes(llm.options):
+            row |= dict(over_checkpoints=1e9 * row["memory_gb"] / size)
+        before = cpu_s()
+        time.sleep(idle_s)
+        rows = [row | dict(idle_share_of_a_core=(cpu_s() - before) / idle_s)]
+        table(rows, "From the start of this process, with a prompt of 40 tokens and an answer of 64")
+        for count in args.queue:
+            began = time.monotonic()
+            llm.generate([[1 + i % 200] * 8 for i in range(count)], params)
+            seconds = time.monotonic() - began
+            row = dict(queued=count, seconds=seconds, ms_per_request=1e3 * seconds / count)
+            rows.append(row | dict(memory_gb=memory_gb()))
+    if args.queue:
+        table(rows[1:], "Requests of 8 tokens in and 8 out, submitted at once")
+    save(args.out, "footprint", asdict(options), rows)

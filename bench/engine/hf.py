@@ -1,0 +1,131 @@
+"""transformers on the same weights and the same requests: greedy, and past end tokens."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from nebulasd.bench.engine.workloads import RequestSet
+from nebulasd.model.config import ModelConfig
+from nebulasd.model.weights import DummyWeights
+from nebulasd.runtime.layout import Setup, StageModel
+from nebulasd.runtime.machine import usable_cores
+from nebulasd.scheduler.messages import DRAFT, TARGET
+
+Outputs = list[list[int]]
+
+
+def serve(
+    system: str, setup: Setup, device: str, loads: Sequence[RequestSet], graphs: bool = False
+) -> list[tuple[Outputs, float]]:
+    """Each load's outputs and seconds. Loading, cache set-up and warm-up are not timed."""
+    torch.set_num_threads(usable_cores())
+    on_gpu, dummy = device != "cpu", setup.options.load_format == "dummy"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    model, results = load_model(setup.stages[TARGET], device, dummy), []
+    draft = load_model(setup.stages[DRAFT], device, dummy) if system == "assisted" else None
+    with _runner(system, model, draft, graphs) as run:
+        for load in loads:
+            # A GPU captures graphs and picks kernels for each new shape; a CPU has only lazy set-up.
+            run(load if on_gpu else replace(load, prompts=load.prompts[:1], lengths=[2]))
+            began = time.perf_counter()
+            results.append((run(load), time.perf_counter() - began))
+    return results
+
+
+def load_model(stage: StageModel, device: str, dummy: bool) -> Any:
+    from transformers import AutoModelForCausalLM, GenerationConfig, logging
+
+    logging.disable_progress_bar()
+    dtype = getattr(torch, stage.dtype)
+    if dummy:
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(_config(stage.model), dtype=dtype)
+        weights = DummyWeights(torch.device(device))
+        for name, weight in model.named_parameters():
+            weights.fill(name, weight.data)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(stage.model, dtype=dtype).to(device)
+    model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
+    return model.eval()
+
+
+def _config(name: str) -> Any:
+    """From our own reading of the shape, since the built-in shapes have no files."""
+    from transformers import AutoConfig
+
+    ours = ModelConfig.load(name, dummy=True)
+    unscaled = {key: ours.rope[key] for key in ("rope_type", "rope_theta")}
+    return AutoConfig.for_model(
+        ours.architecture,
+        vocab_size=ours.vocab_size,
+        hidden_size=ours.hidden,
+        intermediate_size=ours.mlp,
+        num_hidden_layers=ours.layers,
+        num_attention_heads=ours.heads,
+        num_key_value_heads=ours.kv_heads,
+        head_dim=ours.head_dim,
+        max_position_embeddings=ours.max_len,
+        rms_norm_eps=ours.eps,
+        tie_word_embeddings=ours.tied,
+        attention_bias=ours.attention_bias,
+        mlp_bias=ours.mlp_bias,
+        rope_parameters=unscaled if ours.rope["rope_type"] == "default" else ours.rope,
+        eos_token_id=None,
+    )
+
+
+@contextmanager
+def _runner(system: str, model: Any, draft: Any, graphs: bool) -> Iterator[Callable[[RequestSet], Outputs]]:
+    if system != "generate_batch":
+        yield partial(_generate, model, draft)
+        return
+    from transformers import ContinuousBatchingConfig
+
+    # This is the loop inside `generate_batch`. Called directly, it takes a length for each request, and
+    # keeps its cache between runs. Like our engine here, it reuses no prefixes.
+    model.generation_config.eos_token_id = -1
+    # Left to itself, it would take most of a host's memory for the cache.
+    small = dict(num_blocks=64, max_batch_tokens=512) if model.device.type == "cpu" else {}
+    config = ContinuousBatchingConfig(use_cuda_graph=graphs, allow_block_sharing=False, **small)
+    with model.continuous_batching_context_manager(continuous_batching_config=config, timeout=5) as manager:
+        yield partial(_generate_batch, manager)
+
+
+def _generate(model: Any, draft: Any, load: RequestSet) -> Outputs:
+    """Left-padded batches, one after another. Assisted generation takes only one request at a time."""
+    size, outputs = load.concurrency if draft is None else 1, list[list[int]]()
+    for first in range(0, len(load.prompts), size):
+        prompts, lengths = load.prompts[first : first + size], load.lengths[first : first + size]
+        width = max(map(len, prompts))
+        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        with torch.inference_mode():
+            rows = model.generate(
+                ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=max(lengths),
+                assistant_model=draft,
+            )
+        outputs += [row[width : width + length] for row, length in zip(rows.tolist(), lengths)]
+    return outputs
+
+
+def _generate_batch(manager: Any, load: RequestSet) -> Outputs:
+    ids, done = list[str](), dict[str, list[int]]()
+    while len(done) < len(load.prompts):
+        while (i := len(ids)) < len(load.prompts) and i - len(done) < load.concurrency:
+            ids.append(manager.add_request(load.prompts[i], max_new_tokens=load.lengths[i]))
+        result = manager.get_result(timeout=1)
+        if result is None:
+            if not manager.is_running():
+                raise RuntimeError("transformers' batching thread has stopped")
+        elif result.error:
+            raise RuntimeError(f"transformers failed a request: {result.error}")
+        elif result.is_finished():
+            done[result.request_id] = result.generated_tokens
+    return [done[id] for id in ids]

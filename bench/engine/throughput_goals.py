@@ -1,0 +1,78 @@
+"""The end-to-end speed targets that a run of `bench throughput` bears on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nebulasd.bench.common.report import Row, at_least, at_most
+from nebulasd.runtime.options import Options
+
+SATURATING = 128  # requests in flight
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgedRun:
+    options: Options
+    on_gpu: bool
+    devices: int = 1  # that the engine used; transformers gets one
+    paced: bool = False  # arrivals set the throughput, so it is the same for every system
+    acceptance: float | None = None  # synthetic
+    peers: tuple[str, ...] = ()
+    prompt_tokens: float = 0  # their mean
+
+
+def judge(rows: Sequence[Row], run: JudgedRun) -> list[Row]:
+    levels: dict[int, dict[str, Row]] = {}
+    for row in rows:
+        levels.setdefault(row["concurrency"], {})[row["system"]] = row
+    judged = [
+        dict(concurrency=level, **goal)
+        for level, systems in levels.items()
+        for goal in _goals(systems, level, run)
+    ]
+    if run.on_gpu and (engine := next((row for row in rows if row["system"] == "engine"), None)):
+        judged.append(at_most("start-up in seconds, with a warm Triton cache", engine.get("start_s"), 60))
+    return [goal for goal in judged if goal["measured"] is not None]
+
+
+def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]:
+    def over(*others: str, ours: str = "engine", key: str = "overall_tokens_per_s") -> float | None:
+        if run.paced or not systems.keys() >= {ours, *others}:
+            return None
+        best = max((systems[other].get(key) or 0 for other in others), default=0)
+        return systems[ours][key] / best if best and systems[ours].get(key) else None
+
+    plain, engine, options = systems.get("plain", {}), systems.get("engine", {}), run.options
+    if not run.on_gpu and level == 1:
+        decoding = "decode_tokens_per_s"
+        yield at_most("CPU: a plain step over reading the weights", plain.get("over_weights_read"), 1.25)
+        if options.draft != "none":
+            yield at_least(
+                "CPU: speculation over plain, after the first token", over("plain", key=decoding), 1.5
+            )
+        yield at_least("CPU: engine over the fastest peer, likewise", over(*run.peers, key=decoding), 1.2)
+        if run.peers and engine and run.prompt_tokens == 512:
+            quickest = min(systems[peer]["ttft_median_ms"] for peer in run.peers)
+            yield at_most(
+                "CPU: time to the first token over the fastest peer's",
+                engine["ttft_median_ms"] / quickest,
+                1.1,
+            )
+    if not run.on_gpu and level == 8:
+        yield at_least("CPU: engine over the fastest peer, prefill included", over(*run.peers), 1.0)
+    if level in (1, 32):
+        yield at_most("plain decoding over its floor", plain.get("over_floor"), 1.45)
+    if run.on_gpu and level >= SATURATING and not run.paced:
+        yield at_least("GPU busy share", engine.get("busy_share"), 0.95)
+    if (options.topology, options.kv) == ("pooled", "retain"):
+        yield at_most("exposed KV wait over stage time", engine.get("kv_wait_share"), 0.02)
+        yield at_least("pooled over the better of paired and colocated", over("paired", "colocated"), 0.95)
+    if options.executor == "local":
+        yield at_least("Ray over local, in rounds/s", over("engine", ours="ray", key="rounds_per_s"), 0.85)
+    if options.depth == "auto" and options.draft != "none":
+        bound = 1.6 if run.on_gpu and run.acceptance == 0.8 and level <= 8 else 0.97
+        yield at_least("depth auto over plain decoding", over("plain"), bound)
+    if run.on_gpu and run.devices == 1 and level == 256:
+        yield at_least("engine over transformers' generate_batch", over("generate_batch"), 2)
+    if not run.on_gpu and level == 16:
+        yield at_least("CPU: engine over transformers' assisted generation", over("assisted"), 2)
+        yield at_least("CPU: engine over transformers' batched generate", over("generate"), 0.9)

@@ -1,0 +1,193 @@
+"""Experiments that need the simulator: more GPUs than a machine has, other stage times, and its own error."""
+
+import math
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from nebulasd.bench.common import report
+from nebulasd.bench.common.report import Row
+from nebulasd.bench.paper import figures
+from nebulasd.bench.paper.experiments import show
+from nebulasd.bench.paper.systems import UNSET, Study, candidates
+from nebulasd.bench.paper.trials import RealEngine, Simulator, Trial
+from nebulasd.bench.sim.scenarios import merit
+from nebulasd.scheduler.messages import TARGET
+from nebulasd.scheduler.sim.simulator import simulate
+from nebulasd.scheduler.trace import timeline
+
+# Draft workers, target workers, target batch and requests, with the paper's rounds/s from its table 6.
+# It gives the target batch only as "24 or 32"; each row's requests and rate fit just one of them.
+TABLE_6 = {
+    (3, 16, 32, 2048): 17_408,
+    (8, 40, 24, 4800): 39_680,
+    (12, 64, 32, 8192): 69_632,
+    (16, 80, 24, 9600): 79_360,
+    (24, 128, 32, 16384): 139_264,
+    (32, 160, 24, 19200): 158_720,
+}
+FIGURE_5 = [(4, 20, 24, 2400), (6, 32, 32, 4096)]
+SPEEDUPS = {"as profiled": (1, 1), "draft 8x faster": (8, 1), "draft 8x, target 4x": (8, 4)}
+# The columns of the map: a pooled system, and what it is set against.
+CONTESTS = [
+    ("shared", "colocated-best"),
+    ("dedicated-best", "paired-best"),
+    ("dedicated-best", "colocated-best"),
+    ("evict", "colocated-best"),
+    ("shared", "plain"),
+]
+TOLERANCE = 0.15  # of the simulator against the real engine
+
+
+def cluster(base: Trial, drafts: int, targets: int, batch: int, requests: int) -> Trial:
+    """Appendix H's setting."""
+    settings = replace(base.settings, draft_workers=drafts, target_workers=targets)
+    settings = replace(settings, max_draft_batch=512, max_target_batch=batch)
+    traffic = replace(base.traffic, requests=requests)
+    return Trial(settings, traffic, drafts + targets, free_migration=True, paper_window=True)
+
+
+def _within(study: Study, clusters: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
+    """Those with no more GPUs than were asked for, and at least the smallest."""
+    ordered = sorted(clusters, key=lambda c: c[0] + c[1])
+    return [c for c in ordered if c[0] + c[1] <= study.max_gpus] or ordered[:1]
+
+
+def scaling(study: Study) -> list[Row]:
+    """Capacity from 19 to 192 GPUs, with free migration (table 6, figure 5a)."""
+    rows = []
+    for shape in tqdm(_within(study, list(TABLE_6)), "clusters", leave=False, disable=None):
+        trial = cluster(study.base, *shape)
+        result = study.run(trial)
+        row: Row = dict(gpus=trial.gpus, drafts=shape[0], targets=shape[1], requests=shape[3])
+        row |= {name: result[name] for name in ("sm_activity", "service_fraction", "rounds_per_s")}
+        rows.append(row | dict(paper=TABLE_6[shape], ratio=row["rounds_per_s"] / TABLE_6[shape]))
+    title = f"scaling: {study.backend.label}"
+    report.table(rows, title)
+    published = [dict(gpus=row["gpus"], rounds_per_s=row["paper"], system="the paper's") for row in rows]
+    ours = [row | dict(system="ideal") for row in rows]
+    figures.panels(study.out, "paper-scaling", ours + published, "gpus", ["rounds_per_s"], title)
+    return rows
+
+
+def load(study: Study) -> list[Row]:
+    """SM activity and service against load, beside co-location (figures 5b, 5c and 12)."""
+    rows = []
+    grid = [
+        (shape, share)
+        for shape in _within(study, [*TABLE_6, *FIGURE_5])
+        for share in ((0.25, 1) if study.quick else (0.25, 0.5, 0.75, 1, 1.25, 1.5))
+    ]
+    for (drafts, targets, batch, balanced), share in tqdm(grid, "loads", leave=False, disable=None):
+        pooled = cluster(study.base, drafts, targets, batch, int(balanced * share))
+        for system, trial in dict(ideal=pooled, colocated=candidates("colocated", pooled)[0]).items():
+            row: Row = dict(gpus=trial.gpus, requests=trial.traffic.requests, system=system)
+            result = study.run(trial)
+            rows.append(
+                row | {name: result[name] for name in ("rounds_per_s", "sm_activity", "service_fraction")}
+            )
+    title = f"load: {study.backend.label}"
+    report.table(rows, title)
+    figures.loads(study.out, "paper-load", rows, title)
+    return rows
+
+
+def _sped_up(trial: Trial, speedups: tuple[float, float]) -> Trial:
+    """The service intervals then follow the round, as they do by default."""
+    if speedups == (1, 1):
+        return trial
+    times: Row = {name: None for name in UNSET if name.endswith("_ms")}
+    return replace(trial, speedups=speedups, settings=replace(trial.settings, **times))
+
+
+def speed(study: Study) -> list[Row]:
+    """What faster kernels would do to the gain: the profile's stage times, scaled."""
+    kinds = list(SPEEDUPS.items())[: 2 if study.quick else None]
+    rows = study.sweep([({"scaled stage times": name}, _sped_up(study.base, by)) for name, by in kinds])
+    show(study, "speed", rows, "scaled stage times", ["tokens_per_s"])
+    return rows
+
+
+def _map_loads(study: Study, speedups: tuple[float, float]) -> dict[str, Trial]:
+    """Closed loops serve two requests for each place. Arrivals come at half of co-location's capacity."""
+    base = study.base.traffic
+    crowd, output = max(1, base.requests // 2), max(2, base.output_len // 2)
+
+    def loop(crowd: int, **changes: float) -> Trial:
+        trial = study.vary(concurrency=crowd, requests=2 * crowd, output_len=output, **changes)
+        return _sped_up(trial, speedups)
+
+    few = max(1, crowd // 8)
+    loads = {f"{n} in flight": loop(n) for n in ((crowd,) if study.quick else (few, crowd, 2 * crowd))}
+    capacity = study.sweep([({}, loop(crowd))], ["colocated-best"])[0]["overall_tokens_per_s"] / output
+    arrivals = _sped_up(study.vary(requests=crowd, output_len=output, request_rate=capacity / 2), speedups)
+    if not study.quick:
+        loads[f"{crowd} in flight, uneven lengths"] = loop(crowd, length_spread=0.8)
+        for prompt, n in ((1024, few), (8192, max(1, few // 4))):
+            loads[f"{n} in flight, prompts of {prompt:,}"] = loop(n, input_len=prompt)
+        loads["Poisson arrivals"] = arrivals
+    burst = max(1, crowd // 4)
+    return loads | {f"bursts of {burst}": replace(arrivals, traffic=replace(arrivals.traffic, burst=burst))}
+
+
+def pooling_map(study: Study) -> list[Row]:
+    """Where pooling wins and loses: stage times, load, context, uneven lengths and bursts."""
+    kinds = list(SPEEDUPS.items())[: 1 if study.quick else 2]
+    points = [
+        (dict(stage_times=kind, load=name, arrivals=bool(trial.traffic.request_rate)), trial)
+        for kind, speedups in kinds
+        for name, trial in _map_loads(study, speedups).items()
+    ]
+    rows = study.sweep(points, list(dict.fromkeys(system for pair in CONTESTS for system in pair)))
+    cells = []
+    for label, trial in points:
+        merits = {row["system"]: merit(row, trial.traffic) for row in rows if label.items() <= row.items()}
+        cell = dict(stage_times=label["stage_times"], load=label["load"])
+        cells.append(cell | {f"{ours} / {rival}": merits[ours] / merits[rival] for ours, rival in CONTESTS})
+    title = f"map: {study.backend.label}"
+    report.table(
+        cells, f"{title}. Ratios of tokens/s; for arrivals and bursts, inverse ratios of request time"
+    )
+    figures.ratios(study.out, "paper-map", cells, title)
+    return rows
+
+
+def check(study: Study, engine: RealEngine) -> list[Row]:
+    """The simulator against the real engine that its profile came from."""
+    devices = min(2, len(set(engine.devices)))  # for one worker of each stage; a CPU is one device
+    most = study.base.traffic.requests
+    rows = []
+    for system in ("evict",) if study.quick else ("paired", "evict", "retain"):
+        for crowd in dict.fromkeys((most,) if study.quick else (math.ceil(most / 4), most)):
+            trial = replace(candidates(system, replace(study.vary(requests=crowd), gpus=2))[0], gpus=devices)
+            real, simulated = (
+                run["rounds_per_s"] for run in (study.journal.run(engine, trial), study.run(trial))
+            )
+            row = dict(system=system, requests=crowd, measured=real, simulated=simulated)
+            error = simulated / real - 1 if real else math.inf
+            rows.append(row | dict(error=error, within_15_percent=abs(error) <= TOLERANCE))
+    title = f"check: {engine.label}; {study.backend.label}"
+    report.table(rows, f"rounds_per_s; {title}")
+    bars = [
+        dict(system=source, load="{system}, {requests}".format(**row), rounds_per_s=row[source])
+        for row in rows
+        for source in ("measured", "simulated")
+    ]
+    figures.panels(study.out, "paper-check", bars, "load", ["rounds_per_s"], title)
+    return rows
+
+
+def trace(study: Study) -> list[Row]:
+    """A picture of the timeline that --trace writes, for the paper's system."""
+    assert isinstance(study.backend, Simulator)
+    trial = candidates("evict", study.base)[0]
+    records = simulate(study.backend.scenario(trial)).records
+    ends = sorted(r.compute[1] for r in records if r.compute and r.stage == TARGET and r.rounds)
+    start, end = ends[len(ends) // 4], ends[min(len(ends) - 1, len(ends) // 4 + 40)]
+    shown = [record for record in records if record.prepared < end and (record.freed or end) > start]
+    figures.timeline(study.out, "paper-trace", shown, (start, end), f"trace: {study.backend.label}")
+    if study.out:
+        report.write_json(study.out / "paper-trace.perfetto.json", timeline(records))
+    rows = [dict(start_s=start, end_s=end, batches=len(shown))]
+    report.table(rows, "The part of the run that is drawn (with --out)")
+    return rows

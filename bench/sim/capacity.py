@@ -1,0 +1,240 @@
+"""Find the best split of some GPUs for a workload, beside co-location and plain decoding."""
+
+import argparse
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+
+from tqdm import tqdm
+
+from nebulasd.bench.common import report
+from nebulasd.bench.common.report import Row
+from nebulasd.bench.sim.forecast import forecast
+from nebulasd.bench.sim.scenarios import add_machine_flags, in_flight, merit, read_machines
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.policy import MAX_AUTO_DEPTH, Load, operating_point
+from nebulasd.scheduler.settings import MAX_MS, Checked, Settings, option
+from nebulasd.scheduler.sim.profile import PAPER
+from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
+from nebulasd.scheduler.workers import Worker
+
+SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
+COLOCATED, PLAIN = "co-location", "plain decoding"
+# How many of each kind are simulated. A tie goes to the earlier kind, and the first is the engine's default.
+SHORTLIST = {SHARED: 2, PLAIN: 1, COLOCATED: 2, DEDICATED: 4}
+STEP = 0.85  # between the numbers of requests in flight that are tried
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatencyLimits(Checked):
+    max_tpot_ms: float | None = option(
+        None,
+        "mean time per output token; it is met by capping the requests in flight",
+        float,
+        low=1e-3,
+        high=MAX_MS,
+    )
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kind: str
+    scenario: Scenario
+    nodes: tuple[int, ...]  # the user's number for each of the scenario's nodes
+    promise: tuple[float, ...] = ()  # estimated; higher is better
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_machine_flags(parser, gpus_required=True)
+    add_flags(parser, LatencyLimits, "latency limit")
+    add_flags(parser, Traffic, "traffic")
+    add_flags(parser, Conditions, "conditions")
+
+
+def run(args: argparse.Namespace) -> None:
+    profiles, gpus = read_machines(args)
+    traffic, conditions, limits = (
+        from_args(args, Traffic),
+        from_args(args, Conditions),
+        from_args(args, LatencyLimits),
+    )
+    limit_ms = limits.max_tpot_ms or math.inf
+    rows = plan(Scenario(Settings(), profiles, traffic, conditions, gpus), limit_ms)
+    setup = asdict(traffic) | asdict(conditions) | asdict(limits)
+    setup |= dict(profiles=[profile.name for profile in profiles], gpus=gpus)
+    report.save(args.out, "plan", setup, rows)
+    if args.json:
+        print(json.dumps(dict(settings=setup, plans=rows)))
+        return
+    if PAPER in profiles:
+        print(
+            "These are the paper's stage times: Qwen3-0.6B and 8B on RTX 4090s, with its slow draft.\n"
+            "For your own, run `nebulasd bench stages --out DIR` and pass `--profile DIR/profile.json`."
+        )
+    hidden = {"flags", "placement"} | (set() if limit_ms < math.inf else {"within_limit"})
+    shown = [
+        {"rank": i + 1} | {k: v for k, v in row.items() if k not in hidden} for i, row in enumerate(rows)
+    ]
+    title = (
+        "Simulated: {requests} requests, {input_len} tokens in and {output_len} out, acceptance {acceptance}"
+    )
+    report.table(shown, title.format(**setup) + f"; GPUs: {args.gpus}")
+    print()
+    for i, row in enumerate(rows):
+        print(f"{i + 1}. {row['flags']}" + (f"\n   {row['placement']}" if len(gpus) > 1 else ""))
+    print("\n" + _verdict(rows[0], traffic, limit_ms))
+
+
+def _verdict(best: Row, traffic: Traffic, limit_ms: float) -> str:
+    if not best["within_limit"]:
+        return f"Nothing meets {limit_ms:g} ms a token. The nearest is {best['layout']}: {best['flags']}"
+    most = best["in_flight"]
+    capped = f", with at most {most} requests in flight" if most < in_flight(traffic) else ""
+    return f"Recommended: {best['layout']}{capped}: {best['flags']}"
+
+
+def plan(given: Scenario, limit_ms: float = math.inf) -> list[Row]:
+    """Estimate every layout, depth and batch limit, and simulate the most promising. The best is first."""
+    candidates = [tuned for layout in _layouts(given) for tuned in _tunings(layout, limit_ms)]
+    if not candidates:
+        length = given.traffic.input_len + given.traffic.output_len
+        raise ValueError(
+            f"input_len and output_len: no GPU's device_bytes holds the target and {length} tokens"
+        )
+    rows = [_row(c, limit_ms) for c in tqdm(_shortlist(candidates), leave=False, disable=None)]
+
+    def rank(row: Row) -> tuple[bool, float]:
+        # Rounded, so that rounding errors break no tie.
+        score = float(f"{merit(row, given.traffic):.4g}") if row["within_limit"] else -row["tpot_ms"]
+        return row["within_limit"], score
+
+    return sorted(rows, key=rank, reverse=True)
+
+
+def _layouts(given: Scenario) -> Iterator[Candidate]:
+    """Targets fill the nodes in order, so where the kinds of GPU differ, each node comes first in turn."""
+    count, total = len(given.gpus), sum(given.gpus)
+    for first in range(len(given.profiles)):
+        nodes = tuple((first + i) % count for i in range(count))
+        gpus, profiles = tuple(given.gpus[n] for n in nodes), tuple(map(given.profile, nodes))
+        splits = [(DEDICATED, drafts, total - drafts) for drafts in range(1, total)]
+        # A node that cannot hold the target is left out of the other layouts.
+        used = sum(size for size, p in zip(gpus, profiles) if p.device_bytes > p.stages[TARGET].weight_bytes)
+        splits += [(SHARED, used, used), (COLOCATED, used, used), (PLAIN, 0, used)] * bool(used)
+        for kind, drafts, targets in splits:
+            topology = "colocated" if kind == COLOCATED else "pooled"
+            settings = Settings(draft_workers=drafts, target_workers=targets, topology=topology)
+            yield Candidate(kind, replace(given, settings=settings, profiles=profiles, gpus=gpus), nodes)
+
+
+def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
+    """The layout at each depth, with the engine's own batch limits and with its requests cut finer."""
+    scenario, traffic = layout.scenario, layout.scenario.traffic
+    try:
+        specs = scenario.specs()
+    except ValueError:  # a GPU cannot hold the weights
+        return
+    length, context = traffic.input_len + traffic.output_len, traffic.input_len + traffic.output_len // 2
+    if min(spec.max_len for spec in specs) < length:
+        return
+    pools = [[Worker(spec) for spec in specs if spec.stage == stage] for stage in (DRAFT, TARGET)]
+    room = min(sum(worker.spec.max_len // length for worker in pool) for pool in pools if pool)
+    most = min(room, in_flight(traffic))
+    crowds = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
+    share = traffic.input_len / traffic.output_len * scenario.conditions.prefill
+    depths = [0] if layout.kind == PLAIN else range(1, MAX_AUTO_DEPTH + 1)
+    for depth, split in product(depths, (1, 3) if layout.kind == DEDICATED else (1,)):
+        # Dedicated pools need two batches in flight to keep both busy, and the engine cuts them itself.
+        cuts = (1, 2) if layout.kind == DEDICATED and split == 1 else (split,)
+
+        def speed(crowd: int, depth: int = depth, cuts: tuple[int, ...] = cuts) -> float:
+            load, acceptance = Load(crowd, context, share), scenario.conditions.acceptance
+            return max(_tokens_per_s(pools, load, depth, cut, acceptance) for cut in cuts)
+
+        if traffic.request_rate:  # requests pile up until they are served as fast as they come
+            demand = traffic.request_rate * traffic.output_len
+            crowd = next((n for n in reversed(crowds) if speed(n) >= demand), most)
+            promise, tuned = (min(demand, speed(crowd)), speed(crowd) / crowd), traffic
+        else:
+            crowd = next((n for n in crowds if 1e3 * n / speed(n) <= limit_ms), 1)
+            promise = (min(1, limit_ms * speed(crowd) / 1e3 / crowd), speed(crowd))
+            tuned = replace(traffic, concurrency=crowd) if crowd < most else traffic
+        settings = replace(scenario.settings, depth=depth)
+        if split > 1:
+            rows = [min(math.ceil(crowd / len(pool) / split), pool[0].spec.max_rows) for pool in pools]
+            settings = replace(settings, max_draft_batch=rows[DRAFT], max_target_batch=rows[TARGET])
+        yield replace(layout, scenario=replace(scenario, settings=settings, traffic=tuned), promise=promise)
+
+
+def _tokens_per_s(pools: list[list[Worker]], load: Load, depth: int, split: int, acceptance: float) -> float:
+    """`operating_point` takes a pool's first worker for all of them, so average over who is first."""
+    total = 0.0
+    for (draft, drafts), (target, targets) in product(*map(_kinds, pools)):
+        led = [pool[first:] + pool[:first] for pool, first in zip(pools, (draft, target))]
+        decoding_s = 1 / operating_point(led, load, depth, split, acceptance).tokens_per_s
+        spec = led[TARGET][0].spec  # it leaves out the targets' prefill, too
+        prompt_token_s = spec.cost.forward_s(spec.max_tokens) / spec.max_tokens / len(led[TARGET])
+        total += drafts * targets / (decoding_s + load.prompt_share * prompt_token_s)
+    return total
+
+
+def _kinds(pool: list[Worker]) -> list[tuple[int, float]]:
+    """The index of the first worker with each cost, and that cost's share of the pool."""
+    costs = [worker.spec.cost for worker in pool]
+    return [(costs.index(cost), count / len(pool)) for cost, count in Counter(costs).items()] or [(0, 1.0)]
+
+
+def _shortlist(candidates: list[Candidate]) -> list[Candidate]:
+    """The most promising of each kind, with at most two tunings of one layout."""
+    chosen: dict[str, list[Candidate]] = {kind: [] for kind in SHORTLIST}
+    for candidate in sorted(candidates, key=lambda c: c.promise, reverse=True):
+        kept, targets = chosen[candidate.kind], candidate.scenario.settings.target_workers
+        if candidate.kind != DEDICATED and kept and kept[0].nodes != candidate.nodes:
+            continue  # the same workers, numbered from another node
+        alike = [
+            c for c in kept if (c.nodes, c.scenario.settings.target_workers) == (candidate.nodes, targets)
+        ]
+        if len(kept) < SHORTLIST[candidate.kind] and len(alike) < 2:
+            kept.append(candidate)
+    return [candidate for kept in chosen.values() for candidate in kept]
+
+
+def _row(candidate: Candidate, limit_ms: float) -> Row:
+    """Where the estimate turns out to miss the latency limit, try once more with fewer in flight."""
+    scenario, settings = candidate.scenario, candidate.scenario.settings
+    result = forecast(scenario)
+    if result["tpot_ms"] > limit_ms and not scenario.traffic.request_rate:
+        fewer = max(1, int(in_flight(scenario.traffic) * STEP * limit_ms / result["tpot_ms"]))
+        scenario = replace(scenario, traffic=replace(scenario.traffic, concurrency=fewer))
+        result = forecast(scenario)
+    row: Row = dict(layout=candidate.kind, drafts=settings.draft_workers, targets=settings.target_workers)
+    row |= dict(depth=settings.depth, in_flight=in_flight(scenario.traffic)) | result
+    row["within_limit"] = result["tpot_ms"] <= limit_ms
+    return row | dict(flags=_flags(candidate), placement=_placement(candidate))
+
+
+def _flags(candidate: Candidate) -> str:
+    scenario, settings = candidate.scenario, candidate.scenario.settings
+    flags: Row = dict(draft="none") if candidate.kind == PLAIN else dict(depth=settings.depth)
+    if candidate.kind == COLOCATED:
+        flags["topology"] = "colocated"
+    flags |= dict(max_draft_batch=settings.max_draft_batch, max_target_batch=settings.max_target_batch)
+    if len(scenario.gpus) > 1:
+        flags |= dict(executor="ray", draft_workers=settings.draft_workers)
+        flags |= dict(target_workers=settings.target_workers)
+    elif candidate.kind == DEDICATED:
+        for stage, name in enumerate(STAGES):
+            flags[f"{name}_devices"] = ",".join(f"cuda:{p[3]}" for p in scenario.places() if p[0] == stage)
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items() if value)
+
+
+def _placement(candidate: Candidate) -> str:
+    counts = Counter((candidate.nodes[node], stage) for stage, _, node, _ in candidate.scenario.places())
+    return "; ".join(
+        f"node {node}: {counts[node, DRAFT]} draft and {counts[node, TARGET]} target workers"
+        for node in sorted(candidate.nodes)
+    )

@@ -1,0 +1,113 @@
+"""What `simulate`, `plan` and `bench paper` share: profile files, flags, and the metrics of a run."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
+from nebulasd.scheduler.sim.profile import PAPER, Profile
+from nebulasd.scheduler.sim.scenario import Scenario, Traffic
+from nebulasd.scheduler.sim.simulator import Outcome
+from nebulasd.scheduler.stats import Record
+
+Window = tuple[float, float]
+
+PAPER_WINDOW = (1.0, 2.5)  # appendix H
+MAX_GPUS = 1024
+
+
+def read_profile(source: str) -> Profile:
+    """`paper`, or a file that `bench stages` wrote."""
+    if source == "paper":
+        return PAPER
+    try:
+        return Profile.from_dict(json.loads(Path(source).read_bytes(), parse_int=_integer))
+    except OSError as error:
+        hint = "give `paper`, or the profile.json of `nebulasd bench stages --out DIR`"
+        raise ValueError(f"profile {source}: {error.strerror}; {hint}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"profile {source} is not JSON: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"profile {source}: {error}") from None
+
+
+def _integer(digits: str) -> float:
+    """Python refuses thousands of digits without saying where. As a float, they fail their field's range."""
+    return int(digits) if len(digits) < 100 else float(digits)
+
+
+def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool) -> None:
+    parser.add_argument(
+        "--profile",
+        action="append",
+        metavar="paper|FILE",
+        help="stage times: the paper's (default), or from `bench stages`; repeat it for one per node",
+    )
+    parser.add_argument(
+        "--gpus", required=gpus_required, metavar="G[,G...]", help="GPUs of each node, as in 8 or 4,2"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[int, ...]]:
+    profiles = tuple(map(read_profile, args.profile or ["paper"]))
+    counts = [] if args.gpus is None else args.gpus.split(",")
+    gpus = tuple(int(count) if count.strip().isdecimal() and len(count) < 100 else 0 for count in counts)
+    if 0 in gpus or sum(gpus) > MAX_GPUS:
+        raise ValueError(
+            f"gpus must be each node's count, as in 8 or 4,2, up to {MAX_GPUS} in all; not {args.gpus!r}"
+        )
+    if len(profiles) not in (1, len(gpus)):
+        raise ValueError(
+            f"gpus must have one count for each of the {len(profiles)} profiles, as in --gpus 4,2"
+        )
+    return profiles, gpus
+
+
+def in_flight(traffic: Traffic) -> int:
+    """The most requests that the traffic has in the engine at once."""
+    return min(traffic.requests, traffic.concurrency or traffic.requests)
+
+
+def window(scenario: Scenario, outcome: Outcome) -> Window:
+    """The paper's for its profile, if every request is there throughout it. Otherwise the steady one."""
+    start, end = PAPER_WINDOW
+    lengths = scenario.traffic.draw()[2]
+    present = len(outcome.timings) == len(lengths) and all(
+        t.arrived < start and (t.tokens < length or t.last > end)
+        for t, length in zip(outcome.timings, lengths)
+    )
+    present &= outcome.seconds > end
+    return PAPER_WINDOW if scenario.profiles[0] is PAPER and present else steady_window(outcome.records)
+
+
+def measure(scenario: Scenario, outcome: Outcome, window: Window) -> Metrics:
+    """Over the window, apart from the latencies and the `overall` rate, which cover the whole run."""
+    specs = scenario.specs()
+    profiles = [scenario.profile(spec.node) for spec in specs]
+    curves = [np.array(profile.stages[spec.stage].sm_active).T for spec, profile in zip(specs, profiles)]
+    depth = scenario.settings.depth  # a curve holds only for the depth at which it was taken
+    known = all(map(np.size, curves)) and all(p.settings.get("depth", depth) == depth for p in profiles)
+
+    def sm_active(record: Record) -> float:
+        return float(np.interp(record.rows, *curves[record.worker]))
+
+    devices = {spec.id: spec.device for spec in specs}
+    requests = in_flight(scenario.traffic)
+    metrics = summarize(outcome.records, window, devices, requests, sm_active if known else None)
+    metrics["overall_tokens_per_s"] = outcome.stats.generated / max(outcome.seconds, 1e-9)
+    return metrics | latencies(outcome.timings) | {"request_ms": request_ms(outcome.timings)}
+
+
+def request_ms(timings: Sequence[Timing]) -> float:
+    """The mean time from a request's arrival to its last token."""
+    return 1e3 * float(np.mean([timing.last - timing.arrived for timing in timings if timing.tokens]))
+
+
+def merit(metrics: dict[str, Any], traffic: Traffic) -> float:
+    """Higher is better. Where arrivals set the throughput, only the time that requests take can differ."""
+    return 1 / max(metrics["request_ms"], 1e-9) if traffic.request_rate else metrics["tokens_per_s"]

@@ -1,0 +1,73 @@
+"""Run the real scheduler on profiled stage times, with no model and no GPU."""
+
+import argparse
+import json
+from dataclasses import asdict, replace
+
+from nebulasd.bench.common import report
+from nebulasd.bench.sim.scenarios import add_machine_flags, measure, read_machines, window
+from nebulasd.runtime.client import writable
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.scheduler.messages import STAGES
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.sim.profile import PAPER
+from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
+from nebulasd.scheduler.sim.simulator import simulate
+from nebulasd.scheduler.trace import timeline
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_machine_flags(parser, gpus_required=False)
+    parser.add_argument("--trace", metavar="FILE", help="write a Perfetto timeline")
+    parser.add_argument(
+        "--engine-defaults", action="store_true", help="take the profile's times but not its settings"
+    )
+    title = "scheduling (a profile's own settings replace these defaults)"
+    add_flags(parser, Settings, title, without=["enable_prefix_caching"])
+    add_flags(parser, Traffic, "traffic")
+    add_flags(parser, Conditions, "conditions")
+
+
+def read_scenario(args: argparse.Namespace) -> Scenario:
+    profiles, gpus = read_machines(args)
+    settings = from_args(args, Settings, **({} if args.engine_defaults else profiles[0].settings))
+    if gpus and settings.target_workers is None:
+        settings = replace(settings, target_workers=_targets(settings, sum(gpus)))
+    conditions = from_args(args, Conditions, prefill=profiles[0] is not PAPER)
+    return Scenario(settings, profiles, from_args(args, Traffic), conditions, gpus)
+
+
+def _targets(settings: Settings, gpus: int) -> int:
+    """As in the engine: one on every GPU, or on every other for `paired`."""
+    if settings.topology == "pooled":
+        return gpus
+    return settings.draft_workers or (max(1, gpus // 2) if settings.topology == "paired" else gpus)
+
+
+def run(args: argparse.Namespace) -> None:
+    scenario = read_scenario(args)
+    trace = writable(args.trace, "trace") if args.trace else None
+    outcome = simulate(scenario)
+    start, end = window(scenario, outcome)
+    metrics = measure(scenario, outcome, (start, end))
+    if trace:
+        trace.write_text(json.dumps(timeline(outcome.records)))
+    places = scenario.places()
+    setup = asdict(scenario.settings) | asdict(scenario.traffic) | asdict(scenario.conditions)
+    setup |= {f"{name}_workers": sum(place[0] == i for place in places) for i, name in enumerate(STAGES)}
+    setup |= dict(profiles=[p.name for p in scenario.profiles], gpus=len({place[3] for place in places}))
+    result = metrics | dict(window_s=[start, end], seconds=outcome.seconds)
+    report.save(args.out, "simulate", setup, [result])
+    if args.json:
+        print(json.dumps(result | dict(settings=setup)))
+        return
+    title = (
+        "Simulated: {topology}, {draft_workers} draft and {target_workers} target workers, kv {kv}, "
+        "depth {depth}, {requests} requests; GPUs: {gpus}; profile: ".format(**setup)
+    )
+    title += f"{', '.join(setup['profiles'])}; window {start:.2f} to {end:.2f} s of {outcome.seconds:.2f} s"
+    whole = {name: value for name, value in metrics.items() if not name.startswith(STAGES)}
+    report.table([dict(metric=name, value=value) for name, value in whole.items()], title)
+    names = [name.removeprefix("target_") for name in metrics if name.startswith("target_")]
+    rows = [dict(metric=name) | {stage: metrics[f"{stage}_{name}"] for stage in STAGES} for name in names]
+    report.table(rows, "Means over the window's batches")

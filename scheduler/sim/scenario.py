@@ -1,0 +1,117 @@
+"""What the simulator is asked to run: traffic, and the machines that serve it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nebulasd.scheduler.balance import Network
+from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+from nebulasd.scheduler.policy import MAX_AUTO_DEPTH
+from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
+from nebulasd.scheduler.sim.profile import Profile, free_migration
+from nebulasd.scheduler.workers import WorkerSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic(Checked):
+    requests: int = option(512, "how many", int, low=1, high=1_000_000)
+    input_len: int = option(32, "mean prompt tokens", int, low=1, high=1 << 20)
+    output_len: int = option(128, "mean output tokens", int, low=1, high=1 << 20)
+    length_spread: float = option(0.0, "sigma of log-normal lengths; 0 is all alike", float, low=0, high=3)
+    request_rate: float | None = option(
+        None, "Poisson arrivals a second; unset is all at once", float, low=1e-6, high=1e12
+    )
+    burst: int = option(1, "requests that arrive together, at the same mean rate", int, low=1, high=1_000_000)
+    concurrency: int | None = option(None, "most requests in flight; the rest wait outside", int, low=1)
+    seed: int = option(0, "of every random choice", int, low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tokens = min(self.requests, self.concurrency or self.requests) * self.input_len
+        if tokens > MAX_KV_TOKENS:
+            raise ValueError(
+                f"requests times input_len puts {tokens} prompt tokens in flight, and the limit is "
+                f"{MAX_KV_TOKENS}; lower either, or set concurrency"
+            )
+
+    def draw(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each request's arrival time, prompt length and output length."""
+        rng, sigma = np.random.default_rng(self.seed), self.length_spread
+        scale = rng.lognormal(-(sigma**2) / 2, sigma, (2, self.requests)).clip(max=16)
+        inputs, outputs = np.maximum(1, np.rint(scale * [[self.input_len], [self.output_len]])).astype(int)
+        gaps = rng.exponential(self.burst / self.request_rate if self.request_rate else 0, self.requests)
+        gaps[np.arange(self.requests) % self.burst > 0] = gaps[0] = 0
+        return np.cumsum(gaps), inputs, outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions(Checked):
+    acceptance: float = option(0.89, "chance that a proposed token is accepted", float, low=0, high=1)
+    acceptance_spread: float = option(0.0, "its deviation between requests", float, low=0, high=1)
+    jitter: float = option(0.0, "relative deviation of stage times", float, low=0, high=1)
+    free_migration: bool = option(False, "KV moves in no time", bool)
+    prefill: bool = option(True, "charge for prompts; the paper's requests arrive prefilled", bool)
+    network_latency_ms: float = option(2.0, "between nodes", float, low=0, high=MAX_MS)
+    network_gbps: float = option(8.0, "between nodes, in gigabits a second", float, low=1e-6, high=1e12)
+
+    @property
+    def network(self) -> Network:
+        return Network(self.network_latency_ms / 1e3, self.network_gbps * 1e9 / 8)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    settings: Settings
+    profiles: tuple[Profile, ...]  # one for every node, or one for all
+    traffic: Traffic = field(default_factory=Traffic)
+    conditions: Conditions = field(default_factory=Conditions)
+    # Per node; by default one node with a GPU for each worker, or for each co-located pair. Targets
+    # take the GPUs in order and drafts the next ones, going round again if there are too few.
+    gpus: tuple[int, ...] = ()
+
+    def profile(self, node: int) -> Profile:
+        return self.profiles[node % len(self.profiles)]
+
+    def places(self) -> list[tuple[int, int, int, int]]:
+        """Each worker's stage, number within it, node and GPU."""
+        s = self.settings
+        targets = s.target_workers or s.draft_workers or 1
+        drafts = (s.depth != 0) * targets if s.draft_workers is None else s.draft_workers
+        if s.topology != "pooled" and drafts not in (0, targets):
+            raise ValueError(
+                f"topology {s.topology} needs as many draft_workers as target_workers, "
+                f"not {drafts} and {targets}"
+            )
+        together = s.topology == "colocated"
+        gpus = self.gpus or (targets if together else drafts + targets,)
+        if min(gpus) < 1 or len(self.profiles) not in (1, len(gpus)):
+            raise ValueError(
+                f"gpus must name at least 1 for each node, and one node for each profile: {gpus}"
+            )
+        nodes = np.repeat(range(len(gpus)), gpus).tolist()
+        numbers = [(DRAFT, i, i if together else targets + i) for i in range(drafts)]
+        numbers += [(TARGET, i, i) for i in range(targets)]
+        return [(stage, i, nodes[gpu % len(nodes)], gpu % len(nodes)) for stage, i, gpu in numbers]
+
+    def specs(self) -> list[WorkerSpec]:
+        s, places, specs = self.settings, self.places(), []
+        sharing = Counter((gpu, stage) for stage, _, _, gpu in places)
+        for id, (stage, pair, node, gpu) in enumerate(places):
+            profile = self.profile(node)
+            here = [(p, sharing[gpu, i]) for i, p in enumerate(profile.stages) if sharing[gpu, i]]
+            left = profile.device_bytes - sum(p.weight_bytes for p, _ in here)
+            tokens = s.device_kv_tokens or left // sum(p.cost.token_bytes * count for p, count in here)
+            if tokens < BLOCK:
+                raise ValueError(
+                    f"device_bytes of profile {profile.name} leaves a {STAGES[stage]} no room for KV"
+                )
+            cost = profile.stages[stage].cost
+            cost = free_migration(cost) if self.conditions.free_migration else cost
+            depth = s.depth if isinstance(s.depth, int) else MAX_AUTO_DEPTH
+            limits = s.batch_limits(stage, depth, profile.max_rows, profile.max_tokens)
+            blocks = min(tokens, MAX_KV_TOKENS) // BLOCK, (s.host_kv_tokens or MAX_KV_TOKENS) // BLOCK
+            specs.append(
+                WorkerSpec(id, stage, pair, node, str(gpu), *blocks, *limits, blocks[0] * BLOCK, cost)
+            )
+        return specs

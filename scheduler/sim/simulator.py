@@ -1,0 +1,235 @@
+"""The real scheduler on a virtual clock, with workers that only take the profiled time.
+
+Workers on one device take turns on it unless its profile says that overlap pays, and share its link in each
+direction.
+"""
+
+import heapq
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from nebulasd.scheduler import messages as m
+from nebulasd.scheduler.core import Scheduler
+from nebulasd.scheduler.cost import BatchShape
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.metrics import Timing
+from nebulasd.scheduler.request import Request
+from nebulasd.scheduler.sim.scenario import Scenario
+from nebulasd.scheduler.state import Actions
+from nebulasd.scheduler.stats import Record, Stats
+from nebulasd.scheduler.workers import WorkerSpec
+
+
+@dataclass
+class Outcome:
+    records: list[Record]
+    timings: list[Timing]  # by request id
+    stats: Stats
+    seconds: float
+
+
+@dataclass
+class _Running:
+    run: m.Run
+    began: float
+    left_s: float  # if it had the device to itself
+
+
+@dataclass
+class _Gpu:
+    runs: list[m.Run] = field(default_factory=list)
+    running: dict[int, _Running] = field(default_factory=dict)  # by worker
+    speed: float = 1.0  # of each of those ...
+    since: float = 0.0  # ... from this time on
+    changes: int = 0  # of `running`; each makes the expected end stale
+
+
+def simulate(scenario: Scenario, until: float = math.inf) -> Outcome:
+    return Simulation(scenario).run(until)
+
+
+class Simulation:
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario, self._conditions = scenario, scenario.conditions
+        self._specs = scenario.specs()
+        arrivals, self._inputs, self._outputs = scenario.traffic.draw()
+        max_len = min(spec.max_len for spec in self._specs if spec.stage == TARGET)
+        if self._inputs.max() >= max_len:
+            raise ValueError(
+                f"input_len: a prompt of {self._inputs.max()} tokens does not fit a pool of {max_len}"
+            )
+        # Every prompt here is zeros, so none may be taken for another's prefix.
+        settings = replace(scenario.settings, enable_prefix_caching=False)
+        self.scheduler = Scheduler(settings, max_len, self._conditions.network)
+        for spec in self._specs:
+            self.scheduler.join(spec)
+        self._rng = np.random.default_rng([scenario.traffic.seed, 1])
+        mean, spread = self._conditions.acceptance, self._conditions.acceptance_spread
+        self._acceptance = self._rng.normal(mean, spread, len(arrivals)).clip(0, 1)
+        self._arrivals, self._timings = arrivals.tolist(), list[Timing]()
+        self._now, self._in_flight = 0.0, 0
+        self._wake = 0.0  # like the engine, the scheduler sleeps until it has news or asked to be woken
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+        self._gpus: dict[str, _Gpu] = defaultdict(_Gpu)
+        self._link_free: dict[object, float] = defaultdict(float)
+        self._fetching: set[int] = set()
+        self._prefilled = Counter[int]()  # by worker: tokens not charged for, and not yet written back
+        self._records: list[Record] = []
+
+    def run(self, until: float = math.inf) -> Outcome:
+        while self._now <= until:
+            while self._events and self._events[0][0] <= self._now + 1e-9:
+                heapq.heappop(self._events)[2]()
+            self._submit()
+            if self._wake <= self._now:
+                self._wake = self._schedule()
+            arrival = self._submit()
+            soonest = min(self._events[0][0] if self._events else math.inf, self._wake, arrival)
+            if soonest == math.inf:
+                assert not self._in_flight, "the scheduler has stalled"
+                break
+            self._now = max(self._now, soonest)
+        return Outcome(self._records, self._timings, self.scheduler.stats(), min(self._now, until))
+
+    def _schedule(self) -> float:
+        self._do(self.scheduler.advance(self._now))
+        work = self.scheduler.plan(self._now)
+        self._do(work)
+        return work.wake
+
+    def _deliver(self, event: m.Event) -> None:
+        self.scheduler.handle(event)
+        self._wake = self._now
+
+    def _submit(self) -> float:
+        """Let in the requests that are due. Returns when the next one will be."""
+        most = self._scenario.traffic.concurrency or math.inf
+        while (id := len(self._timings)) < len(self._arrivals) and self._in_flight < most:
+            if self._arrivals[id] > self._now:
+                return self._arrivals[id]
+            prompt = array("i", bytes(4 * int(self._inputs[id])))
+            self.scheduler.submit(Request(id, prompt, int(self._outputs[id])))
+            self._timings.append(Timing(self._now))
+            self._in_flight, self._wake = self._in_flight + 1, self._now
+        return math.inf
+
+    def _at(self, time: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (time, next(self._order), action))
+
+    def _latency_s(self, spec: WorkerSpec) -> float:
+        return (
+            self._scenario.profile(spec.node).latency_s + bool(spec.node) * self._conditions.network.latency_s
+        )
+
+    def _tell(self, spec: WorkerSpec, event: m.Event) -> None:
+        self._at(self._now + self._latency_s(spec), partial(self._deliver, event))
+
+    def _do(self, work: Actions) -> None:
+        self._records += work.records
+        for update in work.updates:
+            self._timings[update.id].note(self._now, len(update.tokens))
+            self._in_flight -= update.finish is not None
+        for command in work.commands:
+            if isinstance(command, m.Ship):
+                self._ship(command)
+            else:
+                spec = self._specs[command.worker]
+                self._at(self._now + self._latency_s(spec), partial(self._receive, spec, command))
+
+    def _occupy(self, link: object, seconds: float) -> tuple[float, float]:
+        began = max(self._now, self._link_free[link])
+        self._link_free[link] = began + seconds
+        return began, began + seconds
+
+    def _ship(self, ship: m.Ship) -> None:
+        network = self._conditions.network
+        size = (
+            ship.segments[2::3].sum()
+            * self._scenario.profile(ship.source).stages[ship.stage].cost.token_bytes
+        )
+        _, end = self._occupy(
+            ship.destination, 0 if self._conditions.free_migration else size / network.bytes_per_s
+        )
+        self._at(end + 2 * network.latency_s, partial(self._deliver, m.Shipped(ship.shipment, True)))
+
+    def _receive(self, spec: WorkerSpec, command: m.Prepare | m.Run | m.Export) -> None:
+        if isinstance(command, m.Run):
+            self._gpus[spec.device].runs.append(command)
+            self._start(spec)
+            return
+        tokens = int(command.segments[2::3].sum())
+        if isinstance(command, m.Prepare):
+            times = self._occupy((spec.device, "in"), spec.cost.fetch_s(tokens))
+            self._fetching.add(command.batch)
+            self._at(times[1], partial(self._fetched, spec, m.Fetched(command.batch, *times)))
+        else:
+            free = min(tokens, self._prefilled[spec.id])
+            self._prefilled[spec.id] -= free
+            times = self._occupy((spec.device, "out"), spec.cost.write_s(tokens - free))
+            self._at(times[1], partial(self._tell, spec, m.Exported(command.batch, *times)))
+
+    def _fetched(self, spec: WorkerSpec, event: m.Fetched) -> None:
+        self._fetching.remove(event.batch)
+        self._tell(spec, event)
+        self._start(spec)
+
+    def _start(self, spec: WorkerSpec) -> None:
+        """Start what can start on this worker's device."""
+        gpu, overlaps = self._gpus[spec.device], self._scenario.profile(spec.node).overlap > 1
+        for run in gpu.runs:
+            busy = run.worker in gpu.running if overlaps else gpu.running
+            if not busy and run.batch not in self._fetching:
+                gpu.runs = [other for other in gpu.runs if other is not run]
+                starter = self._specs[run.worker]
+                self._tell(starter, m.Started(run.batch, self._now))
+                self._change(starter, _Running(run, self._now, self._seconds(starter, run)))
+
+    def _change(self, spec: WorkerSpec, started: _Running | None) -> None:
+        """This worker has started a batch, or ended one."""
+        gpu = self._gpus[spec.device]
+        for running in gpu.running.values():
+            running.left_s -= (self._now - gpu.since) * gpu.speed
+        if started:
+            gpu.running[spec.id] = started
+        else:
+            del gpu.running[spec.id]
+        gpu.since, gpu.changes = self._now, gpu.changes + 1
+        if gpu.running:
+            gpu.speed = min(1.0, self._scenario.profile(spec.node).overlap / len(gpu.running))
+            first = min(gpu.running.values(), key=lambda running: running.left_s)
+            self._at(self._now + first.left_s / gpu.speed, partial(self._finish, first, gpu.changes))
+
+    def _seconds(self, spec: WorkerSpec, run: m.Run) -> float:
+        counts = run.counts
+        if not self._conditions.prefill:
+            counts = np.where(
+                run.held < run.sampling["prompt_len"], (spec.stage == DRAFT) & (run.picks > 0), counts
+            )
+            self._prefilled[spec.id] += int((run.counts - counts).sum())
+        if not counts.any():
+            return 0.0
+        steps = max(1, int(run.picks.max())) if spec.stage == DRAFT else 0
+        work = BatchShape(int(np.count_nonzero(counts)), int(counts.sum()), int(run.held.sum()), steps)
+        return spec.cost.batch_s(work) * max(0.01, self._rng.normal(1, self._conditions.jitter))
+
+    def _finish(self, running: _Running, changes: int) -> None:
+        run, spec = running.run, self._specs[running.run.worker]
+        if changes != self._gpus[spec.device].changes:
+            return
+        counts = run.picks
+        if spec.stage == TARGET:
+            ids = self.scheduler.state.table.id[self.scheduler.state.batches[run.batch].rows]
+            counts = np.minimum(self._rng.geometric(np.maximum(1 - self._acceptance[ids], 1e-9)), run.picks)
+        tokens, counts = np.zeros(counts.sum(), np.int32), counts.astype(np.int32)
+        unscored = np.zeros_like(counts), tokens[:0], np.empty(0, np.float32)
+        self._tell(spec, m.Done(run.batch, running.began, self._now, counts, tokens, *unscored))
+        self._change(spec, None)
+        self._start(spec)

@@ -1,0 +1,63 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from nebulasd.bench.cli import main
+from nebulasd.bench.engine.recovery import recovery_s
+from nebulasd.bench.micro.noise import agreement
+from nebulasd.kernels.sampling import make_rules, pick
+from nebulasd.scheduler.messages import SAMPLING
+
+
+def rows(tmp_path, name, *flags):
+    main(["bench", name, "--quick", "--out", str(tmp_path), *flags])
+    result = json.loads((tmp_path / f"{name}.json").read_text())
+    assert result["version"] == 1 and result["hardware"]["cores"] >= 1
+    return result["rows"]
+
+
+def models(pairs):
+    target, draft = pairs["qwen3"]
+    return "--target", target, "--draft", draft, "--target-devices", "cpu", "--draft-devices", "cpu"
+
+
+def test_planning(tmp_path):
+    (row,) = rows(tmp_path, "planning")
+    assert row["live_requests"] == 512 and 0 < row["plan_ms_per_batch"] < row["engine_ms_per_verification"]
+
+
+def test_recovery(tmp_path, pairs, capfd):
+    found = rows(tmp_path, "recovery", *models(pairs))
+    assert [row["killed"] for row in found] == ["draft", "target"]
+    assert capfd.readouterr().err.count("SIGKILL") == 2
+
+
+def test_recovery_counts_the_first_token_after_the_kill_of_those_that_had_begun():
+    before, after = [(-0.75, [1]), (-0.25, [1, 2, 3])], [(0.9, [1, 2]), (0.2, [1]), (1.5, [2]), (4.0, [7])]
+    assert recovery_s(before + after) == (0.2, 0.9, 0.5)
+
+
+def test_footprint(tmp_path, pairs):
+    engine, queue = rows(tmp_path, "footprint", *models(pairs), "--queue", "20")
+    assert engine["memory_gb"] > 0.1 and queue["queued"] == 20
+
+
+def test_noise(tmp_path, pairs):
+    for row in rows(tmp_path, "noise", *models(pairs)[:4]):
+        assert 0.3 < row["shared_noise"] < row["rejection_sampling"] < 1
+
+
+def test_the_agreement_formula_is_that_of_the_real_picks():
+    logits, draws = torch.tensor([[2.0, 1, 0, -1, 1], [0, 1.5, 1, -2, 0]]), 20_000
+    sampling = np.zeros(draws, SAMPLING)
+    sampling["temperature"] = sampling["top_p"] = 1
+    rules, picks = (
+        torch.from_numpy(make_rules(sampling, np.arange(draws))),
+        torch.zeros(2, draws, dtype=torch.int32),
+    )
+    for row, out in zip(logits, picks):
+        pick(row.repeat(draws, 1), rules, out)
+    agreed = int((picks[0] == picks[1]).sum()) / draws
+    assert float(agreement(*logits.softmax(-1))) == pytest.approx(agreed, abs=0.015)

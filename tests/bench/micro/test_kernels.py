@@ -1,0 +1,70 @@
+import argparse
+import json
+
+import pytest
+import torch
+
+from nebulasd.bench.micro import kernel_parts, kernels, peers
+
+CPU_BENCH = dict(
+    device=torch.device("cpu"), dtype=torch.float32, bytes_per_s=1e10, flops_per_s=1e11, quick=True
+)
+
+
+def run(out, *arguments):
+    parser = argparse.ArgumentParser()
+    kernels.add_arguments(parser)
+    kernels.run(parser.parse_args(arguments, argparse.Namespace(out=out, quick=True)))
+    return {file.stem.removeprefix("kernels-"): json.loads(file.read_text()) for file in out.glob("*.json")}
+
+
+def test_on_a_cpu_it_times_the_twins_and_judges_no_target(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    results = run(tmp_path)
+    printed = capsys.readouterr().out
+    assert "twins only" in printed and "missing peers: flash-attn, FlashInfer" in printed
+    assert set(results) == set(kernels.PARTS) and (tmp_path / "kernels-attention.png").exists()
+    assert {row["verdict"] for result in results.values() for row in result["settings"]["targets"]} == {
+        "not measured"
+    }
+    for row in results["attention"]["rows"] + results["prefill"]["rows"]:
+        assert ("sdpa_us" in row) != row.get("ragged", False)
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu
+def test_on_a_gpu_it_judges_the_targets(tmp_path):
+    results = run(tmp_path, "--only", "attention", "sampling", "transfer")
+    assert len(results) == 3
+    assert all(row["measured"] for result in results.values() for row in result["settings"]["targets"])
+
+
+def test_a_peer_that_computes_something_else_is_left_out(monkeypatch):
+    wrong = {"wrong": lambda problem: lambda: 1.05 * peers.twin(problem)()}
+    monkeypatch.setattr(peers, "find_peers", lambda device: (wrong, []))
+    bench = kernel_parts.Bench(**CPU_BENCH)
+    assert next(kernel_parts.attention(bench))["vs_best_peer"] is None
+    assert bench.notes == {"wrong is left out where it computed something else"}
+
+
+def test_a_wrong_kernel_stops_the_benchmark(monkeypatch):
+    monkeypatch.setattr(kernel_parts, "copy_kv", lambda *args, to_host: None)
+    with pytest.raises(RuntimeError, match="KV copy"):
+        next(kernel_parts.transfer(kernel_parts.Bench(**CPU_BENCH)))
+
+
+def test_targets_are_judged_by_their_worst_shape():
+    shape = dict(batch=32, context=1024)
+    rows = [
+        dict(shape, tokens=1, us=10, bandwidth=0.8, vs_best_peer=2.0, layer_major_us=10),
+        dict(shape, tokens=5, us=12, bandwidth=0.7, vs_best_peer=0.72),
+    ]
+    verdicts = [(row["measured"], row["verdict"]) for row in kernels.targets("attention", rows)]
+    assert verdicts == [
+        (0.7, "MISSED"),
+        (None, "not measured"),
+        (pytest.approx(1.2), "met"),
+        (0.72, "MISSED"),
+        (1.2, "MISSED"),
+        (1.0, "met"),
+    ]

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+
+from nebulasd.bench import cli
+from nebulasd.bench.common.floor import Floor, Machine
+from nebulasd.bench.micro.fit import fit_cost
+from nebulasd.model.config import ModelConfig
+from nebulasd.scheduler.cost import BatchShape, Cost
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.sim.profile import Profile
+from nebulasd.scheduler.sim.scenario import Scenario, Traffic
+from nebulasd.scheduler.sim.simulator import simulate
+
+QWEN3_8B = Floor(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), 2, Machine(3e12, 8e14))
+WEIGHTS = 2 * (8_190_735_360 - 151_936 * 4096)  # all but the embedding
+
+
+def stages(pairs, *flags):
+    target, draft = pairs["qwen3"]
+    models = ["--target", target, "--draft", draft, "--target-devices", "cpu", "--draft-devices", "cpu"]
+    cli.main(["bench", "stages", "--quick", *models, *flags])
+
+
+def test_a_small_forward_is_bound_by_its_weights_and_kv():
+    need = QWEN3_8B.forward(160, 160, 32 * 1024)
+    assert (need.weight_bytes, need.kv_read_bytes) == (WEIGHTS, 32 * 1024 * 144 * 1024)
+    assert need.written_bytes == 160 * (144 * 1024 + 2 * 151_936)
+    assert need.seconds == pytest.approx((WEIGHTS + need.kv_read_bytes) / 3e12)
+
+
+def test_a_large_forward_is_bound_by_arithmetic():
+    assert QWEN3_8B.forward(2048, 2048, 0).seconds == pytest.approx(2048 * WEIGHTS / 8e14)
+    assert QWEN3_8B.forward(2048, 1, 0).seconds < 0.92 * 2048 * WEIGHTS / 8e14
+
+
+def test_a_draft_round_reads_weights_and_its_growing_kv_at_every_step():
+    need = QWEN3_8B.draft_round(rows=2, count=2, held=10, depth=3)
+    assert (need.weight_bytes, need.kv_read_bytes) == (3 * WEIGHTS, 2 * (10 + 12 + 13) * 144 * 1024)
+
+
+def test_the_floor_of_a_plain_wave_is_that_of_its_forwards():
+    forwards = [QWEN3_8B.forward(400, 4, 0), *(QWEN3_8B.forward(4, 4, 4 * (100 + i)) for i in range(9))]
+    assert QWEN3_8B.plain_wave_s(4, 100, 10) == pytest.approx(sum(need.seconds for need in forwards))
+
+
+@pytest.mark.parametrize("steps", [(0,), (1, 4)], ids=["target", "draft"])
+def test_the_fit_finds_the_cost_that_made_the_times(steps):
+    cost = Cost((1, 8, 64), (0.01, 0.012, 0.05), 2e-6, 3e-4, 100, 1e9, 2e9)
+    works = [
+        BatchShape(rows, rows * count, rows * held, step)
+        for rows in (1, 2, 8, 32, 64)
+        for count in (1, 2)
+        for held in (16, 512)
+        for step in steps
+    ]
+    fitted = fit_cost(works, [cost.batch_s(work) for work in works], 100, (1e9, 2e9))
+    unseen = BatchShape(20, 60, 3000, steps[-1])
+    assert fitted.batch_s(unseen) == pytest.approx(cost.batch_s(unseen))
+
+
+def test_noise_cannot_make_more_work_look_faster():
+    works = [BatchShape(1, 1, 0), BatchShape(2, 2, 0), BatchShape(4, 4, 0), BatchShape(4, 4, 400)]
+    fitted = fit_cost(works, [1.0, 2.0, 1.8, 1.7], 1, (1, 1))
+    assert list(fitted.seconds) == sorted(fitted.seconds) and fitted.context_s == 0
+    assert 1.7 < fitted.forward_s(4) < 2
+
+
+def test_the_profile_is_the_fitted_model_and_drives_the_simulator(pairs, tmp_path, capsys):
+    stages(pairs, "--contexts", "16,64,600", "--out", str(tmp_path))
+    printed = capsys.readouterr().out
+    assert "4 shapes did not fit" in printed and printed.count("not measured") == 3
+
+    rows = json.loads((tmp_path / "stages.json").read_text())["rows"]
+    by_shape = {
+        tuple(row[key] for key in ("stage", "kind", "batch", "context", "depth")): row for row in rows
+    }
+    profile = Profile.from_dict(json.loads((tmp_path / "profile.json").read_text()))
+    draft, target = (stage.cost for stage in profile.stages)
+    for shape, seconds in {
+        ("draft", "round", 4, 64, 4): draft.batch_s(BatchShape(4, 4, 256, 4)),
+        ("draft", "catch-up", 4, 16, 4): draft.batch_s(BatchShape(4, 8, 64, 4)),
+        ("target", "round", 4, 64, 4): target.batch_s(BatchShape(4, 20, 256)),
+        ("target", "prefill", 1, 0, 0): target.batch_s(BatchShape(1, 32, 0)),
+    }.items():
+        assert by_shape[shape]["model_ms"] == pytest.approx(1e3 * seconds)
+    assert by_shape["target", "round", 4, 64, 4]["kv_read_mib"] == 256 * target.token_bytes / 2**20
+    assert (tmp_path / "stages-target-bytes.png").is_file()
+
+    traffic = Traffic(requests=4, output_len=8)
+    assert simulate(Scenario(Settings(depth=4), (profile,), traffic, gpus=(1,))).stats.generated == 32
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--batches", "0"),
+        ("--batches", "1,,2"),
+        ("--depths", "17"),
+        ("--draft", "ngram"),
+        ("--contexts", "600"),
+    ],
+)
+def test_bad_input_names_its_flag(pairs, flag, value):
+    with pytest.raises(ValueError, match=flag):
+        stages(pairs, flag, value)

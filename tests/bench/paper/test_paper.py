@@ -1,0 +1,179 @@
+import json
+
+import pytest
+
+from nebulasd.bench.paper import paper, studies
+from nebulasd.bench.paper.systems import candidates
+from nebulasd.bench.paper.trials import RealEngine, Simulator, Trial
+from nebulasd.cli import main
+from nebulasd.runtime.options import Options
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.sim.profile import PAPER
+from nebulasd.scheduler.sim.scenario import Conditions, Traffic
+from tests.bench.commands import PROFILE, refusal
+
+BASE = Trial(Settings(**PAPER.settings), Traffic(), 4)
+SMALLEST, SECOND, *LARGER = studies.TABLE_6
+slow = pytest.mark.slow
+
+
+def rows_of(out, name, flags):
+    assert main(f"bench paper {name} --out {out} {flags}".split()) == 0
+    assert (out / f"paper-{name}.png").read_bytes().startswith(b"\x89PNG")
+    return json.loads((out / f"paper-{name}.json").read_text())["rows"]
+
+
+def test_table_1(tmp_path):
+    rows = rows_of(tmp_path, "compare", "--profile paper --systems colocated,paired,evict,ideal")
+    rates = {row["system"]: row["rounds_per_s"] for row in rows}
+    assert 1915 <= rates.pop("evict") <= rates["ideal"]
+    assert rates == pytest.approx(dict(colocated=1109, paired=1273, ideal=2219), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("shape", "jitter"),
+    [
+        (SMALLEST, 0),
+        (SMALLEST, 0.02),
+        (SECOND, 0.02),
+        *(pytest.param(shape, 0, marks=slow) for shape in (SECOND, *LARGER)),
+    ],
+    ids=str,
+)
+def test_table_6(shape, jitter):
+    result = Simulator(PAPER, Conditions(prefill=False, jitter=jitter)).run(studies.cluster(BASE, *shape))
+    assert result["rounds_per_s"] == pytest.approx(studies.TABLE_6[shape], rel=0.05)
+
+
+def test_best_settings_are_the_best_of_a_search_that_includes_the_papers(tmp_path):
+    flags = "--profile paper --quick --systems colocated-best,paired,paired-best"
+    paired, colocated_best, paired_best = rows_of(tmp_path, "compare", flags)
+    assert colocated_best["max_target_batch"] == 4  # a GPU's whole share, against the 2 that was set
+    rates = [tried["tokens_per_s"] for tried in paired_best["tried"]]
+    assert paired["tokens_per_s"] in rates and paired["tokens_per_s"] < paired_best["tokens_per_s"] == max(
+        rates
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "rises"),
+    [
+        ("kv-growth", "context", "target_fetched_mib"),
+        ("depth", "depth", "draft_ms"),
+        ("concurrency", "requests", "draft_batch"),
+        ("draft-size", "draft", "draft_ms"),
+        ("speed", "scaled stage times", "tokens_per_s"),
+    ],
+)
+def test_a_sweep_changes_what_it_says(tmp_path, name, x, rises):
+    rows = rows_of(tmp_path, name, "--profile paper --quick --systems evict")
+    assert rows[0][x] != rows[-1][x] and rows[0][rises] < rows[-1][rises]
+
+
+def test_scheduler_parameters_are_the_papers(tmp_path):
+    rows = rows_of(tmp_path, "scheduler", "--profile paper --quick --systems evict")
+    assert [row["intervals and slack, ms"] for row in rows] == ["160/130/30", "160/130/0"]
+
+
+def test_the_map_and_the_trace(tmp_path):
+    rows = rows_of(tmp_path, "map", "--quick")
+    assert {(row["system"], row["arrivals"]) for row in rows} == {
+        (system, arrivals) for pair in studies.CONTESTS for system in pair for arrivals in (False, True)
+    }
+    assert rows_of(tmp_path, "trace", "--quick")[0]["batches"] > 10
+
+
+@slow
+def test_scaling_and_load(tmp_path):
+    assert [row["ratio"] for row in rows_of(tmp_path, "scaling", "--quick")] == [pytest.approx(1, rel=0.05)]
+    light, balanced = (row for row in rows_of(tmp_path, "load", "--quick") if row["system"] == "ideal")
+    assert light["sm_activity"] < balanced["sm_activity"] == pytest.approx(0.8606, rel=0.05)
+
+
+def test_an_interrupted_command_resumes_only_with_the_same_settings(tmp_path, monkeypatch):
+    ran, run, interrupt_at = [], Simulator.run, [2]
+
+    def counted(self, trial):
+        if len(ran) in interrupt_at:
+            raise KeyboardInterrupt
+        ran.append(trial)
+        return run(self, trial)
+
+    monkeypatch.setattr(Simulator, "run", counted)
+    flags = "--profile paper --quick --systems evict,paired"
+    assert main(f"bench paper depth --out {tmp_path} {flags}".split()) == 1
+    interrupt_at.clear()
+    journal = tmp_path / "paper-progress.json"
+    saved = journal.read_bytes()
+    resumed = rows_of(tmp_path, "depth", flags)
+    assert len(ran) == 4 and not journal.exists()
+    assert rows_of(tmp_path, "depth", flags) == resumed and len(ran) == 8
+    journal.write_bytes(saved)
+    rows_of(tmp_path, "depth", f"{flags} --acceptance 0.5")
+    assert len(ran) == 12
+
+
+def test_a_damaged_journal_is_named(tmp_path, capsys):
+    (tmp_path / "paper-progress.json").write_text("[1]")
+    assert "paper-progress.json is damaged" in refusal(capsys, f"bench paper trace --out {tmp_path}")
+
+
+def test_repeats_give_a_deviation(tmp_path):
+    [row] = rows_of(tmp_path, "compare", "--profile paper --quick --systems evict --repeats 3 --jitter 0.1")
+    assert 0 < row["rounds_per_s_sd"] < row["rounds_per_s"] / 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "field"),
+    [
+        ("compare --profile paper --systems pooled", "systems"),
+        ("compare --profile paper --depth auto", "depth"),
+        ("compare --profile paper --gpus 1", "gpus"),
+        ("compare --profile paper --output-len 1", "output_len"),
+        ("compare --target some/model", "draft"),
+        (f"compare draft-size --profile {PROFILE}", "larger_draft"),
+        ("check", "--profile"),
+    ],
+)
+def test_impossible_settings_are_named(capsys, flags, field):
+    assert field in refusal(capsys, f"bench paper {flags}")
+
+
+@pytest.mark.parametrize(
+    ("system", "cards", "drafts", "targets"),
+    [("evict", "0123", "23", "01"), ("colocated", "0123", "0123", "0123"), ("paired", "46", "46", "46")],
+)
+def test_the_real_engine_places_workers_as_the_simulator_does(system, cards, drafts, targets):
+    def devices(numbers):
+        return ",".join(f"cuda:{number}" for number in numbers)
+
+    engine = RealEngine(Options(target="t", draft="d", target_devices=devices(cards)), 0.8)
+    options = engine.options(candidates(system, BASE)[0])
+    assert (options.draft_devices, options.target_devices) == (devices(drafts), devices(targets))
+
+
+def on_cpu(pairs):
+    return "--quick --target {} --draft {} --target-devices cpu".format(*pairs["qwen3"])
+
+
+def test_on_the_real_engine(pairs, tmp_path, capsys):
+    evict, plain = rows_of(tmp_path, "compare", f"{on_cpu(pairs)} --systems evict,plain")
+    assert evict["target_fetched_mib"] > 0 and evict["tokens_per_s"] > 2 * evict["rounds_per_s"]
+    assert plain["draft_batch"] is None and plain["tokens_per_s"] > 0
+    out = capsys.readouterr().out
+    assert "Devices were shared" in out and "SM activity is unavailable" in out
+
+
+def test_the_check_runs_both_the_engine_and_the_simulator(pairs, tmp_path):
+    [row] = rows_of(tmp_path, "check", f"{on_cpu(pairs)} --profile {PROFILE}")
+    assert 0 < row["simulated"] <= 2 / 0.020  # the profile's verification, at the quick batch limit
+    assert row["measured"] > 0 and row["error"] != 0
+
+
+@slow
+@pytest.mark.timeout(1800)
+def test_every_quick_experiment_on_the_real_engine(pairs, tmp_path):
+    assert main(f"bench paper {' '.join(paper.ANYWHERE)} {on_cpu(pairs)} --out {tmp_path}".split()) == 0
+    for name in paper.ANYWHERE:
+        rows = json.loads((tmp_path / f"paper-{name}.json").read_text())["rows"]
+        assert rows and all(row["rounds_per_s"] > 0 for row in rows)
