@@ -21,7 +21,7 @@ test-slow: .venv/installed
 check: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p nebulasd
+	$(BIN)/mypy -p nebulasd -p examples
 	$(BIN)/lint-imports
 
 fault-sim: .venv/installed

@@ -1,29 +1,14 @@
-"""Finding a checkpoint and reading its shape. Importing this costs neither torch nor transformers."""
+"""A checkpoint's shape. Importing this costs neither torch nor transformers."""
 
-import functools
-import json
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
-from nebulasd.model.lookalikes import ADAPTER_CONFIG, refuse_head, refuse_lookalike
+from nebulasd import checks
+from nebulasd.model.hub import WEIGHTS, fetch, read_json
+from nebulasd.model.lookalikes import refuse_head
 
-WEIGHTS = "model.safetensors"
-WEIGHT_INDEX = "model.safetensors.index.json"
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template*",
-    "additional_chat_templates/*",
-    ADAPTER_CONFIG,
-]
 ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
 ROPE_KEYS = {
     "default": (),
@@ -58,72 +43,6 @@ QWEN3_SHAPES = {
 }
 
 
-def fetch(name: str, *, weights: bool, revision: str | None = None) -> str:
-    """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights."""
-    local = os.path.expanduser(name)
-    is_local = os.path.isdir(local)
-    try:
-        folder = local if is_local else _download(name, (*SMALL_FILES, WEIGHT_INDEX), revision)
-    except ValueError:
-        refuse_lookalike(name, Path(local))
-        raise
-    if not Path(folder, "config.json").is_file():
-        refuse_lookalike(name, Path(folder))
-        raise ValueError(f"{name} has no config.json")
-    if weights:
-        files = weight_files(folder)
-        if not is_local and not all(file.is_file() for file in files):
-            _download(name, tuple(file.name for file in files), Path(folder).name, progress=True)
-        for file in files:
-            if not file.is_file():
-                refuse_lookalike(name, Path(folder))
-                raise ValueError(f"{name} has no {file.name}; only safetensors weights can be loaded")
-    return folder
-
-
-def weight_files(folder: str) -> list[Path]:
-    index = Path(folder, WEIGHT_INDEX)
-    if Path(folder, WEIGHTS).is_file() or not index.is_file():
-        return [Path(folder, WEIGHTS)]
-    shards = _read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise ValueError(f"{index} is damaged: it has no weight_map")
-    return [Path(folder, shard) for shard in sorted(set(map(str, shards.values())))]
-
-
-@functools.cache
-def _download(name: str, patterns: tuple[str, ...], revision: str | None, progress: bool = False) -> str:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from tqdm import tqdm
-
-    class Silent(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | dict(disable=True))
-
-    try:
-        bar: Any = None if progress else Silent
-        return str(snapshot_download(name, allow_patterns=list(patterns), revision=revision, tqdm_class=bar))
-    except Exception as error:  # the Hub's errors share no base class with its HTTP library's
-        try:
-            cached = try_to_load_from_cache(name, "config.json")
-        except ValueError:
-            cached = None
-        if isinstance(cached, str) and revision is None:
-            return os.path.dirname(cached)
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{name} is not a folder, and fetching it from the Hub failed: {cause}") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} is damaged: it is not a JSON object")
-    return value
-
-
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: str  # a key of ARCHITECTURES
@@ -151,10 +70,10 @@ class ModelConfig:
             raw = _qwen3(*QWEN3_SHAPES[name])
         else:
             folder = Path(fetch(name, weights=False))
-            raw = _read_json(folder / "config.json")
+            raw = read_json(folder / "config.json")
             refuse_head(name, raw, folder / WEIGHTS)
             if (folder / "generation_config.json").is_file():
-                generation = _read_json(folder / "generation_config.json")
+                generation = read_json(folder / "generation_config.json")
         try:
             return _parse(raw, generation)
         except ValueError as error:
@@ -199,17 +118,11 @@ def _qwen3(hidden: int, mlp: int, layers: int, heads: int, tied: bool) -> dict[s
 
 
 def _size(raw: dict[str, Any], key: str, default: int | None = None, high: int = MAX_SIZE) -> int:
-    value = default if raw.get(key) is None else raw[key]
-    if type(value) is not int or not 1 <= value <= high:
-        raise ValueError(f"config.json: {key} must be an integer from 1 to {high}, not {brief(value)}")
-    return value
+    return checks.integer(f"config.json: {key}", default if raw.get(key) is None else raw[key], 1, high)
 
 
 def _number(raw: dict[str, Any], key: str, low: float, high: float, default: float | None = None) -> float:
-    value: Any = default if raw.get(key) is None else raw[key]
-    if type(value) not in (int, float) or not low <= value <= high:
-        raise ValueError(f"config.json: {key} must be a number from {low:g} to {high:g}, not {brief(value)}")
-    return float(value)
+    return checks.number(f"config.json: {key}", default if raw.get(key) is None else raw[key], low, high)
 
 
 def _switch(raw: dict[str, Any], key: str) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.transfer import copy_words
-from nebulasd.model.batch import Int32s
+from nebulasd.model.limits import Int32s
 
 MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints, starts
-from nebulasd.model.batch import Batch, Floats
+from nebulasd.scheduler.messages import Floats, Run
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,22 @@ class Edits:
         logits[rows, ids] = edited
 
 
-def plan_edits(batch: Batch) -> Edits | None:
-    sampling = batch.sampling
-    first_positions = batch.held + batch.counts - batch.picks + 1
-    banning = (batch.banned_counts > 0) & (first_positions < sampling["min_len"])
+def plan_edits(run: Run) -> Edits | None:
+    if not len(run.extras.history.counts):
+        return None
+    sampling = run.sampling
+    first_positions = run.held + run.tokens.counts - run.picks + 1
+    banning = (run.extras.banned.counts > 0) & (first_positions < sampling["min_len"])
     penalized = sampling["repetition_penalty"] != 1
     penalized |= (sampling["presence_penalty"] != 0) | (sampling["frequency_penalty"] != 0)
-    members = np.flatnonzero((batch.picks > 0) & (penalized | banning | (batch.bias_counts > 0)))
+    members = np.flatnonzero((run.picks > 0) & (penalized | banning | (run.extras.bias_ids.counts > 0)))
     if not len(members):
         return None
-    first_rows = starts(batch.picks)
+    first_rows = starts(run.picks)
     rows, ids, terms = [], [], []
     for member in members.tolist():
-        own_ids, own_terms = _member_edits(batch, member, first_positions[member], penalized[member])
-        picks = batch.picks[member]
+        own_ids, own_terms = _member_edits(run, member, first_positions[member], penalized[member])
+        picks = run.picks[member]
         rows.append(np.arange(first_rows[member], first_rows[member] + picks).repeat(len(own_ids)))
         ids.append(np.tile(own_ids, picks))
         terms.append(own_terms.reshape(3, -1))
@@ -53,16 +55,18 @@ def _run_of(member: int, counts: Ints) -> slice:
     return slice(first, first + counts[member])
 
 
-def _member_edits(batch: Batch, member: int, first_position: int, penalized: bool) -> tuple[Ints, Floats]:
+def _member_edits(run: Run, member: int, first_position: int, penalized: bool) -> tuple[Ints, Floats]:
     """The ids that any of a member's rows edits, and the terms [3, rows, ids]."""
-    sampling, picks = batch.sampling[member], batch.picks[member]
-    biased = _run_of(member, batch.bias_counts)
-    banned = batch.banned[_run_of(member, batch.banned_counts)]
-    history = proposal = batch.tokens[:0]
+    sampling, picks = run.sampling[member], run.picks[member]
+    biased = _run_of(member, run.extras.bias_ids.counts)
+    banned = run.extras.banned.values[_run_of(member, run.extras.banned.counts)]
+    history = proposal = run.tokens.values[:0]
     if penalized:
-        history = batch.history[_run_of(member, batch.history_counts)][:first_position]
-        proposal = batch.tokens[_run_of(member, batch.counts)][batch.counts[member] - picks + 1 :]
-    ids = np.unique(np.concatenate([history, proposal, batch.bias_ids[biased], banned]))
+        history = run.extras.history.values[_run_of(member, run.extras.history.counts)][:first_position]
+        proposal = run.tokens.values[_run_of(member, run.tokens.counts)][
+            run.tokens.counts[member] - picks + 1 :
+        ]
+    ids = np.unique(np.concatenate([history, proposal, run.extras.bias_ids.values[biased], banned]))
 
     # Row j picks after j proposed tokens, which count as output for it.
     uses = np.zeros((picks, len(ids)), np.float32)
@@ -73,7 +77,7 @@ def _member_edits(batch: Batch, member: int, first_position: int, penalized: boo
     seen[:, ids.searchsorted(history)] = True
 
     terms = np.zeros((3, picks, len(ids)), np.float32)
-    terms[0][:, ids.searchsorted(batch.bias_ids[biased])] = batch.bias[biased]
+    terms[0][:, ids.searchsorted(run.extras.bias_ids.values[biased])] = run.extras.bias[biased]
     terms[1] = np.where(seen, sampling["repetition_penalty"], 1)
     terms[2] = sampling["frequency_penalty"] * uses + sampling["presence_penalty"] * (uses > 0)
     terms[2][: max(0, sampling["min_len"] - first_position), ids.searchsorted(banned)] = np.inf

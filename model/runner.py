@@ -16,8 +16,9 @@ from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import RULE_WORDS, pick
 from nebulasd.model import graphs
-from nebulasd.model.batch import PICK_ROWS, Batch, BufferLimits, Int32s, slots_of
 from nebulasd.model.decoder import Attention, Decoder
+from nebulasd.model.limits import PICK_ROWS, BufferLimits, Int32s, slots_of
+from nebulasd.scheduler.messages import Run
 
 NOTHING = np.empty(0, np.int32)
 
@@ -65,9 +66,9 @@ class Runner:
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self.staging.wait()
 
-    def begin(self, batch: Batch) -> None:
-        self._host_tables, self._table_starts = batch.tables, starts(batch.table_counts)
-        self.staging.send(batch.tables, self._tables)
+    def begin(self, run: Run) -> None:
+        self._host_tables, self._table_starts = run.tables.values, starts(run.tables.counts)
+        self.staging.send(run.tables.values, self._tables)
 
     def forward(self, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
         """Run tokens of these members of the batch, leaving their states in `hidden`.

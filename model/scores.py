@@ -7,40 +7,41 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.model.batch import FLOAT_ROWS, Batch, Output
+from nebulasd.model.limits import FLOAT_ROWS
+from nebulasd.scheduler.messages import Run, Verified
 
 
 def add_scores(
-    batch: Batch, output: Output, logits_of: Callable[[Tensor], Tensor], device: torch.device
-) -> Output:
+    run: Run, verified: Verified, logits_of: Callable[[Tensor], Tensor], device: torch.device
+) -> Verified:
     """Score the positions that members ask for. `logits_of` takes rows of the batch's forward."""
-    score_from = batch.sampling["score_from"]
-    ends, first_rows = batch.held + batch.counts, starts(batch.counts)
-    new = np.maximum(output.counts, 0)
-    first = np.maximum(score_from, batch.held + 1)
-    last = ends - batch.picks + new
-    counts = np.where((score_from >= 0) & (output.counts >= 0), np.maximum(last - first + 1, 0), 0)
+    score_from = run.sampling["score_from"]
+    ends, first_rows = run.held + run.tokens.counts, starts(run.tokens.counts)
+    new = np.maximum(verified.tokens.counts, 0)
+    first = np.maximum(score_from, run.held + 1)
+    last = ends - run.picks + new
+    counts = np.where((score_from >= 0) & (verified.tokens.counts >= 0), np.maximum(last - first + 1, 0), 0)
     if not counts.any():
-        return output
+        return verified
 
     # The token that follows each row: the next one fed, a new one, or the one after a chunk.
-    following = np.roll(batch.tokens, -1)
-    following[ranges(first_rows + batch.counts - batch.picks, new)] = output.tokens
-    chunks = (batch.picks == 0) & (counts > 0)
-    assert (batch.history_counts > ends)[chunks].all()
-    following[(first_rows + batch.counts - 1)[chunks]] = batch.history[
-        (starts(batch.history_counts) + ends)[chunks]
-    ]
+    following = np.roll(run.tokens.values, -1)
+    following[ranges(first_rows + run.tokens.counts - run.picks, new)] = verified.tokens.values
+    chunks = (run.picks == 0) & (counts > 0)
+    if chunks.any():
+        history = run.extras.history
+        assert (history.counts > ends)[chunks].all()
+        following[run.tokens.counts.cumsum()[chunks] - 1] = history.values[
+            (starts(history.counts) + ends)[chunks]
+        ]
 
-    rows = ranges(first_rows + first - 1 - batch.held, counts)
-    alternatives = max(0, int(batch.sampling["logprobs"].max()))
+    rows = ranges(first_rows + first - 1 - run.held, counts)
+    alternatives = max(0, int(run.sampling["logprobs"].max()))
     ids, scores = _score(rows, following[rows], alternatives, logits_of, device)
-    return Output(
-        output.counts,
-        output.tokens,
-        counts.astype(np.int32),
-        ids.int().numpy().ravel(),
-        scores.numpy().ravel(),
+    return verified._replace(
+        score_counts=counts.astype(np.int32),
+        score_ids=ids.int().numpy().ravel(),
+        scores=scores.numpy().ravel(),
     )
 
 

@@ -8,11 +8,12 @@ from nebulasd.kernels.accept import ANY, END, accept
 from nebulasd.kernels.noise import noise_keys
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import make_rules, pick
-from nebulasd.model.batch import FLOAT_ROWS, Batch, BufferLimits, Int32s, Output
 from nebulasd.model.decoder import Decoder
+from nebulasd.model.limits import FLOAT_ROWS, BufferLimits, Int32s
 from nebulasd.model.penalties import Edits, plan_edits
 from nebulasd.model.runner import Runner
 from nebulasd.model.scores import add_scores
+from nebulasd.scheduler.messages import Ragged, Run, Verified
 
 
 class Verifier:
@@ -24,36 +25,36 @@ class Verifier:
         self._synthetic_acceptance = synthetic_acceptance
         self._device = pool.device
 
-    def verify(self, batch: Batch) -> Output:
+    def verify(self, run: Run) -> Verified:
         runner = self._runner
-        runner.begin(batch)
-        runner.forward(np.arange(len(batch.held)), batch.held, batch.counts, batch.tokens)
-        if batch.picks.any():
-            output = self._pick(batch)
+        runner.begin(run)
+        runner.forward(np.arange(len(run.held)), run.held, run.tokens.counts, run.tokens.values)
+        if run.picks.any():
+            verified = self._pick(run)
         else:
             runner.staging.wait()
-            output = Output.unscored(batch.picks, batch.tokens[:0])
-        if (batch.sampling["score_from"] >= 0).any():
-            output = add_scores(batch, output, runner.logits, self._device)
-        return output
+            verified = Verified(Ragged(run.picks))
+        if (run.sampling["score_from"] >= 0).any():
+            verified = add_scores(run, verified, runner.logits, self._device)
+        return verified
 
-    def _pick(self, batch: Batch) -> Output:
-        runner, picks = self._runner, batch.picks
+    def _pick(self, run: Run) -> Verified:
+        runner, picks = self._runner, run.picks
         picking = picks > 0
         firsts = starts(picks)[picking]
-        rows = ranges(batch.counts.cumsum() - picks, picks)
-        positions = ranges(batch.held + batch.counts - picks + 1, picks)
-        sampling = batch.sampling.repeat(picks)
+        rows = ranges(run.tokens.counts.cumsum() - picks, picks)
+        positions = ranges(run.held + run.tokens.counts - picks + 1, picks)
+        sampling = run.sampling.repeat(picks)
         rules = make_rules(sampling, positions)
 
-        following = batch.tokens.take(rows + 1, mode="clip")
+        following = run.tokens.values.take(rows + 1, mode="clip")
         proposed = following.copy()
         if self._synthetic_acceptance is not None:
             draws = noise_keys(~sampling["seed"], positions) >> np.uint64(11)
             proposed[:] = np.where(draws * 2.0**-53 < self._synthetic_acceptance, ANY, END)
         proposed[firsts + picks[picking] - 1] = END
 
-        if edits := plan_edits(batch):
+        if edits := plan_edits(run):
             self._pick_edited(rows, rules, proposed, edits)
         else:
             runner.pick(rows, rules, proposed)
@@ -64,7 +65,7 @@ class Verifier:
         counts = np.zeros_like(picks)
         counts[picking] = emitted[firsts]
         tokens = np.where(proposed == ANY, following, picked)
-        return Output.unscored(counts, tokens[ranges(firsts, np.maximum(counts[picking], 0))])
+        return Verified(Ragged(counts, tokens[ranges(firsts, np.maximum(counts[picking], 0))]))
 
     def _pick_edited(self, rows: Ints, rules: Int32s, proposed: Ints, edits: Edits) -> None:
         """`Runner.pick` outside its graph, with the edits between the logits and the pick."""

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nebulasd.model.config import fetch, weight_files
+from nebulasd.model.hub import fetch, weight_files
 
 DUMMY_PERIOD = 1_048_573  # a prime, so that no two rows of a matrix are equal
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)

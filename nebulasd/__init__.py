@@ -11,8 +11,13 @@ if TYPE_CHECKING:
     from nebulasd.params import SamplingParams
     from nebulasd.results import Chunk, Logprob, RequestStats, Result
     from nebulasd.runtime.client import EngineError
+    from nebulasd.scheduler.messages import Proposals, Ragged
+    from nebulasd.scheduler.policies.homes import HomesPolicy
+    from nebulasd.scheduler.policies.pooled import Policy
+    from nebulasd.scheduler.policies.view import Choice, View
 
 __all__ = ["LLM", "AsyncLLM", "Chunk", "EngineError", "Logprob", "RequestStats", "Result", "SamplingParams"]
+__all__ += ["Choice", "HomesPolicy", "Policy", "Proposals", "Ragged", "View"]  # for plug-ins
 
 _MODULES = {
     "LLM": "llm",
@@ -23,6 +28,12 @@ _MODULES = {
     "RequestStats": "results",
     "Result": "results",
     "EngineError": "runtime.client",
+    "Choice": "scheduler.policies.view",
+    "HomesPolicy": "scheduler.policies.homes",
+    "Policy": "scheduler.policies.pooled",
+    "Proposals": "scheduler.messages",
+    "Ragged": "scheduler.messages",
+    "View": "scheduler.policies.view",
 }
 
 

@@ -92,6 +92,22 @@ def mapping(name: str, value: Any, most: float = math.inf) -> dict[Any, Any]:
     return value
 
 
+def option(name: str, value: Any, kind: type, choices: tuple[str, ...], low: float, high: float) -> None:
+    """One of `choices`, or else a `kind`: a number within the bounds, or anything if there are no choices."""
+    if isinstance(value, str) and value in choices:
+        return
+    allowed = [repr(choice) for choice in choices]
+    if kind in (int, float):
+        if type(value) in (int, kind) and low <= value <= high and value != math.inf:
+            return
+        allowed.append(f"{'an integer' if kind is int else 'a number'}{_bounds(low, high)}")
+    elif not choices:
+        if isinstance(value, kind):
+            return
+        allowed.append(f"a {kind.__name__}")
+    raise bad(name, f"must be {' or '.join(allowed)}, not {brief(value)}")
+
+
 def shallow(name: str, value: Any) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):

@@ -13,12 +13,13 @@ from typing import Any, Self
 from nebulasd import checks
 from nebulasd.chat import read_messages
 from nebulasd.jobs import Router
-from nebulasd.model.config import ModelConfig, fetch
+from nebulasd.model.config import ModelConfig
+from nebulasd.model.hub import fetch
 from nebulasd.output import Output
 from nebulasd.params import SamplingParams, model_defaults, to_sampling
 from nebulasd.runtime.client import EngineError
-from nebulasd.runtime.options import NO_MODEL, Options
-from nebulasd.scheduler.request import Request
+from nebulasd.runtime.options import Options
+from nebulasd.scheduler.messages import Request
 from nebulasd.scheduler.stats import Stats, WorkerInfo
 from nebulasd.tokenizer import ChatPrompt, Tokenizer, has_tokenizer
 
@@ -197,7 +198,7 @@ def _load_tokenizer(options: Options) -> Tokenizer | None:
             log.warning("%s has no tokenizer: prompts must be token ids, and results have no text", target)
         return None
     tokenizer = Tokenizer(target, folder)
-    if draft not in (*NO_MODEL, target) and (folder := folder_of(draft)):
+    if options.draft_kind == "model" and draft != target and (folder := folder_of(draft)):
         tokenizer.check_draft(draft, folder)
     return tokenizer
 

@@ -2,7 +2,7 @@
 
 from nebulasd.params import SamplingParams
 from nebulasd.results import Chunk, Logprob, RequestStats, Result
-from nebulasd.scheduler.request import Request, Update
+from nebulasd.scheduler.messages import Request, Update
 from nebulasd.scores import Scores
 from nebulasd.text import MarkFinder, Piece, Sections, StopScanner
 from nebulasd.tokenizer import Tokenizer, Utf8Decoder

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nebulasd import checks
-from nebulasd.scheduler.request import MAX_LOGPROBS, Sampling
+from nebulasd.scheduler.messages import MAX_LOGPROBS, Sampling
 
 MAX_N = 128
 MAX_STOPS = 64

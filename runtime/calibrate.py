@@ -8,31 +8,38 @@ from functools import partial
 import numpy as np
 import torch
 
-from nebulasd.model.batch import BufferLimits
+from nebulasd.model.limits import BufferLimits
 from nebulasd.runtime.movers import Mover
 from nebulasd.runtime.steps import Step
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import BLOCK, DRAFT, SAMPLING, Run
-from nebulasd.scheduler.request import MAX_LOGPROBS
+from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_LOGPROBS, SAMPLING, Extras, Ragged, Run
 
 GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
 # A CPU's product reads the weights once for every 6 rows under AVX2, and for every 14 under AVX-512.
 CPU_SIZES = (1, 6, 7, 14, 15, 64)
 
 
-def synthetic_run(rows: int, count: int, held: int, picks: int, blocks: int) -> Run:
-    """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap."""
+def synthetic_run(stage: int, rows: int, count: int, held: int, picks: int, blocks: int) -> Run:
+    """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap.
+
+    For a draft, `picks` is the depth.
+    """
     each = -(-(held + count + picks) // BLOCK)
     sampling = np.zeros(rows, SAMPLING)
     sampling["top_p"] = sampling["repetition_penalty"] = 1
     sampling["score_from"] = -1
-    full, none = partial(np.full, rows, dtype=np.int32), np.empty(0, np.int32)
-    tokens, tables = (
-        np.arange(rows * count, dtype=np.int32) % 61,
-        np.arange(rows * each, dtype=np.int32) % blocks,
+    full = partial(np.full, rows, dtype=np.int32)
+    return Run(
+        worker=0,
+        batch=0,
+        ids=full(-1),
+        held=full(held),
+        tokens=Ragged(full(count), np.arange(rows * count, dtype=np.int32) % 61),
+        tables=Ragged(full(each), np.arange(rows * each, dtype=np.int32) % blocks),
+        sampling=sampling,
+        picks=full(0 if stage == DRAFT else picks),
+        depth=full(picks if stage == DRAFT else 0),
     )
-    members = full(held), full(count), tokens, full(picks), full(each), tables, sampling
-    return Run(0, 0, *members, full(0), none, full(0), none, np.empty(0, np.float32), full(0), none)
 
 
 def warm_up(step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor) -> None:
@@ -45,7 +52,7 @@ def warm_up(step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor) ->
     picks = min(limits.depth + 1, limits.length // 2)
     shapes = [(min(limits.tokens, limits.length - 1), 1), (1, 1) if stage == DRAFT else (picks, picks)]
     for count, picks in shapes:
-        run = synthetic_run(min(limits.rows, limits.tokens // count), count, 0, picks, blocks)
+        run = synthetic_run(stage, min(limits.rows, limits.tokens // count), count, 0, picks, blocks)
         step(run)
         step(_with_every_feature(run))
 
@@ -55,7 +62,9 @@ def _with_every_feature(run: Run) -> Run:
     features = dict(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1)
     for name, value in (features | dict(score_from=1, logprobs=MAX_LOGPROBS)).items():
         sampling[name] = value
-    return replace(run, sampling=sampling, bias_counts=ones, bias_ids=ones, bias=ones.astype(np.float32))
+    none = Ragged(0 * ones)
+    extras = Extras(history=none, bias_ids=Ragged(ones, ones), bias=ones.astype(np.float32), banned=none)
+    return replace(run, sampling=sampling, extras=extras)
 
 
 def fastest(task: Callable[[], object], budget_s: float = 0.15, most: int = 4) -> float:
@@ -77,7 +86,7 @@ def calibrate(
 
     def forward_s(rows: int, count: int, held: int = 0) -> float:
         picks = steps if stage == DRAFT else min(count, limits.depth + 1, 3)
-        run = synthetic_run(rows, count, held, picks, blocks)
+        run = synthetic_run(stage, rows, count, held, picks, blocks)
         return fastest(lambda: step(run), 0.15 if pool.is_cuda else 0.35) / steps
 
     forward_s(1, 1)  # first calls pay for lazy set-up

@@ -22,8 +22,8 @@ from nebulasd.runtime.fleet import STARTING, TICK_S, EngineError
 from nebulasd.runtime.layout import Setup, read_stages, with_models
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.preflight import check_machine
-from nebulasd.scheduler.messages import TARGET
-from nebulasd.scheduler.request import Request, Update
+from nebulasd.scheduler.messages import TARGET, Request, Update
+from nebulasd.scheduler.policies import make_policy
 from nebulasd.scheduler.stats import Record, Stats, WorkerInfo
 from nebulasd.scheduler.trace import timeline
 
@@ -51,6 +51,7 @@ class Client:
             raise ValueError("executor `ray` needs Ray; install NebulaSD with its `ray` extra")
         self._trace = writable(options.trace, "trace") if options.trace else None
         self.options = with_models(options)
+        make_policy(self.options)  # refuses a bad one before anything is downloaded
         if options.executor == "local" or options.ray_address == "local":
             check_machine(self.options)
         self._setup = Setup(
@@ -163,7 +164,7 @@ class Client:
             except (EOFError, OSError):
                 return EngineError("the engine is closed" if self._closed else self._cause)
             if kind == "updates":
-                self._on_updates([*map(Update._make, content)])
+                self._on_updates([update for updates in content for update in updates])
             elif kind == "ready":
                 self._ready.set_result(content)
             elif kind == "failed":

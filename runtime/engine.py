@@ -49,9 +49,9 @@ class Engine:
             self._do(scheduler.advance(time.monotonic()))
             self._resize()
             with annotate("plan"):
-                work = scheduler.plan(time.monotonic())
-            self._do(work)
-            wake = min(work.wake, self._supervisor.tick(time.monotonic()))
+                actions = scheduler.plan(time.monotonic())
+            self._do(actions)
+            wake = min(actions.wake, self._supervisor.tick(time.monotonic()))
 
     def _wait(self, until: float) -> bool:
         """Sleep until there is news or it is time. True if the client has something to say."""
@@ -83,8 +83,7 @@ class Engine:
             case "workers":
                 self._client.send(("reply", (call, self._supervisor.workers())))
             case "records":
-                begun = [batch.record for batch in scheduler.state.batches.values()]
-                self._client.send(("reply", (call, [*self._records, *begun])))
+                self._client.send(("reply", (call, [*self._records, *scheduler.open_records()])))
             case "close":
                 raise EOFError
 
@@ -103,12 +102,12 @@ class Engine:
             self._client.send(("reply", (call, outcome)))
             self._resizes.popleft()
 
-    def _do(self, work: Actions) -> None:
-        if work.commands:
-            self._fleet.send(work.commands)
-        if work.updates:
-            self._client.send(("updates", [*map(tuple, work.updates)]))  # plain tuples pickle far faster
-        self._records.extend(work.records)
+    def _do(self, actions: Actions) -> None:
+        if actions.commands:
+            self._fleet.send(actions.commands)
+        if actions.updates:
+            self._client.send(("updates", actions.updates))
+        self._records.extend(actions.records)
 
 
 def _fleet(setup: Setup) -> Fleet:

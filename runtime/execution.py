@@ -103,7 +103,7 @@ class Execution:
                 if not self._on_cpu:
                     warm_up(step, role.stage, limits, own)
                 cost = calibrate(step, role.stage, limits, own, rate)
-                if os.environ.get(POISON) and own.is_floating_point():
+                if os.environ.get(POISON):
                     pool.tensor.fill_(float("nan"))
         worker = Worker(self._child, link, step, stream, movers, self._threaded)
         if decoder and self._threaded:  # it is then alone in this process
@@ -113,7 +113,7 @@ class Execution:
             stage=role.stage,
             pair=role.pair,
             node=group.device.node,
-            device=group.device.name if decoder else "none",
+            device=group.device.name,
             blocks=pool.blocks,
             host_blocks=host_blocks,
             max_rows=limits.rows,

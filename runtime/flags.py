@@ -1,10 +1,12 @@
 """Command-line flags, generated from the fields of a dataclass of options."""
 
 import argparse
+import json
 from collections.abc import Collection
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from nebulasd import checks
 from nebulasd.scheduler.settings import Checked
 
 S = TypeVar("S", bound=Checked)
@@ -29,6 +31,8 @@ def add_flags(
             how = dict(action=argparse.BooleanOptionalAction)
         elif meta["kind"] is str:
             how = dict(choices=meta["choices"] or None)
+        elif meta["kind"] is dict:
+            how = dict(type=_json, metavar="JSON")
         else:
             how = dict(type=_number, metavar="|".join([*meta["choices"], "N"]))
         group.add_argument(flag, default=argparse.SUPPRESS, help=help, **how)
@@ -48,8 +52,15 @@ def to_flags(options: Checked) -> list[str]:
         if isinstance(value, bool):
             flags.append(f"--{name}" if value else f"--no-{name}")
         elif value is not None:
-            flags.append(f"--{name}={value}")
+            flags.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
     return flags
+
+
+def _json(text: str) -> Any:
+    try:
+        return checks.json_text("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _number(text: str) -> int | float | str:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nebulasd.model.config import ModelConfig, fetch
+from nebulasd.model.config import ModelConfig
+from nebulasd.model.hub import fetch
 from nebulasd.runtime.machine import gpus
-from nebulasd.runtime.options import NO_MODEL, Options, split_devices
+from nebulasd.runtime.options import Options, split_devices
+from nebulasd.runtime.proposers import CheckedDrafter, make_lookup
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
-from nebulasd.scheduler.policy import MAX_AUTO_DEPTH
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -28,7 +29,7 @@ class Device(NamedTuple):
 class StageModel:
     """One stage's model. All its workers share a dtype, since they share host stores."""
 
-    model: str  # a name or a folder, or `ngram`
+    model: str  # a name, a folder or a user's class
     dtype: str
     kv_width: int
     parameters: int
@@ -51,7 +52,7 @@ class StageModel:
 @dataclass(frozen=True)
 class Setup:
     options: Options
-    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none`
+    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none` or a lookup
     synthetic_acceptance: float | None
     record: bool
 
@@ -73,8 +74,7 @@ class Setup:
     @property
     def depth(self) -> int:
         """The deepest proposal."""
-        depth = self.options.depth if DRAFT in self.stages else 0
-        return depth if isinstance(depth, int) else MAX_AUTO_DEPTH
+        return self.options.max_depth if self.options.proposes else 0
 
     def int8(self, stage: int, device: str) -> bool:
         """Whether the stage's weights are rounded to 8 bits on this device."""
@@ -97,8 +97,7 @@ class Setup:
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
-        small = device == "cpu" and self.stages[stage].model != "ngram"
-        return self.options.batch_limits(stage, self.depth, *((64, 512) if small else (512, 2048)))
+        return self.options.batch_limits(stage, self.depth, *((64, 512) if device == "cpu" else (512, 2048)))
 
 
 @dataclass(frozen=True)
@@ -136,19 +135,21 @@ def with_models(options: Options) -> Options:
 def read_stages(options: Options) -> dict[int, StageModel]:
     """Check both models, then download them once, before any worker starts."""
     assert options.target is not None and options.draft is not None
-    if options.draft == "none" and options.depth not in ("auto", 0):
+    if not options.proposes and options.depth not in ("auto", 0):
         print(
             f"nebulasd: warning: --depth {options.depth} does nothing with no draft, so decoding is plain; "
             "name a model or `ngram` as --draft",
             file=sys.stderr,
         )
     dummy, stages = options.load_format == "dummy", {}
-    names = {TARGET: options.target} | ({} if options.draft in NO_MODEL else {DRAFT: options.draft})
+    names = {TARGET: options.target} | ({DRAFT: options.draft} if options.draft_kind == "model" else {})
     configs = {stage: ModelConfig.load(name, dummy=dummy) for stage, name in names.items()}
     if (options.max_model_len or 0) > configs[TARGET].max_len:
         raise ValueError(
             f"max_model_len is {options.max_model_len}, past the target's {configs[TARGET].max_len}"
         )
+    make_lookup(options, configs[TARGET].vocab_size)  # refuses a bad one before the download
+    drafter = CheckedDrafter(options, configs[TARGET]) if options.draft_kind == "drafter" else None
     for stage, config in configs.items():
         name, revision = os.path.expanduser(names[stage]), None
         if not dummy and (options.executor == "local" or options.ray_address == "local"):
@@ -167,8 +168,8 @@ def read_stages(options: Options) -> dict[int, StageModel]:
             stored_dtype=config.dtype,
             revision=revision,
         )
-    if options.draft == "ngram":  # its KV is the token ids themselves
-        stages[DRAFT] = replace(stages[TARGET], model="ngram", dtype="int32", kv_width=1, parameters=0)
+    if drafter:
+        stages[DRAFT] = replace(stages[TARGET], model=options.draft, kv_width=drafter.kv_width, parameters=0)
     elif options.draft == "none" and options.draft_workers:
         raise ValueError(f"draft_workers is {options.draft_workers}, but the draft is `none`; name a draft")
     return stages
@@ -176,15 +177,15 @@ def read_stages(options: Options) -> dict[int, StageModel]:
 
 def gpu_count(options: Options) -> int:
     """The GPUs are not even asked for if every model was put on the CPU, so a broken driver does no harm."""
-    stages = (TARGET,) if options.draft in NO_MODEL else (DRAFT, TARGET)
+    stages = (DRAFT, TARGET) if options.has_draft_stage else (TARGET,)
     named = [split_devices("devices", getattr(options, f"{STAGES[stage]}_devices")) for stage in stages]
     return 0 if all(set(devices) == {"cpu"} for devices in named) else len(gpus())
 
 
 def node_devices(options: Options, stage: int, cards: int) -> list[str]:
     """The devices that a node with this many GPUs offers a stage."""
-    if stage == DRAFT and options.draft in NO_MODEL:
-        return ["cpu"] if options.draft == "ngram" else []
+    if stage == DRAFT and not options.has_draft_stage:
+        return []
     flag = f"{STAGES[stage]}_devices"
     named = split_devices(flag, getattr(options, flag))
     if not named and options.topology == "colocated":
@@ -195,7 +196,7 @@ def node_devices(options: Options, stage: int, cards: int) -> list[str]:
                 f"{flag} names {name}, but there are {cards} GPUs; change --{flag.replace('_', '-')}"
             )
     every = [f"cuda:{i}" for i in range(cards)]
-    if options.topology == "paired" and cards > 1 and options.draft not in NO_MODEL:
+    if options.topology == "paired" and cards > 1 and options.has_draft_stage:
         every = every[stage : cards // 2 * 2 : 2]
     return named or every or ["cpu"]
 
@@ -204,11 +205,11 @@ def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Se
     """Each stage's workers, dealt round its devices, and the setup with dtypes that suit them."""
     options = setup.options
     asked = [options.draft_workers, options.target_workers]
-    if options.topology != "pooled" and DRAFT in setup.stages:
+    if options.topology != "pooled":
         asked = [asked[DRAFT] or asked[TARGET], asked[TARGET] or asked[DRAFT]]
+    if DRAFT not in setup.stages:  # a lookup takes draft_workers, and needs none
+        asked[DRAFT] = 0
     counts = [len(offered) if count is None else count for count, offered in zip(asked, devices)]
-    if options.draft == "ngram" and asked[DRAFT] is None:
-        counts[DRAFT] = counts[TARGET]
     for stage in setup.stages:
         if counts[stage] and not devices[stage]:
             raise ValueError(f"no node offers a device for {STAGES[stage]} workers")
@@ -219,18 +220,16 @@ def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Se
                 f"topology {options.topology} needs as many draft_workers as target_workers, "
                 f"not {counts[DRAFT]} and {counts[TARGET]}"
             )
-        if options.topology == "colocated" and options.draft != "ngram" and placed[DRAFT] != placed[TARGET]:
+        if options.topology == "colocated" and placed[DRAFT] != placed[TARGET]:
             raise ValueError("topology colocated needs the same draft_devices as target_devices")
     stages = {}
     for index, stage_setup in setup.stages.items():
-        dtype = (
-            stage_setup.dtype if options.dtype == "auto" or stage_setup.model == "ngram" else options.dtype
-        )
-        if options.dtype == "auto" and dtype != "int32" and any(d.name == "cpu" for d in devices[index]):
+        dtype = stage_setup.dtype if options.dtype == "auto" else options.dtype
+        if options.dtype == "auto" and any(d.name == "cpu" for d in devices[index]):
             dtype = "float32"
         stages[index] = replace(stage_setup, dtype=dtype, workers=counts[index])
     setup = replace(setup, stages=stages)
-    if options.draft_quantization == "int8" and options.draft not in NO_MODEL:
+    if options.draft_quantization == "int8" and options.draft_kind == "model":
         for device in devices[DRAFT]:
             if not setup.int8(DRAFT, device.name):
                 raise ValueError(

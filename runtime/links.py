@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from nebulasd.checks import BadField
 from nebulasd.runtime.fleet import TICK_S
 from nebulasd.runtime.layout import Role
 from nebulasd.runtime.ring import Ring
@@ -86,6 +87,10 @@ class Child:
 
     def _die(self, error: BaseException) -> NoReturn:
         try:
-            self.report((str(error), True) if type(error) is ValueError else (traceback.format_exc(), False))
+            self.report(
+                (str(error), True)
+                if type(error) in (ValueError, BadField)
+                else (traceback.format_exc(), False)
+            )
         finally:
             os._exit(1)

@@ -32,7 +32,7 @@ class Pool:
 def load_group(setup: Setup, group: Group) -> tuple[dict[int, Decoder], list[Pool]]:
     """A decoder for each stage, and a pool for each role."""
     device, options = torch.device(group.device.name), setup.options
-    stages = sorted({role.stage for role in group.roles if setup.stages[role.stage].model != "ngram"})
+    stages = sorted({role.stage for role in group.roles})
     flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
     free = free_bytes(device)
     # Pools that filled their share must fit again after a restart, also if others now use some of the rest.
@@ -44,11 +44,12 @@ def load_group(setup: Setup, group: Group) -> tuple[dict[int, Decoder], list[Poo
             f"the weights need {weights:,} bytes, but {device} has {budget:,} to use; "
             f"change {flags}, or --dtype"
         )
-    decoders = {stage: load_stage(setup, stage, device) for stage in stages}
+    models = [stage for stage in stages if stage == TARGET or options.draft_kind == "model"]
+    decoders = {stage: load_stage(setup, stage, device) for stage in models}
     working = 0
     if device.type == "cuda":
         weights = max(weights, free - free_bytes(device))
-        each = {stage: working_bytes(setup, stage, decoders[stage]) for stage in stages}
+        each = {stage: working_bytes(setup, stage, decoders.get(stage), device) for stage in stages}
         working = sum(each[role.stage] for role in group.roles)
     left = budget - weights - working
     tokens = _kv_tokens(setup, group, left)
@@ -83,12 +84,11 @@ def load_stage(setup: Setup, stage: int, device: torch.device) -> Decoder:
         return load_decoder(name, device, getattr(torch, model.dtype), dummy=dummy, int8=int8)
 
 
-def working_bytes(setup: Setup, stage: int, decoder: Decoder) -> int:
+def working_bytes(setup: Setup, stage: int, decoder: Decoder | None, device: torch.device) -> int:
     """What one worker takes of a GPU beside weights and pool: buffers, graphs, kernels and activations.
 
     It is measured on a trial worker. Graphs hold their pool's address, so the real one captures its own.
     """
-    device = decoder.device
     pool = _empty(setup.stages[stage], TRIAL_BLOCKS, device)
     limits = stage_limits(setup, stage, str(device), MOST_TOKENS)
     free, reserved = free_bytes(device), torch.cuda.memory_reserved(device)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from nebulasd.model.config import fetch, weight_files
+from nebulasd.model.hub import fetch, weight_files
 from nebulasd.runtime.layout import Setup, StageModel
 
 

@@ -2,7 +2,8 @@
 
 import os
 import struct
-from dataclasses import fields
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,41 +16,54 @@ _DTYPES: dict[object, np.dtype] = {m.Ints: np.dtype("i4"), m.Floats: np.dtype("f
 _PREFIX = struct.Struct("qq")  # a record's size and kind
 
 
+def _leaves(kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each number and array of a message, through the named tuples that it holds."""
+    for name, part in kind.__annotations__.items():
+        yield from _leaves(part, f"{path}{name}.") if hasattr(part, "_fields") else [(path + name, part)]
+
+
+def _builder(kind: Any) -> Callable[[Iterator[Any]], Any]:
+    """Makes a message of its leaves."""
+    parts = {name: _builder(p) if hasattr(p, "_fields") else next for name, p in kind.__annotations__.items()}
+    return lambda leaves: kind(**{name: build(leaves) for name, build in parts.items()})
+
+
 class _Layout:
-    """A header with each scalar and each array's length, then the arrays, padded to 8 bytes."""
+    """A header with each number and each array's length, then the arrays."""
 
     def __init__(self, kind: Any) -> None:
-        self.kind = kind
-        self.fields = [
-            (f.name, None if f.type in (int, float) else _DTYPES.get(f.type, m.SAMPLING))
-            for f in fields(kind)
-        ]
-        self.header = struct.Struct("".join("d" if f.type is float else "q" for f in fields(kind)))
+        paths, types = zip(*_leaves(kind))
+        self.number = _KINDS.index(kind)
+        self.read = attrgetter(*paths)
+        self.build = _builder(kind)
+        self.arrays = [(i, _DTYPES.get(t, m.SAMPLING)) for i, t in enumerate(types) if t not in (int, float)]
+        self.header = struct.Struct(_PREFIX.format + "".join("d" if t is float else "q" for t in types))
 
 
-_LAYOUTS = [_Layout(kind) for kind in _KINDS]
+_LAYOUTS = {kind: _Layout(kind) for kind in _KINDS}
 
 
 def encode(message: Any) -> bytes:
-    kind = _KINDS.index(type(message))
-    layout, header, parts = _LAYOUTS[kind], [], []
-    for name, dtype in layout.fields:
-        value = getattr(message, name)
-        header.append(value if dtype is None else value.size)
-        if dtype is not None and value.size:
-            parts += [value.astype(dtype, copy=False).tobytes(), bytes(-value.size * dtype.itemsize % 8)]
-    body = b"".join([layout.header.pack(*header), *parts])
-    return _PREFIX.pack(_PREFIX.size + len(body), kind) + body
+    layout = _LAYOUTS[type(message)]
+    leaves = list(layout.read(message))
+    parts = []
+    for i, dtype in layout.arrays:
+        values = leaves[i]
+        leaves[i] = values.size
+        if leaves[i]:
+            parts.append((values if values.dtype is dtype else values.astype(dtype)).tobytes())
+    body = b"".join(parts)
+    return layout.header.pack(layout.header.size + len(body), layout.number, *leaves) + body
 
 
 def decode(record: bytearray) -> Any:
-    layout = _LAYOUTS[_PREFIX.unpack_from(record)[1]]
-    values, offset = list(layout.header.unpack_from(record, _PREFIX.size)), _PREFIX.size + layout.header.size
-    for i, (_, dtype) in enumerate(layout.fields):
-        if dtype is not None:
-            values[i] = np.frombuffer(record, dtype, values[i], offset)
-            offset += (values[i].nbytes + 7) // 8 * 8
-    return layout.kind(*values)
+    layout = _LAYOUTS[_KINDS[_PREFIX.unpack_from(record)[1]]]
+    leaves = list(layout.header.unpack_from(record)[2:])
+    offset = layout.header.size
+    for i, dtype in layout.arrays:
+        leaves[i] = np.frombuffer(record, dtype, leaves[i], offset) if leaves[i] else np.empty(0, dtype)
+        offset += leaves[i].nbytes
+    return layout.build(iter(leaves))
 
 
 class Ring:

@@ -4,14 +4,17 @@ from collections.abc import Callable
 
 import torch
 
-from nebulasd.model.batch import BufferLimits, Output
+from nebulasd.model.config import ModelConfig
 from nebulasd.model.decoder import Decoder
-from nebulasd.model.draft import Drafter, ModelDrafter, NgramDrafter
+from nebulasd.model.drafters.autoregressive import ModelDrafter
+from nebulasd.model.drafters.base import Drafter
+from nebulasd.model.limits import BufferLimits
 from nebulasd.model.verify import Verifier
 from nebulasd.runtime.layout import Setup
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Run
+from nebulasd.runtime.proposers import CheckedDrafter
+from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Proposals, Run, Verified
 
-Step = Callable[[Run], Output]
+Step = Callable[[Run], Proposals | Verified]
 
 
 def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> BufferLimits:
@@ -25,13 +28,17 @@ def make_step(
     setup: Setup, stage: int, decoder: Decoder | None, pool: torch.Tensor, limits: BufferLimits
 ) -> Step:
     if stage == DRAFT:
-        return make_drafter(setup, decoder, pool, limits).propose
+        drafter = _drafter(setup, decoder)
+        drafter.load(pool, limits)
+        return drafter.propose
     assert decoder is not None
     return Verifier(decoder, pool, limits, setup.synthetic_acceptance).verify
 
 
-def make_drafter(setup: Setup, decoder: Decoder | None, pool: torch.Tensor, limits: BufferLimits) -> Drafter:
-    """The proposer that `--draft` names. A draft worker knows nothing else of it."""
-    if decoder is None:
-        return NgramDrafter(pool)
-    return ModelDrafter(decoder, pool, limits, setup.stages[TARGET].vocab)
+def _drafter(setup: Setup, decoder: Decoder | None) -> Drafter:
+    target = setup.stages[TARGET]
+    if decoder:
+        return ModelDrafter(decoder, target.vocab)
+    return CheckedDrafter(
+        setup.options, ModelConfig.load(target.model, dummy=setup.options.load_format == "dummy")
+    )

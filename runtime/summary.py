@@ -11,7 +11,7 @@ from nebulasd.scheduler.workers import WorkerSpec
 def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
     """Each pool and store, and the longest request, with a warning if a pool is what limits it."""
     stores = {(spec.stage, spec.node): spec.host_blocks for spec in specs if spec.host_blocks}
-    parts = Counter(_pool(spec) for spec in specs if spec.device != "none")
+    parts = Counter(_pool(spec) for spec in specs)
     parts += Counter(f"{STAGES[stage]} host store {size * BLOCK:,}" for (stage, _), size in stores.items())
     listed = ", ".join(part + f" (x{count})" * (count > 1) for part, count in parts.items())
     lines = [f"nebulasd: KV in tokens: {listed}; the longest request is {max_len:,}"]

@@ -9,6 +9,7 @@ from itertools import count
 
 from nebulasd.runtime.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
 from nebulasd.runtime.layout import Device, Group, Role, Setup, first_workers
+from nebulasd.runtime.proposers import make_lookup
 from nebulasd.runtime.summary import summarize
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
@@ -101,7 +102,8 @@ class Supervisor:
             if any(other.state != "ready" for other in joining):
                 return
             max_len = min(other.specs[role.id].max_len for other, role in self._wanted(TARGET))
-            self.scheduler = Scheduler(self.setup.options, max_len)
+            lookup = make_lookup(self.setup.options, self.setup.stages[TARGET].vocab)
+            self.scheduler = Scheduler(self.setup.options, max_len, lookup=lookup)
             specs = [spec for other in joining for spec in other.specs.values()]
             print(summarize(self.setup, specs, max_len), file=sys.stderr)
         if self._resize and slot in self._resize.new:
@@ -192,6 +194,8 @@ class Supervisor:
         """Begin to reach these sizes. `settled` says when it is over, and `failure` how it went."""
         options = self.setup.options
         replace(options, draft_workers=sizes[DRAFT], target_workers=sizes[TARGET])  # checks them
+        if options.draft_kind == "lookup":  # it takes draft_workers, and needs none
+            sizes = [None, sizes[TARGET]]
         counts = [len(self._wanted(stage)) if size is None else size for stage, size in enumerate(sizes)]
         for stage, size in enumerate(counts):
             if size > len(self._wanted(stage)) and not self._devices[stage]:

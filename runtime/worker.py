@@ -18,7 +18,17 @@ from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.movers import Mover, SideStream
 from nebulasd.runtime.ranges import annotate
 from nebulasd.runtime.steps import Step
-from nebulasd.scheduler.messages import DRAFT, Done, Export, Exported, Fetched, Prepare, Run, Started
+from nebulasd.scheduler.messages import (
+    DRAFT,
+    Done,
+    Export,
+    Exported,
+    Fetched,
+    Prepare,
+    Proposals,
+    Run,
+    Started,
+)
 
 
 class Worker:
@@ -64,10 +74,10 @@ class Worker:
                 self._emit(Started(run.batch, began))
                 self.share_cores()
                 with annotate(name):
-                    out = self._step(run)
+                    result = self._step(run)
                 self._status[COMPUTE] = 0
-                results = out.counts, out.tokens, out.score_counts, out.score_ids, out.scores
-                self._emit(Done(run.batch, began, time.monotonic(), *results))
+                done = partial(Done, batch=run.batch, began=began, at=time.monotonic())
+                self._emit(done(proposals=result) if isinstance(result, Proposals) else done(verified=result))
 
     def share_cores(self) -> None:
         """CPU workers that are computing divide the cores, so an idle pool's go to the busy one."""

@@ -46,9 +46,10 @@ class Blocks:
             if block in unused:
                 del self._cached[block], self._references[block]
 
-    def take(self, count: int) -> list[int]:
+    def extend(self, table: IntArray, count: int) -> None:
         """Freed blocks come back in their table's order, so that neighbours can be copied as one."""
-        return [self._free.pop() if self._free else self._claim() for _ in range(count)]
+        for _ in range(count):
+            table.append(self._free.pop() if self._free else self._claim())
 
     def _claim(self) -> int:
         if self._touched < self.size:
@@ -71,10 +72,9 @@ class Blocks:
         return table
 
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
+        """A block whose twin was published first stays private."""
         for block, key in zip(blocks, keys):
-            if (
-                key not in self._block_of and block < self.size
-            ):  # a copy computed at the same time stays private
+            if key not in self._block_of and block < self.size:
                 self._block_of[key] = block
                 self._key_of[block] = key
                 self._references[block] = 1

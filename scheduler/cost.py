@@ -7,6 +7,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from nebulasd.scheduler.messages import MAX_DEPTH
+
+MAX_ROUND_TOKENS = MAX_DEPTH + 2  # the most tokens that a round can need; anything longer is a prefill
 Tokens = TypeVar("Tokens", float, np.ndarray)
 
 
@@ -53,6 +56,18 @@ class Cost:
     def write_s(self, tokens: float) -> float:
         """T_wb of Eq. 9."""
         return tokens * (self.token_bytes / self.write_bytes_per_s)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Between nodes."""
+
+    latency_s: float = 2e-3
+    bytes_per_s: float = 1e9
+
+    def ship_s(self, cost: Cost, tokens: Tokens) -> Tokens:
+        """From one node's host store to a device of another."""
+        return self.latency_s + tokens * (cost.token_bytes / self.bytes_per_s) + cost.fetch_s(tokens)
 
 
 class Predictor:

@@ -1,20 +1,27 @@
-"""Commands that the scheduler gives and events that it is told: plain numbers and flat arrays.
+"""What passes between clients, the scheduler and workers: plain numbers and flat arrays.
 
 Batch and shipment ids are never reused, so an event about one that is gone is recognised as stale.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Finish = Literal["stop", "length", "error"]
 
 DRAFT, TARGET = 0, 1
 STAGES = ("draft", "target")
 BLOCK = 16  # tokens per KV block; a slot is block * BLOCK + offset
+MAX_DEPTH = 16
+MAX_LOGPROBS = 20
 NO_INTS: Ints = np.empty(0, np.int32)
+NO_FLOATS: Floats = np.empty(0, np.float32)
 
 SAMPLING = np.dtype(
     [
@@ -36,6 +43,118 @@ SAMPLING = np.dtype(
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """How the target picks tokens. The front end has already checked and clamped every value."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; below 2**31
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # in [0, 2**64)
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0  # no stop id is picked until the output is this long; below 2**31
+
+    @property
+    def penalized(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: Sequence[int]  # not empty, and shorter than the engine's `max_len`
+    max_tokens: int  # at least 1
+    stop_ids: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    speculate: bool = True
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: bool = False  # also score the prompt from its second token on; needs `logprobs`
+
+
+class Update(NamedTuple):
+    """A request's progress in one target batch. Every count is an increment."""
+
+    id: int
+    tokens: list[int]
+    drafted: int = 0
+    accepted: int = 0  # the first `accepted` of `tokens` came from the draft
+    migrations: int = 0
+    cached_tokens: int = 0
+    finish: Finish | None = None
+    error: str | None = None
+    # One row per newly scored token, in order: prompt tokens (if asked for), then `tokens`.
+    # Column 0 is the token itself; the other `Request.logprobs` columns are the likeliest ones.
+    logprob_ids: NDArray[np.int32] | None = None
+    logprobs: NDArray[np.float32] | None = None
+
+
+@dataclass
+class Updates:
+    """Many an `Update`, by column, since the engine's time is scarcer than a client's."""
+
+    ids: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # `counts` of them for each
+    drafted: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+    rare: dict[int, dict[str, Any]] = field(default_factory=dict)  # by id: the other fields, where set
+
+    def __iter__(self) -> Iterator[Update]:
+        spans = pairwise(accumulate(self.counts, initial=0))
+        for id, (start, end), drafted, accepted in zip(self.ids, spans, self.drafted, self.accepted):
+            yield Update(id, self.tokens[start:end], drafted, accepted, **self.rare.get(id, {}))
+
+
+class Ragged(NamedTuple):
+    """A run of values for each member of a batch, end to end."""
+
+    counts: Ints = NO_INTS
+    values: Ints = NO_INTS
+
+    @classmethod
+    def of(cls, runs: Sequence[Collection[int]]) -> "Ragged":
+        values = [value for run in runs for value in run]
+        return cls(np.array([len(run) for run in runs], np.int32), np.array(values, np.int32))
+
+    def split(self) -> list[Ints]:
+        return np.split(self.values, np.maximum(self.counts, 0).cumsum())[:-1]
+
+
+class Extras(NamedTuple):
+    """What only some members' sampling needs. If none needs any, even the counts are empty."""
+
+    history: Ragged = Ragged()  # every committed token, for members with a penalty or with prompt logprobs
+    bias_ids: Ragged = Ragged()
+    bias: Floats = NO_FLOATS
+    banned: Ragged = Ragged()
+
+
+class Proposals(NamedTuple):
+    """What a drafter or a lookup answers."""
+
+    tokens: Ragged = Ragged()  # for each member, from none to its `depth`
+    confidence: Floats = NO_FLOATS  # if known, each token's chance to stand if those before it do
+    kept: Ints = NO_INTS  # if any, for each member the proposed tokens whose KV the drafter has written
+
+
+class Verified(NamedTuple):
+    """What a target answers."""
+
+    tokens: Ragged = Ragged()  # those accepted, then its own; a count is -1 where the logits were NaN
+    # If any, the scored positions of each member: consecutive, from max(score_from, held + 1) to the last
+    # new token, or for a chunk to held + count. Rows are flat, 1 + max(logprobs) wide.
+    score_counts: Ints = NO_INTS
+    score_ids: Ints = NO_INTS
+    scores: Floats = NO_FLOATS
+
+
+NO_EXTRAS, NO_PROPOSALS, NO_VERIFIED = Extras(), Proposals(), Verified()
+
+
+@dataclass(frozen=True)
 class Prepare:
     """Fetch KV from the host store for a batch that will run later."""
 
@@ -44,32 +163,23 @@ class Prepare:
     segments: Ints  # flat triples (device slot, host slot, tokens), none crossing a block
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """Each member holds `held` positions; run the tokens after them once the batch's fetch has ended.
 
-    Ragged fields are flat, with one count per member.
+    A member with neither picks nor depth is a chunk of a prefill, which only fills KV.
     """
 
     worker: int
     batch: int
+    ids: Ints  # of the requests
     held: Ints
-    counts: Ints  # at least 1
-    tokens: Ints  # on a target, they end with the member's proposal
-    # Tokens to pick. A draft proposes this many. A target picks after each of its last `picks`
-    # tokens, which is 1 + the proposal's length. 0 on either marks a chunk that only fills KV.
-    picks: Ints
-    table_counts: Ints
-    tables: Ints  # block ids, enough for every position that the run writes
+    tokens: Ragged  # at least 1 each; on a target, they end with the member's proposal
+    tables: Ragged  # block ids, enough for every position that the run writes
     sampling: NDArray[np.void]  # of dtype SAMPLING
-    # The rest is empty for most members, and for every member of a draft batch.
-    history_counts: Ints
-    history: Ints  # every committed token, for members with a penalty or with prompt logprobs
-    bias_counts: Ints
-    bias_ids: Ints
-    bias: Floats
-    banned_counts: Ints
-    banned: Ints
+    picks: Ints  # a target picks after each of a member's last `picks` tokens: 1 + its proposal's length
+    depth: Ints  # a draft proposes up to this many tokens
+    extras: Extras = NO_EXTRAS
     # A draft that can stops a greedy member's proposal once its chance to stand whole falls below this.
     min_confidence: float = 0.0
 
@@ -107,20 +217,13 @@ class Started:
     at: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Done:
     batch: int
     began: float
     at: float
-    # New tokens per member: a draft's proposal (it may be short), or a target's accepted tokens and
-    # its own next one. -1 where a target's logits were NaN.
-    counts: Ints
-    tokens: Ints
-    # Scored positions per member: consecutive, from max(score_from, held + 1) to the last new token,
-    # or for a chunk to held + count. Rows are flat, 1 + max(logprobs) wide.
-    score_counts: Ints
-    score_ids: Ints
-    scores: Floats
+    verified: Verified = NO_VERIFIED
+    proposals: Proposals = NO_PROPOSALS
 
 
 @dataclass(frozen=True)

@@ -1,167 +1,216 @@
 """The progress path (appendix F.1): events move frozen batches through their banks."""
 
-from array import array
+from operator import lt
 
 import numpy as np
 
-from nebulasd.scheduler.blocks import flatten
-from nebulasd.scheduler.cost import BatchShape
+from nebulasd.scheduler.columns import NONE
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
+from nebulasd.scheduler.lookup import Lookup
 from nebulasd.scheduler.messages import (
     DRAFT,
+    NO_EXTRAS,
     TARGET,
     Done,
     Export,
     Exported,
     Fetched,
+    Proposals,
     Run,
     Started,
+    Verified,
 )
-from nebulasd.scheduler.placement import place_drafts
-from nebulasd.scheduler.reconstruct import SHORT
-from nebulasd.scheduler.rounds import commit, take_proposals
 from nebulasd.scheduler.state import State
-from nebulasd.scheduler.table import NONE, Job
 from nebulasd.scheduler.workers import Bank, Batch
+
+MAX_DEATHS = 3  # in a row, of targets that ran one request
 
 
 def dispatch(state: State, now: float) -> None:
     """Issue RUN on InputReady. The worker itself waits for KVReady and WorkerReady (Eq. F.3)."""
     if not state.touched:
         return
-    touched, state.touched = state.touched, set()
-    for batch in [state.batches[id] for id in sorted(touched) if id in state.batches]:
+    batches = [state.batches[id] for id in sorted(state.touched) if id in state.batches]
+    state.touched.clear()
+    for batch in batches:
         if batch.run is not None:
             continue
-        stayed = state.table.planned[batch.pinned] == batch.id
-        if not np.count_nonzero(stayed):
+        stayed = state.requests.batch[batch.pinned] == batch.id
+        rows = batch.pinned[stayed]
+        if not len(rows):
             if batch.state is Bank.READY:
-                free(state, batch, now)
-        elif not np.count_nonzero(state.table.running[batch.pinned[stayed]]):
-            batch.rows = batch.pinned[stayed]
-            batch.run = _run(state, batch, batch.grants[stayed])
-            batch.record.input_ready = now
-            state.work.commands.append(batch.run)
+                _free(state, batch, now)
+        elif not np.count_nonzero(state.requests.running[rows]):
+            batch.record.input_ready = state.view.now = now
+            _issue(state, batch, rows, batch.grants[stayed])
 
 
-def _run(state: State, batch: Batch, grants: np.ndarray) -> Run:
-    table, stage, rows = state.table, batch.worker.stage, batch.rows
-    kv, jobs = state.kv[stage], table.job[rows]
-    held, length, depth = kv.held[rows], table.length[rows], table.depth[rows]
-    counts, picks = (length - held + depth, depth + 1) if stage == TARGET else (length - held, depth)
+def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> None:
+    requests = state.requests
+    worker = batch.worker
+    kv = state.kv[worker.stage]
+    drafting = worker.stage == DRAFT
+    held = kv.held[rows]
+    intake = requests.length[rows] - held
+    if drafting:
+        counts = intake.copy()
+        depth = requests.depth[rows]
+        picks = np.zeros(len(rows), np.int32)
+    else:
+        spare = worker.spec.max_tokens - sum(map(min, intake.tolist(), grants.tolist()))
+        proposed = state.policy.cut(state.view, rows, spare)
+        counts = intake + proposed
+        depth = np.zeros(len(rows), np.int32)
+        picks = proposed + 1
     if np.count_nonzero(chunk := counts > grants):
-        counts[chunk], picks[chunk] = np.minimum(grants, length - 1 - held)[chunk], 0
-    ends = held + counts
-    kv.reach[rows] = ends + np.maximum(picks - 1, 0) if stage == DRAFT else ends
-    tokens = flatten([job.tokens[i:j] for job, i, j in zip(jobs, held.tolist(), ends.tolist())])
-    steps = max(1, int(picks.max())) if stage == DRAFT else 0
-    batch.work = BatchShape(len(rows), len(tokens), sum(held.tolist()), steps, max(counts.tolist()) > SHORT)
-    special = table.special[rows].nonzero()[0].tolist() if stage == TARGET else []
-    return Run(
-        worker=batch.worker.id,
+        counts[chunk] = np.minimum(grants, intake - 1)[chunk]
+        depth[chunk] = picks[chunk] = 0
+    kv.write(rows, held + counts)
+    run = Run(
+        worker=worker.id,
         batch=batch.id,
+        ids=requests.id[rows],
         held=held,
-        counts=counts,
-        tokens=tokens,
+        tokens=requests.tokens(rows, held, counts),
+        tables=kv.tables(rows),
+        sampling=requests.sampling.take(rows),
         picks=picks,
-        table_counts=kv.block_count[rows],
-        tables=flatten(kv.blocks[rows].tolist()),
-        sampling=table.sampling.take(rows),
-        min_confidence=state.policy.min_confidence,
-        **_rules({i: jobs[i] for i in special}, length),
+        depth=depth,
+        extras=NO_EXTRAS if drafting else requests.extras(rows),
+        min_confidence=state.tuner.min_confidence,
     )
-
-
-def _rules(jobs: dict[int, Job], length: np.ndarray) -> dict[str, np.ndarray]:
-    """The fields of Run that only some requests need: history, biases and banned ids."""
-    counts = np.zeros((3, len(length)), np.int32)
-    history, banned, bias = array("i"), array("i"), list[tuple[int, float]]()
-    for i, job in jobs.items():
-        request, sampling = job.request, job.request.sampling
-        outputs = length[i] - len(request.prompt)
-        needs_history = sampling.penalized or (request.prompt_logprobs and not outputs)
-        tokens = job.tokens[: length[i] if needs_history else 0]
-        stops = request.stop_ids if outputs < sampling.min_tokens else ()
-        counts[:, i] = len(tokens), len(sampling.logit_bias), len(stops)
-        history.extend(tokens)
-        bias.extend(sampling.logit_bias)
-        banned.extend(stops)
-    ids, values = np.array(bias).reshape(-1, 2).T
-    return dict(
-        history_counts=counts[0],
-        history=flatten([history]),
-        bias_counts=counts[1],
-        bias_ids=ids.astype(np.int32),
-        bias=values.astype(np.float32),
-        banned_counts=counts[2],
-        banned=flatten([banned]),
+    if drafting:  # until it says otherwise, it keeps all of a proposal but the last token
+        kv.write(rows, held + counts + np.maximum(depth - 1, 0))
+    shape = BatchShape(
+        rows=len(rows),
+        tokens=len(run.tokens.values),
+        context=sum(held.tolist()),
+        steps=max(1, *depth.tolist()) if drafting else 0,
+        prefill=max(counts.tolist()) > MAX_ROUND_TOKENS,
     )
+    worker.issue(batch, run, rows, shape)
+    state.actions.commands.append(run)
 
 
 def fetched(state: State, batch: Batch, event: Fetched) -> None:
-    batch.state, batch.record.fetch = Bank.READY, (event.began, event.at)
+    batch.worker.fill(batch, event.began, event.at)
     state.touched.add(batch.id)
 
 
 def started(state: State, batch: Batch, event: Started) -> None:
     """From here on the members are eligible for their next stage, at a predicted time (Eq. 4)."""
-    table, worker, record = state.table, batch.worker, batch.record
-    assert batch.run is not None and batch.state is Bank.READY and worker.computing is None
-    batch.state, worker.prepared, worker.computing = Bank.COMPUTING, None, batch
-    batch.ends = event.at + worker.predict(batch.work)
-    if record.fetch:  # Eq. G.1
-        record.kv_wait_s = max(0.0, record.fetch[1] - max(record.input_ready, worker.idle_since))
-    live = table.live[batch.rows]
-    rows, picks = batch.rows[live], batch.run.picks[live]
-    state.stage_stats(worker.stage).mixed_batches += len({*table.previous[rows].tolist()} - {NONE}) > 1
-    table.planned[rows], table.running[rows], table.previous[rows] = NONE, True, batch.id
-    table.ready[rows] = batch.ends
-    table.waiting[rows] = TARGET
-    if worker.stage == DRAFT:
-        table.waiting[rows[picks == 0]] = DRAFT
+    requests = state.requests
+    stage = batch.worker.stage
+    assert batch.run is not None
+    batch.worker.start(batch, event.at)
+    live = requests.live[batch.rows]
+    rows = batch.rows[live]
+    state.tally.stages[stage].mixed_batches += len({*requests.previous[rows].tolist()} - {NONE}) > 1
+    requests.start(rows, stage, batch.id, batch.ends)
+    if stage == DRAFT:
+        chunks = batch.rows[live & (batch.run.depth == 0)]
+        requests.route(chunks, DRAFT, requests.depth[chunks])
     else:
-        rows, picks = rows[picks > 0], picks[picks > 0]
-        table.bound[rows] = table.length[rows] + picks
-        _route(state, batch, rows, event.at)
+        picking = np.logical_and(live, batch.run.picks)
+        state.view.now = event.at
+        _route(state, requests.expect(batch.rows[picking], batch.run.picks[picking]))
 
 
-def _route(state: State, batch: Batch, rows: np.ndarray, now: float) -> None:
+def _route(state: State, rows: np.ndarray) -> None:
     """Choose each member's next depth, and so its next stage."""
-    table = state.table
-    table.depth[rows] = 0
-    # A proposal needs room after this round's token and before the next round's own.
-    rows = rows[table.speculate[rows] & (table.limit[rows] - table.length[rows] > 2)]
-    depth = state.policy.depths(table.sampling["temperature"][rows] == 0, now)
+    view = state.view
+    kv = state.kv[DRAFT]
+    depth = state.policy.depths(view, rows)
     if not np.count_nonzero(depth):
         return
-    longest = min((worker.spec.max_len for worker in state.serving(DRAFT)), default=0)
-    depth = np.minimum(depth, longest - table.bound[rows])
-    rows, depth = rows[depth > 0], depth[depth > 0]
-    placed = place_drafts(state, batch.worker, rows)
-    table.depth[rows[placed]], table.waiting[rows[placed]] = depth[placed], DRAFT
+    if state.lookup:
+        state.requests.route(rows, TARGET, depth)
+    depth = np.minimum(depth, view.draft_max_len - state.requests.max_length[rows])
+    drafted = depth > 0
+    rows, depth = rows[drafted], depth[drafted]
+    if not len(rows):
+        return
+    homes = state.policy.place(view, DRAFT, rows)
+    for id in {*homes.tolist()} - {NONE}:
+        kv.assign(rows[homes == id], view.workers[id])
+    placed = kv.node[rows] != NONE
+    state.requests.route(rows[placed], DRAFT, depth[placed])
 
 
 def done(state: State, batch: Batch, event: Done) -> None:
-    table, worker, record = state.table, batch.worker, batch.record
-    assert batch.run is not None and batch.state is Bank.COMPUTING
-    batch.state, worker.computing, worker.idle_since = Bank.EXPORTING, None, event.at
+    worker = batch.worker
+    record = batch.record
+    run = batch.run
+    shape = batch.shape
+    assert run is not None
     if worker.spec.stops_early:
-        batch.work = batch.work._replace(steps=max(1, int(event.counts.max())))
-    worker.predict.observe(batch.work, event.at - event.began)
-    worker.busy_s += event.at - event.began
-    record.compute, record.requests = (event.began, event.at), table.id[batch.rows]
-    record.tokens, record.context = batch.work.tokens, batch.work.context
-    record.depth = max(0, int(batch.run.picks.max()) - (worker.stage == TARGET))
-    stats = state.stage_stats(worker.stage)
-    stats.batches += 1
-    stats.rows += len(batch.rows)
-    stats.tokens += record.tokens
-    stats.busy_s += event.at - event.began
-    stats.kv_wait_s += record.kv_wait_s
-
-    table.running[batch.rows], table.ready[batch.rows] = False, event.at
-    state.touched.update(table.planned[batch.rows].tolist())
-    rows = (commit if worker.stage == TARGET else take_proposals)(state, batch, batch.run, event)
+        shape = shape._replace(steps=max(1, *event.proposals.tokens.counts.tolist()))
+    worker.finish(batch, shape, event.began, event.at)
+    record.requests = run.ids
+    record.tokens = shape.tokens
+    record.context = shape.context
+    record.depth = max(run.depth.tolist()) if worker.stage == DRAFT else max(1, *run.picks.tolist()) - 1
+    state.tally.computed(record, event.at - event.began)
+    state.requests.stop(batch.rows, event.at)
+    state.touch(batch.rows)
+    if worker.stage == DRAFT:
+        rows = _take_proposals(state, batch.rows, run, event.proposals)
+    else:
+        rows = _commit(state, batch, run, event.verified)
     state.unwritten.append((batch, rows))
+
+
+def _take_proposals(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> np.ndarray:
+    """Returns the rows whose new KV is worth keeping."""
+    live = state.requests.live[rows]
+    state.requests.propose(rows, proposals, np.logical_and(live, run.depth), drafted=True)
+    state.kv[DRAFT].write(rows, run.held + run.tokens.counts + proposals.kept)
+    state.kv[DRAFT].hold(rows[live])
+    return rows[live]
+
+
+def _commit(state: State, batch: Batch, run: Run, verified: Verified) -> np.ndarray:
+    """Returns the rows whose new KV is worth keeping."""
+    requests = state.requests
+    rows = batch.rows
+    counts = verified.tokens.counts
+    if min(counts.tolist()) < 0:
+        for request in requests.state[rows[requests.live[rows] & (counts < 0)]]:
+            state.fail(request, "the target's logits are NaN")
+    live = requests.live[rows]
+    kept = rows[live]
+    advanced = rows[np.logical_and(live, counts)]
+    prompts = requests.prompt_len[advanced]
+    prefilled = prompts[prompts == requests.length[advanced]].tolist()
+
+    updates = requests.commit(rows, run.picks, verified)
+    state.kv[TARGET].settle(kept)
+    state.kv[DRAFT].settle(advanced)
+    if len(cramped := requests.next_round(advanced)):
+        state.skip_draft(cramped[requests.for_draft(cramped)])
+    if updates.ids:
+        state.actions.updates.append(updates)
+        state.tally.committed(batch.record, updates, prefilled)
+        accepted = sum(updates.accepted)
+        state.tuner.observe(accepted + sum(map(lt, updates.accepted, updates.drafted)), accepted)
+    for id, fields in updates.rare.items():
+        if "finish" in fields:
+            state.finish(requests.by_id[id])
+    if state.lookup:
+        _look_up(state, state.lookup, advanced[requests.live[advanced] & (requests.depth[advanced] > 0)])
+    return kept
+
+
+def _look_up(state: State, lookup: Lookup, rows: np.ndarray) -> None:
+    """A hit skips the draft stage, whose KV catches up later."""
+    requests = state.requests
+    if len(rows):
+        tokens = [np.array(request.tokens, np.int32) for request in requests.state[rows]]
+        proposals = lookup.propose(requests.id[rows], tokens, requests.depth[rows])
+        hit = proposals.tokens.counts > 0
+        for_draft = requests.for_draft(rows)
+        state.skip_draft(rows[hit & for_draft])
+        requests.propose(rows, proposals, hit | ~for_draft, drafted=False)
 
 
 def write_back(state: State, now: float) -> None:
@@ -170,32 +219,44 @@ def write_back(state: State, now: float) -> None:
         batch, rows = state.unwritten.pop(0)
         if batch.id not in state.batches:  # its worker was lost
             continue
-        worker, kv = batch.worker, state.kv[batch.worker.stage]
-        kv.publish(worker, rows)
-        rows, ends, copies = kv.begin_writeback(worker, rows)
+        worker = batch.worker
+        state.kv[worker.stage].seal(rows)
+        rows, ends, copies = state.kv[worker.stage].begin_writeback(worker, rows)
         if len(rows):
-            batch.written = rows, ends
-            batch.record.written_bytes = int(copies[2::3].sum()) * worker.spec.cost.token_bytes
-            state.work.commands.append(Export(worker.id, batch.id, copies))
+            worker.export(batch, rows, ends)
+            batch.record.written_bytes = sum(copies[2::3].tolist()) * worker.spec.cost.token_bytes
+            state.actions.commands.append(Export(worker.id, batch.id, copies))
         else:
-            free(state, batch, now)
+            _free(state, batch, now)
 
 
 def exported(state: State, batch: Batch, event: Exported) -> None:
-    assert batch.written is not None
-    state.kv[batch.worker.stage].end_writeback(batch.worker, *batch.written)
+    assert batch.exporting is not None
+    state.kv[batch.worker.stage].end_writeback(*batch.exporting)
     batch.record.export = (event.began, event.at)
-    free(state, batch, event.at)
+    _free(state, batch, event.at)
 
 
-def free(state: State, batch: Batch, now: float) -> None:
-    worker, record = batch.worker, batch.record
-    worker.banks[record.bank], record.freed = None, now
-    if worker.prepared is batch:
-        worker.prepared = None
+def abandon(state: State, batch: Batch, now: float) -> None:
+    """Its worker has died."""
+    requests = state.requests
+    stage = batch.worker.stage
+    state.kv[stage].abandon(batch)
+    if batch.state is Bank.COMPUTING:
+        rows = batch.rows[requests.live[batch.rows]]
+        requests.abandon(rows, stage, now)
+        state.touch(rows)
+        for request in requests.state[rows] if stage == TARGET and len(batch.rows) == 1 else ():
+            if (deaths := request.deaths[TARGET]) >= MAX_DEATHS:
+                state.fail(request, f"{deaths} target workers in a row died running this request")
+    if stage == DRAFT:
+        state.skip_draft(batch.pinned[requests.batch[batch.pinned] == batch.id])
+    _free(state, batch, now)
+
+
+def _free(state: State, batch: Batch, now: float) -> None:
+    batch.worker.free(batch, now)
     del state.batches[batch.id]
-    state.unpin(worker.stage, batch.pinned)
-    stats = state.stage_stats(worker.stage)
-    stats.fetched_bytes += record.fetched_bytes
-    stats.written_bytes += record.written_bytes
-    state.work.records.append(record)
+    state.unpin(batch.worker.stage, batch.pinned)
+    state.tally.freed(batch.record)
+    state.actions.records.append(batch.record)

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from reprlib import repr as brief
-from typing import Any, cast
+from typing import Any
 
-from nebulasd.scheduler.messages import BLOCK
-from nebulasd.scheduler.request import MAX_DEPTH
+from nebulasd import checks
+from nebulasd.scheduler.messages import BLOCK, MAX_DEPTH
 
 MAX_KV_TOKENS = 2**30  # slots are numbered in 32 bits
 MAX_MS = 10**9
+MAX_AUTO_DEPTH = 7
 
 
 def option(
@@ -33,7 +33,8 @@ class Checked:
         for spec in fields(self):
             value = getattr(self, spec.name)
             if value is not None or spec.default is not None:
-                _check(spec.name, value, **spec.metadata)
+                rule = spec.metadata
+                checks.option(spec.name, value, rule["kind"], rule["choices"], rule["low"], rule["high"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,9 @@ class Settings(Checked):
     topology: str = option("pooled", "placement rule", choices=("pooled", "paired", "colocated"))
     cohorts: int = option(1, "batches in flight on each pair of `paired`", int, low=1, high=64)
     kv: str = option("retain", "what becomes of KV that leaves a bank", choices=("retain", "evict"))
+    policy: str | None = option(
+        None, "scheduling rule: homes, pooled, fixed or package.module:Class; by default it suits the above"
+    )
     max_draft_batch: int | None = option(None, "requests per draft batch", int, low=1, high=4096)
     max_target_batch: int | None = option(None, "requests per target batch", int, low=1, high=4096)
     max_num_batched_tokens: int | None = option(
@@ -68,26 +72,17 @@ class Settings(Checked):
         None, "delay allowed for forming a batch (Eq. 7)", float, low=0, high=MAX_MS
     )
 
+    @property
+    def retains(self) -> bool:
+        """Whether KV stays on its device between rounds."""
+        return self.kv == "retain" or self.topology != "pooled"
+
+    @property
+    def max_depth(self) -> int:
+        return self.depth if isinstance(self.depth, int) else MAX_AUTO_DEPTH
+
     def batch_limits(self, stage: int, depth: int, rows: int, tokens: int) -> tuple[int, int]:
         """The most requests and tokens in a batch, given a device's defaults and the deepest proposal."""
         asked = (self.max_draft_batch, self.max_target_batch)[stage]
         tokens = self.max_num_batched_tokens or max(tokens, (asked or 0) * (depth + 2))
         return min(asked or rows, tokens), tokens
-
-
-def _check(
-    name: str, value: object, help: str, kind: type, choices: tuple[str, ...], low: float, high: float
-) -> None:
-    if isinstance(value, str) and value in choices:
-        return
-    allowed = [repr(choice) for choice in choices]
-    if kind in (int, float):
-        if type(value) in (int, kind) and low <= cast(float, value) <= high and value != math.inf:
-            return
-        bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
-        allowed.append(f"{'an integer' if kind is int else 'a number'} {bounds}")
-    elif not choices:
-        if isinstance(value, kind):
-            return
-        allowed.append(f"a {kind.__name__}")
-    raise ValueError(f"{name} must be {' or '.join(allowed)}, not {brief(value)}")

@@ -1,19 +1,22 @@
-"""What the planning path and the progress path share, and the moves that both make on it."""
+"""The owners of the scheduler's state, and the few moves that span two of them."""
 
-import heapq
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from nebulasd.scheduler.kv import Ledger
-from nebulasd.scheduler.messages import DRAFT, TARGET, Command
-from nebulasd.scheduler.policy import Policy
-from nebulasd.scheduler.request import Update
+from nebulasd.scheduler.columns import NONE
+from nebulasd.scheduler.cost import Network
+from nebulasd.scheduler.kv import KvLedger
+from nebulasd.scheduler.lookup import Lookup
+from nebulasd.scheduler.messages import DRAFT, TARGET, Command, Updates
+from nebulasd.scheduler.policies import make_policy
+from nebulasd.scheduler.policies.operating_point import DepthTuner
+from nebulasd.scheduler.policies.view import View
+from nebulasd.scheduler.requests import RequestState, RequestTable
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.stats import Record, StageStats, Stats
-from nebulasd.scheduler.table import NONE, Job, Table
-from nebulasd.scheduler.workers import Batch, Worker
+from nebulasd.scheduler.stats import Record, Tally
+from nebulasd.scheduler.workers import Batch, WorkerState
 
 
 @dataclass
@@ -21,97 +24,89 @@ class Actions:
     """What the driver has to do."""
 
     commands: list[Command] = field(default_factory=list)
-    updates: list[Update] = field(default_factory=list)
+    updates: list[Updates] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     wake: float = math.inf  # plan again by then, even if nothing happens
 
 
 class State:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.pooled = settings.topology == "pooled"
-        self.retain = settings.kv == "retain" or not self.pooled
-        self.table = Table()
-        self.kv = (Ledger(DRAFT, self.table, self.retain), Ledger(TARGET, self.table, self.retain))
-        self.policy = Policy(settings)
-        self.jobs: dict[int, Job] = {}  # by request id, queued or admitted
-        self.queue: list[tuple[int, Job]] = []  # a heap; cancelled jobs are skipped
+    def __init__(self, settings: Settings, max_len: int, network: Network, lookup: Lookup | None) -> None:
+        self.requests = RequestTable(max_len, settings.enable_prefix_caching)
+        self.kv = [KvLedger(stage, self.requests, settings.retains) for stage in (DRAFT, TARGET)]
+        self.lookup = lookup
+        self.tuner = DepthTuner(settings, looks_up=lookup is not None)
+        self.policy = make_policy(settings)
+        self.view = View(settings, network, self.tuner, self.kv)
         self.batches: dict[int, Batch] = {}
         self.touched: set[int] = set()  # prepared batches whose readiness may have changed
         self.unwritten: list[tuple[Batch, np.ndarray]] = []  # batches that have ended, and rows to export
-        self.stats = Stats()
-        self.work = Actions()
+        self.tally = Tally()
+        self.actions = Actions()
 
-    def stage_stats(self, stage: int) -> StageStats:
-        return self.stats.target if stage == TARGET else self.stats.draft
+    def workers_changed(self) -> None:
+        self.view.refresh()
+        self.tuner.invalidate()
 
-    def serving(self, stage: int) -> list[Worker]:
-        return [worker for worker in self.kv[stage].workers.values() if worker.serving]
+    def offer(self, most: int) -> np.ndarray:
+        rows = self.requests.offer(most)
+        for kv in self.kv:
+            if len(kv.pins) < len(self.requests.live):
+                kv.grow(len(self.requests.live), kv.view)
+        return rows
 
-    def admit(self, job: Job, now: float) -> int:
-        row = self.table.add(job, now)
-        for ledger in self.kv:
-            if len(ledger.pins) < len(self.table.live):
-                ledger.grow(len(self.table.live))
-        return row
+    def touch(self, rows: np.ndarray) -> None:
+        """The batches that these rows are planned in may now be ready."""
+        self.touched.update(self.requests.batch[rows].tolist())
 
-    def decode_plainly(self, rows: np.ndarray) -> None:
-        """Send rows that are bound for a draft straight to a target."""
-        self.touched.update(self.table.planned[rows].tolist())
-        self.table.planned[rows], self.table.waiting[rows], self.table.depth[rows] = NONE, TARGET, 0
+    def skip_draft(self, rows: np.ndarray) -> None:
+        self.touch(rows)
+        self.requests.skip_draft(rows)
 
-    def retire(self, row: int) -> Job:
-        """Take a job off its row. The row's blocks are freed once no copy or batch can touch them."""
-        self.touched.add(int(self.table.planned[row]))
-        job = self.table.kill(row)
-        self.collect(np.array([row]))
-        return job
-
-    def requeue(self, row: int) -> None:
-        """Its KV stays cached, on devices and on the host, for as long as there is room."""
-        job = self.retire(row)
-        heapq.heappush(self.queue, (job.order, job))
+    def retire(self, row: int) -> RequestState:
+        """Take a request off its row. The row's blocks are freed once no copy or batch can touch them."""
+        self.touched.add(int(self.requests.batch[row]))
+        request = self.requests.retire(row)
+        self.collect([row])
+        return request
 
     def evacuate(self, stage: int, rows: np.ndarray) -> None:
-        """These live, unpinned rows have lost their place in a stage."""
+        """These live, unpinned rows have lost their place in a stage. Their KV stays cached for now."""
         if stage == DRAFT:  # they get a new one when they are next drafted
-            self.decode_plainly(rows[self.table.waiting[rows] == DRAFT])
+            self.skip_draft(rows[self.requests.phase[rows] == DRAFT])
         for row in rows.tolist():
             if stage == DRAFT:
                 self.kv[DRAFT].forget(row)
             else:
-                self.requeue(row)
+                self.requests.enqueue(self.retire(row))
 
-    def vacate(self, worker: Worker) -> None:
+    def vacate(self, worker: WorkerState) -> None:
         """Take every request off a worker whose banks are free."""
         kv = self.kv[worker.stage]
-        lost = (kv.site == worker.id) | (kv.home == worker.id)
+        lost = (kv.resident_on == worker.id) | (kv.home == worker.id)
         if not any(other.node == worker.node for other in kv.workers.values() if other is not worker):
             lost |= kv.node == worker.node
-        rows = np.flatnonzero(lost & self.table.live)
+        rows = np.flatnonzero(lost & self.requests.live)
         # A row that was on its way here is still in a bank of the worker that it was leaving.
         staying = kv.pins[rows] > 0
-        kv.home[rows[staying]] = kv.site[rows[staying]]
+        kv.stay(rows[staying])
         self.evacuate(worker.stage, rows[~staying])
 
-    def finish(self, job: Job) -> None:
-        del self.jobs[job.request.id]
-        if job.row != NONE:
-            self.retire(job.row)
+    def finish(self, request: RequestState) -> None:
+        self.requests.forget(request)
+        if request.row != NONE:
+            self.retire(request.row)
 
-    def fail(self, job: Job, error: str) -> None:
-        self.work.updates.append(Update(job.request.id, [], finish="error", error=error))
-        self.finish(job)
+    def fail(self, request: RequestState, error: str) -> None:
+        id = request.request.id
+        ending = {id: dict(finish="error", error=error)}
+        self.actions.updates.append(Updates(ids=[id], counts=[0], drafted=[0], accepted=[0], rare=ending))
+        self.finish(request)
 
     def unpin(self, stage: int, rows: np.ndarray) -> None:
         self.kv[stage].unpin(rows)
-        self.collect(rows[~self.table.live[rows]])
+        self.collect(rows[~self.requests.live[rows]].tolist())
 
-    def collect(self, dead: np.ndarray) -> None:
-        for row in dead.tolist():
-            unpinned = [ledger for ledger in self.kv if not ledger.pins[row]]
-            for ledger in unpinned:
-                ledger.forget(row)
-            if len(unpinned) == len(self.kv):
-                self.table.clear(row)
-                self.table.unused.append(row)
+    def collect(self, ended: list[int]) -> None:
+        for row in ended:
+            if self.kv[DRAFT].forget(row) & self.kv[TARGET].forget(row):
+                self.requests.recycle(row)

@@ -1,9 +1,9 @@
 """Counters of a whole engine, and the record that each batch leaves."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
-from nebulasd.scheduler.messages import Ints
-from nebulasd.scheduler.request import MAX_DEPTH
+from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Updates
 
 
 @dataclass
@@ -82,3 +82,49 @@ class Record:
     @property
     def rows(self) -> int:
         return 0 if self.requests is None else len(self.requests)
+
+
+class Tally:
+    """Adds batches up to a `Stats`."""
+
+    def __init__(self) -> None:
+        self.totals = Stats()
+        self.stages = (self.totals.draft, self.totals.target)
+        self._drafted = Counter[int]()  # rounds, by the length of the proposal
+        self._accepted = Counter[int]()
+
+    def computed(self, record: Record, seconds: float) -> None:
+        stage = self.stages[record.stage]
+        stage.batches += 1
+        stage.rows += record.rows
+        stage.tokens += record.tokens
+        stage.busy_s += seconds
+        stage.kv_wait_s += record.kv_wait_s
+
+    def committed(self, record: Record, updates: Updates, prompts: list[int]) -> None:
+        """`prompts` are the lengths of those that got their first token."""
+        record.rounds = len(updates.ids) - updates.counts.count(0) - len(prompts)
+        record.generated = len(updates.tokens)
+        self.totals.rounds += record.rounds
+        self.totals.generated += record.generated
+        self.totals.prompt_tokens += sum(prompts)
+        for fields in updates.rare.values():
+            self.totals.cached_tokens += fields.get("cached_tokens", 0)
+        self._drafted.update(updates.drafted)
+        self._accepted.update(updates.accepted)
+
+    def freed(self, record: Record) -> None:
+        self.stages[record.stage].fetched_bytes += record.fetched_bytes
+        self.stages[record.stage].written_bytes += record.written_bytes
+
+    def read(self) -> Stats:
+        totals = self.totals
+        totals.drafted_at = _longer_than(self._drafted)
+        totals.accepted_at = _longer_than(self._accepted)
+        totals.drafted = sum(totals.drafted_at)
+        totals.accepted = sum(totals.accepted_at)
+        return totals
+
+
+def _longer_than(lengths: Counter[int]) -> list[int]:
+    return [sum(count for length, count in lengths.items() if length > i) for i in range(MAX_DEPTH)]

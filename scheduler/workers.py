@@ -1,6 +1,6 @@
 """Workers, their two banks, and the batches in them (appendix E.2)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
@@ -29,6 +29,11 @@ class WorkerSpec:
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
     spare_blocks: int = 0  # of a target, past `blocks`: the memory of its sibling's pool
 
+    @property
+    def prefill_s(self) -> float:
+        """For each token, in a full forward."""
+        return self.cost.forward_s(self.max_tokens) / self.max_tokens
+
 
 class Bank(Enum):
     """Eq. E.2. A free bank holds no batch."""
@@ -48,34 +53,37 @@ class Loan(Enum):
     RETURNING = 3  # requests still hold some of them
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Batch:
     id: int
-    worker: "Worker"
+    worker: "WorkerState"
     state: Bank
     pinned: np.ndarray  # the rows frozen by PREPARE; members may leave, but stay pinned until the end
-    grants: np.ndarray  # the most tokens that each may run
-    record: Record
+    rows: np.ndarray  # the members that are left by RUN
+    grants: np.ndarray  # the most tokens that each pinned row may run
+    shape: BatchShape
     ends: float  # predicted
+    record: Record
     run: Run | None = None
-    rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # the members of `run`
-    work: BatchShape = field(default_factory=lambda: BatchShape(0, 0, 0))
-    written: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
+    exporting: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
 
 
-class Worker:
+class WorkerState:
+    """The only writer of a worker's banks, and of the batches in them."""
+
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
-        self.id, self.stage, self.node = spec.id, spec.stage, spec.node
+        self.id = spec.id
+        self.stage = spec.stage
+        self.node = spec.node
         self.pool = Blocks(spec.blocks)
         self.predict = Predictor(spec.cost)
         self.banks: list[Batch | None] = [None, None]
         self.prepared: Batch | None = None
         self.computing: Batch | None = None
-        self.sibling: Worker | None = None  # its partner in the other stage, if they share a device
+        self.sibling: WorkerState | None = None  # its partner in the other stage, if they share a device
         self.draining = False
         self.loan = Loan.NONE
-        self.asleep_until = 0.0  # no use planning for it before this
         self.idle_since = 0.0
         self.busy_s = 0.0
 
@@ -87,13 +95,49 @@ class Worker:
     def serving(self) -> bool:
         return not self.draining and (self.sibling is None or self.sibling.loan is Loan.NONE)
 
-    @property
-    def can_prepare(self) -> bool:
-        """A planning opportunity: a free bank, and no future batch yet (appendix F.2)."""
-        return self.prepared is None and None in self.banks and self.serving
-
     def available(self, now: float) -> float:
         """When it could start a batch that is planned now: a_w of Eq. 6."""
         last = self.prepared or self.computing
         beside = self.sibling and self.sibling.computing
         return max(now, last.ends if last else now, beside.ends if beside else now)
+
+    def prepare(self, batch: Batch) -> None:
+        assert self.prepared is None and self.banks[batch.record.bank] is None
+        self.banks[batch.record.bank] = self.prepared = batch
+
+    def fill(self, batch: Batch, began: float, at: float) -> None:
+        batch.state = Bank.READY
+        batch.record.fetch = (began, at)
+
+    def issue(self, batch: Batch, run: Run, rows: np.ndarray, shape: BatchShape) -> None:
+        batch.run = run
+        batch.rows = rows
+        batch.shape = shape
+
+    def start(self, batch: Batch, at: float) -> None:
+        assert batch.state is Bank.READY and self.computing is None
+        self.prepared = None
+        self.computing = batch
+        batch.state = Bank.COMPUTING
+        batch.ends = at + self.predict(batch.shape)
+        record = batch.record
+        if record.fetch:  # Eq. G.1
+            record.kv_wait_s = max(0.0, record.fetch[1] - max(record.input_ready, self.idle_since))
+
+    def finish(self, batch: Batch, shape: BatchShape, began: float, at: float) -> None:
+        assert batch.state is Bank.COMPUTING
+        self.computing = None
+        self.idle_since = at
+        self.busy_s += at - began
+        self.predict.observe(shape, at - began)
+        batch.state = Bank.EXPORTING
+        batch.record.compute = (began, at)
+
+    def export(self, batch: Batch, rows: np.ndarray, ends: np.ndarray) -> None:
+        batch.exporting = (rows, ends)
+
+    def free(self, batch: Batch, now: float) -> None:
+        self.banks[batch.record.bank] = None
+        batch.record.freed = now
+        if self.prepared is batch:
+            self.prepared = None

@@ -10,8 +10,8 @@ import numpy as np
 
 from nebulasd.runtime.client import Client, EngineError
 from nebulasd.runtime.options import Options
+from nebulasd.scheduler.messages import Request, Sampling, Update
 from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
-from nebulasd.scheduler.request import Request, Sampling, Update
 from nebulasd.scheduler.sim.scenario import Traffic
 from nebulasd.scheduler.stats import Record
 

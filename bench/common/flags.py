@@ -11,7 +11,7 @@ from nebulasd.runtime.layout import (
     read_stages,
     with_models,
 )
-from nebulasd.runtime.options import NO_MODEL, Options
+from nebulasd.runtime.options import Options
 from nebulasd.runtime.preflight import check_machine
 from nebulasd.scheduler.messages import DRAFT, TARGET
 
@@ -41,7 +41,7 @@ def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
 def resolve_pair(options: Options) -> tuple[Setup, list[str]]:
     """Two models, and the first device of each."""
     setup, devices = resolve(options)
-    if setup.options.draft in NO_MODEL:
+    if setup.options.draft_kind != "model":
         raise ValueError(f"--draft must name a model here, not {setup.options.draft!r}")
     return setup, [names[0] for names in devices]
 

@@ -50,7 +50,7 @@ class StageRig:
                 f"but {device} has {self.usable_bytes:,} to use"
             )
         self.decoder = load_stage(setup, stage, self.device)
-        self.workspace_bytes = working_bytes(setup, stage, self.decoder) if self.on_gpu else 0
+        self.workspace_bytes = working_bytes(setup, stage, self.decoder, self.device) if self.on_gpu else 0
         left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
         self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # room for a pool
         self.stream = SideStream(self.device)

@@ -8,9 +8,9 @@ import psutil
 
 from nebulasd import LLM, SamplingParams
 from nebulasd.bench.common.report import Row, save, table
-from nebulasd.model.config import fetch, weight_files
+from nebulasd.model.hub import fetch, weight_files
 from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import NO_MODEL, Options
+from nebulasd.runtime.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,9 @@ def memory_gb() -> float:
 
 
 def checkpoint_bytes(options: Options) -> int:
-    names = {options.target, options.draft} - {*NO_MODEL} if options.load_format != "dummy" else ()
+    if options.load_format == "dummy":
+        return 0
+    names = {options.target, options.draft if options.draft_kind == "model" else options.target}
     return sum(file.stat().st_size for name in names for file in weight_files(fetch(str(name), weights=True)))
 
 

@@ -7,14 +7,13 @@ import argparse
 import pickle
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from nebulasd.bench.common.report import Row, save, table
 from nebulasd.runtime.ring import decode, encode
 from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.lookup import Lookup, NgramLookup
 from nebulasd.scheduler.messages import Event
-from nebulasd.scheduler.progress import write_back
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
@@ -37,27 +36,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class Timed(Simulation):
     """Adds up the CPU time of the scheduler's calls, and of coding their messages for the rings."""
 
-    def __init__(self, scenario: Scenario) -> None:
-        super().__init__(scenario)
+    def __init__(self, scenario: Scenario, lookup: Lookup | None) -> None:
+        super().__init__(scenario, lookup)
         self.seconds = dict(plan=0.0, progress=0.0)
 
     def _schedule(self) -> float:
         self._do(self._timed("progress", self.scheduler.advance, self._now))
-        self._timed("progress", partial(write_back, self.scheduler.state), self._now)  # else `plan` would
-        work = self._timed("plan", self.scheduler.plan, self._now)
-        self._do(work)
-        return work.wake
+        self._timed("progress", self.scheduler.write_back, self._now)  # else `plan` would
+        actions = self._timed("plan", self.scheduler.plan, self._now)
+        self._do(actions)
+        return actions.wake
 
     def _deliver(self, event: Event) -> None:
         record = bytearray(encode(event))
         self._timed("progress", lambda _: Simulation._deliver(self, decode(record)), None)
 
-    def _do(self, work: Actions) -> None:
-        if work.commands:
-            self._timed("progress", list, map(encode, work.commands))
-        if work.updates:
-            self._timed("progress", lambda updates: pickle.dumps([*map(tuple, updates)]), work.updates)
-        super()._do(work)
+    def _do(self, actions: Actions) -> None:
+        if actions.commands:
+            self._timed("progress", list, map(encode, actions.commands))
+        if actions.updates:
+            self._timed("progress", pickle.dumps, actions.updates)
+        super()._do(actions)
 
     def _timed(self, path: str, call: Callable[[Any], Any], argument: object) -> Any:
         began = time.thread_time()
@@ -81,7 +80,8 @@ def measure(requests: int, drafts: int, targets: int, verify_s: float, batches: 
         max_target_batch=BATCH,
     )
     traffic = Traffic(requests=requests, input_len=128, output_len=100_000)
-    simulation = Timed(Scenario(settings, (profile,), traffic, Conditions(prefill=False, jitter=0.02)))
+    scenario = Scenario(settings, (profile,), traffic, Conditions(prefill=False, jitter=0.02))
+    simulation = Timed(scenario, None if drafts else NgramLookup())
     warm = verify_s * (4 + 2 * requests / BATCH / targets)  # every request has been through both stages
     before = simulation.run(warm).stats.target.batches, simulation.scheduler.stats().draft.batches
     simulation.seconds.update(plan=0.0, progress=0.0)
@@ -93,10 +93,10 @@ def measure(requests: int, drafts: int, targets: int, verify_s: float, batches: 
     )
     return dict(
         live_requests=stats.running,
-        workers=f"{drafts}+{targets}",
+        workers=f"{drafts or 'lookup'}+{targets}",
         plan_ms_per_batch=1e3 * plan_s,
         share_of_verification=plan_s / verify_s,
-        target_share=TARGETS.get(requests) if targets == 4 else None,
+        target_share=TARGETS.get(requests) if (drafts, targets) == (1, 4) else None,
         engine_ms_per_verification=1e3 * engine_s,
         target_workers_fed=verify_s / engine_s,
     )
@@ -105,7 +105,11 @@ def measure(requests: int, drafts: int, targets: int, verify_s: float, batches: 
 def run(args: argparse.Namespace) -> None:
     if not 0.01 <= args.verify_ms <= 1e4:
         raise ValueError(f"--verify-ms must be from 0.01 to 10000, not {args.verify_ms}")
-    cases = [(512, 1, 4)] if args.quick else [(512, 1, 4), (20_000, 1, 4), (1024, 2, 8), (2048, 4, 16)]
+    cases = (
+        [(512, 1, 4)]
+        if args.quick
+        else [(512, 1, 4), (20_000, 1, 4), (1024, 2, 8), (2048, 4, 16), (512, 0, 4)]
+    )
     rows = [measure(*case, args.verify_ms / 1e3, 40 if args.quick else 1500) for case in cases]
     table(
         rows,

@@ -26,7 +26,7 @@ from nebulasd.model.config import ModelConfig
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import usable_cores
-from nebulasd.runtime.options import NO_MODEL, Options
+from nebulasd.runtime.options import Options
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.metrics import Timing, decode_rate, latencies
 from nebulasd.scheduler.sim.scenario import Traffic
@@ -34,9 +34,9 @@ from nebulasd.scheduler.sim.scenario import Traffic
 # What each of our own systems changes in the engine options.
 OURS: dict[str, dict[str, Any]] = {
     "engine": {},
-    "plain": dict(draft="none", depth=0, draft_workers=None, trace=None),
-    "paired": dict(topology="paired", trace=None),
-    "colocated": dict(topology="colocated", cohorts=1, trace=None),
+    "plain": dict(draft="none", draft_config=None, lookup="none", depth=0, draft_workers=None, trace=None),
+    "paired": dict(topology="paired", policy=None, trace=None),
+    "colocated": dict(topology="colocated", policy=None, cohorts=1, trace=None),
     "ray": dict(executor="ray", ray_address="local", trace=None),
 }
 THEIRS = ("generate_batch", "generate", "assisted")
@@ -162,7 +162,7 @@ def _systems(args: argparse.Namespace, options: Options, on_gpu: bool, traffic: 
         raise ValueError("--peer takes no --request-rate, --synthetic-acceptance or --load-format dummy")
     flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
     cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
-    if options.draft in NO_MODEL or synthetic is not None:
+    if options.draft_kind != "model" or synthetic is not None:
         cannot["assisted"] = "needs a model as --draft, and takes no --synthetic-acceptance"
     if not find_spec("ray"):
         cannot["ray"] = "needs Ray; install NebulaSD with its `ray` extra"

@@ -9,7 +9,8 @@ from nebulasd import checks
 from nebulasd.bench.common.engine_rig import random_prompts
 from nebulasd.bench.common.flags import sizes
 from nebulasd.bench.sim.scenarios import in_flight
-from nebulasd.model.config import ModelConfig, fetch
+from nebulasd.model.config import ModelConfig
+from nebulasd.model.hub import fetch
 from nebulasd.prompts import Prompt, read_prompts
 from nebulasd.runtime.flags import from_args
 from nebulasd.runtime.layout import StageModel

@@ -137,7 +137,7 @@ def _measure(
         )
     pool, arena = rig.make_pool(used + len(host), shared=True)
     movers = copies.connect(ways, pipes, pool, arena, host)
-    batch = synthetic_run(plan.batches[stage], count, plan.context, picks, used)
+    batch = synthetic_run(stage, plan.batches[stage], count, plan.context, picks, used)
     modes = ("graphs", "eager") if rig.on_gpu else ("eager",)
     steps = {mode: partial(rig.make_step(pool, mode == "graphs"), batch) for mode in modes}
     rows, rates = [], []

@@ -17,8 +17,8 @@ from nebulasd.kernels.attention import attend, attend_twin
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.model.batch import slots_of
 from nebulasd.model.config import ModelConfig
+from nebulasd.model.limits import slots_of
 
 Run = Callable[[], Tensor]  # its result has the shape of q, or one that `Problem.restore` undoes
 

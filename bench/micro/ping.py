@@ -7,6 +7,7 @@ from typing import Any
 from nebulasd.bench.common.stage_rig import timed
 from nebulasd.runtime.calibrate import synthetic_run
 from nebulasd.runtime.ring import Ring
+from nebulasd.scheduler.messages import TARGET
 
 
 def _await(ring: Ring) -> list[Any]:
@@ -22,7 +23,7 @@ def _echo(there: Ring, back: Ring, trips: int) -> None:
 
 def message_s(context: Any, trips: int = 50) -> float:
     """Half of a small batch's trip to another process and back, over the control plane's rings."""
-    there, back, message = Ring(), Ring(), synthetic_run(8, 5, 64, 5, 64)
+    there, back, message = Ring(), Ring(), synthetic_run(TARGET, 8, 5, 64, 5, 64)
     echo = context.Process(target=_echo, args=(there, back, trips), daemon=True)
     echo.start()
 

@@ -31,8 +31,7 @@ from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
-from nebulasd.scheduler.request import MAX_DEPTH
+from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_DEPTH, STAGES, TARGET
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 
 
@@ -186,7 +185,9 @@ def _time(
     step, tasks = rig.make_step(pool, graphs=not rig.setup.options.enforce_eager), []
     for shape in shapes:
         count, picks = shape.count_and_picks(rig.stage)
-        tasks.append(partial(step, synthetic_run(shape.batch, count, shape.context, picks, len(pool) - 1)))
+        tasks.append(
+            partial(step, synthetic_run(rig.stage, shape.batch, count, shape.context, picks, len(pool) - 1))
+        )
     sampled = "round", grid.contexts[0], _usual(shape.depth for shape in shapes if shape.kind == "round")
     with rig.stream.awaited():
         tasks[0]()  # the first call pays for lazy set-up
@@ -203,7 +204,7 @@ def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int
     """How much faster two small rounds go side by side on half the cores each than one after the other."""
     shape = min(shapes, key=lambda s: (s.kind != "round", abs(s.batch - 4), abs(s.depth - 4), s.context))
     count, picks = shape.count_and_picks(rig.stage)
-    batch = synthetic_run(shape.batch, count, shape.context, picks, len(pool) - 1)
+    batch = synthetic_run(rig.stage, shape.batch, count, shape.context, picks, len(pool) - 1)
     steps, half = [rig.make_step(pool, graphs=False) for _ in range(2)], max(1, usable_cores() // 2)
     with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as lanes:
         ratios = [

@@ -7,7 +7,7 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.paper import figures
 from nebulasd.bench.paper.systems import SEARCHED, Study
 from nebulasd.bench.paper.trials import Simulator
-from nebulasd.scheduler.policy import INTERVALS, SLACK
+from nebulasd.scheduler.policies.operating_point import INTERVALS, SLACK
 from nebulasd.scheduler.sim.profile import PAPER
 
 RATES = ["rounds_per_s", "tokens_per_s"]

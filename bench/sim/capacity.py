@@ -16,11 +16,11 @@ from nebulasd.bench.sim.forecast import forecast
 from nebulasd.bench.sim.scenarios import add_machine_flags, in_flight, merit, read_machines
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
-from nebulasd.scheduler.policy import MAX_AUTO_DEPTH, Load, operating_point
-from nebulasd.scheduler.settings import MAX_MS, Checked, Settings, option
+from nebulasd.scheduler.policies.operating_point import Load, operating_point
+from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
-from nebulasd.scheduler.workers import Worker
+from nebulasd.scheduler.workers import WorkerState
 
 SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
 COLOCATED, PLAIN = "co-location", "plain decoding"
@@ -51,6 +51,7 @@ class Candidate:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_machine_flags(parser, gpus_required=True)
     add_flags(parser, LatencyLimits, "latency limit")
+    add_flags(parser, Settings, "scheduling, except of co-location", only=["policy"])
     add_flags(parser, Traffic, "traffic")
     add_flags(parser, Conditions, "conditions")
 
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         from_args(args, LatencyLimits),
     )
     limit_ms = limits.max_tpot_ms or math.inf
-    rows = plan(Scenario(Settings(), profiles, traffic, conditions, gpus), limit_ms)
+    rows = plan(Scenario(from_args(args, Settings), profiles, traffic, conditions, gpus), limit_ms)
     setup = asdict(traffic) | asdict(conditions) | asdict(limits)
     setup |= dict(profiles=[profile.name for profile in profiles], gpus=gpus)
     report.save(args.out, "plan", setup, rows)
@@ -126,8 +127,8 @@ def _layouts(given: Scenario) -> Iterator[Candidate]:
         used = sum(size for size, p in zip(gpus, profiles) if p.device_bytes > p.stages[TARGET].weight_bytes)
         splits += [(SHARED, used, used), (COLOCATED, used, used), (PLAIN, 0, used)] * bool(used)
         for kind, drafts, targets in splits:
-            topology = "colocated" if kind == COLOCATED else "pooled"
-            settings = Settings(draft_workers=drafts, target_workers=targets, topology=topology)
+            settings = Settings(topology="colocated") if kind == COLOCATED else given.settings
+            settings = replace(settings, draft_workers=drafts, target_workers=targets)
             yield Candidate(kind, replace(given, settings=settings, profiles=profiles, gpus=gpus), nodes)
 
 
@@ -141,7 +142,7 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
     length, context = traffic.input_len + traffic.output_len, traffic.input_len + traffic.output_len // 2
     if min(spec.max_len for spec in specs) < length:
         return
-    pools = [[Worker(spec) for spec in specs if spec.stage == stage] for stage in (DRAFT, TARGET)]
+    pools = [[WorkerState(spec) for spec in specs if spec.stage == stage] for stage in (DRAFT, TARGET)]
     room = min(sum(worker.spec.max_len // length for worker in pool) for pool in pools if pool)
     most = min(room, in_flight(traffic))
     crowds = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
@@ -170,7 +171,9 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
         yield replace(layout, scenario=replace(scenario, settings=settings, traffic=tuned), promise=promise)
 
 
-def _tokens_per_s(pools: list[list[Worker]], load: Load, depth: int, split: int, acceptance: float) -> float:
+def _tokens_per_s(
+    pools: list[list[WorkerState]], load: Load, depth: int, split: int, acceptance: float
+) -> float:
     """`operating_point` takes a pool's first worker for all of them, so average over who is first."""
     total = 0.0
     for (draft, drafts), (target, targets) in product(*map(_kinds, pools)):
@@ -182,7 +185,7 @@ def _tokens_per_s(pools: list[list[Worker]], load: Load, depth: int, split: int,
     return total
 
 
-def _kinds(pool: list[Worker]) -> list[tuple[int, float]]:
+def _kinds(pool: list[WorkerState]) -> list[tuple[int, float]]:
     """The index of the first worker with each cost, and that cost's share of the pool."""
     costs = [worker.spec.cost for worker in pool]
     return [(costs.index(cost), count / len(pool)) for cost, count in Counter(costs).items()] or [(0, 1.0)]
@@ -222,6 +225,7 @@ def _flags(candidate: Candidate) -> str:
     flags: Row = dict(draft="none") if candidate.kind == PLAIN else dict(depth=settings.depth)
     if candidate.kind == COLOCATED:
         flags["topology"] = "colocated"
+    flags["policy"] = settings.policy
     flags |= dict(max_draft_batch=settings.max_draft_batch, max_target_batch=settings.max_target_batch)
     if len(scenario.gpus) > 1:
         flags |= dict(executor="ray", draft_workers=settings.draft_workers)

@@ -9,7 +9,7 @@ from typing import Any
 
 from nebulasd import checks
 from nebulasd.params import SamplingParams
-from nebulasd.scheduler.request import MAX_LOGPROBS
+from nebulasd.scheduler.messages import MAX_LOGPROBS
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 MAX_CONTAINERS = 2**18  # lists and objects in a body; parsing millions holds the interpreter for seconds

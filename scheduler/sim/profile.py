@@ -6,8 +6,10 @@ from itertools import pairwise
 from reprlib import repr as brief
 from typing import Any
 
+from nebulasd import checks
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import STAGES
+from nebulasd.scheduler.plugins import names_a_class
 from nebulasd.scheduler.settings import Settings
 
 VERSION = 1
@@ -56,83 +58,70 @@ class Profile:
     @classmethod
     def from_dict(cls, raw: object) -> "Profile":
         """A ValueError names the field that is missing or wrong."""
-        top = _Fields(raw, "")
-        if top.get("version") != VERSION:
-            raise ValueError(
-                f"version is {brief(top.get('version'))}, and this release reads version {VERSION}"
-            )
-        settings = _Fields(top.raw.get("settings", {}), "settings.").raw
-        if unknown := sorted(settings.keys() - {spec.name for spec in fields(Settings)}):
-            raise ValueError(f"settings.{unknown[0]} is not a scheduling option")
-        try:
-            Settings(**settings)
-        except ValueError as error:
-            raise ValueError(f"settings.{error}") from None
-        if not isinstance(top.get("name"), str):
-            raise ValueError("name must be text")
-        draft, target = (_stage(top.part(name)) for name in STAGES)
-        sizes = top.count("device_bytes"), top.count("max_rows"), top.count("max_tokens")
-        overlap = top.number("overlap") if "overlap" in top.raw else 1.0
-        return cls(top.get("name"), (draft, target), *sizes, top.number("latency_s"), settings, overlap)
-
-
-class _Fields:
-    def __init__(self, raw: object, path: str) -> None:
-        if not isinstance(raw, dict):
-            raise ValueError(f"{path.rstrip('.') or 'a profile'} must be a JSON object")
-        self.raw, self.path = raw, path
-
-    def get(self, name: str) -> Any:
-        if name not in self.raw:
-            raise ValueError(f"{self.path}{name} is missing")
-        return self.raw[name]
-
-    def part(self, name: str) -> "_Fields":
-        return _Fields(self.get(name), f"{self.path}{name}.")
-
-    def number(self, name: str) -> float:
-        return _number(self.get(name), self.path + name, *RANGES[name])
-
-    def count(self, name: str) -> int:
-        return int(self.number(name))
-
-    def numbers(self, name: str) -> tuple[float, ...]:
-        return _numbers(self.get(name), self.path + name, *RANGES[name])
-
-
-def _number(value: Any, name: str, low: float, high: float) -> float:
-    if type(value) not in (int, float) or not low <= value <= high:
-        raise ValueError(f"{name} must be a number from {low:.9g} to {high:.9g}, not {brief(value)}")
-    return value
-
-
-def _numbers(values: Any, name: str, low: float, high: float) -> tuple[float, ...]:
-    if not isinstance(values, list | tuple) or len(values) < 2:
-        raise ValueError(f"{name} must be a list of at least 2 numbers")
-    return tuple(_number(value, f"{name}[{i}]", low, high) for i, value in enumerate(values))
-
-
-def _stage(stage: _Fields) -> StageProfile:
-    cost = stage.part("cost")
-    tokens = tuple(map(int, cost.numbers("tokens")))
-    seconds = cost.numbers("seconds")
-    if any(a >= b for a, b in pairwise(tokens)):
-        raise ValueError(f"{cost.path}tokens must rise")
-    if len(seconds) != len(tokens) or seconds[-1] < seconds[-2]:
-        raise ValueError(
-            f"{cost.path}seconds must have one entry for each of tokens, and not fall at the end"
+        top = checks.mapping("a profile", raw)
+        if (version := _get(top, "version")) != VERSION:
+            raise ValueError(f"version is {brief(version)}, and this release reads version {VERSION}")
+        return cls(
+            name=checks.text("name", _get(top, "name")),
+            stages=(_stage(top, "draft"), _stage(top, "target")),
+            device_bytes=int(_number(top, "device_bytes")),
+            max_rows=int(_number(top, "max_rows")),
+            max_tokens=int(_number(top, "max_tokens")),
+            latency_s=_number(top, "latency_s"),
+            settings=_settings(top.get("settings", {})),
+            overlap=_number({"overlap": 1.0} | top, "overlap"),
         )
-    slopes = cost.number("context_s"), cost.number("catch_up_s")
-    rates = cost.number("fetch_bytes_per_s"), cost.number("write_bytes_per_s")
-    points, name = stage.raw.get("sm_active", []), stage.path + "sm_active"
-    if not isinstance(points, list | tuple):
-        raise ValueError(f"{name} must be a list of [requests, share] pairs")
-    pairs = [_numbers(point, f"{name}[{i}]", *RANGES["sm_active"]) for i, point in enumerate(points)]
+
+
+def _get(top: dict[str, Any], path: str) -> Any:
+    parent, _, name = path.rpartition(".")
+    part = checks.mapping(parent, _get(top, parent)) if parent else top
+    if name not in part:
+        raise ValueError(f"{path} is missing")
+    return part[name]
+
+
+def _number(top: dict[str, Any], path: str) -> float:
+    return checks.number(path, _get(top, path), *RANGES[path.rpartition(".")[2]])
+
+
+def _numbers(name: str, values: Any, field: str) -> tuple[float, ...]:
+    if len(checks.items(name, values)) < 2:
+        raise ValueError(f"{name} must be a list of at least 2 numbers")
+    return tuple(checks.number(f"{name}[{i}]", value, *RANGES[field]) for i, value in enumerate(values))
+
+
+def _settings(raw: object) -> dict[str, Any]:
+    settings = checks.mapping("settings", raw)
+    if unknown := sorted(settings.keys() - {spec.name for spec in fields(Settings)}):
+        raise ValueError(f"settings.{unknown[0]} is not a scheduling option")
+    try:
+        policy = Settings(**settings).policy
+    except ValueError as error:
+        raise ValueError(f"settings.{error}") from None
+    if names_a_class(policy):
+        raise ValueError("settings.policy names a class, and a file may not run code; give it as --policy")
+    return settings
+
+
+def _stage(top: dict[str, Any], stage: str) -> StageProfile:
+    at = f"{stage}.cost."
+    tokens = tuple(map(int, _numbers(at + "tokens", _get(top, at + "tokens"), "tokens")))
+    seconds = _numbers(at + "seconds", _get(top, at + "seconds"), "seconds")
+    if any(a >= b for a, b in pairwise(tokens)):
+        raise ValueError(f"{at}tokens must rise")
+    if len(seconds) != len(tokens) or seconds[-1] < seconds[-2]:
+        raise ValueError(f"{at}seconds must have one entry for each of tokens, and not fall at the end")
+    slopes = ("context_s", "catch_up_s", "fetch_bytes_per_s", "write_bytes_per_s")
+    rest = {name: _number(top, at + name) for name in slopes}
+    cost = Cost(tokens, seconds, token_bytes=int(_number(top, at + "token_bytes")), **rest)
+    name = f"{stage}.sm_active"
+    points = checks.items(name, top[stage].get("sm_active", []))
+    pairs = [_numbers(f"{name}[{i}]", point, "sm_active") for i, point in enumerate(points)]
     if any(pair[1] > 1 for pair in pairs):
         raise ValueError(f"{name} holds a share above 1")
     activity = tuple(sorted((pair[0], pair[1]) for pair in pairs))
-    model = Cost(tokens, seconds, *slopes, cost.count("token_bytes"), *rates)
-    return StageProfile(model, stage.count("weight_bytes"), activity)
+    return StageProfile(cost, int(_number(top, f"{stage}.weight_bytes")), activity)
 
 
 def free_migration(cost: Cost) -> Cost:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nebulasd.scheduler.balance import Network
+from nebulasd.scheduler.cost import Network
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
-from nebulasd.scheduler.policy import MAX_AUTO_DEPTH
 from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import Profile, free_migration
 from nebulasd.scheduler.workers import WorkerSpec
@@ -108,10 +107,20 @@ class Scenario:
                 )
             cost = profile.stages[stage].cost
             cost = free_migration(cost) if self.conditions.free_migration else cost
-            depth = s.depth if isinstance(s.depth, int) else MAX_AUTO_DEPTH
-            limits = s.batch_limits(stage, depth, profile.max_rows, profile.max_tokens)
-            blocks = min(tokens, MAX_KV_TOKENS) // BLOCK, (s.host_kv_tokens or MAX_KV_TOKENS) // BLOCK
-            specs.append(
-                WorkerSpec(id, stage, pair, node, str(gpu), *blocks, *limits, blocks[0] * BLOCK, cost)
+            max_rows, max_tokens = s.batch_limits(stage, s.max_depth, profile.max_rows, profile.max_tokens)
+            blocks = min(tokens, MAX_KV_TOKENS) // BLOCK
+            spec = WorkerSpec(
+                id=id,
+                stage=stage,
+                pair=pair,
+                node=node,
+                device=str(gpu),
+                blocks=blocks,
+                host_blocks=(s.host_kv_tokens or MAX_KV_TOKENS) // BLOCK if s.topology == "pooled" else 0,
+                max_rows=max_rows,
+                max_tokens=max_tokens,
+                max_len=blocks * BLOCK,
+                cost=cost,
             )
+            specs.append(spec)
         return specs

@@ -18,9 +18,9 @@ import numpy as np
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.lookup import Lookup
+from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.metrics import Timing
-from nebulasd.scheduler.request import Request
 from nebulasd.scheduler.sim.scenario import Scenario
 from nebulasd.scheduler.state import Actions
 from nebulasd.scheduler.stats import Record, Stats
@@ -56,7 +56,7 @@ def simulate(scenario: Scenario, until: float = math.inf) -> Outcome:
 
 
 class Simulation:
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, lookup: Lookup | None = None) -> None:
         self._scenario, self._conditions = scenario, scenario.conditions
         self._specs = scenario.specs()
         arrivals, self._inputs, self._outputs = scenario.traffic.draw()
@@ -67,7 +67,7 @@ class Simulation:
             )
         # Every prompt here is zeros, so none may be taken for another's prefix.
         settings = replace(scenario.settings, enable_prefix_caching=False)
-        self.scheduler = Scheduler(settings, max_len, self._conditions.network)
+        self.scheduler = Scheduler(settings, max_len, self._conditions.network, lookup)
         for spec in self._specs:
             self.scheduler.join(spec)
         self._rng = np.random.default_rng([scenario.traffic.seed, 1])
@@ -101,9 +101,9 @@ class Simulation:
 
     def _schedule(self) -> float:
         self._do(self.scheduler.advance(self._now))
-        work = self.scheduler.plan(self._now)
-        self._do(work)
-        return work.wake
+        actions = self.scheduler.plan(self._now)
+        self._do(actions)
+        return actions.wake
 
     def _deliver(self, event: m.Event) -> None:
         self.scheduler.handle(event)
@@ -132,12 +132,13 @@ class Simulation:
     def _tell(self, spec: WorkerSpec, event: m.Event) -> None:
         self._at(self._now + self._latency_s(spec), partial(self._deliver, event))
 
-    def _do(self, work: Actions) -> None:
-        self._records += work.records
-        for update in work.updates:
-            self._timings[update.id].note(self._now, len(update.tokens))
-            self._in_flight -= update.finish is not None
-        for command in work.commands:
+    def _do(self, actions: Actions) -> None:
+        self._records += actions.records
+        for updates in actions.updates:
+            for id, tokens in zip(updates.ids, updates.counts):
+                self._timings[id].note(self._now, tokens)
+            self._in_flight -= sum("finish" in fields for fields in updates.rare.values())
+        for command in actions.commands:
             if isinstance(command, m.Ship):
                 self._ship(command)
             else:
@@ -208,15 +209,13 @@ class Simulation:
             self._at(self._now + first.left_s / gpu.speed, partial(self._finish, first, gpu.changes))
 
     def _seconds(self, spec: WorkerSpec, run: m.Run) -> float:
-        counts = run.counts
+        counts = run.tokens.counts
         if not self._conditions.prefill:
-            counts = np.where(
-                run.held < run.sampling["prompt_len"], (spec.stage == DRAFT) & (run.picks > 0), counts
-            )
-            self._prefilled[spec.id] += int((run.counts - counts).sum())
+            counts = np.where(run.held < run.sampling["prompt_len"], run.depth > 0, counts)
+            self._prefilled[spec.id] += int((run.tokens.counts - counts).sum())
         if not counts.any():
             return 0.0
-        steps = max(1, int(run.picks.max())) if spec.stage == DRAFT else 0
+        steps = max(1, int(run.depth.max())) if spec.stage == DRAFT else 0
         work = BatchShape(int(np.count_nonzero(counts)), int(counts.sum()), int(run.held.sum()), steps)
         return spec.cost.batch_s(work) * max(0.01, self._rng.normal(1, self._conditions.jitter))
 
@@ -224,12 +223,18 @@ class Simulation:
         run, spec = running.run, self._specs[running.run.worker]
         if changes != self._gpus[spec.device].changes:
             return
-        counts = run.picks
+        done = partial(m.Done, batch=run.batch, began=running.began, at=self._now)
         if spec.stage == TARGET:
-            ids = self.scheduler.state.table.id[self.scheduler.state.batches[run.batch].rows]
-            counts = np.minimum(self._rng.geometric(np.maximum(1 - self._acceptance[ids], 1e-9)), run.picks)
-        tokens, counts = np.zeros(counts.sum(), np.int32), counts.astype(np.int32)
-        unscored = np.zeros_like(counts), tokens[:0], np.empty(0, np.float32)
-        self._tell(spec, m.Done(run.batch, running.began, self._now, counts, tokens, *unscored))
+            rejection = np.maximum(1 - self._acceptance[run.ids], 1e-9)
+            counts = np.minimum(self._rng.geometric(rejection), run.picks)
+            self._tell(spec, done(verified=m.Verified(_zeros(counts))))
+        else:
+            self._tell(
+                spec, done(proposals=m.Proposals(_zeros(run.depth), kept=np.maximum(run.depth - 1, 0)))
+            )
         self._change(spec, None)
         self._start(spec)
+
+
+def _zeros(counts: np.ndarray) -> m.Ragged:
+    return m.Ragged(counts.astype(np.int32), np.zeros(counts.sum(), np.int32))

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from nebulasd.model.batch import BufferLimits, Output
 from nebulasd.model.decoder import Decoder, load_decoder
-from nebulasd.model.draft import Drafter, ModelDrafter
+from nebulasd.model.drafters.autoregressive import ModelDrafter
+from nebulasd.model.drafters.base import Drafter
+from nebulasd.model.limits import BufferLimits
 from nebulasd.model.verify import Verifier
-from nebulasd.scheduler.messages import BLOCK, SAMPLING, Run
+from nebulasd.scheduler.messages import BLOCK, SAMPLING, Extras, Proposals, Ragged, Run, Verified
 
 CPU = torch.device("cpu")
 LIMITS = BufferLimits(rows=13, tokens=300, length=512, depth=16, graphs=True)
@@ -52,28 +53,28 @@ def make_run(*parts: tuple[Member, int, list[int], int], drafting: bool = False)
             record[name] = value
     ends = [n + len(fed) + drafting * max(depth - 1, 0) for _, n, fed, depth in parts]
 
-    def ragged(runs: Sequence[Any], dtype: type = np.int32) -> tuple[Any, Any]:
-        return np.array([len(run) for run in runs], np.int32), np.array(
-            [x for run in runs for x in run], dtype
-        )
-
+    none = np.zeros(len(parts), np.int32)
     return Run(
-        0,
-        0,
-        np.array(held, np.int32),
-        *ragged(tokens),
-        np.array(picks, np.int32),
-        *ragged([TABLES[member.row, : -(-end // BLOCK)] for member, end in zip(members, ends)]),
-        sampling,
-        *ragged([member.tokens for member in members]),
-        *ragged([member.bias for member in members]),
-        ragged([member.bias.values() for member in members], np.float32)[1],
-        *ragged([member.banned for member in members]),
+        worker=0,
+        batch=0,
+        ids=np.array([member.row for member in members], np.int32),
+        held=np.array(held, np.int32),
+        tokens=Ragged.of(tokens),
+        tables=Ragged.of([TABLES[member.row, : -(-end // BLOCK)] for member, end in zip(members, ends)]),
+        sampling=sampling,
+        picks=none if drafting else np.array(picks, np.int32),
+        depth=np.array(picks, np.int32) if drafting else none,
+        extras=Extras(
+            history=Ragged.of([member.tokens for member in members]),
+            bias_ids=Ragged.of([member.bias for member in members]),
+            bias=np.array([value for member in members for value in member.bias.values()], np.float32),
+            banned=Ragged.of([member.banned for member in members]),
+        ),
     )
 
 
-def split(output: Output) -> list[list[int]]:
-    return [run.tolist() for run in np.split(output.tokens, np.maximum(output.counts, 0).cumsum()[:-1])]
+def split(answer: Proposals | Verified) -> list[list[int]]:
+    return [run.tolist() for run in answer.tokens.split()]
 
 
 def load(folder: str, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> Decoder:
@@ -90,7 +91,9 @@ def make_verifier(decoder: Decoder, synthetic_acceptance: float | None = None) -
 
 
 def make_drafter(decoder: Decoder, vocab: int | None = None) -> ModelDrafter:
-    return ModelDrafter(decoder, make_pool(decoder), LIMITS, vocab or decoder.config.vocab_size)
+    drafter = ModelDrafter(decoder, vocab or decoder.config.vocab_size)
+    drafter.load(make_pool(decoder), LIMITS)
+    return drafter
 
 
 def generate(

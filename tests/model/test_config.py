@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from nebulasd.model.config import ModelConfig, fetch
+from nebulasd.model.config import ModelConfig
+from nebulasd.model.hub import fetch
 from tests.tiny import EOS, load_reference
 
 ROOT = Path(__file__).parents[2]

@@ -59,7 +59,7 @@ def test_edits_are_exact_under_speculation(verifier, drafter, target):
 
     # A perfect proposal: each row is right only if it counts the proposed tokens before it.
     parts = [(member, 0, member.tokens + output[:16], 17) for member, output in zip(featured(), expected)]
-    assert verifier.verify(make_run(*parts)).tokens.reshape(7, 17).tolist() == expected
+    assert verifier.verify(make_run(*parts)).tokens.values.reshape(7, 17).tolist() == expected
 
 
 def assert_scored(output, width, *expected):

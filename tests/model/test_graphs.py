@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from nebulasd.kernels import flash
 from nebulasd.kernels.ragged import starts
 from nebulasd.model import graphs, runner
-from nebulasd.model.draft import ModelDrafter
+from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.verify import Verifier
 from tests.model.driver import (
     LIMITS,
@@ -71,19 +71,20 @@ def test_padded_batches_give_the_same_output(lengths, replays, verifier, drafter
 def test_a_padded_draft_writes_only_its_members_positions(replays, pairs, device):
     decoder = load(pairs["llama"][1], device)
     pool, members, depths = make_pool(decoder), prompts(14, 2, 5, 16), [4, 0, 2, 3]
-    drafter = ModelDrafter(decoder, pool, LIMITS, decoder.config.vocab_size)
+    drafter = ModelDrafter(decoder, decoder.config.vocab_size)
+    drafter.load(pool, LIMITS)
     batch = make_run(
         *[(member, 0, member.tokens, depth) for member, depth in zip(members, depths)], drafting=True
     )
     output = drafter.propose(batch)
     assert replays == [48, 4, 4, 4, 2, 2, 1, 1]
     expected = torch.zeros(pool.shape[:2], dtype=torch.bool)
-    for member, depth, first in zip(members, depths, starts(output.counts)):
+    for member, depth, first in zip(members, depths, starts(output.tokens.counts)):
         for position in range(len(member.tokens) + max(depth - 1, 0)):
             expected[TABLES[member.row, position // 16], position % 16] = True
         if depth:
             proposal = reference(pairs["llama"][1], member.tokens, depth)
-            assert output.tokens[first : first + depth].tolist() == proposal
+            assert output.tokens.values[first : first + depth].tolist() == proposal
     expected[-1, 0] = True  # the scratch slot; it is finite only if the padding rows are
     assert torch.equal(pool.isfinite().any(2).cpu(), expected)
 

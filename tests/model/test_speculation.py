@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.model.draft import NgramDrafter
 from tests.model.driver import (
-    TABLES,
     Member,
     generate,
     load,
@@ -32,10 +30,6 @@ def mixed_members():
     for member, sampling in zip(members, SAMPLINGS):
         member.sampling = sampling
     return members
-
-
-def ngram_drafter():
-    return NgramDrafter(torch.full((TABLES.size + 1, 16, 1), -1, dtype=torch.int32))
 
 
 @pytest.mark.parametrize("arch", ["qwen3", "llama"])
@@ -113,8 +107,8 @@ def test_nan_in_the_target_fails_one_member(target, device):
     decoder.embedding[270] = torch.nan
     members = [Member([1, 2], 0), Member([3, 270, 4], 1, dict(score_from=1)), Member([5], 2)]
     output = make_verifier(decoder).verify(make_run(*[(member, 0, member.tokens, 1) for member in members]))
-    assert output.counts.tolist() == [1, -1, 1] and not output.score_counts.any()
-    assert output.tokens.tolist() == reference(target, [1, 2], 1) + reference(target, [5], 1)
+    assert output.tokens.counts.tolist() == [1, -1, 1] and not output.score_counts.any()
+    assert output.tokens.values.tolist() == reference(target, [1, 2], 1) + reference(target, [5], 1)
 
 
 @pytest.mark.parametrize("rows", [100, 500])
@@ -138,32 +132,7 @@ def test_synthetic_acceptance(target, drafter, device):
     np.testing.assert_allclose(np.bincount(counts) / len(counts), [0.4, 0.24, 0.36], atol=0.07)
     assert accepted(0.6) == counts
     output = make_verifier(load(target, device), 1).verify(make_run((Member([7]), 0, [7, 8, 9], 3)))
-    assert output.tokens.tolist() == [8, 9, *reference(target, [7, 8, 9], 1)]
-
-
-@pytest.mark.parametrize(
-    ("tokens", "proposal"),
-    [
-        ([1], []),
-        ([1, 2, 3], []),
-        ([7, 7], [7, 7, 7]),
-        ([1, 2, 3, 1], [2, 3, 1]),
-        ([1, 2, 4, 5, 6, 9, 2, 8, 1, 2], [4, 5, 6]),
-        ([2, 4, 0, 2, 5, 6, 7, 2], [5, 6, 7]),
-        ([*range(30), 14, 15], [16, 17, 18]),
-    ],
-)
-def test_ngram_continues_the_latest_longest_match(tokens, proposal):
-    drafter, member, half = ngram_drafter(), Member(tokens), len(tokens) // 2
-    if half:
-        assert split(drafter.propose(make_run((member, 0, tokens[:half], 0)))) == [[]]
-    assert split(drafter.propose(make_run((member, half, tokens[half:], 3), drafting=True))) == [proposal]
-
-
-def test_ngram_holds_its_accepted_proposal():
-    drafter, member = ngram_drafter(), Member([1, 2, 3, 4, 5, 1])
-    assert split(drafter.propose(make_run((member, 0, member.tokens, 3), drafting=True))) == [[2, 3, 4]]
-    assert split(drafter.propose(make_run((member, 8, [4, 9, 1], 4), drafting=True))) == [[2, 3, 4, 9]]
+    assert output.tokens.values.tolist() == [8, 9, *reference(target, [7, 8, 9], 1)]
 
 
 @pytest.mark.parametrize(("dtype", "margin"), [(torch.bfloat16, 0.25), (torch.float16, 0.03)])
@@ -190,3 +159,6 @@ def test_a_cpu_draft_stops_a_greedy_member_once_its_confidence_falls(pairs):
     for length in 1, 3, 6:
         proposals = split(drafter.propose(replace(run, min_confidence=1.01 * float(chances[length - 1]))))
         assert proposals[0] == whole[:length] and len(proposals[1]) == 6
+    confidence = drafter.propose(run).confidence
+    np.testing.assert_allclose(confidence[:6].cumprod(), chances, rtol=1e-3)
+    assert np.isnan(confidence[6:]).all()

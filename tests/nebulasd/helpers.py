@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from aiohttp import web
 
 from nebulasd import EngineError
-from nebulasd.scheduler.request import Update
+from nebulasd.scheduler.messages import Update
 from nebulasd.scheduler.stats import Stats
 from nebulasd.server.app import Limits, Server
 from tests.tiny import EOS

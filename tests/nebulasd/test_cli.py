@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from nebulasd.cli import main
-from nebulasd.scheduler.request import Update
+from nebulasd.scheduler.messages import Update
 from nebulasd.tokenizer import Tokenizer
 from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, ScriptedClient, events, fetch, send
 from tests.runtime.support import alive, wait_until

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from nebulasd import LLM, AsyncLLM, EngineError, SamplingParams
-from nebulasd.scheduler.request import Update
+from nebulasd.scheduler.messages import Update
 from tests.nebulasd.helpers import PATIENCE_S
 from tests.tiny import EOS, VOCAB
 

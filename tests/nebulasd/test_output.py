@@ -7,7 +7,7 @@ import pytest
 
 from nebulasd import RequestStats, SamplingParams
 from nebulasd.output import Output
-from nebulasd.scheduler.request import Request, Update
+from nebulasd.scheduler.messages import Request, Update
 from tests.tiny import EOS
 
 

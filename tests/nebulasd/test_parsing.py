@@ -7,7 +7,7 @@ import pytest
 
 from nebulasd import SamplingParams
 from nebulasd.output import Output
-from nebulasd.scheduler.request import Request, Update
+from nebulasd.scheduler.messages import Request, Update
 from nebulasd.server.parsing import Parts, ReplyParser, _OpenCall
 from nebulasd.text import Piece
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from nebulasd import AsyncLLM
-from nebulasd.scheduler.request import Update
+from nebulasd.scheduler.messages import Update
 from nebulasd.server import app, encoding
 from tests.nebulasd.helpers import PATIENCE_S, events, fetch, send, serving, strict_json
 from tests.runtime.support import wait_until

@@ -9,7 +9,7 @@ from tokenizers import decoders, models, normalizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from nebulasd import LLM
-from nebulasd.model.config import fetch
+from nebulasd.model.hub import fetch
 from nebulasd.tokenizer import Tokenizer
 from tests.tiny import VOCAB
 

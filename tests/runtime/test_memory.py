@@ -150,7 +150,7 @@ def test_the_warm_up_launches_every_variant_of_the_pick(pairs, monkeypatch):
 def test_a_worker_stays_within_what_its_trial_measured():
     device, setup = torch.device("cuda:0"), setup_of((QWEN[1], "none"), max_num_batched_tokens=4096)
     decoder = memory.load_stage(setup, TARGET, device)
-    measured, pool = memory.working_bytes(setup, TARGET, decoder), driver.make_pool(decoder)
+    measured, pool = memory.working_bytes(setup, TARGET, decoder, decoder.device), driver.make_pool(decoder)
     free = memory.free_bytes(device)
     step = make_step(setup, TARGET, decoder, pool, stage_limits(setup, TARGET, "cuda:0", 512))
     members = driver.prompts(*[300] * 13, score_from=1, logprobs=20, repetition_penalty=1.2)

@@ -95,7 +95,7 @@ def test_flags_round_trip():
 
 def test_default_devices():
     assert node_devices(Options(), 0, 2) == node_devices(Options(), 1, 2) == ["cuda:0", "cuda:1"]
-    assert node_devices(Options(), 1, 0) == node_devices(Options(draft="ngram"), 0, 2) == ["cpu"]
+    assert node_devices(Options(), 1, 0) == ["cpu"] and node_devices(Options(draft="ngram"), 0, 2) == []
     paired = [node_devices(Options(topology="paired"), stage, 5) for stage in (0, 1)]
     assert paired == [["cuda:0", "cuda:2"], ["cuda:1", "cuda:3"]]
 

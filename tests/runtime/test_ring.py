@@ -10,15 +10,17 @@ from nebulasd.runtime.ring import Ring, encode
 from nebulasd.scheduler import messages as m
 
 INTS = np.arange(3, dtype=np.int32)
+FLOATS = np.array([-np.inf, 0.5, 1], np.float32)
 MESSAGES = [
-    synthetic_run(3, 5, 20, 2, 64),
-    synthetic_run(100, 9, 300, 2, 64),  # larger than the ring
+    synthetic_run(m.DRAFT, 3, 5, 20, 2, 64),
+    synthetic_run(m.TARGET, 100, 9, 300, 2, 64),  # larger than the ring
     m.Prepare(1, 2**40, INTS),
     m.Export(1, 3, INTS[:0]),
     m.Started(4, 0.1),
     m.Fetched(4, 0.1, 0.2),
     m.Exported(4, 0.1, 0.2),
-    m.Done(5, 0.1, 0.2, INTS, INTS[:1], INTS, INTS, np.array([-np.inf, 0.5, 1], np.float32)),
+    m.Done(batch=5, began=0.1, at=0.2, verified=m.Verified(m.Ragged(INTS, INTS[:1]), INTS, INTS, FLOATS)),
+    m.Done(batch=6, began=0.1, at=0.2, proposals=m.Proposals(m.Ragged(INTS, INTS), FLOATS, INTS.astype(int))),
 ]
 
 
@@ -30,7 +32,9 @@ def ends(size):
 
 
 def content(message):
-    return type(message), [np.asarray(value).tolist() for value in dataclasses.astuple(message)]
+    if dataclasses.is_dataclass(message):
+        return type(message), [content(value) for value in vars(message).values()]
+    return [*map(content, message)] if isinstance(message, tuple) else np.asarray(message).tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nebulasd.model import config
+from nebulasd.model import hub
 from nebulasd.runtime import node, revisions
 from nebulasd.runtime.fleet import Down, Up
 from nebulasd.runtime.layout import Device, Group, Role, read_stages
@@ -148,7 +148,7 @@ def test_a_resize_is_all_or_nothing(pairs, topology, sizes, steps):
 
 def test_every_node_fetches_the_commit_that_the_engine_saw(pairs, monkeypatch):
     folder, asked = pairs["llama"][0], []
-    monkeypatch.setattr(config, "_download", lambda name, files, revision: asked.append(revision) or folder)
+    monkeypatch.setattr(hub, "_download", lambda name, files, revision: asked.append(revision) or folder)
     stage = read_stages(Options(target="some/model", draft="none", executor="ray"))[TARGET]
     asked.clear()
     with revisions.loading(stage) as name:

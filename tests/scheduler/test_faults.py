@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from nebulasd.scheduler.blocks import Blocks
-from nebulasd.scheduler.kv import Ledger
+from nebulasd.scheduler.kv import KvLedger
 from nebulasd.scheduler.state import State
-from nebulasd.scheduler.workers import Loan, Worker
+from nebulasd.scheduler.workers import Loan, WorkerState
 from tests.scheduler.world import World, failure
 
 
@@ -25,9 +25,19 @@ def test_seeded_faults():
     assert seen.keys() >= {*Loan}
 
 
+def test_seeded_faults_with_a_policy_and_a_lookup_that_choose_at_random():
+    seen = Counter()
+    for seed in range(200):
+        world = World(seed, plug_ins=True).run()
+        stats = world.scheduler.stats()
+        seen += world.seen + Counter(migrations=stats.target.migrations)
+        seen += Counter(looked_up=stats.accepted * (stats.draft.batches == 0))
+    assert seen.keys() >= {"shipments", "migrations", "looked_up"}
+
+
 def counts_a_rejected_position(original):
-    def settle(self, rows, agreed):
-        self.held[rows] = self.reach[rows] = np.minimum(self.reach[rows], agreed + 1)
+    def settle(self, rows):
+        self.held[rows] = self.written[rows] = np.minimum(self.written[rows], self.requests.length[rows])
 
     return settle
 
@@ -35,7 +45,7 @@ def counts_a_rejected_position(original):
 def trusts_a_writeback_before_it_lands(original):
     def begin(self, worker, rows):
         rows, ends, copies = original(self, worker, rows)
-        self.end_writeback(worker, rows, ends)
+        self.end_writeback(rows, ends)
         return rows, ends, copies
 
     return begin
@@ -44,7 +54,7 @@ def trusts_a_writeback_before_it_lands(original):
 def frees_blocks_under_a_copy(original):
     def collect(self, dead):
         for kv in self.kv:
-            for row in dead.tolist():
+            for row in dead:
                 kv.set_host(row, -1, [], 0)
         original(self, dead)
 
@@ -62,11 +72,11 @@ def leaks_a_block(original):
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [
-        (Ledger, "settle", counts_a_rejected_position),
-        (Ledger, "begin_writeback", trusts_a_writeback_before_it_lands),
+        (KvLedger, "settle", counts_a_rejected_position),
+        (KvLedger, "begin_writeback", trusts_a_writeback_before_it_lands),
         (State, "collect", frees_blocks_under_a_copy),
         (Blocks, "release", leaks_a_block),
-        (Worker, "serving", drafts_in_memory_that_it_has_lent),
+        (WorkerState, "serving", drafts_in_memory_that_it_has_lent),
     ],
 )
 def test_planted_bugs_are_caught(monkeypatch, owner, method, bug):

@@ -7,8 +7,7 @@ import pytest
 
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import TARGET
-from nebulasd.scheduler.request import Request
+from nebulasd.scheduler.messages import TARGET, Request
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER, Profile, StageProfile
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
@@ -144,11 +143,11 @@ def test_only_auto_lets_a_sure_draft_go_deeper_and_not_past_a_step_in_the_cost(d
     for stage, cost in enumerate(costs):
         scheduler.join(replace(spec(stage, stage, cost=cost), stops_early=stops_early and stage != TARGET))
     scheduler.submit(Request(0, [1], 50))
-    policy = scheduler.state.policy
-    policy.observe(100, 65)  # depth 2 then gives 2.08 tokens in 210 ms, and depth 3 gives 2.36 in 240
+    tuner = scheduler.state.tuner
+    tuner.observe(100, 65)  # depth 2 then gives 2.08 tokens in 210 ms, and depth 3 gives 2.36 in 240
     scheduler.plan(0)
-    depths = policy.depths(np.array([True, False]), 0).tolist()
+    depths = tuner.depths(np.array([True, False]), 0).tolist()
     if depth == "auto" and stops_early:
-        assert depths == [5, 2] and 0.4 < policy.min_confidence < 0.5
+        assert depths == [5, 2] and 0.4 < tuner.min_confidence < 0.5
     else:
-        assert depths == [2, 2] and policy.min_confidence == 0
+        assert depths == [2, 2] and tuner.min_confidence == 0

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from nebulasd.scheduler.cost import BatchShape, Cost, Predictor
-from nebulasd.scheduler.reconstruct import SHORT, Bounds, Candidates, reconstruct
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape, Cost, Predictor
+from nebulasd.scheduler.policies.algorithm1 import Bounds, Candidates, reconstruct
 
 
 def candidates(ready, fetch_s=0.0, tokens=5, now=0.0):
@@ -68,7 +68,7 @@ def test_a_long_prompt_takes_what_the_rounds_leave():
 
 def test_rounds_cannot_starve_a_prompt():
     choice = reconstruct(candidates([-9] + [-1] * 30, tokens=[5000] + [5] * 30), bounds(tokens=100))
-    assert choice.grants[0] == 25 >= SHORT and choice.grants.sum() == 100
+    assert choice.grants[0] == 25 >= MAX_ROUND_TOKENS and choice.grants.sum() == 100
 
 
 COST = Cost((1, 101), (0.01, 0.02), 1e-6, 1e-4, 1000, 1e6, 2e6)

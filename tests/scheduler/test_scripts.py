@@ -6,9 +6,8 @@ import pytest
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.core import Scheduler
-from nebulasd.scheduler.messages import DRAFT, TARGET
-from nebulasd.scheduler.placement import survey
-from nebulasd.scheduler.request import Request
+from nebulasd.scheduler.messages import DRAFT, TARGET, Request
+from nebulasd.scheduler.policies.places import survey
 from nebulasd.scheduler.settings import Settings
 from tests.scheduler.world import COST, spec
 
@@ -16,8 +15,8 @@ D, T = 0, 1  # worker ids
 
 
 class Script:
-    def __init__(self, rows=8, **settings):
-        self.scheduler = Scheduler(Settings(**dict(depth=4) | settings), 512)
+    def __init__(self, rows=8, lookup=None, **settings):
+        self.scheduler = Scheduler(Settings(**dict(depth=4) | settings), 512, lookup=lookup)
         self.scheduler.join(spec(D, DRAFT, rows=rows))
         self.scheduler.join(spec(T, TARGET, rows=rows))
         self.now, self.commands, self.updates = 0.0, [], []
@@ -29,7 +28,7 @@ class Script:
         for _ in range(2):
             work = self.scheduler.plan(self.now)
             self.commands += work.commands
-            self.updates += work.updates
+            self.updates += [update for updates in work.updates for update in updates]
             self.now += 1
 
     def submit(self, *requests):
@@ -51,8 +50,11 @@ class Script:
 
     def finish(self, run, *results, export=True):
         counts = np.array([-1 if result is None else len(result) for result in results], np.int32)
-        tokens = np.array([token for result in results for token in result or ()], np.int32)
-        self.step(m.Done(run.batch, self.now, self.now, counts, tokens, 0 * counts, tokens[:0], np.empty(0)))
+        tokens = m.Ragged(counts, np.array([token for result in results for token in result or ()], np.int32))
+        answer = dict(
+            verified=m.Verified(tokens), proposals=m.Proposals(tokens, kept=np.maximum(counts - 1, 0))
+        )
+        self.step(m.Done(batch=run.batch, began=self.now, at=self.now, **answer))
         if export and (copy := self.take(m.Export, run.worker)):
             self.step(m.Exported(copy.batch, self.now, self.now))
 
@@ -76,11 +78,11 @@ def test_eq_1_stages_alternate_and_each_runs_only_what_it_lacks():
     s.submit(request())
     assert s.take(m.Run, D) is None
     s.run(T, [50])
-    assert s.run(D, [51, 52, 53, 54]).tokens.tolist() == [*range(20), 50]
-    assert s.run(T, [51, 52, 60]).tokens.tolist() == [50, 51, 52, 53, 54]
-    assert s.run(D, [61, 62, 63, 64]).tokens.tolist() == [60]
+    assert s.run(D, [51, 52, 53, 54]).tokens.values.tolist() == [*range(20), 50]
+    assert s.run(T, [51, 52, 60]).tokens.values.tolist() == [50, 51, 52, 53, 54]
+    assert s.run(D, [61, 62, 63, 64]).tokens.values.tolist() == [60]
     s.run(T, [61, 62, 63, 64, 65])
-    assert s.run(D, [1, 2, 3, 4]).tokens.tolist() == [64, 65]  # it never ran its own last proposal
+    assert s.run(D, [1, 2, 3, 4]).tokens.values.tolist() == [64, 65]  # it never ran its own last proposal
 
 
 def test_eq_f3_kv_is_fetched_under_the_draft_and_run_waits_for_the_proposal():
@@ -119,7 +121,7 @@ def test_at_depth_0_the_next_batch_does_not_wait_for_writeback():
     s = Script(depth=0, kv="evict")
     s.submit(request())
     s.finish(s.start(T), [50], export=False)
-    assert s.take(m.Prepare, T) is None and s.take(m.Run, T).tokens.tolist() == [50]
+    assert s.take(m.Prepare, T) is None and s.take(m.Run, T).tokens.values.tolist() == [50]
 
 
 @pytest.mark.parametrize("position", range(5))
@@ -150,7 +152,7 @@ def test_the_proposal_shrinks_to_the_limit(max_tokens, depth):
     s.submit(request(max_tokens=max_tokens))
     s.run(T, [50])
     run = s.take(m.Run, D)
-    assert (run and int(run.picks[0])) == depth
+    assert (run and int(run.depth[0])) == depth
 
 
 def test_cancelling_frees_blocks_only_after_the_copies_in_flight():
@@ -195,7 +197,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone():
     while len(s.updates) < 2:
         run = s.start(T)
         sizes.append(len(run.held))
-        if 0 in run.tokens:
+        if 0 in run.tokens.values:
             s.scheduler.lose(T, s.now)
             s.scheduler.join(spec(T, TARGET))
             s.step()
@@ -225,21 +227,27 @@ def test_a_cached_prefix_is_shared_but_its_last_token_runs():
     assert [update.cached_tokens for update in s.updates] == [0, 16, 32, 0]
 
 
+def take(blocks, count):
+    table = []
+    blocks.extend(table, count)
+    return table
+
+
 def test_cached_blocks_are_evicted_oldest_first_and_from_the_tail():
     blocks = Blocks(4)
     for keys in ([b"a", b"ab"], [b"x", b"xy"]):
-        table = blocks.take(2)
+        table = take(blocks, 2)
         blocks.publish(table, keys)
         blocks.release(table)
-    blocks.take(1)
+    take(blocks, 1)
     assert [len(blocks.find(keys)) for keys in ([b"a", b"ab"], [b"x", b"xy"])] == [1, 2]
     assert blocks.available == 0
 
 
 def test_freed_blocks_come_back_in_order():
     blocks = Blocks(8)
-    blocks.release(blocks.take(5))
-    assert blocks.take(7) == list(range(7))
+    blocks.release(take(blocks, 5))
+    assert take(blocks, 7) == list(range(7))
 
 
 def test_a_new_home_keeps_room_for_all_that_is_still_elsewhere():
@@ -248,4 +256,15 @@ def test_a_new_home_keeps_room_for_all_that_is_still_elsewhere():
     s.finish(s.start(T), [50])
     s.scheduler.join(spec(2, TARGET))
     s.scheduler.state.kv[TARGET].home[0] = 2
-    assert survey(s.scheduler.state, TARGET)[1].room == 64 - 5
+    assert survey(s.scheduler.state.view, TARGET)[1].room == 64 - 5
+
+
+def test_an_output_is_shared_from_its_end_while_a_copy_still_holds_it():
+    s = Script(depth=0)
+    s.submit(request(length=31, max_tokens=2))
+    s.run(T, [50])
+    s.scheduler.state.kv[TARGET].stored[0] = 0  # so that the last batch has something to write back
+    s.finish(s.start(T), [51], export=False)
+    assert s.take(m.Export, T)
+    s.submit(Request(1, [*range(31), 50, 51], 1))
+    assert s.start(T).held.tolist() == [32]

@@ -3,7 +3,8 @@
     python -m tests.scheduler.world FIRST_SEED COUNT
 
 A position's KV is a hash of the tokens up to it, and a model's pick is a function of that hash. So
-any wrong, stale or overwritten KV is seen, and the right output is known in advance.
+any wrong, stale or overwritten KV is seen, and the right output is known in advance. Each seed runs
+with the built-in policies, and again with a policy and a lookup that choose at random.
 """
 
 import math
@@ -18,13 +19,12 @@ from itertools import accumulate
 import numpy as np
 
 from nebulasd.scheduler import messages as m
-from nebulasd.scheduler.balance import Network
 from nebulasd.scheduler.core import Scheduler
-from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
-from nebulasd.scheduler.request import Request
+from nebulasd.scheduler.cost import Cost, Network
+from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Request
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.workers import WorkerSpec
+from tests.scheduler import chaos
 
 VOCAB, STOP, POISON = 50, 0, 99
 COST = Cost((1, 32), (0.001, 0.02), 1e-6, 1e-4, 1000, 1e9, 1e9)
@@ -147,23 +147,26 @@ class FakeWorker:
         run = self.runs.popleft()
         self.running = run, self.world.now
         self.outbox.append(m.Started(run.batch, self.world.now))
-        if self.spec.stage == TARGET and POISON in run.tokens:
+        if self.spec.stage == TARGET and POISON in run.tokens.values:
             self.dead = True
 
     def finish(self):
         (run, began), self.running = self.running, None
-        assert len(run.held) <= self.spec.max_rows and len(run.tokens) <= self.spec.max_tokens
-        tokens, tables = iter(run.tokens.tolist()), iter(run.tables.tolist())
-        members = zip(run.held.tolist(), run.counts.tolist(), run.picks.tolist(), run.table_counts.tolist())
-        results = [
-            self.forward(
-                id, held, [next(tokens) for _ in range(count)], picks, [next(tables) for _ in range(size)]
-            )
-            for id, (held, count, picks, size) in zip(self.world.members.pop(run.batch), members)
-        ]
-        counts, flat = (np.array(a, np.int32) for a in (list(map(len, results)), sum(results, [])))  # noqa: RUF017
-        unscored = np.zeros_like(counts), flat[:0], np.empty(0, np.float32)
-        self.outbox.append(m.Done(run.batch, began, self.world.now, counts, flat, *unscored))
+        assert len(run.held) <= self.spec.max_rows and len(run.tokens.values) <= self.spec.max_tokens
+        picks = run.picks + run.depth
+        members = zip(
+            run.ids.tolist(), run.held.tolist(), run.tokens.split(), picks.tolist(), run.tables.split()
+        )
+        tokens = m.Ragged.of(
+            [
+                self.forward(id, held, fed.tolist(), count, table.tolist())
+                for id, held, fed, count, table in members
+            ]
+        )
+        answer = dict(verified=m.Verified(tokens))
+        if self.spec.stage == DRAFT:
+            answer = dict(proposals=m.Proposals(tokens, kept=np.maximum(tokens.counts - 1, 0)))
+        self.outbox.append(m.Done(batch=run.batch, began=began, at=self.world.now, **answer))
 
     def forward(self, id, held, tokens, picks, table):
         slots = [block * BLOCK + offset for block in table for offset in range(BLOCK)]
@@ -202,7 +205,7 @@ class FakeWorker:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, plug_ins=False):
         rng = self.rng = random.Random(seed)
         topology = rng.choice(["pooled"] * 4 + ["paired", "colocated"])
         settings = Settings(
@@ -211,6 +214,13 @@ class World:
             kv=rng.choice(["retain", "evict"]),
             depth=rng.choice([0, 1, 4, 4, 8, "auto"]),
             enable_prefix_caching=rng.random() < 0.8,
+            policy="tests.scheduler.chaos:RandomPolicy" if plug_ins and seed % 4 else None,
+        )
+        chaos.rng.seed(seed)
+        lookup = (
+            chaos.RandomLookup(lambda tokens: pick(kv_of(tokens)[-1]), VOCAB)
+            if plug_ins and seed % 3 != 1
+            else None
         )
         targets, nodes = rng.randint(1, 3), rng.choice([1, 1, 2])
         sizes = [rng.randint(0, 3) if topology == "pooled" else targets, targets]
@@ -218,11 +228,12 @@ class World:
         shape = dict(
             host_blocks=rng.choice([0, 1, 6, 100]), rows=rng.choice([1, 3, 8]), tokens=rng.choice([32, 100])
         )
+        shape["host_blocks"] *= topology == "pooled"
         shape["device"] = rng.choice([None, "shared"])
         self.max_len = min(blocks[TARGET] * BLOCK, 90)
-        self.scheduler = Scheduler(settings, self.max_len, Network(1e-5, rng.choice([1e5, 1e12])))
+        self.scheduler = Scheduler(settings, self.max_len, Network(1e-5, rng.choice([1e5, 1e12])), lookup)
         self.now, self.wake, self.workers, self.later = 0.0, math.inf, {}, []
-        self.hosts, self.members, self.seen = defaultdict(dict), {}, Counter()
+        self.hosts, self.seen = defaultdict(dict), Counter()
         self.devices = defaultdict(dict)
         self.nested = blocks[TARGET] if shape["device"] and sizes[DRAFT] == targets and seed % 3 else 0
         for stage, size in enumerate(sizes):
@@ -288,9 +299,7 @@ class World:
                 self.later.append(lambda command=command: self.ship(command))
             elif command.batch in state.batches:
                 self.workers[command.worker].inbox.append(command)
-                if isinstance(command, m.Run):
-                    self.members[command.batch] = state.table.id[state.batches[command.batch].rows].tolist()
-        for update in work.updates:
+        for update in [update for updates in work.updates for update in updates]:
             output, wanted = self.outputs[update.id], self.wanted[update.id]
             output += update.tokens
             assert output == wanted[: len(output)], "a token was wrong, repeated or skipped"
@@ -312,14 +321,14 @@ class World:
         for kv in self.scheduler.state.kv:
             owners = {blocks: [] for blocks in [*kv.stores.values(), *(w.pool for w in kv.workers.values())]}
             for site, table, node, host in zip(
-                kv.site.tolist(), kv.blocks, kv.host_node.tolist(), kv.host_blocks
+                kv.resident_on.tolist(), kv.blocks, kv.host_node.tolist(), kv.host_blocks
             ):
                 if site >= 0:
                     owners[kv.workers[site].pool] += table
                 if node >= 0:
                     owners[kv.stores[node]] += host
-            for shipment in self.scheduler._balancer._shipments.values():
-                if shipment.stage == kv.stage:
+            for shipment in self.scheduler._shipper.shipments.values():
+                if shipment.worker.stage == kv.stage:
                     owners[kv.stores[shipment.worker.node]] += shipment.blocks
             for blocks, owned in owners.items():
                 distinct = set(owned)
@@ -341,7 +350,7 @@ class World:
                 action = rng.choice(actions)
             elif quiet and self.wake == math.inf:
                 assert not self.open, f"requests {self.open} hang"
-                assert not self.scheduler.state.batches and not self.scheduler.state.table.live.any()
+                assert not self.scheduler.state.batches and not self.scheduler.state.requests.live.any()
                 return self
             else:
                 action, self.now = None, max(self.now, self.wake if self.wake < math.inf else 0)
@@ -369,6 +378,7 @@ def failure(seed):
     """What went wrong with this seed, if anything did."""
     try:
         World(seed).run()
+        World(seed, plug_ins=True).run()
     except Exception:
         return f"{traceback.format_exc()}replay with: python -m tests.scheduler.world {seed} 1"
     return None

@@ -152,3 +152,21 @@ def test_a_profiles_name_prints_in_an_ascii_locale(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))
     assert main(f"simulate --profile {edited(tmp_path / 'p.json', name='café')} {SMALL}".split()) == 0
     assert rb"caf\xe9" in out.getvalue()
+
+
+def test_a_profile_cannot_name_code_to_run(capsys, tmp_path):
+    file = edited(tmp_path / "profile.json", settings__policy="examples.policy:ShortestFirst")
+    assert "settings.policy names a class" in refusal(capsys, f"simulate --profile {file}")
+
+
+def test_a_result_of_version_1_can_be_compared_with_one_of_today(capsys, tmp_path):
+    """The first release wrote the kept file, with the same flags. Never edit it."""
+    answer(capsys, f"simulate --requests 16 --output-len 32 --out {tmp_path}")
+    old, new = (
+        json.loads(f.read_text()) for f in (PROFILE.with_name("result-v1.json"), tmp_path / "simulate.json")
+    )
+    assert old["version"] == new["version"] and old.keys() == new.keys()
+    assert old["settings"].items() <= new["settings"].items()
+    assert {key: new["rows"][0][key] for key in old["rows"][0]} == {
+        key: pytest.approx(value) for key, value in old["rows"][0].items()
+    }

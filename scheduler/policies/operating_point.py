@@ -8,11 +8,10 @@ import numpy as np
 
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET
-from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.table import Table
-from nebulasd.scheduler.workers import Worker
+from nebulasd.scheduler.requests import RequestColumns
+from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
+from nebulasd.scheduler.workers import WorkerState
 
-MAX_AUTO_DEPTH = 7
 MARGIN = 1.04  # by which speculation must be predicted to beat plain decoding
 EASY_RATE = 0.9  # the acceptance of text that a draft finds easy
 PROBE_DEPTH = 3
@@ -29,7 +28,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Point:
+class OperatingPoint:
     depth: int
     split: int  # batches into which a worker's share of the requests is cut
     rows: tuple[int, int]  # in a batch of each stage
@@ -38,12 +37,13 @@ class Point:
 
 
 def operating_point(
-    pools: Sequence[Sequence[Worker]], load: Load, depth: int, split: int, rate: float
-) -> Point:
+    pools: Sequence[Sequence[WorkerState]], load: Load, depth: int, split: int, rate: float
+) -> OperatingPoint:
     """Eq. 2 and 3 for a closed loop of requests, at `rate` acceptance per position."""
     rows, capacity, round_s, cycle_s = [1, 1], [math.inf, math.inf], 0.0, 0.0
     devices = [{(worker.node, worker.spec.device) for worker in pool} for pool in pools]
-    for stage in (DRAFT, TARGET) if depth else (TARGET,):
+    drafted = bool(depth and pools[DRAFT])
+    for stage in (DRAFT, TARGET) if drafted else (TARGET,):
         worker, width = pools[stage][0], depth + 1 if stage == TARGET else 1
         share = math.ceil(load.requests / (len(pools[stage]) * split))
         count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
@@ -54,25 +54,30 @@ def operating_point(
         round_s += seconds
         cycle_s += seconds * share / count  # a cohort past the limit takes several batches
     tokens = sum(rate**position for position in range(depth + 1))
-    if depth:
+    if drafted:
         prefill_s = tokens * load.prompt_share * pools[DRAFT][0].spec.cost.catch_up_s / len(devices[DRAFT])
         capacity[DRAFT] = 1 / (1 / capacity[DRAFT] + prefill_s)
     shared = devices[DRAFT] & devices[TARGET]
     rounds = 1 / (1 / capacity[DRAFT] + 1 / capacity[TARGET]) if shared else min(capacity)
-    return Point(depth, split, (rows[0], rows[1]), round_s, tokens * min(rounds, load.requests / cycle_s))
+    return OperatingPoint(
+        depth, split, (rows[0], rows[1]), round_s, tokens * min(rounds, load.requests / cycle_s)
+    )
 
 
-class Policy:
-    def __init__(self, settings: Settings) -> None:
+class DepthTuner:
+    """Follows the load and the acceptance, and keeps the operating point that suits them."""
+
+    def __init__(self, settings: Settings, looks_up: bool) -> None:
         self._settings = settings
+        self._looks_up = looks_up  # so that a proposal needs no draft worker
         self._accepted = self._tried = 0.0  # positions, with older ones fading
         self._requests, self._stale_at = 0, 0.0
         self._load = Load(1, 1, 0.0)
         self._probe_s = math.inf  # what a probe costs; infinite where no acceptance would pay
         self._probed_at = -math.inf
-        self.point = Point(0, 1, (1, 1), 0.0, 0.0)
+        self.point = OperatingPoint(0, 1, (1, 1), 0.0, 0.0)
         # Whether a draft does best to take all its requests at once: small cohorts never merge unaided.
-        self.gathers = False
+        self.drafts_all_at_once = False
         # A draft that stops when it is unsure may go deeper than `point.depth` while it is sure.
         self.min_confidence = 0.0
         self._sure_depth = 0
@@ -97,51 +102,44 @@ class Policy:
         fixed = self._settings.slack_ms
         return SLACK * self.point.round_s if fixed is None else fixed / 1e3
 
-    def max_rows(self, worker: Worker) -> int:
-        """B_max: the user's limit, or else a share that keeps both pools and every worker busy."""
-        settings = self._settings
-        fixed = (settings.max_draft_batch, settings.max_target_batch)[worker.stage] is not None
-        homes_divide = settings.kv == "retain" and self.point.split == 1
-        if fixed or homes_divide or settings.topology != "pooled":
-            return worker.spec.max_rows
-        return min(worker.spec.max_rows, self.point.rows[worker.stage])
-
     def invalidate(self) -> None:
         self._stale_at = 0.0
 
-    def update(self, pools: Sequence[Sequence[Worker]], table: Table, now: float) -> None:
-        steady = self._requests * 7 <= table.count * 8 <= self._requests * 8
-        if (steady and now < self._stale_at) or not table.count or not pools[TARGET]:
+    def update(
+        self, pools: Sequence[Sequence[WorkerState]], requests: RequestColumns, count: int, now: float
+    ) -> None:
+        steady = self._requests * 7 <= count * 8 <= self._requests * 8
+        if (steady and now < self._stale_at) or not count or not pools[TARGET]:
             return
-        prompts = table.sampling["prompt_len"][table.live]
-        outputs = np.minimum(table.limit[table.live] - prompts, 256)  # a far limit is seldom reached
+        prompts = requests.prompt_len[requests.live]
+        outputs = np.minimum(requests.limit[requests.live] - prompts, 256)  # a far limit is seldom reached
         load = self._load = Load(
-            table.count, int(table.length[table.live].mean()), prompts.sum() / outputs.sum()
+            count, int(requests.length[requests.live].mean()), prompts.sum() / outputs.sum()
         )
         self.point = self._best(pools, load, self.acceptance)
         fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= load.requests
-        self.gathers = self._settings.kv == "retain" and self.point.depth > 0 and fits
+        self.drafts_all_at_once = self.point.depth > 0 and fits
         self._probe_s = math.inf
         if not self.point.depth and self._best(pools, load, EASY_RATE).depth:
-            draft = pools[DRAFT][0].predict(BatchShape(1, load.context, load.context, PROBE_DEPTH))
-            self._probe_s = draft + self.point.round_s
+            probe = BatchShape(1, load.context, load.context, PROBE_DEPTH)
+            self._probe_s = self.point.round_s + (pools[DRAFT][0].predict(probe) if pools[DRAFT] else 0)
         self._sure_depth, self.min_confidence = self._stopping_rule(pools, load)
-        self._requests, self._stale_at = table.count, now + 4 * self.point.round_s
+        self._requests, self._stale_at = count, now + 4 * self.point.round_s
 
-    def _best(self, pools: Sequence[Sequence[Worker]], load: Load, rate: float) -> Point:
-        depth = self._settings.depth if pools[DRAFT] else 0
+    def _best(self, pools: Sequence[Sequence[WorkerState]], load: Load, rate: float) -> OperatingPoint:
+        depth = self._settings.depth if pools[DRAFT] or self._looks_up else 0
         depths = [depth] if isinstance(depth, int) else range(MAX_AUTO_DEPTH + 1)
         points = [operating_point(pools, load, d, split, rate) for d in depths for split in (1, 2)[: d + 1]]
         return max(points, key=lambda p: p.tokens_per_s / MARGIN ** ((p.depth > 0) + (p.split > 1)))
 
-    def plain_wins(self, targets: Sequence[Worker], growth: float) -> bool:
+    def plain_wins(self, targets: Sequence[WorkerState], growth: float) -> bool:
         """Whether decoding plainly would be as fast as now, if the load grew by this factor."""
         if not self.point.depth or not targets:
             return True
         load = replace(self._load, requests=int(growth * self._load.requests))
-        return self._best(([], targets), load, 0.0).tokens_per_s >= self.point.tokens_per_s
+        return operating_point(([], targets), load, 0, 1, 0.0).tokens_per_s >= self.point.tokens_per_s
 
-    def _stopping_rule(self, pools: Sequence[Sequence[Worker]], load: Load) -> tuple[int, float]:
+    def _stopping_rule(self, pools: Sequence[Sequence[WorkerState]], load: Load) -> tuple[int, float]:
         """The deepest proposal of a greedy request, and the chance of standing below which it ends.
 
         One more token pays if it is likely to yield more than its time would at the present rate.
@@ -149,7 +147,7 @@ class Policy:
         point = self.point
         if self._settings.depth != "auto" or not point.depth:
             return point.depth, 0.0
-        if not all(worker.spec.stops_early for worker in pools[DRAFT]):
+        if not pools[DRAFT] or not all(worker.spec.stops_early for worker in pools[DRAFT]):
             return point.depth, 0.0
         easy = self._best(pools, load, max(EASY_RATE, self.acceptance))
         plain = operating_point(pools, load, 0, easy.split, 0.0)
@@ -159,11 +157,8 @@ class Policy:
     def depths(self, greedy: np.ndarray, now: float) -> np.ndarray:
         """The next proposal's depth for each member of a target batch that starts now."""
         depths = np.where(greedy, np.int32(self._sure_depth), np.int32(self.point.depth))
-        if (
-            len(depths)
-            and self._probe_s < math.inf
-            and (now - self._probed_at) * PROBE_SHARE >= self._probe_s
-        ):
+        due = self._probe_s < math.inf and (now - self._probed_at) * PROBE_SHARE >= self._probe_s
+        if due and len(depths):
             # Plain decoding shows no acceptance, so one request keeps trying, and old evidence fades.
             self._probed_at, depths[-1] = now, PROBE_DEPTH
             keep = min(1.0, 32 / max(self._tried, 1))

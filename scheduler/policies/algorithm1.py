@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nebulasd.scheduler.request import MAX_DEPTH
-
-SHORT = MAX_DEPTH + 2  # the most tokens that a round can need; anything longer is a prefill
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS
 
 
 class Candidates(NamedTuple):
@@ -28,46 +26,51 @@ class Bounds(NamedTuple):
     slack_s: float  # Delta_s
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     members: np.ndarray  # indices of candidates, in ranked order
     grants: np.ndarray  # tokens for each; less than it needs for a chunk
     start: float  # Eq. 6
 
 
-def reconstruct(candidates: Candidates, bounds: Bounds) -> Choice:
+def reconstruct(candidates: Candidates, bounds: Bounds) -> Selection:
     finished, ready, fetch_s, tokens, order = candidates
     solo = np.maximum(np.maximum(ready, bounds.available), bounds.now + fetch_s)  # Eq. 6 for {r}
     # Line 2. Finished predecessors ended in the past and solo starts are not, so one key orders both.
     key = np.where(finished, np.minimum(ready, bounds.now) - 1.0, solo)
     front, grants = _front(key, order, tokens, bounds)
-    deadline = np.maximum(ready[front] + bounds.interval_s, solo[front]) + bounds.slack_s  # Eq. 7
-    taken, start = admissible(ready[front], fetch_s[front], deadline, bounds.now, bounds.available)
-    return Choice(front[taken], grants[taken], start)
+    ready = ready[front]
+    deadline = np.maximum(ready + bounds.interval_s, solo[front]) + bounds.slack_s  # Eq. 7
+    taken, start = admissible(ready, fetch_s[front], deadline, bounds.now, bounds.available)
+    return Selection(front[taken], grants[taken], start)
 
 
 def first(key: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
-    """Indices of the `count` least (key, order), least first, without sorting the rest."""
-    index = np.arange(len(key))
-    if len(key) > count:
-        cut = np.partition(key, count - 1)[count - 1]
-        below, tied = (key < cut).nonzero()[0], (key == cut).nonzero()[0]
-        room = count - len(below)
-        index = np.concatenate([below, tied[order[tied].argpartition(room - 1)[:room]]])
+    """Indices of the `count` least (key, order), least first. Of many, only those are sorted."""
+    if len(key) <= max(count, 256):
+        return np.lexsort((order, key))[:count]
+    cut = np.partition(key, count - 1)[count - 1]
+    below = (key < cut).nonzero()[0]
+    tied = (key == cut).nonzero()[0]
+    room = count - len(below)
+    index = np.concatenate([below, tied[order[tied].argpartition(room - 1)[:room]]])
     return index[np.lexsort((order[index], key[index]))]
 
 
 def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bounds) -> tuple[np.ndarray, ...]:
     """Line 3, under the token budget. Prefills, oldest first, share what rounds leave, or a quarter."""
-    long = tokens > SHORT
+    long = tokens > MAX_ROUND_TOKENS
     if np.count_nonzero(long):
         rounds, prefills = np.flatnonzero(~long), np.flatnonzero(long)
         rounds = rounds[first(key[rounds], order[rounds], bounds.rows)]
         prefills = prefills[first(order[prefills], order[prefills], bounds.rows)]
-        budget = max(bounds.tokens - int(tokens[rounds].sum()), bounds.tokens // 4, SHORT)
+        budget = max(bounds.tokens - int(tokens[rounds].sum()), bounds.tokens // 4, MAX_ROUND_TOKENS)
         chunks = np.minimum(tokens[prefills], budget - (np.cumsum(tokens[prefills]) - tokens[prefills]))
-        front = np.concatenate([rounds, prefills[chunks >= SHORT]])
+        front = np.concatenate([rounds, prefills[chunks >= MAX_ROUND_TOKENS]])
         ranked = first(key[front], order[front], bounds.rows)
-        front, grants = front[ranked], np.concatenate([tokens[rounds], chunks[chunks >= SHORT]])[ranked]
+        front, grants = (
+            front[ranked],
+            np.concatenate([tokens[rounds], chunks[chunks >= MAX_ROUND_TOKENS]])[ranked],
+        )
     else:
         front = first(key, order, bounds.rows)
         grants = tokens[front]

@@ -1,0 +1,32 @@
+"""A lookup that learns from all requests: nebulasd generate --lookup examples.lookup:SharedTrigrams "..." """
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from nebulasd import Proposals, Ragged
+
+
+class SharedTrigrams:
+    """Proposes what last followed a request's two latest tokens, in any request."""
+
+    def __init__(self, most: int = 100_000) -> None:
+        self.following: dict[tuple[int, ...], int] = {}
+        self.read: dict[int, int] = {}  # by request: the tokens that it has learnt from
+        self.most = most
+
+    def propose(self, ids: np.ndarray, tokens: Sequence[np.ndarray], depth: np.ndarray) -> Proposals:
+        if len(self.following) + len(self.read) > self.most:  # nothing says when a request has ended
+            self.following.clear()
+            self.read.clear()
+        proposals = []
+        for id, own, most in zip(ids.tolist(), tokens, depth.tolist()):
+            new = own[max(self.read.get(id, 0) - 2, 0) :].tolist()
+            self.following.update(zip(pairwise(new), new[2:]))
+            self.read[id] = len(own)
+            text = new[-2:]
+            while len(text) < 2 + most and tuple(text[-2:]) in self.following:
+                text.append(self.following[tuple(text[-2:])])
+            proposals.append(text[2:])
+        return Proposals(Ragged.of(proposals))

@@ -1,0 +1,1 @@
+"""Proposers that run on draft workers."""

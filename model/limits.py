@@ -1,0 +1,33 @@
+"""The limits that size a worker's buffers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.kernels.ragged import Ints
+
+Int32s = NDArray[np.int32]
+
+# Logits exist for only this many rows at a time: in the model's dtype, and in float32 for the rarer features.
+PICK_ROWS = 512
+FLOAT_ROWS = 128
+
+
+@dataclass(frozen=True)
+class BufferLimits:
+    rows: int  # members per batch
+    tokens: int  # tokens per forward
+    length: int  # the longest request
+    depth: int  # the deepest proposal
+    graphs: bool
+
+    @property
+    def table_entries(self) -> int:
+        return self.rows * ((self.length + self.depth) // BLOCK + 2)
+
+
+def slots_of(tables: Ints, table_starts: Ints, positions: Ints) -> Ints:
+    """The pool slot of each position, given where its member's table starts."""
+    return tables[table_starts + positions // BLOCK] * BLOCK + positions % BLOCK

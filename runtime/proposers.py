@@ -1,0 +1,54 @@
+"""From `draft` and `lookup` to the objects that propose. Nothing here imports torch."""
+
+from typing import Any
+
+from nebulasd import checks
+from nebulasd.model.config import ModelConfig
+from nebulasd.runtime.options import Options
+from nebulasd.scheduler.lookup import Lookup, NgramLookup
+from nebulasd.scheduler.messages import Ints, Proposals, Run
+from nebulasd.scheduler.plugins import blaming, legal_proposals, load_class
+
+MAX_KV_WIDTH = 2**24
+
+
+def make_lookup(options: Options, vocab: int) -> Lookup | None:
+    option = "draft" if options.draft_kind == "lookup" else "lookup"
+    name = getattr(options, option)
+    if name in ("auto", "none"):
+        return None
+    config = options.draft_config if option == "draft" else None
+    return NgramLookup() if name == "ngram" else CheckedLookup(option, name, config or {}, vocab)
+
+
+class CheckedLookup:
+    def __init__(self, option: str, name: str, config: dict[str, Any], vocab: int) -> None:
+        self._who = (option, name)
+        self._vocab = vocab
+        kind = load_class(option, name, ["propose"])
+        with blaming(*self._who):
+            self._lookup = kind(**config)
+
+    def propose(self, ids: Ints, tokens: Any, depth: Ints) -> Proposals:
+        with blaming(*self._who):
+            return legal_proposals(self._lookup.propose(ids, tokens, depth.copy()), depth, self._vocab)
+
+
+class CheckedDrafter:
+    def __init__(self, options: Options, target: ModelConfig) -> None:
+        self._name = str(options.draft)
+        self._vocab = target.vocab_size
+        kind = load_class("draft", self._name, ["load", "propose"])
+        with blaming("draft", self._name):
+            self._drafter = kind(target, **options.draft_config or {})
+        width = getattr(self._drafter, "kv_width", None)
+        self.kv_width = checks.integer(f"kv_width of draft {self._name}", width, 1, MAX_KV_WIDTH)
+
+    def load(self, pool: Any, limits: Any) -> None:
+        with blaming("draft", self._name):
+            self._drafter.load(pool, limits)
+
+    def propose(self, run: Run) -> Proposals:
+        depth = run.depth.copy()
+        with blaming("draft", self._name):
+            return legal_proposals(self._drafter.propose(run), depth, self._vocab)

@@ -1,0 +1,34 @@
+"""Proposers that need no worker: they run in the engine, right after a commit."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from nebulasd.scheduler.messages import Ints, Proposals, Ragged
+
+MAX_NGRAM = 4
+
+
+class Lookup(Protocol):
+    def propose(self, ids: Ints, tokens: Sequence[Ints], depth: Ints) -> Proposals:
+        """For each request: its id, its prompt and output so far, and the most tokens to propose."""
+
+
+class NgramLookup:
+    """Proposes what followed the last time that a request's latest tokens appeared in it."""
+
+    def propose(self, ids: Ints, tokens: Sequence[Ints], depth: Ints) -> Proposals:
+        return Proposals(Ragged.of([_continuation(own, most) for own, most in zip(tokens, depth.tolist())]))
+
+
+def _continuation(tokens: Ints, depth: int) -> list[int]:
+    """From the latest of the longest matches of the suffix, repeating if that reaches the end."""
+    text = tokens.tobytes()
+    width = tokens.itemsize
+    for size in range(MAX_NGRAM * width, 0, -width):
+        found = text.rfind(text[-size:], 0, -width)
+        while found > 0 and found % width:  # the bytes match across tokens
+            found = text.rfind(text[-size:], 0, found + size - 1)
+        if found >= 0:
+            start = (found + size) // width
+            return (tokens[start : start + depth].tolist() * depth)[:depth]
+    return []

@@ -1,0 +1,119 @@
+"""The planning path (appendix F.1): admit, ask the policy for batches, reserve, and issue PREPARE."""
+
+from itertools import count
+
+import numpy as np
+
+from nebulasd.scheduler.columns import NONE
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
+from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
+from nebulasd.scheduler.policies.view import Choice
+from nebulasd.scheduler.state import State
+from nebulasd.scheduler.stats import Record
+from nebulasd.scheduler.workers import Bank, Batch, WorkerState
+
+
+class Planner:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._ids = count()
+
+    def admit(self, now: float) -> None:
+        """In order of arrival, until the policy has one wait. The offers grow, so a full engine sees few."""
+        state = self._state
+        most = 1
+        while state.requests.queue and len(rows := state.offer(most)):
+            homes = state.policy.place(state.view, TARGET, rows).tolist()
+            admitted = homes.index(NONE) if NONE in homes else len(rows)
+            state.requests.admit(rows, admitted, now)
+            for row, home in zip(rows[:admitted].tolist(), homes):
+                state.kv[TARGET].assign(row, state.view.workers[home])
+            if admitted < len(rows):
+                return
+            most *= 2
+
+    def plan(self, stage: int, now: float) -> bool:
+        """Serve each free bank (appendix F.2), earliest worker first. True if a retry may do more."""
+        state = self._state
+        workers = [w for w in state.view.serving[stage] if w.prepared is None and None in w.banks]
+        if not workers:
+            return False
+        waiting = state.requests.phase == stage
+        for worker in sorted(workers, key=lambda worker: worker.available(now)):
+            rows = waiting.nonzero()[0]
+            if not len(rows):
+                break
+            choice = state.policy.batch(state.view, worker, rows)
+            if choice is None:
+                continue
+            waiting[choice.members] = False  # they are spoken for, even if the batch is not frozen yet
+            if now < choice.freeze_at:
+                state.actions.wake = min(state.actions.wake, choice.freeze_at)
+            elif self._relieve(worker, choice.members):
+                return True
+            elif not self._prepare(worker, choice, now) and worker.idle:
+                self._make_room(worker, int(choice.members[0]))
+                return True
+        return False
+
+    def _prepare(self, worker: WorkerState, choice: Choice, now: float) -> bool:
+        """Line 9. The batch ends at the first member without room, so nothing overtakes a large one."""
+        state = self._state
+        kv = state.kv[worker.stage]
+        fitted, copies, moved = kv.reserve(worker, choice.members)
+        if not fitted:
+            return False
+        rows = choice.members[:fitted]
+        grants = choice.grants[:fitted].tolist()
+        shape = BatchShape(
+            rows=fitted,
+            tokens=sum(grants),
+            context=sum(kv.held[rows].tolist()),
+            steps=max(state.requests.depth[rows].tolist()) if worker.stage == DRAFT else 0,
+            prefill=max(grants) > MAX_ROUND_TOKENS,
+        )
+        batch = Batch(
+            id=next(self._ids),
+            worker=worker,
+            state=Bank.FILLING if len(copies) else Bank.READY,
+            pinned=rows,
+            rows=rows,
+            grants=choice.grants[:fitted],
+            shape=shape,
+            ends=choice.start + worker.predict(shape),
+            record=Record(worker=worker.id, stage=worker.stage, bank=worker.banks.index(None), prepared=now),
+        )
+        if len(copies):
+            batch.record.fetched_bytes = int(copies[2::3].sum()) * worker.spec.cost.token_bytes
+            state.actions.commands.append(Prepare(worker.id, batch.id, copies))
+        worker.prepare(batch)
+        state.requests.plan(rows, worker.stage, batch.id)
+        state.batches[batch.id] = batch
+        state.touched.add(batch.id)
+        state.tally.stages[worker.stage].migrations += moved
+        return True
+
+    def _relieve(self, worker: WorkerState, rows: np.ndarray) -> bool:
+        """If the members that live here have no room to grow, a younger request gives way at once."""
+        if worker.pool.available >= 2 * len(rows):  # a round adds at most two blocks to each
+            return False
+        requests = self._state.requests
+        kv = self._state.kv[worker.stage]
+        rows = rows[kv.resident_on[rows] == worker.id]
+        if np.maximum(kv.worst_case(rows) - kv.block_count[rows], 0).sum() <= worker.pool.available:
+            return False
+        younger = requests.live & (requests.order > requests.order[rows].min())
+        rivals = np.flatnonzero(younger & (kv.resident_on == worker.id) & (kv.pins == 0))
+        if len(rivals):
+            self._evict_youngest(worker, rivals)
+        return len(rivals) > 0
+
+    def _make_room(self, worker: WorkerState, row: int) -> None:
+        """An idle worker cannot fit `row`. Drafting is optional, so on a draft it gives way itself."""
+        holders = self._state.requests.live & (self._state.kv[worker.stage].resident_on == worker.id)
+        self._evict_youngest(worker, np.append(np.flatnonzero(holders & (worker.stage == TARGET)), row))
+
+    def _evict_youngest(self, worker: WorkerState, rows: np.ndarray) -> None:
+        """The youngest, so that the oldest request always advances."""
+        self._state.evacuate(worker.stage, rows[[np.argmax(self._state.requests.order[rows])]])
+        self._state.tally.totals.preemptions += worker.stage == TARGET

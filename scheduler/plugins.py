@@ -1,0 +1,85 @@
+"""Users' classes, named as `package.module:Class`: loading them, and keeping their faults apart from ours."""
+
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from reprlib import repr as brief
+from typing import Any
+
+import numpy as np
+
+from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged
+
+
+def names_a_class(name: str | None) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", name or ""))
+
+
+def load_class(option: str, name: str, methods: Sequence[str]) -> Any:
+    """From what is installed, or else from the working directory."""
+    module, _, attribute = name.partition(":")
+    if module == "__main__":
+        raise ValueError(f"{option} {name}: other processes import it, so put it in a module of its own")
+    if "" not in sys.path:
+        sys.path.append("")
+    with blaming(option, name):
+        found = getattr(import_module(module), attribute)
+    if missing := [method for method in methods if not callable(getattr(found, method, None))]:
+        raise ValueError(f"{option} {name} has no method {missing[0]}")
+    return found
+
+
+class Illegal(Exception):
+    """An answer that breaks the rules of its interface."""
+
+
+@contextmanager
+def blaming(option: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Illegal as error:
+        raise ValueError(f"{option} {name} answered illegally: {error}") from None
+    except (Exception, SystemExit) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__)[2:] if "importlib" not in f.filename]
+        where = "".join(traceback.format_list(frames))
+        raise ValueError(f"{option} {name} raised {error!r}\n{where}".rstrip()) from None
+
+
+def integers(what: str, answer: Any, count: int | None = None) -> np.ndarray:
+    """A copy, so that the plug-in cannot change it later."""
+    values = np.array(answer)
+    if (
+        values.ndim != 1
+        or (len(values) and values.dtype.kind not in "iu")
+        or count not in (None, len(values))
+    ):
+        raise Illegal(f"{what} must be {'' if count is None else f'{count} '}integers, not {brief(answer)}")
+    return values.astype(np.int64)
+
+
+def legal_proposals(answer: Any, depth: Ints, vocab: int) -> Proposals:
+    """Each proposal is cut at its depth, and before any id that the target lacks."""
+    if not isinstance(answer, Proposals) or not isinstance(answer.tokens, Ragged):
+        raise Illegal(f"propose must return Proposals(Ragged(...)), not {brief(answer)}")
+    counts = integers("tokens.counts", answer.tokens.counts, len(depth))
+    if counts.min() < 0:
+        raise Illegal("tokens.counts must not be negative")
+    values = integers("tokens.values", answer.tokens.values, int(counts.sum()))
+    kept = integers("kept", answer.kept, len(depth)) if len(answer.kept) else 0
+    confidence = np.array(answer.confidence, np.float32)
+    if confidence.shape not in ((0,), values.shape):
+        raise Illegal(f"confidence must be empty or {len(values)} numbers, not {brief(answer.confidence)}")
+    member = np.arange(len(counts)).repeat(counts)
+    place = np.arange(len(values)) - (counts.cumsum() - counts)[member]
+    unknown = (values < 0) | (values >= vocab)
+    counts = np.minimum(counts, depth)
+    np.minimum.at(counts, member[unknown], place[unknown])
+    keep = place < counts[member]
+    return Proposals(
+        tokens=Ragged(counts.astype(np.int32), values[keep].astype(np.int32)),
+        confidence=confidence[keep] if len(confidence) else NO_FLOATS,
+        kept=np.clip(kept, 0, np.maximum(counts - 1, 0)).astype(np.int32),
+    )

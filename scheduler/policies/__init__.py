@@ -1,0 +1,22 @@
+"""Every scheduling decision. A policy reads a `View` and answers; it writes none of the scheduler's state."""
+
+from nebulasd.scheduler.plugins import names_a_class
+from nebulasd.scheduler.policies.checked import CheckedPolicy
+from nebulasd.scheduler.policies.fixed import FixedPolicy
+from nebulasd.scheduler.policies.homes import HomesPolicy
+from nebulasd.scheduler.policies.pooled import Policy
+from nebulasd.scheduler.settings import Settings
+
+BUILT_IN = {"homes": HomesPolicy, "pooled": Policy, "fixed": FixedPolicy}
+
+
+def make_policy(settings: Settings) -> Policy | CheckedPolicy:
+    default = "fixed" if settings.topology != "pooled" else "homes" if settings.retains else "pooled"
+    name = default if settings.policy is None else settings.policy
+    if names_a_class(name):
+        return CheckedPolicy(name)
+    if name not in BUILT_IN:
+        raise ValueError(f"policy must be {', '.join(BUILT_IN)} or package.module:Class, not {name!r}")
+    if name != "pooled" and not settings.retains:
+        raise ValueError(f"policy {name} keeps KV on its workers, so it needs kv `retain`")
+    return BUILT_IN[name]()

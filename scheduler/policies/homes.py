@@ -1,0 +1,89 @@
+"""The default under `retain`: a request keeps a home in each stage, and moves only where that pays."""
+
+import numpy as np
+
+from nebulasd.scheduler.columns import NONE
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.policies.algorithm1 import first
+from nebulasd.scheduler.policies.places import Place
+from nebulasd.scheduler.policies.pooled import NO_ROWS, Policy
+from nebulasd.scheduler.policies.view import Choice, View
+from nebulasd.scheduler.workers import WorkerState
+
+
+def target_of(view: View, row: int) -> WorkerState:
+    return view.workers[int(view.kv[TARGET].resident_on[row])]
+
+
+def partner(view: View, target: WorkerState) -> WorkerState | None:
+    return next((draft for draft in view.serving[DRAFT] if draft.spec.pair == target.spec.pair), None)
+
+
+def away_from(view: View, draft: WorkerState) -> np.ndarray:
+    """Which rows have this draft for their home, and have not yet come back to it."""
+    requests = view.requests
+    return (
+        requests.live & (view.kv[DRAFT].home == draft.id) & (requests.depth > 0) & (requests.phase != DRAFT)
+    )
+
+
+class HomesPolicy(Policy):
+    def unplaced(self, view: View, rows: np.ndarray) -> np.ndarray:
+        """A draft that shares its device also follows a request that moves to that device's target."""
+        new = super().unplaced(view, rows)
+        if view.all_colocated and (draft := target_of(view, rows[0]).sibling):
+            kv = view.kv[DRAFT]
+            new |= (kv.node[rows] == draft.node) & (kv.home[rows] != draft.id)
+        return new
+
+    def best_place(self, view: View, stage: int, row: int, places: list[Place]) -> Place | None:
+        """In pools of one size a target's partner comes first: a batch then waits for one draft."""
+        if stage == DRAFT:
+            mate = partner(view, target_of(view, row))
+            own = [place for place in places if place.worker is mate]
+            if view.kv[DRAFT].node[row] != NONE or (
+                own and len(view.serving[DRAFT]) == len(view.pools[TARGET])
+            ):
+                places = own
+        return super().best_place(view, stage, row, places)
+
+    def balances(self, view: View, stage: int) -> bool:
+        return super().balances(view, stage) and not (stage == DRAFT and view.all_colocated)
+
+    def choose(self, view: View, worker: WorkerState, rows: np.ndarray) -> Choice | None:
+        if worker.stage == DRAFT and view.tuner.drafts_all_at_once and away_from(view, worker).any():
+            return None
+        own = view.isolate(worker, view.own(worker, rows))
+        choice = self.fill(view, worker, own)
+        if not (choice and choice.full) and len(guests := self._guests(view, worker, rows, choice)):
+            return self.fill(view, worker, np.concatenate([own, guests]))
+        return choice
+
+    def _guests(self, view: View, worker: WorkerState, rows: np.ndarray, own: Choice | None) -> np.ndarray:
+        """Requests from other homes that may fill a batch's empty rows.
+
+        A guest must start here two slacks sooner than its home could start it, and its fetch must end
+        before the batch could start anyway, unless the worker would idle. This becomes its home.
+        """
+        requests = view.requests
+        kv = view.kv[worker.stage]
+        pool = view.pools[worker.stage]
+        splits_a_cohort = view.tuner.drafts_all_at_once or (worker.stage == DRAFT and view.all_colocated)
+        if len(pool) == 1 or splits_a_cohort:
+            return NO_ROWS
+        start = own.start if own else worker.available(view.now)
+        slack_s = view.tuner.slack_s
+        due = np.zeros(1 + max(pool))
+        due[list(pool)] = [other.available(view.now) - 2 * slack_s for other in pool.values()]
+        away = rows[np.maximum(requests.ready_at[rows], start) < due[kv.home[rows]]]
+        if not len(away) or (own and requests.suspect[rows].any()):
+            return NO_ROWS
+        movable = (
+            (kv.node[away] == worker.node) & (kv.pins[away] == 0) & kv.clean[away] & ~requests.suspect[away]
+        )
+        away = away[movable & (requests.ready_at[away] <= start) if own else movable]
+        room = self.max_rows(view, worker) - (len(own.members) if own else 0)
+        away = away[first(requests.ready_at[away], requests.order[away], room)]
+        fetched = view.now + np.cumsum(worker.spec.cost.fetch_s(view.estimate(worker, away, peek=False)[0]))
+        in_time = fetched <= (start if own or worker.computing else due[kv.home[away]])
+        return away[in_time & (np.cumsum(view.worst_case(worker.stage, away)) <= worker.pool.available // 2)]

@@ -1,0 +1,97 @@
+"""Where KV rests between rounds: a worker's pool under `retain`, a node's store under `evict`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nebulasd.scheduler.blocks import blocks_for
+from nebulasd.scheduler.columns import NONE
+from nebulasd.scheduler.cost import BatchShape
+from nebulasd.scheduler.messages import BLOCK, DRAFT
+from nebulasd.scheduler.policies.algorithm1 import first
+from nebulasd.scheduler.policies.view import View
+from nebulasd.scheduler.workers import WorkerState
+
+HEADROOM = 4 * BLOCK  # tokens of growth kept free for every request, so that preemption is rare
+TOLERANCE = 1.25  # between the busiest place and the idlest
+
+
+@dataclass
+class Place:
+    worker: WorkerState  # under `evict`, any one of the node's
+    owner: int  # its value in the column that `owners` returns
+    count: int
+    room: int  # blocks neither used nor promised
+    speed: float = 0.0
+
+    def pressure(self, extra: int = 0) -> float:
+        return (self.count + extra) / self.speed
+
+    def holds(self, blocks: int) -> bool:
+        return blocks <= self.room or not self.count
+
+    def take(self, blocks: int) -> int:
+        self.count += 1
+        self.room -= blocks
+        return self.worker.id
+
+
+def owners(view: View, stage: int) -> np.ndarray:
+    return view.kv[stage].home if view.settings.retains else view.kv[stage].node
+
+
+def wanted(view: View, rows: np.ndarray) -> np.ndarray:
+    return blocks_for(np.minimum(view.requests.length[rows] + HEADROOM, view.requests.limit[rows]))
+
+
+def survey(view: View, stage: int) -> list[Place]:
+    kv = view.kv[stage]
+    retains = view.settings.retains
+    rows = np.flatnonzero(view.requests.live & (owners(view, stage) != NONE))
+    owner = owners(view, stage)[rows]
+    where, have = (kv.resident_on, kv.block_count) if retains else (kv.host_node, kv.host_count)
+    owed = np.maximum(wanted(view, rows) - have[rows] * (where[rows] == owner), 0)
+    size = 1 + max([*view.pools[stage], *view.stores[stage]], default=0)
+    counts = np.bincount(owner, minlength=size).tolist()
+    promised = np.bincount(owner, owed, size).tolist()
+    typical = view.tuner.point.rows[stage]
+    places: dict[int, Place] = {}
+    for worker in view.serving[stage]:
+        key, blocks = (worker.id, worker.pool) if retains else (worker.node, view.stores[stage][worker.node])
+        place = places.setdefault(key, Place(worker, key, counts[key], blocks.available - int(promised[key])))
+        place.speed += 1 / worker.predict(BatchShape(typical, typical, 0))
+    return list(places.values())
+
+
+def even_out(view: View, stage: int, source: Place, destination: Place) -> np.ndarray:
+    """The rows whose move from a busy place to an idle one pays, the cheapest first."""
+    if source.pressure() <= TOLERANCE * destination.pressure(1):
+        return np.empty(0, int)
+    requests = view.requests
+    point = view.tuner.point
+    cost = source.worker.spec.cost
+    fair = int((source.count + destination.count) * destination.speed / (source.speed + destination.speed))
+    rows = np.flatnonzero(
+        requests.live & (owners(view, stage) == source.owner) & (view.kv[stage].node != NONE)
+    )
+    # Two requests leave a batch about as long as one, so the gain counts only what a move relieves.
+    width = 1 if stage == DRAFT else point.depth + 1
+    relief = 1 - cost.forward_s(width * fair) / cost.forward_s(width * source.count)
+    remaining = np.minimum(requests.limit[rows] - requests.length[rows], 256) / (point.depth + 1)
+    price = _price(view, rows, source.worker, destination.worker)
+    pays = price < remaining * point.round_s * max(relief, 0.05)
+    rows = rows[pays]
+    rows = rows[first(price[pays], requests.order[rows], max(1, fair - destination.count))]
+    return rows[np.cumsum(wanted(view, rows)) <= destination.room]
+
+
+def _price(view: View, rows: np.ndarray, source: WorkerState, destination: WorkerState) -> np.ndarray:
+    kv = view.kv[source.stage]
+    spec = destination.spec
+    stored = kv.stored[rows]
+    # A prompt that is being prefilled will be held by the time that the row can move.
+    held = np.where(kv.pins[rows] > 0, view.requests.length[rows], kv.held[rows])
+    recompute = np.maximum(held - stored, 0) * spec.prefill_s
+    if source.node == destination.node:
+        return recompute + spec.cost.fetch_s(stored)
+    return recompute + np.minimum(view.network.ship_s(spec.cost, stored), stored * spec.prefill_s)

@@ -1,0 +1,82 @@
+"""What a policy sees, and what it answers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nebulasd.scheduler.columns import NONE
+from nebulasd.scheduler.cost import Network
+from nebulasd.scheduler.kv import KvLedger
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.policies.operating_point import DepthTuner
+from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.workers import WorkerState
+
+
+class Choice(NamedTuple):
+    """A worker's next batch."""
+
+    members: np.ndarray  # rows, the most urgent first
+    grants: np.ndarray  # the most tokens that each may run; a prefill with fewer than it needs runs a chunk
+    start: float = 0.0  # when the batch is expected to start (Eq. 6)
+    freeze_at: float = 0.0  # until then, or until something happens, ask again instead of preparing it
+    full: bool = False
+
+
+class View:
+    """Requests are rows of the read-only arrays in `requests` and in each stage's `kv`."""
+
+    def __init__(
+        self, settings: Settings, network: Network, tuner: DepthTuner, kv: Sequence[KvLedger]
+    ) -> None:
+        self.now = 0.0
+        self.settings = settings
+        self.network = network
+        self.tuner = tuner
+        self.requests = kv[TARGET].requests.view
+        self.kv = [ledger.view for ledger in kv]
+        self.workers: dict[int, WorkerState] = {}
+        self.pools = [ledger.workers for ledger in kv]  # the same, for each stage
+        self.stores = [ledger.stores for ledger in kv]
+        self._ledgers = kv
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.serving = [[worker for worker in pool.values() if worker.serving] for pool in self.pools]
+        self.draft_max_len = min((worker.spec.max_len for worker in self.serving[DRAFT]), default=0)
+        # Each draft shares a device with a target, and takes that target's requests.
+        self.all_colocated = self.settings.retains and all(worker.sibling for worker in self.workers.values())
+
+    def estimate(
+        self, worker: WorkerState, rows: np.ndarray, peek: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For running each row's next step on `worker`: the tokens to fetch, and the most to run.
+
+        With `peek`, the worker's cache is first searched for the prefixes of a few new rows.
+        """
+        return self._ledgers[worker.stage].estimate(worker, rows, peek)
+
+    def worst_case(self, stage: int, rows: np.ndarray) -> np.ndarray:
+        """The blocks that each row's next step may write to."""
+        return self._ledgers[stage].worst_case(rows)
+
+    def reachable(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
+        """Those whose KV is on the worker's node, and in no other worker's bank."""
+        kv = self.kv[worker.stage]
+        return rows[
+            (kv.node[rows] == worker.node) & ((kv.resident_on[rows] == worker.id) | (kv.pins[rows] == 0))
+        ]
+
+    def own(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
+        """Line 1 of Algorithm 1: the reachable rows whose home is this worker, or any worker."""
+        home = self.kv[worker.stage].home[rows]
+        at_home = home == worker.id
+        return self.reachable(worker, rows[at_home if self.settings.retains else at_home | (home == NONE)])
+
+    def isolate(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
+        """A request that is suspected of killing targets runs alone, when its turn comes."""
+        if worker.stage == TARGET and np.count_nonzero(suspect := self.requests.suspect[rows]):
+            oldest = int(np.argmin(self.requests.ready_at[rows]))
+            return rows[[oldest]] if suspect[oldest] else rows[~suspect]
+        return rows

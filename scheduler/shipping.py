@@ -1,0 +1,113 @@
+"""Moving requests to the homes that the policy gives them.
+
+Inside a node a new home is all that a move takes: the next PREPARE fetches what is missing. Between nodes
+the row sits out the stage until its host copy has been shipped, or given up.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from nebulasd.scheduler.blocks import IntArray, segments
+from nebulasd.scheduler.columns import NONE
+from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Ship, Shipped
+from nebulasd.scheduler.state import State
+from nebulasd.scheduler.workers import WorkerState
+
+
+@dataclass(frozen=True)
+class Shipment:
+    row: int
+    worker: WorkerState
+    blocks: IntArray
+    stored: int = 0
+    bytes: int = 0
+
+
+class Shipper:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._leaving: list[tuple[int, int, WorkerState]] = []  # a row, its request's order, its new worker
+        self.shipments: dict[int, Shipment] = {}
+        self._ids = count()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.shipments)
+
+    def rebalance(self) -> None:
+        state = self._state
+        for stage in (DRAFT, TARGET):
+            rows, homes = state.policy.rebalance(state.view, stage)
+            for id in dict.fromkeys(homes.tolist()):
+                self._move(rows[homes == id], state.view.workers[id])
+        if self._leaving:
+            self._leaving = [move for move in self._leaving if not self._depart(*move)]
+
+    def _move(self, rows: np.ndarray, worker: WorkerState) -> None:
+        requests = self._state.requests
+        kv = self._state.kv[worker.stage]
+        near = kv.node[rows] == worker.node
+        kv.assign(rows[near], worker)
+        far = rows[~near]
+        kv.assign(far, None)
+        self._leaving += [(row, requests.order[row], worker) for row in far.tolist()]
+        if worker.stage == DRAFT:
+            self._state.skip_draft(far[requests.phase[far] == DRAFT])
+
+    def _depart(self, row: int, order: int, worker: WorkerState) -> bool:
+        """False while a bank still holds the row."""
+        state = self._state
+        kv = state.kv[worker.stage]
+        if not state.requests.live[row] or state.requests.order[row] != order or kv.node[row] != NONE:
+            return True
+        if kv.pins[row]:
+            return False
+        kv.drop_device(row)
+        store = kv.stores[worker.node]
+        blocks = store.find(kv.reusable_keys(row))
+        start = len(blocks) * BLOCK
+        stop = int(kv.stored[row])
+        missing = int(kv.host_count[row]) - len(blocks)
+        ship_s = state.view.network.ship_s(worker.spec.cost, stop - start)
+        if not 0 < missing <= store.available or ship_s >= (stop - start) * worker.spec.prefill_s:
+            self._land(Shipment(row, worker, blocks, start))
+            return True
+        store.extend(blocks, missing)
+        kv.pin(row)
+        id = next(self._ids)
+        size = (stop - start) * worker.spec.cost.token_bytes
+        self.shipments[id] = Shipment(row=row, worker=worker, blocks=blocks, stored=stop, bytes=size)
+        copies = segments([blocks], [kv.host_blocks[row]], np.array([start]), np.array([stop]))
+        source = int(kv.host_node[row])
+        ship = Ship(shipment=id, stage=worker.stage, source=source, destination=worker.node, segments=copies)
+        state.actions.commands.append(ship)
+        return True
+
+    def shipped(self, event: Shipped) -> None:
+        state = self._state
+        shipment = self.shipments.pop(event.shipment)
+        stage = shipment.worker.stage
+        store = state.kv[stage].stores[shipment.worker.node]
+        if event.ok:
+            store.publish(shipment.blocks, state.requests.state[shipment.row].keys(shipment.stored // BLOCK))
+            state.tally.stages[stage].shipped_bytes += shipment.bytes
+        else:
+            store.release(shipment.blocks)
+            shipment = replace(shipment, blocks=shipment.blocks[:0], stored=0)
+        live = state.requests.live[shipment.row]
+        state.unpin(stage, np.array([shipment.row]))
+        if live:
+            self._land(shipment)
+        else:
+            store.release(shipment.blocks)
+
+    def _land(self, shipment: Shipment) -> None:
+        worker = shipment.worker
+        kv = self._state.kv[worker.stage]
+        kv.set_host(shipment.row, worker.node, shipment.blocks, shipment.stored)
+        if kv.workers.get(worker.id) is worker and worker.serving:
+            kv.assign(shipment.row, worker)
+        else:
+            self._state.evacuate(worker.stage, np.array([shipment.row]))

@@ -1,0 +1,59 @@
+"""Plug-ins that choose at random among legal answers."""
+
+import random
+
+import numpy as np
+
+from nebulasd import Choice, Proposals, Ragged
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS
+
+rng = random.Random()
+
+
+class RandomPolicy:
+    """It shares no code with the built-in ones, and declines only while something else is under way."""
+
+    def place(self, view, stage, rows):
+        ids = [worker.id for worker in view.serving[stage]]
+        may_decline = stage == 0 or view.requests.live.any()
+        return [rng.choice(ids + [-1] * may_decline or [-1]) for _ in rows]
+
+    def rebalance(self, view, stage):
+        placed = np.flatnonzero(view.requests.live & (view.kv[stage].node >= 0)).tolist()
+        if not placed or not view.serving[stage] or rng.random() < 0.9:
+            return [], []
+        rows = rng.sample(placed, rng.randint(1, len(placed)))
+        return rows, [rng.choice(view.serving[stage]).id for _ in rows]
+
+    def batch(self, view, worker, rows):
+        if worker.computing and rng.random() < 0.2:
+            return None
+        rows = np.array(rng.sample(rows.tolist(), rng.randint(1, min(len(rows), worker.spec.max_rows))))
+        needs = view.estimate(worker, rows)[1].tolist()
+        grants = np.array(
+            [min(need, rng.randint(MAX_ROUND_TOKENS, worker.spec.max_tokens)) for need in needs]
+        )
+        fits = grants.cumsum() <= worker.spec.max_tokens
+        return Choice(rows[fits], grants[fits], freeze_at=view.now + rng.choice([0, 0, 0, 1e-3]))
+
+    def depths(self, view, rows):
+        return [rng.randint(0, view.settings.max_depth) for _ in rows]
+
+    def cut(self, view, rows, budget):
+        return [rng.choice([depth, rng.randint(0, depth)]) for depth in view.requests.depth[rows].tolist()]
+
+
+class RandomLookup:
+    """Often right, sometimes wrong, and sometimes silent."""
+
+    def __init__(self, next_token, vocab):
+        self.next_token, self.vocab = next_token, vocab
+
+    def propose(self, ids, tokens, depth):
+        proposals = []
+        for own, most in zip(tokens, depth.tolist()):
+            text = own.tolist()
+            for _ in range(rng.choice([0, most, rng.randint(0, most)])):
+                text.append(self.next_token(text) if rng.random() < 0.8 else rng.randrange(self.vocab))
+            proposals.append(text[len(own) :])
+        return Proposals(Ragged.of(proposals))
