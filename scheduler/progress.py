@@ -108,8 +108,8 @@ def started(state: State, batch: Batch, event: Started) -> None:
     state.tally.stages[stage].mixed_batches += len({*requests.previous[rows].tolist()} - {NONE}) > 1
     requests.start(rows, stage, batch.id, batch.ends)
     if stage == DRAFT:
-        chunks = batch.rows[live & (batch.run.depth == 0)]
-        requests.route(chunks, DRAFT, requests.depth[chunks])
+        if len(chunks := batch.rows[live & (batch.run.depth == 0)]):
+            requests.route(chunks, DRAFT, requests.depth[chunks])
     else:
         picking = np.logical_and(live, batch.run.picks)
         state.view.now = event.at
@@ -247,7 +247,7 @@ def abandon(state: State, batch: Batch, now: float) -> None:
         requests.abandon(rows, stage, now)
         state.touch(rows)
         for request in requests.state[rows] if stage == TARGET and len(batch.rows) == 1 else ():
-            if (deaths := request.deaths[TARGET]) >= MAX_DEATHS:
+            if (deaths := request.target_deaths) >= MAX_DEATHS:
                 state.fail(request, f"{deaths} target workers in a row died running this request")
     if stage == DRAFT:
         state.skip_draft(batch.pinned[requests.batch[batch.pinned] == batch.id])

@@ -42,13 +42,16 @@ class RequestState:
     """A request from its arrival to its end. It outlives its row when it goes back to the queue."""
 
     request: Request
+    id: int  # this and the next are the request's, kept at hand for every commit
+    stop_ids: frozenset[int]
     order: int  # of arrival
     limit: int  # the longest that prompt plus output may grow
     tokens: IntArray  # the committed tokens, then the proposal that awaits verification
     salt: bytes  # of its block hashes; not empty when prefixes are not to be shared
     score_from: int  # the next position whose logprob is owed, or NONE
     row: int = NONE
-    deaths: list[int] = field(default_factory=lambda: [0, 0])  # in a row, of workers running it
+    draft_deaths: int = 0  # in a row, of workers running it
+    target_deaths: int = 0
     last_worker: list[int] = field(default_factory=lambda: [NONE, NONE])
     unreported: dict[str, Any] = field(default_factory=dict)  # fields for its next `Update`
     _keys: list[bytes] = field(default_factory=list)
@@ -118,6 +121,8 @@ class RequestTable(RequestColumns):
         assert 0 < prompt < self._max_len and request.max_tokens > 0
         self.by_id[request.id] = RequestState(
             request=request,
+            id=request.id,
+            stop_ids=request.stop_ids,
             order=order,
             limit=min(prompt + request.max_tokens, self._max_len),
             tokens=array("i", request.prompt),
@@ -134,7 +139,7 @@ class RequestTable(RequestColumns):
         rows: list[int] = []
         while self.queue and len(rows) < most:
             _, state = heapq.heappop(self.queue)
-            if self.by_id.get(state.request.id) is state:
+            if self.by_id.get(state.id) is state:
                 rows.append(self._seat(state))
         return np.array(rows, int)
 
@@ -146,7 +151,7 @@ class RequestTable(RequestColumns):
         row = self.unused.pop()
         self.state[row] = state
         self.phase[row] = QUEUED
-        self.id[row] = state.request.id
+        self.id[row] = state.id
         self.order[row] = state.order
         self.prompt_len[row] = len(state.request.prompt)
         self.length[row] = self.max_length[row] = len(state.tokens)
@@ -169,8 +174,8 @@ class RequestTable(RequestColumns):
             self.ready_at[row] = now
             self.shareable[row] = prompt // BLOCK
             self.greedy[row] = s.temperature == 0
-            self.speculate[row] = request.speculate and state.deaths[DRAFT] < SUSPECT_AT
-            self.suspect[row] = state.deaths[TARGET] >= SUSPECT_AT
+            self.speculate[row] = request.speculate and state.draft_deaths < SUSPECT_AT
+            self.suspect[row] = state.target_deaths >= SUSPECT_AT
             self.has_extras[row] = bool(
                 s.penalized or s.logit_bias or s.min_tokens or request.prompt_logprobs
             )
@@ -227,8 +232,9 @@ class RequestTable(RequestColumns):
         """The worker that ran them has died. Those that it drafted for are verified with no proposal."""
         self.stop(rows, now)
         for state in self.state[rows]:
-            state.deaths[stage] += 1
-            self.speculate[state.row] &= state.deaths[DRAFT] < SUSPECT_AT
+            state.draft_deaths += stage == DRAFT
+            state.target_deaths += stage == TARGET
+            self.speculate[state.row] &= state.draft_deaths < SUSPECT_AT
         if stage == DRAFT:
             self.depth[rows] = 0
 
@@ -242,12 +248,14 @@ class RequestTable(RequestColumns):
             if is_wanted:
                 state.tokens += tokens[end - size : end]
                 if drafted:
-                    state.deaths[DRAFT] = 0
-        self.depth[rows[wanted]] = counts[wanted]
-        confidence = np.full((len(rows), MAX_DEPTH), np.nan, np.float32)
+                    state.draft_deaths = 0
+        proposed = rows[wanted]
+        self.depth[proposed] = counts[wanted]
+        self.confidence[proposed] = np.nan
         if len(proposals.confidence):
-            confidence[np.arange(MAX_DEPTH) < counts[:, None]] = proposals.confidence
-        self.confidence[rows[wanted]] = confidence[wanted]
+            member, place = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()
+            known = wanted[member]
+            self.confidence[rows[member[known]], place[known]] = proposals.confidence[known]
 
     def commit(self, rows: np.ndarray, picks: np.ndarray, verified: Verified) -> Updates:
         """Put the target's tokens in place of each proposal, up to the first that ends the request."""
@@ -268,10 +276,9 @@ class RequestTable(RequestColumns):
             if new:
                 drafted = picked - 1
                 accepted = size - 1
-                stops = state.request.stop_ids
-                if not stops.isdisjoint(new):
+                if not state.stop_ids.isdisjoint(new):
                     state.unreported["finish"] = "stop"
-                    del new[1 + next(j for j, token in enumerate(new) if token in stops) :]
+                    del new[1 + next(j for j, token in enumerate(new) if token in state.stop_ids) :]
                     if len(new) < size:  # what lies past the end was never asked for
                         drafted = accepted = len(new)
                 elif lengths[i] + size >= state.limit:
@@ -279,17 +286,17 @@ class RequestTable(RequestColumns):
                     state.unreported["finish"] = "length"
                 del state.tokens[lengths[i] :]
                 state.tokens.fromlist(new)
-                state.deaths[TARGET] = 0
+                state.target_deaths = 0
                 lengths[i] += len(new)
             if i in scores:
                 self._score(state, *scores[i], dropped=size - len(new))
-            updates.ids.append(state.request.id)
+            updates.ids.append(state.id)
             updates.counts.append(len(new))
             updates.tokens += new
             updates.drafted.append(drafted)
             updates.accepted.append(accepted)
             if state.unreported:
-                updates.rare[state.request.id] = state.unreported
+                updates.rare[state.id] = state.unreported
                 state.unreported = {}
         self.length[rows] = lengths
         return updates
@@ -328,7 +335,7 @@ class RequestTable(RequestColumns):
         self.unused.append(row)
 
     def forget(self, state: RequestState) -> None:
-        del self.by_id[state.request.id]
+        del self.by_id[state.id]
 
     def tokens(self, rows: np.ndarray, starts: Ints, counts: Ints) -> Ragged:
         spans = zip(self.state[rows].tolist(), starts.tolist(), counts.tolist())

@@ -111,3 +111,4 @@ class Shipper:
             kv.assign(shipment.row, worker)
         else:
             self._state.evacuate(worker.stage, np.array([shipment.row]))
+            self._state.actions.wake = self._state.view.now  # it may be back in the queue

@@ -97,7 +97,7 @@ class State:
             self.retire(request.row)
 
     def fail(self, request: RequestState, error: str) -> None:
-        id = request.request.id
+        id = request.id
         ending = {id: dict(finish="error", error=error)}
         self.actions.updates.append(Updates(ids=[id], counts=[0], drafted=[0], accepted=[0], rare=ending))
         self.finish(request)

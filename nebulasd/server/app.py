@@ -5,7 +5,7 @@ import hmac
 import time
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -195,13 +195,12 @@ class Server:
                     async for block in self._blocks(parts):
                         yield block
                 started = True
-            if reply.call.include_usage:
-                yield _event(reply.usage_event())
+            last = _event(reply.usage_event()) if reply.call.include_usage else b""
         except Exception as error:
             if not started:
                 raise
-            yield _event(as_refusal(error).body)
-        yield b"data: [DONE]\n\n"
+            last = _event(as_refusal(error).body)
+        yield last + b"data: [DONE]\n\n"
 
     async def _blocks(self, parts: Iterator[str]) -> AsyncGenerator[bytes, None]:
         """A block is encoded only once the client has taken the one before, so long replies take turns."""
@@ -219,12 +218,20 @@ class Server:
             async with aclosing(pieces):
                 async for piece in pieces:
                     await response.prepare(request)
-                    async with asyncio.timeout(self._limits.client_timeout_s):
+                    timer = (
+                        asyncio.timeout(self._limits.client_timeout_s) if _may_block(request, piece) else None
+                    )
+                    async with timer or nullcontext():
                         await response.write(piece)
         except (TimeoutError, ConnectionError):
             if request.transport:
                 request.transport.abort()  # a polite close would wait for the client to read
         return response
+
+
+def _may_block(request: web.Request, piece: bytes) -> bool:
+    """A timer costs as much as a short event, which cannot block while all before it has left."""
+    return len(piece) > 4096 or not request.transport or request.transport.get_write_buffer_size() > 0
 
 
 def _check_route(request: web.Request) -> None:

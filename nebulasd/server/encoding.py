@@ -13,9 +13,8 @@ class Nested(map):
     """An iterator whose items hold iterators themselves."""
 
 
-def at_once(value: Any) -> str:
-    # ASCII only: some clients split lines at U+2028.
-    return json.dumps(value, default=list)
+# ASCII only: some clients split lines at U+2028.
+at_once = json.JSONEncoder(default=list, check_circular=False).encode
 
 
 def fragments(value: Any) -> Iterator[str]:

@@ -14,7 +14,7 @@ def plan_for_the_kernel(monkeypatch):
 
 
 def make_plan(held, counts, group, lanes=33):
-    planner = planning.Planner(group, 1, 16, torch.float16, torch.device("cpu"), lanes)
+    planner = planning.AttentionPlanner(group, 1, 16, torch.float16, torch.device("cpu"), lanes)
     return planner.plan(held, counts, starts(counts), torch.zeros(1, dtype=torch.int32))
 
 
@@ -43,7 +43,7 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
 
 
 def test_each_tiling_has_lanes_of_its_own():
-    planner = planning.Planner(4, 1, 16, torch.float16, torch.device("cpu"), 33)
+    planner = planning.AttentionPlanner(4, 1, 16, torch.float16, torch.device("cpu"), 33)
     short, long = planner.lanes
     planner.lanes[long] = 16
     counts = np.array([5, 300])

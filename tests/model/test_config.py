@@ -133,7 +133,7 @@ def test_imports_from_the_repository_root():
 import sys
 import nebulasd.model.config
 assert "torch" not in sys.modules
-import nebulasd.model.draft, nebulasd.model.verify
+import nebulasd.model.drafters.autoregressive, nebulasd.model.verify
 assert "transformers" not in sys.modules
 from transformers import Qwen3ForCausalLM
 """

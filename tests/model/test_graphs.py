@@ -130,7 +130,7 @@ def test_flash_attention_takes_only_long_chunks_without_a_prefix(replays, target
     expected = [reference(target, member.tokens, 4) for member in members]
     assert generate(verifier, members, 4) == expected
     again = verifier.verify(make_run((members[0], 5, members[0].tokens[5:40], 1)))
-    assert again.tokens.tolist() == expected[0][:1]
+    assert again.tokens.values.tolist() == expected[0][:1]
     assert calls == [[0, 40, 43]] * 2
 
 

@@ -76,11 +76,13 @@ def test_stages_on_different_nodes_that_join_and_die(pairs, cluster):
         assert llm.stats().lost_workers == 1
 
 
+@pytest.mark.slow
 def test_a_private_cluster(pairs):
     with engine(pairs["llama"], executor="ray", ray_address="local", kv="evict") as llm:
         assert tokens(llm.generate(BATCH, greedy(20))) == references(pairs["llama"], BATCH, 20)
 
 
+@pytest.mark.slow
 def test_an_unreachable_cluster(pairs):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -97,7 +97,7 @@ def smollm2():
     ("workers", "kv"),
     [
         (1, "retain"),
-        (2, "evict"),
+        pytest.param(2, "evict", marks=SLOW),
         pytest.param(1, "evict", marks=SLOW),
         pytest.param(2, "retain", marks=SLOW),
     ],

@@ -121,7 +121,7 @@ def test_resizing_under_load(pairs):
         assert llm.stats().lost_workers == 0
 
 
-@pytest.mark.parametrize("kv", ["retain", "evict"])
+@pytest.mark.parametrize("kv", ["retain", pytest.param("evict", marks=pytest.mark.slow)])
 def test_capacity_far_below_demand(pairs, kv):
     batch = prompts([5, 30, 12, 60, 20, 7] * 2)
     with engine(pairs["llama"], **TWO_AND_TWO, kv=kv, device_kv_tokens=192, host_kv_tokens=64) as llm:
@@ -150,15 +150,17 @@ def test_soak(pairs, requests):
         engine = psutil.Process(llm.workers()[0].pids[0]).parent().parent()
         processes = [engine, psutil.Process(), *engine.children(recursive=True)]
         memory = [process.memory_info().rss for process in processes]
+        print("resident MB of the engine, this process and the others:", *(round(n / 1e6) for n in memory))
         return sum(process.num_fds() for process in processes), memory[0], sum(memory)
 
     with engine(pairs["qwen3"], **TWO_AND_TWO, device_kv_tokens=2048, host_kv_tokens=2048) as llm:
         for _ in range(8):  # until the pools and oneDNN's kernel cache are full
             wave(250)
         before = footprint()
-        for _ in range(requests // 250):
-            wave(250)
-        after = footprint()
+        for _ in range(4):
+            for _ in range(requests // 1000):
+                wave(250)
+            after = footprint()
     for name, old, new in zip(
         ("descriptors", "engine's resident bytes", "all resident bytes"), before, after
     ):

@@ -15,7 +15,7 @@ class RandomPolicy:
 
     def place(self, view, stage, rows):
         ids = [worker.id for worker in view.serving[stage]]
-        may_decline = stage == 0 or view.requests.live.any()
+        may_decline = stage == 0 or bool(view.requests.live.any())
         return [rng.choice(ids + [-1] * may_decline or [-1]) for _ in rows]
 
     def rebalance(self, view, stage):

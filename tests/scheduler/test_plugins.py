@@ -112,6 +112,7 @@ def test_only_its_owner_writes_a_column(owner):
     writers = {
         file.stem
         for file in Path(kv.__file__).parent.rglob("*.py")
+        if file.parent.name != "sim"  # it has a `running` of its own
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
         if getattr(node.value, "attr", None) in columns

@@ -28,6 +28,7 @@ def test_planning(tmp_path):
     assert row["live_requests"] == 512 and 0 < row["plan_ms_per_batch"] < row["engine_ms_per_verification"]
 
 
+@pytest.mark.slow
 def test_recovery(tmp_path, pairs, capfd):
     found = rows(tmp_path, "recovery", *models(pairs))
     assert [row["killed"] for row in found] == ["draft", "target"]

@@ -180,6 +180,6 @@ def test_a_comparison_that_is_unfair_or_cannot_fail_is_not_judged(rows, changes,
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(bench, monkeypatch, flags, named):
-    monkeypatch.delattr(throughput, "Rig")
+    monkeypatch.delattr(throughput, "EngineRig")
     with pytest.raises(ValueError, match=named):
         bench(*flags.split())
