@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> None:
         contexts=sizes("--contexts", args.contexts, grid.contexts, 0, 1 << 20),
         depths=sizes("--depths", args.depths, grid.depths, 0, MAX_DEPTH),
     )
-    most = grid.batches[-1]
+    most = max(shape.batch for shape in _shapes(TARGET, grid))
     depth = max(1, *grid.depths)
     tokens = max(grid.chunks[-1], most * (depth + 2))  # a quick run captures no graphs beyond these
     wide = replace(

@@ -1,9 +1,12 @@
 import json
+import re
+from dataclasses import replace
 
 import pytest
 
 from nebulasd.bench import cli
 from nebulasd.bench.common.floor import Floor, Machine
+from nebulasd.bench.micro import stages as stages_bench
 from nebulasd.bench.micro.fit import fit_cost
 from nebulasd.model.config import ModelConfig
 from nebulasd.scheduler.cost import BatchShape, Cost
@@ -104,3 +107,9 @@ def test_the_profile_is_the_fitted_model_and_drives_the_simulator(pairs, tmp_pat
 def test_bad_input_names_its_flag(pairs, flag, value):
     with pytest.raises(ValueError, match=flag):
         stages(pairs, flag, value)
+
+
+def test_a_prefill_may_have_more_members_than_any_round(pairs, monkeypatch, capsys):
+    monkeypatch.setattr(stages_bench, "QUICK", replace(stages_bench.QUICK, chunks=[256]))
+    stages(pairs, "--batches", "1")
+    assert len(re.findall(r"prefill\W+2\b", capsys.readouterr().out)) == 2
