@@ -99,8 +99,11 @@ def _panel_width() -> int | None:
         _multiply_float16(x, panels)
         return time.perf_counter() - began
 
-    whole_s, panels_s = map(min, zip(*(map(seconds, layouts) for _ in range(8))))
-    return width if whole_s > 1.25 * panels_s else None
+    def panels_win() -> bool:
+        whole_s, panels_s = map(min, zip(*(map(seconds, layouts) for _ in range(8))))
+        return whole_s > 1.25 * panels_s
+
+    return width if all(panels_win() for _ in range(4)) else None  # one win can be a busy neighbour's
 
 
 class Int8Linear:

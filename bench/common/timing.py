@@ -7,11 +7,13 @@ from collections.abc import Callable
 import torch
 
 from nebulasd.model.linear import make_linear
+from nebulasd.runtime.calibrate import fastest
 
 Call = Callable[[], object]
 
 SAMPLES = 5
 CALLS_PER_GRAPH = 10
+LIMIT_WINDOW_S = 0.25
 
 
 def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
@@ -56,13 +58,20 @@ def _replay_seconds(call: Call) -> float:
     return _device_seconds(graph.replay, graph.replay) / CALLS_PER_GRAPH
 
 
+def _limit_seconds(call: Call, device: torch.device) -> float:
+    """A CPU is shared, and a few samples can all fall in one disturbance. Its limit is its best."""
+    if device.type == "cuda":
+        return seconds(call, device)
+    return fastest(call, LIMIT_WINDOW_S, most=1000)
+
+
 def _bandwidth(device: torch.device) -> float:
     floats = 2**25
     if device.type == "cuda":  # far more than the cache holds
         floats = min(2**27, 8 * torch.cuda.get_device_properties(device).L2_cache_size)
     source, destination = torch.ones(2, floats, device=device)
-    read = source.nbytes / seconds(source.sum, device)
-    return max(read, 2 * source.nbytes / seconds(lambda: destination.copy_(source), device))
+    read = source.nbytes / _limit_seconds(source.sum, device)
+    return max(read, 2 * source.nbytes / _limit_seconds(lambda: destination.copy_(source), device))
 
 
 def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
@@ -71,7 +80,7 @@ def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
         size = min(8192, 64 * torch.cuda.get_device_properties(device).multi_processor_count)
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
     product = make_linear(weight)
-    return 2 * size**3 / seconds(lambda: product(x), device)
+    return 2 * size**3 / _limit_seconds(lambda: product(x), device)
 
 
 def measure_machine(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
