@@ -167,4 +167,4 @@ def test_soak(pairs, requests):
         print(f"{name}: {old:,} -> {new:,}")
     assert after[0] == before[0]
     assert after[1] < before[1] + 10e6  # its eight rings of 1 MiB become resident as they are first filled
-    assert after[2] < 1.04 * before[2]  # the workers' allocators keep the most that any batch has needed
+    assert after[2] < 1.04 * before[2]  # oneDNN's kernel cache leaves holes in the workers' heaps
