@@ -122,7 +122,7 @@ def with_models(options: Options) -> Options:
     """Fill in the models that were not named, and say which."""
     if options.target is not None and options.draft is not None:
         return options
-    draft, target = options.draft or "none", options.target
+    draft, target = options.draft or options.default_draft, options.target
     if target is None:
         cards = [] if "cpu" in (options.target_devices or "") else gpus()
         large = cards and all(card.free_bytes >= LARGE_PAIR_BYTES for card in cards)

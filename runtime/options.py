@@ -63,6 +63,11 @@ class Options(Settings):
             raise ValueError("draft_config is for a draft that is named as package.module:Class")
 
     @property
+    def default_draft(self) -> str:
+        """For a target that is named without one."""
+        return "none"
+
+    @property
     def draft_kind(self) -> Literal["none", "lookup", "drafter", "model"]:
         """A drafter is a user's class that runs on draft workers, as a model does."""
         if self.draft in ("none", "ngram"):
