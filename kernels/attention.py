@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Causal attention of a ragged batch over a paged KV pool: decode, verification and prefill."""
+"""Attention of a ragged batch over a paged KV pool: decode, verification and prefill."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
+from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Sight, Tiling
 from nebulasd.kernels.dispatch import BLOCK, with_twin
 from nebulasd.kernels.occupancy import Footprint
 
@@ -52,6 +52,8 @@ def _attend(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     TILE_DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    SHIFTED: tl.constexpr,
 ):
     """A program owns one KV head of one lane's items. A tile's rows are (query token, head of the group)."""
     kv_head = tl.program_id(0)
@@ -83,8 +85,11 @@ def _attend(
             keys = tl.load(cached, mask=written, other=0.0)
             values = tl.load(cached + HEADS // GROUP * DIM, mask=written, other=0.0)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-            # `end` is a whole step or lies past every live row's position, so causality is the only mask.
-            scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
+            # `end` is a whole step or lies past every live row's position, so causality covers it.
+            seen = at[None, :] <= position[:, None] if CAUSAL else at[None, :] < end
+            if SHIFTED:
+                seen &= (at[None, :] > 0) | (position[:, None] == 0)
+            scores = tl.where(seen, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             shares = tl.exp2(scores - new_top[:, None])
             decay = tl.exp2(top - new_top)
@@ -150,18 +155,21 @@ def _tile_dim(dim: int) -> int:
     return max(16, triton.next_power_of_2(dim))
 
 
-def _constants(heads: int, kv_heads: int, dim: int, tiling: Tiling) -> dict[str, Any]:
+def _constants(heads: int, kv_heads: int, dim: int, tiling: Tiling, sight: Sight) -> dict[str, Any]:
     return dict(
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, BLOCK=BLOCK, ITEM=ITEM, TILE_DIM=_tile_dim(dim),
         ROWS=tiling.rows, STEP=tiling.step, num_warps=tiling.warps, num_stages=tiling.stages,
+        CAUSAL=sight is not Sight.BLOCK, SHIFTED=sight is Sight.SHIFTED,
     )  # fmt: skip
 
 
-def attend_footprint(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling) -> Footprint:
+def attend_footprint(
+    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling, sight: Sight
+) -> Footprint:
     """Compiles the kernel that `attend` launches with this tiling. Of a stride, only its alignment counts."""
     pointers = [dtype] * 3 + [torch.int32] * 3 + [torch.float32] * 2
     strides = (heads + 2 * kv_heads) * dim, 2 * kv_heads * dim
-    constants = _constants(heads, kv_heads, dim, tiling)
+    constants = _constants(heads, kv_heads, dim, tiling, sight)
     return Footprint.of(_attend.warmup(*pointers, 1.0, *strides, grid=(1,), **constants))
 
 
@@ -177,7 +185,7 @@ def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
     for tiling, lanes, items in plan.work:
         _attend[(kv_heads, len(lanes) - 1)](
             q, kv, out, plan.tables, lanes, items, plan.partials, plan.weights, scale,
-            q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling),
+            q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling, plan.sight),
         )  # fmt: skip
     tile_heads = 4
     _merge[(tokens, triton.cdiv(heads, tile_heads))](

@@ -1,6 +1,7 @@
 """One forward's attention as `attend` and its twin read it. `planner.py` writes it."""
 
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,14 @@ ITEM = 8  # words: first query row, query tokens, first position, table start, K
 MERGE = 4  # words per token: first partial row, rows between its parts, parts
 TWIN_TILE = 128  # query tokens; the twin cuts longer chunks, which bounds its scores and skips hidden keys
 GATHER_ELEMENTS = 1 << 20  # of K or V that the twin copies for one group, so that they stay in a cache
+
+
+class Sight(Enum):
+    """The positions of its member that a query sees."""
+
+    CAUSAL = 0  # those up to its own
+    BLOCK = 1  # all, later ones too
+    SHIFTED = 2  # those from 1 to its own; position 0 sees itself
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class AttentionGroup:
 
     queries: tuple[Tensor, Tensor]  # [matrices, rows]: the token and the head of each row
     slots: Tensor  # [positions * tiles]
-    mask: Tensor  # [matrices, rows, positions]: 0, or -inf where causality or padding hides a key
+    mask: Tensor  # [matrices, rows, positions]: 0, or -inf where the sight or padding hides a key
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class AttentionPlan:
     partials: Tensor  # float32 [rows, heads, dim]: attention over one part of a context
     weights: Tensor  # float32 [rows, heads]: log2 of that part's softmax denominator
     kv_heads: int
+    sight: Sight
 
     @cached_property
     def groups(self) -> list[AttentionGroup]:
@@ -55,20 +65,27 @@ class AttentionPlan:
         tiles = -(-members[:, 1] // TWIN_TILE)
         held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * TWIN_TILE
+        lengths = held + counts
         held, counts, rows = held + offsets, np.minimum(counts - offsets, TWIN_TILE), rows + offsets
+        ends = lengths if self.sight is Sight.BLOCK else held + counts
         most = GATHER_ELEMENTS // (self.kv_heads * self.partials.shape[2])
         return [
-            self._group(held[chosen], counts[chosen], table_starts[chosen], rows[chosen])
-            for chosen in _similar(counts, held + counts, most)
+            self._group(held[chosen], counts[chosen], ends[chosen], table_starts[chosen], rows[chosen])
+            for chosen in _similar(counts, ends, most)
         ]
 
-    def _group(self, held: Ints, counts: Ints, table_starts: Ints, rows: Ints) -> AttentionGroup:
+    def _group(self, held: Ints, counts: Ints, ends: Ints, table_starts: Ints, rows: Ints) -> AttentionGroup:
         heads = np.arange(self.partials.shape[1]).reshape(self.kv_heads, -1)
         offsets = np.minimum(np.arange(counts.max()), counts[:, None] - 1).repeat(heads.shape[1], axis=1)
-        span = np.arange((held + counts).max())
-        positions = np.minimum(span[:, None], held + counts - 1)
+        span = np.arange(ends.max())
+        positions = np.minimum(span[:, None], ends - 1)
         slots = self.tables.cpu().numpy()[table_starts + positions // BLOCK] * BLOCK + positions % BLOCK
-        hidden = span > (held[:, None] + offsets)[:, :, None]
+        last = (held[:, None] + offsets)[:, :, None]  # that each row sees
+        if self.sight is Sight.BLOCK:
+            last[:] = ends[:, None, None] - 1
+        hidden = span > last
+        if self.sight is Sight.SHIFTED:
+            hidden[:, :, :1] = last > 0
         row_tokens, row_heads, flat_slots, mask = (
             torch.from_numpy(array).to(self.tables.device)
             for array in (

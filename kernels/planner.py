@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nebulasd.kernels.attention import attend_footprint
-from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionPlan, Tiling
+from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionPlan, Sight, Tiling
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.ragged import Ints, ranges, starts
 
@@ -31,7 +31,7 @@ TILINGS = {
 
 
 def fit_lanes(
-    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device
+    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device, sight: Sight
 ) -> dict[Tiling, int]:
     """A GPU's short and long tiling, each with as many lanes as can run at once.
 
@@ -42,7 +42,7 @@ def fit_lanes(
     for candidates in TILINGS[dtype.itemsize]:
         programs: dict[Tiling, int] = {}
         for tiling in candidates:
-            footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling)
+            footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling, sight)
             programs[tiling] = min(PROGRAMS_PER_SM, footprint.per_sm(gpu.shared_memory_per_multiprocessor))
             if programs[tiling] == PROGRAMS_PER_SM:
                 break  # the others need not be compiled
@@ -62,12 +62,14 @@ class AttentionPlanner:
         dtype: torch.dtype,
         device: torch.device,
         lanes: int | None = None,
+        sight: Sight = Sight.CAUSAL,
     ) -> None:
+        self.sight = sight
         self.kv_heads = kv_heads
         self.group = heads // kv_heads
         self.lanes: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
         if device.type == "cuda":
-            self.lanes = fit_lanes(heads, kv_heads, dim, dtype, device)
+            self.lanes = fit_lanes(heads, kv_heads, dim, dtype, device, sight)
         elif INTERPRETED:
             self.lanes = {candidates[0]: PROGRAMS_PER_SM for candidates in TILINGS[dtype.itemsize]}
         if lanes:
@@ -113,6 +115,7 @@ class AttentionPlanner:
             partials=self.partials,
             weights=self.weights,
             kv_heads=self.kv_heads,
+            sight=self.sight,
         )
 
     def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
@@ -138,15 +141,16 @@ class AttentionPlanner:
         held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * width
         rows, tokens, positions = rows + offsets, np.minimum(width, counts - offsets), held + offsets
+        ends = held + counts if self.sight is Sight.BLOCK else positions + tokens
 
         # On the line, a tile takes one step more than it reads, for loading queries and storing results.
-        steps = -(-(positions + tokens) // tiling.step) + 1
+        steps = -(-ends // tiling.step) + 1
         begins, total = starts(steps), steps.sum()
         cuts = np.arange(self.lanes[tiling] + 1) * max(MIN_LANE_STEPS, -(-total // self.lanes[tiling]))
         marks = np.union1d(begins, cuts[cuts < total])
         tile = begins.searchsorted(marks, "right") - 1
         first = (marks - begins[tile]) * tiling.step
-        last = np.minimum(first + np.diff(marks, append=total) * tiling.step, (positions + tokens)[tile])
+        last = np.minimum(first + np.diff(marks, append=total) * tiling.step, ends[tile])
         reads = first < last
         marks, tile, first, last = marks[reads], tile[reads], first[reads], last[reads]
         lanes[: len(cuts)] = marks.searchsorted(cuts)

@@ -2,6 +2,7 @@
 """Picking a token from each row of logits: `argmax(logit / T + noise)` over what the filters allow.
 
 Min-p, top-k and top-p each come down to a floor on the logit. Tokens that tie with the floor all stay.
+A pick's confidence is its softmax share of those scores, or of the logits if it is greedy.
 """
 
 import math
@@ -65,10 +66,12 @@ def _floors_twin(logits: Tensor, top: Tensor, rules: Tensor) -> Tensor:
         best = logits.topk(min(vocab, 16 * best.shape[1])).values
 
 
-def pick_twin(logits: Tensor, rules: Tensor, out: Tensor) -> None:
+def pick_twin(logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None) -> None:
     logits = logits.float()
     top, picked = logits.max(1)
     valid = top.isfinite()
+    if confidence is not None:
+        confidence.copy_(logits.softmax(1).amax(1))
     for mode in (SAMPLED, FILTERED):
         rows = ((rules[:, 2] == mode) & valid).nonzero()[:, 0]
         if not len(rows):
@@ -85,6 +88,8 @@ def pick_twin(logits: Tensor, rules: Tensor, out: Tensor) -> None:
         picked[rows] = (
             torch.where(scores == scores.amax(1, keepdim=True), ids, logits.shape[1]).amin(1).long()
         )
+        if confidence is not None:
+            confidence[rows] = scores.softmax(1).amax(1)
     out.copy_(torch.where(valid, picked, -1))
 
 
@@ -95,10 +100,17 @@ def _scores(x, ids, rule):
 
 
 @triton.jit
+def _relative(x, top):
+    """exp(x - top), and 0 where both are minus infinity."""
+    return tl.exp(x - tl.maximum(top, -3e38))
+
+
+@triton.jit
 def _scan(
     logits,  # [rows, VOCAB], with rows STRIDE apart
     rules,  # int32 [rows, RULE_WORDS]
     peaks,  # float32 [rows, SPANS]
+    masses,  # float32 [rows, SPANS], or None: the sum of exp(score - peak)
     STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     RULE_WORDS: tl.constexpr,
@@ -117,7 +129,10 @@ def _scan(
     x = tl.load(logits + row * STRIDE + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
     if tl.load(rule + 2) == 1:  # SAMPLED
         x = _scores(x, ids, rule)
-    tl.store(peaks + row * SPANS + span, tl.max(tl.where(x == x, x, float("inf")), 1), mask=span < SPANS)
+    peak = tl.max(tl.where(x == x, x, float("inf")), 1)
+    tl.store(peaks + row * SPANS + span, peak, mask=span < SPANS)
+    if masses is not None:
+        tl.store(masses + row * SPANS + span, tl.sum(_relative(x, peak[:, None]), 1), mask=span < SPANS)
 
 
 @triton.jit
@@ -188,6 +203,7 @@ def _raise_floor(
 def _pick_filtered(
     logits, rule, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
+    """The token, and its confidence."""
     top_k = tl.load(rule + 3)
     scale = tl.load(rule + 4).to(tl.float32, bitcast=True)
     floor = top - tl.load(rule + 5).to(tl.float32, bitcast=True)
@@ -200,12 +216,16 @@ def _pick_filtered(
     count = _list_spans(peak, floor, listed)
     best = tl.full([TILE, SPAN], float("-inf"), tl.float32)
     best_ids = tl.zeros([TILE, SPAN], tl.int32)
+    mass = tl.zeros([TILE, SPAN], tl.float32)
     for start in range(0, count, TILE):
         x, ids = _load_spans(logits, listed, start, count, VOCAB, SPAN, TILE)
         scores = tl.where(x >= floor, _scores(x, ids, rule), float("-inf"))
         best_ids = tl.where(scores > best, ids, best_ids)
-        best = tl.maximum(best, scores)
-    return tl.min(tl.where(best == tl.max(best), best_ids, VOCAB))
+        better = tl.maximum(best, scores)
+        mass = mass * _relative(best, better) + _relative(scores, better)
+        best = better
+    winner = tl.max(best)
+    return tl.min(tl.where(best == winner, best_ids, VOCAB)), 1 / tl.sum(mass * _relative(best, winner))
 
 
 @triton.jit
@@ -213,8 +233,10 @@ def _pick(
     logits,  # [rows, VOCAB], with rows STRIDE apart
     rules,  # int32 [rows, RULE_WORDS]
     peaks,  # float32 [rows, SPANS], from `_scan`
+    masses,  # likewise, or None
     lists,  # int32 [rows, SPANS] of scratch
     out,  # int32 [rows]
+    confidence,  # float32 [rows], or None
     STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     RULE_WORDS: tl.constexpr,
@@ -234,24 +256,35 @@ def _pick(
     if tl.abs(top) == float("inf"):
         tl.store(out + row, -1)
     elif mode == 2:  # FILTERED
-        tl.store(out + row, _pick_filtered(own, rule, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE))
+        token, share = _pick_filtered(own, rule, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE)
+        tl.store(out + row, token)
+        if confidence is not None:
+            tl.store(confidence + row, share)
     else:
         ids = tl.min(tl.where(peak == top, span, SPANS)) * SPAN + tl.arange(0, SPAN)
         x = tl.load(own + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
         if mode == 1:  # SAMPLED
             x = _scores(x, ids, rule)
         tl.store(out + row, tl.min(tl.where(x == tl.max(x), ids, VOCAB)))
+        if confidence is not None:
+            mass = tl.load(masses + row * SPANS + span, mask=span < SPANS, other=0.0)
+            tl.store(confidence + row, 1 / tl.sum(mass * _relative(peak, top)))
 
 
 @with_twin(pick_twin)
-def pick(logits: Tensor, rules: Tensor, out: Tensor) -> None:
-    """Write each row's token to the int32 `out`: -1 if the row holds a NaN or its top is not finite."""
+def pick(logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None) -> None:
+    """Write each row's token to the int32 `out`: -1 if the row holds a NaN or its top is not finite.
+
+    The float32 `confidence` means nothing in such a row.
+    """
     rows, vocab = logits.shape
     spans = triton.cdiv(vocab, SPAN)
     peaks = logits.new_empty(rows, spans, dtype=torch.float32)
+    masses = None if confidence is None else torch.empty_like(peaks)
     lists = logits.new_empty(rows, spans, dtype=torch.int32)
     shape = logits.stride(0), vocab, RULE_WORDS, SPAN, spans
-    _scan[(triton.cdiv(spans, SCAN_SPANS), rows)](logits, rules, peaks, *shape, SCAN_SPANS)
+    _scan[(triton.cdiv(spans, SCAN_SPANS), rows)](logits, rules, peaks, masses, *shape, SCAN_SPANS)
     _pick[(rows,)](
-        logits, rules, peaks, lists, out, *shape, triton.next_power_of_2(spans), SWEEP_SPANS, num_warps=8
-    )
+        logits, rules, peaks, masses, lists, out, confidence,
+        *shape, triton.next_power_of_2(spans), SWEEP_SPANS, num_warps=8,
+    )  # fmt: skip

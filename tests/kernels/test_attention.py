@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from nebulasd.kernels.attention import attend, attend_twin
+from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import starts
@@ -16,7 +17,7 @@ BATCHES = {
 }
 
 
-def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None):
+def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None, sight=Sight.CAUSAL):
     """Shuffled blocks in the middle layer of a pool that holds NaN wherever nothing was written."""
     held, counts = np.array(members).T
     blocks = -(-(held + counts) // BLOCK)
@@ -29,7 +30,7 @@ def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None):
         contexts.append((table[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end].to(device))
         kv[contexts[-1]] = torch.randn(end, 2, kv_heads, dim).to(kv)
     q = torch.randn(counts.sum(), heads + 2 * kv_heads, dim).to(kv)[:, :heads]
-    planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, lanes)
+    planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, lanes, sight)
     planner.partials.fill_(torch.nan)
     planner.weights.fill_(torch.nan)
     return q, kv, planner.plan(held, counts, starts(blocks), tables.to(device)), contexts
@@ -42,14 +43,19 @@ def run(function, q, kv, plan):
     return out
 
 
+@pytest.mark.parametrize("sight", Sight)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_twin_matches_the_definition(batch):
-    q, kv, plan, contexts = make_case(BATCHES[batch], 6, 2, 16, torch.float32, torch.device("cpu"))
+def test_twin_matches_the_definition(batch, sight):
+    q, kv, plan, contexts = make_case(
+        BATCHES[batch], 6, 2, 16, torch.float32, torch.device("cpu"), sight=sight
+    )
     counts = [count for _, count in BATCHES[batch]]
     for queries, out, slots in zip(q.split(counts), run(attend_twin, q, kv, plan).split(counts), contexts):
         keys, values = kv[slots].repeat_interleave(3, 2).unbind(1)
-        future = torch.ones(len(queries), len(slots)).triu(len(slots) - len(queries) + 1).bool()
-        scores = torch.einsum("qhd,khd->hqk", queries, keys).masked_fill(future, -torch.inf) / 4
+        key, query = torch.arange(len(slots)), torch.arange(len(slots))[-len(queries) :, None]
+        hidden = (key > query) & (sight is not Sight.BLOCK)
+        hidden |= (key == 0) & (query > 0) & (sight is Sight.SHIFTED)
+        scores = torch.einsum("qhd,khd->hqk", queries, keys).masked_fill(hidden, -torch.inf) / 4
         torch.testing.assert_close(out, torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
 
 
@@ -61,6 +67,14 @@ def test_kernel_matches_twin(batch, device, dtype, assert_close):
     )
     assert len(plan.work) == (2 if batch == "prefill" else 1)
     assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+
+
+@pytest.mark.parametrize("sight", [Sight.BLOCK, Sight.SHIFTED])
+def test_the_sights_of_draft_heads(sight, device):
+    members = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
+    q, kv, plan, _ = make_case(members, 8, 2, 16, torch.float16, device, lanes=4, sight=sight)
+    assert plan.merges[:, 2].max() > 1
+    torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=4e-3, rtol=4e-3)
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 64), (10, 2, 24), (8, 1, 128)], ids=str)

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction
 from nebulasd.kernels import dispatch, fused, planner
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention import attend
+from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.occupancy import Footprint
 from nebulasd.kernels.ragged import starts
 from nebulasd.kernels.sampling import RULE_WORDS, pick
@@ -73,7 +74,9 @@ def compiled(arch, monkeypatch, tmp_path):
 
 
 def fit_lanes(config, dtype):
-    return planner.fit_lanes(config.heads, config.kv_heads, config.head_dim, dtype, torch.device("cuda"))
+    return planner.fit_lanes(
+        config.heads, config.kv_heads, config.head_dim, dtype, torch.device("cuda"), Sight.CAUSAL
+    )
 
 
 def launch_all(config, dtype, lanes, counts):

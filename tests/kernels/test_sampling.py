@@ -62,6 +62,21 @@ def test_filters_cut_at_the_exact_token(setting, device):
     assert set(run(pick, logits, rules_for([dict(temperature=1, **setting)] * 20))) == {290, 5, 6}
 
 
+def test_confidence_is_the_share_of_the_winning_score(device):
+    logits = 2 * torch.randn(3, 4500)
+    logits[:, 128:256] = -torch.inf
+    rules = rules_for([dict(), dict(temperature=2), dict(temperature=2, top_k=3000)])
+    ids = torch.arange(4500, dtype=torch.int32)[None]
+    scores = logits / 2 + noise.gumbel_twin(noise.random_bits_twin(rules[:, :1], rules[:, 1:2], ids))
+    scores[0] = logits[0]
+    scores[2, logits[2].argsort()[:1500]] = -torch.inf
+    for function in pick, pick_twin:
+        out, confidence = torch.empty(3, dtype=torch.int32, device=device), torch.zeros(3, device=device)
+        function(logits.to(device), rules.to(device), out, confidence)
+        assert out.tolist() == scores.argmax(1).tolist()
+        torch.testing.assert_close(confidence.cpu(), scores.softmax(1).amax(1), atol=0, rtol=1e-4)
+
+
 def test_ties_and_broken_rows(device):
     logits = torch.zeros(4, 300, device=device)
     logits[0, [299, 130, 131]] = 1
