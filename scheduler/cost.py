@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class BatchShape(NamedTuple):
     rows: int
     tokens: int  # in the first forward
     context: int  # positions held, summed over the members
-    steps: int = 0  # a draft's forwards; 0 for a target
+    steps: int = 0  # a draft's longest proposal; 0 for a target
     prefill: bool = False  # whether a member takes in more tokens than a round can need
 
 
@@ -34,6 +34,7 @@ class Cost:
     token_bytes: int
     fetch_bytes_per_s: float
     write_bytes_per_s: float
+    one_pass: Any = False  # a drafter that proposes all its tokens in one forward
 
     def forward_s(self, tokens: int) -> float:
         if tokens <= self.tokens[0]:
@@ -46,6 +47,8 @@ class Cost:
         reading = self.context_s * work.context
         if not work.steps:
             return self.forward_s(work.tokens) + reading
+        if self.one_pass:
+            return self.forward_s(work.tokens + work.rows * (work.steps - 1)) + reading
         catching_up = self.catch_up_s * (work.tokens - work.rows)
         return work.steps * (self.forward_s(work.rows) + reading) + catching_up
 

@@ -136,7 +136,7 @@ class Proposals(NamedTuple):
     """What a drafter or a lookup answers."""
 
     tokens: Ragged = Ragged()  # for each member, from none to its `depth`
-    confidence: Floats = NO_FLOATS  # if known, each token's chance to stand if those before it do
+    confidence: Floats = NO_FLOATS  # if known, a guess at each token's chance to stand if those before it do
     kept: Ints = NO_INTS  # if any, for each member the proposed tokens whose KV the drafter has written
 
 
@@ -178,9 +178,9 @@ class Run:
     tables: Ragged  # block ids, enough for every position that the run writes
     sampling: NDArray[np.void]  # of dtype SAMPLING
     picks: Ints  # a target picks after each of a member's last `picks` tokens: 1 + its proposal's length
-    depth: Ints  # a draft proposes up to this many tokens
+    depth: Ints  # a draft proposes up to this many tokens, and so does a target's head after its picks
     extras: Extras = NO_EXTRAS
-    # A draft that can stops a greedy member's proposal once its chance to stand whole falls below this.
+    # A draft that can stops a member's proposal once the product of its confidences falls below this.
     min_confidence: float = 0.0
 
 
@@ -224,6 +224,7 @@ class Done:
     at: float
     verified: Verified = NO_VERIFIED
     proposals: Proposals = NO_PROPOSALS
+    drafting_s: float = 0.0  # how much of its time a target's head took, if that is known
 
 
 @dataclass(frozen=True)

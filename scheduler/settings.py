@@ -44,6 +44,11 @@ class Settings(Checked):
     depth: int | str = option(
         "auto", "tokens proposed per round", int, choices=("auto",), low=0, high=MAX_DEPTH
     )
+    draft_ahead: str = option(
+        "auto",
+        "whether an idle draft continues past a proposal under verification",
+        choices=("auto", "on", "off"),
+    )
     topology: str = option("pooled", "placement rule", choices=("pooled", "paired", "colocated"))
     cohorts: int = option(1, "batches in flight on each pair of `paired`", int, low=1, high=64)
     kv: str = option("retain", "what becomes of KV that leaves a bank", choices=("retain", "evict"))

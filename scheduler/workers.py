@@ -28,6 +28,8 @@ class WorkerSpec:
     cost: Cost
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
     spare_blocks: int = 0  # of a target, past `blocks`: the memory of its sibling's pool
+    head: Cost | None = None  # of a target that drafts for itself, right after each verification
+    head_reach: int = 0  # the positions, from the new anchor on, to which that may write KV
 
     @property
     def prefill_s(self) -> float:
