@@ -18,7 +18,7 @@ from nebulasd.kernels.sampling import RULE_WORDS, pick
 from nebulasd.model import graphs
 from nebulasd.model.decoder import Attention, Decoder
 from nebulasd.model.limits import PICK_ROWS, BufferLimits, Int32s, slots_of
-from nebulasd.scheduler.messages import Run
+from nebulasd.scheduler.messages import Floats, Run
 
 NOTHING = np.empty(0, np.int32)
 
@@ -54,8 +54,7 @@ class Runner:
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=pool.dtype, device=device)
         self.hidden[0] = 0  # what the padding of a pick reads before any forward
         self.picked, self.emitted = words(picks), words(picks)
-        # The probability of each pick's likeliest token. Only a CPU's draft has it: a GPU would have to wait.
-        self.confidence = torch.zeros(picks) if pool.is_cpu and not verifies else None
+        self.confidence = torch.zeros(picks, device=device)  # a draft's, in each pick
 
         self._forward, self._pick = graphs.Bucketed(self._run_forward), graphs.Bucketed(self._run_pick)
         if limits.graphs and (record := graphs.recorder(device)):
@@ -89,6 +88,11 @@ class Runner:
         size = self._pick.padded(len(rows))
         self._send_pick(size, rows, rules, proposed)
         self._pick(size)
+
+    def receive(self, count: int) -> tuple[Int32s, Floats]:
+        """A draft's last picks and its confidence in them, readable after `staging.wait`."""
+        confidence = self.staging.receive(self.confidence.view(torch.int32), count)
+        return self.staging.receive(self.picked, count), confidence.view(np.float32)
 
     def logits(self, rows: Tensor) -> Tensor:
         return self.decoder.head(self.hidden.index_select(0, rows))[:, : self.vocab]
@@ -142,9 +146,7 @@ class Runner:
         picked = self.picked[:size]
         for first in range(0, size, PICK_ROWS):
             slab = slice(first, first + PICK_ROWS)
-            logits = self.logits(rows[slab])
-            pick(logits, rules[slab], picked[slab])
-            if self.confidence is not None:
-                self.confidence[:size][slab] = logits.softmax(1).amax(1)
+            confidence = None if self.verifies else self.confidence[:size][slab]
+            pick(self.logits(rows[slab]), rules[slab], picked[slab], confidence)
         if self.verifies:
             accept(picked, proposed, self.emitted[:size])

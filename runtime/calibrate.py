@@ -108,8 +108,8 @@ def calibrate(
     context_s = max(0.0, forward_s(rows, 1, context - 1) - forward_s(rows, 1)) / (rows * context)
     chunk = max(1, min(limits.tokens, longest, 1024 if pool.is_cuda else 32))
     catch_up_s = max(0.0, forward_s(1, chunk) - seconds[0]) * steps / chunk if stage == DRAFT else 0.0
-    token_bytes = pool[0, 0].nbytes
-    return Cost(tuple(tokens), tuple(seconds), context_s, catch_up_s, token_bytes, *[link_bytes_per_s] * 2)
+    token_bytes, rate = pool[0, 0].nbytes, link_bytes_per_s
+    return Cost(tuple(tokens), tuple(seconds), context_s, catch_up_s, token_bytes, rate, rate)
 
 
 def link_rate(fetch: Mover, pool: torch.Tensor, host_blocks: int) -> float:

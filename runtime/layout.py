@@ -63,6 +63,12 @@ class Setup:
             return None
         return options.transfer or ("stream" if options.kv == "retain" else "process")
 
+    @property
+    def placement(self) -> Options:
+        """The options by which devices are offered. A head takes none of its own, just as a lookup."""
+        is_head = self.options.draft_kind == "model" and DRAFT not in self.stages
+        return replace(self.options, draft="ngram", lookup="auto") if is_head else self.options
+
     def has_store(self, stage: int) -> bool:
         """A lone worker that retains its KV has nobody to hand it to, unless an option asks for a store."""
         options = self.options

@@ -1,18 +1,15 @@
 """A small model that drafts one token a forward."""
 
-import logging
-
 import numpy as np
 from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints
 from nebulasd.kernels.sampling import make_rules
 from nebulasd.model.decoder import Decoder
+from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.limits import BufferLimits
 from nebulasd.model.runner import Runner
-from nebulasd.scheduler.messages import Proposals, Ragged, Run
-
-logger = logging.getLogger(__name__)
+from nebulasd.scheduler.messages import Proposals, Run
 
 
 class ModelDrafter:
@@ -21,7 +18,7 @@ class ModelDrafter:
         self.kv_width = decoder.config.kv_width
         self._decoder = decoder
         self._vocab = min(vocab, decoder.config.vocab_size)
-        self._warned = False
+        self._collect = Collector()
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         self._runner = Runner(self._decoder, pool, limits, self._vocab, verifies=False)
@@ -38,7 +35,6 @@ class ModelDrafter:
         rows: Ints = run.tokens.counts.cumsum()[members] - 1
         steps = []
         chance = np.ones(len(ends))  # that all of a member's proposal so far will stand
-        confidence = np.full((len(ends), run.depth.max()), np.nan, np.float32)
         for step in range(run.depth.max()):
             if step:
                 going = np.flatnonzero((run.depth[members] > step) & (chance[members] >= run.min_confidence))
@@ -47,25 +43,18 @@ class ModelDrafter:
                 members, rows = members[going], np.arange(len(going))
                 runner.forward(members, ends[members] + step - 1, np.ones_like(members), ~going)
             runner.pick(rows, make_rules(run.sampling[members], ends[members] + step))
-            steps.append((members, runner.staging.receive(runner.picked, len(members))))
-            if runner.confidence is not None:  # under shared noise, an unlikely pick often stands too
-                greedy = run.sampling["temperature"][members] == 0
-                confidence[members, step] = np.where(
-                    greedy, runner.confidence.numpy()[: len(members)], np.nan
-                )
-                chance[members] *= np.nan_to_num(confidence[members, step], nan=1)
+            picked, shares = runner.receive(len(members))
+            steps.append((members, picked, shares))
+            if runner.picked.is_cpu:  # a GPU would have to wait for them
+                chance[members] *= shares
         runner.staging.wait()
 
-        proposals = np.full((len(ends), len(steps)), -1, np.int32)
-        for step, (members, picked) in enumerate(steps):
-            proposals[members, step] = picked
-        sound = np.logical_and.accumulate(proposals >= 0, axis=1)
-        counts = sound.sum(1, dtype=np.int32)
-        if not self._warned and any((picked < 0).any() for _, picked in steps):
-            self._warned = True
-            logger.warning("the draft model's logits hold NaN; its proposals are cut short there")
-        return Proposals(
-            tokens=Ragged(counts, proposals[sound]),
-            confidence=confidence[:, : len(steps)][sound],
-            kept=np.maximum(counts - 1, 0),  # the last token is never fed
-        )
+        tokens = np.zeros((len(ends), len(steps)), np.int32)
+        confidence = np.zeros(tokens.shape, np.float32)
+        counts = np.zeros(len(ends), np.int32)
+        for step, (members, picked, shares) in enumerate(steps):
+            tokens[members, step] = picked
+            confidence[members, step] = shares
+            counts[members] += 1
+        proposals = self._collect(tokens, confidence, counts)
+        return proposals._replace(kept=np.maximum(proposals.tokens.counts - 1, 0))  # the last is never fed

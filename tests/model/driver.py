@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nebulasd.kernels.noise import gumbel_twin, noise_keys, random_bits_twin
 from nebulasd.model.decoder import Decoder, load_decoder
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.base import Drafter
@@ -71,6 +72,16 @@ def make_run(*parts: tuple[Member, int, list[int], int], drafting: bool = False)
             banned=Ragged.of([member.banned for member in members]),
         ),
     )
+
+
+def noisy(logits: torch.Tensor, member: Member, position: int) -> torch.Tensor:
+    """The scores by which an unfiltered member picks from consecutive rows, the first at this position."""
+    if not (temperature := member.sampling.get("temperature")):
+        return logits
+    seeds = np.full(len(logits), member.sampling.get("seed", 0), np.uint64)
+    keys = torch.from_numpy(noise_keys(seeds, position + np.arange(len(logits))).view(np.int32)).view(-1, 2)
+    ids = torch.arange(logits.shape[1], dtype=torch.int32)[None]
+    return logits / temperature + gumbel_twin(random_bits_twin(keys[:, :1], keys[:, 1:], ids))
 
 
 def split(answer: Proposals | Verified) -> list[list[int]]:

@@ -11,6 +11,7 @@ from tests.model.driver import (
     make_drafter,
     make_run,
     make_verifier,
+    noisy,
     prompts,
     split,
 )
@@ -147,18 +148,19 @@ def test_in_16_bits_every_token_is_within_a_margin_of_the_best(dtype, margin, pa
         assert (logits.max(1).values - logits[range(30), member.output]).max() <= margin
 
 
-def test_a_cpu_draft_stops_a_greedy_member_once_its_confidence_falls(pairs):
-    folder, [greedy, sampled] = pairs["qwen3"][1], prompts(9, 12)
-    sampled.sampling = dict(temperature=1)
-    whole = reference(folder, greedy.tokens, 6)
-    with torch.no_grad():
-        logits = load_reference(folder)(torch.tensor([greedy.tokens + whole])).logits[0, 8:-1]
-    chances = logits.softmax(1).amax(1).cumprod(0)
-    drafter = make_drafter(load(folder))
-    run = make_run(*[(member, 0, member.tokens, 6) for member in (greedy, sampled)], drafting=True)
-    for length in 1, 3, 6:
-        proposals = split(drafter.propose(replace(run, min_confidence=1.01 * float(chances[length - 1]))))
-        assert proposals[0] == whole[:length] and len(proposals[1]) == 6
-    confidence = drafter.propose(run).confidence
-    np.testing.assert_allclose(confidence[:6].cumprod(), chances, rtol=1e-3)
-    assert np.isnan(confidence[6:]).all()
+def test_a_draft_reports_its_confidence_and_on_a_cpu_stops_once_that_falls(pairs, drafter, device):
+    folder, members = pairs["qwen3"][1], prompts(9, 12)
+    members[1].sampling = dict(temperature=0.8, seed=5)
+    run = make_run(*[(member, 0, member.tokens, 6) for member in members], drafting=True)
+    whole = drafter.propose(run)
+    for index, (member, proposal) in enumerate(zip(members, split(whole))):
+        with torch.no_grad():
+            logits = load_reference(folder)(torch.tensor([member.tokens + proposal])).logits[0, -7:-1]
+        scores = noisy(logits, member, len(member.tokens))
+        assert scores.argmax(1).tolist() == proposal
+        shares = scores.softmax(1).amax(1)
+        np.testing.assert_allclose(whole.confidence.reshape(2, 6)[index], shares, rtol=1e-3)
+        for length in 1, 3, 6:
+            bound = 1.001 * float(shares[:length].prod())
+            stopped = split(drafter.propose(replace(run, min_confidence=bound)))[index]
+            assert stopped == proposal[: length if device.type == "cpu" else 6]

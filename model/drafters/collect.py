@@ -1,0 +1,29 @@
+"""From a table of picks to `Proposals`."""
+
+import logging
+
+import numpy as np
+
+from nebulasd.kernels.ragged import Ints
+from nebulasd.model.limits import Int32s
+from nebulasd.scheduler.messages import Floats, Proposals, Ragged
+
+logger = logging.getLogger(__name__)
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._warned = False
+
+    def __call__(self, tokens: Int32s, confidence: Floats, counts: Ints) -> Proposals:
+        """The first `counts` of each member's row, up to any pick that failed. None of their KV is kept."""
+        wanted = np.arange(tokens.shape[1]) < counts[:, None]
+        sound = np.logical_and.accumulate(wanted & (tokens >= 0), axis=1)
+        if not self._warned and (sound != wanted).any():
+            self._warned = True
+            logger.warning("the draft's logits hold NaN; its proposals are cut short there")
+        return Proposals(
+            tokens=Ragged(sound.sum(1, dtype=np.int32), tokens[sound]),
+            confidence=confidence[sound],
+            kept=np.zeros(len(counts), np.int32),
+        )
