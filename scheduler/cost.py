@@ -19,7 +19,7 @@ class BatchShape(NamedTuple):
     rows: int
     tokens: int  # in the first forward
     context: int  # positions held, summed over the members
-    steps: int = 0  # a draft's longest proposal; 0 for a target
+    steps: int = 0  # the longest proposal that it makes
     prefill: bool = False  # whether a member takes in more tokens than a round can need
 
 

@@ -53,6 +53,7 @@ class KvLedger(KvColumns):
         self.retain = retain
         self.workers: dict[int, WorkerState] = {}
         self.stores: dict[int, Blocks] = {}  # by node
+        self.head_reach = 0  # as in `WorkerSpec`
 
     def assign(self, rows: np.ndarray | int, worker: WorkerState | None) -> None:
         """A new home, on the rows' own node if they have one. With no worker they are in transit."""
@@ -92,7 +93,8 @@ class KvLedger(KvColumns):
     def worst_case(self, rows: np.ndarray) -> Ints:
         """The blocks that the next step may write to."""
         requests = self.requests
-        return blocks_for(np.minimum(requests.max_length[rows] + requests.depth[rows], requests.limit[rows]))
+        ends = requests.max_length[rows] + requests.depth[rows] + self.head_reach
+        return blocks_for(np.minimum(ends, requests.limit[rows]))
 
     def reserve(self, worker: WorkerState, rows: np.ndarray) -> tuple[int, Ints, int]:
         """Fit of Eq. 8: give tables on `worker` to the longest prefix of `rows` that has room.

@@ -18,7 +18,6 @@ from nebulasd.scheduler.messages import (
     Proposals,
     Run,
     Started,
-    Verified,
 )
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.workers import Bank, Batch
@@ -65,6 +64,9 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
     if np.count_nonzero(chunk := counts > grants):
         counts[chunk] = np.minimum(grants, intake - 1)[chunk]
         depth[chunk] = picks[chunk] = 0
+    if worker.spec.head:
+        proposing = (picks > 0) & requests.may_propose(rows)
+        depth[proposing] = state.policy.depths(state.view, rows[proposing])
     kv.write(rows, held + counts)
     run = Run(
         worker=worker.id,
@@ -85,7 +87,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         rows=len(rows),
         tokens=len(run.tokens.values),
         context=sum(held.tolist()),
-        steps=max(1, *depth.tolist()) if drafting else 0,
+        steps=max(int(drafting), *depth.tolist()),
         prefill=max(counts.tolist()) > MAX_ROUND_TOKENS,
     )
     worker.issue(batch, run, rows, shape)
@@ -113,7 +115,12 @@ def started(state: State, batch: Batch, event: Started) -> None:
     else:
         picking = np.logical_and(live, batch.run.picks)
         state.view.now = event.at
-        _route(state, requests.expect(batch.rows[picking], batch.run.picks[picking]))
+        requests.expect(batch.rows[picking], batch.run.picks[picking])
+        proposing = picking & requests.may_propose(batch.rows)
+        if batch.worker.spec.head:
+            requests.route(batch.rows[proposing], TARGET, batch.run.depth[proposing])
+        else:
+            _route(state, batch.rows[proposing])
 
 
 def _route(state: State, rows: np.ndarray) -> None:
@@ -143,9 +150,9 @@ def done(state: State, batch: Batch, event: Done) -> None:
     run = batch.run
     shape = batch.shape
     assert run is not None
-    if worker.spec.stops_early:
+    if worker.spec.stops_early and shape.steps:
         shape = shape._replace(steps=max(1, *event.proposals.tokens.counts.tolist()))
-    worker.finish(batch, shape, event.began, event.at)
+    worker.finish(batch, shape, event)
     record.requests = run.ids
     record.tokens = shape.tokens
     record.context = shape.context
@@ -156,7 +163,7 @@ def done(state: State, batch: Batch, event: Done) -> None:
     if worker.stage == DRAFT:
         rows = _take_proposals(state, batch.rows, run, event.proposals)
     else:
-        rows = _commit(state, batch, run, event.verified)
+        rows = _commit(state, batch, run, event)
     state.unwritten.append((batch, rows))
 
 
@@ -169,10 +176,11 @@ def _take_proposals(state: State, rows: np.ndarray, run: Run, proposals: Proposa
     return rows[live]
 
 
-def _commit(state: State, batch: Batch, run: Run, verified: Verified) -> np.ndarray:
+def _commit(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
     """Returns the rows whose new KV is worth keeping."""
     requests = state.requests
     rows = batch.rows
+    verified = event.verified
     counts = verified.tokens.counts
     if min(counts.tolist()) < 0:
         for request in requests.state[rows[requests.live[rows] & (counts < 0)]]:
@@ -196,21 +204,25 @@ def _commit(state: State, batch: Batch, run: Run, verified: Verified) -> np.ndar
     for id, fields in updates.rare.items():
         if "finish" in fields:
             state.finish(requests.by_id[id])
+    advanced = advanced[requests.live[advanced] & (requests.depth[advanced] > 0)]
+    depth = requests.depth[advanced]
+    if np.count_nonzero(run.depth):
+        requests.propose(rows, event.proposals, requests.live[rows] & (run.depth > 0), drafted=True)
     if state.lookup:
-        _look_up(state, state.lookup, advanced[requests.live[advanced] & (requests.depth[advanced] > 0)])
+        _look_up(state, state.lookup, advanced, depth, bool(batch.worker.spec.head))
     return kept
 
 
-def _look_up(state: State, lookup: Lookup, rows: np.ndarray) -> None:
+def _look_up(state: State, lookup: Lookup, rows: np.ndarray, depth: np.ndarray, head: bool) -> None:
     """A hit skips the draft stage, whose KV catches up later."""
     requests = state.requests
     if len(rows):
         tokens = [np.array(request.tokens, np.int32) for request in requests.state[rows]]
-        proposals = lookup.propose(requests.id[rows], tokens, requests.depth[rows])
+        proposals = lookup.propose(requests.id[rows], tokens, depth)
         hit = proposals.tokens.counts > 0
         for_draft = requests.for_draft(rows)
         state.skip_draft(rows[hit & for_draft])
-        requests.propose(rows, proposals, hit | ~for_draft, drafted=False)
+        requests.propose(rows, proposals, hit if head else hit | ~for_draft, drafted=False)
 
 
 def write_back(state: State, now: float) -> None:

@@ -202,13 +202,14 @@ class RequestTable(RequestColumns):
         assert self.phase[rows].tobytes().count(before) == len(rows), "a request is in the wrong phase"
         self.phase[rows] = after
 
-    def expect(self, rows: np.ndarray, picks: np.ndarray) -> np.ndarray:
-        """These rows are being verified. Returns those that may have a proposal in their next round."""
-        length = self.length[rows]
-        self.max_length[rows] = length + picks
+    def expect(self, rows: np.ndarray, picks: np.ndarray) -> None:
+        """These rows are being verified."""
+        self.max_length[rows] = self.length[rows] + picks
         self.depth[rows] = 0
-        # A proposal needs room after this round's token and before the next round's own.
-        return rows[self.speculate[rows] & (self.limit[rows] - length > 2)]
+
+    def may_propose(self, rows: np.ndarray) -> np.ndarray:
+        """After their next verification. A proposal needs room between its token and the next round's own."""
+        return self.speculate[rows] & (self.limit[rows] - self.length[rows] > 2)
 
     def route(self, rows: np.ndarray, stage: int, depth: np.ndarray) -> None:
         """The next stage of rows that have just started, and the depth of their next proposal."""
@@ -239,18 +240,20 @@ class RequestTable(RequestColumns):
             self.depth[rows] = 0
 
     def propose(self, rows: np.ndarray, proposals: Proposals, wanted: np.ndarray, drafted: bool) -> None:
-        """Put the `wanted` ones of a batch's proposals after the committed tokens."""
+        """Put the `wanted` ones of these proposals after the committed tokens, as far as there is room."""
         counts, values = proposals.tokens
         tokens = array("i", values.tobytes())
-        end = 0
-        for state, is_wanted, size in zip(self.state[rows].tolist(), wanted.tolist(), counts.tolist()):
-            end += size
-            if is_wanted:
-                state.tokens += tokens[end - size : end]
-                if drafted:
-                    state.draft_deaths = 0
         proposed = rows[wanted]
-        self.depth[proposed] = counts[wanted]
+        lengths = self.length[proposed]
+        sizes = np.minimum(counts[wanted], self.limit[proposed] - lengths - 1)
+        starts = (counts.cumsum() - counts)[wanted]
+        for state, length, start, size in zip(
+            *[a.tolist() for a in (self.state[proposed], lengths, starts, sizes)]
+        ):
+            state.tokens[length:] = tokens[start : start + size]
+            if drafted:
+                state.draft_deaths = 0
+        self.depth[proposed] = sizes
         self.confidence[proposed] = np.nan
         if len(proposals.confidence):
             member, place = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()

@@ -95,6 +95,8 @@ class State:
         self.requests.forget(request)
         if request.row != NONE:
             self.retire(request.row)
+        if finish := getattr(self.lookup, "finish", None):
+            finish(request.id, np.array(request.tokens, np.int32), prompt_len=len(request.request.prompt))
 
     def fail(self, request: RequestState, error: str) -> None:
         id = request.id

@@ -7,7 +7,7 @@ import numpy as np
 
 from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.cost import BatchShape, Cost, Predictor
-from nebulasd.scheduler.messages import Run
+from nebulasd.scheduler.messages import Done, Run
 from nebulasd.scheduler.stats import Record
 
 
@@ -79,7 +79,8 @@ class WorkerState:
         self.stage = spec.stage
         self.node = spec.node
         self.pool = Blocks(spec.blocks)
-        self.predict = Predictor(spec.cost)
+        self._model = Predictor(spec.cost)
+        self._head = Predictor(spec.head) if spec.head else None
         self.banks: list[Batch | None] = [None, None]
         self.prepared: Batch | None = None
         self.computing: Batch | None = None
@@ -96,6 +97,20 @@ class WorkerState:
     @property
     def serving(self) -> bool:
         return not self.draining and (self.sibling is None or self.sibling.loan is Loan.NONE)
+
+    def predict(self, shape: BatchShape) -> float:
+        """How long a batch takes. On a target, `shape.steps` is what its head proposes."""
+        if self._head and shape.steps:
+            return self._model(shape._replace(steps=0)) + self._head(shape)
+        return self._model(shape)
+
+    def _observe(self, shape: BatchShape, seconds: float, drafting_s: float) -> None:
+        if self._head and shape.steps:
+            drafting_s = drafting_s or seconds * self._head(shape) / self.predict(shape)
+            self._head.observe(shape, drafting_s)
+            self._model.observe(shape._replace(steps=0), seconds - drafting_s)
+        else:
+            self._model.observe(shape, seconds)
 
     def available(self, now: float) -> float:
         """When it could start a batch that is planned now: a_w of Eq. 6."""
@@ -126,14 +141,14 @@ class WorkerState:
         if record.fetch:  # Eq. G.1
             record.kv_wait_s = max(0.0, record.fetch[1] - max(record.input_ready, self.idle_since))
 
-    def finish(self, batch: Batch, shape: BatchShape, began: float, at: float) -> None:
+    def finish(self, batch: Batch, shape: BatchShape, event: Done) -> None:
         assert batch.state is Bank.COMPUTING
         self.computing = None
-        self.idle_since = at
-        self.busy_s += at - began
-        self.predict.observe(shape, at - began)
+        self.idle_since = event.at
+        self.busy_s += event.at - event.began
+        self._observe(shape, event.at - event.began, event.drafting_s)
         batch.state = Bank.EXPORTING
-        batch.record.compute = (began, at)
+        batch.record.compute = (event.began, event.at)
 
     def export(self, batch: Batch, rows: np.ndarray, ends: np.ndarray) -> None:
         batch.exporting = (rows, ends)

@@ -47,9 +47,8 @@ def operating_point(
         worker, width = pools[stage][0], depth + 1 if stage == TARGET else 1
         share = math.ceil(load.requests / (len(pools[stage]) * split))
         count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
-        seconds = worker.predict(
-            BatchShape(count, count * width, count * load.context, depth * (stage == DRAFT))
-        )
+        steps = depth if stage == DRAFT or worker.spec.head else 0
+        seconds = worker.predict(BatchShape(count, count * width, count * load.context, steps))
         capacity[stage] = len(devices[stage]) * count / seconds
         round_s += seconds
         cycle_s += seconds * share / count  # a cohort past the limit takes several batches
@@ -127,7 +126,7 @@ class DepthTuner:
         self._requests, self._stale_at = count, now + 4 * self.point.round_s
 
     def _best(self, pools: Sequence[Sequence[WorkerState]], load: Load, rate: float) -> OperatingPoint:
-        depth = self._settings.depth if pools[DRAFT] or self._looks_up else 0
+        depth = self._settings.depth if pools[DRAFT] or self._looks_up or pools[TARGET][0].spec.head else 0
         depths = [depth] if isinstance(depth, int) else range(MAX_AUTO_DEPTH + 1)
         points = [operating_point(pools, load, d, split, rate) for d in depths for split in (1, 2)[: d + 1]]
         return max(points, key=lambda p: p.tokens_per_s / MARGIN ** ((p.depth > 0) + (p.split > 1)))

@@ -22,7 +22,7 @@ def test_seeded_faults():
         seen += world.seen + Counter(deaths=stats.lost_workers, preemptions=stats.preemptions)
         seen += Counter(migrations=stats.target.migrations, reused=stats.cached_tokens)
     assert seen.keys() >= {"cancellations", "failures", "deaths", "preemptions", "migrations", "reused"}
-    assert seen.keys() >= {*Loan}
+    assert seen.keys() >= {*Loan, "head proposals"}
 
 
 def test_seeded_faults_with_a_policy_and_a_lookup_that_choose_at_random():

@@ -153,7 +153,7 @@ class FakeWorker:
     def finish(self):
         (run, began), self.running = self.running, None
         assert len(run.held) <= self.spec.max_rows and len(run.tokens.values) <= self.spec.max_tokens
-        picks = run.picks + run.depth
+        picks = run.picks if self.spec.stage == TARGET else run.depth
         members = zip(
             run.ids.tolist(), run.held.tolist(), run.tokens.split(), picks.tolist(), run.tables.split()
         )
@@ -166,6 +166,8 @@ class FakeWorker:
         answer = dict(verified=m.Verified(tokens))
         if self.spec.stage == DRAFT:
             answer = dict(proposals=m.Proposals(tokens, kept=np.maximum(tokens.counts - 1, 0)))
+        elif self.spec.head:
+            answer["proposals"] = m.Proposals(m.Ragged.of([*self.head(run, tokens)]))
         self.outbox.append(m.Done(batch=run.batch, began=began, at=self.world.now, **answer))
 
     def forward(self, id, held, tokens, picks, table):
@@ -193,6 +195,23 @@ class FakeWorker:
             return picked[:count]
         proposal = tokens[len(tokens) - picks + 1 :]
         return picked[: 1 + next((i for i, token in enumerate(proposal) if token != picked[i]), picks - 1)]
+
+    def head(self, run, verified):
+        """Each member's proposal. Its block spoils the slots from the new anchor on."""
+        anchors = run.held + run.tokens.counts - run.picks + verified.counts
+        for id, anchor, depth, table in zip(
+            run.ids.tolist(), anchors.tolist(), run.depth, run.tables.split()
+        ):
+            truth, proposal = self.world.truth[id], []
+            if depth and anchor < len(truth):
+                for position in range(anchor, min(anchor + self.spec.head_reach, self.world.limits[id])):
+                    self.pool[int(table[position // BLOCK]) * BLOCK + position % BLOCK] = None
+                value = truth[anchor]
+                for _ in range(min(depth, self.spec.head_reach)):
+                    proposal.append(pick(value, DRAFT))
+                    value = extend(value, proposal[-1])
+                self.world.seen["head proposals"] += 1
+            yield proposal
 
     def reap(self):
         world = self.world
@@ -240,7 +259,8 @@ class World:
             spare = blocks[DRAFT] if self.nested and stage == TARGET else 0
             for i in range(size):
                 own = spec(3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape)
-                self.join(replace(own, spare_blocks=spare))
+                head = dict(head=COST, head_reach=7) if not sizes[DRAFT] and seed % 2 else {}
+                self.join(replace(own, spare_blocks=spare, **head))
         self.poisoned = rng.random() < 0.1
         self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
         self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()
