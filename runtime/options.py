@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nebulasd.scheduler.lookup import LOOKUPS
 from nebulasd.scheduler.plugins import load_class, names_a_class
 from nebulasd.scheduler.settings import Settings, option
 
@@ -13,10 +14,12 @@ from nebulasd.scheduler.settings import Settings, option
 class Options(Settings):
     target: str | None = option(None, "Hub name or folder of the target model")
     draft: str | None = option(
-        None, "Hub name or folder of the draft model, `ngram`, `none` or package.module:Class"
+        None, "Hub name or folder of the draft model, `suffix`, `ngram`, `none` or package.module:Class"
     )
     draft_config: dict[str, Any] | None = option(None, "keywords for the class that --draft names", dict)
-    lookup: str = option("auto", "tried before the draft: none, ngram or package.module:Class; auto is none")
+    lookup: str = option(
+        "auto", "tried before the draft: none, suffix, ngram or package.module:Class; auto is none"
+    )
     draft_devices: str | None = option(None, "for example cuda:0,cuda:1 or cpu; by default every GPU")
     target_devices: str | None = option(None, "for example cuda:2,cuda:3 or cpu; by default every GPU")
     transfer: str | None = option(
@@ -51,12 +54,14 @@ class Options(Settings):
         super().__post_init__()
         for name in ("draft_devices", "target_devices"):
             split_devices(name, getattr(self, name))
-        if self.target in ("none", "ngram"):
+        if self.target in ("none", *LOOKUPS):
             raise ValueError(f"target must be a model, not {self.target!r}")
         if self.ray_address and self.executor != "ray":
             raise ValueError("ray_address needs executor='ray' (--executor ray)")
-        if self.lookup not in ("auto", "none", "ngram") and not names_a_class(self.lookup):
-            raise ValueError(f"lookup must be auto, none, ngram or package.module:Class, not {self.lookup!r}")
+        if self.lookup not in ("auto", "none", *LOOKUPS) and not names_a_class(self.lookup):
+            raise ValueError(
+                f"lookup must be auto, none, suffix, ngram or package.module:Class, not {self.lookup!r}"
+            )
         if self.draft_kind == "lookup" and self.lookup not in ("auto", "none", self.draft):
             raise ValueError(f"draft {self.draft} is a lookup itself, so lookup cannot be {self.lookup}")
         if self.draft_config and not names_a_class(self.draft):
@@ -70,7 +75,7 @@ class Options(Settings):
     @property
     def draft_kind(self) -> Literal["none", "lookup", "drafter", "model"]:
         """A drafter is a user's class that runs on draft workers, as a model does."""
-        if self.draft in ("none", "ngram"):
+        if self.draft in ("none", *LOOKUPS):
             return "none" if self.draft == "none" else "lookup"
         if self.draft is None or not names_a_class(self.draft) or os.path.isdir(self.draft):
             return "model"

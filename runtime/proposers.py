@@ -5,7 +5,7 @@ from typing import Any
 from nebulasd import checks
 from nebulasd.model.config import ModelConfig
 from nebulasd.runtime.options import Options
-from nebulasd.scheduler.lookup import Lookup, NgramLookup
+from nebulasd.scheduler.lookup import LOOKUPS, Lookup, built_in_lookup
 from nebulasd.scheduler.messages import Ints, Proposals, Run
 from nebulasd.scheduler.plugins import blaming, legal_proposals, load_class
 
@@ -18,7 +18,9 @@ def make_lookup(options: Options, vocab: int) -> Lookup | None:
     if name in ("auto", "none"):
         return None
     config = options.draft_config if option == "draft" else None
-    return NgramLookup() if name == "ngram" else CheckedLookup(option, name, config or {}, vocab)
+    if name in LOOKUPS:
+        return built_in_lookup(name, shared=options.enable_prefix_caching)
+    return CheckedLookup(option, name, config or {}, vocab)
 
 
 class CheckedLookup:
@@ -32,6 +34,11 @@ class CheckedLookup:
     def propose(self, ids: Ints, tokens: Any, depth: Ints) -> Proposals:
         with blaming(*self._who):
             return legal_proposals(self._lookup.propose(ids, tokens, depth.copy()), depth, self._vocab)
+
+    def finish(self, id: int, tokens: Ints, prompt_len: int) -> None:
+        if hasattr(self._lookup, "finish"):
+            with blaming(*self._who):
+                self._lookup.finish(id, tokens, prompt_len=prompt_len)
 
 
 class CheckedDrafter:

@@ -4,13 +4,23 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from nebulasd.scheduler.messages import Ints, Proposals, Ragged
+from nebulasd.scheduler.suffix import SuffixLookup
 
+LOOKUPS = ("ngram", "suffix")
 MAX_NGRAM = 4
 
 
 class Lookup(Protocol):
     def propose(self, ids: Ints, tokens: Sequence[Ints], depth: Ints) -> Proposals:
-        """For each request: its id, its prompt and output so far, and the most tokens to propose."""
+        """For each request: its id, its prompt and output so far, and the most tokens to propose.
+
+        A lookup may also have `finish(id, tokens, prompt_len)`, which is called once as each request ends.
+        """
+
+
+def built_in_lookup(name: str, shared: bool) -> Lookup:
+    """One of `LOOKUPS`. Unless `shared`, no request's text bears on another's proposals."""
+    return NgramLookup() if name == "ngram" else SuffixLookup(shared)
 
 
 class NgramLookup:

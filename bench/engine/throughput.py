@@ -19,7 +19,7 @@ from nebulasd.bench.common.flags import describe, resolve
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.timing import measure_machine
-from nebulasd.bench.engine import hf, race
+from nebulasd.bench.engine import hf, race, recorder
 from nebulasd.bench.engine.throughput_goals import JudgedRun, judge
 from nebulasd.bench.engine.workloads import RequestSet, make_loads
 from nebulasd.model.config import ModelConfig
@@ -144,6 +144,8 @@ def run(args: argparse.Namespace) -> None:
         report.table(targets, f"{report.TARGETS_TITLE} This run: depth {options.depth}{label}.")
     settings |= dict(synthetic_acceptance=synthetic, targets=targets, by_category=by_category)
     report.save(args.out, "throughput", settings, rows)
+    if args.out:
+        _record(args, setup, devices, loads, {} if peers else results)
     x, by = ("concurrency", "system") if len(loads) > 1 else ("system", None)
     report.plot(args.out, "throughput", rows, x, "overall_tokens_per_s", by, True, f"throughput{label}")
     if setup.stages[TARGET].dtype == "float32":
@@ -153,6 +155,25 @@ def run(args: argparse.Namespace) -> None:
     for row in rows:
         if row["system"] in peers and row["agreement"] < LEAST_PEER_AGREEMENT:
             raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
+
+
+def _record(
+    args: argparse.Namespace,
+    setup: Setup,
+    devices: list[list[str]],
+    loads: Sequence[RequestSet],
+    results: dict[str, list[Measurement]],
+) -> None:
+    """The answers to the largest load."""
+    ours = [runs for system, runs in results.items() if system in OURS]
+    if setup.options.draft_kind != "model" or not devices[DRAFT]:
+        print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
+    elif args.synthetic_acceptance is not None or not args.prompts or not ours:
+        needs = "--prompts and one of our systems, and neither --peer nor --synthetic-acceptance"
+        print(f"nebulasd: no rounds.json: it needs {needs}", file=sys.stderr)
+    else:
+        made = isolated(_SPAWN, recorder.record, setup, devices[DRAFT][0], loads[-1], ours[0][-1].outputs)
+        report.write_json(args.out / "rounds.json", made.to_dict())
 
 
 def _systems(args: argparse.Namespace, options: Options, on_gpu: bool, traffic: Traffic) -> list[str]:

@@ -79,7 +79,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="+", choices=[*ANYWHERE, *SIMULATED, "check"], metavar="NAME")
     add_flags(parser, Extent, "extent")
     add_flags(parser, Traffic, "the main experiment's traffic (smaller on a CPU)")
-    add_flags(parser, Conditions, "conditions (acceptance is forced on the real engine too)", without=UNUSED)
+    add_flags(
+        parser,
+        Conditions,
+        "conditions (acceptance is forced on the real engine too)",
+        without=[*UNUSED, "lookup"],
+    )
     title = "engine options (the depth is 4; --target-devices lists the devices for both stages)"
     add_flags(parser, Options, title, without=SET_BY_EXPERIMENTS + UNUSED)
 
@@ -114,7 +119,9 @@ def _study(
     """The engine is there for experiments that start one."""
     simulated = bool(extent.profile) or name in SIMULATED
     profile = read_profile(extent.profile or "paper")
-    conditions = from_args(args, Conditions, prefill=name == "check" or profile is not PAPER)
+    # --lookup is the engine's here.
+    given = argparse.Namespace(**{key: value for key, value in vars(args).items() if key != "lookup"})
+    conditions = from_args(given, Conditions, prefill=name == "check" or profile is not PAPER)
     engine = None if simulated and name != "check" else _engine(args, extent, conditions)
     larger = _larger_profile(profile, extent) if simulated and name == "draft-size" else None
     backend = Simulator(profile, conditions, larger) if simulated or not engine else engine
@@ -122,7 +129,9 @@ def _study(
     small = args.quick and name not in ("scaling", "load")  # these two are cut down by max_gpus
     size = "quick" if small else "cpu" if engine and engine.on_cpu else "paper"
     gpus, requests, input_len, output_len, draft_batch, target_batch = SIZES[size]
-    limits = dict(depth=4, kv="evict", max_draft_batch=draft_batch, max_target_batch=target_batch)
+    limits = dict(
+        depth=4, draft_ahead="off", kv="evict", max_draft_batch=draft_batch, max_target_batch=target_batch
+    )
     settings = from_args(args, Settings, **(profile.settings if simulated else {}) | limits)
     if not isinstance(settings.depth, int) or not settings.depth:
         raise ValueError(f"depth must be a fixed number of at least 1 here, not {settings.depth!r}")

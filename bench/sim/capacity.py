@@ -13,7 +13,7 @@ from tqdm import tqdm
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.sim.forecast import forecast
-from nebulasd.bench.sim.scenarios import add_machine_flags, in_flight, merit, read_machines
+from nebulasd.bench.sim.scenarios import add_machine_flags, in_flight, merit, read_load, read_machines
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.policies.operating_point import Load, operating_point
@@ -24,8 +24,9 @@ from nebulasd.scheduler.workers import WorkerState
 
 SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
 COLOCATED, PLAIN = "co-location", "plain decoding"
+HEAD = "a head on every target"  # in place of the first three, where the profile's drafter is one
 # How many of each kind are simulated. A tie goes to the earlier kind, and the first is the engine's default.
-SHORTLIST = {SHARED: 2, PLAIN: 1, COLOCATED: 2, DEDICATED: 4}
+SHORTLIST = {SHARED: 2, HEAD: 2, PLAIN: 1, COLOCATED: 2, DEDICATED: 4}
 STEP = 0.85  # between the numbers of requests in flight that are tried
 
 
@@ -58,15 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     profiles, gpus = read_machines(args)
-    traffic, conditions, limits = (
-        from_args(args, Traffic),
-        from_args(args, Conditions),
-        from_args(args, LatencyLimits),
-    )
+    traffic, conditions, replay = read_load(args, prefill=True)
+    limits = from_args(args, LatencyLimits)
     limit_ms = limits.max_tpot_ms or math.inf
-    rows = plan(Scenario(from_args(args, Settings), profiles, traffic, conditions, gpus), limit_ms)
+    rows = plan(Scenario(from_args(args, Settings), profiles, traffic, conditions, gpus, replay), limit_ms)
     setup = asdict(traffic) | asdict(conditions) | asdict(limits)
-    setup |= dict(profiles=[profile.name for profile in profiles], gpus=gpus)
+    setup |= dict(profiles=[profile.name for profile in profiles], gpus=gpus, replay=args.replay)
     report.save(args.out, "plan", setup, rows)
     if args.json:
         print(json.dumps(dict(settings=setup, plans=rows)))
@@ -83,7 +81,9 @@ def run(args: argparse.Namespace) -> None:
     title = (
         "Simulated: {requests} requests, {input_len} tokens in and {output_len} out, acceptance {acceptance}"
     )
-    report.table(shown, title.format(**setup) + f"; GPUs: {args.gpus}")
+    report.table(
+        shown, title.format(**setup) + f"; GPUs: {args.gpus}" + (f"; {replay.label}" if replay else "")
+    )
     print()
     for i, row in enumerate(rows):
         print(f"{i + 1}. {row['flags']}" + (f"\n   {row['placement']}" if len(gpus) > 1 else ""))
@@ -126,9 +126,12 @@ def _layouts(given: Scenario) -> Iterator[Candidate]:
         # A node that cannot hold the target is left out of the other layouts.
         used = sum(size for size, p in zip(gpus, profiles) if p.device_bytes > p.stages[TARGET].weight_bytes)
         splits += [(SHARED, used, used), (COLOCATED, used, used), (PLAIN, 0, used)] * bool(used)
+        if profiles[0].head:
+            splits = [(HEAD, 0, used), (PLAIN, 0, used)] * bool(used)
         for kind, drafts, targets in splits:
             settings = Settings(topology="colocated") if kind == COLOCATED else given.settings
             settings = replace(settings, draft_workers=drafts, target_workers=targets)
+            settings = replace(settings, depth=0) if kind == PLAIN else settings
             yield Candidate(kind, replace(given, settings=settings, profiles=profiles, gpus=gpus), nodes)
 
 
@@ -225,6 +228,8 @@ def _flags(candidate: Candidate) -> str:
     flags: Row = dict(draft="none") if candidate.kind == PLAIN else dict(depth=settings.depth)
     if candidate.kind == COLOCATED:
         flags["topology"] = "colocated"
+    if candidate.kind != PLAIN and scenario.conditions.lookup != "none":
+        flags["lookup"] = scenario.conditions.lookup
     flags["policy"] = settings.policy
     flags |= dict(max_draft_batch=settings.max_draft_batch, max_target_batch=settings.max_target_batch)
     if len(scenario.gpus) > 1:

@@ -31,7 +31,7 @@ def forecast(scenario: Scenario) -> dict[str, float]:
     ttft_s = float(np.mean([(t.first if t.tokens else outcome.seconds) - t.arrived for t in outcome.timings]))
     request_s = ttft_s + tpot_s * (traffic.output_len - 1)
     if not traffic.request_rate and begun:
-        total = int(traffic.draw()[2][begun].sum())
+        total = int(scenario.draw()[2][begun].sum())
         sustained = total / max(end + (total - by_end) / rate, 1e-9)
         tpot_s, rate = tpot_s * rate / sustained, sustained  # others' prompts hold a request up
         request_s = in_flight(traffic) * traffic.output_len / rate

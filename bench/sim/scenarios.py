@@ -2,19 +2,24 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, TypeVar
 
 import numpy as np
 
+from nebulasd.runtime.flags import from_args
 from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
 from nebulasd.scheduler.sim.profile import PAPER, Profile
-from nebulasd.scheduler.sim.scenario import Scenario, Traffic
+from nebulasd.scheduler.sim.recording import Recording
+from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import Outcome
 from nebulasd.scheduler.stats import Record
 
 Window = tuple[float, float]
+T = TypeVar("T")
 
 PAPER_WINDOW = (1.0, 2.5)  # appendix H
 MAX_GPUS = 1024
@@ -24,15 +29,24 @@ def read_profile(source: str) -> Profile:
     """`paper`, or a file that `bench stages` wrote."""
     if source == "paper":
         return PAPER
+    hint = "give `paper`, or the profile.json of `nebulasd bench stages --out DIR`"
+    return _read("profile", source, Profile.from_dict, hint)
+
+
+def read_recording(source: str) -> Recording:
+    hint = "give the rounds.json of `nebulasd bench throughput --out DIR`"
+    return _read("replay", source, Recording.from_dict, hint)
+
+
+def _read(flag: str, source: str, parse: Callable[[object], T], hint: str) -> T:
     try:
-        return Profile.from_dict(json.loads(Path(source).read_bytes(), parse_int=_integer))
+        return parse(json.loads(Path(source).read_bytes(), parse_int=_integer))
     except OSError as error:
-        hint = "give `paper`, or the profile.json of `nebulasd bench stages --out DIR`"
-        raise ValueError(f"profile {source}: {error.strerror}; {hint}") from None
+        raise ValueError(f"{flag} {source}: {error.strerror}; {hint}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"profile {source} is not JSON: {error}") from None
+        raise ValueError(f"{flag} {source} is not JSON: {error}") from None
     except ValueError as error:
-        raise ValueError(f"profile {source}: {error}") from None
+        raise ValueError(f"{flag} {source}: {error}") from None
 
 
 def _integer(digits: str) -> float:
@@ -49,6 +63,11 @@ def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool) -> N
     )
     parser.add_argument(
         "--gpus", required=gpus_required, metavar="G[,G...]", help="GPUs of each node, as in 8 or 4,2"
+    )
+    parser.add_argument(
+        "--replay",
+        metavar="FILE",
+        help="rounds.json of `bench throughput --out`: real lengths, agreements and confidences",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -68,6 +87,24 @@ def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[
     return profiles, gpus
 
 
+def read_load(args: argparse.Namespace, prefill: bool) -> tuple[Traffic, Conditions, Recording | None]:
+    """Under --replay, the lengths and the acceptance are the recording's means, for estimates and titles."""
+    traffic, conditions = from_args(args, Traffic), from_args(args, Conditions, prefill=prefill)
+    if args.replay is None:
+        return traffic, conditions, None
+    for name in ("acceptance", "acceptance_spread", "length_spread"):
+        if hasattr(args, name):
+            raise ValueError(f"--{name.replace('_', '-')} is for made-up rounds; leave it out with --replay")
+    replay = read_recording(args.replay)
+    replay = replay.resized(getattr(args, "input_len", None), getattr(args, "output_len", None))
+    traffic = replace(
+        traffic,
+        input_len=round(fmean(answer.prompt_len for answer in replay.answers)),
+        output_len=round(fmean(len(answer.agreed) for answer in replay.answers)),
+    )
+    return traffic, replace(conditions, acceptance=round(replay.agreement, 3)), replay
+
+
 def in_flight(traffic: Traffic) -> int:
     """The most requests that the traffic has in the engine at once."""
     return min(traffic.requests, traffic.concurrency or traffic.requests)
@@ -76,7 +113,7 @@ def in_flight(traffic: Traffic) -> int:
 def window(scenario: Scenario, outcome: Outcome) -> Window:
     """The paper's for its profile, if every request is there throughout it. Otherwise the steady one."""
     start, end = PAPER_WINDOW
-    lengths = scenario.traffic.draw()[2]
+    lengths = scenario.draw()[2]
     present = len(outcome.timings) == len(lengths) and all(
         t.arrived < start and (t.tokens < length or t.last > end)
         for t, length in zip(outcome.timings, lengths)

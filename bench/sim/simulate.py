@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, replace
 
 from nebulasd.bench.common import report
-from nebulasd.bench.sim.scenarios import add_machine_flags, measure, read_machines, window
+from nebulasd.bench.sim.scenarios import add_machine_flags, measure, read_load, read_machines, window
 from nebulasd.runtime.client import writable
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.scheduler.messages import STAGES
@@ -33,8 +33,8 @@ def read_scenario(args: argparse.Namespace) -> Scenario:
     settings = from_args(args, Settings, **({} if args.engine_defaults else profiles[0].settings))
     if gpus and settings.target_workers is None:
         settings = replace(settings, target_workers=_targets(settings, sum(gpus)))
-    conditions = from_args(args, Conditions, prefill=profiles[0] is not PAPER)
-    return Scenario(settings, profiles, from_args(args, Traffic), conditions, gpus)
+    traffic, conditions, replay = read_load(args, prefill=profiles[0] is not PAPER)
+    return Scenario(settings, profiles, traffic, conditions, gpus, replay)
 
 
 def _targets(settings: Settings, gpus: int) -> int:
@@ -56,6 +56,10 @@ def run(args: argparse.Namespace) -> None:
     setup = asdict(scenario.settings) | asdict(scenario.traffic) | asdict(scenario.conditions)
     setup |= {f"{name}_workers": sum(place[0] == i for place in places) for i, name in enumerate(STAGES)}
     setup |= dict(profiles=[p.name for p in scenario.profiles], gpus=len({place[3] for place in places}))
+    setup |= dict(replay=args.replay)
+    metrics["tokens_per_round"] = (outcome.stats.generated - len(outcome.timings)) / max(
+        outcome.stats.rounds, 1
+    )
     result = metrics | dict(window_s=[start, end], seconds=outcome.seconds)
     report.save(args.out, "simulate", setup, [result])
     if args.json:
@@ -66,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
         "depth {depth}, {requests} requests; GPUs: {gpus}; profile: ".format(**setup)
     )
     title += f"{', '.join(setup['profiles'])}; window {start:.2f} to {end:.2f} s of {outcome.seconds:.2f} s"
+    title += f"; {scenario.replay.label}" if scenario.replay else ""
     whole = {name: value for name, value in metrics.items() if not name.startswith(STAGES)}
     report.table([dict(metric=name, value=value) for name, value in whole.items()], title)
     names = [name.removeprefix("target_") for name in metrics if name.startswith("target_")]

@@ -12,7 +12,7 @@ from nebulasd.scheduler.messages import STAGES
 from nebulasd.scheduler.plugins import names_a_class
 from nebulasd.scheduler.settings import Settings
 
-VERSION = 1
+VERSION = 2  # version 1 has no `head`, `stops_early` or `one_pass`
 MAX_BYTES = 10**15
 MAX_SECONDS = 3600
 RANGES = {
@@ -50,6 +50,8 @@ class Profile:
     latency_s: float = 0.0  # of a message between engine and worker
     settings: dict[str, Any] = field(default_factory=dict)  # defaults for `Settings`
     overlap: float = 1.0  # the work done while batches run side by side, against taking turns
+    head: bool = False  # the draft stage is a head that runs on the target; its bytes are not in the target's
+    stops_early: bool = False  # the draft ends a proposal once it is unsure
 
     def to_dict(self) -> dict[str, Any]:
         content = asdict(self)
@@ -59,8 +61,8 @@ class Profile:
     def from_dict(cls, raw: object) -> "Profile":
         """A ValueError names the field that is missing or wrong."""
         top = checks.mapping("a profile", raw)
-        if (version := _get(top, "version")) != VERSION:
-            raise ValueError(f"version is {brief(version)}, and this release reads version {VERSION}")
+        if (version := _get(top, "version")) not in (1, VERSION):
+            raise ValueError(f"version is {brief(version)}, and this release reads versions 1 and {VERSION}")
         return cls(
             name=checks.text("name", _get(top, "name")),
             stages=(_stage(top, "draft"), _stage(top, "target")),
@@ -70,6 +72,8 @@ class Profile:
             latency_s=_number(top, "latency_s"),
             settings=_settings(top.get("settings", {})),
             overlap=_number({"overlap": 1.0} | top, "overlap"),
+            head=checks.boolean("head", top.get("head", False)),
+            stops_early=checks.boolean("stops_early", top.get("stops_early", False)),
         )
 
 
@@ -113,7 +117,8 @@ def _stage(top: dict[str, Any], stage: str) -> StageProfile:
     if len(seconds) != len(tokens) or seconds[-1] < seconds[-2]:
         raise ValueError(f"{at}seconds must have one entry for each of tokens, and not fall at the end")
     slopes = ("context_s", "catch_up_s", "fetch_bytes_per_s", "write_bytes_per_s")
-    rest = {name: _number(top, at + name) for name in slopes}
+    rest: dict[str, Any] = {name: _number(top, at + name) for name in slopes}
+    rest["one_pass"] = checks.boolean(at + "one_pass", top[stage]["cost"].get("one_pass", False))
     cost = Cost(tokens, seconds, token_bytes=int(_number(top, at + "token_bytes")), **rest)
     name = f"{stage}.sm_active"
     points = checks.items(name, top[stage].get("sm_active", []))
@@ -153,6 +158,6 @@ PAPER = Profile(
     device_bytes=int(0.9 * 24 * 2**30),
     max_rows=512,
     max_tokens=65536,
-    settings=dict(depth=4, kv="evict", max_draft_batch=128, max_target_batch=32)
+    settings=dict(depth=4, draft_ahead="off", kv="evict", max_draft_batch=128, max_target_batch=32)
     | dict(draft_interval_ms=160, target_interval_ms=130, slack_ms=30),
 )

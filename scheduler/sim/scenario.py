@@ -1,14 +1,16 @@
 """What the simulator is asked to run: traffic, and the machines that serve it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from nebulasd.scheduler.cost import Network
+from nebulasd.scheduler.lookup import LOOKUPS
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
 from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import Profile, free_migration
+from nebulasd.scheduler.sim.recording import Recording
 from nebulasd.scheduler.workers import WorkerSpec
 
 
@@ -48,6 +50,7 @@ class Traffic(Checked):
 class Conditions(Checked):
     acceptance: float = option(0.89, "chance that a proposed token is accepted", float, low=0, high=1)
     acceptance_spread: float = option(0.0, "its deviation between requests", float, low=0, high=1)
+    lookup: str = option("none", "tried before the draft; it needs --replay", choices=("none", *LOOKUPS))
     jitter: float = option(0.0, "relative deviation of stage times", float, low=0, high=1)
     free_migration: bool = option(False, "KV moves in no time", bool)
     prefill: bool = option(True, "charge for prompts; the paper's requests arrive prefilled", bool)
@@ -68,6 +71,33 @@ class Scenario:
     # Per node; by default one node with a GPU for each worker, or for each co-located pair. Targets
     # take the GPUs in order and drafts the next ones, going round again if there are too few.
     gpus: tuple[int, ...] = ()
+    replay: Recording | None = None  # its answers replace the traffic's lengths and the acceptance
+
+    def __post_init__(self) -> None:
+        if self.conditions.lookup != "none" and not (self.replay and self.replay.has_text):
+            raise ValueError(f"lookup {self.conditions.lookup} needs text: --replay a file that holds tokens")
+        if len({profile.head for profile in self.profiles}) > 1:
+            raise ValueError("profile: either every node's drafter is a head, or none is")
+
+    @property
+    def has_head(self) -> bool:
+        return self.profiles[0].head and self.settings.depth != 0
+
+    def order(self) -> np.ndarray:
+        """The answer that each request replays. Every pass over the recording is shuffled anew."""
+        assert self.replay
+        count = len(self.replay.answers)
+        passes = np.tile(np.arange(count), (-(-self.traffic.requests // count), 1))
+        rng = np.random.default_rng([self.traffic.seed, 3])
+        return rng.permuted(passes, axis=1).ravel()[: self.traffic.requests]
+
+    def draw(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each request's arrival time, prompt length and output length."""
+        arrivals, inputs, outputs = self.traffic.draw()
+        if self.replay:
+            lengths = np.array([(answer.prompt_len, len(answer.agreed)) for answer in self.replay.answers])
+            inputs, outputs = lengths[self.order()].T
+        return arrivals, inputs, outputs
 
     def profile(self, node: int) -> Profile:
         return self.profiles[node % len(self.profiles)]
@@ -77,6 +107,10 @@ class Scenario:
         s = self.settings
         targets = s.target_workers or s.draft_workers or 1
         drafts = (s.depth != 0) * targets if s.draft_workers is None else s.draft_workers
+        if self.profiles[0].head:
+            if s.draft_workers:
+                raise ValueError(f"draft_workers is {drafts}, but the profile's drafter runs on the target")
+            drafts = 0
         if s.topology != "pooled" and drafts not in (0, targets):
             raise ValueError(
                 f"topology {s.topology} needs as many draft_workers as target_workers, "
@@ -98,7 +132,8 @@ class Scenario:
         sharing = Counter((gpu, stage) for stage, _, _, gpu in places)
         for id, (stage, pair, node, gpu) in enumerate(places):
             profile = self.profile(node)
-            here = [(p, sharing[gpu, i]) for i, p in enumerate(profile.stages) if sharing[gpu, i]]
+            counts = (sharing[gpu, TARGET if self.has_head else DRAFT], sharing[gpu, TARGET])
+            here = [(p, count) for p, count in zip(profile.stages, counts) if count]
             left = profile.device_bytes - sum(p.weight_bytes for p, _ in here)
             tokens = s.device_kv_tokens or left // sum(p.cost.token_bytes * count for p, count in here)
             if tokens < BLOCK:
@@ -106,6 +141,9 @@ class Scenario:
                     f"device_bytes of profile {profile.name} leaves a {STAGES[stage]} no room for KV"
                 )
             cost = profile.stages[stage].cost
+            head = profile.stages[DRAFT].cost if self.has_head else None
+            if head:  # its KV moves with the target's
+                cost = replace(cost, token_bytes=cost.token_bytes + head.token_bytes)
             cost = free_migration(cost) if self.conditions.free_migration else cost
             max_rows, max_tokens = s.batch_limits(stage, s.max_depth, profile.max_rows, profile.max_tokens)
             blocks = min(tokens, MAX_KV_TOKENS) // BLOCK
@@ -121,6 +159,9 @@ class Scenario:
                 max_tokens=max_tokens,
                 max_len=blocks * BLOCK,
                 cost=cost,
+                stops_early=stage == DRAFT and profile.stops_early,
+                head=head,
+                head_reach=s.max_depth + 1 if head else 0,
             )
             specs.append(spec)
         return specs

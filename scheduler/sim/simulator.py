@@ -18,9 +18,10 @@ import numpy as np
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.lookup import Lookup
+from nebulasd.scheduler.lookup import Lookup, built_in_lookup
 from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.metrics import Timing
+from nebulasd.scheduler.sim.answers import Answers, Drawn, Replayed, running_sum, spread
 from nebulasd.scheduler.sim.scenario import Scenario
 from nebulasd.scheduler.state import Actions
 from nebulasd.scheduler.stats import Record, Stats
@@ -40,6 +41,8 @@ class _Running:
     run: m.Run
     began: float
     left_s: float  # if it had the device to itself
+    proposals: m.Proposals  # a draft's are known from the start, since they decide when it stops
+    drafting_share: float  # of the time, that a head takes
 
 
 @dataclass
@@ -59,20 +62,21 @@ class Simulation:
     def __init__(self, scenario: Scenario, lookup: Lookup | None = None) -> None:
         self._scenario, self._conditions = scenario, scenario.conditions
         self._specs = scenario.specs()
-        arrivals, self._inputs, self._outputs = scenario.traffic.draw()
+        arrivals, self._inputs, self._outputs = scenario.draw()
         max_len = min(spec.max_len for spec in self._specs if spec.stage == TARGET)
         if self._inputs.max() >= max_len:
             raise ValueError(
                 f"input_len: a prompt of {self._inputs.max()} tokens does not fit a pool of {max_len}"
             )
-        # Every prompt here is zeros, so none may be taken for another's prefix.
+        if self._conditions.lookup != "none":
+            lookup = built_in_lookup(self._conditions.lookup, scenario.settings.enable_prefix_caching)
+        # Made-up prompts are all zeros, so none may be taken for another's prefix.
         settings = replace(scenario.settings, enable_prefix_caching=False)
         self.scheduler = Scheduler(settings, max_len, self._conditions.network, lookup)
         for spec in self._specs:
             self.scheduler.join(spec)
         self._rng = np.random.default_rng([scenario.traffic.seed, 1])
-        mean, spread = self._conditions.acceptance, self._conditions.acceptance_spread
-        self._acceptance = self._rng.normal(mean, spread, len(arrivals)).clip(0, 1)
+        self._answers = _answers(scenario, self._rng)
         self._arrivals, self._timings = arrivals.tolist(), list[Timing]()
         self._now, self._in_flight = 0.0, 0
         self._wake = 0.0  # like the engine, the scheduler sleeps until it has news or asked to be woken
@@ -115,7 +119,7 @@ class Simulation:
         while (id := len(self._timings)) < len(self._arrivals) and self._in_flight < most:
             if self._arrivals[id] > self._now:
                 return self._arrivals[id]
-            prompt = array("i", bytes(4 * int(self._inputs[id])))
+            prompt = array("i", self._answers.prompt(id, int(self._inputs[id])).tobytes())
             self.scheduler.submit(Request(id, prompt, int(self._outputs[id])))
             self._timings.append(Timing(self._now))
             self._in_flight, self._wake = self._in_flight + 1, self._now
@@ -152,10 +156,8 @@ class Simulation:
 
     def _ship(self, ship: m.Ship) -> None:
         network = self._conditions.network
-        size = (
-            ship.segments[2::3].sum()
-            * self._scenario.profile(ship.source).stages[ship.stage].cost.token_bytes
-        )
+        cost = next(spec.cost for spec in self._specs if spec.stage == ship.stage)
+        size = ship.segments[2::3].sum() * cost.token_bytes
         _, end = self._occupy(
             ship.destination, 0 if self._conditions.free_migration else size / network.bytes_per_s
         )
@@ -191,7 +193,7 @@ class Simulation:
                 gpu.runs = [other for other in gpu.runs if other is not run]
                 starter = self._specs[run.worker]
                 self._tell(starter, m.Started(run.batch, self._now))
-                self._change(starter, _Running(run, self._now, self._seconds(starter, run)))
+                self._change(starter, self._begin(starter, run))
 
     def _change(self, spec: WorkerSpec, started: _Running | None) -> None:
         """This worker has started a batch, or ended one."""
@@ -208,33 +210,63 @@ class Simulation:
             first = min(gpu.running.values(), key=lambda running: running.left_s)
             self._at(self._now + first.left_s / gpu.speed, partial(self._finish, first, gpu.changes))
 
-    def _seconds(self, spec: WorkerSpec, run: m.Run) -> float:
+    def _begin(self, spec: WorkerSpec, run: m.Run) -> _Running:
+        proposals = m.NO_PROPOSALS
+        if spec.stage == DRAFT:
+            proposals = self._propose(spec, run, run.held + run.tokens.counts)
         counts = run.tokens.counts
         if not self._conditions.prefill:
             counts = np.where(run.held < run.sampling["prompt_len"], run.depth > 0, counts)
             self._prefilled[spec.id] += int((run.tokens.counts - counts).sum())
         if not counts.any():
-            return 0.0
-        steps = max(1, int(run.depth.max())) if spec.stage == DRAFT else 0
+            return _Running(run, self._now, 0.0, proposals, 0.0)
+        steps = max(1, int(proposals.tokens.counts.max())) if spec.stage == DRAFT else 0
         work = BatchShape(int(np.count_nonzero(counts)), int(counts.sum()), int(run.held.sum()), steps)
-        return spec.cost.batch_s(work) * max(0.01, self._rng.normal(1, self._conditions.jitter))
+        # Even at depth 0, a head runs once, to write its KV.
+        head_s = spec.head.batch_s(work._replace(steps=max(1, int(run.depth.max())))) if spec.head else 0.0
+        seconds = spec.cost.batch_s(work) + head_s
+        noise = max(0.01, self._rng.normal(1, self._conditions.jitter))
+        return _Running(run, self._now, seconds * noise, proposals, head_s / seconds)
+
+    def _propose(self, spec: WorkerSpec, run: m.Run, firsts: np.ndarray) -> m.Proposals:
+        member, positions = spread(firsts, run.depth)
+        tokens, confidence = self._answers.guess(run.ids[member], positions)
+        counts = run.depth
+        if spec.stops_early and run.min_confidence:
+            logs = np.log(confidence.clip(1e-30), dtype=float)
+            made = running_sum(logs, member) - logs >= math.log(run.min_confidence)
+            made |= positions == firsts[member]
+            counts = np.bincount(member[made], minlength=len(counts)).astype(np.int32)
+            tokens, confidence = tokens[made], confidence[made]
+        kept = np.zeros_like(counts) if spec.cost.one_pass else np.maximum(counts - 1, 0)
+        return m.Proposals(m.Ragged(counts, tokens), confidence, kept)
 
     def _finish(self, running: _Running, changes: int) -> None:
         run, spec = running.run, self._specs[running.run.worker]
         if changes != self._gpus[spec.device].changes:
             return
-        done = partial(m.Done, batch=run.batch, began=running.began, at=self._now)
+        verified, proposals = m.NO_VERIFIED, running.proposals
         if spec.stage == TARGET:
-            rejection = np.maximum(1 - self._acceptance[run.ids], 1e-9)
-            counts = np.minimum(self._rng.geometric(rejection), run.picks)
-            self._tell(spec, done(verified=m.Verified(_zeros(counts))))
-        else:
-            self._tell(
-                spec, done(proposals=m.Proposals(_zeros(run.depth), kept=np.maximum(run.depth - 1, 0)))
-            )
+            verified = m.Verified(self._answers.verify(run))
+        if spec.head:
+            length = run.held + run.tokens.counts - run.picks + 1 + verified.tokens.counts
+            proposals = self._propose(spec, run, length)
+        done = m.Done(
+            batch=run.batch,
+            began=running.began,
+            at=self._now,
+            verified=verified,
+            proposals=proposals,
+            drafting_s=running.drafting_share * (self._now - running.began),
+        )
+        self._tell(spec, done)
         self._change(spec, None)
         self._start(spec)
 
 
-def _zeros(counts: np.ndarray) -> m.Ragged:
-    return m.Ragged(counts.astype(np.int32), np.zeros(counts.sum(), np.int32))
+def _answers(scenario: Scenario, rng: np.random.Generator) -> Answers:
+    if scenario.replay:
+        return Replayed(scenario.replay, scenario.order())
+    given = scenario.conditions
+    acceptance = rng.normal(given.acceptance, given.acceptance_spread, scenario.traffic.requests).clip(0, 1)
+    return Drawn(acceptance, scenario.settings.depth == "auto", rng)

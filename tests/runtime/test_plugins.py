@@ -84,7 +84,7 @@ def test_a_drafter_that_answers_illegally_is_named_at_start_up(pairs):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(lookup="suffix"), "lookup must be auto, none, ngram or"),
+        (dict(lookup="trie"), "lookup must be auto, none, suffix, ngram or"),
         (dict(draft="ngram", lookup="examples.lookup:SharedTrigrams"), "is a lookup itself"),
         (dict(draft_config=dict(a=1)), "draft_config is for"),
         (dict(draft="examples.lookup:SharedTrigrams", draft_config=dict(least=1)), "unexpected keyword"),

@@ -23,7 +23,7 @@ def test_speculation_is_recommended_only_where_it_pays(capsys):
     good, bad = (plans(capsys, f"--profile {PROFILE} --gpus 2 {SMALL} --acceptance {a}") for a in (0.9, 0))
     assert good[0]["depth"] >= 4 and good[-1]["layout"] == capacity.PLAIN
     assert bad[0]["flags"] == "--draft none"
-    assert {row["layout"] for row in bad} == set(capacity.SHORTLIST)
+    assert {row["layout"] for row in bad} == set(capacity.SHORTLIST) - {capacity.HEAD}
 
 
 def test_the_flags_are_the_engines_and_give_the_promised_rate(capsys):

@@ -93,7 +93,9 @@ def test_impossible_settings_are_named(capsys, flags, field):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("version", 2),
+        ("version", 3),
+        ("head", "yes"),
+        ("draft__cost__one_pass", 1),
         ("overlap", 0.5),
         ("target", None),
         ("draft__cost__seconds", [0.001, "fast", 0.004]),

@@ -1,0 +1,41 @@
+"""Makes the recording that `simulate --replay` reads, from a finished run's answers.
+
+A greedy answer does not depend on the draft, so one pass of the draft over it shows what the draft would
+have proposed at every position, whatever depth the run used.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from nebulasd.bench.engine.hf import load_model
+from nebulasd.bench.engine.workloads import RequestSet
+from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.machine import usable_cores
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.sim.recording import Answer, Recording
+
+
+@torch.inference_mode()
+def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequence[int]]) -> Recording:
+    """A prompt that the load repeats is recorded once, since a lookup would know its second answer."""
+    torch.set_num_threads(usable_cores())
+    model = load_model(setup.stages[DRAFT], device, setup.options.load_format == "dummy")
+    vocab = min(setup.stages[DRAFT].vocab, setup.stages[TARGET].vocab)
+    answers: dict[tuple[int, ...], Answer] = {}
+    for prompt, output, category in zip(load.prompts, outputs, load.categories):
+        if tuple(prompt) in answers:
+            continue
+        tokens = torch.tensor([*prompt, *output], device=device)
+        fed = tokens[None, :-1].clamp(max=vocab - 1)
+        logits = model(fed, logits_to_keep=len(output), use_cache=False).logits[0, :, :vocab]
+        confidence, picks = logits.float().softmax(1).nan_to_num().max(1)
+        answers[tuple(prompt)] = Answer(
+            prompt_len=len(prompt),
+            agreed=(picks == tokens[len(prompt) :]).cpu().numpy(),
+            confidence=confidence.cpu().numpy(),
+            tokens=tokens.cpu().numpy().astype(np.int32),
+            category=category,
+        )
+    return Recording(str(setup.options.target), str(setup.options.draft), tuple(answers.values()))

@@ -1,0 +1,119 @@
+"""What simulated workers answer: drawn at random, or read from a recording."""
+
+from typing import Protocol
+
+import numpy as np
+
+from nebulasd.scheduler.messages import Floats, Ints, Ragged, Run
+from nebulasd.scheduler.sim.recording import MAX_ID, Recording
+
+DRAWN_POSITIONS = 65521  # after this many, a request's drawn confidences repeat
+
+
+class Answers(Protocol):
+    def prompt(self, id: int, length: int) -> Ints: ...
+
+    def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
+        """A drafter's token and confidence at each of these positions, if all before it were right."""
+
+    def verify(self, run: Run) -> Ragged:
+        """Each member's accepted tokens, and then the target's own."""
+
+
+def spread(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of `counts` numbers from `firsts` on: the run of each number, and the number."""
+    member = np.arange(len(counts)).repeat(counts)
+    return member, np.arange(len(member)) + (firsts - counts.cumsum() + counts)[member]
+
+
+def leading(flags: np.ndarray, member: np.ndarray, members: int) -> np.ndarray:
+    """How many of each member's flags are true before the first that is not."""
+    misses = np.cumsum(~flags)
+    before = (misses - ~flags)[member.searchsorted(member)]
+    return np.bincount(member[misses == before], minlength=members)
+
+
+def running_sum(values: np.ndarray, member: np.ndarray) -> np.ndarray:
+    """Within each member."""
+    sums = values.cumsum()
+    return sums - (sums - values)[member.searchsorted(member)]
+
+
+class Drawn:
+    """Each position is accepted independently. A drafter always guesses 0, and a rejection is a 1.
+
+    With `varied`, a position's chance is drawn from Beta(a, 1) with its request's acceptance as the mean,
+    and the drafter's confidence is that chance.
+    """
+
+    def __init__(self, acceptance: np.ndarray, varied: bool, rng: np.random.Generator) -> None:
+        self._rng = rng
+        chance = acceptance.clip(1e-9, 1 - 1e-9)
+        self._scale = (1 - chance) / chance if varied else -np.log(chance)
+        self._draws = rng.standard_exponential(DRAWN_POSITIONS) if varied else np.ones(1)
+        self._offsets = (
+            rng.integers(DRAWN_POSITIONS, size=len(chance)) if varied else np.zeros(len(chance), int)
+        )
+
+    def _hazard(self, ids: Ints, positions: np.ndarray) -> np.ndarray:
+        """Minus the logarithm of the chance."""
+        return self._scale[ids] * self._draws[(self._offsets[ids] + positions) % len(self._draws)]
+
+    def prompt(self, id: int, length: int) -> Ints:
+        return np.zeros(length, np.int32)
+
+    def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
+        return np.zeros(len(ids), np.int32), np.exp(-self._hazard(ids, positions)).astype(np.float32)
+
+    def verify(self, run: Run) -> Ragged:
+        member, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
+        hazard = running_sum(self._hazard(run.ids[member], positions), member)
+        stands = hazard < self._rng.standard_exponential(len(run.ids))[member]
+        right = np.bincount(member[stands], minlength=len(run.ids))
+        counts = np.minimum(right + 1, run.picks).astype(np.int32)
+        tokens = np.zeros(counts.sum(), np.int32)
+        tokens[counts.cumsum()[right < counts] - 1] = 1
+        return Ragged(counts, tokens)
+
+
+class Replayed:
+    """Request i replays answer `order[i]`.
+
+    Each pass over the recording has token ids of its own, so that no lookup knows an answer from the last.
+    """
+
+    def __init__(self, recording: Recording, order: np.ndarray) -> None:
+        answers = recording.answers
+        lengths = np.array([answer.prompt_len + len(answer.agreed) for answer in answers])
+        self._starts = (lengths.cumsum() - lengths)[order]
+        self._last = lengths[order] - 1
+        self._text = np.zeros(lengths.sum(), np.int32)
+        self._wrong = np.zeros(lengths.sum(), np.int32)
+        self._confidence = np.zeros(lengths.sum(), np.float32)
+        for answer, end in zip(answers, lengths.cumsum()):
+            self._text[end - len(answer.tokens) : end] = answer.tokens
+            self._wrong[end - len(answer.agreed) : end] = ~answer.agreed
+            self._confidence[end - len(answer.agreed) : end] = answer.confidence
+        stride = int(self._text.max() | 1) + 1
+        passes = np.arange(len(order)) // len(answers)
+        self._shifts = (passes % ((MAX_ID + 1) // stride) * stride).astype(np.int32)
+
+    def _places(self, ids: Ints, positions: np.ndarray) -> np.ndarray:
+        return self._starts[ids] + np.minimum(positions, self._last[ids])
+
+    def prompt(self, id: int, length: int) -> Ints:
+        return self._text[self._starts[id] :][:length] + self._shifts[id]
+
+    def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
+        places = self._places(ids, positions)
+        return (self._text[places] ^ self._wrong[places]) + self._shifts[ids], self._confidence[places]
+
+    def verify(self, run: Run) -> Ragged:
+        member, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
+        ids = run.ids[member]
+        truth = self._text[self._places(ids, positions)] + self._shifts[ids]
+        _, fed = spread(run.tokens.counts.cumsum() - run.picks + 1, run.picks)
+        # A member's last pick has no proposal. Whatever it is compared with, `picks` caps the count.
+        right = leading(truth == run.tokens.values.take(fed, mode="clip"), member, len(run.ids))
+        counts = np.minimum(right + 1, run.picks).astype(np.int32)
+        return Ragged(counts, truth[spread(run.picks.cumsum() - run.picks, counts)[1]])
