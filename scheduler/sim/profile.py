@@ -50,7 +50,7 @@ class Profile:
     latency_s: float = 0.0  # of a message between engine and worker
     settings: dict[str, Any] = field(default_factory=dict)  # defaults for `Settings`
     overlap: float = 1.0  # the work done while batches run side by side, against taking turns
-    head: bool = False  # the draft stage is a head that runs on the target; its bytes are not in the target's
+    head: bool = False  # the draft stage is a head on the target, whose `token_bytes` include the head's
     stops_early: bool = False  # the draft ends a proposal once it is unsure
 
     def to_dict(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from nebulasd.scheduler.cost import Network
 from nebulasd.scheduler.lookup import LOOKUPS
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
 from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
-from nebulasd.scheduler.sim.profile import Profile, free_migration
+from nebulasd.scheduler.sim.profile import Profile, StageProfile, free_migration
 from nebulasd.scheduler.sim.recording import Recording
 from nebulasd.scheduler.workers import WorkerSpec
 
@@ -127,23 +127,31 @@ class Scenario:
         numbers += [(TARGET, i, i) for i in range(targets)]
         return [(stage, i, nodes[gpu % len(nodes)], gpu % len(nodes)) for stage, i, gpu in numbers]
 
+    def _stages(self, profile: Profile) -> tuple[StageProfile, StageProfile]:
+        """A target holds its head's weights and KV, unless it decodes plainly."""
+        draft, target = profile.stages
+        if self.has_head:
+            target = replace(target, weight_bytes=target.weight_bytes + draft.weight_bytes)
+        elif profile.head:
+            own_bytes = max(1, target.cost.token_bytes - draft.cost.token_bytes)
+            target = replace(target, cost=replace(target.cost, token_bytes=own_bytes))
+        return draft, target
+
     def specs(self) -> list[WorkerSpec]:
         s, places, specs = self.settings, self.places(), []
         sharing = Counter((gpu, stage) for stage, _, _, gpu in places)
         for id, (stage, pair, node, gpu) in enumerate(places):
             profile = self.profile(node)
-            counts = (sharing[gpu, TARGET if self.has_head else DRAFT], sharing[gpu, TARGET])
-            here = [(p, count) for p, count in zip(profile.stages, counts) if count]
+            stages = self._stages(profile)
+            here = [(p, sharing[gpu, i]) for i, p in enumerate(stages) if sharing[gpu, i]]
             left = profile.device_bytes - sum(p.weight_bytes for p, _ in here)
             tokens = s.device_kv_tokens or left // sum(p.cost.token_bytes * count for p, count in here)
             if tokens < BLOCK:
                 raise ValueError(
                     f"device_bytes of profile {profile.name} leaves a {STAGES[stage]} no room for KV"
                 )
-            cost = profile.stages[stage].cost
+            cost = stages[stage].cost
             head = profile.stages[DRAFT].cost if self.has_head else None
-            if head:  # its KV moves with the target's
-                cost = replace(cost, token_bytes=cost.token_bytes + head.token_bytes)
             cost = free_migration(cost) if self.conditions.free_migration else cost
             max_rows, max_tokens = s.batch_limits(stage, s.max_depth, profile.max_rows, profile.max_tokens)
             blocks = min(tokens, MAX_KV_TOKENS) // BLOCK
