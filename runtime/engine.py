@@ -112,11 +112,11 @@ class Engine:
 
 def _fleet(setup: Setup) -> Fleet:
     if setup.options.executor == "local":
-        return Node(setup.options)
+        return Node(setup.placement)
     connect(setup.options.ray_address)
     from nebulasd.runtime.cluster import Cluster
 
-    return Cluster(setup.options)
+    return Cluster(setup.placement)
 
 
 def _beat(pulse: Connection) -> None:
