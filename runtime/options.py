@@ -86,6 +86,13 @@ class Options(Settings):
         return self.draft_kind in ("drafter", "model")
 
     @property
+    def lookup_name(self) -> str:
+        """The lookup that runs, whichever option names it, or `none`."""
+        if self.draft_kind == "lookup":
+            return str(self.draft)
+        return "none" if self.lookup == "auto" else self.lookup
+
+    @property
     def proposes(self) -> bool:
         return self.draft != "none" or self.lookup not in ("auto", "none")
 

@@ -14,8 +14,8 @@ MAX_KV_WIDTH = 2**24
 
 def make_lookup(options: Options, vocab: int) -> Lookup | None:
     option = "draft" if options.draft_kind == "lookup" else "lookup"
-    name = getattr(options, option)
-    if name in ("auto", "none"):
+    name = options.lookup_name
+    if name == "none":
         return None
     config = options.draft_config if option == "draft" else None
     if name in LOOKUPS:

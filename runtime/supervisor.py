@@ -194,7 +194,7 @@ class Supervisor:
         """Begin to reach these sizes. `settled` says when it is over, and `failure` how it went."""
         options = self.setup.options
         replace(options, draft_workers=sizes[DRAFT], target_workers=sizes[TARGET])  # checks them
-        if options.draft_kind == "lookup":  # it takes draft_workers, and needs none
+        if self.setup.placement.draft_kind == "lookup":  # it takes draft_workers, and needs none
             sizes = [None, sizes[TARGET]]
         counts = [len(self._wanted(stage)) if size is None else size for stage, size in enumerate(sizes)]
         for stage, size in enumerate(counts):

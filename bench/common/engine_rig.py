@@ -94,9 +94,11 @@ class EngineRig:
         traffic: Traffic,
         prompts: Sequence[Sequence[int]] | None = None,
         stop_ids: frozenset[int] = frozenset(),
+        lengths: Sequence[int] | None = None,
     ) -> Served:
-        """`prompts`, one for each request, replace the random ones of the traffic's lengths."""
-        arrivals, inputs, outputs = traffic.draw()
+        """`prompts` and the outputs' `lengths`, one for each request, replace the traffic's own."""
+        arrivals, inputs, drawn = traffic.draw()
+        outputs = lengths or drawn.tolist()
         prompts = prompts or random_prompts(inputs, self.client.vocab, traffic.seed + next(self._ids))
         if (longest := max(len(p) + n for p, n in zip(prompts, outputs))) > self.client.max_len:
             raise ValueError(f"a request of {longest} tokens is past {self.client.max_len_reason}")

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from nebulasd.bench.engine.turns import turns
 from nebulasd.bench.engine.workloads import RequestSet
 from nebulasd.runtime.flags import to_flags
 from nebulasd.runtime.options import Options
@@ -72,17 +73,9 @@ def race(
 
 
 def _take_turns(servers: Sequence[Server], load: RequestSet) -> dict[str, Lap]:
-    """A turn is one wave of `concurrency` requests. Each wave starts with another server."""
     laps = {server.name: Lap() for server in servers}
-    firsts = range(0, len(load.prompts), load.concurrency)
-    for number, first in enumerate(firsts):
-        print(
-            f"nebulasd: concurrency {load.concurrency}, wave {number + 1} of {len(firsts)}", file=sys.stderr
-        )
-        wave = range(first, min(first + load.concurrency, len(load.prompts)))
-        for place in range(len(servers)):
-            server = servers[(number + place) % len(servers)]
-            asyncio.run(_turn(server, load, wave, laps[server.name]))
+    for server, wave in turns(servers, load):
+        asyncio.run(_turn(server, load, range(len(load.prompts))[wave], laps[server.name]))
     return laps
 
 

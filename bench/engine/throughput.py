@@ -3,42 +3,33 @@
 import argparse
 import multiprocessing
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from statistics import fmean
-from typing import Any, NamedTuple
 
 import torch
 
 from nebulasd import checks
 from nebulasd.bench.common import report
-from nebulasd.bench.common.engine_rig import EngineRig, Served
 from nebulasd.bench.common.flags import describe, resolve
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.timing import measure_machine
-from nebulasd.bench.engine import hf, race, recorder
-from nebulasd.bench.engine.throughput_goals import JudgedRun, judge
+from nebulasd.bench.engine import hf, race, recorder, turns
+from nebulasd.bench.engine.throughput_goals import EDITING, NOT_EDITING, JudgedRun, judge
+from nebulasd.bench.engine.turns import Measurement
+from nebulasd.bench.engine.variants import OURS, parse_variants
 from nebulasd.bench.engine.workloads import RequestSet, make_loads
 from nebulasd.model.config import ModelConfig
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.options import Options
-from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
-from nebulasd.scheduler.metrics import Timing, decode_rate, latencies
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.metrics import decode_rate
 from nebulasd.scheduler.sim.scenario import Traffic
 
-# What each of our own systems changes in the engine options.
-OURS: dict[str, dict[str, Any]] = {
-    "engine": {},
-    "plain": dict(draft="none", draft_config=None, lookup="none", depth=0, draft_workers=None, trace=None),
-    "paired": dict(topology="paired", policy=None, trace=None),
-    "colocated": dict(topology="colocated", policy=None, cohorts=1, trace=None),
-    "ray": dict(executor="ray", ray_address="local", trace=None),
-}
 THEIRS = ("generate_batch", "generate", "assisted")
 GPU = dict(requests=256, input_len=128, output_len=128)
 CPU = dict(requests=16, input_len=32, output_len=32)
@@ -53,15 +44,10 @@ INSIDE = (
     *("acceptance", "target_depth", "draft_batch", "target_batch", "busy_share"),
     *("kv_wait_share", "fetched_mib", "written_mib", "start_s"),
 )
+CATEGORY_KEYS = ("category", "concurrency", "requests")
 
 # Not the workers' fork server: transformers and the floor get the user's own environment.
 _SPAWN = multiprocessing.get_context("spawn")
-
-
-class Measurement(NamedTuple):
-    figures: report.Row
-    outputs: Sequence[Sequence[object]]  # token ids or, over HTTP, texts
-    timings: Sequence[Timing] = ()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,6 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,NAME",
         help=f"of ours {', '.join(OURS)}; of transformers' {', '.join(THEIRS)} (default: engine, plain, "
         "and generate_batch on a GPU or the other two on a CPU)",
+    )
+    parser.add_argument(
+        "--variant",
+        action="append",
+        default=[],
+        metavar="NAME=FLAGS",
+        help="also run the engine with these flags on top, as in 'fixed=--depth 4'; repeatable",
     )
     parser.add_argument("--prompts", metavar="FILE", help="in place of random tokens; as for `generate`")
     parser.add_argument("--stop-at-end", action="store_true", help="end each output at the model's end token")
@@ -109,13 +102,16 @@ def run(args: argparse.Namespace) -> None:
     sizes = QUICK if args.quick else GPU if on_gpu else CPU
     loads = make_loads(args, setup.stages[TARGET], sizes, options.load_format == "dummy")
     peers = race.parse_peers(args.peer, [*OURS, *THEIRS])
-    systems = _systems(args, options, on_gpu, loads[0].traffic)
-    if peers:
-        results = _raced({system: replace(options, **OURS[system]) for system in systems}, peers, loads)
-    else:
-        results = {system: _alone(system, setup, device, loads, synthetic) for system in systems}
+    systems = _systems(args, setup, on_gpu, loads[0].traffic)
+    ours = {system: replace(options, **OURS[system]) for system in systems if system in OURS}
+    ours |= parse_variants(args.variant, options, [*OURS, *THEIRS, *peers, *CATEGORY_KEYS])
+    for system in ours.keys() - {"engine", "plain", "ray"}:  # refuse what cannot start before anything runs
+        resolve(ours[system])
+    results = _compete(ours, peers, loads, synthetic, on_gpu)
+    results |= {system: _theirs(system, setup, device, loads) for system in systems if system in THEIRS}
+    results = {system: results[system] for system in (*systems, *results)}
     settings = asdict(options) | asdict(loads[0].traffic) | dict(prompts=args.prompts)
-    settings |= dict(stop_at_end=args.stop_at_end, peers=list(peers))
+    settings |= dict(stop_at_end=args.stop_at_end, peers=list(peers), variants=args.variant)
     paced = bool(loads[0].traffic.request_rate)
     if "plain" in results and not paced:
         settings["machine"] = _add_floors(results["plain"], loads, setup, devices[TARGET])._asdict()
@@ -130,6 +126,8 @@ def run(args: argparse.Namespace) -> None:
     by_category = _by_category(results, loads)
     if by_category:
         report.table(by_category, f"By category, tokens/s after each request's first{label}")
+        if "plain" in results and len(results) > 1:
+            report.table([*map(_over_plain, by_category)], f"By category, speed-up over plain{label}")
     label = "; random weights" * (options.load_format == "dummy") + label
     judged = JudgedRun(
         options=options,
@@ -139,13 +137,15 @@ def run(args: argparse.Namespace) -> None:
         acceptance=synthetic,
         peers=tuple(peers),
         prompt_tokens=fmean(map(len, loads[0].prompts)),
+        ours=ours,
+        by_category=by_category,
     )
     if targets := judge(rows, judged):
         report.table(targets, f"{report.TARGETS_TITLE} This run: depth {options.depth}{label}.")
     settings |= dict(synthetic_acceptance=synthetic, targets=targets, by_category=by_category)
     report.save(args.out, "throughput", settings, rows)
     if args.out:
-        _record(args, setup, devices, loads, {} if peers else results)
+        _record(args, setup, devices[DRAFT], loads[-1], next((results[system][-1] for system in ours), None))
     x, by = ("concurrency", "system") if len(loads) > 1 else ("system", None)
     report.plot(args.out, "throughput", rows, x, "overall_tokens_per_s", by, True, f"throughput{label}")
     if setup.stages[TARGET].dtype == "float32":
@@ -158,33 +158,32 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _record(
-    args: argparse.Namespace,
-    setup: Setup,
-    devices: list[list[str]],
-    loads: Sequence[RequestSet],
-    results: dict[str, list[Measurement]],
+    args: argparse.Namespace, setup: Setup, drafts: list[str], load: RequestSet, run: Measurement | None
 ) -> None:
-    """The answers to the largest load."""
-    ours = [runs for system, runs in results.items() if system in OURS]
-    if setup.options.draft_kind != "model" or not devices[DRAFT]:
+    if not _has_draft_model(setup) or not drafts:
         print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
-    elif args.synthetic_acceptance is not None or not args.prompts or not ours:
+    elif args.synthetic_acceptance is not None or args.peer or not args.prompts or not run:
         needs = "--prompts and one of our systems, and neither --peer nor --synthetic-acceptance"
         print(f"nebulasd: no rounds.json: it needs {needs}", file=sys.stderr)
     else:
-        made = isolated(_SPAWN, recorder.record, setup, devices[DRAFT][0], loads[-1], ours[0][-1].outputs)
+        made = isolated(_SPAWN, recorder.record, setup, drafts[0], load, run.outputs)
         report.write_json(args.out / "rounds.json", made.to_dict())
 
 
-def _systems(args: argparse.Namespace, options: Options, on_gpu: bool, traffic: Traffic) -> list[str]:
+def _has_draft_model(setup: Setup) -> bool:
+    """One that transformers can run, a token a forward."""
+    return setup.options.draft_kind == "model" and DRAFT in setup.stages
+
+
+def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traffic) -> list[str]:
     """Of the defaults, those that cannot run are left out. One that is named is refused."""
-    text, synthetic = args.systems, args.synthetic_acceptance
+    text, synthetic, options = args.systems, args.synthetic_acceptance, setup.options
     if args.peer and (traffic.request_rate or synthetic is not None or options.load_format == "dummy"):
         raise ValueError("--peer takes no --request-rate, --synthetic-acceptance or --load-format dummy")
     flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
     cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
-    if options.draft_kind != "model" or synthetic is not None:
-        cannot["assisted"] = "needs a model as --draft, and takes no --synthetic-acceptance"
+    if not _has_draft_model(setup) or synthetic is not None:
+        cannot["assisted"] = "needs an ordinary model as --draft, and takes no --synthetic-acceptance"
     if not find_spec("ray"):
         cannot["ray"] = "needs Ray; install NebulaSD with its `ray` extra"
     if text is None:
@@ -195,76 +194,62 @@ def _systems(args: argparse.Namespace, options: Options, on_gpu: bool, traffic: 
             raise ValueError(f"--systems holds {system!r}; the systems are {', '.join([*OURS, *THEIRS])}")
         if system in cannot:
             raise ValueError(f"--systems: {system} {cannot[system]}")
-        if system in ("paired", "colocated"):  # refuse a placement that cannot be made before anything runs
-            resolve(replace(options, **OURS[system]))
     return systems
 
 
-def _alone(
-    system: str, setup: Setup, device: str, loads: Sequence[RequestSet], synthetic: float | None
-) -> list[Measurement]:
-    print(f"nebulasd: running {system}", file=sys.stderr)
-    if system in OURS:
-        return _ours(replace(setup.options, **OURS[system]), loads, synthetic)
-    return _theirs(system, setup, device, loads)
-
-
-def _raced(
-    ours: dict[str, Options], peers: dict[str, str], loads: Sequence[RequestSet]
+def _compete(
+    ours: dict[str, Options],
+    peers: dict[str, str],
+    loads: Sequence[RequestSet],
+    synthetic: float | None,
+    on_gpu: bool,
 ) -> dict[str, list[Measurement]]:
-    def result(lap: race.Lap) -> Measurement:
-        overall = sum(timing.tokens for timing in lap.timings) / lap.seconds
-        rates = dict(overall_tokens_per_s=overall, decode_tokens_per_s=decode_rate(lap.timings))
-        return Measurement(
-            dict(seconds=lap.seconds, **rates, **latencies(lap.timings)), lap.texts, lap.timings
-        )
-
-    return {system: [*map(result, laps)] for system, laps in race.race(ours, peers, loads).items()}
+    """A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory."""
+    if peers:
+        return {
+            system: [
+                Measurement(turns.service(lap.timings, lap.seconds), lap.texts, lap.timings) for lap in laps
+            ]
+            for system, laps in race.race(ours, peers, loads).items()
+        }
+    waves = sum(len(load.prompts) / load.concurrency for load in loads)
+    if len(ours) > 1 and waves > 1 and not on_gpu and not loads[0].traffic.request_rate:
+        return turns.in_turns(ours, loads, synthetic)
+    results = {}
+    for system, options in ours.items():
+        print(f"nebulasd: running {system}", file=sys.stderr)
+        results[system] = turns.alone(options, loads, synthetic)
+    return results
 
 
 def _by_category(results: dict[str, list[Measurement]], loads: Sequence[RequestSet]) -> list[report.Row]:
+    """Edits would flatter a mean, so where there are some, the other requests also get a row together."""
     rows = []
     for i, load in enumerate(loads):
-        for category in filter(None, dict.fromkeys(load.categories)):
-            chosen = [index for index, own in enumerate(load.categories) if own == category]
+        groups: dict[str, list[int]] = {}
+        for index, category in enumerate(load.categories):
+            if category:
+                groups.setdefault(category, []).append(index)
+        if EDITING in groups:
+            groups[NOT_EDITING] = [index for index, own in enumerate(load.categories) if own != EDITING]
+        for category, chosen in groups.items():
             rates = {
                 system: decode_rate([runs[i].timings[index] for index in chosen])
                 for system, runs in results.items()
                 if runs[i].timings
             }
             rows.append(dict(category=category, concurrency=load.concurrency, requests=len(chosen)) | rates)
-    return rows
+    return [row for row in rows if row["requests"]]
 
 
-def _ours(options: Options, loads: Sequence[RequestSet], synthetic: float | None) -> list[Measurement]:
-    began, results = time.monotonic(), []
-    with EngineRig(options, synthetic) as rig:
-        start_s = time.monotonic() - began
-        rig.run(Traffic(requests=2, output_len=min(8, *loads[0].lengths)), loads[0].prompts[:1] * 2)
-        for load in loads:
-            served = rig.run(load.traffic, load.prompts, load.stop_ids)
-            metrics = served.metrics(load.concurrency)
-            figures = dict(seconds=served.seconds, **metrics, **_movement(served), start_s=start_s)
-            figures |= dict(decode_tokens_per_s=decode_rate(served.timings), speculated=served.drafted > 0)
-            results.append(Measurement(figures, served.outputs, served.timings))
-    return results
-
-
-def _movement(served: Served) -> report.Row:
-    """Over the whole run. The wait (Eq. G.1) is that of the stage which it costs more."""
-    shares = []
-    for stage in range(len(STAGES)):
-        ran = [(r.kv_wait_s, r.compute) for r in served.records if r.stage == stage and r.compute]
-        if ran:
-            shares.append(sum(wait for wait, _ in ran) / sum(end - start for _, (start, end) in ran))
-    return dict(
-        kv_wait_share=max(shares),
-        fetched_mib=sum(record.fetched_bytes for record in served.records) / 2**20,
-        written_mib=sum(record.written_bytes for record in served.records) / 2**20,
-    )
+def _over_plain(row: report.Row) -> report.Row:
+    rates = {system: rate for system, rate in row.items() if system not in (*CATEGORY_KEYS, "plain")}
+    speedups = {system: rate and row["plain"] and rate / row["plain"] for system, rate in rates.items()}
+    return {key: row[key] for key in CATEGORY_KEYS} | speedups
 
 
 def _theirs(system: str, setup: Setup, device: str, loads: Sequence[RequestSet]) -> list[Measurement]:
+    print(f"nebulasd: running {system}", file=sys.stderr)
     attempts = [isolated(_SPAWN, hf.serve, system, setup, device, loads)]
     if system == "generate_batch" and device != "cpu":  # its graphs pad, so they win only on some loads
         try:

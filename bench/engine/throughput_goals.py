@@ -1,12 +1,13 @@
 """The end-to-end speed targets that a run of `bench throughput` bears on."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from nebulasd.bench.common.report import Row, at_least, at_most
 from nebulasd.runtime.options import Options
 
 SATURATING = 128  # requests in flight
+EDITING, NOT_EDITING = "editing", "all but editing"  # the category of bench/edits.jsonl, and all others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class JudgedRun:
     acceptance: float | None = None  # synthetic
     peers: tuple[str, ...] = ()
     prompt_tokens: float = 0  # their mean
+    ours: Mapping[str, Options] = field(default_factory=dict)  # by system
+    by_category: Sequence[Row] = ()  # each system's tokens/s after the first
 
 
 def judge(rows: Sequence[Row], run: JudgedRun) -> list[Row]:
@@ -34,6 +37,31 @@ def judge(rows: Sequence[Row], run: JudgedRun) -> list[Row]:
     return [goal for goal in judged if goal["measured"] is not None]
 
 
+def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
+    """Rates after the first token. Edits count only for the target that is about them."""
+    categories = {row["category"]: row for row in run.by_category if row["concurrency"] == 1}
+    rates = categories.pop(NOT_EDITING, {} if EDITING in categories else rates)
+
+    def over(system: str, others: Sequence[str], among: Row = rates) -> float | None:
+        best = max((among.get(other) or 0 for other in others), default=0)
+        return among[system] / best if best and among.get(system) and not run.paced else None
+
+    options = run.options
+    if options.has_draft_stage:
+        yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), 1.5)
+    yield at_least("CPU: engine over the fastest peer, likewise", over("engine", run.peers), 1.2)
+    if options.has_draft_stage and options.depth == "auto" and options.lookup_name != "none":
+        fixed = [s for s, own in run.ours.items() if own.draft == options.draft and own.depth != "auto"]
+        yield at_least("CPU: auto with lookup over the best fixed depth", over("engine", fixed), 1.08)
+        yield at_least("CPU: auto with lookup over plain", over("engine", ["plain"]), 1.75)
+    for system, own in run.ours.items():
+        if own.lookup_name != "none" and not own.has_draft_stage:
+            ratios = {task: over(system, ["plain"], row) for task, row in categories.items()}
+            worst = min(filter(None, ratios.values()), default=None)
+            yield at_least(f"CPU: lookup alone ({system}) over plain, editing", ratios.get(EDITING), 2)
+            yield at_least(f"CPU: lookup alone ({system}) over plain, on its worst task", worst, 0.97)
+
+
 def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]:
     def over(*others: str, ours: str = "engine", key: str = "overall_tokens_per_s") -> float | None:
         if run.paced or not systems.keys() >= {ours, *others}:
@@ -43,13 +71,9 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
 
     plain, engine, options = systems.get("plain", {}), systems.get("engine", {}), run.options
     if not run.on_gpu and level == 1:
-        decoding = "decode_tokens_per_s"
+        rates = {system: row.get("decode_tokens_per_s") for system, row in systems.items()}
+        yield from _one_request_on_a_cpu(rates, run)
         yield at_most("CPU: a plain step over reading the weights", plain.get("over_weights_read"), 1.25)
-        if options.draft != "none":
-            yield at_least(
-                "CPU: speculation over plain, after the first token", over("plain", key=decoding), 1.5
-            )
-        yield at_least("CPU: engine over the fastest peer, likewise", over(*run.peers, key=decoding), 1.2)
         if run.peers and engine and run.prompt_tokens == 512:
             quickest = min(systems[peer]["ttft_median_ms"] for peer in run.peers)
             yield at_most(

@@ -6,10 +6,11 @@ import torch
 
 from nebulasd.bench import cli
 from nebulasd.bench.common.flags import resolve
-from nebulasd.bench.engine import hf, throughput
-from nebulasd.bench.engine.throughput import Measurement
+from nebulasd.bench.engine import hf, throughput, turns
 from nebulasd.bench.engine.throughput_goals import JudgedRun, judge
+from nebulasd.bench.engine.turns import Measurement
 from nebulasd.bench.engine.workloads import make_loads
+from nebulasd.bench.sim.scenarios import read_recording
 from nebulasd.model.decoder import load_decoder
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.messages import TARGET
@@ -63,6 +64,52 @@ def test_every_system_gives_the_same_tokens_at_every_concurrency(bench, capsys):
     assert "plain decoding over its floor" in capsys.readouterr().out
 
 
+def test_variants_take_turns_and_the_recording_predicts_their_rounds(bench, tmp_path, monkeypatch, capsys):
+    order, run = [], turns.EngineRig.run
+    monkeypatch.setattr(
+        turns.EngineRig, "run", lambda rig, *args: order.append(rig.client.options.depth) or run(rig, *args)
+    )
+    records = [dict(prompt=[65 + i] * 5, category=name) for i, name in enumerate(["editing", "qa"])]
+    (tmp_path / "p.json").write_text(json.dumps(records))
+    flags = f"--prompts {tmp_path / 'p.json'} --requests 3 --concurrency 1 --output-len 40 --systems plain"
+    result = bench(*flags.split(), "--variant", "one=--depth 1 --draft-ahead off")
+    assert order[2:] == [0, 1, 1, 0, 0, 1]
+    assert [(row["category"], row["requests"]) for row in result["settings"]["by_category"]] == [
+        ("editing", 2),
+        ("qa", 1),
+        ("all but editing", 1),
+    ]
+    assert "speed-up over plain" in capsys.readouterr().out
+
+    first, second = read_recording(str(tmp_path / "rounds.json")).answers
+    assert (first.category, first.tokens[:5].tolist(), len(first.agreed)) == ("editing", [65] * 5, 40)
+    stood = []
+    for answer in (first, second, first):
+        position = 1
+        while position < 39:  # the last token needs no proposal
+            stood.append(answer.agreed[position])
+            position += 1 + stood[-1]
+    assert 0 < sum(stood) < len(stood)
+    assert result["rows"][1]["acceptance"] == pytest.approx(sum(stood) / len(stood))
+
+
+def test_the_drafting_targets_keep_edits_apart():
+    auto = Options(draft="small", lookup="suffix")
+    ours = dict(engine=auto, two=Options(draft="small", depth=2), four=Options(draft="small", depth=4))
+    ours |= dict(alone=Options(draft="suffix"), plain=Options(draft="none", depth=0))
+    rates = {"editing": (60, 20, 30, 25, 10), "qa": (9, 9, 9, 9, 10), "all but editing": (18, 15, 12, 11, 10)}
+    by_category = [dict(zip(ours, own), category=name, concurrency=1) for name, own in rates.items()]
+    rows = [dict(system=system, concurrency=1, decode_tokens_per_s=1) for system in ours]
+    judged = judge(rows, JudgedRun(options=auto, on_gpu=False, ours=ours, by_category=by_category))
+    assert [(row["measured"], row["target"]) for row in judged] == [
+        (1.8, ">= 1.5"),
+        (1.2, ">= 1.08"),
+        (1.8, ">= 1.75"),
+        (2.5, ">= 2"),
+        (0.9, ">= 0.97"),
+    ]
+
+
 def test_synthetic_acceptance_and_random_weights_are_named_in_every_table(bench, capsys):
     flags = ["--synthetic-acceptance", "1", "--load-format", "dummy", "--depth", "3", "--request-rate", "100"]
     result = bench("--systems", "engine", *flags)
@@ -77,7 +124,7 @@ def test_other_tokens_in_float32_fail_the_run(bench, monkeypatch, tmp_path):
         outputs = [[1, 2, 3, 4], [1, 2 + (options.topology == "paired"), 3, 4]]
         return [Measurement(dict(overall_tokens_per_s=1.0), outputs)]
 
-    monkeypatch.setattr(throughput, "_ours", ours)
+    monkeypatch.setattr(turns, "alone", ours)
     with pytest.raises(RuntimeError, match="paired gave other tokens than engine"):
         bench("--systems", "engine,colocated,paired")
     rows = json.loads((tmp_path / "throughput.json").read_text())["rows"]
@@ -174,12 +221,17 @@ def test_a_comparison_that_is_unfair_or_cannot_fail_is_not_judged(rows, changes,
         ("--peer plain=http://127.0.0.1:1", "already named"),
         ("--peer a=http://127.0.0.1:1 --request-rate 1", "--request-rate"),
         ("--peer a=http://127.0.0.1:1 --systems generate", "--peer"),
+        ("--variant fixed", "NAME=FLAGS"),
+        ("--variant plain=--depth=2", "is taken"),
+        ("--variant a=--depth=99", "--variant a: depth"),
+        ("--variant a=--target=other", "--variant a: unrecognized"),
+        ("--variant a=--draft=/missing", "/missing"),
         ("--stop-at-end --systems generate", "--stop-at-end"),
         ("--input-len 510", "--input-len"),
         ("--prompts p.txt --input-len 5", "--input-len"),
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(bench, monkeypatch, flags, named):
-    monkeypatch.delattr(throughput, "EngineRig")
+    monkeypatch.delattr(turns, "EngineRig")
     with pytest.raises(ValueError, match=named):
         bench(*flags.split())

@@ -1,0 +1,44 @@
+"""The configurations of our own engine that `bench throughput` can compare."""
+
+import argparse
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from nebulasd.runtime.flags import add_flags
+from nebulasd.runtime.options import Options
+
+# What each built-in one changes in the engine options.
+OURS: dict[str, dict[str, Any]] = {
+    "engine": {},
+    "plain": dict(draft="none", draft_config=None, lookup="none", depth=0, draft_workers=None, trace=None),
+    "paired": dict(topology="paired", policy=None, trace=None),
+    "colocated": dict(topology="colocated", policy=None, cohorts=1, trace=None),
+    "ray": dict(executor="ray", ray_address="local", trace=None),
+}
+FIXED = ("target", "load_format")  # every system runs the same weights
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def parse_variants(flags: Sequence[str], base: Options, taken: Collection[str]) -> dict[str, Options]:
+    """From each `--variant NAME=FLAGS` to the engine's options with those flags on top."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    add_flags(parser, Options, without=FIXED)
+    variants: dict[str, Options] = {}
+    for flag in flags:
+        name, equals, words = (part.strip() for part in flag.partition("="))
+        if not name or not equals:
+            raise ValueError(f"--variant takes NAME=FLAGS, as in 'fixed=--depth 4', not {flag!r}")
+        if name in variants or name in taken:
+            raise ValueError(f"--variant: the name {name!r} is taken")
+        try:
+            changes: dict[str, Any] = dict(trace=None) | vars(parser.parse_args(shlex.split(words)))
+            variants[name] = replace(base, **changes)
+        except ValueError as error:
+            raise ValueError(f"--variant {name}: {error}") from None
+    return variants
