@@ -12,7 +12,7 @@ import numpy as np
 
 from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Proposals, Ragged
 
-SHORT, LONG = 2, 4  # the lengths of suffix that are indexed
+SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
 MAX_MATCH = 32
 MAX_PLACES = 8  # the latest of a chain that a search looks at
 MIN_CHANCE = 0.1  # a proposal ends before the product of its confidences falls below this
@@ -40,15 +40,15 @@ class Text:
         latest_long, latest_short = self.latest
         earlier_long, earlier_short = self.earlier
         slots = self.slots
-        a, b, c, d = self.tokens[-LONG:]
+        a, b, c = self.tokens[-LONG:]
         for place, token in enumerate(new, MAX_MATCH + self.size):
-            slot = hash((a, b, c, d)) % slots
+            slot = hash((a, b, c)) % slots
             earlier_long.append(latest_long[slot])
             latest_long[slot] = place
-            slot = hash((c, d)) % slots
+            slot = hash((c,)) % slots
             earlier_short.append(latest_short[slot])
             latest_short[slot] = place
-            a, b, c, d = b, c, d, token
+            a, b, c = b, c, token
         self.tokens.fromlist(new)
         self.size += len(new)
 
@@ -72,7 +72,7 @@ class SuffixLookup:
         proposed: list[int] = []
         confidence: list[float] = []
         if self._unread:
-            self._read_outputs(SPARE_TOKENS // 2 + LONG * len(ids))
+            self._read_outputs(SPARE_TOKENS // 2 + 4 * len(ids))
         for id, own, most in zip(ids.tolist(), tokens, depth.tolist()):
             text = self._own.get(id)
             if text is None or len(own) > text.capacity:

@@ -105,15 +105,17 @@ def loads(out: Path | None, name: str, rows: list[Row], title: str) -> None:
 def ratios(out: Path | None, name: str, cells: list[Row], title: str) -> None:
     """A row for each cell's two labels, and a column for each of its ratios."""
     columns = list(cells[0])[2:]
-    grid = np.array([[cell[column] for column in columns] for cell in cells])
+    grid = np.array([[cell[column] for column in columns] for cell in cells], float)
     for figure in canvas(
-        out, name, f"{title}; above 1, the first system wins", (10, 1.4 + 0.33 * len(cells))
+        out, name, f"{title}; above 1, the first system wins", (10, 1.4 + 0.26 * len(cells))
     ):
         axes = figure.subplots()
-        axes.imshow(np.log2(grid), cmap="RdBu", vmin=-1.5, vmax=1.5, aspect="auto")
+        axes.imshow(np.log2(grid), cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
         for (i, j), ratio in np.ndenumerate(grid):
-            colour = "black" if 0.5 < ratio < 2 else "white"
-            axes.text(j, i, f"{ratio:.2f}", ha="center", va="center", color=colour)
+            colour = "white" if ratio < 0.63 or ratio > 1.6 else "black"
+            axes.text(
+                j, i, "-" if np.isnan(ratio) else f"{ratio:.2f}", ha="center", va="center", color=colour
+            )
         axes.set_yticks(range(len(cells)), ["{}: {}".format(*cell.values()) for cell in cells])
         axes.set_xticks(range(len(columns)), [column.replace(" / ", " /\n") for column in columns])
         axes.xaxis.tick_top()

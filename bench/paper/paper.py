@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass, replace
 
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
-from nebulasd.bench.paper import experiments, studies
+from nebulasd.bench.paper import experiments, pooling, studies
 from nebulasd.bench.paper.systems import SYSTEMS, Study
 from nebulasd.bench.paper.trials import Journal, RealEngine, Simulator, Trial, faster
-from nebulasd.bench.sim.scenarios import MAX_GPUS, read_profile
+from nebulasd.bench.sim.scenarios import MAX_GPUS, read_profile, read_recording
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.layout import LARGE_PAIR, with_models
 from nebulasd.runtime.options import Options
@@ -34,7 +34,7 @@ SIMULATED: dict[str, Callable[[Study], list[Row]]] = {
     "scaling": studies.scaling,
     "load": studies.load,
     "speed": studies.speed,
-    "map": studies.pooling_map,
+    "map": pooling.pooling_map,
     "trace": studies.trace,
 }
 # GPUs, requests, prompt and output tokens, and the draft's and the target's batch limits.
@@ -56,7 +56,10 @@ class Extent(Checked):
     max_gpus: int = option(192, "of the largest cluster in `scaling` and `load`", int, low=1)
     repeats: int = option(1, "runs of each trial; the JSON has their deviation", int, low=1, high=100)
     systems: str | None = option(None, "comma-separated; by default all")
-    profile: str | None = option(None, "simulate with `paper`, or with a file from `bench stages`")
+    profile: str | None = option(None, "simulate with `paper`, `h100`, or a file from `bench stages`")
+    replay: str = option(
+        "smollm2", "for `map`: the built-in recording, or a rounds.json of `bench throughput`"
+    )
     larger_draft: str | None = option(
         None, "for `draft-size`: a model (Qwen3-1.7B beside 8B, else the target itself), or its profile"
     )
@@ -65,7 +68,7 @@ class Extent(Checked):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Row] = {
         "experiments:": {name: run.__doc__ for name, run in ANYWHERE.items()},
-        "in the simulator only, by default with the paper's profile:": {
+        "in the simulator only, by default with the paper's profile (`map`: an H100's):": {
             name: run.__doc__ for name, run in SIMULATED.items()
         },
         "in both, with --profile FILE:": {"check": studies.check.__doc__},
@@ -77,6 +80,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         for heading, group in groups.items()
     )
     parser.add_argument("names", nargs="+", choices=[*ANYWHERE, *SIMULATED, "check"], metavar="NAME")
+    parser.add_argument(
+        "--drafter",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help=f"for `map`: a profile in place of the estimate for one of {', '.join(pooling.DRAFTERS)}",
+    )
     add_flags(parser, Extent, "extent")
     add_flags(parser, Traffic, "the main experiment's traffic (smaller on a CPU)")
     add_flags(
@@ -93,6 +103,8 @@ def run(args: argparse.Namespace) -> None:
     extent = from_args(args, Extent, **(dict(max_gpus=19) if args.quick else {}))
     if "check" in args.names and not extent.profile:
         raise ValueError("check needs --profile: the profile.json of `nebulasd bench stages --out DIR`")
+    if (hasattr(args, "replay") or args.drafter) and "map" not in args.names:
+        raise ValueError("--replay and --drafter are for `map`")
     journal = Journal(args.out and args.out / "paper-progress.json", extent.repeats)
     with ExitStack() as stack:
         # Every experiment is set up first, so that a bad setting is refused before any has run.
@@ -118,13 +130,14 @@ def _study(
 ) -> tuple[Study, RealEngine | None]:
     """The engine is there for experiments that start one."""
     simulated = bool(extent.profile) or name in SIMULATED
-    profile = read_profile(extent.profile or "paper")
+    profile = read_profile(extent.profile or ("h100" if name == "map" else "paper"))
     # --lookup is the engine's here.
     given = argparse.Namespace(**{key: value for key, value in vars(args).items() if key != "lookup"})
     conditions = from_args(given, Conditions, prefill=name == "check" or profile is not PAPER)
     engine = None if simulated and name != "check" else _engine(args, extent, conditions)
     larger = _larger_profile(profile, extent) if simulated and name == "draft-size" else None
-    backend = Simulator(profile, conditions, larger) if simulated or not engine else engine
+    replay = read_recording(extent.replay) if name == "map" else None
+    backend = Simulator(profile, conditions, larger, replay) if simulated or not engine else engine
 
     small = args.quick and name not in ("scaling", "load")  # these two are cut down by max_gpus
     size = "quick" if small else "cpu" if engine and engine.on_cpu else "paper"
@@ -141,9 +154,17 @@ def _study(
     if engine:
         gpus = min(gpus, max(2, len(engine.devices)))
     base = Trial(settings, traffic, extent.gpus or gpus)
-    return Study(
-        backend, journal, base, _systems(extent, simulated), args.out, args.quick, extent.max_gpus
-    ), engine
+    study = Study(
+        backend=backend,
+        journal=journal,
+        base=base,
+        systems=_systems(extent, simulated),
+        out=args.out,
+        quick=args.quick,
+        max_gpus=extent.max_gpus,
+        drafters=pooling.read_drafters(args.drafter, extent.profile),
+    )
+    return study, engine
 
 
 def _systems(extent: Extent, simulated: bool) -> tuple[str, ...]:
@@ -155,7 +176,7 @@ def _systems(extent: Extent, simulated: bool) -> tuple[str, ...]:
 
 
 def _engine(args: argparse.Namespace, extent: Extent, conditions: Conditions) -> RealEngine:
-    options = with_models(from_args(args, Options))
+    options = with_models(from_args(args, Options, depth=4))
     if options.draft == "none":
         raise ValueError("draft must be named beside the target: these experiments speculate")
     larger = "Qwen/Qwen3-1.7B" if options.target == LARGE_PAIR[TARGET] else options.target

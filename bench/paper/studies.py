@@ -11,7 +11,6 @@ from nebulasd.bench.paper import figures
 from nebulasd.bench.paper.experiments import show
 from nebulasd.bench.paper.systems import UNSET, Study, candidates
 from nebulasd.bench.paper.trials import RealEngine, Simulator, Trial
-from nebulasd.bench.sim.scenarios import merit
 from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.sim.simulator import simulate
 from nebulasd.scheduler.trace import timeline
@@ -28,14 +27,6 @@ TABLE_6 = {
 }
 FIGURE_5 = [(4, 20, 24, 2400), (6, 32, 32, 4096)]
 SPEEDUPS = {"as profiled": (1, 1), "draft 8x faster": (8, 1), "draft 8x, target 4x": (8, 4)}
-# The columns of the map: a pooled system, and what it is set against.
-CONTESTS = [
-    ("shared", "colocated-best"),
-    ("dedicated-best", "paired-best"),
-    ("dedicated-best", "colocated-best"),
-    ("evict", "colocated-best"),
-    ("shared", "plain"),
-]
 TOLERANCE = 0.15  # of the simulator against the real engine
 
 
@@ -105,50 +96,6 @@ def speed(study: Study) -> list[Row]:
     kinds = list(SPEEDUPS.items())[: 2 if study.quick else None]
     rows = study.sweep([({"scaled stage times": name}, _sped_up(study.base, by)) for name, by in kinds])
     show(study, "speed", rows, "scaled stage times", ["tokens_per_s"])
-    return rows
-
-
-def _map_loads(study: Study, speedups: tuple[float, float]) -> dict[str, Trial]:
-    """Closed loops serve two requests for each place. Arrivals come at half of co-location's capacity."""
-    base = study.base.traffic
-    crowd, output = max(1, base.requests // 2), max(2, base.output_len // 2)
-
-    def loop(crowd: int, **changes: float) -> Trial:
-        trial = study.vary(concurrency=crowd, requests=2 * crowd, output_len=output, **changes)
-        return _sped_up(trial, speedups)
-
-    few = max(1, crowd // 8)
-    loads = {f"{n} in flight": loop(n) for n in ((crowd,) if study.quick else (few, crowd, 2 * crowd))}
-    capacity = study.sweep([({}, loop(crowd))], ["colocated-best"])[0]["overall_tokens_per_s"] / output
-    arrivals = _sped_up(study.vary(requests=crowd, output_len=output, request_rate=capacity / 2), speedups)
-    if not study.quick:
-        loads[f"{crowd} in flight, uneven lengths"] = loop(crowd, length_spread=0.8)
-        for prompt, n in ((1024, few), (8192, max(1, few // 4))):
-            loads[f"{n} in flight, prompts of {prompt:,}"] = loop(n, input_len=prompt)
-        loads["Poisson arrivals"] = arrivals
-    burst = max(1, crowd // 4)
-    return loads | {f"bursts of {burst}": replace(arrivals, traffic=replace(arrivals.traffic, burst=burst))}
-
-
-def pooling_map(study: Study) -> list[Row]:
-    """Where pooling wins and loses: stage times, load, context, uneven lengths and bursts."""
-    kinds = list(SPEEDUPS.items())[: 1 if study.quick else 2]
-    points = [
-        (dict(stage_times=kind, load=name, arrivals=bool(trial.traffic.request_rate)), trial)
-        for kind, speedups in kinds
-        for name, trial in _map_loads(study, speedups).items()
-    ]
-    rows = study.sweep(points, list(dict.fromkeys(system for pair in CONTESTS for system in pair)))
-    cells = []
-    for label, trial in points:
-        merits = {row["system"]: merit(row, trial.traffic) for row in rows if label.items() <= row.items()}
-        cell = dict(stage_times=label["stage_times"], load=label["load"])
-        cells.append(cell | {f"{ours} / {rival}": merits[ours] / merits[rival] for ours, rival in CONTESTS})
-    title = f"map: {study.backend.label}"
-    report.table(
-        cells, f"{title}. Ratios of tokens/s; for arrivals and bursts, inverse ratios of request time"
-    )
-    figures.ratios(study.out, "paper-map", cells, title)
     return rows
 
 

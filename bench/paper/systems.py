@@ -12,6 +12,7 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.paper.trials import Journal, RealEngine, Simulator, Trial
 from nebulasd.bench.sim.scenarios import in_flight, merit
 from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.sim.profile import Profile
 
 SYSTEMS = {
     "colocated": "the paper's Co-located: one batch of the target's limit on each GPU",
@@ -80,6 +81,7 @@ class Study:
     out: Path | None
     quick: bool
     max_gpus: int  # of the clusters that `scaling` and `load` simulate
+    drafters: dict[str, Profile]  # that `map` compares
 
     def run(self, trial: Trial) -> Row:
         return self.journal.run(self.backend, trial)

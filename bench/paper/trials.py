@@ -3,7 +3,9 @@
 import json
 import statistics
 import sys
+import zlib
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from nebulasd.scheduler.messages import STAGES
 from nebulasd.scheduler.metrics import latencies, steady_window
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER, Profile
+from nebulasd.scheduler.sim.recording import Recording
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import simulate
 
@@ -43,20 +46,28 @@ class Simulator:
     profile: Profile
     conditions: Conditions
     larger_draft: Profile | None = None
+    replay: Recording | None = None
 
     @property
     def label(self) -> str:
         return f"simulated, profile {self.profile.name}"
 
     def describe(self) -> Row:
-        return asdict(self)
+        return asdict(replace(self, replay=None)) | dict(replay=self._replayed)
+
+    @cached_property
+    def _replayed(self) -> str | None:
+        """It tells recordings apart in the journal."""
+        if not self.replay:
+            return None
+        return f"{self.replay.label}, CRC {zlib.crc32(json.dumps(self.replay.to_dict()).encode()):08x}"
 
     def scenario(self, trial: Trial) -> Scenario:
         profile = self.larger_draft if trial.larger_draft and self.larger_draft else self.profile
         if trial.speedups != (1, 1):
             profile = faster(profile, trial.speedups)
         conditions = replace(self.conditions, free_migration=trial.free_migration)
-        return Scenario(trial.settings, (profile,), trial.traffic, conditions, (trial.gpus,))
+        return Scenario(trial.settings, (profile,), trial.traffic, conditions, (trial.gpus,), self.replay)
 
     def run(self, trial: Trial) -> Row:
         scenario = self.scenario(trial)

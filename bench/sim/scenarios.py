@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nebulasd.bench.sim.h100 import H100
 from nebulasd.runtime.flags import from_args
 from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
 from nebulasd.scheduler.sim.profile import PAPER, Profile
@@ -23,19 +24,21 @@ T = TypeVar("T")
 
 PAPER_WINDOW = (1.0, 2.5)  # appendix H
 MAX_GPUS = 1024
+PROFILES = {"paper": PAPER} | H100
+SMOLLM2 = Path(__file__).with_name("smollm2-rounds.json")  # a recording without its text
 
 
 def read_profile(source: str) -> Profile:
-    """`paper`, or a file that `bench stages` wrote."""
-    if source == "paper":
-        return PAPER
-    hint = "give `paper`, or the profile.json of `nebulasd bench stages --out DIR`"
+    """A built-in name, or a file that `bench stages` wrote."""
+    if source in PROFILES:
+        return PROFILES[source]
+    hint = f"give {', '.join(PROFILES)}, or the profile.json of `nebulasd bench stages --out DIR`"
     return _read("profile", source, Profile.from_dict, hint)
 
 
 def read_recording(source: str) -> Recording:
-    hint = "give the rounds.json of `nebulasd bench throughput --out DIR`"
-    return _read("replay", source, Recording.from_dict, hint)
+    hint = "give smollm2, or the rounds.json of `nebulasd bench throughput --out DIR`"
+    return _read("replay", str(SMOLLM2) if source == "smollm2" else source, Recording.from_dict, hint)
 
 
 def _read(flag: str, source: str, parse: Callable[[object], T], hint: str) -> T:
@@ -58,16 +61,16 @@ def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool) -> N
     parser.add_argument(
         "--profile",
         action="append",
-        metavar="paper|FILE",
-        help="stage times: the paper's (default), or from `bench stages`; repeat it for one per node",
+        metavar="NAME|FILE",
+        help="stage times: paper (default), h100 (estimated), or from `bench stages`; repeat per node",
     )
     parser.add_argument(
         "--gpus", required=gpus_required, metavar="G[,G...]", help="GPUs of each node, as in 8 or 4,2"
     )
     parser.add_argument(
         "--replay",
-        metavar="FILE",
-        help="rounds.json of `bench throughput --out`: real lengths, agreements and confidences",
+        metavar="NAME|FILE",
+        help="`smollm2`, or the rounds.json of `bench throughput --out`: real rounds",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 

@@ -2,15 +2,16 @@ import json
 
 import pytest
 
-from nebulasd.bench.paper import paper, studies
+from nebulasd.bench.paper import paper, pooling, studies
 from nebulasd.bench.paper.systems import candidates
 from nebulasd.bench.paper.trials import RealEngine, Simulator, Trial
+from nebulasd.bench.sim.scenarios import read_recording
 from nebulasd.cli import main
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Conditions, Traffic
-from tests.bench.commands import PROFILE, refusal
+from tests.bench.commands import PROFILE, answer, refusal
 
 BASE = Trial(Settings(**PAPER.settings), Traffic(), 4)
 SMALLEST, SECOND, *LARGER = studies.TABLE_6
@@ -75,11 +76,24 @@ def test_scheduler_parameters_are_the_papers(tmp_path):
     assert [row["intervals and slack, ms"] for row in rows] == ["160/130/30", "160/130/0"]
 
 
-def test_the_map_and_the_trace(tmp_path):
-    rows = rows_of(tmp_path, "map", "--quick")
-    assert {(row["system"], row["arrivals"]) for row in rows} == {
-        (system, arrivals) for pair in studies.CONTESTS for system in pair for arrivals in (False, True)
-    }
+def test_the_map_has_every_drafter_and_says_what_each_rests_on(tmp_path):
+    rows = rows_of(tmp_path, "map", f"--quick --drafter PARD={PROFILE}")
+    sources = {row["drafter"]: (row["stage_times"], row["rounds"]) for row in rows if "drafter" in row}
+    assert list(sources) == list(pooling.DRAFTERS)
+    assert sources["PARD"][0] == "round numbers for tests" and "replayed" in sources["PARD"][1]
+    assert "estimated" in sources["DSpark"][0] and "published 4.81" in sources["DSpark"][1]
+    assert {row["drafter"] for row in rows if row.get("system") == "dedicated"} == {"0.6B", "PARD"}
+    assert [row["target"] for row in rows if "verdict" in row] == [">= 1.1", ">= 1.1", ">= 0.98"]
+
+
+def test_drawn_rounds_have_the_published_length(tmp_path, capsys):
+    drawn = pooling.published(read_recording("smollm2"), 4.07)
+    (file := tmp_path / "rounds.json").write_text(json.dumps(drawn.to_dict()))
+    result = answer(capsys, f"simulate --profile h100 --replay {file} --requests 28 --depth 7")
+    assert result["tokens_per_round"] == pytest.approx(4.07, rel=0.08)
+
+
+def test_the_trace(tmp_path):
     assert rows_of(tmp_path, "trace", "--quick")[0]["batches"] > 10
 
 
@@ -133,6 +147,8 @@ def test_repeats_give_a_deviation(tmp_path):
         ("compare --target some/model", "draft"),
         (f"compare draft-size --profile {PROFILE}", "larger_draft"),
         ("check", "--profile"),
+        ("map --drafter Medusa=file", "--drafter"),
+        ("trace --replay smollm2", "--replay"),
     ],
 )
 def test_impossible_settings_are_named(capsys, flags, field):

@@ -1,0 +1,186 @@
+"""The map of where pools beat co-location: each drafter under each load, simulated on replayed rounds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from nebulasd.bench.common import report
+from nebulasd.bench.common.report import Row
+from nebulasd.bench.paper import figures
+from nebulasd.bench.paper.systems import Study
+from nebulasd.bench.paper.trials import Simulator, Trial
+from nebulasd.bench.sim.scenarios import read_profile
+from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
+from nebulasd.scheduler.sim.profile import Profile
+from nebulasd.scheduler.sim.recording import Recording
+from nebulasd.scheduler.sim.scenario import Traffic
+
+DRAFTERS = {
+    "0.6B": "h100",
+    "PARD": "h100-pard",
+    "EAGLE-3": "h100-eagle3",
+    "DFlash": "h100-dflash",
+    "DSpark": "h100-dflash",
+}
+# Tokens a round in chains of 7: the means of table 1 of the DSpark paper. The others replay a recording.
+PUBLISHED = {"EAGLE-3": 3.80, "DFlash": 4.07, "DSpark": 4.81}
+CHAIN = 7
+DEFAULT = "default / co-location"
+DEDICATED = "dedicated / co-location"
+AHEAD = "dedicated: ahead / not"
+OVER_PLAIN = "default / plain"
+LONG_PROMPT = 8192
+SHOWN_FROM = 1.10
+
+
+@dataclass(frozen=True)
+class Point:
+    """One drafter under one load. Systems serve the same requests, and rank by a request's mean time."""
+
+    study: Study
+    traffic: Traffic
+
+    def run(self, drafts: int, targets: int, **settings: Any) -> Row:
+        chosen = Settings(draft_workers=drafts, target_workers=targets, **settings)
+        result = self.study.run(Trial(chosen, self.traffic, self.study.base.gpus))
+        return dict(drafts=drafts, targets=targets, depth=chosen.depth) | result
+
+    def at_best_depth(self, drafts: int, targets: int, **settings: Any) -> Row:
+        """The better of `auto` and the fixed depth that is reached by climbing from the one `auto` used."""
+        auto = self.run(drafts, targets, **settings)
+        depth = min(round(auto["target_depth"] or 0), MAX_AUTO_DEPTH - 1)
+        best = self.run(drafts, targets, depth=depth, **settings)
+        for step in (1, -1):
+            while 0 <= best["depth"] + step <= MAX_AUTO_DEPTH:
+                beside = self.run(drafts, targets, depth=best["depth"] + step, **settings)
+                if beside["request_ms"] >= best["request_ms"]:
+                    break
+                best = beside
+        return _quickest(auto, best)
+
+    def systems(self, head: bool) -> dict[str, Row]:
+        gpus = self.study.base.gpus
+        drafts = 0 if head else gpus
+        systems = dict(
+            default=self.run(drafts, gpus),
+            colocated=self.at_best_depth(drafts, gpus, topology="colocated"),
+            plain=self.run(0, gpus, depth=0),
+        )
+        if not head:  # a head runs on its target, so it has no pool of its own
+            splits = [self.run(m, gpus - m) for m in dict.fromkeys((gpus // 2, max(1, gpus // 4)))]
+            best = systems["dedicated"] = _quickest(*splits)
+            systems["dedicated, not ahead"] = self.run(best["drafts"], best["targets"], draft_ahead="off")
+        return systems
+
+
+def _quickest(*rows: Row) -> Row:
+    return min(rows, key=lambda row: row["request_ms"])
+
+
+def published(lengths: Recording, tokens_a_round: float) -> Recording:
+    """The same lengths, with independent agreements. Confidences are drawn as the simulator draws them."""
+    chances = np.linspace(0.001, 0.999, 999)
+    chance = np.interp(tokens_a_round, sum(chances**step for step in range(CHAIN + 1)), chances)
+    rng = np.random.default_rng(0)
+    answers = []
+    for answer in lengths.answers:
+        confidence = rng.beta(chance / (1 - chance), 1, len(answer.agreed)).astype(np.float32)
+        answers.append(
+            replace(answer, agreed=rng.random(len(confidence)) < confidence, confidence=confidence)
+        )
+    return replace(lengths, answers=tuple(answers))
+
+
+def read_drafters(flags: Sequence[str], profile: str | None) -> dict[str, Profile]:
+    """--profile is mapped alone. Otherwise every drafter is, from its estimate or its --drafter file."""
+    if profile and flags:
+        raise ValueError("--drafter and --profile exclude each other")
+    sources = {"as profiled": profile} if profile else dict(DRAFTERS)
+    for flag in flags:
+        name, _, file = flag.partition("=")
+        if name not in DRAFTERS or not file:
+            raise ValueError(f"--drafter takes NAME=FILE, with one of {', '.join(DRAFTERS)}; not {flag!r}")
+        sources[name] = file
+    return {name: read_profile(source) for name, source in sources.items()}
+
+
+def _loop(study: Study, crowd: int) -> Point:
+    """So many in flight, until each place has served two requests and every answer has been replayed."""
+    assert isinstance(study.backend, Simulator) and study.backend.replay
+    requests = max(2 * crowd, len(study.backend.replay.answers))
+    return Point(study, Traffic(requests=requests, concurrency=crowd, seed=study.base.traffic.seed))
+
+
+def _loads(study: Study) -> dict[str, Point]:
+    gpus = study.base.gpus
+    crowds = [gpus // 2] if study.quick else [gpus // 2, gpus, 4 * gpus, 16 * gpus, 128 * gpus]
+    loads = {f"{crowd} in flight": _loop(study, crowd) for crowd in crowds}
+    if not study.quick:
+        assert isinstance(study.backend, Simulator) and study.backend.replay
+        long = replace(study.backend, replay=study.backend.replay.resized(LONG_PROMPT))
+        loads[f"{4 * gpus} in flight, prompts of {LONG_PROMPT:,}"] = _loop(
+            replace(study, backend=long), 4 * gpus
+        )
+    crowd = gpus if study.quick else 16 * gpus
+    full = _loop(study, crowd)
+    rate = crowd / full.run(0, gpus, depth=0)["request_ms"] * 1e3
+    bursts = replace(full.traffic, concurrency=None, request_rate=rate, burst=max(2, crowd // 4))
+    return loads | {f"bursts of {bursts.burst}": Point(study, bursts)}
+
+
+def pooling_map(study: Study) -> list[Row]:
+    """Where pools beat co-location, for each drafter or for --profile, on replayed rounds."""
+    assert isinstance(study.backend, Simulator) and study.backend.replay
+    replay = study.backend.replay
+    if study.quick:
+        replay = replace(replay, answers=replay.answers[:4]).resized(None, 16)
+    rows, cells, targets, sources = [], [], [], []
+    for drafter, profile in tqdm(study.drafters.items(), "drafters", leave=False, disable=None):
+        tokens = PUBLISHED.get(drafter)
+        rounds = published(replay, tokens) if tokens else replay
+        own = replace(study, backend=replace(study.backend, profile=profile, replay=rounds))
+        label = f"drawn, at the published {tokens:.2f} tokens a round" if tokens else replay.label
+        source = dict(drafter=drafter, stage_times=profile.name, rounds=label)
+        sources.append(source)
+        for load, point in _loads(own).items():
+            systems = point.systems(profile.head)
+            rows += [source | dict(load=load, system=name) | row for name, row in systems.items()]
+            cells.append(dict(drafter=drafter, load=load) | _ratios(systems))
+        if not profile.head:
+            targets.append(_drafting_ahead(own, drafter))
+    worst = min(cell[DEFAULT] for cell in cells)
+    targets.append(report.at_least("default placement over the best co-location, at its worst", worst, 0.98))
+    title = f"map: simulated on {study.base.gpus} GPUs"
+    report.table(sources, "What is simulated")
+    report.table(cells, f"{title}. Inverse ratios of a request's mean time")
+    report.table(targets, "Targets, which are set for an H100's times")
+    wins = [f"{cell['drafter']}, {cell['load']}" for cell in cells if cell[DEFAULT] >= SHOWN_FROM]
+    print(
+        f"\nThe default placement passes {SHOWN_FROM:.2f}x co-location at: {'; '.join(wins) or 'no point'}."
+    )
+    figures.ratios(study.out, "paper-map", cells, title)
+    return rows + targets
+
+
+def _ratios(systems: dict[str, Row]) -> Row:
+    def over(ours: str, rival: str) -> float | None:
+        return systems[rival]["request_ms"] / systems[ours]["request_ms"] if ours in systems else None
+
+    return {
+        DEFAULT: over("default", "colocated"),
+        DEDICATED: over("dedicated", "colocated"),
+        AHEAD: over("dedicated", "dedicated, not ahead"),
+        OVER_PLAIN: over("default", "plain"),
+    }
+
+
+def _drafting_ahead(study: Study, drafter: str) -> Row:
+    """Half the GPUs draft, and each target has one request. Either side has its best depth."""
+    half = study.base.gpus // 2
+    point = _loop(study, half)
+    ahead, without = (point.at_best_depth(half, half, draft_ahead=mode) for mode in ("auto", "off"))
+    what = f"{drafter}: drafting ahead on dedicated pools, one request a target"
+    return report.at_least(what, without["request_ms"] / ahead["request_ms"], 1.10)
