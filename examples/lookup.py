@@ -17,9 +17,8 @@ class SharedTrigrams:
         self.most = most
 
     def propose(self, ids: np.ndarray, tokens: Sequence[np.ndarray], depth: np.ndarray) -> Proposals:
-        if len(self.following) + len(self.read) > self.most:  # nothing says when a request has ended
+        if len(self.following) > self.most:
             self.following.clear()
-            self.read.clear()
         proposals = []
         for id, own, most in zip(ids.tolist(), tokens, depth.tolist()):
             new = own[max(self.read.get(id, 0) - 2, 0) :].tolist()
@@ -30,3 +29,6 @@ class SharedTrigrams:
                 text.append(self.following[tuple(text[-2:])])
             proposals.append(text[2:])
         return Proposals(Ragged.of(proposals))
+
+    def finish(self, id: int, tokens: np.ndarray, prompt_len: int) -> None:
+        self.read.pop(id, None)

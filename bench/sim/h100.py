@@ -4,6 +4,9 @@ A forward reads its weights or does its arithmetic, whichever takes longer, and 
 The three constants give 7.2 ms for a plain step, where other engines publish 7.2 to 7.7.
 """
 
+from dataclasses import replace
+from typing import Any
+
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 
@@ -17,46 +20,46 @@ KV_BYTES = 4096  # of one token in one layer
 TABLE, LAYER = 622e6, 193e6
 SMALL_TABLE, SMALL_LAYER = 156e6, 15.7e6
 FEATURES = 84e6
+KV_MAPS = 8.4e6  # a layer's key and value projections
 
 
-def _stage(
-    layers: int, body: float, table: float, *, kv_layers: int = 0, one_pass: bool = False
-) -> StageProfile:
-    """`body` and `table` count the parameters that a forward reads."""
+def _stage(layers: int, body: float, table: float, width: int = 1, **changes: Any) -> StageProfile:
+    """`body` and `table` count the parameters that a forward reads. It runs `width` rows for each token."""
     read_s = 2 * (body + table) / BYTES_PER_S
-    token_s = 2 * (body + table) / FLOPS_PER_S
-    knee = round(read_s / token_s)
+    knee = round(FLOPS_PER_S / BYTES_PER_S / width)
     fixed_s = layers * LAYER_S
     cost = Cost(
         tokens=(1, knee, 2 * knee),
         seconds=(fixed_s + read_s, fixed_s + read_s, fixed_s + 2 * read_s),
         context_s=layers * KV_BYTES / BYTES_PER_S,
         catch_up_s=2 * body / FLOPS_PER_S,
-        token_bytes=(kv_layers or layers) * KV_BYTES,
+        token_bytes=layers * KV_BYTES,
         fetch_bytes_per_s=LINK_BYTES_PER_S,
         write_bytes_per_s=LINK_BYTES_PER_S,
-        one_pass=one_pass,
     )
-    return StageProfile(cost, int(2 * (body + table)))
+    return StageProfile(replace(cost, **changes), int(2 * (body + table)))
 
 
-def _profile(drafter: str, draft: StageProfile, head_layers: int = 0) -> Profile:
-    target = _stage(36, 36 * LAYER, TABLE, kv_layers=36 + head_layers)
+def _profile(drafter: str, draft: StageProfile, head: bool = False) -> Profile:
+    token_bytes = 36 * KV_BYTES + head * draft.cost.token_bytes
     return Profile(
         name=f"H100, estimated: Qwen3-8B with {drafter}",
-        stages=(draft, target),
+        stages=(draft, _stage(36, 36 * LAYER, TABLE, token_bytes=token_bytes)),
         device_bytes=70 * 10**9,  # less the target's embedding and the workspaces
         max_rows=512,
         max_tokens=2048,
         latency_s=1e-4,
-        head=head_layers > 0,
+        head=head,
     )
 
 
-_BLOCK_HEAD = _stage(5, 5 * LAYER + FEATURES, TABLE, one_pass=True)
+# A block of 7 for each member. The other tokens pass only through the features' map and the KV projections.
+_BLOCK_HEAD = _stage(
+    5, 5 * LAYER + FEATURES, TABLE, 7, one_pass=True, catch_up_s=2 * (FEATURES + 5 * KV_MAPS) / FLOPS_PER_S
+)
 H100 = {
     "h100": _profile("Qwen3-0.6B", _stage(28, 28 * SMALL_LAYER, SMALL_TABLE)),
     "h100-pard": _profile("PARD", _stage(28, 28 * SMALL_LAYER, SMALL_TABLE, one_pass=True)),
-    "h100-eagle3": _profile("EAGLE-3", _stage(1, LAYER + FEATURES, TABLE), head_layers=1),
-    "h100-dflash": _profile("DFlash or DSpark", _BLOCK_HEAD, head_layers=5),
+    "h100-eagle3": _profile("EAGLE-3", _stage(1, LAYER + FEATURES, TABLE), head=True),
+    "h100-dflash": _profile("DFlash or DSpark", _BLOCK_HEAD, head=True),
 }

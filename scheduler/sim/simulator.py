@@ -17,7 +17,7 @@ import numpy as np
 
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
-from nebulasd.scheduler.cost import BatchShape
+from nebulasd.scheduler.cost import BatchShape, Cost
 from nebulasd.scheduler.lookup import Lookup, built_in_lookup
 from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.metrics import Timing
@@ -222,8 +222,7 @@ class Simulation:
             return _Running(run, self._now, 0.0, proposals, 0.0)
         steps = max(1, int(proposals.tokens.counts.max())) if spec.stage == DRAFT else 0
         work = BatchShape(int(np.count_nonzero(counts)), int(counts.sum()), int(run.held.sum()), steps)
-        # Even at depth 0, a head runs once, to write its KV.
-        head_s = spec.head.batch_s(work._replace(steps=max(1, int(run.depth.max())))) if spec.head else 0.0
+        head_s = _head_s(spec.head, work, int(run.depth.max())) if spec.head else 0.0
         seconds = spec.cost.batch_s(work) + head_s
         noise = max(0.01, self._rng.normal(1, self._conditions.jitter))
         return _Running(run, self._now, seconds * noise, proposals, head_s / seconds)
@@ -262,6 +261,14 @@ class Simulation:
         self._tell(spec, done)
         self._change(spec, None)
         self._start(spec)
+
+
+def _head_s(head: Cost, work: BatchShape, depth: int) -> float:
+    """It drafts at a cost for each member, and writes KV for the other tokens, also at depth 0."""
+    if not depth:
+        return head.catch_up_s * work.tokens
+    drafting = BatchShape(work.rows, work.rows, work.context, 1 if head.one_pass else depth)
+    return head.batch_s(drafting) + head.catch_up_s * (work.tokens - work.rows)
 
 
 def _answers(scenario: Scenario, rng: np.random.Generator) -> Answers:

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nebulasd.bench.sim import capacity
 from nebulasd.bench.sim.scenarios import read_profile, read_recording
 from nebulasd.scheduler.sim.answers import Drawn
 from nebulasd.scheduler.sim.profile import Profile
@@ -67,6 +68,23 @@ def test_a_one_pass_draft_costs_one_forward(capsys, tmp_path):
     file = edited(tmp_path / "pard.json", draft__cost__one_pass=True)
     result = answer(capsys, f"simulate --profile {file} --requests 1 --draft-ahead off --depth 7")
     assert result["draft_ms"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("one_pass", "head_ms"), [(False, 4), (True, 1)])
+def test_a_head_drafts_on_its_target_in_the_same_rounds(capsys, tmp_path, one_pass, head_ms):
+    file = edited(tmp_path / "head.json", head=True, draft__cost__one_pass=one_pass)
+    replayed = answer(capsys, f"simulate --profile {file} --requests 1 --replay {ROUNDS}")
+    assert replayed["tokens_per_round"] == 12 / 5 and replayed["settings"]["draft_workers"] == 0
+    drawn = answer(capsys, f"simulate --profile {file} --requests 1")
+    assert drawn["target_ms"] == pytest.approx(20 + head_ms, rel=0.01)
+    assert "draft_workers" in refusal(capsys, f"simulate --profile {file} --draft-workers 1")
+
+
+def test_plan_sets_a_head_against_plain_decoding(capsys):
+    flags = "--profile h100-dflash --gpus 2 --requests 4 --output-len 24"
+    good, bad = (answer(capsys, f"plan {flags} --acceptance {a}")["plans"] for a in (0.9, 0))
+    assert (good[0]["layout"], good[0]["depth"]) == (capacity.HEAD, 7)
+    assert bad[0]["layout"] == capacity.PLAIN
 
 
 def test_a_profile_survives_its_file():
