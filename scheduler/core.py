@@ -108,7 +108,7 @@ class Scheduler:
         for worker in [worker for worker in self.workers.values() if worker.draining and worker.idle]:
             self.lose(worker.id, now)
         self._planner.admit(now)
-        state.tuner.update(state.view.serving, requests.view, requests.count, now)
+        state.tuner.update(state.view.serving, requests.count, now)
         step_loans(state, now)
         self._shipper.rebalance()
         while self._planner.plan(DRAFT, now) or self._planner.plan(TARGET, now):

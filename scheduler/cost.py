@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from nebulasd.scheduler.messages import MAX_DEPTH
 
 MAX_ROUND_TOKENS = MAX_DEPTH + 2  # the most tokens that a round can need; anything longer is a prefill
 Tokens = TypeVar("Tokens", float, np.ndarray)
+_MIDDLES = 1.5 * 2.0 ** np.arange(31) - 0.5  # of the numbers of each bit length
 
 
 class BatchShape(NamedTuple):
@@ -34,7 +35,7 @@ class Cost:
     token_bytes: int
     fetch_bytes_per_s: float
     write_bytes_per_s: float
-    one_pass: Any = False  # a drafter that proposes all its tokens in one forward
+    one_pass: bool = False  # a drafter that proposes all its tokens in one forward
 
     def forward_s(self, tokens: int) -> float:
         if tokens <= self.tokens[0]:
@@ -51,6 +52,10 @@ class Cost:
             return self.forward_s(work.tokens + work.rows * (work.steps - 1)) + reading
         catching_up = self.catch_up_s * (work.tokens - work.rows)
         return work.steps * (self.forward_s(work.rows) + reading) + catching_up
+
+    def head_shape(self, work: BatchShape) -> BatchShape:
+        """A head's part of a target's batch. It costs by members, and a block is run whole at any depth."""
+        return BatchShape(work.rows, work.rows, work.context, 1 if self.one_pass else work.steps)
 
     def fetch_s(self, tokens: Tokens) -> Tokens:
         """T_in of Eq. 9."""
@@ -80,13 +85,21 @@ class Predictor:
     """
 
     def __init__(self, cost: Cost) -> None:
-        self._cost = cost
+        self.cost = cost
         self._overall = 0.0  # logarithms of observed / modelled
         self._by_size = np.zeros((2, 32))  # for rounds, and for prefills
 
     def __call__(self, work: BatchShape) -> float:
         correction = self._overall + self._by_size.item(int(work.prefill), work.tokens.bit_length())
-        return self._cost.batch_s(work) * math.exp(correction)
+        return self.cost.batch_s(work) * math.exp(correction)
+
+    def curve(self, tokens: np.ndarray, context: int) -> np.ndarray:
+        """For one forward of each of these many tokens. Corrections blend, so that they add no steps."""
+        cost = self.cost
+        far = cost.tokens[-1] + int(tokens[-1])
+        seconds = np.interp(tokens, (*cost.tokens, far), (*cost.seconds, cost.forward_s(far)))
+        correction = self._overall + np.interp(tokens, _MIDDLES, self._by_size[0, 1:])
+        return (seconds + cost.context_s * context) * np.exp(correction)
 
     def observe(self, work: BatchShape, seconds: float) -> None:
         if seconds <= 0:  # simulated prefills can be free

@@ -1,12 +1,9 @@
 """The progress path (appendix F.1): events move frozen batches through their banks."""
 
-from operator import lt
-
 import numpy as np
 
 from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
-from nebulasd.scheduler.lookup import Lookup
 from nebulasd.scheduler.messages import (
     DRAFT,
     NO_EXTRAS,
@@ -79,7 +76,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         picks=picks,
         depth=depth,
         extras=NO_EXTRAS if drafting else requests.extras(rows),
-        min_confidence=state.tuner.min_confidence,
+        min_confidence=state.tuner.point.min_confidence,
     )
     if drafting:  # until it says otherwise, it keeps all of a proposal but the last token
         kv.write(rows, held + counts + np.maximum(depth - 1, 0))
@@ -117,21 +114,22 @@ def started(state: State, batch: Batch, event: Started) -> None:
         state.view.now = event.at
         requests.expect(batch.rows[picking], batch.run.picks[picking])
         proposing = picking & requests.may_propose(batch.rows)
+        rows = batch.rows[proposing]
         if batch.worker.spec.head:
-            requests.route(batch.rows[proposing], TARGET, batch.run.depth[proposing])
+            depth = batch.run.depth[proposing]
+            requests.route(rows, TARGET, depth)
         else:
-            _route(state, batch.rows[proposing])
+            depth = state.policy.depths(state.view, rows)
+        if state.lookup:
+            requests.route_to_lookup(rows, state.lookup.depths(rows, depth, batch.ends - event.at))
+        if np.count_nonzero(depth):
+            _route(state, rows, depth)
 
 
-def _route(state: State, rows: np.ndarray) -> None:
-    """Choose each member's next depth, and so its next stage."""
+def _route(state: State, rows: np.ndarray, depth: np.ndarray) -> None:
+    """Send those that a draft has room for to it next."""
     view = state.view
     kv = state.kv[DRAFT]
-    depth = state.policy.depths(view, rows)
-    if not np.count_nonzero(depth):
-        return
-    if state.lookup:
-        state.requests.route(rows, TARGET, depth)
     depth = np.minimum(depth, view.draft_max_len - state.requests.max_length[rows])
     drafted = depth > 0
     rows, depth = rows[drafted], depth[drafted]
@@ -191,6 +189,8 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
     prompts = requests.prompt_len[advanced]
     prefilled = prompts[prompts == requests.length[advanced]].tolist()
 
+    if np.count_nonzero(requests.proposed[rows]):
+        state.tuner.observe(*requests.agreement(rows, run.picks, verified.tokens))
     updates = requests.commit(rows, run.picks, verified)
     state.kv[TARGET].settle(kept)
     state.kv[DRAFT].settle(advanced)
@@ -199,30 +199,25 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
     if updates.ids:
         state.actions.updates.append(updates)
         state.tally.committed(batch.record, updates, prefilled)
-        accepted = sum(updates.accepted)
-        state.tuner.observe(accepted + sum(map(lt, updates.accepted, updates.drafted)), accepted)
     for id, fields in updates.rare.items():
         if "finish" in fields:
             state.finish(requests.by_id[id])
-    advanced = advanced[requests.live[advanced] & (requests.depth[advanced] > 0)]
-    depth = requests.depth[advanced]
-    if np.count_nonzero(run.depth):
-        requests.propose(rows, event.proposals, requests.live[rows] & (run.depth > 0), drafted=True)
-    if state.lookup:
-        _look_up(state, state.lookup, advanced, depth, bool(batch.worker.spec.head))
+    if state.lookup or batch.worker.spec.head:
+        _propose_in_place(state, batch, run, event.proposals, advanced[requests.live[advanced]])
     return kept
 
 
-def _look_up(state: State, lookup: Lookup, rows: np.ndarray, depth: np.ndarray, head: bool) -> None:
-    """A hit skips the draft stage, whose KV catches up later."""
+def _propose_in_place(state: State, batch: Batch, run: Run, by_head: Proposals, rows: np.ndarray) -> None:
+    """The proposals that need no draft stage. A hit skips it, and the draft's KV catches up later."""
     requests = state.requests
-    if len(rows):
-        tokens = [np.array(request.tokens, np.int32) for request in requests.state[rows]]
-        proposals = lookup.propose(requests.id[rows], tokens, depth)
-        hit = proposals.tokens.counts > 0
-        for_draft = requests.for_draft(rows)
-        state.skip_draft(rows[hit & for_draft])
-        requests.propose(rows, proposals, hit if head else hit | ~for_draft, drafted=False)
+    requests.release_room(rows)
+    if np.count_nonzero(run.depth):
+        requests.propose(batch.rows, by_head, requests.live[batch.rows] & (run.depth > 0), drafted=True)
+    if state.lookup:
+        rows, proposals, taken = state.lookup.ask(rows)
+        if np.count_nonzero(taken):
+            state.skip_draft(rows[taken & requests.for_draft(rows)])
+            requests.propose(rows, proposals, taken, drafted=False)
 
 
 def write_back(state: State, now: float) -> None:

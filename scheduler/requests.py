@@ -22,6 +22,7 @@ from nebulasd.scheduler.messages import (
     DRAFT,
     MAX_DEPTH,
     NO_EXTRAS,
+    NO_INTS,
     SAMPLING,
     TARGET,
     Extras,
@@ -55,6 +56,17 @@ class RequestState:
     last_worker: list[int] = field(default_factory=lambda: [NONE, NONE])
     unreported: dict[str, Any] = field(default_factory=dict)  # fields for its next `Update`
     _keys: list[bytes] = field(default_factory=list)
+    _text: Ints = field(default_factory=lambda: NO_INTS)  # the first `_copied` tokens, and room for more
+    _copied: int = 0
+
+    def text(self, length: int) -> Ints:
+        """Its first tokens, which must be committed. Each is copied once, and a lookup may keep the array."""
+        if length > len(self._text):
+            self._text = np.empty(min(2 * length, self.limit), np.int32)
+            self._copied = 0
+        self._text[self._copied : length] = self.tokens[self._copied : length]
+        self._copied = length
+        return self._text[:length]
 
     def keys(self, blocks: int) -> list[bytes]:
         """Chained hashes of its first blocks, which must be full of committed tokens."""
@@ -87,7 +99,9 @@ class RequestColumns(Columns):
     max_length = column(0)  # the most there can be once the running batch has ended
     limit = column(0)
     depth = column(0)  # the proposal to make, or the one made and not yet verified
-    confidence = column(np.nan, (np.float32, MAX_DEPTH))  # of each token of that one; NaN if unknown
+    confidence = column(np.nan, (np.float32, MAX_DEPTH))  # raw, of each token of that one; NaN if unknown
+    looked_up = column(False, bool)  # that one is a lookup's
+    uses_draft = column(False, bool)  # its latest verification sent it on to a draft
     phase = column(ENDED, np.int8)
     batch = column(NONE, np.int64)  # that it is planned in
     running = column(False, bool)
@@ -101,6 +115,9 @@ class RequestColumns(Columns):
 class RequestTable(RequestColumns):
     state = column(None, object)
     sampling = column(0, SAMPLING)
+    proposed = column(0)  # the tokens after the committed ones, however many of them are verified
+    lookup_depth = column(0)  # the most to look up after the running verification
+    lookup_gain_s = column(0.0, np.float64)  # the time that its latest lookup was expected to save
     has_extras = column(False, bool)
     shareable = column(0)  # blocks that others may want: its prompt's, and all of them once it has ended
 
@@ -205,7 +222,8 @@ class RequestTable(RequestColumns):
     def expect(self, rows: np.ndarray, picks: np.ndarray) -> None:
         """These rows are being verified."""
         self.max_length[rows] = self.length[rows] + picks
-        self.depth[rows] = 0
+        self.depth[rows] = self.lookup_depth[rows] = 0
+        self.uses_draft[rows] = False
 
     def may_propose(self, rows: np.ndarray) -> np.ndarray:
         """After their next verification. A proposal needs room between its token and the next round's own."""
@@ -215,6 +233,19 @@ class RequestTable(RequestColumns):
         """The next stage of rows that have just started, and the depth of their next proposal."""
         self._move(rows, TARGET, stage)
         self.depth[rows] = depth
+        self.uses_draft[rows] = stage == DRAFT
+
+    def route_to_lookup(self, rows: np.ndarray, depth: np.ndarray) -> None:
+        """Their next target batch has to make room for a hit."""
+        self.lookup_depth[rows] = depth
+        self.depth[rows] = np.maximum(self.depth[rows], depth)
+
+    def note_lookup(self, rows: np.ndarray, gain_s: np.ndarray) -> None:
+        self.lookup_gain_s[rows] = gain_s
+
+    def release_room(self, rows: np.ndarray) -> None:
+        """Those that wait for no draft have no proposal, until a head or a lookup makes one."""
+        self.depth[rows] *= self.for_draft(rows)
 
     def stop(self, rows: np.ndarray, at: float) -> None:
         self.running[rows] = False
@@ -227,7 +258,7 @@ class RequestTable(RequestColumns):
         assert self.for_draft(rows).all()
         self.phase[rows] = TARGET
         self.batch[rows] = NONE
-        self.depth[rows] = 0
+        self.depth[rows] = self.lookup_depth[rows] = 0
 
     def abandon(self, rows: np.ndarray, stage: int, now: float) -> None:
         """The worker that ran them has died. Those that it drafted for are verified with no proposal."""
@@ -253,12 +284,25 @@ class RequestTable(RequestColumns):
             state.tokens[length:] = tokens[start : start + size]
             if drafted:
                 state.draft_deaths = 0
-        self.depth[proposed] = sizes
-        self.confidence[proposed] = np.nan
-        if len(proposals.confidence):
-            member, place = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()
-            known = wanted[member]
-            self.confidence[rows[member[known]], place[known]] = proposals.confidence[known]
+        self.depth[proposed] = self.proposed[proposed] = sizes
+        self.looked_up[proposed] = not drafted
+        self.confidence[proposed] = by_place(proposals)[wanted]
+
+    def agreement(self, rows: np.ndarray, picks: np.ndarray, answer: Ragged) -> tuple[np.ndarray, ...]:
+        """Before a commit: the rows with a proposal, its tokens that met the target's, and those that agreed.
+
+        The target's own token also judges the first one that was cut, at no cost.
+        """
+        members = (self.live[rows] & (self.proposed[rows] > 0) & (answer.counts > 0)).nonzero()[0]
+        rows = rows[members]
+        counts = answer.counts[members]
+        tried = np.minimum(counts, self.proposed[rows])
+        stood = counts - 1
+        if len(cut := (tried == picks[members]).nonzero()[0]):
+            own = answer.values[answer.counts.clip(min=0).cumsum()[members[cut]] - 1]
+            places = (self.length[rows] + stood)[cut].tolist()
+            stood[cut] += own == [state.tokens[place] for state, place in zip(self.state[rows[cut]], places)]
+        return rows, tried, stood
 
     def commit(self, rows: np.ndarray, picks: np.ndarray, verified: Verified) -> Updates:
         """Put the target's tokens in place of each proposal, up to the first that ends the request."""
@@ -314,6 +358,7 @@ class RequestTable(RequestColumns):
         """Their lengths are known now, so a proposal may shrink. Returns rows that can no longer have one."""
         length = self.length[rows]
         self.max_length[rows] = length
+        self.proposed[rows] = 0
         self.suspect[rows] = False
         room = self.limit[rows] - length
         cramped = room <= self.depth[rows]
@@ -344,6 +389,9 @@ class RequestTable(RequestColumns):
         spans = zip(self.state[rows].tolist(), starts.tolist(), counts.tolist())
         return Ragged(counts, flatten([state.tokens[start : start + size] for state, start, size in spans]))
 
+    def texts(self, rows: np.ndarray) -> list[Ints]:
+        return [state.text(n) for state, n in zip(self.state[rows].tolist(), self.length[rows].tolist())]
+
     def extras(self, rows: np.ndarray) -> Extras:
         if not np.count_nonzero(self.has_extras[rows]):
             return NO_EXTRAS
@@ -361,6 +409,15 @@ class RequestTable(RequestColumns):
             bias=np.array([value for bias in biases for value in bias.values()], np.float32),
             banned=Ragged.of(banned),
         )
+
+
+def by_place(proposals: Proposals) -> np.ndarray:
+    """Their confidences, with a row for each proposal."""
+    counts = proposals.tokens.counts
+    confidence = np.full((len(counts), MAX_DEPTH), np.nan, np.float32)
+    if len(proposals.confidence):
+        confidence[np.arange(MAX_DEPTH) < counts[:, None]] = proposals.confidence
+    return confidence
 
 
 def _split_scores(verified: Verified) -> dict[int, tuple[Ints, np.ndarray]]:

@@ -9,7 +9,8 @@ from nebulasd.scheduler.messages import BLOCK, MAX_DEPTH
 
 MAX_KV_TOKENS = 2**30  # slots are numbered in 32 bits
 MAX_MS = 10**9
-MAX_AUTO_DEPTH = 7
+MAX_AUTO_DEPTH = 7  # for a drafter that takes a forward for each token
+MAX_ONE_PASS_DEPTH = 15  # for the others, and for lookups
 
 
 def option(
@@ -84,10 +85,11 @@ class Settings(Checked):
 
     @property
     def max_depth(self) -> int:
-        return self.depth if isinstance(self.depth, int) else MAX_AUTO_DEPTH
+        return self.depth if isinstance(self.depth, int) else MAX_ONE_PASS_DEPTH
 
     def batch_limits(self, stage: int, depth: int, rows: int, tokens: int) -> tuple[int, int]:
         """The most requests and tokens in a batch, given a device's defaults and the deepest proposal."""
         asked = (self.max_draft_batch, self.max_target_batch)[stage]
+        depth = min(depth, MAX_AUTO_DEPTH) if self.depth == "auto" else depth  # only small batches go deeper
         tokens = self.max_num_batched_tokens or max(tokens, (asked or 0) * (depth + 2))
         return min(asked or rows, tokens), tokens

@@ -8,10 +8,11 @@ import numpy as np
 from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import Network
 from nebulasd.scheduler.kv import KvLedger
+from nebulasd.scheduler.looking_up import LookupCaller
 from nebulasd.scheduler.lookup import Lookup
 from nebulasd.scheduler.messages import DRAFT, TARGET, Command, Updates
 from nebulasd.scheduler.policies import make_policy
-from nebulasd.scheduler.policies.operating_point import DepthTuner
+from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.policies.view import View
 from nebulasd.scheduler.requests import RequestState, RequestTable
 from nebulasd.scheduler.settings import Settings
@@ -33,8 +34,12 @@ class State:
     def __init__(self, settings: Settings, max_len: int, network: Network, lookup: Lookup | None) -> None:
         self.requests = RequestTable(max_len, settings.enable_prefix_caching)
         self.kv = [KvLedger(stage, self.requests, settings.retains) for stage in (DRAFT, TARGET)]
-        self.lookup = lookup
-        self.tuner = DepthTuner(settings, looks_up=lookup is not None)
+        self.tuner = DepthTuner(
+            settings, self.requests.view, self.kv[DRAFT].view, looks_up=lookup is not None
+        )
+        self.lookup: LookupCaller | None = None
+        if lookup is not None:
+            self.lookup = LookupCaller(lookup, self.requests, self.tuner, auto=settings.depth == "auto")
         self.policy = make_policy(settings)
         self.view = View(settings, network, self.tuner, self.kv)
         self.batches: dict[int, Batch] = {}
@@ -95,8 +100,8 @@ class State:
         self.requests.forget(request)
         if request.row != NONE:
             self.retire(request.row)
-        if finish := getattr(self.lookup, "finish", None):
-            finish(request.id, np.array(request.tokens, np.int32), prompt_len=len(request.request.prompt))
+        if self.lookup:
+            self.lookup.finish(request)
 
     def fail(self, request: RequestState, error: str) -> None:
         id = request.id

@@ -101,13 +101,18 @@ class WorkerState:
     def predict(self, shape: BatchShape) -> float:
         """How long a batch takes. On a target, `shape.steps` is what its head proposes."""
         if self._head and shape.steps:
-            return self._model(shape._replace(steps=0)) + self._head(shape)
+            return self._model(shape._replace(steps=0)) + self._head(self._head.cost.head_shape(shape))
         return self._model(shape)
+
+    def verify_s(self, tokens: np.ndarray, context: int) -> np.ndarray:
+        """How long a target takes for each of these many tokens, without its head."""
+        return self._model.curve(tokens, context)
 
     def _observe(self, shape: BatchShape, seconds: float, drafting_s: float) -> None:
         if self._head and shape.steps:
-            drafting_s = drafting_s or seconds * self._head(shape) / self.predict(shape)
-            self._head.observe(shape, drafting_s)
+            drafting = self._head.cost.head_shape(shape)
+            drafting_s = drafting_s or seconds * self._head(drafting) / self.predict(shape)
+            self._head.observe(drafting, drafting_s)
             self._model.observe(shape._replace(steps=0), seconds - drafting_s)
         else:
             self._model.observe(shape, seconds)

@@ -22,9 +22,8 @@ def partner(view: View, target: WorkerState) -> WorkerState | None:
 def away_from(view: View, draft: WorkerState) -> np.ndarray:
     """Which rows have this draft for their home, and have not yet come back to it."""
     requests = view.requests
-    return (
-        requests.live & (view.kv[DRAFT].home == draft.id) & (requests.depth > 0) & (requests.phase != DRAFT)
-    )
+    returning = requests.live & requests.uses_draft & (requests.depth > 0)
+    return returning & (view.kv[DRAFT].home == draft.id) & (requests.phase != DRAFT)
 
 
 class HomesPolicy(Policy):

@@ -70,11 +70,14 @@ class Policy:
 
     def depths(self, view: View, rows: np.ndarray) -> np.ndarray:
         """The most tokens to propose next, for members of a target batch that starts now."""
-        return view.tuner.depths(view.requests.greedy[rows], view.now)
+        return view.tuner.depths(rows, view.now)
 
     def cut(self, view: View, rows: np.ndarray, budget: int) -> np.ndarray:
         """How much of each proposal a target batch verifies. `budget` is what its other tokens leave."""
-        return view.requests.depth[rows]
+        depth = view.requests.depth[rows]
+        if view.settings.depth != "auto" or not np.count_nonzero(depth):
+            return depth
+        return view.tuner.cut(view.workers[view.kv[TARGET].resident_on.item(rows[0])], rows, budget)
 
     def balances(self, view: View, stage: int) -> bool:
         return len(view.pools[stage] if view.settings.retains else view.stores[stage]) > 1

@@ -9,7 +9,7 @@ from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import Network
 from nebulasd.scheduler.kv import KvLedger
 from nebulasd.scheduler.messages import DRAFT, TARGET
-from nebulasd.scheduler.policies.operating_point import DepthTuner
+from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.workers import WorkerState
 

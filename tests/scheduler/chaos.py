@@ -56,4 +56,5 @@ class RandomLookup:
             for _ in range(rng.choice([0, most, rng.randint(0, most)])):
                 text.append(self.next_token(text) if rng.random() < 0.8 else rng.randrange(self.vocab))
             proposals.append(text[len(own) :])
-        return Proposals(Ragged.of(proposals))
+        runs = Ragged.of(proposals)
+        return Proposals(runs, np.array([rng.random() for _ in runs.values] * rng.randint(0, 1), np.float32))

@@ -67,7 +67,7 @@ def test_the_time_of_a_head_is_predicted_and_corrected_apart_from_its_targets():
     s = HeadScript()
     worker = s.scheduler.workers[T]
     plain, drafting = BatchShape(1, 1, 0), BatchShape(1, 1, 0, steps=4)
-    assert worker.predict(drafting) == pytest.approx(COST.forward_s(1) + HEAD.forward_s(4))
+    assert worker.predict(drafting) == pytest.approx(COST.forward_s(1) + HEAD.forward_s(1))
     s.submit(request(length=1))
     for _ in range(40):
         s.round([50], [], seconds=0.001 + 0.003, drafting_s=0.003)

@@ -5,18 +5,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import TARGET, Request
+from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.sim.answers import Drawn
 from nebulasd.scheduler.sim.profile import PAPER, Profile, StageProfile
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import simulate
-from tests.scheduler.world import spec
 
 DRAFT_COST = Cost((1, 64, 2048), (0.0009, 0.001, 0.005), 4e-8, 2.4e-6, 112 << 10, 5e10, 5e10)
 TARGET_COST = Cost((1, 200, 2048), (0.006, 0.007, 0.048), 5e-8, 0, 144 << 10, 5e10, 5e10)
 FAST = Profile("fast", (StageProfile(DRAFT_COST, 0), StageProfile(TARGET_COST, 0)), 10**11, 512, 2048, 1e-4)
+# Near SmolLM2 135M and 1.7B on a CPU: past a few rows, a verification costs in proportion to its tokens.
+CPU_COSTS = (
+    Cost((1, 16, 64), (0.015, 0.036, 0.09), 2e-6, 0.0015, 45 << 10, 5e9, 5e9),
+    Cost((1, 6, 7, 15, 32, 112), (0.14, 0.2, 0.244, 0.37, 0.59, 1.4), 2e-5, 0, 384 << 10, 5e9, 5e9),
+)
+CPU = Profile("cpu", tuple(StageProfile(c, 0) for c in CPU_COSTS), 10**11, 64, 512, 1e-4, stops_early=True)
 
 
 def run(traffic, acceptance=0.8, gpus=(1,), profiles=(FAST,), conditions=None, **settings):
@@ -135,19 +140,41 @@ def test_a_target_borrows_the_pool_of_a_draft_that_does_not_pay(monkeypatch, acc
     assert (fixed < 0.8 * plain) == (acceptance == 0)
 
 
-@pytest.mark.parametrize(("depth", "stops_early"), [("auto", True), ("auto", False), (2, True)])
-def test_only_auto_lets_a_sure_draft_go_deeper_and_not_past_a_step_in_the_cost(depth, stops_early):
-    """A CPU's figures: a draft step takes 20 ms, and the target's seventh row reads the weights again."""
-    costs = Cost((1, 8), (0.02, 0.03), 0, 0, 1, 1, 1), Cost((1, 6, 7), (0.15, 0.2, 0.3), 0, 0, 1, 1, 1)
-    scheduler = Scheduler(Settings(depth=depth), 100)
-    for stage, cost in enumerate(costs):
-        scheduler.join(replace(spec(stage, stage, cost=cost), stops_early=stops_early and stage != TARGET))
-    scheduler.submit(Request(0, [1], 50))
-    tuner = scheduler.state.tuner
-    tuner.observe(100, 65)  # depth 2 then gives 2.08 tokens in 210 ms, and depth 3 gives 2.36 in 240
-    scheduler.plan(0)
-    depths = tuner.depths(np.array([True, False]), 0).tolist()
-    if depth == "auto" and stops_early:
-        assert depths == [5, 2] and 0.4 < tuner.min_confidence < 0.5
-    else:
-        assert depths == [2, 2] and tuner.min_confidence == 0
+@pytest.mark.parametrize(
+    ("profile", "concurrency", "acceptance"),
+    [(CPU, 4, 0), (CPU, 4, 0.4), (CPU, 16, 0.4), (CPU, 16, 0.7), (FAST, 128, 0.4), (FAST, 512, 0.8)],
+    ids=lambda value: getattr(value, "name", value),
+)
+@pytest.mark.parametrize("informative", [False, True])
+def test_auto_depth_loses_little_in_one_short_wave(
+    monkeypatch, profile, concurrency, acceptance, informative
+):
+    """A new engine knows no acceptance, and the draft's prefill of every prompt would be lost."""
+    if not informative:
+        guess, rng = Drawn.guess, np.random.default_rng(0)
+        monkeypatch.setattr(
+            Drawn, "guess", lambda *args: (guess(*args)[0], rng.random(len(args[1]), np.float32))
+        )
+    traffic = Traffic(requests=concurrency, input_len=40 if profile is CPU else 128, output_len=64)
+    same = dict(profiles=(profile,), conditions=Conditions(acceptance=acceptance))
+    assert rate(traffic, **same) >= 0.97 * rate(traffic, **same, depth=0)
+
+
+def test_auto_depth_finds_out_that_a_draft_is_better_than_it_dared_to_assume():
+    traffic = Traffic(requests=48, concurrency=16, input_len=40, output_len=200)
+    assert rate(traffic, 0.95, profiles=(CPU,)) >= 1.15 * rate(traffic, profiles=(CPU,), depth=0)
+
+
+def test_confidence_beats_the_best_fixed_depth():
+    traffic = Traffic(requests=1, output_len=1200)
+    auto, *fixed = (rate(traffic, 0.65, profiles=(CPU,), depth=depth) for depth in ("auto", 2, 3, 4))
+    assert auto >= 1.03 * max(fixed)
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_a_one_pass_drafter_goes_deeper_than_one_that_takes_steps(head):
+    one_pass = StageProfile(replace(DRAFT_COST, one_pass=True), 0)
+    profile = replace(FAST, stages=(one_pass, FAST.stages[1]), head=head)
+    traffic = Traffic(requests=2, output_len=600)
+    auto, seven = (rate(traffic, 0.9, profiles=(profile,), depth=depth) for depth in ("auto", 7))
+    assert auto >= 1.2 * seven

@@ -42,6 +42,11 @@ def pick(value, stage=TARGET):
     return (value + (stage == DRAFT and value % 7 < 2)) % VOCAB
 
 
+def confidence(tokens):
+    """Arbitrary, so that proposals are cut anywhere."""
+    return (1 - (tokens.values / VOCAB) ** 3).astype(np.float32)
+
+
 def expected(request, max_len):
     value, output = kv_of(request.prompt)[-1], []
     while len(output) < min(request.max_tokens, max_len - len(request.prompt)):
@@ -165,9 +170,10 @@ class FakeWorker:
         )
         answer = dict(verified=m.Verified(tokens))
         if self.spec.stage == DRAFT:
-            answer = dict(proposals=m.Proposals(tokens, kept=np.maximum(tokens.counts - 1, 0)))
+            answer = dict(proposals=m.Proposals(tokens, confidence(tokens), np.maximum(tokens.counts - 1, 0)))
         elif self.spec.head:
-            answer["proposals"] = m.Proposals(m.Ragged.of([*self.head(run, tokens)]))
+            proposed = m.Ragged.of([*self.head(run, tokens)])
+            answer["proposals"] = m.Proposals(proposed, confidence(proposed))
         self.outbox.append(m.Done(batch=run.batch, began=began, at=self.world.now, **answer))
 
     def forward(self, id, held, tokens, picks, table):

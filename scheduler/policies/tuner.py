@@ -1,0 +1,238 @@
+"""Follows the load and the acceptance, and keeps the operating point that suits them."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from nebulasd.scheduler.cost import BatchShape, Cost
+from nebulasd.scheduler.kv import KvColumns
+from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.policies.budget import likeliest, with_confidence
+from nebulasd.scheduler.policies.confidence import Calibration, kinds
+from nebulasd.scheduler.policies.operating_point import (
+    INTERVALS,
+    SLACK,
+    Load,
+    OperatingPoint,
+    Pools,
+    operating_point,
+)
+from nebulasd.scheduler.requests import RequestColumns
+from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
+from nebulasd.scheduler.workers import WorkerState
+
+MARGIN = 1.04  # by which drafting, or a second batch, must be predicted to win
+STAY_MARGIN = 1.02  # for drafting that has begun
+EASY_RATE = 0.9  # the acceptance of text that a draft finds easy
+PROBE_DEPTH = 2
+PROBE_SHARE = 0.005  # of the time, and a quarter of what drafting is thought to gain
+CAUTION = 1.5  # standard errors
+RETUNE_S = 0.1  # `auto` weighs many points, so with steady load and acceptance it does so no more often
+
+
+class DepthTuner:
+    def __init__(
+        self, settings: Settings, requests: RequestColumns, drafts: KvColumns, looks_up: bool
+    ) -> None:
+        self._settings = settings
+        self._auto = settings.depth == "auto"
+        self._requests = requests
+        self._drafts = drafts
+        self._looks_up = looks_up  # so that a proposal needs no drafter
+        self._accepted = self._tried = 0.0  # drafted positions, with older ones fading
+        self._pools: Pools = ([], [])
+        self._load = Load(0, 1, 0.0)
+        self._rate = self._stale_at = 0.0  # the acceptance that `point` is for, and its time
+        self._probe_share = 0.0
+        self._probe_credit_s = 0.0
+        self._probe_s = 0.0  # what the next probe is thought to cost
+        self._routed_at = math.inf
+        self.calibration = Calibration()
+        self.point = OperatingPoint()
+        # Whether a draft does best to take all its requests at once: small cohorts never merge unaided.
+        self.drafts_all_at_once = False
+        # For lookups. In `token_s` a target makes a token, and in the time of `price` it verifies one more.
+        self.token_s = self.price = 0.0
+        self.draft_worth = 0.0  # the tokens that a request loses by skipping its draft
+        self.lookup_depth = 0
+
+    @property
+    def acceptance(self) -> float:
+        """The chance that a drafted token is accepted, given that those before it were."""
+        return (self._accepted + 3) / (self._tried + 4)
+
+    def observe(self, rows: np.ndarray, tried: np.ndarray, stood: np.ndarray) -> None:
+        """Of each row's proposal, the first `tried` tokens met the target's, and the first `stood` agreed."""
+        requests = self._requests
+        looked_up = requests.looked_up[rows]
+        if self._auto or self._looks_up:
+            kind = kinds(looked_up, requests.greedy[rows])
+            self.calibration.observe(kind, requests.confidence[rows], tried, stood)
+        count = sum(tried[~looked_up].tolist())
+        self._accepted = 0.997**count * self._accepted + sum(stood[~looked_up].tolist())
+        self._tried = 0.997**count * self._tried + count
+        if self._auto and abs(self.acceptance - self._rate) > 0.05:
+            self.invalidate()
+
+    def chances(self, rows: np.ndarray) -> np.ndarray:
+        """For each row's proposal and each place in it, the chance that it stands up to there."""
+        requests = self._requests
+        kind = kinds(requests.looked_up[rows], requests.greedy[rows])
+        return self.calibration.chances(kind, requests.confidence[rows], requests.depth[rows])
+
+    def interval_s(self, stage: int) -> float:
+        fixed = (self._settings.draft_interval_ms, self._settings.target_interval_ms)[stage]
+        return INTERVALS[stage] * self.point.round_s if fixed is None else fixed / 1e3
+
+    @property
+    def slack_s(self) -> float:
+        fixed = self._settings.slack_ms
+        return SLACK * self.point.round_s if fixed is None else fixed / 1e3
+
+    def invalidate(self) -> None:
+        self._stale_at = 0.0
+
+    def update(self, pools: Pools, count: int, now: float) -> None:
+        steady = self._load.requests * 7 <= count * 8 <= self._load.requests * 8
+        if (steady and now < self._stale_at) or not count or not pools[TARGET]:
+            return
+        requests = self._requests
+        prompts = requests.prompt_len[requests.live]
+        outputs = np.minimum(requests.limit[requests.live] - prompts, 256)  # a far limit is seldom reached
+        self._pools = pools
+        self._load = Load(count, int(requests.length[requests.live].mean()), prompts.sum() / outputs.sum())
+        self._rate = self.acceptance
+        if isinstance(depth := self._settings.depth, int):
+            depth *= bool(self._drafter or self._looks_up)
+            points = [operating_point(pools, self._load, depth, split, self._rate) for split in (1, 2)]
+            self.point = max(points[: depth + 1], key=_merit)
+        else:
+            self.point = self._choose()
+        fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= count
+        self.drafts_all_at_once = self.point.depth > 0 and fits
+        if self._looks_up:
+            self._price_lookups()
+        self._stale_at = now + max(4 * self.point.round_s, RETUNE_S * self._auto)
+
+    @property
+    def _drafter(self) -> Cost | None:
+        drafts, targets = self._pools
+        return drafts[0].spec.cost if drafts else targets[0].spec.head
+
+    def _choose(self) -> OperatingPoint:
+        """Drafting begins with a prefill of every request, so it has to win even at a cautious estimate."""
+        plain = operating_point(self._pools, self._load, 0, 1, 0.0)
+        self._probe_share = 0.0
+        if not self._drafter:
+            return plain
+        load, rate = self._load, self._rate
+        if self.point.depth:
+            point = self._drafting(load, rate)
+            if _merit(point) > STAY_MARGIN * plain.tokens_per_s:
+                return point
+        live = self._requests.live.nonzero()[0]
+        left = np.minimum(self._requests.limit[live] - self._requests.length[live], 256)
+        load = replace(load, prompt_share=max(load.prompt_share, self._backlog(live).sum() / left.sum()))
+
+        def gain(rate: float) -> float:
+            return _merit(self._drafting(load, rate)) / plain.tokens_per_s - MARGIN
+
+        if (likely := gain(rate)) > 0:
+            doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
+            if gain(max(rate - doubt, 1e-3)) > 0:
+                return self._drafting(load, rate)
+            self._probe_share = PROBE_SHARE + likely / 4
+        elif gain(EASY_RATE) > 0:
+            self._probe_share = PROBE_SHARE
+        return plain
+
+    def _drafting(self, load: Load, rate: float) -> OperatingPoint:
+        """The best point at a depth above 0."""
+        pools = self._pools
+        assert self._drafter
+        depths = range(1 + (self._settings.max_depth if self._drafter.one_pass else MAX_AUTO_DEPTH))
+        splits = (1, 2) if pools[DRAFT] and load.requests > len(pools[TARGET]) else (1,)
+        grid = [[operating_point(pools, load, depth, split, rate) for depth in depths] for split in splits]
+        best = max((point for points in grid for point in points[1:]), key=_merit)
+        # A batch has room for whole proposals, so a depth that makes it smaller is not made up for by a cut.
+        points = [point for point in grid[best.split - 1] if point.rows[TARGET] >= best.rows[TARGET]]
+        stops_early = all(worker.spec.stops_early for worker in pools[DRAFT] or pools[TARGET])
+        informed = with_confidence(points, self.calibration.sample(rate), stops_early, self._shared(best))
+        return max(best, informed, key=_merit)
+
+    def _shared(self, point: OperatingPoint) -> float:
+        """The part of a draft's step that does not shrink with its batch."""
+        assert self._drafter
+        rows = point.rows[DRAFT]
+        whole = self._drafter.batch_s(BatchShape(rows, rows, rows * self._load.context, 1))
+        return self._drafter.forward_s(1) / whole
+
+    def _backlog(self, rows: np.ndarray) -> np.ndarray:
+        """The tokens that a draft lacks. A head lacks none."""
+        known = np.maximum(self._drafts.held[rows], self._drafts.stored[rows])
+        return (self._requests.length[rows] - known) * bool(self._pools[DRAFT])
+
+    def _price_lookups(self) -> None:
+        point = self.point
+        targets = self._pools[TARGET]
+        rows = point.rows[TARGET]
+        tokens = rows * (1 + point.verified) + np.array([0, rows])
+        before, after = targets[0].verify_s(tokens, rows * self._load.context).tolist()
+        self.token_s = len(targets) / point.tokens_per_s
+        self.price = max(after - before, 0.0) / rows / self.token_s
+        self.draft_worth = 0.0
+        if point.depth and self._drafter:
+            saved_s = point.beside_s * ((1 - self._shared(point)) / rows if rows > 1 else 1)
+            self.draft_worth = max(point.accepted - self.price * point.verified - saved_s / self.token_s, 0.0)
+        if self._auto:  # most of the room that it is granted goes unused, so it gets half a batch at most
+            room = targets[0].spec.max_tokens // (2 * rows) - 1
+            self.lookup_depth = max(min(self._settings.max_depth, room), 0) * (self.price < EASY_RATE)
+
+    def plain_wins(self, targets: list[WorkerState], growth: float) -> bool:
+        """Whether decoding plainly would be as fast as now, if the load grew by this factor."""
+        if not self.point.depth or not targets:
+            return True
+        load = replace(self._load, requests=int(growth * self._load.requests))
+        return operating_point(([], targets), load, 0, 1, 0.0).tokens_per_s >= self.point.tokens_per_s
+
+    def depths(self, rows: np.ndarray, now: float) -> np.ndarray:
+        """The next proposal's depth for each member of a target batch."""
+        depths = np.full(len(rows), self.point.depth, np.int32)
+        self._probe_credit_s += self._probe_share * min(max(now - self._routed_at, 0), 2 * self.point.round_s)
+        self._routed_at = now
+        if self._probe_share and len(rows) and self._probe_credit_s >= self._probe_s:
+            depths[self._probe(rows)] = PROBE_DEPTH
+        return depths
+
+    def _probe(self, rows: np.ndarray) -> np.ndarray:
+        """Plain decoding shows no acceptance, so the members that are cheapest to draft keep trying."""
+        assert self._drafter
+        backlog = self._backlog(rows).clip(min=1)
+        chosen = backlog.argsort(kind="stable")[: 1 + len(rows) // 16]
+        count = len(chosen)
+        shape = BatchShape(count, int(backlog[chosen].sum()), count * self._load.context, PROBE_DEPTH)
+        apart = any(draft.sibling is None for draft in self._pools[DRAFT])  # they then miss a verification
+        self._probe_s = self._drafter.batch_s(shape) + apart * self.point.round_s
+        if self._probe_credit_s < self._probe_s:
+            return chosen[:0]
+        self._probe_credit_s -= self._probe_s
+        self._probe_s = 0.0
+        keep = min(1.0, 64 / max(self._tried, 1))  # old evidence fades
+        self._accepted *= keep
+        self._tried *= keep
+        return chosen
+
+    def cut(self, worker: WorkerState, rows: np.ndarray, budget: int) -> np.ndarray:
+        """The likeliest tokens of the rows' proposals, as many as make this batch's rounds fastest."""
+        requests = self._requests
+        proposed = min(sum(requests.depth[rows].tolist()), budget)
+        tokens = np.arange(-1, proposed + 1) + worker.spec.max_tokens - budget
+        tokens[0] = len(rows)
+        seconds = worker.verify_s(tokens, sum(requests.length[rows].tolist()))
+        # Prefills have to run anyway, so their time is left out.
+        return likeliest(self.chances(rows), seconds[1:] + (seconds[0] - seconds[1] + self.point.beside_s))
+
+
+def _merit(point: OperatingPoint) -> float:
+    return point.tokens_per_s / MARGIN ** (point.split > 1)
