@@ -1,5 +1,7 @@
 """A checkpoint's shape. Importing this costs neither torch nor transformers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from reprlib import repr as brief
@@ -8,8 +10,10 @@ from typing import Any
 from nebulasd import checks
 from nebulasd.model.hub import WEIGHTS, fetch, read_json
 from nebulasd.model.lookalikes import refuse_head
+from nebulasd.model.shapes import PARD_SHAPES, QWEN3_SHAPES
 
 ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
+DUMMY_MODELS = QWEN3_SHAPES | PARD_SHAPES
 ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -32,16 +36,6 @@ ROPE_RANGES = {
     "mscale_all_dim": (0, 100),
 }
 
-# Hidden, MLP, layers, heads, tied.
-QWEN3_SHAPES = {
-    "Qwen/Qwen3-0.6B": (1024, 3072, 28, 16, True),
-    "Qwen/Qwen3-1.7B": (2048, 6144, 28, 16, True),
-    "Qwen/Qwen3-4B": (2560, 9728, 36, 32, True),
-    "Qwen/Qwen3-8B": (4096, 12288, 36, 32, False),
-    "Qwen/Qwen3-14B": (5120, 17408, 40, 40, False),
-    "Qwen/Qwen3-32B": (5120, 25600, 64, 64, False),
-}
-
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -62,24 +56,21 @@ class ModelConfig:
     eos_ids: tuple[int, ...]
     rope: dict[str, Any] = field(hash=False)  # in transformers' new spelling
     generation: dict[str, Any] = field(hash=False)
+    pard_token: int | None = None  # the mask of a draft that proposes in one forward
 
     @classmethod
     def load(cls, name: str, *, dummy: bool = False) -> "ModelConfig":
         generation: dict[str, Any] = {}
-        if dummy and name in QWEN3_SHAPES:
-            raw = _qwen3(*QWEN3_SHAPES[name])
+        if dummy and name in DUMMY_MODELS:
+            raw = DUMMY_MODELS[name]
         else:
             folder = Path(fetch(name, weights=False))
             raw = read_json(folder / "config.json")
             refuse_head(name, raw, folder / WEIGHTS)
             if (folder / "generation_config.json").is_file():
                 generation = read_json(folder / "generation_config.json")
-        try:
-            return _parse(raw, generation)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-        except (TypeError, AttributeError) as error:
-            raise ValueError(f"{name}: config.json is damaged: {error}") from None
+        with named_errors(name):
+            return parse_config(raw, generation)
 
     @property
     def qk_norm(self) -> bool:
@@ -100,24 +91,18 @@ class ModelConfig:
         return self.layers * layer + self.hidden + (1 if self.tied else 2) * self.vocab_size * self.hidden
 
 
-def _qwen3(hidden: int, mlp: int, layers: int, heads: int, tied: bool) -> dict[str, Any]:
-    return {
-        "model_type": "qwen3",
-        "vocab_size": 151936,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 40960,
-        "tie_word_embeddings": tied,
-        "rope_theta": 1e6,
-        "dtype": "bfloat16",
-        "eos_token_id": [151645, 151643],
-    }
+@contextmanager
+def named_errors(name: str) -> Iterator[None]:
+    """Whatever is wrong in a config is refused under its checkpoint's name."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"{name}: config.json is damaged: {error}") from None
 
 
-def _size(raw: dict[str, Any], key: str, default: int | None = None, high: int = MAX_SIZE) -> int:
+def read_size(raw: dict[str, Any], key: str, default: int | None = None, high: int = MAX_SIZE) -> int:
     return checks.integer(f"config.json: {key}", default if raw.get(key) is None else raw[key], 1, high)
 
 
@@ -125,7 +110,7 @@ def _number(raw: dict[str, Any], key: str, low: float, high: float, default: flo
     return checks.number(f"config.json: {key}", default if raw.get(key) is None else raw[key], low, high)
 
 
-def _switch(raw: dict[str, Any], key: str) -> bool:
+def read_switch(raw: dict[str, Any], key: str) -> bool:
     if raw.get(key) not in (None, False, True):
         raise ValueError(f"config.json: {key} must be true or false, not {brief(raw[key])}")
     return bool(raw.get(key))
@@ -155,7 +140,7 @@ def _parse_rope(raw: dict[str, Any], max_len: int) -> dict[str, Any]:
         raise ValueError("partial_rotary_factor is not supported")
     # As in transformers, the top level has the last word on this length, but not on the base.
     key = "original_max_position_embeddings"
-    rope[key] = _size(raw, key, _size(rope, key, max_len))
+    rope[key] = read_size(raw, key, read_size(rope, key, max_len))
     if rope.get("rope_theta") is None:
         rope["rope_theta"] = raw.get("rope_theta", 10000.0)
     if kind == "yarn" and rope.get("factor") is None:
@@ -178,41 +163,51 @@ def _parse_eos(*configs: dict[str, Any]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(ids))
 
 
-def _parse(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
+def _parse_pard(raw: dict[str, Any], vocab_size: int) -> int | None:
+    kind = raw.get("spd_type")
+    if kind not in (None, "pard"):
+        raise ValueError(f"spd_type {brief(kind)} is not supported; 'pard' is")
+    if kind is None and raw.get("pard_token") is None:
+        return None
+    return checks.integer("config.json: pard_token", raw.get("pard_token"), 0, vocab_size - 1)
+
+
+def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
     _refuse_unsupported(raw)
     qwen3 = raw["model_type"] == "qwen3"
-    hidden, heads = _size(raw, "hidden_size"), _size(raw, "num_attention_heads")
-    kv_heads = _size(raw, "num_key_value_heads", heads)
-    head_dim = _size(raw, "head_dim", 128 if qwen3 else hidden // heads)
+    hidden, heads = read_size(raw, "hidden_size"), read_size(raw, "num_attention_heads")
+    kv_heads = read_size(raw, "num_key_value_heads", heads)
+    head_dim = read_size(raw, "head_dim", 128 if qwen3 else hidden // heads)
     if heads % kv_heads or heads // kv_heads > MAX_GROUP:
         raise ValueError(f"{heads} heads over {kv_heads} KV heads are not supported")
     if head_dim % 2 or head_dim > MAX_HEAD_DIM:
         raise ValueError(f"head_dim {head_dim} is not supported; it must be even and at most {MAX_HEAD_DIM}")
-    max_len = _size(raw, "max_position_embeddings", 32768 if qwen3 else 2048)
+    max_len = read_size(raw, "max_position_embeddings", 32768 if qwen3 else 2048)
     rope = _parse_rope(raw, max_len)
     if rope["rope_type"] == "yarn":
         # Qwen3 is extended by adding the scaling alone, leaving max_position_embeddings as it was.
         max_len = max(max_len, int(rope["factor"] * rope["original_max_position_embeddings"]))
         if max_len > MAX_SIZE:
             raise ValueError(f"config.json: RoPE's factor gives {max_len} positions; the limit is {MAX_SIZE}")
-    vocab_size = _size(raw, "vocab_size")
+    vocab_size = read_size(raw, "vocab_size")
     dtype = raw.get("dtype") or raw.get("torch_dtype")
     return ModelConfig(
         architecture=raw["model_type"],
         vocab_size=vocab_size,
         hidden=hidden,
-        mlp=_size(raw, "intermediate_size"),
-        layers=_size(raw, "num_hidden_layers", high=MAX_LAYERS),
+        mlp=read_size(raw, "intermediate_size"),
+        layers=read_size(raw, "num_hidden_layers", high=MAX_LAYERS),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         max_len=max_len,
         eps=_number(raw, "rms_norm_eps", 1e-30, 1, default=1e-6),
-        tied=_switch(raw, "tie_word_embeddings"),
-        attention_bias=_switch(raw, "attention_bias"),
-        mlp_bias=_switch(raw, "mlp_bias"),
+        tied=read_switch(raw, "tie_word_embeddings"),
+        attention_bias=read_switch(raw, "attention_bias"),
+        mlp_bias=read_switch(raw, "mlp_bias"),
         dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
         eos_ids=tuple(id for id in _parse_eos(generation, raw) if 0 <= id < vocab_size),
         rope=rope,
         generation=generation,
+        pard_token=_parse_pard(raw, vocab_size),
     )

@@ -6,10 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from nebulasd.model.lookalikes import ADAPTER_CONFIG, refuse_lookalike
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+PICKLE = "pytorch_model.bin"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -24,8 +27,11 @@ SMALL_FILES = [
 ]
 
 
-def fetch(name: str, *, weights: bool, revision: str | None = None) -> str:
-    """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights."""
+def fetch(name: str, *, weights: bool, revision: str | None = None, pickled: bool = False) -> str:
+    """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights.
+
+    With `pickled`, those may be PyTorch's own file, in which some draft heads are published.
+    """
     local = os.path.expanduser(name)
     is_local = os.path.isdir(local)
     try:
@@ -40,6 +46,12 @@ def fetch(name: str, *, weights: bool, revision: str | None = None) -> str:
         files = weight_files(folder)
         if not is_local and not all(file.is_file() for file in files):
             _download(name, tuple(file.name for file in files), Path(folder).name, progress=True)
+        if pickled and not files[0].is_file():
+            if not is_local:
+                _download(name, (PICKLE,), Path(folder).name, progress=True)
+            if not Path(folder, PICKLE).is_file():
+                raise ValueError(f"{name} has no {files[0].name} and no {PICKLE}")
+            return folder
         for file in files:
             if not file.is_file():
                 refuse_lookalike(name, Path(folder))
@@ -55,6 +67,15 @@ def weight_files(folder: str) -> list[Path]:
     if not isinstance(shards, dict):
         raise ValueError(f"{index} is damaged: it has no weight_map")
     return [Path(folder, shard) for shard in sorted(set(map(str, shards.values())))]
+
+
+def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    """Of the tensors in a safetensors file, read from its header alone."""
+    try:
+        with safe_open(file, "numpy") as tensors:
+            return {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"{file} is damaged: {error}") from None
 
 
 @functools.cache

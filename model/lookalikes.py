@@ -14,8 +14,9 @@ _ADAPTER = (
     "(PEFT's merge_and_unload), save that, and name its folder"
 )
 _HEAD = (
-    "is a draft head (EAGLE or the like) that reads a target's hidden states, and cannot run as a model; "
-    "as the draft, name a small model of the target's family, or `ngram`"
+    "is a draft head (EAGLE or the like) that reads a target's hidden states, and cannot run as a model. "
+    "EAGLE-3, DFlash and DSpark heads can be the draft, but not Medusa or EAGLE-1 and 2; "
+    "else name a small model of the target's family, or `ngram`"
 )
 
 

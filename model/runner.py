@@ -4,55 +4,82 @@ They are two graphs, replayed back to back, because their sizes are independent:
 thousands of tokens and at most one pick.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from nebulasd.kernels.accept import END, accept
 from nebulasd.kernels.attention import attend
+from nebulasd.kernels.attention_plan import AttentionPlan
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.flash import flash_attention, load_flash, suits_flash
 from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import RULE_WORDS, pick
 from nebulasd.model import graphs
-from nebulasd.model.decoder import Attention, Decoder
+from nebulasd.model.config import ModelConfig
+from nebulasd.model.decoder import Decoder
+from nebulasd.model.layers import Attention, layer_pools
 from nebulasd.model.limits import PICK_ROWS, BufferLimits, Int32s, slots_of
 from nebulasd.scheduler.messages import Floats, Run
 
 NOTHING = np.empty(0, np.int32)
 
 
-def _aligned(count: int) -> int:
+def aligned(count: int) -> int:
     """Fields start on 16 bytes, since Triton compiles a kernel again for a pointer of another alignment."""
     return -(-count // 4) * 4
 
 
+def paged_attention(plan: AttentionPlan, config: ModelConfig, dtype: torch.dtype) -> Attention:
+    shape = len(plan.members), config.heads, config.head_dim
+    out = torch.zeros(shape, dtype=dtype, device=plan.tables.device)  # padding rows stay 0
+
+    def attention(qkv: Tensor, kv: Tensor) -> Tensor:
+        attend(qkv[:, : config.heads], kv, plan, out)
+        return out
+
+    return attention
+
+
 class Runner:
     def __init__(
-        self, decoder: Decoder, pool: Tensor, limits: BufferLimits, vocab: int, *, verifies: bool
+        self,
+        decoder: Decoder,
+        pool: Tensor,
+        limits: BufferLimits,
+        vocab: int,
+        *,
+        verifies: bool,
+        picks: int = 1,
+        taps: Sequence[int] = (),
     ) -> None:
-        """Picks are below `vocab`. A runner that verifies also finds the accepted lengths."""
+        """A member has up to `picks` at once, all below `vocab`. A runner that verifies also finds the
+        accepted lengths. `features` gets the residual stream before each of the layers in `taps`.
+        """
         config, device = decoder.config, pool.device
         self.decoder, self.vocab, self.verifies = decoder, vocab, verifies
         self.staging = graphs.Staging(device)
-        layers = pool.view(-1, config.layers, 2, config.kv_heads, config.head_dim)
-        self._kv = list(layers.unbind(1))
-        self._scratch_slot = len(layers) - BLOCK
+        self._kv = layer_pools(pool, config)
+        self._scratch_slot = (len(pool) - 1) * BLOCK
         self._planner = AttentionPlanner(config.heads, config.kv_heads, config.head_dim, pool.dtype, device)
         self._flash = load_flash(device, pool.dtype)
 
         def words(count: int) -> Tensor:
             return torch.zeros(count, dtype=torch.int32, device=device)
 
-        picks = min(limits.tokens, limits.rows * (limits.depth + 1 if verifies else 1))
-        self._tables = words(limits.table_entries)
-        self._forward_words = words(3 * _aligned(limits.tokens) + self._planner.words(limits.tokens))
-        self._pick_words = words((2 + RULE_WORDS) * _aligned(picks))
+        picks = min(limits.tokens, limits.rows * picks)
+        self.tables = words(limits.table_entries)
+        self._forward_words = words(3 * aligned(limits.tokens) + self._planner.words(limits.tokens))
+        self._pick_words = words((2 + RULE_WORDS) * aligned(picks))
         self._host_tables: Ints = NOTHING
         self._table_starts: Ints = NOTHING
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=pool.dtype, device=device)
         self.hidden[0] = 0  # what the padding of a pick reads before any forward
+        self._taps = taps
+        self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
         self.picked, self.emitted = words(picks), words(picks)
         self.confidence = torch.zeros(picks, device=device)  # a draft's, in each pick
 
@@ -67,7 +94,7 @@ class Runner:
 
     def begin(self, run: Run) -> None:
         self._host_tables, self._table_starts = run.tables.values, starts(run.tables.counts)
-        self.staging.send(run.tables.values, self._tables)
+        self.staging.send(run.tables.values, self.tables)
 
     def forward(self, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
         """Run tokens of these members of the batch, leaving their states in `hidden`.
@@ -98,7 +125,7 @@ class Runner:
         return self.decoder.head(self.hidden.index_select(0, rows))[:, : self.vocab]
 
     def _send_forward(self, size: int, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
-        width, count = _aligned(size), len(tokens)
+        width, count = aligned(size), len(tokens)
         words = np.zeros(3 * width + self._planner.words(size), np.int32)
         ids, positions, slots = words[: 3 * width].reshape(3, width)
         table_starts = self._table_starts[members]
@@ -110,28 +137,22 @@ class Runner:
         self.staging.send(words, self._forward_words)
 
     def _run_forward(self, size: int, attention: Attention | None = None) -> None:
-        width, config = _aligned(size), self.decoder.config
+        width, config = aligned(size), self.decoder.config
         ids, positions, slots = self._forward_words[: 3 * width].view(3, width)[:, :size]
         if not self.verifies:
             ids = torch.where(ids < 0, self.picked.index_select(0, (~ids).clamp_(min=0)), ids)
             # A failed pick is -1, and the target's table may be longer than this one.
             ids.clamp_(0, config.vocab_size - 1)
-        attention = attention or self._paged_attention(size, self._forward_words[3 * width :])
-        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attention)
-
-    def _paged_attention(self, size: int, words: Tensor) -> Attention:
-        config = self.decoder.config
-        plan = self._planner.read(words[: self._planner.words(size)], size, self._tables)
-        out = self.hidden.new_zeros(size, config.heads, config.head_dim)  # padding rows stay 0
-
-        def attention(qkv: Tensor, kv: Tensor) -> Tensor:
-            attend(qkv[:, : config.heads], kv, plan, out)
-            return out
-
-        return attention
+        if attention is None:
+            words = self._forward_words[3 * width : 3 * width + self._planner.words(size)]
+            attention = paged_attention(
+                self._planner.read(words, size, self.tables), config, self.hidden.dtype
+            )
+        taps = [(layer, self.features[:size, index]) for index, layer in enumerate(self._taps)]
+        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attention, taps)
 
     def _send_pick(self, size: int, rows: Ints, rules: Int32s, proposed: Ints) -> None:
-        width = _aligned(size)
+        width = aligned(size)
         words = np.zeros((2 + RULE_WORDS) * width, np.int32)
         words[: len(rows)] = rows
         words[width : 2 * width] = END
@@ -140,7 +161,7 @@ class Runner:
         self.staging.send(words, self._pick_words)
 
     def _run_pick(self, size: int) -> None:
-        width = _aligned(size)
+        width = aligned(size)
         rows, proposed = self._pick_words[: 2 * width].view(2, width)[:, :size]
         rules = self._pick_words[2 * width : 2 * width + size * RULE_WORDS].view(size, RULE_WORDS)
         picked = self.picked[:size]

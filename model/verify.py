@@ -1,5 +1,7 @@
 """The target's step: prefill chunks, plain decoding and verification, in one ragged forward."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,28 +20,36 @@ from nebulasd.scheduler.messages import Ragged, Run, Verified
 
 class Verifier:
     def __init__(
-        self, decoder: Decoder, pool: Tensor, limits: BufferLimits, synthetic_acceptance: float | None = None
+        self,
+        decoder: Decoder,
+        pool: Tensor,
+        limits: BufferLimits,
+        synthetic_acceptance: float | None = None,
+        taps: Sequence[int] = (),
     ) -> None:
         """With `synthetic_acceptance`, for benchmarks, each proposed token stands with that probability."""
-        self._runner = Runner(decoder, pool, limits, decoder.config.vocab_size, verifies=True)
+        vocab, picks = decoder.config.vocab_size, limits.depth + 1
+        self.runner = Runner(decoder, pool, limits, vocab, verifies=True, picks=picks, taps=taps)
         self._synthetic_acceptance = synthetic_acceptance
         self._device = pool.device
 
-    def verify(self, run: Run) -> Verified:
-        runner = self._runner
+    def verify(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> Verified:
+        """`meanwhile` may queue more work for the device, after the pick and before the one wait."""
+        runner = self.runner
         runner.begin(run)
         runner.forward(np.arange(len(run.held)), run.held, run.tokens.counts, run.tokens.values)
         if run.picks.any():
-            verified = self._pick(run)
+            verified = self._pick(run, meanwhile)
         else:
+            meanwhile()
             runner.staging.wait()
             verified = Verified(Ragged(run.picks))
         if (run.sampling["score_from"] >= 0).any():
             verified = add_scores(run, verified, runner.logits, self._device)
         return verified
 
-    def _pick(self, run: Run) -> Verified:
-        runner, picks = self._runner, run.picks
+    def _pick(self, run: Run, meanwhile: Callable[[], None]) -> Verified:
+        runner, picks = self.runner, run.picks
         picking = picks > 0
         firsts = starts(picks)[picking]
         rows = ranges(run.tokens.counts.cumsum() - picks, picks)
@@ -60,6 +70,7 @@ class Verifier:
             runner.pick(rows, rules, proposed)
         picked = runner.staging.receive(runner.picked, len(rows))
         emitted = runner.staging.receive(runner.emitted, len(rows))
+        meanwhile()
         runner.staging.wait()
 
         counts = np.zeros_like(picks)
@@ -69,7 +80,7 @@ class Verifier:
 
     def _pick_edited(self, rows: Ints, rules: Int32s, proposed: Ints, edits: Edits) -> None:
         """`Runner.pick` outside its graph, with the edits between the logits and the pick."""
-        runner = self._runner
+        runner = self.runner
         on_device = [torch.from_numpy(array).to(self._device) for array in (rows, rules, proposed)]
         picked = runner.picked[: len(rows)]
         for first in range(0, len(rows), FLOAT_ROWS):

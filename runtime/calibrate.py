@@ -4,27 +4,32 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
+from nebulasd.model.heads.config import HeadConfig
 from nebulasd.model.limits import BufferLimits
 from nebulasd.runtime.movers import Mover
 from nebulasd.runtime.steps import Step
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_LOGPROBS, SAMPLING, Extras, Ragged, Run
+from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
 
 GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
 # A CPU's product reads the weights once for every 6 rows under AVX2, and for every 14 under AVX-512.
 CPU_SIZES = (1, 6, 7, 14, 15, 64)
+HEAD_ROWS = {True: (1, 8, 32, 128, 512), False: (1, 4, 16)}  # by whether it is on a GPU
 
 
-def synthetic_run(stage: int, rows: int, count: int, held: int, picks: int, blocks: int) -> Run:
+def synthetic_run(
+    stage: int, rows: int, count: int, held: int, picks: int, blocks: int, then: int = 0
+) -> Run:
     """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap.
 
-    For a draft, `picks` is the depth.
+    For a draft, `picks` is the depth. `then` is the depth of a target's head.
     """
-    each = -(-(held + count + picks) // BLOCK)
+    each = -(-(held + count + picks + then) // BLOCK)
     sampling = np.zeros(rows, SAMPLING)
     sampling["top_p"] = sampling["repetition_penalty"] = 1
     sampling["score_from"] = -1
@@ -38,7 +43,7 @@ def synthetic_run(stage: int, rows: int, count: int, held: int, picks: int, bloc
         tables=Ragged(full(each), np.arange(rows * each, dtype=np.int32) % blocks),
         sampling=sampling,
         picks=full(0 if stage == DRAFT else picks),
-        depth=full(picks if stage == DRAFT else 0),
+        depth=full(picks if stage == DRAFT else then),
     )
 
 
@@ -50,9 +55,12 @@ def warm_up(step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor) ->
     blocks = min(len(pool) - 1, 64)
     pool[:blocks] = 0
     picks = min(limits.depth + 1, limits.length // 2)
-    shapes = [(min(limits.tokens, limits.length - 1), 1), (1, 1) if stage == DRAFT else (picks, picks)]
+    shapes = [(min(limits.tokens, limits.length - 1), 1), (picks, picks), (1, picks if stage == DRAFT else 1)]
     for count, picks in shapes:
-        run = synthetic_run(stage, min(limits.rows, limits.tokens // count), count, 0, picks, blocks)
+        rows = min(limits.rows, limits.tokens // count)
+        run = synthetic_run(
+            stage, rows, count, 0, min(picks, limits.length - count + 1), blocks, limits.depth
+        )
         step(run)
         step(_with_every_feature(run))
 
@@ -77,39 +85,76 @@ def fastest(task: Callable[[], object], budget_s: float = 0.15, most: int = 4) -
 
 
 def calibrate(
-    step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor, link_bytes_per_s: float
+    step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor, rate: float, one_pass: bool = False
 ) -> Cost:
-    blocks = min(len(pool) - 1, 2048 if pool.is_cuda else 64)
-    pool[:blocks] = 0
-    longest = min(limits.length, blocks * BLOCK) - 4
-    steps = 2 if stage == DRAFT and pool.is_cuda and limits.depth > 1 else 1
+    """`rate` is the link's, in bytes per second."""
+    blocks, longest = _room(limits, pool)
+    stepwise = stage == DRAFT and not one_pass
+    steps = 2 if stepwise and pool.is_cuda and limits.depth > 1 else 1
 
     def forward_s(rows: int, count: int, held: int = 0) -> float:
-        picks = steps if stage == DRAFT else min(count, limits.depth + 1, 3)
-        run = synthetic_run(stage, rows, count, held, picks, blocks)
+        picks = steps if stepwise else min(count, limits.depth + 1, 3)
+        fed = count if stepwise or stage != DRAFT else count - picks + 1  # the rest are masks
+        run = synthetic_run(stage, rows, fed, held, picks, blocks)
         return fastest(lambda: step(run), 0.15 if pool.is_cuda else 0.35) / steps
 
     forward_s(1, 1)  # first calls pay for lazy set-up
-    tokens, seconds = [], []
+    curve: dict[int, float] = {}
     for size in GPU_SIZES if pool.is_cuda else CPU_SIZES:
         rows = min(size, limits.rows)
-        count = 1 if stage == DRAFT else max(1, min(size // rows, longest))
-        if rows * count <= limits.tokens and rows * count not in tokens:
-            tokens.append(rows * count)
-            seconds.append(forward_s(rows, count))
-    if len(tokens) == 1:
-        tokens, seconds = [1, 2], [seconds[0], seconds[0]]
-    seconds = np.maximum.accumulate(seconds).tolist()
+        count = 1 if stepwise else max(1, min(size // rows, longest))
+        if rows * count <= limits.tokens and rows * count not in curve:
+            curve[rows * count] = forward_s(rows, count)
+    tokens, seconds = _rising(curve)
 
-    rows, context = (
-        min(32 if pool.is_cuda else 4, limits.rows),
-        max(1, min(1024 if pool.is_cuda else 256, longest)),
-    )
+    rows, context = _long_batch(limits, pool, longest)
     context_s = max(0.0, forward_s(rows, 1, context - 1) - forward_s(rows, 1)) / (rows * context)
     chunk = max(1, min(limits.tokens, longest, 1024 if pool.is_cuda else 32))
-    catch_up_s = max(0.0, forward_s(1, chunk) - seconds[0]) * steps / chunk if stage == DRAFT else 0.0
-    token_bytes, rate = pool[0, 0].nbytes, link_bytes_per_s
-    return Cost(tuple(tokens), tuple(seconds), context_s, catch_up_s, token_bytes, rate, rate)
+    catch_up_s = max(0.0, forward_s(1, chunk) - seconds[0]) * steps / chunk if stepwise else 0.0
+    one_pass = stage == DRAFT and one_pass
+    return Cost(tokens, seconds, context_s, catch_up_s, pool[0, 0].nbytes, rate, rate, one_pass)
+
+
+def calibrate_head(
+    step: Step, head: HeadConfig, limits: BufferLimits, pool: torch.Tensor, rate: float
+) -> Cost:
+    """What proposing adds to a target's step. A block is run whole, so it is timed at the full depth."""
+    blocks, longest = _room(limits, pool)
+    depth = limits.depth if head.one_pass else min(limits.depth, 2)
+    passes, each = (1, depth) if head.one_pass else (depth, 1)
+
+    def pass_s(rows: int, held: int = 0) -> float:
+        run = synthetic_run(TARGET, rows, 1, held, 1, blocks, depth)
+        results: list[Any] = []
+        fastest(lambda: results.append(step(run)))
+        return min(result.drafting_s for result in results) / passes
+
+    pass_s(1)  # first calls pay for lazy set-up
+    sizes = sorted({min(size, limits.rows, limits.tokens) for size in HEAD_ROWS[pool.is_cuda]})
+    tokens, seconds = _rising({rows * each: pass_s(rows) for rows in sizes})
+    rows, context = _long_batch(limits, pool, longest)
+    context_s = max(0.0, pass_s(rows, context - 1) - pass_s(rows)) / (rows * context)
+    return Cost(tokens, seconds, context_s, 0.0, head.kv_width * pool.itemsize, rate, rate, head.one_pass)
+
+
+def _room(limits: BufferLimits, pool: torch.Tensor) -> tuple[int, int]:
+    """Clears the blocks that timed batches use. Returns how many they are, and the longest member."""
+    blocks = min(len(pool) - 1, 2048 if pool.is_cuda else 64)
+    pool[:blocks] = 0
+    return blocks, min(limits.length, blocks * BLOCK) - 4
+
+
+def _long_batch(limits: BufferLimits, pool: torch.Tensor, longest: int) -> tuple[int, int]:
+    """The members and the context at which reading KV is timed."""
+    rows, context = (32, 1024) if pool.is_cuda else (4, 256)
+    return min(rows, limits.rows), max(1, min(context, longest))
+
+
+def _rising(curve: dict[int, float]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """At least two points, and none faster than the one before."""
+    if len(curve) == 1:
+        curve = curve | {size + 1: seconds for size, seconds in curve.items()}
+    return tuple(curve), tuple(np.maximum.accumulate(list(curve.values())).tolist())
 
 
 def link_rate(fetch: Mover, pool: torch.Tensor, host_blocks: int) -> float:

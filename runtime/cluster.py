@@ -81,7 +81,9 @@ class Cluster:
             name in node["Resources"] for node in ray.nodes() if node["Alive"] for name in RESOURCES
         )
         self._members = {member.number: member for member in self._new_members()}
-        for stage in (TARGET,) if options.draft == "none" or options.draft_workers == 0 else (DRAFT, TARGET):
+        for stage in (
+            (TARGET,) if not options.has_draft_stage or options.draft_workers == 0 else (DRAFT, TARGET)
+        ):
             if not self.devices(stage):
                 raise ValueError(
                     f"no node of the Ray cluster has the resource {RESOURCES[stage]}; "

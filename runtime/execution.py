@@ -13,7 +13,8 @@ from queue import SimpleQueue
 import torch
 
 from nebulasd.model.decoder import Decoder
-from nebulasd.runtime.calibrate import calibrate, link_rate, warm_up
+from nebulasd.model.heads.base import Head
+from nebulasd.runtime.calibrate import calibrate, calibrate_head, link_rate, warm_up
 from nebulasd.runtime.layout import LARGE_FROM, Group, Setup
 from nebulasd.runtime.links import Child, Link
 from nebulasd.runtime.machine import usable_cores
@@ -43,19 +44,19 @@ class Execution:
         self._device = torch.device(group.device.name)
         self._on_cpu = self._device.type == "cpu"
         self._threaded = self._on_cpu and setup.stages[group.roles[0].stage].parameters > LARGE_FROM
-        self._loaded: SimpleQueue[tuple[dict[int, Decoder], list[Pool]]] = SimpleQueue()
+        self._loaded: SimpleQueue[tuple[dict[int, Decoder], list[Pool], Head | None]] = SimpleQueue()
         self._specs: SimpleQueue[WorkerSpec] = SimpleQueue()
 
     def start(self, links: Sequence[Link]) -> None:
         # On a thread that ends, and its OpenMP team with it: with more threads than cores, OpenMP stops
         # spinning between operators, which slows a CPU worker's batches by a tenth.
         self._child.spawn(self._load)
-        decoders, pools = self._loaded.get()
+        decoders, pools, head = self._loaded.get()
         specs = []
         for link, pool in zip(links, pools):
             stage = link.role.stage
             blocks = sum(own.blocks for other, own in zip(links, pools) if other.role.stage == stage)
-            self._child.spawn(partial(self._work, link, decoders.get(stage), pool, blocks))
+            self._child.spawn(partial(self._work, link, decoders.get(stage), head, pool, blocks))
             specs.append(self._specs.get())
         self._child.report(specs)
 
@@ -83,9 +84,12 @@ class Execution:
             loaded = load_group(self._setup, self._group)
         self._loaded.put(loaded)
 
-    def _work(self, link: Link, decoder: Decoder | None, pool: Pool, stage_blocks: int) -> None:
+    def _work(
+        self, link: Link, decoder: Decoder | None, head: Head | None, pool: Pool, stage_blocks: int
+    ) -> None:
         """One thread captures a worker's graphs and replays them: they use that thread's cuBLAS handle."""
         setup, group, role = self._setup, self._group, link.role
+        model = setup.stages[role.stage]
         limits = stage_limits(setup, role.stage, group.device.name, pool.blocks * BLOCK)
         if role.stage == TARGET and limits.length < group.min_len:
             raise ValueError(
@@ -94,15 +98,14 @@ class Execution:
             )
         with self._starting(timed=True):
             stream, own = SideStream(self._device), pool.tensor[: pool.blocks + 1]
-            movers, host_blocks = connect(
-                link, setup.stages[role.stage], pool.tensor, pool.arena, stage_blocks
-            )
+            movers, host_blocks = connect(link, model, pool.tensor, pool.arena, stage_blocks)
             rate = link_rate(movers[0], own, host_blocks) if movers else float("inf")
             with stream.awaited():
-                step = make_step(setup, role.stage, decoder, pool.tensor, limits)
+                step = make_step(setup, role.stage, decoder, pool.tensor, limits, head)
                 if not self._on_cpu:
                     warm_up(step, role.stage, limits, own)
-                cost = calibrate(step, role.stage, limits, own, rate)
+                cost = calibrate(step, role.stage, limits, own, rate, model.one_pass)
+                head_cost = calibrate_head(step, head.config, limits, own, rate) if head else None
                 if os.environ.get(POISON):
                     pool.tensor.fill_(float("nan"))
         worker = Worker(self._child, link, step, stream, movers, self._threaded)
@@ -120,8 +123,10 @@ class Execution:
             max_tokens=limits.tokens,
             max_len=limits.length,
             cost=cost,
-            stops_early=role.stage == DRAFT and self._on_cpu and decoder is not None,
+            stops_early=role.stage == DRAFT and self._on_cpu and decoder is not None and not model.one_pass,
             spare_blocks=pool.spare_blocks,
+            head=head_cost,
+            head_reach=head.config.reach(limits.depth) if head else 0,
         )
         self._specs.put(spec)
         worker.run()

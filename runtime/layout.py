@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nebulasd.model.config import ModelConfig
-from nebulasd.model.hub import fetch
+from nebulasd.model.heads.config import HeadConfig
+from nebulasd.model.heads.formats import load_head_config
+from nebulasd.model.hub import fetch, stored_shapes, weight_files
 from nebulasd.runtime.machine import gpus
 from nebulasd.runtime.options import Options, split_devices
 from nebulasd.runtime.proposers import CheckedDrafter, make_lookup
@@ -39,6 +41,8 @@ class StageModel:
     stored_dtype: str = "float32"  # the checkpoint's
     revision: str | None = None  # the commit of a Hub name that each node fetches for itself
     stamps: frozenset[tuple[str, int, int]] = frozenset()  # of a folder's files (`revisions.py`)
+    one_pass: bool = False  # a drafter that proposes all its tokens in one forward
+    head: "StageModel | None" = None  # that a target drafts with; `kv_width` counts its columns too
 
     @property
     def itemsize(self) -> int:
@@ -52,7 +56,7 @@ class StageModel:
 @dataclass(frozen=True)
 class Setup:
     options: Options
-    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none` or a lookup
+    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none`, a lookup or a head
     synthetic_acceptance: float | None
     record: bool
 
@@ -99,7 +103,10 @@ class Setup:
         return 2 if narrowed else model.itemsize
 
     def weight_bytes(self, stage: int, device: str) -> int:
-        return self.stages[stage].parameters * self.weight_itemsize(stage, device)
+        """A target's include its head's."""
+        model = self.stages[stage]
+        parameters = model.parameters + (model.head.parameters if model.head else 0)
+        return parameters * self.weight_itemsize(stage, device)
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
@@ -147,38 +154,63 @@ def read_stages(options: Options) -> dict[int, StageModel]:
             "name a model or `ngram` as --draft",
             file=sys.stderr,
         )
-    dummy, stages = options.load_format == "dummy", {}
-    names = {TARGET: options.target} | ({DRAFT: options.draft} if options.draft_kind == "model" else {})
-    configs = {stage: ModelConfig.load(name, dummy=dummy) for stage, name in names.items()}
-    if (options.max_model_len or 0) > configs[TARGET].max_len:
-        raise ValueError(
-            f"max_model_len is {options.max_model_len}, past the target's {configs[TARGET].max_len}"
+    dummy = options.load_format == "dummy"
+    target = ModelConfig.load(options.target, dummy=dummy)
+    head = draft = None
+    if options.draft_kind == "model":
+        head = load_head_config(options.draft, target, dummy=dummy)
+        draft = None if head else ModelConfig.load(options.draft, dummy=dummy)
+    if (options.max_model_len or 0) > target.max_len:
+        raise ValueError(f"max_model_len is {options.max_model_len}, past the target's {target.max_len}")
+    if head and options.draft_quantization == "int8":
+        raise ValueError(f"draft_quantization int8 is for a draft model, and {options.draft} is a head")
+    make_lookup(options, target.vocab_size)  # refuses a bad one before the download
+    drafter = CheckedDrafter(options, target) if options.draft_kind == "drafter" else None
+    head_model = _head_model(options, head) if head and options.max_depth else None
+    stages = {TARGET: _stage_model(options, options.target, target)}
+    if head_model:
+        stages[TARGET] = replace(
+            stages[TARGET], kv_width=target.kv_width + head_model.kv_width, head=head_model
         )
-    make_lookup(options, configs[TARGET].vocab_size)  # refuses a bad one before the download
-    drafter = CheckedDrafter(options, configs[TARGET]) if options.draft_kind == "drafter" else None
-    for stage, config in configs.items():
-        name, revision = os.path.expanduser(names[stage]), None
-        if not dummy and (options.executor == "local" or options.ray_address == "local"):
-            name = fetch(name, weights=True)
-        elif not dummy and not os.path.isdir(name):
-            revision = os.path.basename(fetch(name, weights=False))
-        name = os.path.abspath(name) if os.path.isdir(name) else name
-        max_len = min(config.max_len, options.max_model_len or config.max_len)
-        stages[stage] = StageModel(
-            model=name,
-            dtype=config.dtype,
-            kv_width=config.kv_width,
-            parameters=config.parameters,
-            vocab=config.vocab_size,
-            max_len=max_len,
-            stored_dtype=config.dtype,
-            revision=revision,
-        )
+    if draft:
+        stages[DRAFT] = _stage_model(options, options.draft, draft)
     if drafter:
-        stages[DRAFT] = replace(stages[TARGET], model=options.draft, kv_width=drafter.kv_width, parameters=0)
+        stages[DRAFT] = replace(
+            stages[TARGET], model=options.draft, kv_width=drafter.kv_width, parameters=0, one_pass=False
+        )
     elif options.draft == "none" and options.draft_workers:
         raise ValueError(f"draft_workers is {options.draft_workers}, but the draft is `none`; name a draft")
     return stages
+
+
+def _stage_model(options: Options, given: str, config: ModelConfig, pickled: bool = False) -> StageModel:
+    name, revision, dummy = os.path.expanduser(given), None, options.load_format == "dummy"
+    if not dummy and (options.executor == "local" or options.ray_address == "local"):
+        name = fetch(name, weights=True, pickled=pickled)
+    elif not dummy and not os.path.isdir(name):
+        revision = os.path.basename(fetch(name, weights=False))
+    return StageModel(
+        model=os.path.abspath(name) if os.path.isdir(name) else name,
+        dtype=config.dtype,
+        kv_width=config.kv_width,
+        parameters=config.parameters,
+        vocab=config.vocab_size,
+        max_len=min(config.max_len, options.max_model_len or config.max_len),
+        stored_dtype=config.dtype,
+        revision=revision,
+        one_pass=config.pard_token is not None,
+    )
+
+
+def _head_model(options: Options, head: HeadConfig) -> StageModel:
+    """Safetensors that are at hand are checked here, and other weights by the worker that loads them."""
+    model = _stage_model(options, str(options.draft), head.shape, pickled=True)
+    if options.load_format != "dummy" and os.path.isdir(model.model):
+        files = weight_files(model.model)
+        if all(file.is_file() for file in files):
+            shapes = {key: shape for file in files for key, shape in stored_shapes(file).items()}
+            head.check(str(options.draft), shapes)
+    return replace(model, kv_width=head.kv_width, parameters=head.parameters, one_pass=head.one_pass)
 
 
 def gpu_count(options: Options) -> int:
@@ -213,7 +245,7 @@ def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Se
     asked = [options.draft_workers, options.target_workers]
     if options.topology != "pooled":
         asked = [asked[DRAFT] or asked[TARGET], asked[TARGET] or asked[DRAFT]]
-    if DRAFT not in setup.stages:  # a lookup takes draft_workers, and needs none
+    if DRAFT not in setup.stages:  # a lookup or a head takes draft_workers, and needs none
         asked[DRAFT] = 0
     counts = [len(offered) if count is None else count for count, offered in zip(asked, devices)]
     for stage in setup.stages:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from nebulasd.model.decoder import Decoder, load_decoder
+from nebulasd.model.heads.base import Head
+from nebulasd.model.heads.load import load_head
 from nebulasd.runtime.calibrate import warm_up
 from nebulasd.runtime.layout import Group, Setup, StageModel
 from nebulasd.runtime.machine import usable_memory
@@ -29,8 +31,8 @@ class Pool:
     arena: Arena | None = None  # the memory of a CPU's pool that a DMA process has to map
 
 
-def load_group(setup: Setup, group: Group) -> tuple[dict[int, Decoder], list[Pool]]:
-    """A decoder for each stage, and a pool for each role."""
+def load_group(setup: Setup, group: Group) -> tuple[dict[int, Decoder], list[Pool], Head | None]:
+    """A decoder for each stage, a pool for each role, and the target's head if it has one."""
     device, options = torch.device(group.device.name), setup.options
     stages = sorted({role.stage for role in group.roles})
     flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
@@ -46,16 +48,17 @@ def load_group(setup: Setup, group: Group) -> tuple[dict[int, Decoder], list[Poo
         )
     models = [stage for stage in stages if stage == TARGET or options.draft_kind == "model"]
     decoders = {stage: load_stage(setup, stage, device) for stage in models}
+    head = load_stage_head(setup, decoders[TARGET]) if TARGET in decoders else None
     working = 0
     if device.type == "cuda":
         weights = max(weights, free - free_bytes(device))
-        each = {stage: working_bytes(setup, stage, decoders.get(stage), device) for stage in stages}
+        each = {stage: working_bytes(setup, stage, decoders.get(stage), device, head) for stage in stages}
         working = sum(each[role.stage] for role in group.roles)
     left = budget - weights - working
     tokens = _kv_tokens(setup, group, left)
     needed = sum(count * setup.stages[role.stage].token_bytes for role, count in zip(group.roles, tokens))
     if needed <= left:
-        return decoders, _pools(setup, group, [count // BLOCK for count in tokens])
+        return decoders, _pools(setup, group, [count // BLOCK for count in tokens]), head
     if all(role.kv_tokens for role in group.roles):
         raise ValueError(
             f"{max(tokens):,} tokens of KV per worker need {needed:,} bytes, but {device} has "
@@ -84,7 +87,16 @@ def load_stage(setup: Setup, stage: int, device: torch.device) -> Decoder:
         return load_decoder(name, device, getattr(torch, model.dtype), dummy=dummy, int8=int8)
 
 
-def working_bytes(setup: Setup, stage: int, decoder: Decoder | None, device: torch.device) -> int:
+def load_stage_head(setup: Setup, target: Decoder) -> Head | None:
+    if (model := setup.stages[TARGET].head) is None:
+        return None
+    with loading(model, pickled=True) as name:
+        return load_head(name, target, dummy=setup.options.load_format == "dummy")
+
+
+def working_bytes(
+    setup: Setup, stage: int, decoder: Decoder | None, device: torch.device, head: Head | None = None
+) -> int:
     """What one worker takes of a GPU beside weights and pool: buffers, graphs, kernels and activations.
 
     It is measured on a trial worker. Graphs hold their pool's address, so the real one captures its own.
@@ -93,7 +105,7 @@ def working_bytes(setup: Setup, stage: int, decoder: Decoder | None, device: tor
     limits = stage_limits(setup, stage, str(device), MOST_TOKENS)
     free, reserved = free_bytes(device), torch.cuda.memory_reserved(device)
     with SideStream(device).awaited():
-        step = make_step(setup, stage, decoder, pool, limits)
+        step = make_step(setup, stage, decoder, pool, limits, head)
         warm_up(step, stage, limits, pool)
     # The driver's count has the graphs and kernels too. The allocator's is safe from other programs.
     used = max(free - torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device) - reserved)

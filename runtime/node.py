@@ -82,7 +82,7 @@ class Node:
         return [Device(0, name) for name in node_devices(self._options, stage, self._gpus)]
 
     def open(self, setup: Setup) -> None:
-        check_machine(setup.options)
+        check_machine(setup.placement)
         self.setup, memory = stamped(setup), usable_memory()
         devices = {stage: [device.name for device in self.devices(stage)] for stage in setup.stages}
         weights = sum(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from nebulasd.model.hub import fetch, weight_files
+from nebulasd.model.hub import PICKLE, fetch, weight_files
 from nebulasd.runtime.layout import Setup, StageModel
 
 
@@ -14,24 +14,30 @@ def stamped(setup: Setup) -> Setup:
     """The setup with a note of what each model's folder holds now on this machine."""
     if setup.options.load_format == "dummy":
         return setup
-    stages = {
-        index: replace(stage, stamps=_stamps(stage.model)) if os.path.isabs(stage.model) else stage
-        for index, stage in setup.stages.items()
-    }
+    stages = {index: _stamped(stage) for index, stage in setup.stages.items()}
     return replace(setup, stages=stages)
+
+
+def _stamped(stage: StageModel) -> StageModel:
+    stamps = _stamps(stage.model) if os.path.isabs(stage.model) else stage.stamps
+    return replace(stage, stamps=stamps, head=stage.head and _stamped(stage.head))
 
 
 def _stamps(folder: str) -> frozenset[tuple[str, int, int]]:
     """The name, size and time of change of each file that a worker reads."""
-    files = [Path(folder, "config.json"), *weight_files(folder)]
+    weights = weight_files(folder)
+    files = [Path(folder, "config.json"), *(weights if weights[0].is_file() else [Path(folder, PICKLE)])]
     return frozenset((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file())
 
 
 @contextmanager
-def loading(stage: StageModel) -> Iterator[str]:
+def loading(stage: StageModel, pickled: bool = False) -> Iterator[str]:
     """Yields what to load. Refuses files that have changed, before or during the load."""
     _check(stage)
-    yield fetch(stage.model, weights=True, revision=stage.revision) if stage.revision else stage.model
+    if stage.revision:
+        yield fetch(stage.model, weights=True, revision=stage.revision, pickled=pickled)
+    else:
+        yield stage.model
     _check(stage)
 
 

@@ -1,4 +1,4 @@
-"""What a worker runs for each batch: a drafter's `propose`, or the verifier's `verify`."""
+"""What a worker runs: a drafter's `propose`, the verifier's `verify`, or that and a head's draft."""
 
 from collections.abc import Callable
 
@@ -8,13 +8,16 @@ from nebulasd.model.config import ModelConfig
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.base import Drafter
+from nebulasd.model.drafters.parallel import ParallelDrafter
+from nebulasd.model.heads.base import Head
+from nebulasd.model.heads.runner import Drafted, HeadRunner
 from nebulasd.model.limits import BufferLimits
 from nebulasd.model.verify import Verifier
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.proposers import CheckedDrafter
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Proposals, Run, Verified
 
-Step = Callable[[Run], Proposals | Verified]
+Step = Callable[[Run], Proposals | Verified | Drafted]
 
 
 def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> BufferLimits:
@@ -25,12 +28,19 @@ def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Buffe
 
 
 def make_step(
-    setup: Setup, stage: int, decoder: Decoder | None, pool: torch.Tensor, limits: BufferLimits
+    setup: Setup,
+    stage: int,
+    decoder: Decoder | None,
+    pool: torch.Tensor,
+    limits: BufferLimits,
+    head: Head | None = None,
 ) -> Step:
     if stage == DRAFT:
         drafter = _drafter(setup, decoder)
         drafter.load(pool, limits)
         return drafter.propose
+    if head:
+        return HeadRunner(head, pool, limits, setup.synthetic_acceptance).step
     assert decoder is not None
     return Verifier(decoder, pool, limits, setup.synthetic_acceptance).verify
 
@@ -38,7 +48,7 @@ def make_step(
 def _drafter(setup: Setup, decoder: Decoder | None) -> Drafter:
     target = setup.stages[TARGET]
     if decoder:
-        return ModelDrafter(decoder, target.vocab)
+        return (ParallelDrafter if setup.stages[DRAFT].one_pass else ModelDrafter)(decoder, target.vocab)
     return CheckedDrafter(
         setup.options, ModelConfig.load(target.model, dummy=setup.options.load_format == "dummy")
     )

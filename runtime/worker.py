@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nebulasd.model.heads.runner import Drafted
 from nebulasd.runtime.links import COMPUTE, EXPORT, FETCH, USES_CORES, Child, Link
 from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.movers import Mover, SideStream
@@ -77,7 +78,12 @@ class Worker:
                     result = self._step(run)
                 self._status[COMPUTE] = 0
                 done = partial(Done, batch=run.batch, began=began, at=time.monotonic())
-                self._emit(done(proposals=result) if isinstance(result, Proposals) else done(verified=result))
+                if isinstance(result, Drafted):
+                    self._emit(done(**result._asdict()))
+                else:
+                    self._emit(
+                        done(proposals=result) if isinstance(result, Proposals) else done(verified=result)
+                    )
 
     def share_cores(self) -> None:
         """CPU workers that are computing divide the cores, so an idle pool's go to the busy one."""

@@ -32,9 +32,10 @@ def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
     """The setup that a local engine would have, and the device of each worker of each stage."""
     options = with_models(options)
     check_machine(options)
-    cards = gpu_count(options)
-    offered = [[Device(0, name) for name in node_devices(options, s, cards)] for s in (DRAFT, TARGET)]
-    setup, placed = first_workers(Setup(options, read_stages(options), None, False), offered)
+    setup = Setup(options, read_stages(options), None, False)
+    cards = gpu_count(setup.placement)
+    offered = [[Device(0, name) for name in node_devices(setup.placement, s, cards)] for s in (DRAFT, TARGET)]
+    setup, placed = first_workers(setup, offered)
     return setup, [[device.name for device in devices] for devices in placed]
 
 

@@ -44,15 +44,20 @@ def prompts(*lengths: int, **sampling: Any) -> list[Member]:
     return [Member(rng.integers(256, size=n).tolist(), row, dict(sampling)) for row, n in enumerate(lengths)]
 
 
-def make_run(*parts: tuple[Member, int, list[int], int], drafting: bool = False) -> Run:
-    """A batch of (member, held, tokens, picks), whose tables cover only what it may write."""
+def make_run(
+    *parts: tuple[Member, int, list[int], int], drafting: bool = False, then: int = 0, reach: int = 0
+) -> Run:
+    """A batch of (member, held, tokens, picks), whose tables cover only what it may write.
+
+    `then` is the depth of a target's head, and `reach` the positions that are reserved for it.
+    """
     members, held, tokens, picks = zip(*parts)
     sampling = np.zeros(len(parts), SAMPLING)
     for record, member in zip(sampling, members):
         defaults = dict(top_p=1, repetition_penalty=1, score_from=-1, prompt_len=member.prompt_len)
         for name, value in (defaults | member.sampling).items():
             record[name] = value
-    ends = [n + len(fed) + drafting * max(depth - 1, 0) for _, n, fed, depth in parts]
+    ends = [n + len(fed) + reach + drafting * max(depth - 1, 0) for _, n, fed, depth in parts]
 
     none = np.zeros(len(parts), np.int32)
     return Run(
@@ -64,7 +69,7 @@ def make_run(*parts: tuple[Member, int, list[int], int], drafting: bool = False)
         tables=Ragged.of([TABLES[member.row, : -(-end // BLOCK)] for member, end in zip(members, ends)]),
         sampling=sampling,
         picks=none if drafting else np.array(picks, np.int32),
-        depth=np.array(picks, np.int32) if drafting else none,
+        depth=np.array(picks, np.int32) if drafting else none + then,
         extras=Extras(
             history=Ragged.of([member.tokens for member in members]),
             bias_ids=Ragged.of([member.bias for member in members]),

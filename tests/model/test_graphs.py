@@ -110,7 +110,7 @@ def test_without_graphs_nothing_is_padded(replays, target, device):
 def test_a_dropped_runner_is_destroyed_before_the_next_capture(target, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    dropped = weakref.ref(make_verifier(load(target))._runner)
+    dropped = weakref.ref(make_verifier(load(target)).runner)
     graphs.recorder(torch.device("cuda"))
     assert dropped() is None
 

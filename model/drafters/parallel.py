@@ -1,0 +1,52 @@
+"""PARD: a small model that drafts a whole proposal in one forward, from mask tokens."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from nebulasd.kernels.ragged import ranges, starts
+from nebulasd.kernels.sampling import make_rules
+from nebulasd.model.decoder import Decoder
+from nebulasd.model.drafters.collect import Collector
+from nebulasd.model.limits import BufferLimits
+from nebulasd.model.runner import Runner
+from nebulasd.scheduler.messages import Proposals, Run
+
+
+class ParallelDrafter:
+    def __init__(self, decoder: Decoder, vocab: int) -> None:
+        """`vocab` is the size of the target's table, which may be padded differently."""
+        self.kv_width = decoder.config.kv_width
+        self._decoder = decoder
+        self._vocab = min(vocab, decoder.config.vocab_size)
+        self._collect = Collector()
+
+    def load(self, pool: Tensor, limits: BufferLimits) -> None:
+        # The masks come on top of a batch's tokens, and drafting ahead asks for one token more than `depth`.
+        limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
+        self._runner = Runner(
+            self._decoder, pool, limits, self._vocab, verifies=False, picks=limits.depth + 1
+        )
+
+    def propose(self, run: Run) -> Proposals:
+        """A mask's KV is wrong even where its proposal stands, so none is kept."""
+        runner, depth = self._runner, run.depth
+        counts = run.tokens.counts + np.maximum(depth - 1, 0)
+        fed = np.full(counts.sum(), self._decoder.config.pard_token, np.int32)
+        fed[ranges(starts(counts), run.tokens.counts)] = run.tokens.values
+        runner.begin(run)
+        runner.forward(np.arange(len(counts)), run.held, counts, fed)
+
+        wanted = np.arange(depth.max()) < depth[:, None]
+        tokens, confidence = np.zeros(wanted.shape, np.int32), np.zeros(wanted.shape, np.float32)
+        if wanted.any():
+            rows = ranges(counts.cumsum() - depth, depth)
+            positions = ranges(run.held + run.tokens.counts, depth)
+            runner.pick(rows, make_rules(run.sampling.repeat(depth), positions))
+            picked, shares = runner.receive(len(rows))
+            runner.staging.wait()
+            tokens[wanted], confidence[wanted] = picked, shares
+        else:
+            runner.staging.wait()
+        return self._collect(tokens, confidence, depth)

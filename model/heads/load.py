@@ -1,0 +1,27 @@
+"""From a head's name to its weights beside the target's."""
+
+import torch
+
+from nebulasd.model.decoder import Decoder
+from nebulasd.model.heads.base import Head
+from nebulasd.model.heads.config import DFlashConfig, Eagle3Config
+from nebulasd.model.heads.dflash import DFlash
+from nebulasd.model.heads.eagle3 import Eagle3
+from nebulasd.model.heads.formats import load_head_config
+from nebulasd.model.layers import Loader
+from nebulasd.model.weights import Checkpoint, DummyWeights
+
+
+def load_head(name: str, target: Decoder, *, dummy: bool) -> Head:
+    config = load_head_config(name, target.config, dummy=dummy)
+    assert isinstance(config, Eagle3Config | DFlashConfig)
+    weights = DummyWeights(target.device) if dummy else Checkpoint(name, pickled=True)
+    if isinstance(weights, Checkpoint):
+        config.check(name, weights.shapes)
+    loader = Loader(config.shape, weights, target.device, target.dtype)
+    head = (
+        Eagle3(config, loader, target) if isinstance(config, Eagle3Config) else DFlash(config, loader, target)
+    )
+    if target.device.type == "cuda":
+        torch.cuda.synchronize(target.device)  # workers read the weights on streams of their own
+    return head

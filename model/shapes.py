@@ -1,0 +1,44 @@
+"""The config.json of the checkpoints that `--load-format dummy` knows without any file."""
+
+from typing import Any
+
+
+def _qwen3(hidden: int, mlp: int, layers: int, heads: int, tied: bool = False) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 40960,
+        "tie_word_embeddings": tied,
+        "rope_theta": 1e6,
+        "dtype": "bfloat16",
+        "eos_token_id": [151645, 151643],
+    }
+
+
+QWEN3_SHAPES = {
+    "Qwen/Qwen3-0.6B": _qwen3(1024, 3072, 28, 16, tied=True),
+    "Qwen/Qwen3-1.7B": _qwen3(2048, 6144, 28, 16, tied=True),
+    "Qwen/Qwen3-4B": _qwen3(2560, 9728, 36, 32, tied=True),
+    "Qwen/Qwen3-8B": _qwen3(4096, 12288, 36, 32),
+    "Qwen/Qwen3-14B": _qwen3(5120, 17408, 40, 40),
+    "Qwen/Qwen3-32B": _qwen3(5120, 25600, 64, 64),
+}
+PARD_SHAPES = {
+    "amd/PARD-Qwen3-0.6B": _qwen3(1024, 3072, 28, 16, tied=True) | dict(spd_type="pard", pard_token=151670),
+}
+
+_BLOCK_HEAD = _qwen3(4096, 12288, 5, 32) | dict(
+    num_target_layers=36, target_layer_ids=[1, 9, 17, 25, 33], mask_token_id=151669
+)
+HEAD_SHAPES = {
+    "AngelSlim/Qwen3-8B_eagle3": _qwen3(4096, 12288, 1, 32)
+    | dict(architectures=["LlamaForCausalLMEagle3"], model_type="llama", draft_vocab_size=32000),
+    "z-lab/Qwen3-8B-DFlash-b16": _BLOCK_HEAD | dict(architectures=["DFlashDraftModel"], block_size=16),
+    "deepseek-ai/dspark_qwen3_8b_block7": _BLOCK_HEAD
+    | dict(architectures=["Qwen3DSparkModel"], block_size=7, markov_rank=256, enable_confidence_head=True),
+}

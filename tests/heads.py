@@ -1,0 +1,254 @@
+"""Tiny random heads in every published format, and what each proposes by a dense rendering of its formulas.
+
+Nothing here uses NebulaSD's model code: the features come from transformers, and there is no cache.
+"""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tests.model.driver import Member, noisy
+from tests.tiny import VOCAB, load_reference
+
+LAYERS = 7  # of the target
+H, MLP, HEADS, KV_HEADS, DIM, RANK, MASK = 64, 96, 4, 1, 16, 8, 260
+THETA, EPS = 500.0, 1e-5
+LAYER = dict(hidden_size=H, intermediate_size=MLP, num_attention_heads=HEADS, num_key_value_heads=KV_HEADS)
+LAYER |= dict(head_dim=DIM, vocab_size=VOCAB, rope_theta=THETA, rms_norm_eps=EPS, max_position_embeddings=64)
+ONE = LAYER | dict(model_type="qwen3", num_hidden_layers=1)
+TWO = ONE | dict(num_hidden_layers=2)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A config.json, and what it is meant to say."""
+
+    config: dict[str, Any]
+    taps: tuple[int, ...]  # indices of transformers' hidden states
+    tables: tuple[str, ...] = ()
+    draft_vocab: int = VOCAB
+    block: int = 0  # 0 for EAGLE-3
+    prefixes: tuple[str, ...] = ("layers.0", "layers.1")
+    qk_norm: bool = True
+    flags: set[str] = field(default_factory=set)
+
+
+def _speculators(kind: str, layer: dict[str, Any], **rest: Any) -> dict[str, Any]:
+    return dict(speculators_model_type=kind, transformer_layer_config=layer, **rest)
+
+
+BOTH = ("embed_tokens", "lm_head")
+REDUCED = dict(draft_vocab_size=200)
+NORMS = dict.fromkeys(["norm_before_residual", "norm_output", "norm_before_fc"], True)
+DEEPSPEC = dict(num_target_layers=LAYERS, target_layer_ids=[0, 2, 3, 4, 5])
+DSPARK = TWO | DEEPSPEC | dict(architectures=["Qwen3DSparkModel"], block_size=7, mask_token_id=MASK)
+MARKOV = dict(markov_rank=RANK, markov_head_type="vanilla", enable_confidence_head=True)
+BLOCK = dict(aux_hidden_state_layer_ids=[1, 4], block_size=4, mask_token_id=MASK)
+FORMATS = {
+    "eagle3": Format(
+        ONE | dict(architectures=["LlamaForCausalLMEagle3"], model_type="llama", draft_vocab_size=200),
+        (2, 3, 4), ("lm_head",), 200, prefixes=("midlayer",), qk_norm=False,
+    ),
+    "eagle3-speculators": Format(
+        _speculators("eagle3", ONE, **REDUCED, eagle_aux_hidden_state_layer_ids=[1, 3, 6], **NORMS),
+        (1, 3, 6), BOTH, 200, prefixes=("layers.0",), flags=set(NORMS),
+    ),
+    "eagle3-speculators-llama": Format(
+        _speculators("eagle3", ONE | dict(model_type="llama"), draft_vocab_size=VOCAB, fc_norm=True),
+        (2, 3, 4), ("lm_head",), prefixes=("layers.0",), qk_norm=False, flags={"fc_norm"},
+    ),
+    "eagle3-deepspec": Format(
+        ONE | DEEPSPEC | dict(architectures=["Qwen3Eagle3Model"]),
+        (1, 3, 4, 5, 6), BOTH, prefixes=("layers.0",)
+    ),
+    "dflash": Format(
+        TWO | dict(architectures=["DFlashDraftModel"], num_target_layers=LAYERS, block_size=16)
+        | dict(dflash_config=dict(mask_token_id=MASK, target_layer_ids=[1, 3, 5])),
+        (2, 4, 6), block=16,
+    ),
+    "dflash-default-layers": Format(
+        TWO | dict(architectures=["DFlashDraftModel"], num_target_layers=LAYERS)
+        | dict(dflash_config=dict(mask_token_id=MASK, block_size=5)),
+        (2, 5), block=5,
+    ),
+    "dflash-deepspec": Format(DSPARK | dict(markov_rank=0), (1, 3, 4, 5, 6), BOTH, block=7, flags={"anchor"}),
+    "dflash-speculators": Format(
+        _speculators("dflash", TWO, **REDUCED, **BLOCK), (1, 4), ("lm_head",), 200, block=4
+    ),
+    "dspark": Format(
+        DSPARK | MARKOV | dict(confidence_head_with_markov=True),
+        (1, 3, 4, 5, 6), BOTH, block=7, flags={"anchor", "markov", "confidence_head_with_markov"},
+    ),
+    "dspark-speculators": Format(
+        _speculators("dspark", TWO, **REDUCED, confidence_head_with_markov=False, **BLOCK, **MARKOV),
+        (1, 4), ("lm_head",), 200, block=4, flags={"anchor", "markov"},
+    ),
+}  # fmt: skip
+
+
+def random_tensors(format: Format) -> dict[str, Tensor]:
+    rows = dict(embed_tokens=VOCAB, lm_head=format.draft_vocab)
+    inputs, features = H if format.block else 2 * H, len(format.taps) * H
+    shapes = {name: (rows[name], H) for name in format.tables} | {"fc": (H, features), "norm": (H,)}
+    shapes["hidden_norm" if format.block else f"{format.prefixes[0]}.hidden_norm"] = (H,)
+    for prefix in format.prefixes:
+        own = {"input_layernorm": (H,), "post_attention_layernorm": (H,), "mlp.down_proj": (H, MLP)}
+        own |= {"self_attn.q_proj": (HEADS * DIM, inputs), "self_attn.o_proj": (H, HEADS * DIM)}
+        own |= {f"self_attn.{name}_proj": (KV_HEADS * DIM, inputs) for name in "kv"}
+        own |= {f"self_attn.{name}_norm": (DIM,) for name in "qk" if format.qk_norm}
+        own |= {f"mlp.{name}_proj": (MLP, H) for name in ("gate", "up")}
+        shapes |= {f"{prefix}.{name}": shape for name, shape in own.items()}
+    if "norm_before_fc" in format.flags:
+        shapes["input_norm"] = (features,)
+    if "fc_norm" in format.flags:
+        shapes |= {f"fc_norm.{part}": (H,) for part in range(len(format.taps))}
+    generator, tensors = torch.Generator().manual_seed(1), {}
+    if "markov" in format.flags:
+        shapes |= {"markov_head.markov_w1": (VOCAB, RANK), "markov_head.markov_w2": (rows["lm_head"], RANK)}
+        shapes["confidence_head.proj"] = (1, H + RANK * ("confidence_head_with_markov" in format.flags))
+        tensors["confidence_head.proj.bias"] = torch.tensor([0.3])
+    for name, shape in shapes.items():
+        mean, spread = (0, 1.5 / shape[1] ** 0.5) if len(shape) == 2 else (1, 0.2)
+        tensors[f"{name}.weight"] = torch.empty(shape).normal_(mean, spread, generator=generator)
+    if format.draft_vocab < VOCAB:
+        ids = torch.randperm(VOCAB, generator=generator)[: format.draft_vocab].sort().values
+        tensors["d2t"] = ids - torch.arange(len(ids))
+        tensors["t2d"] = torch.isin(torch.arange(VOCAB), ids)
+    return tensors
+
+
+def save_head(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: tensor.detach() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return str(folder)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """[heads, positions, dim], from position 0 on."""
+    angles = torch.arange(x.shape[1])[:, None] * THETA ** -(torch.arange(0, DIM, 2) / DIM)
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()], -1)
+
+
+class Oracle:
+    def __init__(self, name: str, target: str) -> None:
+        self.format, self.target = FORMATS[name], load_reference(target)
+        self.tensors = random_tensors(self.format)
+
+    def save(self, folder: Path) -> str:
+        return save_head(folder, self.format.config, self.tensors)
+
+    @torch.no_grad()
+    def features(self, tokens: list[int]) -> Tensor:
+        states = self.target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        return torch.cat([states[tap][0] for tap in self.format.taps], 1)
+
+    @torch.no_grad()
+    def propose(
+        self, member: Member, depth: int, features: Tensor | None = None
+    ) -> tuple[list[int], list[float]]:
+        """The proposal after all the member's tokens, and the confidence in each token."""
+        format, x, n = self.format, list(member.tokens), len(member.tokens) - 1
+        features = self.features(x[:n]) if features is None else features[:n]
+        if format.block:
+            block = self.block_states(features, x[n])[int("anchor" not in format.flags) :]
+            depth = min(depth, len(block))
+        else:
+            states = self.first_states(features)
+        confidence = []
+        for step in range(depth):
+            if format.block:
+                h = block[step]
+            else:
+                output = self.eagle_outputs(states, x[1:])[-1]
+                h = self.rms(output, "norm")
+                states = torch.cat([states, (h if "norm_output" in format.flags else output)[None]])
+            scores = noisy(self.logits(h, x[-1])[None], member, len(x))[0]
+            confidence.append(
+                self.sureness(h, x[-1]) if "markov" in format.flags else scores.softmax(0).max()
+            )
+            x.append(int(scores.argmax()))
+        return x[n + 1 :], [float(share) for share in confidence]
+
+    def first_states(self, features: Tensor) -> Tensor:
+        if "norm_before_fc" in self.format.flags:
+            features = self.rms(features, "input_norm")
+        if "fc_norm" in self.format.flags:
+            features = torch.cat([self.rms(f, f"fc_norm.{i}") for i, f in enumerate(features.split(H, 1))], 1)
+        return self.linear(features, "fc")
+
+    def eagle_outputs(self, states: Tensor, following: list[int]) -> Tensor:
+        """Row p has the state of position p and the token of p + 1, as the authors number them."""
+        [prefix] = self.format.prefixes
+        normed = self.rms(states, f"{prefix}.hidden_norm")
+        u = torch.cat([self.rms(self.embed(following), f"{prefix}.input_layernorm"), normed], 1)
+        residual = normed if "norm_before_residual" in self.format.flags else states
+        return self.mlp(residual + self.attention(u, prefix, causal=True), prefix)
+
+    def block_states(self, features: Tensor, anchor: int) -> Tensor:
+        context = self.rms(self.linear(features, "fc"), "hidden_norm")
+        y = self.embed([anchor] + [MASK] * (self.format.block - 1))
+        for prefix in self.format.prefixes:
+            u = torch.cat([context, self.rms(y, f"{prefix}.input_layernorm")])
+            y = self.mlp(y + self.attention(u, prefix, causal=False)[len(context) :], prefix)
+        return self.rms(y, "norm")
+
+    def logits(self, h: Tensor, previous: int) -> Tensor:
+        """Over the target's ids."""
+        logits = F.linear(h, self.tensors.get("lm_head.weight", self.target.lm_head.weight))
+        if "markov" in self.format.flags:
+            link = self.tensors["markov_head.markov_w1.weight"][previous]
+            logits = logits + self.linear(link, "markov_head.markov_w2")
+        if "t2d" not in self.tensors:
+            return logits
+        return torch.full((VOCAB,), -torch.inf).masked_scatter(self.tensors["t2d"], logits)
+
+    def sureness(self, h: Tensor, previous: int) -> Tensor:
+        if "confidence_head_with_markov" in self.format.flags:
+            h = torch.cat([h, self.tensors["markov_head.markov_w1.weight"][previous]])
+        return (self.linear(h, "confidence_head.proj") + self.tensors["confidence_head.proj.bias"]).sigmoid()
+
+    def attention(self, u: Tensor, prefix: str, causal: bool) -> Tensor:
+        at = f"{prefix}.self_attn"
+        q, k, v = (self.linear(u, f"{at}.{n}_proj").unflatten(1, (-1, DIM)).transpose(0, 1) for n in "qkv")
+        if self.format.qk_norm:
+            q, k = self.rms(q, f"{at}.q_norm"), self.rms(k, f"{at}.k_norm")
+        mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=causal, enable_gqa=True)
+        return self.linear(mixed.transpose(0, 1).flatten(1), f"{at}.o_proj")
+
+    def mlp(self, y: Tensor, prefix: str) -> Tensor:
+        x = self.rms(y, f"{prefix}.post_attention_layernorm")
+        gated = F.silu(self.linear(x, f"{prefix}.mlp.gate_proj")) * self.linear(x, f"{prefix}.mlp.up_proj")
+        return y + self.linear(gated, f"{prefix}.mlp.down_proj")
+
+    def embed(self, tokens: list[int]) -> Tensor:
+        return self.tensors.get("embed_tokens.weight", self.target.model.embed_tokens.weight.detach())[tokens]
+
+    def linear(self, x: Tensor, name: str) -> Tensor:
+        return F.linear(x, self.tensors[f"{name}.weight"])
+
+    def rms(self, x: Tensor, name: str) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"], EPS)
+
+
+def make_pard(draft: str, folder: Path) -> str:
+    """A draft model that says it was trained on masks."""
+    folder.mkdir(exist_ok=True)
+    config = json.loads(Path(draft, "config.json").read_text()) | dict(spd_type="pard", pard_token=MASK)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").symlink_to(Path(draft, "model.safetensors"))
+    return str(folder)
+
+
+@torch.no_grad()
+def pard_proposal(draft: str, member: Member, depth: int) -> tuple[list[int], list[float]]:
+    logits = load_reference(draft)(torch.tensor([member.tokens + [MASK] * (depth - 1)])).logits[0, -depth:]
+    shares, tokens = noisy(logits, member, len(member.tokens)).softmax(1).max(1)
+    return tokens.tolist(), shares.tolist()
