@@ -118,20 +118,19 @@ def calibrate(
 def calibrate_head(
     step: Step, head: HeadConfig, limits: BufferLimits, pool: torch.Tensor, rate: float
 ) -> Cost:
-    """What proposing adds to a target's step. A block is run whole, so it is timed at the full depth."""
+    """What proposing adds to a target's step. Its curve is of one pass, and counts members."""
     blocks, longest = _room(limits, pool)
-    depth = limits.depth if head.one_pass else min(limits.depth, 2)
-    passes, each = (1, depth) if head.one_pass else (depth, 1)
+    passes = 1 if head.one_pass else min(limits.depth, 2)
 
     def pass_s(rows: int, held: int = 0) -> float:
-        run = synthetic_run(TARGET, rows, 1, held, 1, blocks, depth)
+        run = synthetic_run(TARGET, rows, 1, held, 1, blocks, passes)
         results: list[Any] = []
         fastest(lambda: results.append(step(run)))
         return min(result.drafting_s for result in results) / passes
 
     pass_s(1)  # first calls pay for lazy set-up
     sizes = sorted({min(size, limits.rows, limits.tokens) for size in HEAD_ROWS[pool.is_cuda]})
-    tokens, seconds = _rising({rows * each: pass_s(rows) for rows in sizes})
+    tokens, seconds = _rising({rows: pass_s(rows) for rows in sizes})
     rows, context = _long_batch(limits, pool, longest)
     context_s = max(0.0, pass_s(rows, context - 1) - pass_s(rows)) / (rows * context)
     return Cost(tokens, seconds, context_s, 0.0, head.kv_width * pool.itemsize, rate, rate, head.one_pass)
