@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tests.model.driver import Member, noisy
-from tests.tiny import VOCAB, load_reference
+from tests.tiny import MAX_LEN, VOCAB, load_reference
 
 LAYERS = 7  # of the target
 H, MLP, HEADS, KV_HEADS, DIM, RANK, MASK = 64, 96, 4, 1, 16, 8, 260
@@ -151,14 +151,12 @@ class Oracle:
         return torch.cat([states[tap][0] for tap in self.format.taps], 1)
 
     @torch.no_grad()
-    def propose(
-        self, member: Member, depth: int, features: Tensor | None = None
-    ) -> tuple[list[int], list[float]]:
-        """The proposal after all the member's tokens, and the confidence in each token."""
+    def propose(self, member: Member, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
+        """The proposal after all the member's tokens, and each token's confidence. A block stops at `end`."""
         format, x, n = self.format, list(member.tokens), len(member.tokens) - 1
-        features = self.features(x[:n]) if features is None else features[:n]
+        features = self.features(x[:n])
         if format.block:
-            block = self.block_states(features, x[n])[int("anchor" not in format.flags) :]
+            block = self.block_states(features, x[n], end - n)[int("anchor" not in format.flags) :]
             depth = min(depth, len(block))
         else:
             states = self.first_states(features)
@@ -192,9 +190,9 @@ class Oracle:
         residual = normed if "norm_before_residual" in self.format.flags else states
         return self.mlp(residual + self.attention(u, prefix, causal=True), prefix)
 
-    def block_states(self, features: Tensor, anchor: int) -> Tensor:
+    def block_states(self, features: Tensor, anchor: int, most: int = MAX_LEN) -> Tensor:
         context = self.rms(self.linear(features, "fc"), "hidden_norm")
-        y = self.embed([anchor] + [MASK] * (self.format.block - 1))
+        y = self.embed([anchor] + [MASK] * (min(self.format.block, most) - 1))
         for prefix in self.format.prefixes:
             u = torch.cat([context, self.rms(y, f"{prefix}.input_layernorm")])
             y = self.mlp(y + self.attention(u, prefix, causal=False)[len(context) :], prefix)

@@ -39,11 +39,14 @@ def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
     return setup, [[device.name for device in devices] for devices in placed]
 
 
-def resolve_pair(options: Options) -> tuple[Setup, list[str]]:
-    """Two models, and the first device of each."""
+def resolve_pair(options: Options, heads: bool = False) -> tuple[Setup, list[str]]:
+    """Two models, and the first device of each. With `heads`, the draft may be the target's head."""
     setup, devices = resolve(options)
-    if setup.options.draft_kind != "model":
-        raise ValueError(f"--draft must name a model here, not {setup.options.draft!r}")
+    if heads and setup.stages[TARGET].head:
+        return setup, devices[TARGET][:1] * 2
+    if setup.options.draft_kind != "model" or DRAFT not in setup.stages:
+        what = "a model or a head" if heads else "a model"
+        raise ValueError(f"--draft must name {what} here, not {setup.options.draft!r}")
     return setup, [names[0] for names in devices]
 
 

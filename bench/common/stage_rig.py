@@ -11,12 +11,12 @@ from nebulasd.bench.common.activity import PERIOD_S, Activity
 from nebulasd.runtime.calibrate import link_rate
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import gpus, usable_cores
-from nebulasd.runtime.memory import free_bytes, load_stage, working_bytes
+from nebulasd.runtime.memory import free_bytes, load_stage, load_stage_head, working_bytes
 from nebulasd.runtime.movers import SideStream, kernel_mover, kv_tensor, pin
 from nebulasd.runtime.node import CPU_KV_SHARE
 from nebulasd.runtime.shared import Arena
 from nebulasd.runtime.steps import Step, make_step, stage_limits
-from nebulasd.scheduler.messages import BLOCK, STAGES
+from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET
 
 LINK_BLOCKS = 64
 
@@ -50,7 +50,10 @@ class StageRig:
                 f"but {device} has {self.usable_bytes:,} to use"
             )
         self.decoder = load_stage(setup, stage, self.device)
-        self.workspace_bytes = working_bytes(setup, stage, self.decoder, self.device) if self.on_gpu else 0
+        self.head = load_stage_head(setup, self.decoder) if stage == TARGET else None
+        self.workspace_bytes = 0
+        if self.on_gpu:
+            self.workspace_bytes = working_bytes(setup, stage, self.decoder, self.device, self.head)
         left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
         self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # room for a pool
         self.stream = SideStream(self.device)
@@ -68,11 +71,12 @@ class StageRig:
             pool[:] = torch.randn(shape[1:], dtype=self.dtype, device=self.device)
         return pool, arena
 
-    def make_step(self, pool: torch.Tensor, graphs: bool) -> Step:
-        """Call it inside `stream.awaited()`, as a worker does."""
+    def make_step(self, pool: torch.Tensor, graphs: bool, plain: bool = False) -> Step:
+        """Call it inside `stream.awaited()`, as a worker does. A `plain` target runs without its head."""
         limits = stage_limits(self.setup, self.stage, str(self.device), (len(pool) - 1) * BLOCK)
+        limits, head = replace(limits, graphs=graphs), None if plain else self.head
         with self.stream.awaited():
-            return make_step(self.setup, self.stage, self.decoder, pool, replace(limits, graphs=graphs))
+            return make_step(self.setup, self.stage, self.decoder, pool, limits, head)
 
     def sm_active(self, task: Callable[[], object]) -> float | None:
         """The share of SMs that a task keeps busy, where a GPU has the counters."""

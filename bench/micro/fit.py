@@ -9,15 +9,20 @@ from nebulasd.scheduler.cost import BatchShape, Cost
 
 
 def fit_cost(
-    works: Sequence[BatchShape], seconds: Sequence[float], token_bytes: int, rates: Sequence[float]
+    works: Sequence[BatchShape],
+    seconds: Sequence[float],
+    token_bytes: int,
+    rates: Sequence[float],
+    one_pass: bool = False,
 ) -> Cost:
     """Least squares on relative errors. `rates` are the link's, in and out.
 
     `Cost.batch_s` is linear in the rises between the curve's points and in its two slopes, so it gives
     the columns itself. None of them may be negative: more work never takes less time.
     """
-    points = _points([work.rows if work.steps else work.tokens for work in works])
-    blank = Cost(points, (), 0, 0, token_bytes, rates[0], rates[1])
+    widest = [work.tokens + work.rows * (work.steps - 1) if one_pass else work.rows for work in works]
+    points = _points([rows if work.steps else work.tokens for work, rows in zip(works, widest)])
+    blank = Cost(points, (), 0, 0, token_bytes, rates[0], rates[1], one_pass)
 
     def cost(terms: np.ndarray) -> Cost:
         curve = tuple(np.cumsum(terms[:-2]).tolist())

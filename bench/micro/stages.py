@@ -1,18 +1,17 @@
 """Draft and verification times over batch size, context and depth, beside their floors.
 
+A head is timed inside its target's step, and listed as the draft.
 With --out it also writes profile.json, which `simulate` and `plan` read.
 """
 
 import argparse
 import statistics
 import sys
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import product
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,14 +23,16 @@ from nebulasd.bench.common.stage_rig import StageRig, timed
 from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.micro.fit import fit_cost
 from nebulasd.bench.micro.ping import message_s
+from nebulasd.bench.micro.stage_plots import plot_stages, usual_depth
 from nebulasd.runtime.calibrate import synthetic_run
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.forks import start_forkserver
 from nebulasd.runtime.layout import Setup
 from nebulasd.runtime.machine import usable_cores
 from nebulasd.runtime.options import Options
+from nebulasd.runtime.steps import Step
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_DEPTH, STAGES, TARGET
+from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_DEPTH, STAGES, TARGET, Run
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 
 
@@ -68,11 +69,18 @@ class Shape(NamedTuple):
     def blocks(self, stage: int) -> int:
         return self.batch * -(-self.length(stage) // BLOCK)
 
+    def run(self, stage: int, blocks: int, then: int = 0) -> Run:
+        count, picks = self.count_and_picks(stage)
+        return synthetic_run(stage, self.batch, count, self.context, picks, blocks, then)
+
     def workload(self, stage: int) -> BatchShape:
         tokens = self.batch * self.count_and_picks(stage)[0]
         return BatchShape(self.batch, tokens, self.batch * self.context, self.depth * (stage == DRAFT))
 
     def need(self, stage: int, floor: Floor) -> Need:
+        if stage == DRAFT and floor.config.pard_token is not None:
+            tokens = self.batch * (self.intake + self.depth - 1)
+            return floor.forward(tokens, self.batch * self.depth, self.batch * self.context)
         if stage == DRAFT:
             return floor.draft_round(self.batch, self.intake, self.context, self.depth)
         count, picks = self.count_and_picks(stage)
@@ -88,6 +96,7 @@ class Measured:
     device_bytes: int  # for weights and KV, if this stage were alone
     workspace_bytes: int
     overlap: float
+    rounds: list[report.Row] = field(default_factory=list)  # of a head: see `_whole_round`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +107,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    setup, devices = resolve_pair(from_args(args, Options))
+    setup, devices = resolve_pair(from_args(args, Options), heads=True)
     grid = QUICK if args.quick else CPU if "cpu" in devices else GPU
     grid = replace(
         grid,
@@ -118,8 +127,9 @@ def run(args: argparse.Namespace) -> None:
     )
     context = start_forkserver()  # workers get their environment from it
     stages = [
-        isolated(context, _measure, replace(setup, options=wide), stage, device, grid)
-        for stage, device in enumerate(devices)
+        measured
+        for stage in sorted(setup.stages)
+        for measured in isolated(context, _measure, replace(setup, options=wide), stage, devices[stage], grid)
     ]
     rows, models = [row for stage in stages for row in stage.rows], describe(setup, devices)
     report.table(rows, f"Stages: {models}. Floors are at {stages[TARGET].machine}.")
@@ -128,15 +138,23 @@ def run(args: argparse.Namespace) -> None:
         note = f"{name}: the fitted model is off by {statistics.median(errors):.0%} at the median"
         note += f" and {max(errors):.0%} at worst"
         print(f"\n{note}" + f"; {stage.left_out} shapes did not fit the pool" * bool(stage.left_out))
-    targets = _targets([] if "cpu" in devices else rows)
+    rounds = stages[DRAFT].rounds or _whole_rounds(rows)
+    report.table(rounds, "A whole round of one request beside a plain step, without the engine's messages.")
+    targets = _targets([] if "cpu" in devices else rows, head=DRAFT not in setup.stages)
+    if stages[DRAFT].profile.cost.one_pass:
+        targets.append(_one_pass_target([] if "cpu" in devices else rounds))
     report.table(targets, report.TARGETS_TITLE)
     if args.out:
         machines = {name: stage.machine._asdict() for name, stage in zip(STAGES, stages)}
-        settings = asdict(setup.options) | asdict(grid) | dict(machine=machines, targets=targets)
+        settings = (
+            asdict(setup.options) | asdict(grid) | dict(machine=machines, rounds=rounds, targets=targets)
+        )
         report.save(args.out, "stages", settings, rows)
         profile = _profile(setup, devices, stages, message_s(context))
         report.write_json(args.out / "profile.json", profile.to_dict())
-        _plots(args.out, rows, grid, ", random weights" * (setup.options.load_format == "dummy"))
+        plot_stages(
+            args.out, rows, grid.contexts[0], ", random weights" * (setup.options.load_format == "dummy")
+        )
 
 
 def _shapes(stage: int, grid: Grid) -> list[Shape]:
@@ -150,7 +168,8 @@ def _shapes(stage: int, grid: Grid) -> list[Shape]:
     return shapes
 
 
-def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> Measured:
+def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured]:
+    """The stage, after its head if it has one."""
     rig, asked = StageRig(setup, stage, device), _shapes(stage, grid)
     model, machine = rig.model, Machine(*measure_machine(rig.device, rig.dtype))
     room = (setup.options.device_kv_tokens or rig.kv_bytes // model.token_bytes) // BLOCK
@@ -162,33 +181,31 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> Measured:
         )
     print(f"nebulasd: timing {len(shapes)} shapes of the {STAGES[stage]}", file=sys.stderr)
     pool, _ = rig.make_pool(max(shape.blocks(stage) for shape in shapes))
-    seconds, active = _time(rig, pool, shapes, grid)
+    step = rig.make_step(pool, graphs=not setup.options.enforce_eager)
+    seconds, active = _time(rig, step, len(pool) - 1, shapes, grid)
+    head = _time_head(rig, step, pool, shapes, grid.passes) if rig.head else None
     overlap = _overlap(rig, pool, shapes, grid.passes) if device == "cpu" else 1.0
     works = [shape.workload(stage) for shape in shapes]
-    cost = fit_cost(works, seconds, model.token_bytes, rig.link_rates(pool))
-    floor = Floor(rig.decoder.config, model.itemsize, machine, rig.weight_bytes // model.parameters)
+    rates, itemsize = rig.link_rates(pool), setup.weight_itemsize(stage, device)
+    cost = fit_cost(works, seconds, model.token_bytes, rates, stage == DRAFT and model.one_pass)
+    floor = Floor(rig.decoder.config, model.itemsize, machine, itemsize)
     rows = [
-        dict(stage=STAGES[stage], **shape._asdict(), **_figures(s, shape.need(stage, floor)))
-        | dict(model_ms=1e3 * cost.batch_s(work))
+        _row(stage, shape, s, shape.need(stage, floor), cost.batch_s(work))
         | (dict(sm_active=active[shape]) if shape in active else {})
         for shape, work, s in zip(shapes, works, seconds)
     ]
-    profile = StageProfile(cost, rig.weight_bytes, tuple((s.batch, a) for s, a in active.items()))
+    profile = StageProfile(cost, model.parameters * itemsize, tuple((s.batch, a) for s, a in active.items()))
     memory = rig.weight_bytes + rig.kv_bytes
-    return Measured(rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap)
+    own = Measured(rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap)
+    return [_measured_head(rig, *head, own, floor, rates), own] if head else [own]
 
 
 def _time(
-    rig: StageRig, pool: torch.Tensor, shapes: list[Shape], grid: Grid
+    rig: StageRig, step: Step, blocks: int, shapes: list[Shape], grid: Grid
 ) -> tuple[list[float], dict[Shape, float]]:
     """Medians over whole passes, so that a slow spell spoils no shape entirely; then some SM activities."""
-    step, tasks = rig.make_step(pool, graphs=not rig.setup.options.enforce_eager), []
-    for shape in shapes:
-        count, picks = shape.count_and_picks(rig.stage)
-        tasks.append(
-            partial(step, synthetic_run(rig.stage, shape.batch, count, shape.context, picks, len(pool) - 1))
-        )
-    sampled = "round", grid.contexts[0], _usual(shape.depth for shape in shapes if shape.kind == "round")
+    tasks = [partial(step, shape.run(rig.stage, blocks)) for shape in shapes]
+    sampled = "round", grid.contexts[0], usual_depth(shape.depth for shape in shapes if shape.kind == "round")
     with rig.stream.awaited():
         tasks[0]()  # the first call pays for lazy set-up
         times = [[timed(task) for task in tasks] for _ in range(grid.passes)]
@@ -200,11 +217,76 @@ def _time(
     return [statistics.median(column) for column in zip(*times)], active
 
 
+def _time_head(
+    rig: StageRig, step: Any, pool: torch.Tensor, shapes: list[Shape], passes: int
+) -> tuple[dict[Shape, float], list[report.Row]]:
+    """The head's own time after each verification; and whole rounds, in turns with a target that has none."""
+    rounds = {shape._replace(depth=max(shape.depth, 1)): None for shape in shapes if shape.kind == "round"}
+    runs = {shape: shape.run(TARGET, len(pool) - 1, then=shape.depth) for shape in rounds}
+    plain = rig.make_step(pool, graphs=not rig.setup.options.enforce_eager, plain=True)
+    whole = []
+    with rig.stream.awaited():
+        times = [[step(run).drafting_s for run in runs.values()] for _ in range(passes)]
+        for shape in (shape for shape in runs if shape.batch == 1):
+            tasks = (
+                partial(step, runs[shape]),
+                partial(plain, shape._replace(depth=0).run(TARGET, len(pool) - 1)),
+            )
+            turns = [[1e3 * timed(task) for task in tasks] for _ in range(passes + 1)]
+            whole.append(_whole_round(shape.context, shape.depth, *map(statistics.median, zip(*turns[1:]))))
+    return dict(zip(runs, map(statistics.median, zip(*times)))), whole
+
+
+def _measured_head(
+    rig: StageRig,
+    seconds: dict[Shape, float],
+    rounds: list[report.Row],
+    target: Measured,
+    floor: Floor,
+    rates: list[float],
+) -> Measured:
+    """Its cost counts members, and a block takes as long at every depth."""
+    assert rig.head is not None
+    config, width = rig.head.config, rig.head.width
+    floor = replace(floor, config=replace(config.shape, vocab_size=config.draft_vocab, tied=False))
+    works = [
+        BatchShape(s.batch, s.batch, s.batch * s.context, 1 if config.one_pass else s.depth) for s in seconds
+    ]
+    cost = fit_cost(works, [*seconds.values()], config.kv_width * floor.itemsize, rates, config.one_pass)
+    rows = []
+    for (shape, s), work in zip(seconds.items(), works):
+        need = shape.need(DRAFT, floor)
+        if config.one_pass:
+            need = floor.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
+        rows.append(_row(DRAFT, shape, s, need, cost.batch_s(work)))
+    profile = StageProfile(cost, rig.weight_bytes - target.profile.weight_bytes)
+    return replace(target, rows=rows, profile=profile, workspace_bytes=0, rounds=rounds)
+
+
+def _whole_rounds(rows: list[report.Row]) -> list[report.Row]:
+    """With a draft model, a round is its time and the target's."""
+    ms = {
+        (r["stage"], r["context"], r["depth"]): r["ms"]
+        for r in rows
+        if (r["kind"], r["batch"]) == ("round", 1)
+    }
+    return [
+        _whole_round(context, depth, drafting + ms["target", context, depth], ms["target", context, 0])
+        for (stage, context, depth), drafting in ms.items()
+        if stage == "draft" and {("target", context, depth), ("target", context, 0)} <= ms.keys()
+    ]
+
+
+def _whole_round(context: int, depth: int, round_ms: float, plain_ms: float) -> report.Row:
+    return dict(
+        context=context, depth=depth, round_ms=round_ms, plain_ms=plain_ms, over_plain=round_ms / plain_ms
+    )
+
+
 def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int) -> float:
     """How much faster two small rounds go side by side on half the cores each than one after the other."""
     shape = min(shapes, key=lambda s: (s.kind != "round", abs(s.batch - 4), abs(s.depth - 4), s.context))
-    count, picks = shape.count_and_picks(rig.stage)
-    batch = synthetic_run(rig.stage, shape.batch, count, shape.context, picks, len(pool) - 1)
+    batch = shape.run(rig.stage, len(pool) - 1)
     steps, half = [rig.make_step(pool, graphs=False) for _ in range(2)], max(1, usable_cores() // 2)
     with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as lanes:
         ratios = [
@@ -215,18 +297,17 @@ def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int
     return max(1.0, statistics.median(ratios))
 
 
-def _usual(depths: Iterable[int]) -> int:
-    return min(depths, key=lambda depth: abs(depth - 4))
-
-
-def _figures(seconds: float, need: Need) -> report.Row:
+def _row(stage: int, shape: Shape, seconds: float, need: Need, model_s: float) -> report.Row:
     return dict(
+        stage=STAGES[stage],
+        **shape._asdict(),
         ms=1e3 * seconds,
         floor_ms=1e3 * need.seconds,
         over_floor=seconds / need.seconds,
         weights_read_mib=need.weight_bytes / 2**20,
         kv_read_mib=need.kv_read_bytes / 2**20,
         written_mib=need.written_bytes / 2**20,
+        model_ms=1e3 * model_s,
     )
 
 
@@ -234,17 +315,31 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
     draft, target = stages
     machine = report.hardware()
     device = devices[TARGET]
+    head = DRAFT not in setup.stages
     if device == "cpu":  # pools are sized apart from the weights there
-        name, memory = f"{machine['cores']} cores", target.device_bytes + draft.profile.weight_bytes
+        name, memory = (
+            f"{machine['cores']} cores",
+            target.device_bytes + (not head) * draft.profile.weight_bytes,
+        )
     else:
         name, memory = machine["gpus"][int(device[5:])], target.device_bytes - draft.workspace_bytes
     limits = setup.batch_limits(TARGET, device)
     name = f"{name}: {describe(setup, devices)}"
     overlap = (draft.overlap + target.overlap) / 2
-    return Profile(name, (draft.profile, target.profile), memory, *limits, latency_s, overlap=overlap)
+    stops_early = devices[DRAFT] == "cpu" and not head and not draft.profile.cost.one_pass
+    profiles = draft.profile, target.profile
+    return Profile(
+        name, profiles, memory, *limits, latency_s, overlap=overlap, head=head, stops_early=stops_early
+    )
 
 
-def _targets(rows: list[report.Row]) -> list[report.Row]:
+def _one_pass_target(rounds: list[report.Row]) -> report.Row:
+    ratios = {(row["depth"], row["context"]): row["over_plain"] for row in rounds}
+    what = "round with a one-pass drafter over a plain step: batch 1, depth 7, context 1,024"
+    return report.at_most(what, ratios.get((7, 1024)), 1.35)
+
+
+def _targets(rows: list[report.Row], head: bool) -> list[report.Row]:
     ratios = {
         (row["stage"], row["batch"]): row["over_floor"]
         for row in rows
@@ -259,35 +354,5 @@ def _targets(rows: list[report.Row]) -> list[report.Row]:
         report.at_most(
             f"{what} over its floor: batch {n}, depth 4, context 1,024", ratios.get((stage, n)), bound
         )
-        for what, stage, n, bound in wanted
+        for what, stage, n, bound in wanted[: 1 if head else None]
     ]
-
-
-def _plots(out: Path, rows: list[report.Row], grid: Grid, label: str) -> None:
-    """The paper's figures 1a and 6 (time and SM activity over batch size) and 1b (memory traffic)."""
-    rounds = [row for row in rows if row["kind"] == "round"]
-    plot = partial(report.plot, out, x="batch", by="series", logx=True)
-
-    def lines(chosen: list[report.Row], y: str, by: str, **series: str) -> list[report.Row]:
-        return [
-            {"batch": row["batch"], y: row[key], "series": f"{by} {row[by]}, {name}"}
-            for name, key in series.items()
-            for row in chosen
-        ]
-
-    for stage in STAGES:
-        own = [row for row in rounds if row["stage"] == stage]
-        depth = _usual(row["depth"] for row in own)
-        deep = [
-            row | dict(read=row["weights_read_mib"] + row["kv_read_mib"])
-            for row in own
-            if row["depth"] == depth
-        ]
-        short = [row for row in own if row["context"] == grid.contexts[0]]
-        times, title = dict(measured="ms", floor="floor_ms"), f"{stage}, depth {depth}{label}"
-        plot(f"stages-{stage}", lines(deep, "ms", "context", **times), y="ms", title=title)
-        traffic = lines(deep, "MiB", "context", read="read", written="written_mib")
-        plot(f"stages-{stage}-bytes", traffic, y="MiB", title=title)
-        plot(f"stages-{stage}-sm", deep, y="sm_active", by=None, title=title)
-        title = f"{stage}, context {grid.contexts[0]}{label}"
-        plot(f"stages-{stage}-depth", lines(short, "ms", "depth", **times), y="ms", title=title)

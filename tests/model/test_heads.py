@@ -130,9 +130,7 @@ def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, propose
     cramped.tokens += split(verified)[0]
     roomy.tokens += verified.tokens.values[1:].tolist()
     assert split(proposals)[2] == rig.oracle.propose(roomy, 5)[0]
-    if name != "eagle3":
-        rig.oracle.format = replace(rig.oracle.format, block=3)
-    assert split(proposals)[0] == rig.oracle.propose(cramped, proposed)[0]
+    assert split(proposals)[0] == rig.oracle.propose(cramped, proposed, end=BLOCK)[0]
 
 
 @pytest.mark.parametrize("name", MAIN)

@@ -14,6 +14,8 @@ from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import Profile
 from nebulasd.scheduler.sim.scenario import Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import simulate
+from tests.heads import LAYERS, Oracle, make_pard
+from tests.tiny import make_pair
 
 QWEN3_8B = Floor(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), 2, Machine(3e12, 8e14))
 WEIGHTS = 2 * (8_190_735_360 - 151_936 * 4096)  # all but the embedding
@@ -113,3 +115,26 @@ def test_a_prefill_may_have_more_members_than_any_round(pairs, monkeypatch, caps
     monkeypatch.setattr(stages_bench, "QUICK", replace(stages_bench.QUICK, chunks=[256]))
     stages(pairs, "--batches", "1")
     assert len(re.findall(r"prefill\W+2\b", capsys.readouterr().out)) == 2
+
+
+@pytest.mark.parametrize("name", ["pard", "dspark"])
+def test_a_one_pass_drafter_is_set_beside_a_plain_step_and_its_cost_goes_in_the_profile(
+    name, tmp_path, capsys
+):
+    target, draft = make_pair(tmp_path, "qwen3", num_hidden_layers=LAYERS)
+    head = name != "pard"
+    draft = Oracle(name, target).save(tmp_path / name) if head else make_pard(draft, tmp_path / name)
+    stages(dict(qwen3=(target, draft)), "--out", str(tmp_path))
+    assert "round with a one-pass drafter" in capsys.readouterr().out
+
+    saved = json.loads((tmp_path / "stages.json").read_text())
+    assert {(16, 4), (64, 4)} <= {(row["context"], row["depth"]) for row in saved["settings"]["rounds"]}
+    profile = Profile.from_dict(json.loads((tmp_path / "profile.json").read_text()))
+    cost, own_bytes = profile.stages[0].cost, 4 * ModelConfig.load(target).kv_width
+    assert (profile.head, cost.one_pass, profile.stops_early) == (head, True, False)
+    assert profile.stages[1].cost.token_bytes == own_bytes + head * cost.token_bytes
+    wanted = dict(stage="draft", kind="round", batch=4, context=64, depth=4)
+    [row] = [row for row in saved["rows"] if wanted.items() <= row.items()]
+    assert row["model_ms"] == pytest.approx(1e3 * cost.batch_s(BatchShape(4, 4, 256, 1 if head else 4)))
+    scenario = Scenario(Settings(depth=4), (profile,), Traffic(requests=4, output_len=8), gpus=(1,))
+    assert simulate(scenario).stats.drafted
