@@ -4,6 +4,7 @@ from itertools import count
 
 import numpy as np
 
+from nebulasd.scheduler import ahead
 from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
@@ -47,16 +48,17 @@ class Planner:
             if choice is None:
                 continue
             waiting[choice.members] = False  # they are spoken for, even if the batch is not frozen yet
-            if now < choice.freeze_at:
+            early = ahead.is_due(state, worker, choice.members)
+            if now < choice.freeze_at and not early:
                 state.actions.wake = min(state.actions.wake, choice.freeze_at)
             elif self._relieve(worker, choice.members):
                 return True
-            elif not self._prepare(worker, choice, now) and worker.idle:
+            elif not self._prepare(worker, choice, now, early) and worker.idle:
                 self._make_room(worker, int(choice.members[0]))
                 return True
         return False
 
-    def _prepare(self, worker: WorkerState, choice: Choice, now: float) -> bool:
+    def _prepare(self, worker: WorkerState, choice: Choice, now: float, early: bool) -> bool:
         """Line 9. The batch ends at the first member without room, so nothing overtakes a large one."""
         state = self._state
         kv = state.kv[worker.stage]
@@ -80,7 +82,8 @@ class Planner:
             rows=rows,
             grants=choice.grants[:fitted],
             shape=shape,
-            ends=choice.start + worker.predict(shape),
+            ends=(now if early else choice.start) + worker.predict(shape),
+            ahead=early,
             record=Record(worker=worker.id, stage=worker.stage, bank=worker.banks.index(None), prepared=now),
         )
         if len(copies):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nebulasd.scheduler import ahead
 from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import (
@@ -36,9 +37,14 @@ def dispatch(state: State, now: float) -> None:
         if not len(rows):
             if batch.state is Bank.READY:
                 _free(state, batch, now)
-        elif not np.count_nonzero(state.requests.running[rows]):
+        elif batch.ahead or not np.count_nonzero(_busy(state, batch, rows)):
             batch.record.input_ready = state.view.now = now
             _issue(state, batch, rows, batch.grants[stayed])
+
+
+def _busy(state: State, batch: Batch, rows: np.ndarray) -> np.ndarray:
+    running = state.requests.running[rows]
+    return running | state.requests.running_ahead[rows] if batch.worker.stage == DRAFT else running
 
 
 def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> None:
@@ -49,8 +55,11 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
     held = kv.held[rows]
     intake = requests.length[rows] - held
     if drafting:
-        counts = intake.copy()
         depth = requests.depth[rows]
+        if batch.ahead:
+            held, intake, depth = ahead.step(state, rows)
+            requests.run_ahead(rows)
+        counts = intake.copy()
         picks = np.zeros(len(rows), np.int32)
     else:
         spare = worker.spec.max_tokens - sum(map(min, intake.tolist(), grants.tolist()))
@@ -78,7 +87,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         extras=NO_EXTRAS if drafting else requests.extras(rows),
         min_confidence=state.tuner.point.min_confidence,
     )
-    if drafting:  # until it says otherwise, it keeps all of a proposal but the last token
+    if drafting and not batch.ahead:  # until it says otherwise, it keeps all of a proposal but the last token
         kv.write(rows, held + counts + np.maximum(depth - 1, 0))
     shape = BatchShape(
         rows=len(rows),
@@ -102,6 +111,8 @@ def started(state: State, batch: Batch, event: Started) -> None:
     stage = batch.worker.stage
     assert batch.run is not None
     batch.worker.start(batch, event.at)
+    if batch.ahead:
+        return
     live = requests.live[batch.rows]
     rows = batch.rows[live]
     state.tally.stages[stage].mixed_batches += len({*requests.previous[rows].tolist()} - {NONE}) > 1
@@ -156,12 +167,16 @@ def done(state: State, batch: Batch, event: Done) -> None:
     record.context = shape.context
     record.depth = max(run.depth.tolist()) if worker.stage == DRAFT else max(1, *run.picks.tolist()) - 1
     state.tally.computed(record, event.at - event.began)
-    state.requests.stop(batch.rows, event.at)
     state.touch(batch.rows)
-    if worker.stage == DRAFT:
-        rows = _take_proposals(state, batch.rows, run, event.proposals)
+    if batch.ahead:
+        ahead.done(state, batch.rows, run, event.proposals)
+        rows = batch.rows[state.requests.live[batch.rows]]
     else:
-        rows = _commit(state, batch, run, event)
+        state.requests.stop(batch.rows, event.at)
+        if worker.stage == DRAFT:
+            rows = _take_proposals(state, batch.rows, run, event.proposals)
+        else:
+            rows = _commit(state, batch, run, event)
     state.unwritten.append((batch, rows))
 
 
@@ -204,6 +219,8 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
             state.finish(requests.by_id[id])
     if state.lookup or batch.worker.spec.head:
         _propose_in_place(state, batch, run, event.proposals, advanced[requests.live[advanced]])
+    if np.count_nonzero(requests.went_ahead[advanced]):
+        ahead.settle(state, advanced[requests.live[advanced]])
     return kept
 
 
@@ -249,7 +266,12 @@ def abandon(state: State, batch: Batch, now: float) -> None:
     requests = state.requests
     stage = batch.worker.stage
     state.kv[stage].abandon(batch)
-    if batch.state is Bank.COMPUTING:
+    if batch.ahead and batch.state is not Bank.EXPORTING:
+        rows = batch.rows[requests.live[batch.rows]]
+        requests.stop_ahead(rows, [None] * len(rows))
+        requests.count_death(rows if batch.state is Bank.COMPUTING else rows[:0], stage)
+        ahead.settle(state, rows)
+    elif batch.state is Bank.COMPUTING:
         rows = batch.rows[requests.live[batch.rows]]
         requests.abandon(rows, stage, now)
         state.touch(rows)

@@ -4,6 +4,7 @@ A phase describes a request's next step, so it can be running in one batch and p
 
     QUEUED -admit-> TARGET        stage -plan-> PLANNED + stage -start-> the next stage, and running
     skip_draft: DRAFT or PLANNED + DRAFT -> TARGET        retire: any -> ENDED
+    run_ahead: PLANNED + DRAFT -> DRAFT
 """
 
 import heapq
@@ -11,7 +12,7 @@ from array import array
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from nebulasd.scheduler.messages import (
     SAMPLING,
     TARGET,
     Extras,
+    Floats,
     Ints,
     Proposals,
     Ragged,
@@ -88,6 +90,15 @@ class RequestState:
         return moved
 
 
+class Guess(NamedTuple):
+    """A proposal that was drafted ahead. It is for a request whose tokens from `start` on are `premise`."""
+
+    start: int
+    premise: list[int]
+    proposal: Ints
+    confidence: Floats
+
+
 class RequestColumns(Columns):
     """What a policy may read. For a live row, 1 <= prompt_len <= length <= max_length <= limit."""
 
@@ -118,6 +129,9 @@ class RequestTable(RequestColumns):
     proposed = column(0)  # the tokens after the committed ones, however many of them are verified
     lookup_depth = column(0)  # the most to look up after the running verification
     lookup_gain_s = column(0.0, np.float64)  # the time that its latest lookup was expected to save
+    running_ahead = column(False, bool)  # in a draft batch, whatever else it is running in
+    went_ahead = column(False, bool)  # from that batch's RUN until its `guess` is judged
+    guess = column(None, object)
     has_extras = column(False, bool)
     shareable = column(0)  # blocks that others may want: its prompt's, and all of them once it has ended
 
@@ -251,6 +265,27 @@ class RequestTable(RequestColumns):
         self.running[rows] = False
         self.ready_at[rows] = at
 
+    def run_ahead(self, rows: np.ndarray) -> None:
+        self._move(rows, PLANNED + DRAFT, DRAFT)
+        self.batch[rows] = NONE
+        self.running_ahead[rows] = self.went_ahead[rows] = True
+
+    def stop_ahead(self, rows: np.ndarray, guesses: list[Guess | None]) -> None:
+        self.running_ahead[rows] = False
+        for row, guess in zip(rows.tolist(), guesses):
+            self.guess[row] = guess
+
+    def take_guesses(self, rows: np.ndarray) -> dict[int, Guess]:
+        """By row, those that were right and that come in time. The others are dropped."""
+        right = {
+            row: guess
+            for row in rows[self.for_draft(rows)].tolist()
+            if (guess := self.guess[row]) and self.state[row].tokens[guess.start :].tolist() == guess.premise
+        }
+        self.went_ahead[rows] = False
+        self.guess[rows] = None
+        return right
+
     def for_draft(self, rows: np.ndarray) -> np.ndarray:
         return (self.phase[rows] == DRAFT) | (self.phase[rows] == PLANNED + DRAFT)
 
@@ -263,12 +298,15 @@ class RequestTable(RequestColumns):
     def abandon(self, rows: np.ndarray, stage: int, now: float) -> None:
         """The worker that ran them has died. Those that it drafted for are verified with no proposal."""
         self.stop(rows, now)
+        self.count_death(rows, stage)
+        if stage == DRAFT:
+            self.depth[rows] = 0
+
+    def count_death(self, rows: np.ndarray, stage: int) -> None:
         for state in self.state[rows]:
             state.draft_deaths += stage == DRAFT
             state.target_deaths += stage == TARGET
             self.speculate[state.row] &= state.draft_deaths < SUSPECT_AT
-        if stage == DRAFT:
-            self.depth[rows] = 0
 
     def propose(self, rows: np.ndarray, proposals: Proposals, wanted: np.ndarray, drafted: bool) -> None:
         """Put the `wanted` ones of these proposals after the committed tokens, as far as there is room."""

@@ -31,6 +31,7 @@ class Stats:
     rounds: int = 0  # target steps of one request after its first token, at any depth
     drafted: int = 0
     accepted: int = 0
+    drafts_saved: int = 0  # proposals that were drafted ahead, and taken
     generated: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

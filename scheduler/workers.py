@@ -66,6 +66,7 @@ class Batch:
     shape: BatchShape
     ends: float  # predicted
     record: Record
+    ahead: bool = False  # a draft's, while its members are being verified
     run: Run | None = None
     exporting: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET
@@ -33,6 +33,7 @@ class OperatingPoint:
     member_s: tuple[float, float] = (0.0, 0.0)  # drafting and verifying, over the rows of their batches
     beside_s: float = 0.0  # from one verification's end to the next one's start on its worker
     min_confidence: float = 0.0  # as in `Run`
+    ahead: bool = False  # whether drafts continue during verification
 
 
 def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: float) -> OperatingPoint:
@@ -77,3 +78,12 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
         member_s=(member_s[DRAFT], member_s[TARGET]),
         beside_s=max(beside_s, 0.0) if depth else 0.0,
     )
+
+
+def drafting_ahead(point: OperatingPoint, rate: float) -> OperatingPoint:
+    """The same point if each request has a target to itself, and its draft goes on during verification."""
+    draft_s, verify_s = (seconds * rows for seconds, rows in zip(point.member_s, point.rows))
+    right = rate ** (point.depth + 1)
+    waits_s = max(draft_s * (point.depth + 1) / point.depth - verify_s, 0.0) + (1 - right) * draft_s
+    speedup = point.round_s / (verify_s + waits_s)
+    return replace(point, tokens_per_s=speedup * point.tokens_per_s, beside_s=waits_s, ahead=True)

@@ -16,6 +16,7 @@ from nebulasd.scheduler.policies.operating_point import (
     Load,
     OperatingPoint,
     Pools,
+    drafting_ahead,
     operating_point,
 )
 from nebulasd.scheduler.requests import RequestColumns
@@ -106,7 +107,7 @@ class DepthTuner:
         if isinstance(depth := self._settings.depth, int):
             depth *= bool(self._drafter or self._looks_up)
             points = [operating_point(pools, self._load, depth, split, self._rate) for split in (1, 2)]
-            self.point = max(points[: depth + 1], key=_merit)
+            self.point = max(points[: depth + 1] + self._ahead(points[:1], self._rate), key=_merit)
         else:
             self.point = self._choose()
         fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= count
@@ -159,7 +160,19 @@ class DepthTuner:
         points = [point for point in grid[best.split - 1] if point.rows[TARGET] >= best.rows[TARGET]]
         stops_early = all(worker.spec.stops_early for worker in pools[DRAFT] or pools[TARGET])
         informed = with_confidence(points, self.calibration.sample(rate), stops_early, self._shared(best))
-        return max(best, informed, key=_merit)
+        return max(best, informed, *self._ahead(grid[0], rate), key=_merit)
+
+    def _ahead(self, points: list[OperatingPoint], rate: float) -> list[OperatingPoint]:
+        """Those of these points at which a draft is free to run ahead, if it does."""
+        drafts, targets = ({(worker.node, worker.spec.device) for worker in pool} for pool in self._pools)
+        free = self._load.requests <= min(len(drafts), len(targets)) and drafts.isdisjoint(targets)
+        if not free or self._settings.draft_ahead == "off":
+            return []
+        return [drafting_ahead(point, rate) for point in points if point.depth]
+
+    @property
+    def drafts_ahead(self) -> bool:
+        return self.point.ahead or self._settings.draft_ahead == "on"
 
     def _shared(self, point: OperatingPoint) -> float:
         """The part of a draft's step that does not shrink with its batch."""
@@ -235,4 +248,4 @@ class DepthTuner:
 
 
 def _merit(point: OperatingPoint) -> float:
-    return point.tokens_per_s / MARGIN ** (point.split > 1)
+    return point.tokens_per_s / MARGIN ** (point.split > 1) / STAY_MARGIN**point.ahead

@@ -71,6 +71,22 @@ def test_greedy_output_is_that_of_transformers(pairs, arch, options):
     check_greedy(pairs[arch], dict(host_kv_tokens=8192) | options)
 
 
+@pytest.mark.parametrize("options", [{}, pytest.param(TWO_AND_TWO | EVICT, marks=SLOW), on_gpu({})], ids=str)
+def test_drafting_ahead_changes_no_output(pairs, options):
+    pair = pairs["qwen3"]
+    sampled = dict(temperature=0.8, seed=1, max_tokens=60, ignore_eos=True)
+    with engine(pair, depth=2, draft_ahead="on", **SMALL | options) as llm:
+        alone = [llm.generate([prompt], greedy(30))[0] for prompt in BATCH[::3]]
+        assert tokens(alone) == references(pair, BATCH[::3], 30)
+        assert tokens(llm.generate(BATCH, greedy(30))) == references(pair, BATCH, 30)
+        ahead, plain = (
+            llm.generate(BATCH[:1], SamplingParams(**sampled, speculate=s)) for s in (True, False)
+        )
+        assert tokens(ahead) == tokens(plain)
+        wait_until(lambda: nothing_held(llm))
+        assert llm.stats().drafts_saved > 0
+
+
 @SLOW
 @pytest.mark.parametrize("arch", ["qwen3", "llama"])
 @pytest.mark.parametrize("depth", [0, 1, 4, 8])

@@ -40,7 +40,11 @@ def digest(records):
 
 def simulated(traffic=MIXED, profile=FAST, gpus=(), acceptance=0.75, **settings):
     conditions = Conditions(acceptance=acceptance, acceptance_spread=0.1, jitter=0.05, network_gbps=400)
-    return digest(simulate(Scenario(Settings(**settings), (profile,), traffic, conditions, gpus)).records)
+    return digest(
+        simulate(
+            Scenario(Settings(**dict(draft_ahead="off") | settings), (profile,), traffic, conditions, gpus)
+        ).records
+    )
 
 
 def faulty(first):
@@ -57,6 +61,9 @@ CASES = {
     "retain, auto": partial(simulated, ARRIVING, draft_workers=1, target_workers=3),
     "retain, auto with a poor draft": partial(simulated, gpus=(1,), acceptance=0.2),
     "retain, plain": partial(simulated, depth=0, target_workers=3),
+    "retain, drafting ahead": partial(
+        simulated, replace(MIXED, requests=8, concurrency=2), **POOLS, draft_ahead="auto"
+    ),
     "evict": partial(simulated, **POOLS, kv="evict"),
     "evict, two nodes": partial(simulated, gpus=(2, 2), **POOLS, kv="evict"),
     "evict, the paper's": partial(simulated, profile=PAPER, **POOLS | PAPER.settings),

@@ -20,9 +20,11 @@ def test_seeded_faults():
             raise
         stats = world.scheduler.stats()
         seen += world.seen + Counter(deaths=stats.lost_workers, preemptions=stats.preemptions)
-        seen += Counter(migrations=stats.target.migrations, reused=stats.cached_tokens)
+        seen += Counter(
+            migrations=stats.target.migrations, reused=stats.cached_tokens, ahead=stats.drafts_saved
+        )
     assert seen.keys() >= {"cancellations", "failures", "deaths", "preemptions", "migrations", "reused"}
-    assert seen.keys() >= {*Loan, "head proposals"}
+    assert seen.keys() >= {*Loan, "head proposals", "ahead"}
 
 
 def test_seeded_faults_with_a_policy_and_a_lookup_that_choose_at_random():

@@ -160,12 +160,16 @@ class FakeWorker:
         assert len(run.held) <= self.spec.max_rows and len(run.tokens.values) <= self.spec.max_tokens
         picks = run.picks if self.spec.stage == TARGET else run.depth
         members = zip(
-            run.ids.tolist(), run.held.tolist(), run.tokens.split(), picks.tolist(), run.tables.split()
+            run.ids.tolist(),
+            self.world.premises.pop(run.batch),
+            run.tokens.split(),
+            picks.tolist(),
+            run.tables.split(),
         )
         tokens = m.Ragged.of(
             [
-                self.forward(id, held, fed.tolist(), count, table.tolist())
-                for id, held, fed, count, table in members
+                self.forward(id, premise, fed.tolist(), count, table.tolist())
+                for id, premise, fed, count, table in members
             ]
         )
         answer = dict(verified=m.Verified(tokens))
@@ -176,12 +180,10 @@ class FakeWorker:
             answer["proposals"] = m.Proposals(proposed, confidence(proposed))
         self.outbox.append(m.Done(batch=run.batch, began=began, at=self.world.now, **answer))
 
-    def forward(self, id, held, tokens, picks, table):
+    def forward(self, id, premise, tokens, picks, table):
         slots = [block * BLOCK + offset for block in table for offset in range(BLOCK)]
-        values = [self.pool.get(slot) for slot in slots[:held]]
-        assert tokens and values == self.world.truth[id][:held], (
-            "a batch ran on KV that disagrees with its tokens"
-        )
+        values = [self.pool.get(slot) for slot in slots[: len(premise)]]
+        assert tokens and values == premise, "a batch ran on KV that disagrees with its tokens"
         shared = self.world.scheduler.workers[self.spec.id].pool._key_of
 
         def run(token):
@@ -238,6 +240,7 @@ class World:
             cohorts=rng.randint(1, 2),
             kv=rng.choice(["retain", "evict"]),
             depth=rng.choice([0, 1, 4, 4, 8, "auto"]),
+            draft_ahead=["off", "on", "auto", "on", "on"][seed % 5],
             enable_prefix_caching=rng.random() < 0.8,
             policy="tests.scheduler.chaos:RandomPolicy" if plug_ins and seed % 4 else None,
         )
@@ -271,6 +274,7 @@ class World:
         self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
         self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()
         self.deaths, self.records = 0, []
+        self.premises = {}  # by batch: the KV that each member must hold
         common = [rng.randrange(VOCAB) for _ in range(40)]
         for id in range(rng.randint(1, 7)):
             prompt = common[: rng.choice([0, 15, 16, 17, 33])] + rng.choices(
@@ -317,6 +321,13 @@ class World:
         self.scheduler.handle(m.Shipped(ship.shipment, ok))
         self.seen["shipments"] += 1
 
+    def premises_of(self, batch):
+        """Only a batch that runs ahead may hold KV of a proposal."""
+        texts = [self.truth[id] for id in batch.run.ids.tolist()]
+        if batch.ahead:
+            texts = [kv_of(request.tokens) for request in self.scheduler.state.requests.state[batch.rows]]
+        return [text[:held] for text, held in zip(texts, batch.run.held.tolist())]
+
     def do(self, work):
         state = self.scheduler.state
         self.records += work.records
@@ -325,6 +336,8 @@ class World:
                 self.later.append(lambda command=command: self.ship(command))
             elif command.batch in state.batches:
                 self.workers[command.worker].inbox.append(command)
+                if isinstance(command, m.Run):
+                    self.premises[command.batch] = self.premises_of(state.batches[command.batch])
         for update in [update for updates in work.updates for update in updates]:
             output, wanted = self.outputs[update.id], self.wanted[update.id]
             output += update.tokens
