@@ -50,6 +50,8 @@ class Client:
         if options.executor == "ray" and not find_spec("ray"):
             raise ValueError("executor `ray` needs Ray; install NebulaSD with its `ray` extra")
         self._trace = writable(options.trace, "trace") if options.trace else None
+        if synthetic_acceptance is not None:
+            options = options.without_default_lookup()
         self.options = with_models(options)
         make_policy(self.options)  # refuses a bad one before anything is downloaded
         if options.executor == "local" or options.ray_address == "local":

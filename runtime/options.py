@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nebulasd.scheduler.lookup import LOOKUPS
@@ -18,7 +18,8 @@ class Options(Settings):
     )
     draft_config: dict[str, Any] | None = option(None, "keywords for the class that --draft names", dict)
     lookup: str = option(
-        "auto", "tried before the draft: none, suffix, ngram or package.module:Class; auto is none"
+        "auto",
+        "tried first: none, suffix, ngram or package.module:Class; auto is suffix under depth auto",
     )
     draft_devices: str | None = option(None, "for example cuda:0,cuda:1 or cpu; by default every GPU")
     target_devices: str | None = option(None, "for example cuda:2,cuda:3 or cpu; by default every GPU")
@@ -70,7 +71,16 @@ class Options(Settings):
     @property
     def default_draft(self) -> str:
         """For a target that is named without one."""
-        return "none"
+        return "suffix" if self._looks_up_unasked and not self.draft_workers else "none"
+
+    @property
+    def _looks_up_unasked(self) -> bool:
+        """Random weights repeat themselves, which would flatter a lookup."""
+        return self.lookup == "auto" and self.depth == "auto" and self.load_format != "dummy"
+
+    def without_default_lookup(self) -> "Options":
+        """For synthetic acceptance, under which a lookup would take the draft's work away."""
+        return replace(self, lookup="none") if self.lookup == "auto" else self
 
     @property
     def draft_kind(self) -> Literal["none", "lookup", "drafter", "model"]:
@@ -90,7 +100,9 @@ class Options(Settings):
         """The lookup that runs, whichever option names it, or `none`."""
         if self.draft_kind == "lookup":
             return str(self.draft)
-        return "none" if self.lookup == "auto" else self.lookup
+        if self.lookup != "auto":
+            return self.lookup
+        return "suffix" if self._looks_up_unasked and self.draft != "none" else "none"
 
     @property
     def proposes(self) -> bool:

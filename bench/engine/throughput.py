@@ -96,7 +96,8 @@ def run(args: argparse.Namespace) -> None:
     if synthetic is not None:
         checks.number("--synthetic-acceptance", synthetic, 0, 1)
     # Loads repeat prompts, so with prefix reuse only the first would prefill.
-    setup, devices = resolve(from_args(args, Options, enable_prefix_caching=False))
+    options = from_args(args, Options, enable_prefix_caching=False)
+    setup, devices = resolve(options if synthetic is None else options.without_default_lookup())
     options, device = setup.options, devices[TARGET][0]
     on_gpu, used = device != "cpu", devices[DRAFT] + devices[TARGET]
     sizes = QUICK if args.quick else GPU if on_gpu else CPU

@@ -58,6 +58,13 @@ def test_plug_ins_propose_and_change_no_output(pairs, options):
         assert llm.stats().drafted > 0
 
 
+def test_a_target_named_alone_speculates_exactly(pairs):
+    with engine(pairs["qwen3"], draft=None, depth="auto") as llm:
+        first, second = (llm.generate(BATCH[2], greedy(60))[0] for _ in range(2))
+        assert [first.token_ids] == [second.token_ids] == references(pairs["qwen3"], BATCH[2:3], 60)
+        assert second.stats.accepted > 0
+
+
 def test_a_lookup_as_the_draft_takes_draft_workers_and_has_none(pairs):
     lookup = dict(draft="examples.lookup:SharedTrigrams", draft_config=dict(most=1000))
     with engine(pairs["qwen3"], **lookup, topology="paired", draft_workers=2) as llm:

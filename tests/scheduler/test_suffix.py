@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nebulasd.runtime.layout import with_models
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.proposers import make_lookup
 from nebulasd.scheduler import suffix
@@ -109,3 +110,29 @@ def test_the_oldest_outputs_go_and_memory_stays_within_its_bound():
     assert sum(trace.size for trace in held.traces) < 33 * history
     assert [ask(lookup, [5, 6], 1)[0] for _ in range(5)] == [[]] * 5
     assert ask(lookup, [39_900, 39_901], 1, id=1)[0] == [39_902]
+
+
+@pytest.mark.parametrize(
+    ("given", "draft", "lookup"),
+    [
+        (dict(), "suffix", "suffix"),
+        (dict(draft="small"), "small", "suffix"),
+        (dict(draft="none"), "none", "none"),
+        (dict(draft="ngram"), "ngram", "ngram"),
+        (dict(lookup="none"), "none", "none"),
+        (dict(lookup="ngram"), "none", "ngram"),
+        (dict(depth=4), "none", "none"),
+        (dict(draft="small", depth=4), "small", "none"),
+        (dict(draft_workers=1), "none", "none"),
+        (dict(load_format="dummy"), "none", "none"),
+        (dict(draft="small", load_format="dummy"), "small", "none"),
+        (dict(draft="small", load_format="dummy", lookup="suffix"), "small", "suffix"),
+    ],
+    ids=str,
+)
+def test_where_it_is_on_by_default(given, draft, lookup):
+    options = with_models(Options(target="large", **given))
+    assert (options.draft, options.lookup_name) == (draft, lookup)
+    assert with_models(Options(target="large", **given).without_default_lookup()).lookup_name == (
+        lookup if lookup in given.values() else "none"
+    )
