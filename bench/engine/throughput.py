@@ -173,7 +173,7 @@ def _record(
 
 def _has_draft_model(setup: Setup) -> bool:
     """One that transformers can run, a token a forward."""
-    return setup.options.draft_kind == "model" and DRAFT in setup.stages
+    return setup.options.draft_kind == "model" and DRAFT in setup.stages and not setup.stages[DRAFT].one_pass
 
 
 def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traffic) -> list[str]:

@@ -1,8 +1,10 @@
 """The map of where pools beat co-location: each drafter under each load, simulated on replayed rounds."""
 
+import multiprocessing
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -13,6 +15,7 @@ from nebulasd.bench.paper import figures
 from nebulasd.bench.paper.systems import Study
 from nebulasd.bench.paper.trials import Simulator, Trial
 from nebulasd.bench.sim.scenarios import read_profile
+from nebulasd.runtime.machine import usable_cores
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
 from nebulasd.scheduler.sim.profile import Profile
 from nebulasd.scheduler.sim.recording import Recording
@@ -116,7 +119,7 @@ def _loop(study: Study, crowd: int) -> Point:
 
 def _loads(study: Study) -> dict[str, Point]:
     gpus = study.base.gpus
-    crowds = [gpus // 2] if study.quick else [gpus // 2, gpus, 4 * gpus, 16 * gpus, 128 * gpus]
+    crowds = [gpus // 2] if study.quick else [gpus // 2, gpus, 8 * gpus, 128 * gpus]
     loads = {f"{crowd} in flight": _loop(study, crowd) for crowd in crowds}
     if not study.quick:
         assert isinstance(study.backend, Simulator) and study.backend.replay
@@ -131,30 +134,46 @@ def _loads(study: Study) -> dict[str, Point]:
     return loads | {f"bursts of {bursts.burst}": Point(study, bursts)}
 
 
-def pooling_map(study: Study) -> list[Row]:
-    """Where pools beat co-location, for each drafter or for --profile, on replayed rounds."""
+class Region(NamedTuple):
+    """One drafter's part of the map."""
+
+    source: Row  # what it rests on
+    rows: list[Row]  # of each load and system
+    cells: list[Row]  # each load's ratios
+    targets: list[Row]
+
+
+def _region(study: Study, drafter: str) -> Region:
     assert isinstance(study.backend, Simulator) and study.backend.replay
     replay = study.backend.replay
     if study.quick:
         replay = replace(replay, answers=replay.answers[:4]).resized(None, 16)
-    rows, cells, targets, sources = [], [], [], []
-    for drafter, profile in tqdm(study.drafters.items(), "drafters", leave=False, disable=None):
-        tokens = PUBLISHED.get(drafter)
-        rounds = published(replay, tokens) if tokens else replay
-        own = replace(study, backend=replace(study.backend, profile=profile, replay=rounds))
-        label = f"drawn, at the published {tokens:.2f} tokens a round" if tokens else replay.label
-        source = dict(drafter=drafter, stage_times=profile.name, rounds=label)
-        sources.append(source)
-        for load, point in _loads(own).items():
-            systems = point.systems(profile.head)
-            rows += [source | dict(load=load, system=name) | row for name, row in systems.items()]
-            cells.append(dict(drafter=drafter, load=load) | _ratios(systems))
-        if not profile.head:
-            targets.append(_drafting_ahead(own, drafter))
+    profile, label = study.drafters[drafter], replay.label
+    if tokens := PUBLISHED.get(drafter):
+        replay = published(replay, tokens)
+        label = f"drawn, at the published {tokens:.2f} tokens a round"
+    study = replace(study, backend=replace(study.backend, profile=profile, replay=replay))
+    source = dict(drafter=drafter, stage_times=profile.name, rounds=label)
+    rows, cells = [], []
+    for load, point in _loads(study).items():
+        systems = point.systems(profile.head)
+        rows += [source | dict(load=load, system=name) | row for name, row in systems.items()]
+        cells.append(dict(drafter=drafter, load=load) | _ratios(systems))
+    return Region(source, rows, cells, [] if profile.head else [_drafting_ahead(study, drafter)])
+
+
+def pooling_map(study: Study) -> list[Row]:
+    """Where pools beat co-location, for each drafter or for --profile, on replayed rounds."""
+    draw = partial(_region, replace(study, journal=study.journal.in_memory()))
+    with multiprocessing.get_context("spawn").Pool(min(usable_cores(), len(study.drafters))) as pool:
+        drawn = pool.imap(draw, study.drafters)
+        regions = list(tqdm(drawn, "drafters", len(study.drafters), leave=False, disable=None))
+    cells = [cell for region in regions for cell in region.cells]
+    targets = [target for region in regions for target in region.targets]
     worst = min(cell[DEFAULT] for cell in cells)
     targets.append(report.at_least("default placement over the best co-location, at its worst", worst, 0.98))
     title = f"map: simulated on {study.base.gpus} GPUs"
-    report.table(sources, "What is simulated")
+    report.table([region.source for region in regions], "What is simulated")
     report.table(cells, f"{title}. Inverse ratios of a request's mean time")
     report.table(targets, "Targets, which are set for an H100's times")
     wins = [f"{cell['drafter']}, {cell['load']}" for cell in cells if cell[DEFAULT] >= SHOWN_FROM]
@@ -162,7 +181,7 @@ def pooling_map(study: Study) -> list[Row]:
         f"\nThe default placement passes {SHOWN_FROM:.2f}x co-location at: {'; '.join(wins) or 'no point'}."
     )
     figures.ratios(study.out, "paper-map", cells, title)
-    return rows + targets
+    return [row for region in regions for row in region.rows] + targets
 
 
 def _ratios(systems: dict[str, Row]) -> Row:

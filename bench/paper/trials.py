@@ -168,6 +168,10 @@ class Journal:
                 report.write_json(self._file, self._results)
         return self._results[key]
 
+    def in_memory(self) -> "Journal":
+        """For another process, which must not write this one's file."""
+        return Journal(None, self._repeats)
+
     def finish(self) -> None:
         if self._file:
             self._file.unlink(missing_ok=True)

@@ -267,7 +267,7 @@ def _head_s(head: Cost, work: BatchShape, depth: int) -> float:
     """It drafts at a cost for each member, and writes KV for the other tokens, also at depth 0."""
     if not depth:
         return head.catch_up_s * work.tokens
-    drafting = BatchShape(work.rows, work.rows, work.context, 1 if head.one_pass else depth)
+    drafting = head.head_shape(work._replace(steps=depth))
     return head.batch_s(drafting) + head.catch_up_s * (work.tokens - work.rows)
 
 
