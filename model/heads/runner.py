@@ -193,7 +193,7 @@ class HeadRunner:
             previous=slots.index_select(0, at - 1),
         )
         cut = self._planner.read(plan.clone(), size * head.width, target.tables)
-        _cut(cut, ends.index_select(0, at), head.width)
+        cut_plan(cut, ends.index_select(0, at), head.width)
         rules = rules.view(-1, RULE_WORDS).index_select(0, picked).view(size, self._picks, -1)
         attention = paged_attention(cut, head.config.shape, self._columns.dtype)
         tokens, confidence = head.draft(rows, rules, self._columns, attention)
@@ -202,7 +202,7 @@ class HeadRunner:
         passes += 1
 
 
-def _cut(plan: AttentionPlan, ends: Tensor, width: int) -> None:
+def cut_plan(plan: AttentionPlan, ends: Tensor, width: int) -> None:
     """Make each member's context, with its `width` queries, end at `ends`, which is no later than planned.
 
     The queries' positions come out right for a single query; a block's attention does not use them.

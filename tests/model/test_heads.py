@@ -2,16 +2,20 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from nebulasd.kernels.attention import attend
+from nebulasd.kernels.attention_plan import Sight
+from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.drafters.parallel import ParallelDrafter
 from nebulasd.model.heads.formats import load_head_config
 from nebulasd.model.heads.load import load_head
-from nebulasd.model.heads.runner import HeadRunner
+from nebulasd.model.heads.runner import HeadRunner, cut_plan
 from nebulasd.scheduler.messages import BLOCK, Ragged
 from tests import heads
 from tests.heads import FORMATS, LAYERS, Oracle, make_pard, pard_proposal, random_tensors, save_head
@@ -31,6 +35,14 @@ from tests.tiny import VOCAB, make_pair, reference
 
 SMALL = replace(LIMITS, rows=4, tokens=48, depth=5)
 MAIN = ["eagle3", "dflash", "dspark"]
+
+
+def names(every, on_the_standin):
+    """The stand-in for CUDA is slow, and would learn nothing from the others."""
+    marked = [
+        pytest.param(name, marks=[pytest.mark.real_gpu] * (name not in on_the_standin)) for name in every
+    ]
+    return pytest.mark.parametrize("name", marked)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +92,7 @@ def three_members():
     return members
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@names(FORMATS, ["eagle3", "dspark"])
 def test_every_format_proposes_as_its_formulas_say(name, deep, device, tmp_path):
     rig = make_rig(name, deep, device, tmp_path, replace(SMALL, graphs=name in MAIN))
     futures, members = generate(make_verifier(load(deep)), three_members(), 20), three_members()
@@ -90,7 +102,7 @@ def test_every_format_proposes_as_its_formulas_say(name, deep, device, tmp_path)
     rig.round(members, futures, [1, 5, 0])
 
 
-@pytest.mark.parametrize("name", MAIN)
+@names(MAIN, ["dflash"])
 def test_the_pool_is_all_that_a_head_needs_after_chunks_a_migration_or_a_prefix_hit(
     name, deep, device, tmp_path
 ):
@@ -116,8 +128,9 @@ def test_the_pool_is_all_that_a_head_needs_after_chunks_a_migration_or_a_prefix_
     rig.step((other, 32, other.tokens[32:], 1))
 
 
-@pytest.mark.parametrize("name, proposed", [("eagle3", 3), ("dflash", 2), ("dspark", 3)])
-def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, proposed, deep, device, tmp_path):
+@names(MAIN, [])
+def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, deep, device, tmp_path):
+    proposed = 2 if name == "dflash" else 3  # three positions are left, and its anchor proposes nothing
     rig, (cramped, broken, roomy) = make_rig(name, deep, device, tmp_path), prompts(13, 3, 1)
     rig.pool[TABLES[broken.row, 0], 0] = torch.nan
     parts = (cramped, 0, cramped.tokens, 1), (broken, 2, broken.tokens[2:], 1), (roomy, 0, roomy.tokens, 1)
@@ -133,9 +146,8 @@ def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, propose
     assert split(proposals)[0] == rig.oracle.propose(cramped, proposed, end=BLOCK)[0]
 
 
-@pytest.mark.parametrize("name", MAIN)
+@names(MAIN, [])
 def test_a_long_context_in_16_bits_starts_with_a_likely_token(name, deep, device, tmp_path):
-    """On a GPU its attention is dealt to several lanes, some of which the cut leaves empty."""
     oracle, [member] = Oracle(name, deep), prompts(250)
     head = load_head(oracle.save(tmp_path), load(deep, device, torch.bfloat16), dummy=False)
     rig = Rig(oracle, head, replace(LIMITS, graphs=False))
@@ -143,6 +155,25 @@ def test_a_long_context_in_16_bits_starts_with_a_likely_token(name, deep, device
     verified, proposals, _ = rig.runner.step(run)
     member.tokens += split(verified)[0]
     assert proposals.confidence[0] == pytest.approx(oracle.propose(member, 1)[1][0], rel=0.25)
+
+
+@pytest.mark.parametrize("sight, width", [(Sight.SHIFTED, 1), (Sight.BLOCK, 20)])
+def test_a_plan_that_is_cut_attends_as_one_made_for_the_shorter_contexts(sight, width, device):
+    """The cut empties whole parts of a context, and nothing past it has been written."""
+    torch.manual_seed(0)
+    planner = AttentionPlanner(4, 1, 16, torch.float32, device, lanes=5, sight=sight)
+    planned, ends = np.array([250, 30, 140]), np.array([100, 30 + width, 127])
+    counts, table_starts = np.full(3, width), np.array([0, 20, 40])
+    tables = torch.arange(60, dtype=torch.int32, device=device)
+    q, kv = torch.randn(3 * width, 4, 16, device=device), torch.randn(60 * BLOCK, 2, 1, 16, device=device)
+    for start, end in zip(table_starts * BLOCK, ends):
+        kv[start + end : start + 20 * BLOCK] = torch.nan
+    cut, fresh = (planner.plan(held, counts, table_starts, tables) for held in (planned, ends - width))
+    cut_plan(cut, torch.tensor(ends, dtype=torch.int32, device=device), width)
+    outs = torch.zeros(2, *q.shape, device=device)
+    for plan, out in zip((cut, fresh), outs):
+        attend(q, kv, plan, out)
+    torch.testing.assert_close(outs[0], outs[1])
 
 
 def test_the_dense_block_is_that_of_transformers(deep):
@@ -182,6 +213,16 @@ def test_pard_proposes_as_transformers_does_from_masks(pairs, device, tmp_path):
             np.testing.assert_allclose(own, confidence, rtol=2e-3)
             held[member.row] = len(member.tokens)
             member.tokens += [*proposal[:2], 9]
+
+
+@pytest.mark.parametrize(
+    "changes, message", [(dict(spd_type="pard2"), "spd_type 'pard2'"), (dict(pard_token=None), "pard_token")]
+)
+def test_other_kinds_of_pard_are_refused(changes, message, pairs, tmp_path):
+    config = Path(make_pard(pairs["qwen3"][1], tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(ValueError, match=message):
+        ModelConfig.load(str(tmp_path))
 
 
 def test_a_pickled_head_loads_but_runs_no_code(deep, tmp_path):

@@ -18,6 +18,7 @@ from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from tests.heads import FORMATS, LAYERS, Oracle, make_pard, pard_proposal, random_tensors, save_head
 from tests.model.driver import Member, generate, load, make_verifier
 from tests.runtime.support import (
+    GPU,
     TWO_AND_TWO,
     disturbed,
     engine,
@@ -60,6 +61,7 @@ def expected(target, propose, prompt, seed):
     return output, accepted
 
 
+REAL_GPU = [pytest.mark.gpu, pytest.mark.real_gpu]  # the stand-in passes these too, but slowly
 EVICT = TWO_AND_TWO | dict(kv="evict", transfer="stream")
 
 
@@ -68,11 +70,10 @@ EVICT = TWO_AND_TWO | dict(kv="evict", transfer="stream")
     [
         ("pard", EVICT),
         ("eagle3", EVICT),
-        ("dflash", dict(topology="colocated")),
-        ("dspark", TWO_AND_TWO | dict(topology="paired")),
-        on_gpu("pard", {}),
-        on_gpu("eagle3", {}),
-        on_gpu("dspark", EVICT),
+        pytest.param("dflash", dict(topology="colocated"), marks=pytest.mark.slow),
+        ("dspark", dict(topology="paired")),
+        on_gpu("dflash", {}),
+        *[pytest.param(name, EVICT | GPU, marks=REAL_GPU) for name in ("pard", "eagle3", "dspark")],
     ],
 )
 def test_the_engine_accepts_what_the_oracle_would_propose(name, options, deep, tmp_path):
@@ -132,9 +133,11 @@ def test_a_wrong_head_is_refused_before_any_worker_starts(deep, tmp_path):
 
 def fitting_loss(oracle, text, features, step):
     """The cross-entropy of the head's picks along one of the target's answers."""
-    if not oracle.format.block:  # the first pass alone, at every position
-        outputs = oracle.eagle_outputs(oracle.first_states(features[:-2]), text[1:-1])
-        return F.cross_entropy(oracle.linear(oracle.rms(outputs, "norm"), "lm_head"), torch.tensor(text[2:]))
+    if not oracle.format.block:  # the first pass at every position, whose output must do as the next state
+        states = oracle.first_states(features[:-1])
+        outputs = oracle.eagle_outputs(states[:-1], text[1:-1])
+        logits = oracle.linear(oracle.rms(outputs, "norm"), "lm_head")
+        return F.cross_entropy(logits, torch.tensor(text[2:])) + F.mse_loss(outputs, states[1:])
     anchor = 4 + step % (len(text) - 11)
     states = oracle.block_states(features[:anchor], text[anchor])
     logits = torch.stack([oracle.logits(h, token) for h, token in zip(states, text[anchor:])])
@@ -163,4 +166,4 @@ def test_fitting_a_head_to_its_targets_answers_raises_its_acceptance(name, deep,
         optimizer.step()
     after = acceptance("fitted")
     print(f"{name}: {before:.1%} of drafted tokens accepted before, {after:.1%} after")
-    assert before < 0.05 and after > 0.4
+    assert before < 0.05 and after > 0.6

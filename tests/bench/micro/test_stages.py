@@ -117,7 +117,7 @@ def test_a_prefill_may_have_more_members_than_any_round(pairs, monkeypatch, caps
     assert len(re.findall(r"prefill\W+2\b", capsys.readouterr().out)) == 2
 
 
-@pytest.mark.parametrize("name", ["pard", "dspark"])
+@pytest.mark.parametrize("name", [pytest.param("pard", marks=pytest.mark.slow), "dspark"])
 def test_a_one_pass_drafter_is_set_beside_a_plain_step_and_its_cost_goes_in_the_profile(
     name, tmp_path, capsys
 ):
