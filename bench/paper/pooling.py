@@ -151,6 +151,7 @@ def _region(study: Study, drafter: str) -> Region:
     profile, label = study.drafters[drafter], replay.label
     if tokens := PUBLISHED.get(drafter):
         replay = published(replay, tokens)
+        profile = replace(profile, max_depth=min(profile.max_depth, CHAIN))
         label = f"drawn, at the published {tokens:.2f} tokens a round"
     study = replace(study, backend=replace(study.backend, profile=profile, replay=replay))
     source = dict(drafter=drafter, stage_times=profile.name, rounds=label)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.messages import MAX_DEPTH
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 
 BYTES_PER_S = 0.8 * 3.0e12
@@ -21,6 +22,8 @@ TABLE, LAYER = 622e6, 193e6
 SMALL_TABLE, SMALL_LAYER = 156e6, 15.7e6
 FEATURES = 84e6
 KV_MAPS = 8.4e6  # a layer's key and value projections
+BLOCK_SIZE = 7  # of DeepSpec's DFlash and DSpark
+PARD_POSITIONS = 8  # that its example recipe trains
 
 
 def _stage(layers: int, body: float, table: float, width: int = 1, **changes: Any) -> StageProfile:
@@ -40,26 +43,28 @@ def _stage(layers: int, body: float, table: float, width: int = 1, **changes: An
     return StageProfile(replace(cost, **changes), int(2 * (body + table)))
 
 
-def _profile(drafter: str, draft: StageProfile, head: bool = False) -> Profile:
-    token_bytes = 36 * KV_BYTES + head * draft.cost.token_bytes
+def _profile(
+    drafter: str, draft: StageProfile, head_writes: float = 0, max_depth: int = MAX_DEPTH
+) -> Profile:
+    """`head_writes` counts the parameters by which a head writes its KV, in each forward of the target."""
+    token_bytes = 36 * KV_BYTES + (draft.cost.token_bytes if head_writes else 0)
     return Profile(
         name=f"H100, estimated: Qwen3-8B with {drafter}",
-        stages=(draft, _stage(36, 36 * LAYER, TABLE, token_bytes=token_bytes)),
+        stages=(draft, _stage(36, 36 * LAYER + head_writes, TABLE, token_bytes=token_bytes)),
         device_bytes=70 * 10**9,  # less the target's embedding and the workspaces
         max_rows=512,
         max_tokens=2048,
         latency_s=1e-4,
-        head=head,
+        head=head_writes > 0,
+        max_depth=max_depth,
     )
 
 
-# A block of 7 for each member. The other tokens pass only through the features' map and the KV projections.
-_BLOCK_HEAD = _stage(
-    5, 5 * LAYER + FEATURES, TABLE, 7, one_pass=True, catch_up_s=2 * (FEATURES + 5 * KV_MAPS) / FLOPS_PER_S
-)
+_SMALL = (28, 28 * SMALL_LAYER, SMALL_TABLE)
+_BLOCK_HEAD = _stage(5, 5 * LAYER, TABLE, width=BLOCK_SIZE, one_pass=True)
 H100 = {
-    "h100": _profile("Qwen3-0.6B", _stage(28, 28 * SMALL_LAYER, SMALL_TABLE)),
-    "h100-pard": _profile("PARD", _stage(28, 28 * SMALL_LAYER, SMALL_TABLE, one_pass=True)),
-    "h100-eagle3": _profile("EAGLE-3", _stage(1, LAYER + FEATURES, TABLE), head=True),
-    "h100-dflash": _profile("DFlash or DSpark", _BLOCK_HEAD, head=True),
+    "h100": _profile("Qwen3-0.6B", _stage(*_SMALL)),
+    "h100-pard": _profile("PARD", _stage(*_SMALL, one_pass=True), max_depth=PARD_POSITIONS),
+    "h100-eagle3": _profile("EAGLE-3", _stage(1, LAYER, TABLE), FEATURES + 2 * KV_MAPS),
+    "h100-dflash": _profile("DFlash or DSpark", _BLOCK_HEAD, FEATURES + 5 * KV_MAPS, BLOCK_SIZE),
 }

@@ -8,11 +8,11 @@ from typing import Any
 
 from nebulasd import checks
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import STAGES
+from nebulasd.scheduler.messages import MAX_DEPTH, STAGES
 from nebulasd.scheduler.plugins import names_a_class
 from nebulasd.scheduler.settings import Settings
 
-VERSION = 2  # version 1 has no `head`, `stops_early` or `one_pass`
+VERSION = 2  # version 1 has no `head`, `stops_early`, `max_depth` or `one_pass`
 MAX_BYTES = 10**15
 MAX_SECONDS = 3600
 RANGES = {
@@ -52,6 +52,7 @@ class Profile:
     overlap: float = 1.0  # the work done while batches run side by side, against taking turns
     head: bool = False  # the draft stage is a head on the target, whose `token_bytes` include the head's
     stops_early: bool = False  # the draft ends a proposal once it is unsure
+    max_depth: int = MAX_DEPTH  # the longest proposal that the drafter can make
 
     def to_dict(self) -> dict[str, Any]:
         content = asdict(self)
@@ -74,6 +75,7 @@ class Profile:
             overlap=_number({"overlap": 1.0} | top, "overlap"),
             head=checks.boolean("head", top.get("head", False)),
             stops_early=checks.boolean("stops_early", top.get("stops_early", False)),
+            max_depth=checks.integer("max_depth", top.get("max_depth", MAX_DEPTH), 1, MAX_DEPTH),
         )
 
 

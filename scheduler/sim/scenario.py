@@ -169,7 +169,7 @@ class Scenario:
                 cost=cost,
                 stops_early=stage == DRAFT and profile.stops_early,
                 head=head,
-                head_reach=s.max_depth + 1 if head else 0,
+                head_reach=min(s.max_depth, profile.max_depth) + 1 if head else 0,
             )
             specs.append(spec)
         return specs

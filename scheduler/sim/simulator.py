@@ -17,7 +17,7 @@ import numpy as np
 
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
-from nebulasd.scheduler.cost import BatchShape, Cost
+from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.lookup import Lookup, built_in_lookup
 from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.metrics import Timing
@@ -222,15 +222,20 @@ class Simulation:
             return _Running(run, self._now, 0.0, proposals, 0.0)
         steps = max(1, int(proposals.tokens.counts.max())) if spec.stage == DRAFT else 0
         work = BatchShape(int(np.count_nonzero(counts)), int(counts.sum()), int(run.held.sum()), steps)
-        head_s = _head_s(spec.head, work, int(run.depth.max())) if spec.head else 0.0
+        head_s = 0.0
+        if spec.head and (deepest := int(self._depths(spec, run).max())):
+            head_s = spec.head.batch_s(spec.head.head_shape(work._replace(steps=deepest)))
         seconds = spec.cost.batch_s(work) + head_s
         noise = max(0.01, self._rng.normal(1, self._conditions.jitter))
         return _Running(run, self._now, seconds * noise, proposals, head_s / seconds)
 
+    def _depths(self, spec: WorkerSpec, run: m.Run) -> m.Ints:
+        return np.minimum(run.depth, self._scenario.profile(spec.node).max_depth)
+
     def _propose(self, spec: WorkerSpec, run: m.Run, firsts: np.ndarray) -> m.Proposals:
-        member, positions = spread(firsts, run.depth)
+        counts = self._depths(spec, run)
+        member, positions = spread(firsts, counts)
         tokens, confidence = self._answers.guess(run.ids[member], positions)
-        counts = run.depth
         if spec.stops_early and run.min_confidence:
             logs = np.log(confidence.clip(1e-30), dtype=float)
             made = running_sum(logs, member) - logs >= math.log(run.min_confidence)
@@ -261,14 +266,6 @@ class Simulation:
         self._tell(spec, done)
         self._change(spec, None)
         self._start(spec)
-
-
-def _head_s(head: Cost, work: BatchShape, depth: int) -> float:
-    """It drafts at a cost for each member, and writes KV for the other tokens, also at depth 0."""
-    if not depth:
-        return head.catch_up_s * work.tokens
-    drafting = head.head_shape(work._replace(steps=depth))
-    return head.batch_s(drafting) + head.catch_up_s * (work.tokens - work.rows)
 
 
 def _answers(scenario: Scenario, rng: np.random.Generator) -> Answers:

@@ -87,10 +87,39 @@ def test_plan_sets_a_head_against_plain_decoding(capsys):
     assert bad[0]["layout"] == capacity.PLAIN
 
 
+def test_a_drafter_proposes_no_more_than_its_block(capsys, tmp_path):
+    file = edited(tmp_path / "block.json", head=True, max_depth=2)
+    flags = "--requests 1 --output-len 31 --depth 7 --acceptance 1"
+    assert answer(capsys, f"simulate --profile {file} {flags}")["tokens_per_round"] == 3
+
+
+def test_a_draft_that_stops_when_unsure_saves_its_time(capsys, tmp_path):
+    file = rounds_file(tmp_path / "rounds.json", "1110110111111010" * 20)
+
+    def draft_ms(stops):
+        profile = edited(tmp_path / "profile.json", stops_early=stops)
+        flags = f"--requests 1 --draft-ahead off --depth auto --replay {file}"
+        return answer(capsys, f"simulate --profile {profile} {flags}")["draft_ms"]
+
+    assert draft_ms(True) < 0.9 * draft_ms(False)
+
+
+@pytest.mark.parametrize(("agreed", "saves"), [("11111", True), ("10111", False)])
+def test_drafting_ahead_saves_a_draft_only_if_the_targets_own_token_was_guessed(
+    capsys, tmp_path, agreed, saves
+):
+    """At depth 4, output tokens 1 to 4 are proposed, and token 5 is the target's."""
+    file = rounds_file(tmp_path / "rounds.json", "1111" + agreed * 20)
+    flags = f"simulate --profile {PROFILE} --requests 1 --replay {file} --draft-ahead"
+    on, off = (answer(capsys, f"{flags} {mode}") for mode in ("on", "off"))
+    assert on["tokens_per_round"] == off["tokens_per_round"] > 4.9
+    assert on["tpot_median_ms"] / off["tpot_median_ms"] == pytest.approx(20 / 24 if saves else 1, rel=0.02)
+
+
 def test_a_profile_survives_its_file():
     old = read_profile(str(PROFILE))
     draft = replace(old.stages[0], cost=replace(old.stages[0].cost, one_pass=True))
-    new = replace(old, stages=(draft, old.stages[1]), head=True, stops_early=True)
+    new = replace(old, stages=(draft, old.stages[1]), head=True, stops_early=True, max_depth=7)
     assert Profile.from_dict(json.loads(json.dumps(new.to_dict()))) == new
 
 
