@@ -109,3 +109,35 @@ class Predictor:
         self._by_size *= 0.995
         self._by_size[int(work.prefill), work.tokens.bit_length()] += 0.2 * error
         self._overall += 0.0 if work.prefill else 0.1 * error
+
+
+class Contrast:
+    """What a target's verifications really cost against its plain steps, for each power of two of members.
+
+    A `Predictor` spreads an error over the sizes that it does not see. Alone, it would take slow
+    verifications for a slow machine, and never find that plain decoding is faster.
+    """
+
+    def __init__(self, predict: Predictor) -> None:
+        self._predict = predict
+        self._plain: dict[int, float] = {}  # observed / modelled
+        self._verifying: dict[int, float] = {}
+
+    def observe(self, work: BatchShape, seconds: float) -> None:
+        if work.prefill or seconds <= 0:
+            return
+        size = work.rows.bit_length()
+        errors = self._plain if 8 * work.tokens <= 9 * work.rows else self._verifying
+        error = seconds / self._predict.cost.batch_s(work)
+        known = errors.get(size, error)
+        errors[size] = known + 0.25 * (min(error, 2 * known) - known)
+        if errors is self._plain and size in self._verifying:  # it fades, so that drafting is tried again
+            self._verifying[size] += 0.002 * (errors[size] - self._verifying[size])
+
+    def optimism(self, work: BatchShape) -> float:
+        size = work.rows.bit_length()
+        plain = self._plain.get(size, 1.0)
+        assumed = [
+            self._predict(w) / self._predict.cost.batch_s(w) for w in (work, work._replace(tokens=work.rows))
+        ]
+        return max(self._verifying.get(size, plain) / plain * assumed[1] / assumed[0], 1.0)

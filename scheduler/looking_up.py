@@ -12,7 +12,7 @@ from nebulasd.scheduler.policies.confidence import kinds
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.requests import RequestState, RequestTable, by_place
 
-CALL_S, MEMBER_S = 100e-6, 20e-6  # taken to be what asking costs, with weighing the answer
+CALL_S, MEMBER_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
 SEARCH_SHARE = 0.01  # of a target's time, spent with no return
 SAVINGS_S = 0.05  # the most that is kept for later
 

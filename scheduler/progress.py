@@ -115,6 +115,8 @@ def started(state: State, batch: Batch, event: Started) -> None:
         return
     live = requests.live[batch.rows]
     rows = batch.rows[live]
+    free_since = max(worker.idle_since for worker in (batch.worker, batch.worker.sibling) if worker)
+    state.tuner.observe_handoff(event.at - max([free_since, *requests.ready_at[rows].tolist()]))
     state.tally.stages[stage].mixed_batches += len({*requests.previous[rows].tolist()} - {NONE}) > 1
     requests.start(rows, stage, batch.id, batch.ends)
     if stage == DRAFT:

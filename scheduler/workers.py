@@ -6,8 +6,8 @@ from enum import Enum
 import numpy as np
 
 from nebulasd.scheduler.blocks import Blocks
-from nebulasd.scheduler.cost import BatchShape, Cost, Predictor
-from nebulasd.scheduler.messages import Done, Run
+from nebulasd.scheduler.cost import BatchShape, Contrast, Cost, Predictor
+from nebulasd.scheduler.messages import TARGET, Done, Run
 from nebulasd.scheduler.stats import Record
 
 
@@ -81,6 +81,7 @@ class WorkerState:
         self.node = spec.node
         self.pool = Blocks(spec.blocks)
         self._model = Predictor(spec.cost)
+        self._contrast = Contrast(self._model)
         self._head = Predictor(spec.head) if spec.head else None
         self.banks: list[Batch | None] = [None, None]
         self.prepared: Batch | None = None
@@ -109,14 +110,20 @@ class WorkerState:
         """How long a target takes for each of these many tokens, without its head."""
         return self._model.curve(tokens, context)
 
+    def optimism(self, verification: BatchShape) -> float:
+        """The factor, at least 1, by which `predict` flatters this batch against a plain step of its rows."""
+        return self._contrast.optimism(verification)
+
     def _observe(self, shape: BatchShape, seconds: float, drafting_s: float) -> None:
         if self._head and shape.steps:
             drafting = self._head.cost.head_shape(shape)
             drafting_s = drafting_s or seconds * self._head(drafting) / self.predict(shape)
             self._head.observe(drafting, drafting_s)
-            self._model.observe(shape._replace(steps=0), seconds - drafting_s)
-        else:
-            self._model.observe(shape, seconds)
+            shape = shape._replace(steps=0)
+            seconds -= drafting_s
+        self._model.observe(shape, seconds)
+        if self.stage == TARGET:
+            self._contrast.observe(shape, seconds)
 
     def available(self, now: float) -> float:
         """When it could start a batch that is planned now: a_w of Eq. 6."""

@@ -19,6 +19,7 @@ class Load:
     requests: int
     context: int  # their mean length
     prompt_share: float  # prompt tokens, which a draft has to prefill, per output token
+    handoff_s: float = 0.0  # lost before each batch, to the engine and its messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +49,11 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
         count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
         shape = BatchShape(count, count * width, count * load.context, depth * (stage == DRAFT))
         seconds = worker.predict(shape)
-        member_s[stage] = seconds / count
+        member_s[stage] = (seconds + load.handoff_s * (stage == DRAFT)) / count
         if depth and worker.spec.head:
             seconds = worker.predict(shape._replace(steps=depth))
             member_s[DRAFT] = seconds / count - member_s[TARGET]
+        seconds += load.handoff_s
         capacity[stage] = len(devices[stage]) * count / seconds
         round_s += seconds
         cycle_s += seconds * share / count  # a cohort past the limit takes several batches
@@ -76,13 +78,14 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
         verified=depth,
         accepted=tokens - 1,
         member_s=(member_s[DRAFT], member_s[TARGET]),
-        beside_s=max(beside_s, 0.0) if depth else 0.0,
+        beside_s=max(beside_s, 0.0) if depth else load.handoff_s,
     )
 
 
 def drafting_ahead(point: OperatingPoint, rate: float) -> OperatingPoint:
     """The same point if each request has a target to itself, and its draft goes on during verification."""
-    draft_s, verify_s = (seconds * rows for seconds, rows in zip(point.member_s, point.rows))
+    draft_s = point.member_s[DRAFT] * point.rows[DRAFT]
+    verify_s = point.round_s - draft_s
     right = rate ** (point.depth + 1)
     waits_s = max(draft_s * (point.depth + 1) / point.depth - verify_s, 0.0) + (1 - right) * draft_s
     speedup = point.round_s / (verify_s + waits_s)

@@ -64,6 +64,8 @@ class Policy:
         # Two small batches on one device would chase each other for ever, and never merge.
         if worker.sibling and worker.sibling.prepared:
             return choice._replace(freeze_at=math.inf)
+        if worker.stage == TARGET and _outruns_a_draft(view, choice.members):
+            return choice._replace(freeze_at=math.inf)
         if view.settings.retains and worker.computing:
             self._asleep[worker.id] = (worker.computing, min(choice.freeze_at, worker.computing.ends))
         return choice
@@ -132,3 +134,9 @@ class Policy:
 
     def slack_s(self, view: View, worker: WorkerState) -> float:
         return view.tuner.slack_s
+
+
+def _outruns_a_draft(view: View, members: np.ndarray) -> bool:
+    """A lookup's hits are ready at once. The rest of their cohort can join once its draft has started."""
+    starting = any(draft.prepared and not draft.computing for draft in view.serving[DRAFT])
+    return starting and bool(np.count_nonzero(view.requests.looked_up[members]))

@@ -28,7 +28,7 @@ STAY_MARGIN = 1.02  # for drafting that has begun
 EASY_RATE = 0.9  # the acceptance of text that a draft finds easy
 PROBE_DEPTH = 2
 PROBE_SHARE = 0.005  # of the time, and a quarter of what drafting is thought to gain
-CAUTION = 1.5  # standard errors
+CAUTION = 2  # standard errors of the acceptance
 RETUNE_S = 0.1  # `auto` weighs many points, so with steady load and acceptance it does so no more often
 
 
@@ -45,6 +45,8 @@ class DepthTuner:
         self._pools: Pools = ([], [])
         self._load = Load(0, 1, 0.0)
         self._rate = self._stale_at = 0.0  # the acceptance that `point` is for, and its time
+        self._handoff_s = 0.0
+        self._hoped_per_s = 0.0  # tokens a second, while probes find out whether drafting wins as expected
         self._probe_share = 0.0
         self._probe_credit_s = 0.0
         self._probe_s = 0.0  # what the next probe is thought to cost
@@ -76,6 +78,10 @@ class DepthTuner:
         if self._auto and abs(self.acceptance - self._rate) > 0.05:
             self.invalidate()
 
+    def observe_handoff(self, seconds: float) -> None:
+        """From when a batch had its inputs and its device until it started. One stall moves this little."""
+        self._handoff_s += 0.1 * (min(max(seconds, 0.0), 2 * self._handoff_s + 1e-3) - self._handoff_s)
+
     def chances(self, rows: np.ndarray) -> np.ndarray:
         """For each row's proposal and each place in it, the chance that it stands up to there."""
         requests = self._requests
@@ -102,7 +108,12 @@ class DepthTuner:
         prompts = requests.prompt_len[requests.live]
         outputs = np.minimum(requests.limit[requests.live] - prompts, 256)  # a far limit is seldom reached
         self._pools = pools
-        self._load = Load(count, int(requests.length[requests.live].mean()), prompts.sum() / outputs.sum())
+        self._load = Load(
+            requests=count,
+            context=int(requests.length[requests.live].mean()),
+            prompt_share=prompts.sum() / outputs.sum(),
+            handoff_s=self._handoff_s * self._auto,
+        )
         self._rate = self.acceptance
         if isinstance(depth := self._settings.depth, int):
             depth *= bool(self._drafter or self._looks_up)
@@ -124,29 +135,36 @@ class DepthTuner:
     def _choose(self) -> OperatingPoint:
         """Drafting begins with a prefill of every request, so it has to win even at a cautious estimate."""
         plain = operating_point(self._pools, self._load, 0, 1, 0.0)
-        self._probe_share = 0.0
+        self._probe_share = self._hoped_per_s = 0.0
         if not self._drafter:
             return plain
         load, rate = self._load, self._rate
         if self.point.depth:
             point = self._drafting(load, rate)
-            if _merit(point) > STAY_MARGIN * plain.tokens_per_s:
+            if self._speedup(point, plain) > STAY_MARGIN:
                 return point
         live = self._requests.live.nonzero()[0]
         left = np.minimum(self._requests.limit[live] - self._requests.length[live], 256)
         load = replace(load, prompt_share=max(load.prompt_share, self._backlog(live).sum() / left.sum()))
 
         def gain(rate: float) -> float:
-            return _merit(self._drafting(load, rate)) / plain.tokens_per_s - MARGIN
+            return self._speedup(self._drafting(load, rate), plain) - MARGIN
 
         if (likely := gain(rate)) > 0:
             doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
+            doubt *= 1 - 1 / load.requests  # a probe of the only request would risk no less
             if gain(max(rate - doubt, 1e-3)) > 0:
                 return self._drafting(load, rate)
             self._probe_share = PROBE_SHARE + likely / 4
+            self._hoped_per_s = (MARGIN + likely) * plain.tokens_per_s
         elif gain(EASY_RATE) > 0:
             self._probe_share = PROBE_SHARE
         return plain
+
+    def _speedup(self, point: OperatingPoint, plain: OperatingPoint) -> float:
+        rows = point.rows[TARGET]
+        verification = BatchShape(rows, round(rows * (1 + point.verified)), rows * self._load.context)
+        return _merit(point) / plain.tokens_per_s / self._pools[TARGET][0].optimism(verification)
 
     def _drafting(self, load: Load, rate: float) -> OperatingPoint:
         """The best point at a depth above 0."""
@@ -203,11 +221,13 @@ class DepthTuner:
             self.lookup_depth = max(min(self._settings.max_depth, room), 0) * (self.price < EASY_RATE)
 
     def plain_wins(self, targets: list[WorkerState], growth: float) -> bool:
-        """Whether decoding plainly would be as fast as now, if the load grew by this factor."""
-        if not self.point.depth or not targets:
+        """Whether decoding plainly would be as fast as drafting, if the load grew by this factor."""
+        if not (self.point.depth or self._hoped_per_s) or not targets:
             return True
         load = replace(self._load, requests=int(growth * self._load.requests))
-        return operating_point(([], targets), load, 0, 1, 0.0).tokens_per_s >= self.point.tokens_per_s
+        return operating_point(([], targets), load, 0, 1, 0.0).tokens_per_s >= max(
+            self.point.tokens_per_s, self._hoped_per_s
+        )
 
     def depths(self, rows: np.ndarray, now: float) -> np.ndarray:
         """The next proposal's depth for each member of a target batch."""
@@ -226,7 +246,7 @@ class DepthTuner:
         count = len(chosen)
         shape = BatchShape(count, int(backlog[chosen].sum()), count * self._load.context, PROBE_DEPTH)
         apart = any(draft.sibling is None for draft in self._pools[DRAFT])  # they then miss a verification
-        self._probe_s = self._drafter.batch_s(shape) + apart * self.point.round_s
+        self._probe_s = self._drafter.batch_s(shape) + self._handoff_s + apart * self.point.round_s
         if self._probe_credit_s < self._probe_s:
             return chosen[:0]
         self._probe_credit_s -= self._probe_s

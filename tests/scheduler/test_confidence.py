@@ -8,6 +8,7 @@ import pytest
 
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.looking_up import MEMBER_S
 from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
 from nebulasd.scheduler.policies.budget import likeliest
 from nebulasd.scheduler.policies.confidence import Calibration
@@ -129,12 +130,25 @@ def test_a_hit_replaces_only_a_worse_proposal_of_a_head(confidence, verified):
     assert s.start(T).tokens.values.tolist() == [50, *verified]
 
 
+def test_a_hit_waits_for_its_cohorts_draft_to_start_and_is_verified_with_it():
+    class OnlyTheFirst:
+        def propose(self, ids, tokens, depth):
+            return m.Proposals(m.Ragged.of([[7] * (id == 0) for id in ids.tolist()]))
+
+    s = Script(lookup=OnlyTheFirst(), max_draft_batch=8, max_target_batch=8, slack_ms=1e6)
+    s.submit(request(0), request(1))
+    s.run(T, [50], [60])
+    assert s.take(m.Run, T) is None
+    s.run(D, [61])
+    assert s.start(T).tokens.values.tolist() == [50, 7, 60, 61]
+
+
 @pytest.mark.parametrize("requests", [1, 32, 256])
 def test_a_lookup_that_never_hits_is_asked_for_about_a_hundredth_of_the_time(requests):
     lookup = Fixed(1.0, most=0)
     traffic = Traffic(requests=requests, output_len=200)
     outcome = Simulation(Scenario(Settings(draft_workers=0), (FAST,), traffic), lookup).run()
-    assert 0 < lookup.asked * 20e-6 < 0.013 * outcome.seconds
+    assert 0 < lookup.asked * MEMBER_S < 0.013 * outcome.seconds
 
 
 def test_a_lookup_may_keep_the_tokens_that_it_is_given():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.settings import Settings
@@ -158,6 +159,27 @@ def test_auto_depth_loses_little_in_one_short_wave(
     traffic = Traffic(requests=concurrency, input_len=40 if profile is CPU else 128, output_len=64)
     same = dict(profiles=(profile,), conditions=Conditions(acceptance=acceptance))
     assert rate(traffic, **same) >= 0.97 * rate(traffic, **same, depth=0)
+
+
+def test_auto_depth_stops_where_verification_is_dearer_than_it_seemed_at_start_up(monkeypatch):
+    seemed, real = (
+        replace(CPU_COSTS[TARGET], tokens=(1, 16, 112), seconds=(0.14, 0.37, last)) for last in (0.95, 2.6)
+    )
+    join = Scheduler.join
+    monkeypatch.setattr(
+        Scheduler,
+        "join",
+        lambda self, spec: join(self, replace(spec, cost=seemed) if spec.cost is real else spec),
+    )
+    profiles = (replace(CPU, stages=(CPU.stages[0], StageProfile(real, 0))),)
+    traffic = Traffic(requests=96, concurrency=16, input_len=40, output_len=64)
+    assert rate(traffic, 0.7, profiles=profiles) >= 0.97 * rate(traffic, profiles=profiles, depth=0)
+
+
+def test_auto_depth_counts_the_time_between_batches():
+    """A draft of one token would pay here, if its messages took no time."""
+    same = dict(traffic=Traffic(requests=1, output_len=600), profiles=(replace(FAST, latency_s=2e-3),))
+    assert rate(**same, acceptance=0.3) >= 0.97 * rate(**same, depth=0)
 
 
 def test_auto_depth_finds_out_that_a_draft_is_better_than_it_dared_to_assume():
