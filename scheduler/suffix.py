@@ -21,7 +21,7 @@ HISTORY_TOKENS = 1 << 19  # of earlier outputs, at 28 bytes each
 SPARE_TOKENS = 1024  # that one call may index beyond its members' rounds
 ROUND_TOKENS = MAX_DEPTH + 1
 END = -1  # before each text and between outputs
-NOTHING = array("i", [END - 1] * MAX_MATCH).tobytes()  # before a request's latest tokens; it matches no END
+NOTHING = b"\xfe"  # four of these stand before a short request's tokens, and match no token and no END
 
 
 class Text:
@@ -117,7 +117,7 @@ class SuffixLookup:
 
 def _search(texts: Sequence[Text], own: Ints, depth: int) -> tuple[int, list[list[int]]]:
     """The length of the longest match of the latest tokens, and what followed it at each of its places."""
-    latest = (NOTHING + own[-MAX_MATCH:].tobytes())[-len(NOTHING) :]
+    latest = own[-MAX_MATCH:].tobytes().rjust(4 * MAX_MATCH, NOTHING)
     # As numbers, two runs of tokens differ in no bit above the latest token in which they differ.
     suffix = int.from_bytes(latest, "little")
     last = tuple(own[-LONG:].tolist())
@@ -125,17 +125,19 @@ def _search(texts: Sequence[Text], own: Ints, depth: int) -> tuple[int, list[lis
     for index, best in enumerate((LONG, SHORT)):
         key = hash(last[-best:])
         for text in texts:
+            tokens = text.tokens
+            earlier = text.earlier[index]
             place = text.latest[index][key % text.slots]
             left = MAX_PLACES
             while place and left:
-                differing = int.from_bytes(text.tokens[place - MAX_MATCH : place], "little") ^ suffix
+                differing = int.from_bytes(tokens[place - MAX_MATCH : place], "little") ^ suffix
                 match = (32 * MAX_MATCH - differing.bit_length()) // 32
-                if match >= best and text.tokens[place] != END:
+                if match >= best and tokens[place] != END:
                     if match > best:
                         best = match
                         sequels = []
-                    sequels.append(text.tokens[place : place + depth].tolist())
-                place = text.earlier[index][place]
+                    sequels.append(tokens[place : place + depth].tolist())
+                place = earlier[place]
                 left -= 1
         if sequels:
             break

@@ -16,12 +16,14 @@ from nebulasd.runtime.machine import usable_cores
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.sim.recording import Answer, Recording
 
+SLAB_ROWS = 256  # of logits at once
+
 
 @torch.inference_mode()
 def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequence[int]]) -> Recording:
     """A prompt that the load repeats is recorded once, since a lookup would know its second answer."""
     torch.set_num_threads(usable_cores())
-    model = load_model(setup.stages[DRAFT], device, setup.options.load_format == "dummy")
+    model = load_model(setup.stages[DRAFT], device, dummy=False)
     vocab = min(setup.stages[DRAFT].vocab, setup.stages[TARGET].vocab)
     answers: dict[tuple[int, ...], Answer] = {}
     for prompt, output, category in zip(load.prompts, outputs, load.categories):
@@ -29,12 +31,13 @@ def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequen
             continue
         tokens = torch.tensor([*prompt, *output], device=device)
         fed = tokens[None, :-1].clamp(max=vocab - 1)
-        logits = model(fed, logits_to_keep=len(output), use_cache=False).logits[0, :, :vocab]
-        confidence, picks = logits.float().softmax(1).nan_to_num().max(1)
+        states = model.model(fed, use_cache=False).last_hidden_state[0, -len(output) :]
+        best = [model.lm_head(slab)[:, :vocab].float().softmax(1).max(1) for slab in states.split(SLAB_ROWS)]
+        confidence, picks = map(torch.cat, zip(*best))
         answers[tuple(prompt)] = Answer(
             prompt_len=len(prompt),
             agreed=(picks == tokens[len(prompt) :]).cpu().numpy(),
-            confidence=confidence.cpu().numpy(),
+            confidence=confidence.nan_to_num().cpu().numpy(),
             tokens=tokens.cpu().numpy().astype(np.int32),
             category=category,
         )

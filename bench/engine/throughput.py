@@ -163,8 +163,10 @@ def _record(
 ) -> None:
     if not _has_draft_model(setup) or not drafts:
         print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
-    elif args.synthetic_acceptance is not None or args.peer or not args.prompts or not run:
-        needs = "--prompts and one of our systems, and neither --peer nor --synthetic-acceptance"
+    elif (
+        args.synthetic_acceptance is not None or args.peer or setup.options.load_format == "dummy" or not run
+    ):
+        needs = "one of our systems and real weights, and neither --peer nor --synthetic-acceptance"
         print(f"nebulasd: no rounds.json: it needs {needs}", file=sys.stderr)
     else:
         made = isolated(_SPAWN, recorder.record, setup, drafts[0], load, run.outputs)
