@@ -15,8 +15,8 @@ from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Proposals, Ragged
 SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
 MAX_MATCH = 32
 MAX_PLACES = 8  # the latest of a chain that a search looks at
-MIN_CHANCE = 0.1  # a proposal ends before the product of its confidences falls below this
-DOUBT = 3.0  # a match of m tokens is taken to have been followed DOUBT / m more times, by something else
+MIN_CHANCE = 0.05  # a proposal ends before the product of its confidences falls below this
+DOUBT = 2.0  # a match of m tokens is taken to have been followed DOUBT / m more times, by something else
 HISTORY_TOKENS = 1 << 19  # of earlier outputs, at 28 bytes each
 SPARE_TOKENS = 1024  # that one call may index beyond its members' rounds
 ROUND_TOKENS = MAX_DEPTH + 1
