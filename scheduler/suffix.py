@@ -21,7 +21,8 @@ HISTORY_TOKENS = 1 << 19  # of earlier outputs, at 28 bytes each
 SPARE_TOKENS = 1024  # that one call may index beyond its members' rounds
 ROUND_TOKENS = MAX_DEPTH + 1
 END = -1  # before each text and between outputs
-NOTHING = b"\xfe"  # four of these stand before a short request's tokens, and match no token and no END
+
+Sequel = Sequence[int]  # the tokens after a match
 
 
 class Text:
@@ -115,36 +116,34 @@ class SuffixLookup:
             most -= count
 
 
-def _search(texts: Sequence[Text], own: Ints, depth: int) -> tuple[int, list[list[int]]]:
+def _search(texts: Sequence[Text], own: Ints, depth: int) -> tuple[int, list[Sequel]]:
     """The length of the longest match of the latest tokens, and what followed it at each of its places."""
-    latest = own[-MAX_MATCH:].tobytes().rjust(4 * MAX_MATCH, NOTHING)
-    # As numbers, two runs of tokens differ in no bit above the latest token in which they differ.
-    suffix = int.from_bytes(latest, "little")
-    last = tuple(own[-LONG:].tolist())
-    sequels: list[list[int]] = []
-    for index, best in enumerate((LONG, SHORT)):
-        key = hash(last[-best:])
+    recent = own[: -MAX_MATCH - 1 : -1].tolist()  # backwards
+    keys = (hash(tuple(recent[LONG - 1 :: -1])), hash((recent[0],)))
+    recent.append(None)  # ends every match
+    sequels: list[Sequel] = []
+    for index, best in ((0, LONG), (1, SHORT)):
         for text in texts:
+            place = text.latest[index][keys[index] % text.slots]
             tokens = text.tokens
-            earlier = text.earlier[index]
-            place = text.latest[index][key % text.slots]
             left = MAX_PLACES
             while place and left:
-                differing = int.from_bytes(tokens[place - MAX_MATCH : place], "little") ^ suffix
-                match = (32 * MAX_MATCH - differing.bit_length()) // 32
+                match = 0
+                while tokens[place - 1 - match] == recent[match]:
+                    match += 1
                 if match >= best and tokens[place] != END:
                     if match > best:
                         best = match
                         sequels = []
-                    sequels.append(tokens[place : place + depth].tolist())
-                place = earlier[place]
+                    sequels.append(tokens[place : place + depth])
+                place = text.earlier[index][place]
                 left -= 1
         if sequels:
             break
     return best, sequels
 
 
-def _follow(match: int, sequels: list[list[int]], proposed: list[int], confidence: list[float]) -> None:
+def _follow(match: int, sequels: list[Sequel], proposed: list[int], confidence: list[float]) -> None:
     """Append the most frequent next token, again and again. A tie goes to the sequel that was found first."""
     chance = 1.0
     step = 0
