@@ -17,6 +17,8 @@ def is_due(state: State, worker: WorkerState, rows: np.ndarray) -> bool:
     """Whether this draft would idle until these rows have been verified, and should not."""
     if not state.tuner.drafts_ahead or worker.stage != DRAFT or worker.computing or not len(rows):
         return False
+    if worker.sibling and worker.sibling.computing and state.view.settings.draft_ahead != "on":
+        return False
     requests = state.requests
     longest = requests.max_length[rows]
     verifying = longest > requests.length[rows]

@@ -84,6 +84,11 @@ class Settings(Checked):
         return self.kv == "retain" or self.topology != "pooled"
 
     @property
+    def policy_name(self) -> str:
+        default = "fixed" if self.topology != "pooled" else "homes" if self.retains else "pooled"
+        return default if self.policy is None else self.policy
+
+    @property
     def max_depth(self) -> int:
         return self.depth if isinstance(self.depth, int) else MAX_ONE_PASS_DEPTH
 

@@ -11,8 +11,7 @@ BUILT_IN = {"homes": HomesPolicy, "pooled": Policy, "fixed": FixedPolicy}
 
 
 def make_policy(settings: Settings) -> Policy | CheckedPolicy:
-    default = "fixed" if settings.topology != "pooled" else "homes" if settings.retains else "pooled"
-    name = default if settings.policy is None else settings.policy
+    name = settings.policy_name
     if names_a_class(name):
         return CheckedPolicy(name)
     if name not in BUILT_IN:

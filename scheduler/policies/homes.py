@@ -26,18 +26,37 @@ def away_from(view: View, draft: WorkerState) -> np.ndarray:
     return returning & (view.kv[DRAFT].home == draft.id) & (requests.phase != DRAFT)
 
 
+def spare_drafts(view: View, row: int) -> list[int]:
+    """The drafts on the row's node whose devices nothing else uses. There it can be drafted ahead."""
+    others = view.requests.live.copy()
+    used = {*view.kv[TARGET].home[others].tolist()}
+    others[row] = False
+    used.update(view.kv[DRAFT].home[others].tolist())
+    node = target_of(view, row).node
+    drafts = [draft for draft in view.serving[DRAFT] if draft.node == node and draft.id not in used]
+    return [draft.id for draft in drafts if draft.sibling and draft.sibling.id not in used]
+
+
 class HomesPolicy(Policy):
     def unplaced(self, view: View, rows: np.ndarray) -> np.ndarray:
         """A draft that shares its device also follows a request that moves to that device's target."""
         new = super().unplaced(view, rows)
         if view.all_colocated and (draft := target_of(view, rows[0]).sibling):
             kv = view.kv[DRAFT]
-            new |= (kv.node[rows] == draft.node) & (kv.home[rows] != draft.id)
+            homes = (view.tuner.point.ahead and spare_drafts(view, rows[0])) or [draft.id]
+            new |= (kv.node[rows] == draft.node) & (kv.home[rows, None] != homes).all(axis=1)
         return new
 
     def best_place(self, view: View, stage: int, row: int, places: list[Place]) -> Place | None:
         """In pools of one size a target's partner comes first: a batch then waits for one draft."""
-        if stage == DRAFT:
+        if (
+            stage == DRAFT
+            and view.all_colocated
+            and view.tuner.point.ahead
+            and (spare := spare_drafts(view, row))
+        ):
+            places = [place for place in places if place.worker.id in spare]
+        elif stage == DRAFT:
             mate = partner(view, target_of(view, row))
             own = [place for place in places if place.worker is mate]
             if view.kv[DRAFT].node[row] != NONE or (

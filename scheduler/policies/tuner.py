@@ -29,6 +29,8 @@ EASY_RATE = 0.9  # the acceptance of text that a draft finds easy
 PROBE_DEPTH = 2
 PROBE_SHARE = 0.005  # of the time, and a quarter of what drafting is thought to gain
 CAUTION = 2  # standard errors of the acceptance
+ODDS = 4  # a gain of this many times what a mistake would cost needs no caution
+FAR = 256  # tokens; a limit further off than this is seldom reached
 RETUNE_S = 0.1  # `auto` weighs many points, so with steady load and acceptance it does so no more often
 
 
@@ -106,7 +108,7 @@ class DepthTuner:
             return
         requests = self._requests
         prompts = requests.prompt_len[requests.live]
-        outputs = np.minimum(requests.limit[requests.live] - prompts, 256)  # a far limit is seldom reached
+        outputs = np.minimum(requests.limit[requests.live] - prompts, FAR)
         self._pools = pools
         self._load = Load(
             requests=count,
@@ -133,32 +135,42 @@ class DepthTuner:
         return drafts[0].spec.cost if drafts else targets[0].spec.head
 
     def _choose(self) -> OperatingPoint:
-        """Drafting begins with a prefill of every request, so it has to win even at a cautious estimate."""
         plain = operating_point(self._pools, self._load, 0, 1, 0.0)
         self._probe_share = self._hoped_per_s = 0.0
         if not self._drafter:
             return plain
-        load, rate = self._load, self._rate
         if self.point.depth:
-            point = self._drafting(load, rate)
+            point = self._drafting(self._load, self._rate)
             if self._speedup(point, plain) > STAY_MARGIN:
                 return point
+        return self._begin(plain, self._drafter)
+
+    def _begin(self, plain: OperatingPoint, drafter: Cost) -> OperatingPoint:
+        """Drafting opens with a prefill of every request. Where a mistake would be dear, probes go first."""
         live = self._requests.live.nonzero()[0]
-        left = np.minimum(self._requests.limit[live] - self._requests.length[live], 256)
-        load = replace(load, prompt_share=max(load.prompt_share, self._backlog(live).sum() / left.sum()))
+        left = np.minimum(self._requests.limit[live] - self._requests.length[live], FAR)
+        share = max(self._load.prompt_share, self._backlog(live).sum() / left.sum())
+        load = replace(self._load, prompt_share=share)
+        rate = self._rate
 
-        def gain(rate: float) -> float:
-            return self._speedup(self._drafting(load, rate), plain) - MARGIN
+        def wins_at(rate: float) -> bool:
+            return self._speedup(self._drafting(load, max(rate, 1e-3)), plain) > MARGIN
 
-        if (likely := gain(rate)) > 0:
-            doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
-            doubt *= 1 - 1 / load.requests  # a probe of the only request would risk no less
-            if gain(max(rate - doubt, 1e-3)) > 0:
-                return self._drafting(load, rate)
-            self._probe_share = PROBE_SHARE + likely / 4
-            self._hoped_per_s = (MARGIN + likely) * plain.tokens_per_s
-        elif gain(EASY_RATE) > 0:
-            self._probe_share = PROBE_SHARE
+        point = self._drafting(load, rate)
+        gain = self._speedup(point, plain) - MARGIN
+        if gain <= 0:
+            self._probe_share = PROBE_SHARE * wins_at(EASY_RATE)
+            return plain
+        # A mistake costs that prefill, and the two rounds that show it.
+        stake = 2 * (point.round_s / plain.round_s - 1) / left.mean()
+        if drafts := len(self._pools[DRAFT]):
+            stake += share * drafter.catch_up_s / drafts * plain.tokens_per_s
+        doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
+        doubt *= 1 - 1 / load.requests  # a probe of the only request would risk no less
+        if gain > ODDS * stake or wins_at(rate - doubt):
+            return point
+        self._probe_share = PROBE_SHARE + gain / 4
+        self._hoped_per_s = point.tokens_per_s
         return plain
 
     def _speedup(self, point: OperatingPoint, plain: OperatingPoint) -> float:
@@ -183,8 +195,11 @@ class DepthTuner:
     def _ahead(self, points: list[OperatingPoint], rate: float) -> list[OperatingPoint]:
         """Those of these points at which a draft is free to run ahead, if it does."""
         drafts, targets = ({(worker.node, worker.spec.device) for worker in pool} for pool in self._pools)
-        free = self._load.requests <= min(len(drafts), len(targets)) and drafts.isdisjoint(targets)
-        if not free or self._settings.draft_ahead == "off":
+        settings = self._settings
+        room = min(len(drafts), len(targets)) * drafts.isdisjoint(targets)
+        if drafts == targets and settings.policy_name == "homes":  # it finds each draft an idle device
+            room = len(targets) // 2
+        if self._load.requests > room or settings.draft_ahead == "off":
             return []
         return [drafting_ahead(point, rate) for point in points if point.depth]
 

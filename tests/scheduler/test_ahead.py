@@ -137,6 +137,18 @@ def test_auto_drafts_ahead_on_a_device_of_its_own():
     assert rate(**same) >= 1.1 * rate(**same, draft_ahead="off")
 
 
+def test_by_default_drafts_move_to_idle_devices_and_come_back_when_the_load_rises():
+    same = dict(gpus=(4,), target_workers=4, acceptance=0.85, depth=4)
+    light = Traffic(requests=6, concurrency=2, output_len=150)
+    assert rate(light, **same) >= 1.1 * rate(light, **same, topology="colocated")
+    bursts = Traffic(requests=40, request_rate=10, output_len=60, length_spread=0.5)
+    pooled, colocated = (run(bursts, **same, topology=name) for name in ("pooled", "colocated"))
+    assert pooled.stats.drafts_saved > 0 and pooled.stats.draft.migrations > 0
+    assert sum(t.last - t.arrived for t in pooled.timings) <= sum(
+        t.last - t.arrived for t in colocated.timings
+    )
+
+
 @pytest.mark.parametrize(
     "case",
     [
