@@ -161,8 +161,8 @@ class DepthTuner:
         if gain <= 0:
             self._probe_share = PROBE_SHARE * wins_at(EASY_RATE)
             return plain
-        # A mistake costs that prefill, and the two rounds that show it.
-        stake = 2 * (point.round_s / plain.round_s - 1) / left.mean()
+        # A mistake costs that prefill, and about three rounds that show it.
+        stake = 3 * (point.round_s / plain.round_s - 1) / left.mean()
         if drafts := len(self._pools[DRAFT]):
             stake += share * drafter.catch_up_s / drafts * plain.tokens_per_s
         doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
