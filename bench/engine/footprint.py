@@ -3,12 +3,13 @@
 import argparse
 import time
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import psutil
 
 from nebulasd import LLM, SamplingParams
 from nebulasd.bench.common.report import Row, save, table
-from nebulasd.model.hub import fetch, weight_files
+from nebulasd.model.hub import PICKLE, fetch, weight_files
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.options import Options
 
@@ -32,7 +33,12 @@ def checkpoint_bytes(options: Options) -> int:
     if options.load_format == "dummy":
         return 0
     names = {options.target, options.draft if options.draft_kind == "model" else options.target}
-    return sum(file.stat().st_size for name in names for file in weight_files(fetch(str(name), weights=True)))
+    total = 0
+    for name in names:
+        folder = fetch(str(name), weights=True, pickled=True)
+        files = [file for file in weight_files(folder) if file.is_file()] or [Path(folder, PICKLE)]
+        total += sum(file.stat().st_size for file in files)
+    return total
 
 
 def cpu_s() -> float:
