@@ -138,5 +138,10 @@ class Policy:
 
 def _outruns_a_draft(view: View, members: np.ndarray) -> bool:
     """A lookup's hits are ready at once. The rest of their cohort can join once its draft has started."""
-    starting = any(draft.prepared and not draft.computing for draft in view.serving[DRAFT])
-    return starting and bool(np.count_nonzero(view.requests.looked_up[members]))
+    requests = view.requests
+    hits = members[requests.looked_up[members]]
+    if not len(hits):
+        return False
+    hits = hits[requests.uses_draft[hits] & ~requests.running[hits]]
+    batches = [draft.prepared for draft in view.serving[DRAFT] if draft.prepared and not draft.computing]
+    return any(not {*hits.tolist()}.isdisjoint(batch.pinned.tolist()) for batch in batches)
