@@ -5,6 +5,7 @@
 OUT ?= results
 GPU_TARGET ?= Qwen/Qwen3-8B
 GPU_DRAFT ?= Qwen/Qwen3-0.6B
+GPU_HEAD ?= z-lab/Qwen3-8B-DFlash-b16
 GPU_MODELS = --target $(GPU_TARGET) --draft $(GPU_DRAFT) --load-format dummy --dtype bfloat16 \
 	--target-devices cuda:0 --draft-devices cuda:0
 GPU_BENCH = $(PY) -m nebulasd bench
@@ -21,7 +22,7 @@ QUICK_SWEEP = $(QUICK_SIZES) --concurrencies 1,4
 QUICK_LOAD = $(QUICK_SIZES) --requests 4
 endif
 
-GPU_PARTS = attention kernels stages interference planning auto auto-low auto-zero placements long transformers ray
+GPU_PARTS = attention kernels stages head interference planning auto auto-low auto-zero placements long transformers ray
 .PHONY: gpu-parts gpu-bench gpu-throughput $(GPU_PARTS:%=gpu-bench-%)
 
 # One at a time even under -j, since each needs the whole GPU. A failed part does not stop the others.
@@ -40,6 +41,9 @@ gpu-bench-kernels:
 
 gpu-bench-stages:
 	$(GPU_BENCH) stages $(GPU_MODELS) $(GPU_OUT)
+
+gpu-bench-head:
+	$(GPU_BENCH) stages $(GPU_MODELS) --draft $(GPU_HEAD) $(if $(QUICK),,--depths 0,7) $(GPU_OUT)
 
 gpu-bench-interference:
 	$(GPU_BENCH) interference $(GPU_MODELS) $(GPU_OUT)

@@ -14,7 +14,7 @@ from nebulasd.model.hub import fetch, stored_shapes, weight_files
 from nebulasd.runtime.machine import gpus
 from nebulasd.runtime.options import Options, split_devices
 from nebulasd.runtime.proposers import CheckedDrafter, make_lookup
-from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, STAGES, TARGET
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -42,6 +42,7 @@ class StageModel:
     revision: str | None = None  # the commit of a Hub name that each node fetches for itself
     stamps: frozenset[tuple[str, int, int]] = frozenset()  # of a folder's files (`revisions.py`)
     one_pass: bool = False  # a drafter that proposes all its tokens in one forward
+    max_depth: int = MAX_DEPTH  # the longest proposal that a drafter can make
     head: "StageModel | None" = None  # that a target drafts with; `kv_width` counts its columns too
 
     @property
@@ -210,7 +211,13 @@ def _head_model(options: Options, head: HeadConfig) -> StageModel:
         if all(file.is_file() for file in files):
             shapes = {key: shape for file in files for key, shape in stored_shapes(file).items()}
             head.check(str(options.draft), shapes)
-    return replace(model, kv_width=head.kv_width, parameters=head.parameters, one_pass=head.one_pass)
+    return replace(
+        model,
+        kv_width=head.kv_width,
+        parameters=head.parameters,
+        one_pass=head.one_pass,
+        max_depth=min(head.max_depth, MAX_DEPTH),
+    )
 
 
 def gpu_count(options: Options) -> int:

@@ -315,7 +315,7 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
     draft, target = stages
     machine = report.hardware()
     device = devices[TARGET]
-    head = DRAFT not in setup.stages
+    head = setup.stages[TARGET].head
     if device == "cpu":  # pools are sized apart from the weights there
         name, memory = (
             f"{machine['cores']} cores",
@@ -326,10 +326,16 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
     limits = setup.batch_limits(TARGET, device)
     name = f"{name}: {describe(setup, devices)}"
     overlap = (draft.overlap + target.overlap) / 2
-    stops_early = devices[DRAFT] == "cpu" and not head and not draft.profile.cost.one_pass
-    profiles = draft.profile, target.profile
     return Profile(
-        name, profiles, memory, *limits, latency_s, overlap=overlap, head=head, stops_early=stops_early
+        name,
+        (draft.profile, target.profile),
+        memory,
+        *limits,
+        latency_s,
+        overlap=overlap,
+        head=head is not None,
+        stops_early=devices[DRAFT] == "cpu" and not head and not draft.profile.cost.one_pass,
+        max_depth=head.max_depth if head else MAX_DEPTH,
     )
 
 

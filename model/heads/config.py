@@ -36,6 +36,11 @@ class HeadConfig:
         sizes = {name: math.prod(shape) for name, shape in self.tensors().items()}
         return sum(size * (1 + ("k_proj" in name or "v_proj" in name)) for name, size in sizes.items())
 
+    @property
+    def max_depth(self) -> int:
+        """The longest proposal that it can make."""
+        return self.shape.max_len
+
     def reach(self, depth: int) -> int:
         """The positions, from the anchor on, to which proposing may write."""
         raise NotImplementedError
@@ -122,6 +127,10 @@ class DFlashConfig(HeadConfig):
     confidence_inputs: int = 0  # the hidden size, that and the Markov rank, or 0 for no confidence head
 
     one_pass = True
+
+    @property
+    def max_depth(self) -> int:
+        return self.block - (not self.anchor_predicts)
 
     def reach(self, depth: int) -> int:
         return self.block

@@ -14,7 +14,9 @@ from nebulasd.bench.engine import hf, throughput
 from nebulasd.bench.engine.hf import serve
 from nebulasd.bench.micro import kernel_parts
 from nebulasd.cli import main
+from tests.heads import LAYERS, Oracle
 from tests.standin import nvml
+from tests.tiny import make_pair
 
 pytestmark = pytest.mark.standin
 
@@ -46,10 +48,14 @@ def fit_for_a_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize("part", make("gpu-parts").split())
-def test_part_runs_and_writes_its_results(part, pairs, tmp_path):
+def test_part_runs_and_writes_its_results(part, pairs, tmp_path, tmp_path_factory):
     """make prints the command, which then runs here, where torch is loaded already."""
     target, draft = pairs["qwen3"]
     variables = dict(PY=sys.executable, OUT=tmp_path, GPU_TARGET=target, GPU_DRAFT=draft, QUICK=1)
+    if part == "gpu-bench-head":  # a head reads more layers than the usual tiny target has
+        target, _ = make_pair(tmp_path_factory.mktemp("deep"), "qwen3", num_hidden_layers=LAYERS)
+        head = Oracle("dspark", target).save(tmp_path_factory.mktemp("head"))
+        variables |= dict(GPU_TARGET=target, GPU_HEAD=head)
     command = make(part, "GPU_BENCH=echo bench", *(f"{name}={value}" for name, value in variables.items()))
     assert main(shlex.split(command)) == 0
     results = [json.loads(file.read_text()) for file in tmp_path.glob("*/*.json") if file.stem != "profile"]

@@ -132,6 +132,7 @@ def test_a_one_pass_drafter_is_set_beside_a_plain_step_and_its_cost_goes_in_the_
     profile = Profile.from_dict(json.loads((tmp_path / "profile.json").read_text()))
     cost, own_bytes = profile.stages[0].cost, 4 * ModelConfig.load(target).kv_width
     assert (profile.head, cost.one_pass, profile.stops_early) == (head, True, False)
+    assert profile.max_depth == (7 if head else 16)
     assert profile.stages[1].cost.token_bytes == own_bytes + head * cost.token_bytes
     wanted = dict(stage="draft", kind="round", batch=4, context=64, depth=4)
     [row] = [row for row in saved["rows"] if wanted.items() <= row.items()]
