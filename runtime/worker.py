@@ -80,10 +80,10 @@ class Worker:
                 done = partial(Done, batch=run.batch, began=began, at=time.monotonic())
                 if isinstance(result, Drafted):
                     self._emit(done(**result._asdict()))
+                elif isinstance(result, Proposals):
+                    self._emit(done(proposals=result))
                 else:
-                    self._emit(
-                        done(proposals=result) if isinstance(result, Proposals) else done(verified=result)
-                    )
+                    self._emit(done(verified=result))
 
     def share_cores(self) -> None:
         """CPU workers that are computing divide the cores, so an idle pool's go to the busy one."""

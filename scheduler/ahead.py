@@ -8,7 +8,7 @@ committed tokens are just what was guessed take the proposal and skip it.
 import numpy as np
 
 from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, NO_FLOATS, Proposals, Ragged, Run
-from nebulasd.scheduler.requests import Guess
+from nebulasd.scheduler.request_state import Guess
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.workers import WorkerState
 

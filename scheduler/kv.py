@@ -7,7 +7,8 @@ import numpy as np
 from nebulasd.scheduler.blocks import Blocks, IntArray, blocks_for, flatten, segments
 from nebulasd.scheduler.columns import NONE, Columns, column
 from nebulasd.scheduler.messages import BLOCK, NO_INTS, TARGET, Ints, Ragged
-from nebulasd.scheduler.requests import RequestState, RequestTable
+from nebulasd.scheduler.request_state import RequestState
+from nebulasd.scheduler.requests import RequestTable
 from nebulasd.scheduler.workers import Batch, WorkerState
 
 PEEKS = 16

@@ -10,7 +10,8 @@ from nebulasd.scheduler.messages import Proposals
 from nebulasd.scheduler.policies.budget import worth
 from nebulasd.scheduler.policies.confidence import kinds
 from nebulasd.scheduler.policies.tuner import DepthTuner
-from nebulasd.scheduler.requests import RequestState, RequestTable, by_place
+from nebulasd.scheduler.request_state import RequestState
+from nebulasd.scheduler.requests import RequestTable, by_place
 
 CALL_S, MEMBER_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
 SEARCH_SHARE = 0.01  # of a target's time, spent with no return

@@ -14,7 +14,8 @@ from nebulasd.scheduler.messages import DRAFT, TARGET, Command, Updates
 from nebulasd.scheduler.policies import make_policy
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.policies.view import View
-from nebulasd.scheduler.requests import RequestState, RequestTable
+from nebulasd.scheduler.request_state import RequestState
+from nebulasd.scheduler.requests import RequestTable
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.stats import Record, Tally
 from nebulasd.scheduler.workers import Batch, WorkerState

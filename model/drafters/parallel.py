@@ -7,21 +7,13 @@ from torch import Tensor
 
 from nebulasd.kernels.ragged import ranges, starts
 from nebulasd.kernels.sampling import make_rules
-from nebulasd.model.decoder import Decoder
-from nebulasd.model.drafters.collect import Collector
+from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.limits import BufferLimits
 from nebulasd.model.runner import Runner
 from nebulasd.scheduler.messages import Proposals, Run
 
 
-class ParallelDrafter:
-    def __init__(self, decoder: Decoder, vocab: int) -> None:
-        """`vocab` is the size of the target's table, which may be padded differently."""
-        self.kv_width = decoder.config.kv_width
-        self._decoder = decoder
-        self._vocab = min(vocab, decoder.config.vocab_size)
-        self._collect = Collector()
-
+class ParallelDrafter(ModelDrafter):
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         # The masks come on top of a batch's tokens, and drafting ahead asks for one token more than `depth`.
         limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
