@@ -7,11 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nebulasd.kernels.cpu import sampling as cpu
 from nebulasd.kernels.dispatch import with_twin
-
-# Beside token ids, `proposed` holds these.
-END = -2  # matches no pick: a member's last row
-ANY = -3  # matches every pick: synthetic acceptance
+from nebulasd.kernels.rules import ANY
 
 WINDOW = 32  # more than the deepest proposal
 TILE = 32
@@ -38,7 +36,7 @@ def _accept(picked, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexpr
     tl.store(out + row, tl.where(last >= 0, accepted + 1, -1), mask=row < rows)
 
 
-@with_twin(accept_twin)
+@with_twin(accept_twin, cpu.accept)
 def accept(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
     """Write for each row the new tokens of a member that starts there, or -1 if it reaches a failed pick.
 

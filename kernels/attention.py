@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Sight, Tiling
+from nebulasd.kernels.cpu import attention as cpu
 from nebulasd.kernels.dispatch import BLOCK, with_twin
 from nebulasd.kernels.occupancy import Footprint
 
@@ -173,7 +174,7 @@ def attend_footprint(
     return Footprint.of(_attend.warmup(*pointers, 1.0, *strides, grid=(1,), **constants))
 
 
-@with_twin(attend_twin)
+@with_twin(attend_twin, cpu.attend)
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
     """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
 

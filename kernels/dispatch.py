@@ -1,4 +1,4 @@
-"""Which of a kernel and its twin runs: Triton on a GPU or under the interpreter, PyTorch otherwise."""
+"""Which form of a kernel runs: Triton on a GPU or in the interpreter, else the CPU's own or the twin."""
 
 import functools
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import triton
+
+from nebulasd.kernels.cpu.tape import in_python
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,8 +19,10 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _interpreter = threading.Lock()
 
 
-def with_twin(twin: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Make a launcher fall back on `twin` when its first argument is a CPU tensor."""
+def with_twin(
+    twin: Callable[P, R], on_cpu: Callable[P, R] | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a launcher hand CPU tensors to `on_cpu` if the first has 32 bits, and otherwise to `twin`."""
 
     def decorate(launcher: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(launcher)
@@ -27,7 +31,11 @@ def with_twin(twin: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]
                 with _interpreter:
                     return launcher(*args, **kwargs)
             first: Any = args[0]
-            return (launcher if first.is_cuda else twin)(*args, **kwargs)
+            if first.is_cuda:
+                return launcher(*args, **kwargs)
+            if on_cpu and first.itemsize == 4:
+                return on_cpu(*args, **kwargs)
+            return in_python(twin, *args, **kwargs)
 
         return call
 

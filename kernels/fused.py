@@ -1,30 +1,22 @@
 # mypy: allow-untyped-defs
 """The elementwise work between a layer's matrix products, in three launches."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nebulasd.kernels.cpu import fused as cpu
 from nebulasd.kernels.dispatch import with_twin
 
 SILU_TILE = 1024
 
 
-@functools.cache
-def _scalar(value: float, device: torch.device) -> Tensor:
-    """PyTorch converts a Python number in every call, which takes longer than a small operator."""
-    return torch.tensor(value, device=device)
-
-
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In float32. A draft's step on a CPU is mostly the overhead of operators, so the twins use few."""
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    scale = torch.addcmul(_scalar(eps, x.device), length, length, value=1 / x.shape[-1]).rsqrt_()
-    return (x * scale).mul_(weight)
+    """In float32."""
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
 
 def add_rms_norm_twin(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -55,7 +47,7 @@ def _add_rms_norm(
     tl.store(out + at, normed.to(out.dtype.element_ty), mask=live)
 
 
-@with_twin(add_rms_norm_twin)
+@with_twin(add_rms_norm_twin, cpu.add_rms_norm)
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Add `x` to `residual` in place, and return the RMSNorm of the sum."""
     out = torch.empty_like(x)
@@ -125,7 +117,7 @@ def _rope_store(
     tl.store(cached + HALF, new_high, mask=live & (head >= HEADS))
 
 
-@with_twin(rope_store_twin)
+@with_twin(rope_store_twin, cpu.rope_store)
 def rope_store(
     qkv: Tensor, norms: Tensor | None, eps: float, rotations: Tensor, slots: Tensor, kv: Tensor
 ) -> None:
@@ -160,7 +152,7 @@ def _silu_mul(
     tl.store(out + token * WIDTH + column, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=live)
 
 
-@with_twin(silu_mul_twin)
+@with_twin(silu_mul_twin, cpu.silu_mul)
 def silu_mul(gate_up: Tensor) -> Tensor:
     """SiLU of each row's first half, times its second half."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2

@@ -1,8 +1,5 @@
 # mypy: allow-untyped-defs
-"""A mixture of experts: routing, two grouped products, and the sum. No launch depends on what was routed.
-
-A pair is one token's visit to one expert. Token t's pairs are numbered from t * chosen, best expert first.
-"""
+"""A mixture of experts: routing, two grouped products, and the sum. No launch depends on what was routed."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,17 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nebulasd.kernels.cpu import moe as cpu
 from nebulasd.kernels.dispatch import with_twin
 from nebulasd.kernels.fused import silu_mul_twin
 from nebulasd.kernels.packed import Matrix, dequantize, load_tile, tile_arguments
+from nebulasd.kernels.routing import Routing, new_routing
 
 COMBINE_TILE = 512
-
-
-class Routing(NamedTuple):
-    counts: Tensor  # int32 [experts]: the pairs of each
-    pairs: Tensor  # int32 [experts, tokens]: each expert's first `counts` entries, in no fixed order
-    shares: Tensor  # float32 [tokens, chosen]: the weight of each pair's output; 0 for padding
 
 
 class Tiling(NamedTuple):
@@ -92,15 +85,12 @@ def _route(
     tl.store(pairs + expert.to(tl.int64) * tokens + entry, pair, mask=visits)
 
 
-@with_twin(route_twin)
+@with_twin(route_twin, cpu.route)
 def route(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
     """Send each `live` token to its best experts. Of equal scores, the first wins."""
     tokens, experts = logits.shape
-    routing = Routing(
-        counts=logits.new_zeros(experts, dtype=torch.int32),
-        pairs=logits.new_empty(experts, tokens, dtype=torch.int32),
-        shares=logits.new_empty(tokens, chosen, dtype=torch.float32),
-    )
+    routing = new_routing(logits, chosen)
+    routing.counts.zero_()
     _route[(tokens,)](
         logits, live, *routing, tokens, experts, chosen, normalized, _tile_experts(experts), num_warps=1
     )

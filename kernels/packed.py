@@ -22,7 +22,6 @@ RUN = 16
 ROW_MULTIPLE = 64  # inputs; a row is padded to whole runs
 BITS = {"int4": 4, "int8": 8, "fp8": 8}
 ALL = slice(None)
-ROUND_ROWS = 4096  # at a time, or a vocabulary's temporaries would take gigabytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,14 +87,6 @@ def pack(
         zeros=None if zeros is None else zeros.T.int().contiguous(),
         order=order,
     )
-
-
-def round_to_int8(weight: Tensor) -> Packed:
-    """With a scale for each output."""
-    scales = torch.linalg.vector_norm(weight, torch.inf, 1, keepdim=True).float().clamp_(min=1e-30) / 127
-    parts = zip(weight.split(ROUND_ROWS), scales.split(ROUND_ROWS))
-    codes = torch.cat([(rows / own).round_().add_(128).byte() for rows, own in parts])
-    return pack("int8", codes, scales, None, 0)
 
 
 def dequantize(matrix: Matrix, rows: slice = ALL) -> Tensor:

@@ -8,12 +8,13 @@ from reprlib import repr as brief
 
 from nebulasd import checks
 from nebulasd.model.architectures import ARCHITECTURES, Experts, find_architecture, parse_experts
+from nebulasd.model.download import WEIGHTS
 from nebulasd.model.fields import Raw, named_errors, read_number, read_size, read_switch
 from nebulasd.model.headers import Header, check_headers
-from nebulasd.model.hub import WEIGHTS, fetch, read_json
+from nebulasd.model.hub import fetch, read_json
 from nebulasd.model.lookalikes import refuse_head
 from nebulasd.model.positions import parse_rope, parse_window, scaled_length
-from nebulasd.model.quantization import HEAD, INT8_DRAFT, Quantization, parse_quantization
+from nebulasd.model.quantization import HEAD, Quantization, parse_quantization, rounding_of
 from nebulasd.model.shapes import MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
 from nebulasd.model.tensors import EMBEDDING, Shapes, body_tensors, elements, expert_tensors, table_tensors
 
@@ -46,6 +47,7 @@ class ModelConfig:
     pard_token: int | None = None  # the mask of a draft that proposes in one forward
     experts: Experts | None = None
     quantization: Quantization | None = None
+    rounding: Quantization | None = None  # of the products that the checkpoint holds dense, as they load
     windowed: bool = False  # `max_len` is a sliding window, inside which full attention is the same
 
     @classmethod
@@ -91,23 +93,22 @@ class ModelConfig:
         shared = body_tensors(self) | table_tensors(self)
         return elements(shared) + self.expert_count * elements(expert_tensors(self))
 
-    def weight_bytes(self, itemsize: int, ranks: int = 1, int8: bool = False) -> int:
-        """What one rank holds. The other arguments are those of `held_bytes`."""
+    def weight_bytes(self, itemsize: int, ranks: int = 1) -> int:
+        """What one rank holds, if a dense weight takes `itemsize`."""
         own = replace(self.shard(ranks), vocab_size=-(-self.vocab_size // ranks))
-        own = replace(own, tied=self.tied and not int8)  # a rounded head is a second table
-        shared = own.held_bytes(body_tensors(own) | table_tensors(own), itemsize, int8)
-        return shared + own.expert_count * own.held_bytes(expert_tensors(own), itemsize, int8)
+        own = replace(own, tied=self.tied and not self.rounding)  # a rounded head is a second table
+        shared = own.held_bytes(body_tensors(own) | table_tensors(own), itemsize)
+        return shared + own.expert_count * own.held_bytes(expert_tensors(own), itemsize)
 
-    def held_bytes(self, tensors: Shapes, itemsize: int, int8: bool = False) -> int:
-        """A dense weight takes `itemsize`. With `int8`, a GPU rounds the dense projections and head."""
+    def held_bytes(self, tensors: Shapes, itemsize: int) -> int:
         total = 0
         for key, shape in tensors.items():
             module = key.removesuffix(".weight")
             is_product = module.endswith(("_proj", HEAD))
             if is_product and self.quantization and self.quantization.covers(module):
                 total += self.quantization.matrix_bytes(*shape)
-            elif is_product and int8:
-                total += INT8_DRAFT.matrix_bytes(*shape)
+            elif is_product and self.rounding:
+                total += rounding_of(module, self.rounding).matrix_bytes(*shape)
             else:
                 total += math.prod(shape) * itemsize
         return total
@@ -143,8 +144,9 @@ class ModelConfig:
         for what, count in ({"heads": self.heads, "KV heads": self.kv_heads} | widths).items():
             if count % size:
                 return f"does not divide the model's {count} {what}"
+        quantization = self.quantization or self.rounding
         for width in widths.values():
-            if size > 1 and self.quantization and (problem := self.quantization.cut_problem(width // size)):
+            if size > 1 and quantization and (problem := quantization.cut_problem(width // size)):
                 return f"does not suit the weights: {problem}"
         return None
 

@@ -1,6 +1,6 @@
 """One decoder for every architecture. It holds only weights, so the workers of a device share it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,7 +12,7 @@ from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.fused import add_rms_norm
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.layers import Attention, Layer
-from nebulasd.model.linear import CHECK_ROWS, Linear, make_linear
+from nebulasd.model.linear import Linear, make_linear, narrowest, runs_cpu_kernels
 from nebulasd.model.loader import Loader
 from nebulasd.model.quantization import HEAD
 from nebulasd.model.rope import rotation_table
@@ -41,7 +41,6 @@ class Decoder:
         self.embedding, self.head = tables.result()
         self.norm = loader.norm("model.norm")
         self.rotations = rotation_table(config).to(self.device)
-        self.before_layer: Callable[[], None] = lambda: None  # a CPU worker takes or yields cores here
 
     @torch.inference_mode()
     def forward(
@@ -64,7 +63,6 @@ class Decoder:
         x = self.embed(tokens)
         residual = torch.zeros_like(x)
         for index, (layer, pool) in enumerate(zip(self.layers, kv)):
-            self.before_layer()
             x = add_rms_norm(x, residual, layer.attention_norm, eps)
             for tapped, out in taps:
                 if tapped == index:
@@ -87,13 +85,15 @@ def _load_tables(loader: Loader) -> tuple[Tensor, Linear]:
     names = [EMBEDDING, HEAD]
     if config.tied:
         names = [name for name in names if loader.weights.stores(f"{name}.weight")] or [EMBEDDING]
-    embedding = loader.table(names[0], config.vocab_size, config.hidden)
+    narrows = runs_cpu_kernels(loader.device, loader.dtype)
+    dtype = loader.weights.dtype_of(f"{names[0]}.weight") if narrows else None
+    embedding = loader.table(names[0], config.vocab_size, config.hidden, dtype)
+    if narrows:
+        embedding = narrowest(embedding)
     head = loader.by_outputs(HEAD, config.vocab_size, config.hidden) if len(names) > 1 else embedding
     if isinstance(head, Tensor) and torch.equal(head, embedding):
         head = embedding
-    if loader.dtype == torch.float32 and embedding.is_cpu:  # the head packs its table, so this is a copy
-        embedding = _narrowest_copy(embedding)
-    own = make_linear(head, int8=loader.int8)
+    own = make_linear(loader.rounded(HEAD, head), loader.dtype)
     return embedding, own if loader.shard.size == 1 else partial(
         _all_logits, own, loader.shard, config.vocab_size
     )
@@ -106,20 +106,12 @@ def _all_logits(own: Linear, shard: Shard, vocab: int, x: Tensor) -> Tensor:
     return torch.cat([part[:, :width] for part, width in zip(shard.all_gather(logits), widths)], 1)
 
 
-def _narrowest_copy(table: Tensor) -> Tensor:
-    for dtype in (torch.bfloat16, torch.float16):
-        if all(torch.equal(rows.to(dtype).float(), rows) for rows in table.split(CHECK_ROWS)):
-            return table.to(dtype)
-    return table.clone()
-
-
 def load_decoder(
     name: str,
     device: torch.device,
     dtype: torch.dtype,
     *,
     dummy: bool,
-    int8: bool = False,
     config: ModelConfig | None = None,
     shard: Shard = WHOLE,
 ) -> Decoder:
@@ -128,7 +120,7 @@ def load_decoder(
     config = config or ModelConfig.load(name, dummy=dummy)
     if isinstance(weights, Checkpoint):
         config.check(name, weights.headers)
-    decoder = Decoder(Loader(config, weights, device, dtype, int8, shard))
+    decoder = Decoder(Loader(config, weights, device, dtype, shard))
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # workers read the weights on streams of their own
     return decoder

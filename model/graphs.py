@@ -1,4 +1,4 @@
-"""CUDA graphs, bucketed by size, and the pinned memory through which their inputs and results pass."""
+"""Replaying a step as a CUDA graph or a CPU's tape, and the memory for its inputs and results."""
 
 import gc
 from bisect import bisect_left
@@ -8,10 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nebulasd.kernels.cpu import tape
 from nebulasd.kernels.transfer import copy_words
 from nebulasd.model.limits import Int32s
 
 MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
+MAX_TAPE = 128  # likewise, on a CPU
 
 Call = Callable[[], None]
 Record = Callable[[Call], Call]
@@ -53,8 +55,10 @@ def recorder(device: torch.device) -> Record | None:
 class Bucketed:
     """A function of a size that reads and writes only static buffers: called, or replayed once captured."""
 
-    def __init__(self, function: Callable[[int], None]) -> None:
+    def __init__(self, function: Callable[[int], None], buffers: tape.Buffers | None = None) -> None:
+        """With `buffers`, each size is taped at its first call. A CPU would pay for any padding."""
         self._function = function
+        self._buffers = buffers
         self._sizes: list[int] = []
         self._replays: dict[int, Call] = {}
 
@@ -72,6 +76,8 @@ class Bucketed:
     def __call__(self, size: int) -> None:
         if size in self._replays:
             self._replays[size]()
+        elif self._buffers and size <= MAX_TAPE:
+            self._replays[size] = tape.record(partial(self._function, size), self._buffers)
         else:
             self._function(size)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nebulasd.kernels.fused import add_rms_norm, rope_store, silu_mul
-from nebulasd.kernels.moe import Routing, route
+from nebulasd.kernels.moe import route
+from nebulasd.kernels.routing import Routing
 from nebulasd.model.architectures import Experts
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.linear import Linear

@@ -6,13 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nebulasd.kernels.cpu import moe as cpu
+from nebulasd.kernels.cpu.panels import to_panels
+from nebulasd.kernels.cpu.tape import in_python
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.moe import mix, mix_each
 from nebulasd.kernels.packed import ALL, Matrix, stack, stackable
 from nebulasd.model.architectures import Experts
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.layers import Layer, Mixture, Mlp
-from nebulasd.model.linear import Linear, make_linear, stacked_linear
+from nebulasd.model.linear import Linear, make_linear, narrowest, runs_cpu_kernels, stacked_linear
+from nebulasd.model.quantization import rounding_of
+from nebulasd.model.rounding import round_matrix
 from nebulasd.model.shard import WHOLE, Shard
 from nebulasd.model.weights import Weights
 
@@ -25,15 +30,20 @@ class Loader:
     weights: Weights
     device: torch.device
     dtype: torch.dtype
-    int8: bool = False
     shard: Shard = WHOLE
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
         return self._dense(f"{name}.weight", (width or self.config.hidden,))
 
-    def table(self, name: str, rows: int, columns: int) -> Tensor:
+    def table(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """This rank's rows of a table that is looked up, and so is never quantized."""
-        return self._dense(f"{name}.weight", (rows, columns), self.shard.own(rows))
+        return self._dense(f"{name}.weight", (rows, columns), self.shard.own(rows), dtype)
+
+    def rounded(self, name: str, matrix: Matrix, inputs: slice = ALL) -> Matrix:
+        """Those inputs of a module's matrix, rounded if it is dense and the config says so."""
+        if self.config.rounding and isinstance(matrix, Tensor):
+            return round_matrix(matrix, rounding_of(name, self.config.rounding), inputs)
+        return matrix
 
     def by_outputs(self, name: str, outputs: int, inputs: int) -> Matrix:
         return self._matrix(name, (outputs, inputs), (self.shard.own(outputs), ALL))
@@ -44,7 +54,7 @@ class Loader:
         biases = (
             self._dense(f"{name}.bias", (rows,), self.shard.own(rows)) for name, rows in outputs.items()
         )
-        return stacked_linear(matrices, torch.cat(list(biases)) if biased else None, int8=self.int8)
+        return stacked_linear(matrices, self.dtype, torch.cat(list(biases)) if biased else None)
 
     def projections(self, module: str, inputs: int, **outputs: int) -> Linear:
         """Some of a layer's Q, K and V."""
@@ -80,37 +90,53 @@ class Loader:
         )
 
     def _mixture(self, module: str, experts: Experts) -> Mixture:
-        hidden, width = self.config.hidden, experts.width
-        router = make_linear(self._dense(f"{module}.gate.weight", (experts.count, hidden)))
-        names = [f"{module}.experts.{index}" for index in range(experts.count)]
-        if self.device.type == "cpu" and not INTERPRETED:  # a CPU's quick products each pack one matrix
-            mlps = [self._mlp(name, width) for name in names]
-            return Mixture(experts, router, partial(mix_each, lambda index, x: mlps[index](x)))
-        firsts = [f"{name}.{part}_proj" for name in names for part in ("gate", "up")]
-        gate_up = self._stack(module, [self.by_outputs(name, width, hidden) for name in firsts])
-        down = self._stack(module, [self._by_inputs(f"{name}.down_proj", width) for name in names])
-        return Mixture(experts, router, lambda x, routing: mix(x, routing, gate_up, down))
-
-    def _stack(self, module: str, matrices: list[Matrix]) -> Matrix:
-        if not stackable(matrices):
+        hidden, width, count = self.config.hidden, experts.width, experts.count
+        router = make_linear(self._dense(f"{module}.gate.weight", (count, hidden)), self.dtype)
+        names = [f"{module}.experts.{index}" for index in range(count)]
+        firsts = [
+            self.by_outputs(f"{name}.{part}_proj", width, hidden) for name in names for part in ("gate", "up")
+        ]
+        downs = [self._by_inputs(f"{name}.down_proj", width) for name in names]
+        alike = stackable(firsts) and stackable(downs)
+        if alike and runs_cpu_kernels(self.device, self.dtype):
+            gate_up, down = (to_panels(narrowest(stack(matrices)), count) for matrices in (firsts, downs))
+            return Mixture(experts, router, partial(cpu.mix, gate_up=gate_up, down=down))
+        if self.device.type == "cpu" and not INTERPRETED:
+            mlps = [
+                Mlp(stacked_linear(pair, self.dtype), make_linear(down, self.dtype))
+                for *pair, down in zip(firsts[::2], firsts[1::2], downs)
+            ]
+            return Mixture(experts, router, partial(in_python, mix_each, lambda index, x: mlps[index](x)))
+        if not alike:
             raise ValueError(f"the experts of {module} are not all quantized alike, which a GPU needs")
-        return stack(matrices)
+        return Mixture(experts, router, partial(mix, gate_up=stack(firsts), down=stack(downs)))
 
     def _summand(self, name: str, inputs: int, biased: bool) -> Linear:
         """The product of this rank's part of the inputs. The ranks' results add up, so one has the bias."""
         bias = self._dense(f"{name}.bias", (self.config.hidden,)) if biased and self.shard.rank == 0 else None
-        return make_linear(self._by_inputs(name, inputs), bias, int8=self.int8)
+        return make_linear(self._by_inputs(name, inputs), self.dtype, bias)
 
     def _by_inputs(self, name: str, inputs: int) -> Matrix:
         return self._matrix(name, (self.config.hidden, inputs), (ALL, self.shard.own(inputs)))
 
     def _matrix(self, name: str, shape: tuple[int, int], cut: tuple[slice, slice]) -> Matrix:
-        quantization = self.config.quantization
-        return self.weights.matrix(
-            name, shape, cut, quantization=quantization, device=self.device, dtype=self.dtype
+        config, (outputs, inputs) = self.config, cut
+        as_stored = config.rounding or runs_cpu_kernels(self.device, self.dtype)
+        matrix = self.weights.matrix(
+            name,
+            shape,
+            (outputs, ALL if config.rounding else inputs),
+            quantization=config.quantization,
+            device=self.device,
+            dtype=self.weights.dtype_of(f"{name}.weight") if as_stored else self.dtype,
         )
+        return self.rounded(name, matrix, inputs)
 
-    def _dense(self, key: str, shape: tuple[int, ...], rows: slice = ALL) -> Tensor:
-        out = torch.empty(len(range(shape[0])[rows]), *shape[1:], device=self.device, dtype=self.dtype)
+    def _dense(
+        self, key: str, shape: tuple[int, ...], rows: slice = ALL, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        out = torch.empty(
+            len(range(shape[0])[rows]), *shape[1:], device=self.device, dtype=dtype or self.dtype
+        )
         self.weights.fill(key, out, shape, (rows,))
         return out

@@ -56,7 +56,7 @@ class Quantization:
 
     def held_group(self, inputs: int) -> int:
         """A power of two that divides the stored group and `inputs`, so that a cut splits none. 0 is all."""
-        return math.gcd(self.group, inputs, MAX_GROUP) if self.group else 0
+        return math.gcd(self.group, inputs, MAX_GROUP) if self.group and inputs % INPUT_MULTIPLE == 0 else 0
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         """Held for a matrix, or for a rank's part of one."""
@@ -66,7 +66,17 @@ class Quantization:
         return 4 * (outputs * (words + groups + zeros) + self.reordered * inputs)
 
 
-INT8_DRAFT = Quantization(storage="plain", bits=8)  # what --draft-quantization int8 holds on a GPU
+# What dense matrices may be rounded to as they load.
+ROUNDINGS = {
+    "int8": Quantization(storage="plain", bits=8, group=128),
+    "int4": Quantization(storage="plain", bits=4, group=64, symmetric=False),
+}
+INT8_DRAFT = Quantization(storage="plain", bits=8)  # with a scale for each output
+
+
+def rounding_of(module: str, rounding: Quantization) -> Quantization:
+    """The head keeps 8 bits: it is a small part of the weights, and its errors reach the logits undamped."""
+    return ROUNDINGS["int8"] if module == HEAD and rounding.bits < 8 else rounding
 
 
 def _matches(patterns: tuple[str, ...], module: str) -> bool:

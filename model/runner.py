@@ -10,19 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.accept import END, accept
+from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention import attend
 from nebulasd.kernels.attention_plan import AttentionPlan
+from nebulasd.kernels.cpu.tape import Buffers
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.flash import flash_attention, load_flash, suits_flash
 from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.kernels.sampling import MASK_WORD, RULE_WORDS, pick
+from nebulasd.kernels.rules import END, MASK_WORD, RULE_WORDS
+from nebulasd.kernels.sampling import pick
 from nebulasd.model import graphs
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.layers import Attention, layer_pools
 from nebulasd.model.limits import PICK_ROWS, BufferLimits, Int32s, slots_of
+from nebulasd.model.linear import runs_cpu_kernels
 from nebulasd.scheduler.messages import Floats, Run
 
 NOTHING = np.empty(0, np.int32)
@@ -84,7 +87,11 @@ class Runner:
         self.confidence = torch.zeros(picks, device=device)  # a draft's, in each pick
         self.masks = torch.empty(picks, -(-vocab // 32), dtype=torch.int32, device=device)
 
-        self._forward, self._pick = graphs.Bucketed(self._run_forward), graphs.Bucketed(self._run_pick)
+        # A collective cannot be taped.
+        tapes = limits.graphs and runs_cpu_kernels(device, pool.dtype) and decoder.shard.size == 1
+        self.buffers = Buffers() if tapes else None
+        self._forward = graphs.Bucketed(self._run_forward, self.buffers)
+        self._pick = graphs.Bucketed(self._run_pick, self.buffers)
         if limits.graphs and (record := graphs.recorder(device)):
             self._forward.capture(
                 record, limits.tokens, lambda size: self._send_forward(size, *[NOTHING] * 4)

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.accept import ANY, END, accept
+from nebulasd.kernels.accept import accept
 from nebulasd.kernels.noise import noise_keys
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.kernels.sampling import make_rules, pick
+from nebulasd.kernels.rules import ANY, END, make_rules
+from nebulasd.kernels.sampling import pick
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.grammar import Matcher
 from nebulasd.model.limits import FLOAT_ROWS, BufferLimits, Int32s

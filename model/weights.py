@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.packed import ALL, Matrix, pack
+from nebulasd.model.download import PICKLE
 from nebulasd.model.headers import Header, Part, Shape, check_matrix, check_part, group_index, read_headers
-from nebulasd.model.hub import PICKLE, fetch, stored_files
+from nebulasd.model.hub import fetch, stored_files
 from nebulasd.model.quantization import Quantization
 from nebulasd.model.repack import StoredModule, kind_of
 
@@ -39,6 +40,10 @@ class Checkpoint:
 
     def stores(self, key: str) -> bool:
         return key in self.shapes
+
+    def dtype_of(self, key: str) -> torch.dtype:
+        """The one that a dense tensor is stored in."""
+        return DTYPES.get(self.headers[key].dtype, torch.float32) if key in self.headers else torch.float32
 
     def fill(self, key: str, out: Tensor, shape: Shape | None = None, cut: Cut = ()) -> None:
         """`out` is that `cut` of a tensor of `shape`, or else the whole tensor."""
@@ -120,6 +125,9 @@ class DummyWeights:
 
     def stores(self, key: str) -> bool:
         return False
+
+    def dtype_of(self, key: str) -> torch.dtype:
+        return self._period.dtype
 
     def target_ids(self, count: int, vocab: int) -> Tensor:
         return torch.arange(count) * (vocab // count)

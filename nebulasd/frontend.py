@@ -207,7 +207,9 @@ class Frontend:
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer, and none was found for {self.options.target}")
+            raise ValueError(
+                f"{purpose} needs a tokenizer, and no tokenizer.json was found for {self.options.target}"
+            )
         return self.tokenizer
 
 

@@ -115,8 +115,6 @@ class Execution:
                 if os.environ.get(POISON):
                     pool.tensor.fill_(float("nan"))
         worker = Worker(self._child, link, step, stream, movers, self._threaded)
-        if decoder and self._threaded:  # it is then alone in this process
-            decoder.before_layer = worker.share_cores
         spec = WorkerSpec(
             id=role.id,
             stage=role.stage,

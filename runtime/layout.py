@@ -1,7 +1,6 @@
 """From options to models, devices and groups of workers. Nothing here imports torch."""
 
 import os
-import platform
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from nebulasd.model.headers import Header, read_headers
 from nebulasd.model.heads.config import HeadConfig
 from nebulasd.model.heads.formats import load_head_config
 from nebulasd.model.hub import fetch, weight_files
+from nebulasd.model.quantization import INT8_DRAFT
 from nebulasd.runtime.machine import gpus
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.placement import Device, Placement
@@ -20,7 +20,7 @@ from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE_PAIR_BYTES = 23 * 2**30  # their weights, their workspaces and 4,000 tokens of KV
-LARGE_FROM = 10**7  # parameters; below this, threads and rounding inputs cost a CPU more than they save
+LARGE_FROM = 10**7  # parameters; below this, threads and rounding cost a CPU more than they save
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,32 +108,27 @@ class Setup:
         """The deepest proposal."""
         return self.options.max_depth if self.options.proposes else 0
 
-    def int8(self, stage: int, device: str) -> bool:
-        """Whether the stage's weights are rounded to 8 bits on this device."""
+    def config_on(self, stage: int, device: str) -> ModelConfig:
+        """The stage's config, with the rounding that a draft gets on this device."""
         model, asked = self.stages[stage], self.options.draft_quantization
-        on_cpu = device == "cpu"
-        if stage != DRAFT or asked == "none" or (on_cpu and model.dtype != "float32"):
-            return False
-        pays = on_cpu and platform.machine() == "x86_64" and model.parameters > LARGE_FROM
-        return asked == "int8" or (pays and model.model != self.stages[TARGET].model)
+        if stage != DRAFT or asked == "none":
+            return model.config
+        pays = (device, model.dtype) == ("cpu", "float32") and model.parameters > LARGE_FROM
+        rounds = asked == "int8" or (pays and model.model != self.stages[TARGET].model)
+        return replace(model.config, rounding=INT8_DRAFT) if rounds else model.config
 
     def weight_itemsize(self, stage: int, device: str) -> int:
-        """The bytes that `model/linear.py` holds for each dense weight, where every tensor survives it."""
+        """The bytes that `model/linear.py` holds for each dense weight."""
         model = self.stages[stage]
-        if self.int8(stage, device):
-            return 1
-        narrowed = (device, platform.machine()) == ("cpu", "x86_64") and model.config.dtype.endswith("16")
-        return 2 if narrowed else model.itemsize
+        return 2 if device == "cpu" and model.config.dtype.endswith("16") else model.itemsize
 
     def weight_bytes(self, stage: int, device: str) -> int:
         """On one rank. A target's include its head's, which every rank holds whole."""
         model, itemsize = self.stages[stage], self.weight_itemsize(stage, device)
         if model.is_class:
             return 0
-        if device != "cpu" and self.int8(stage, device):  # its embedding and its norms stay as they are
-            return model.config.weight_bytes(model.itemsize, int8=True)
         head_bytes = model.head.config.parameters * itemsize if model.head else 0
-        return model.config.weight_bytes(itemsize, model.ranks) + head_bytes
+        return self.config_on(stage, device).weight_bytes(itemsize, model.ranks) + head_bytes
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
@@ -208,6 +203,12 @@ def _check_options(options: Options, target: ModelConfig) -> None:
             "name a model or `ngram` as --draft",
             file=sys.stderr,
         )
+    if target.quantization and options.rounding:
+        print(
+            f"nebulasd: warning: {options.target} is quantized already, and keeps its "
+            f"{target.quantization.bits} bits; --quantization rounds only a dense target",
+            file=sys.stderr,
+        )
     if options.draft == "none" and options.draft_workers:
         raise ValueError(f"draft_workers is {options.draft_workers}, but the draft is `none`; name a draft")
     if (options.max_model_len or 0) > target.max_len:
@@ -266,23 +267,10 @@ def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Se
         stage: replace(model, dtype=_dtype(setup, stage, devices[stage]), workers=len(placed[stage]))
         for stage, model in setup.stages.items()
     }
-    setup = replace(setup, stages=stages)
-    _check_int8(setup, devices[DRAFT])
-    return setup, placed
+    return replace(setup, stages=stages), placed
 
 
 def _dtype(setup: Setup, stage: int, devices: Sequence[Device]) -> str:
     if setup.options.dtype != "auto":
         return setup.options.dtype
     return "float32" if any(device.on_cpu for device in devices) else setup.stages[stage].dtype
-
-
-def _check_int8(setup: Setup, draft_devices: Sequence[Device]) -> None:
-    if setup.options.draft_quantization != "int8" or setup.options.draft_kind != "model":
-        return
-    for device in draft_devices:
-        if not setup.int8(DRAFT, device.name):
-            raise ValueError(
-                f"draft_quantization int8 needs float32 on a CPU, and this draft is in "
-                f"{setup.stages[DRAFT].dtype}; use --dtype float32, or --draft-quantization auto"
-            )

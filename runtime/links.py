@@ -22,7 +22,8 @@ from nebulasd.runtime.stores import Store
 
 # Columns of the status table. Each cell has one writer and is one aligned word, so it cannot be torn.
 # A lane's cell holds the time at which its present job began, or 0. In a process's own row, COMPUTE is
-# the time of its last collective at start-up (`collectives.py`).
+# the time of its last collective at start-up (`collectives.py`). USES_CORES is 1 while a worker computes
+# with its share of the CPU's cores; kernels scan that column, so columns are contiguous.
 BEAT, COMPUTE, FETCH, EXPORT, USES_CORES = range(5)
 STATUS_ROWS = 8192  # three for each of the most workers, and some for those being replaced
 
@@ -32,7 +33,7 @@ def new_status() -> Arena:
 
 
 def status_rows(status: Arena) -> np.ndarray:
-    return np.frombuffer(status.bytes, np.float64).reshape(STATUS_ROWS, 5)
+    return np.frombuffer(status.bytes, np.float64).reshape(5, STATUS_ROWS).T
 
 
 @dataclass(frozen=True)

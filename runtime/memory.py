@@ -91,9 +91,8 @@ def free_bytes(device: torch.device) -> int:
 def load_stage(setup: Setup, stage: int, device: torch.device, shard: Shard = WHOLE) -> Decoder:
     model, dummy = setup.stages[stage], setup.options.load_format == "dummy"
     with loading(model) as name:
-        int8 = setup.int8(stage, str(device))
-        dtype = getattr(torch, model.dtype)
-        return load_decoder(name, device, dtype, dummy=dummy, int8=int8, config=model.config, shard=shard)
+        dtype, config = getattr(torch, model.dtype), setup.config_on(stage, str(device))
+        return load_decoder(name, device, dtype, dummy=dummy, config=config, shard=shard)
 
 
 def load_stage_head(setup: Setup, target: Decoder) -> Head | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nebulasd.model.config import ModelConfig
+from nebulasd.model.quantization import ROUNDINGS, Quantization
 from nebulasd.scheduler.lookup import LOOKUPS
 from nebulasd.scheduler.plugins import load_class, names_a_class
 from nebulasd.scheduler.settings import Settings, option
@@ -25,7 +26,7 @@ class Options(Settings):
     revision: str | None = option(None, "the target's branch, tag or commit on the Hub")
     hf_overrides: dict[str, Any] | None = option(None, "keys that replace those of the target's config", dict)
     quantization: str | None = option(
-        None, "refuses a target that is not quantized; its config names the format"
+        None, "int8 or int4 rounds a dense target as it loads; any other name promises a quantized checkpoint"
     )
     tokenizer: str | None = option(None, "Hub name or folder of a tokenizer to use instead of the target's")
     chat_template: str | None = option(
@@ -48,7 +49,7 @@ class Options(Settings):
     gpu_memory_utilization: float = option(
         0.9, "share of a GPU's free memory to use", float, low=0.01, high=1
     )
-    enforce_eager: bool = option(False, "capture no CUDA graphs", bool)
+    enforce_eager: bool = option(False, "capture no CUDA graphs, and no tapes on a CPU", bool)
     hang_timeout_s: float = option(
         10.0, "silence after which a process counts as dead", float, low=1, high=10**9
     )
@@ -96,12 +97,19 @@ class Options(Settings):
         config = ModelConfig.load(
             str(self.target), dummy=dummy, revision=self.revision, overrides=self.hf_overrides
         )
-        if self.quantization and not config.quantization:
+        if not self.quantization or config.quantization:
+            return config
+        if not self.rounding:
             raise ValueError(
-                f"quantization is {self.quantization}, but {self.target} is not quantized, and a target is "
-                "never quantized as it loads; name a quantized checkpoint"
+                f"quantization is {self.quantization}, but {self.target} is not quantized; name a quantized "
+                "checkpoint, or have this one rounded as it loads, with int8 or int4"
             )
-        return config
+        return replace(config, rounding=self.rounding)
+
+    @property
+    def rounding(self) -> Quantization | None:
+        """What a dense target is rounded to."""
+        return ROUNDINGS.get((self.quantization or "").lower())
 
     @property
     def tokenizer_source(self) -> tuple[str, str | None]:

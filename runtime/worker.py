@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nebulasd.kernels.cpu import team
 from nebulasd.model.heads.runner import Drafted
 from nebulasd.runtime.links import COMPUTE, EXPORT, FETCH, USES_CORES, Child, Link
 from nebulasd.runtime.machine import usable_cores
@@ -44,8 +45,7 @@ class Worker:
     ) -> None:
         self._child, self._link, self._step, self._stream, self._movers = child, link, step, stream, movers
         self._status = child.status[link.row]
-        self._status[USES_CORES] = threaded
-        self._cores = usable_cores()
+        self._threaded = threaded
         self._lanes: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in (Run, Prepare, Export)}
         self._fetching: dict[int, threading.Event] = {}
         self._sending = threading.Lock()
@@ -67,16 +67,24 @@ class Worker:
 
     def _compute(self) -> None:
         name = "draft" if self._link.role.stage == DRAFT else "verify"
+        cores, busy = usable_cores(), self._child.status[:, USES_CORES]
+        torch.set_num_threads(1)
+        if (
+            self._threaded
+        ):  # CPU workers that are computing divide the cores, so an idle pool's go to the busy one
+            team.share(cores, busy)
         with self._stream.awaited():
             while run := self._lanes[Run].get():  # InputReady and WorkerReady
                 if fetch := self._fetching.get(run.batch):
                     fetch.wait()  # KVReady
                 began = self._status[COMPUTE] = time.monotonic()
                 self._emit(Started(run.batch, began))
-                self.share_cores()
+                if self._threaded:
+                    self._status[USES_CORES] = 1
+                    torch.set_num_threads(max(1, cores // int(np.count_nonzero(busy))))
                 with annotate(name):
                     result = self._step(run)
-                self._status[COMPUTE] = 0
+                self._status[COMPUTE] = self._status[USES_CORES] = 0
                 done = partial(Done, batch=run.batch, began=began, at=time.monotonic())
                 if isinstance(result, Drafted):
                     self._emit(done(**result._asdict()))
@@ -84,15 +92,6 @@ class Worker:
                     self._emit(done(proposals=result))
                 else:
                     self._emit(done(verified=result))
-
-    def share_cores(self) -> None:
-        """CPU workers that are computing divide the cores, so an idle pool's go to the busy one."""
-        threads = 1
-        if self._status[USES_CORES]:
-            rows = self._child.status
-            threads = max(1, self._cores // int(np.count_nonzero(rows[:, COMPUTE] * rows[:, USES_CORES])))
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
 
     def _copy(self, kind: type[Prepare | Export]) -> None:
         fetching = kind is Prepare

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from nebulasd.bench.common.activity import PERIOD_S, Activity
-from nebulasd.kernels.moe import Routing
+from nebulasd.kernels.routing import Routing
 from nebulasd.model.layers import Layer, Mixture
 from nebulasd.runtime.calibrate import link_rate
 from nebulasd.runtime.layout import Setup

@@ -79,7 +79,7 @@ def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cuda":  # many tiles for each multiprocessor
         size = min(8192, 64 * torch.cuda.get_device_properties(device).multi_processor_count)
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
-    product = make_linear(weight)
+    product = make_linear(weight, dtype)
     return 2 * size**3 / _limit_seconds(lambda: product(x), device)
 
 

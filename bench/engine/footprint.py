@@ -9,7 +9,8 @@ import psutil
 
 from nebulasd import LLM, SamplingParams
 from nebulasd.bench.common.report import Row, save, table
-from nebulasd.model.hub import PICKLE, fetch, weight_files
+from nebulasd.model.download import PICKLE
+from nebulasd.model.hub import fetch, weight_files
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.runtime.options import Options
 

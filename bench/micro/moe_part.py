@@ -12,8 +12,9 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import Bench, agree, require
 from nebulasd.bench.micro.product_part import FORMS
 from nebulasd.kernels.fused import silu_mul
-from nebulasd.kernels.moe import Routing, mix, mix_twin, route, route_twin
+from nebulasd.kernels.moe import mix, mix_twin, route, route_twin
 from nebulasd.kernels.packed import Matrix
+from nebulasd.kernels.routing import Routing
 from nebulasd.model.architectures import Experts
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.weights import DummyWeights

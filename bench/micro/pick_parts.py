@@ -11,8 +11,9 @@ from torch import Tensor
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import MODELS, Bench, require
-from nebulasd.kernels.accept import END, accept
-from nebulasd.kernels.sampling import MASK_WORD, make_rules, pick, pick_twin
+from nebulasd.kernels.accept import accept
+from nebulasd.kernels.rules import END, MASK_WORD, make_rules
+from nebulasd.kernels.sampling import pick, pick_twin
 from nebulasd.kernels.transfer import copy_words
 from nebulasd.scheduler.messages import SAMPLING
 

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints
-from nebulasd.kernels.sampling import make_rules
+from nebulasd.kernels.rules import make_rules
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.drafters.guided import GuidedRound

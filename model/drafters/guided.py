@@ -7,7 +7,7 @@ with no forward of their own: they are fed with the pick before them.
 import numpy as np
 
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.kernels.sampling import make_rules
+from nebulasd.kernels.rules import make_rules
 from nebulasd.model.masks import Matchers
 from nebulasd.model.runner import Runner
 from nebulasd.scheduler.messages import Ragged, Run

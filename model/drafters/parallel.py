@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from nebulasd.kernels.ragged import ranges, starts
-from nebulasd.kernels.sampling import make_rules
+from nebulasd.kernels.rules import make_rules
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.limits import BufferLimits
 from nebulasd.model.runner import Runner

@@ -17,7 +17,7 @@ from nebulasd.kernels.attention_plan import AttentionPlan
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.kernels.sampling import RULE_WORDS, make_rules
+from nebulasd.kernels.rules import RULE_WORDS, make_rules
 from nebulasd.model import graphs
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.heads.base import Head, Rows
@@ -77,7 +77,8 @@ class HeadRunner:
         self._results = words(2 * limits.rows * self._picks)  # tokens, then confidences
         self._counting = torch.arange(max(limits.rows, self._span), dtype=torch.int32, device=device)
 
-        self._absorb, self._pass = graphs.Bucketed(self._run_absorb), graphs.Bucketed(self._run_pass)
+        self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
+        self._pass = graphs.Bucketed(self._run_pass, self._target.buffers)
         if limits.graphs and (record := graphs.recorder(device)):
             self._absorb.capture(record, limits.tokens, partial(self._send_absorb, run=None))
             members = min(limits.rows, graphs.MAX_GRAPH // head.width)

@@ -19,7 +19,8 @@ from nebulasd.kernels.attention import attend
 from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.occupancy import Footprint
 from nebulasd.kernels.ragged import starts
-from nebulasd.kernels.sampling import RULE_WORDS, pick
+from nebulasd.kernels.rules import RULE_WORDS
+from nebulasd.kernels.sampling import pick
 from nebulasd.kernels.transfer import copy_kv, copy_words
 from nebulasd.model.config import QWEN3_SHAPES, ModelConfig
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from nebulasd.kernels.noise import gumbel_twin, noise_keys, random_bits_twin
-from nebulasd.kernels.sampling import HOPELESS, pick_twin
+from nebulasd.kernels.rules import HOPELESS
+from nebulasd.kernels.sampling import pick_twin
 from tests.kernels.test_sampling import rules_for, run
 
 

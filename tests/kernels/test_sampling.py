@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from nebulasd.kernels import noise
-from nebulasd.kernels.accept import ANY, END, accept, accept_twin
-from nebulasd.kernels.sampling import MASK_WORD, make_rules, pick, pick_twin
+from nebulasd.kernels.accept import accept, accept_twin
+from nebulasd.kernels.rules import ANY, END, MASK_WORD, make_rules
+from nebulasd.kernels.sampling import pick, pick_twin
 from nebulasd.scheduler.messages import SAMPLING
 
 SETTINGS = [

@@ -1,10 +1,8 @@
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -138,23 +136,6 @@ def test_a_sliding_window_is_the_longest_context(changes, window):
     config = parse_config(QWEN3_SHAPES["Qwen/Qwen3-0.6B"] | changes, {})
     assert config.max_len == (window or 40960)
     assert ("sliding window" in config.max_len_reason) == bool(window)
-
-
-def test_fetching_offline(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    cache, commit = tmp_path / "models--tiny--model", "a" * 40
-    snapshot = shutil.copytree(target, cache / "snapshots" / commit)
-    (cache / "refs").mkdir()
-    (cache / "refs" / "main").write_text(commit)
-    assert fetch("tiny/model", weights=True) == str(snapshot)
-    (snapshot / "model.safetensors").unlink()
-    assert fetch("tiny/model", weights=False) == str(snapshot)
-    with pytest.raises(ValueError, match="tiny/model"):
-        fetch("tiny/model", weights=True)
-    for name in "tiny/absent", str(tmp_path / "absent"):
-        with pytest.raises(ValueError, match="absent is not a folder"):
-            fetch(name, weights=False)
 
 
 def test_imports_from_the_repository_root():

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.decoder import load_decoder
-from nebulasd.model.linear import FBGEMM, Float16Linear
 from tests.model.driver import CPU, generate, load, make_run, make_verifier, prompts
 from tests.tiny import load_reference, make_pair, reference
 
@@ -94,13 +93,13 @@ def edited_copy(folder, destination, edit, **config):
     return destination
 
 
-@pytest.mark.skipif(not FBGEMM, reason="PyTorch has the product only on x86")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_16_bit_checkpoint_is_held_in_16_bits_and_matches_float32(target, tmp_path, dtype):
     folder = edited_copy(target, tmp_path / "m", lambda tensors: {k: t.to(dtype) for k, t in tensors.items()})
     decoder = load(str(folder))
     products = [decoder.head, *(p for x in decoder.layers for p in (x.qkv, x.out, x.mlp.gate_up, x.mlp.down))]
-    assert {type(product) for product in products} == {Float16Linear} and decoder.embedding.dtype == dtype
+    assert {product.keywords["matrix"].codes.dtype for product in products} == {dtype}
+    assert decoder.embedding.dtype == dtype
     assert_matches_transformers(folder)
 
 

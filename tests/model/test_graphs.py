@@ -1,4 +1,4 @@
-"""Buckets, padding and static buffers. On the CPU a replay is a plain call."""
+"""Buckets, padding, static buffers and tapes."""
 
 import dataclasses
 import weakref
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from nebulasd.kernels import flash
+from nebulasd.kernels.cpu import team
 from nebulasd.kernels.ragged import starts
 from nebulasd.model import graphs, runner
 from nebulasd.model.drafters.autoregressive import ModelDrafter
@@ -25,7 +26,7 @@ from tests.model.driver import (
     make_verifier,
     prompts,
 )
-from tests.tiny import reference
+from tests.tiny import make_pair, reference
 
 
 @pytest.fixture
@@ -151,3 +152,30 @@ def test_workers_that_share_a_decoder_run_at_once(pairs):
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(work, workers)) == [expected] * 2
+
+
+@pytest.mark.parametrize("arch", ["llama", "qwen3_moe"])
+def test_a_cpu_replays_all_layers_in_one_native_call(arch, tmp_path):
+    [member], folder = prompts(5), make_pair(tmp_path, arch)[0]
+    verifier = make_verifier(load(folder))
+    assert generate(verifier, [member], 4) == [reference(folder, member.tokens[:5], 4)]
+    steps = verifier.runner._forward._replays[1].steps
+    assert [step.func for step in steps].count(team.run) == 1
+
+
+@pytest.mark.parametrize("arch", ["qwen3", "qwen3_moe"])
+def test_a_cpus_logits_have_the_same_bits_at_any_depth_and_in_any_batch(arch, tmp_path):
+    verifier = make_verifier(load(make_pair(tmp_path, arch)[0]))
+    member, other = prompts(150, 140)
+
+    def logits(chunk, company):
+        rows = []
+        for held in range(0, 150, chunk):
+            part = member.tokens[held : held + chunk]
+            others = [(other, 0, other.tokens[:company], 0)] * bool(company)
+            verifier.verify(make_run(*others, (member, held, part, 0)))
+            rows.append(verifier.runner.logits(torch.arange(len(part)) + company))
+        return torch.cat(rows)
+
+    plain = logits(1, 0)
+    assert all(torch.equal(logits(*case), plain) for case in [(5, 0), (3, 9), (17, 140), (150, 0)])

@@ -1,99 +1,96 @@
-import os
-import subprocess
-import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-from nebulasd.kernels.packed import dequantize, round_to_int8
-from nebulasd.model import linear, packed_cpu
-from nebulasd.model.linear import Float16Linear, Float32Linear, make_linear
-from tests.quantize import LAYOUTS, random_packed
-
-pytestmark = pytest.mark.skipif(not linear.FBGEMM, reason="PyTorch has these products only on x86")
+from nebulasd.kernels.packed import dequantize
+from nebulasd.model.config import ModelConfig
+from nebulasd.model.decoder import load_decoder
+from nebulasd.model.linear import make_linear, narrowest
+from nebulasd.model.quantization import INT8_DRAFT, ROUNDINGS
+from nebulasd.model.rounding import round_matrix
+from tests.model.driver import CPU
+from tests.model.ranks import on_ranks
+from tests.model.test_decoder import edited_copy, prompt_scores, reference_scores
+from tests.quantize import random_packed
+from tests.tiny import make_pair
 
 
 @pytest.fixture
 def weight():
     """bfloat16 values, in rows whose sizes span more than all of float16's range."""
     torch.manual_seed(0)
-    return (torch.randn(300, 200) * torch.logspace(-20, 8, 300)[:, None]).bfloat16().float()
+    return (torch.randn(300, 384) * torch.logspace(-12, 8, 300)[:, None]).bfloat16().float()
 
 
-@pytest.mark.parametrize("panel", [None, 64])
-@pytest.mark.parametrize("rows", [1, 6, 7, 15, 200])
-def test_float16_weights_lose_no_bit(monkeypatch, weight, panel, rows):
-    monkeypatch.setattr(linear, "_panel_width", lambda: panel)
-    weight[5] = 0
-    product = make_linear(weight.clone())
-    assert isinstance(product, Float16Linear)
-    assert torch.equal(product(torch.eye(200)[:rows]), weight.T[:rows])
-    assert torch.equal(product(torch.eye(200)[:rows] * (1 + 2**-12)), weight.T[:rows] * (1 + 2**-12))
-
-
-@pytest.mark.parametrize("value", [1 + 2**-12, 1.5 * 2**-40, float("inf"), float("nan")])
-def test_a_tensor_with_one_weight_that_would_not_survive_stays_in_float32(value):
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (2.0**-40, torch.bfloat16),
+        (1 + 2**-10, torch.float16),
+        (1 + 2**-12, torch.float32),
+        (torch.nan, torch.float32),
+    ],
+)
+def test_a_matrix_is_narrowed_only_if_its_last_weight_survives_too(value, dtype):
     weight = torch.ones(300, 8)
     weight[-1, -1] = value
-    assert isinstance(make_linear(weight), Float32Linear)
+    assert narrowest(weight).dtype == dtype
 
 
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("sizes", [[1], [1000, 1, 0.01, 0]])
-def test_each_row_is_right_whatever_the_size_of_the_others(int8, sizes):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_packed_product_takes_and_gives_the_models_dtype(dtype):
     torch.manual_seed(0)
-    weight, bias = torch.randn(64, 256).bfloat16().float(), torch.randn(64) / 10
-    x = torch.randn(len(sizes), 256) * torch.tensor(sizes)[:, None]
-    expected = x @ weight.T + bias
-    error = (make_linear(weight, bias, int8=int8)(x) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert error.max() < (0.03 if int8 else 1e-6) and (error.max() > 1e-4) == int8
+    matrix, x, bias = (
+        random_packed("int4", 32, True, 70, 96),
+        torch.randn(3, 96).to(dtype),
+        torch.randn(70).to(dtype),
+    )
+    expected = (x.float() @ dequantize(matrix).T + bias).to(dtype)
+    torch.testing.assert_close(make_linear(matrix, dtype, bias)(x), expected)
 
 
-def test_nan_in_an_int8_input_spoils_only_its_row():
-    product = make_linear(torch.ones(8, 8), int8=True)
-    assert product(torch.full((1, 8), torch.nan)).isnan().all()
-    x = torch.ones(2, 8)
-    x[0] = torch.nan
-    torch.testing.assert_close(product(x)[1], torch.full((8,), 8.0), rtol=0.02, atol=0)
-
-
-@pytest.mark.parametrize("rows", [0, 1, packed_cpu.BAG_ROWS, packed_cpu.BAG_ROWS + 1])
-@pytest.mark.parametrize(("kind", "group", "zeros"), [*LAYOUTS, ("int4", 1024, True)])
-def test_a_packed_product_is_that_of_float32_in_each_row(kind, group, zeros, rows, monkeypatch):
-    monkeypatch.setattr(packed_cpu, "WIDE_INPUTS", 512)
-    torch.manual_seed(0)
-    matrix = random_packed(kind, group, zeros, 531, 2048 if group > 32 else 608)
-    x, bias = torch.randn(rows, matrix.inputs) * torch.logspace(0, 6, rows)[:, None], torch.randn(531)
-    x[1:2, 5] = torch.nan
-    expected = x.double() @ dequantize(matrix).double().T + bias
-    sizes = expected.square().mean(1, keepdim=True).sqrt()
-    out = make_linear(matrix, bias)(x)
-    assert out.is_contiguous()
-    torch.testing.assert_close(out / sizes, expected / sizes, atol=1e-5, rtol=0, equal_nan=True)
-
-
-def test_threads_share_a_four_bit_product_and_change_no_bit(monkeypatch):
-    product, x = make_linear(random_packed("int4", 32, True, 600, 160)), torch.randn(2, 160)
-    alone = product(x)
-    monkeypatch.setattr(packed_cpu, "THREAD_WEIGHTS", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert torch.equal(product(x), alone)
-
-
-@pytest.mark.parametrize(("kind", "group", "zeros"), LAYOUTS)
-def test_a_cpu_holds_little_more_than_the_bits(kind, group, zeros):
-    matrix = random_packed(kind, group, zeros, 2048, 512)
-    held = [value for value in vars(make_linear(matrix)).values() if isinstance(value, torch.Tensor)]
-    assert 1 <= sum(tensor.untyped_storage().nbytes() for tensor in held) / matrix.nbytes < 1.032
-
-
-def test_rounding_to_int8_is_off_by_half_a_step_at_most(weight):
+@pytest.mark.parametrize("rounding", [INT8_DRAFT, ROUNDINGS["int8"]])
+def test_8_bits_are_off_by_half_a_step_at_most(weight, rounding):
     weight[5] = 0
-    steps = weight.abs().amax(1, keepdim=True) / 127
-    assert ((dequantize(round_to_int8(weight.bfloat16())) - weight).abs() <= 0.5001 * steps).all()
+    groups = weight.unflatten(1, (-1, rounding.group or 384))
+    errors = dequantize(round_matrix(weight.bfloat16(), rounding)).view_as(groups) - groups
+    assert (errors.abs() <= 0.5001 * groups.abs().amax(2, keepdim=True) / 127).all()
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the rest ran under AVX2")
-def test_the_same_under_avx2():
-    held = dict(FBGEMM_ENABLE_INSTRUCTIONS="AVX2", ONEDNN_MAX_CPU_ISA="AVX2", ATEN_CPU_CAPABILITY="avx2")
-    subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=os.environ | held, check=True)
+def test_4_bits_keep_each_groups_largest_weight_and_miss_none_by_more_than_a_step(weight):
+    weight[5], weight[6], weight[7], weight[8] = 0, weight[6].abs(), -weight[7].abs(), -3
+    groups = weight.unflatten(1, (-1, 64))
+    errors = (dequantize(round_matrix(weight, ROUNDINGS["int4"])).view_as(groups) - groups).abs()
+    steps = (groups.amax(2, keepdim=True).clamp(min=0) - groups.amin(2, keepdim=True).clamp(max=0)) / 15
+    assert (errors <= 1.07 * steps).all() and (errors / steps).nanmean() < 0.26
+    lopsided = (groups.amax(2) != -groups.amin(2))[..., None]
+    assert (errors.gather(2, groups.abs().argmax(2, keepdim=True)) <= 1e-5 * steps)[lopsided].all()
+
+
+def load_rounded(folder, name, device=CPU, **shard):
+    config = replace(ModelConfig.load(folder), rounding=ROUNDINGS[name])
+    return load_decoder(folder, device, torch.float32, dummy=False, config=config, **shard)
+
+
+@pytest.mark.parametrize(("arch", "name", "tied"), [("llama", "int4", True), ("qwen3_moe", "int8", False)])
+def test_a_rounded_model_is_transformers_on_the_rounded_weights_on_any_ranks(
+    arch, name, tied, device, tmp_path
+):
+    folder = make_pair(tmp_path, arch, tie_word_embeddings=tied)[0]
+
+    def rounded(tensors):
+        head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+        products = {key: tensor for key, tensor in tensors.items() if key.endswith("_proj.weight")}
+        tensors |= {key: dequantize(round_matrix(own, ROUNDINGS[name])) for key, own in products.items()}
+        return tensors | {"lm_head.weight": dequantize(round_matrix(head, ROUNDINGS["int8"]))}
+
+    tokens, scores = prompt_scores(load_rounded(folder, name, device))
+    expected = reference_scores(
+        edited_copy(folder, tmp_path / "m", rounded, tie_word_embeddings=False), tokens
+    )
+    torch.testing.assert_close(torch.from_numpy(scores), expected, atol=2e-4, rtol=0)
+    assert (expected - reference_scores(folder, tokens)).abs().max() > 1e-2
+    if device == CPU:  # 96 inputs are cut through a group
+        for own in on_ranks(2, lambda shard: prompt_scores(load_rounded(folder, name, shard=shard))[1]):
+            torch.testing.assert_close(torch.from_numpy(own), expected, atol=2e-4, rtol=0)

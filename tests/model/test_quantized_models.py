@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from nebulasd.kernels.packed import Packed
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.decoder import load_decoder
+from nebulasd.model.quantization import INT8_DRAFT
 from nebulasd.model.weights import Checkpoint
 from tests.model.driver import CPU, generate, load, make_drafter, make_verifier, prompts
 from tests.model.ranks import on_ranks
@@ -93,7 +94,11 @@ def test_four_bits_free_ten_gigabytes_of_qwen3_8b():
     awq = dict(quantization_config=dict(quant_method="awq", bits=4, group_size=128))
     dense, packed = (ModelConfig.load("Qwen/Qwen3-8B", dummy=True, overrides=each) for each in ({}, awq))
     assert round((dense.weight_bytes(2) - packed.weight_bytes(2)) / 1e9) == 10
-    assert packed.weight_bytes(2) < dense.weight_bytes(2, int8=True) < 0.55 * dense.weight_bytes(2)
+    assert (
+        packed.weight_bytes(2)
+        < replace(dense, rounding=INT8_DRAFT).weight_bytes(2)
+        < 0.55 * dense.weight_bytes(2)
+    )
 
 
 def test_a_wrong_tensor_is_refused_before_any_is_read(sparse, tmp_path, monkeypatch):

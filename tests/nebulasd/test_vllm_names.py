@@ -242,7 +242,9 @@ def test_quantization_is_a_promise_about_the_checkpoint():
 def test_a_revision_names_the_config_and_the_tokenizer(pairs, engines, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        hub, "_download", lambda name, _, revision: asked.append(revision) or pairs["llama"][0]
+        hub,
+        "snapshot",
+        lambda name, revision: asked.append(revision) or hub.Snapshot(name, Path(pairs["llama"][0])),
     )
     LLM("some/model", "none", revision="v2").close()
     assert asked == ["v2", "v2"]

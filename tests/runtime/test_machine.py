@@ -81,7 +81,7 @@ def test_what_a_gpu_needs_is_checked_before_any_download(nvml, monkeypatch, tmp_
         preflight, "sysconfig", SimpleNamespace(**vars(sysconfig) | dict(get_path=lambda *_: tmp_path))
     )
     monkeypatch.setattr(preflight, "torch_cuda", lambda: dict(driver="13.0", build=None).get(lack, "12.9"))
-    monkeypatch.setattr("nebulasd.model.hub._download", lambda *_: pytest.fail("it downloaded"))
+    monkeypatch.setattr("nebulasd.model.hub.snapshot", lambda *_: pytest.fail("it downloaded"))
     with pytest.raises(ValueError, match=cure) as error:
         LLM(target="some/model", draft="none")
     assert str(error.value).count(";") == 1

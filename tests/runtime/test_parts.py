@@ -1,7 +1,6 @@
 """The runtime's pieces that need no engine."""
 
 import argparse
-import platform
 
 import numpy as np
 import pytest
@@ -70,9 +69,10 @@ def test_a_bad_option_is_named(options):
 @pytest.mark.parametrize(
     ("pair", "device", "options", "int8"),
     [
-        (LARGE_PAIR[::-1], "cpu", {}, platform.machine() == "x86_64"),
+        (LARGE_PAIR[::-1], "cpu", {}, True),
         (LARGE_PAIR[::-1], "cpu", dict(draft_quantization="none"), False),
         (LARGE_PAIR[::-1], "cpu", dict(dtype="bfloat16"), False),
+        (LARGE_PAIR[::-1], "cpu", dict(dtype="bfloat16", draft_quantization="int8"), True),
         (LARGE_PAIR[::-1], "cuda:0", {}, False),
         (LARGE_PAIR[::-1], "cuda:0", dict(draft_quantization="int8"), True),
         (LARGE_PAIR[:1] * 2, "cpu", {}, False),
@@ -81,12 +81,22 @@ def test_a_bad_option_is_named(options):
 )
 def test_only_a_draft_is_quantized_and_only_where_it_pays_or_is_asked(pair, device, options, int8):
     setup = setup_of(pair, [device], **options)
-    assert (setup.int8(DRAFT, device), setup.int8(TARGET, device)) == (int8, False)
+    assert [bool(setup.config_on(stage, device).rounding) for stage in (DRAFT, TARGET)] == [int8, False]
 
 
-def test_int8_is_refused_where_it_cannot_run():
-    with pytest.raises(ValueError, match=r"draft_quantization int8.*CPU.*bfloat16"):
-        setup_of(LARGE_PAIR[::-1], ["cpu"], dtype="bfloat16", draft_quantization="int8")
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize(("name", "bits", "most"), [("int8", 8, 0.56), ("INT4", 4, 0.39)])
+def test_a_target_is_rounded_when_asked_and_its_memory_is_counted_so(device, name, bits, most):
+    dense, rounded = (setup_of(LARGE_PAIR[::-1], [device], quantization=own) for own in (None, name))
+    assert rounded.config_on(TARGET, device).rounding.bits == bits
+    assert bits / 16 < rounded.weight_bytes(TARGET, device) / dense.weight_bytes(TARGET, device) < most
+
+
+def test_a_quantized_target_keeps_its_bits_and_says_so(capsys):
+    awq = dict(quantization_config=dict(quant_method="awq"))
+    setup = setup_of(LARGE_PAIR[::-1], ["cpu"], quantization="int8", hf_overrides=awq)
+    assert setup.config_on(TARGET, "cpu").rounding is None
+    assert "keeps its 4 bits" in capsys.readouterr().err
 
 
 def test_flags_round_trip():

@@ -64,7 +64,7 @@ def test_a_size_that_the_devices_do_not_allow_is_refused_before_any_download(
     monkeypatch.setattr("nebulasd.runtime.placement.gpus", lambda: [machine.Gpu("card", 0, 0)] * cards)
     for check in "_compiler", "_headers", "_driver":
         monkeypatch.setattr(preflight, check, lambda: None)
-    monkeypatch.setattr("nebulasd.model.hub._download", lambda *_: pytest.fail("it downloaded"))
+    monkeypatch.setattr("nebulasd.model.hub.snapshot", lambda *_: pytest.fail("it downloaded"))
     with pytest.raises(ValueError, match=f"tensor_parallel_size is 2.*{cause}"):
         LLM(target="some/model", draft="none", tensor_parallel_size=2, **options)
     with pytest.raises(ValueError, match=cause):  # as on a cluster

@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -162,7 +163,9 @@ def test_a_resize_is_all_or_nothing(pairs, topology, sizes, steps):
 
 def test_every_node_fetches_the_commit_that_the_engine_saw(pairs, monkeypatch):
     folder, asked = pairs["llama"][0], []
-    monkeypatch.setattr(hub, "_download", lambda name, files, revision: asked.append(revision) or folder)
+    monkeypatch.setattr(
+        hub, "snapshot", lambda name, revision: asked.append(revision) or hub.Snapshot(name, Path(folder))
+    )
     stage = read_stages(Options(target="some/model", draft="none", executor="ray"))[TARGET]
     asked.clear()
     with revisions.loading(stage) as name:

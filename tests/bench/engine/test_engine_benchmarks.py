@@ -7,7 +7,8 @@ import torch
 from nebulasd.bench.cli import main
 from nebulasd.bench.engine.recovery import recovery_s
 from nebulasd.bench.micro.noise import agreement
-from nebulasd.kernels.sampling import make_rules, pick
+from nebulasd.kernels.rules import make_rules
+from nebulasd.kernels.sampling import pick
 from nebulasd.scheduler.messages import SAMPLING
 
 

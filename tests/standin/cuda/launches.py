@@ -39,7 +39,7 @@ def patch_triton(triton):
 def patch_dispatch(dispatch):
     with_twin = dispatch.with_twin
 
-    def decorate(twin, launcher):
+    def decorate(twin, on_cpu, launcher):
         @functools.wraps(launcher)
         def launch(*args, **kwargs):
             results = launcher(*args, **kwargs)
@@ -48,6 +48,6 @@ def patch_dispatch(dispatch):
             )
             return results
 
-        return with_twin(twin)(launch)
+        return with_twin(twin, on_cpu)(launch)
 
-    dispatch.with_twin = lambda twin: functools.partial(decorate, twin)
+    dispatch.with_twin = lambda twin, on_cpu=None: functools.partial(decorate, twin, on_cpu)

@@ -1,0 +1,1 @@
+"""The kernels for a CPU: vector code, written in Python and compiled by Numba."""

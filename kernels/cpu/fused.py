@@ -1,0 +1,114 @@
+# mypy: allow-untyped-defs
+"""The elementwise work between a layer's products, as in `kernels/fused.py`. A program owns one token."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.cpu.access import load_up_to, store_up_to
+from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.functions import exp
+from nebulasd.kernels.cpu.host import LANES
+from nebulasd.kernels.cpu.launch import Kernel
+from nebulasd.kernels.cpu.pointers import Floats, Ints
+from nebulasd.kernels.cpu.tiles import fma, full, sum_of
+
+STEP = 2 * LANES
+
+
+@device
+def _rms_norm(x, weight, out, width, eps):
+    squares = full(1, STEP, 0.0)
+    for at in range(0, width, STEP):
+        values = load_up_to(x + at, STEP, width - at, 0.0)
+        squares = fma(values, values, squares)
+    scale = np.float32(1 / math.sqrt(sum_of(squares) / width + eps))
+    for at in range(width):
+        out[at] = x[at] * scale * weight[at]
+
+
+@Kernel
+def _add_rms_norm(
+    token: int,
+    x: Floats,  # [tokens, width]
+    residual: Floats,  # [tokens, width], updated in place
+    weight: Floats,  # [width]
+    out: Floats,  # [tokens, width]
+    width: int,
+    eps: float,
+) -> None:
+    x += token * width
+    residual += token * width
+    for at in range(width):
+        residual[at] += x[at]
+    _rms_norm(residual, weight, out + token * width, width, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = torch.empty_like(x)
+    _add_rms_norm[len(x)](x, residual, weight, out, x.shape[1], eps)
+    return out
+
+
+@Kernel
+def _rope_store(
+    token: int,
+    qkv: Floats,  # [tokens, heads + 2 * kv_heads, dim]; Q and K are updated in place
+    norms: Floats,  # [heads + kv_heads, dim], or null
+    rotations: Floats,  # [tokens, dim]: cosines, then sines
+    slots: Ints,  # [tokens]
+    kv: Floats,  # [slots, 2, kv_heads, dim], with slots slot_stride apart
+    slot_stride: int,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    eps: float,
+) -> None:
+    qkv += token * (heads + 2 * kv_heads) * dim
+    half = dim // 2
+    cosines = rotations + token * dim
+    for head in range(heads + kv_heads):
+        own = qkv + head * dim
+        if norms:
+            _rms_norm(own, norms + head * dim, own, dim, eps)
+        for at in range(0, half, LANES):
+            left = half - at
+            low, high = load_up_to(own + at, LANES, left, 0.0), load_up_to(own + half + at, LANES, left, 0.0)
+            cos = load_up_to(cosines + at, LANES, left, 0.0)
+            sin = load_up_to(cosines + half + at, LANES, left, 0.0)
+            store_up_to(own + at, low * cos - high * sin, left)
+            store_up_to(own + half + at, high * cos + low * sin, left)
+    cached = kv + slots[token] * slot_stride
+    for at in range(2 * kv_heads * dim):
+        cached[at] = qkv[heads * dim + at]
+
+
+def rope_store(
+    qkv: Tensor, norms: Tensor | None, eps: float, rotations: Tensor, slots: Tensor, kv: Tensor
+) -> None:
+    (tokens, total, dim), kv_heads = qkv.shape, kv.shape[2]
+    heads = total - 2 * kv_heads
+    _rope_store[tokens](qkv, norms, rotations, slots, kv[0], kv.stride(0), heads, kv_heads, dim, eps)
+
+
+@Kernel
+def _silu_mul(
+    token: int,
+    gate_up: Floats,  # [tokens, 2 * width]
+    out: Floats,  # [tokens, width]
+    width: int,
+) -> None:
+    gate_up += 2 * token * width
+    for at in range(0, width, STEP):
+        gate = load_up_to(gate_up + at, STEP, width - at, 0.0)
+        up = load_up_to(gate_up + width + at, STEP, width - at, 0.0)
+        store_up_to(out + token * width + at, gate / (1.0 + exp(0.0 - gate)) * up, width - at)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    _silu_mul[tokens](gate_up, out, width)
+    return out

@@ -1,0 +1,137 @@
+# mypy: allow-untyped-defs
+"""A mixture of experts, as in `kernels/moe.py`. An expert's rows are gathered, so it is read once."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.cpu.access import load_up_to, store_up_to
+from nebulasd.kernels.cpu.functions import exp
+from nebulasd.kernels.cpu.fused import silu_mul
+from nebulasd.kernels.cpu.host import LANES
+from nebulasd.kernels.cpu.launch import Kernel
+from nebulasd.kernels.cpu.panels import Panels
+from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints
+from nebulasd.kernels.cpu.product import JOB, multiply
+from nebulasd.kernels.cpu.tiles import full, sum_of
+from nebulasd.kernels.routing import Routing, new_routing
+
+
+@Kernel
+def _route(
+    _: int,
+    logits: Floats,  # [tokens, experts]
+    live: Bytes,  # bool [tokens], or null
+    counts: Ints,  # as in `Routing`
+    pairs: Ints,
+    shares: Floats,
+    odds: Floats,  # [experts] of scratch
+    tokens: int,
+    experts: int,
+    chosen: int,
+    normalized: int,
+) -> None:
+    """The one program appends each token's pairs to the lists of its experts."""
+    for expert in range(experts):
+        counts[expert] = 0
+    for token in range(tokens):
+        scores, own = logits + token * experts, shares + token * chosen
+        if live and not live[token]:
+            for place in range(chosen):
+                own[place] = 0
+            continue
+        top = scores[0]
+        for expert in range(experts):
+            top = max(top, scores[expert])
+        sums = full(1, LANES, 0.0)
+        for at in range(0, experts, LANES):
+            numerators = exp(load_up_to(scores + at, LANES, experts - at, -math.inf) - top)
+            store_up_to(odds + at, numerators, experts - at)
+            sums += numerators
+        total, taken = sum_of(sums), np.float32(0)
+        for place in range(chosen):
+            best = 0
+            for expert in range(experts):  # a row of NaN still goes to different experts
+                if odds[expert] > odds[best] or odds[best] < 0:
+                    best = expert
+            own[place] = odds[best] / total
+            taken += own[place]
+            odds[best] = -1
+            pairs[best * tokens + counts[best]] = token * chosen + place
+            counts[best] += 1
+        for place in range(chosen * normalized):
+            own[place] /= taken
+
+
+def route(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
+    (tokens, experts), routing = logits.shape, new_routing(logits, chosen)
+    _route[1](logits, live, *routing, logits.new_empty(experts), tokens, experts, chosen, normalized)
+    return routing
+
+
+@Kernel
+def _gather(
+    job: int,
+    x: Floats,  # [tokens, hidden]
+    counts: Ints,  # as in `Routing`
+    pairs: Ints,
+    gathered: Floats,  # [tokens * chosen, hidden]: each pair's token, expert by expert
+    rows: Ints,  # [tokens * chosen]: each pair's row there
+    jobs: Ints,  # [any, JOB]
+    tokens: int,
+    experts: int,
+    chosen: int,
+    hidden: int,
+) -> None:
+    """Program j owns the j-th expert that has any pairs. Past the last, its job has no rows."""
+    expert = first = passed = 0
+    while expert < experts and (passed < job or not counts[expert]):
+        passed += counts[expert] > 0
+        first += counts[expert]
+        expert += 1
+    count = counts[expert] if expert < experts else 0
+    own = jobs + job * JOB
+    own[0], own[1], own[2] = expert, first, count
+    for entry in range(count):
+        pair = pairs[expert * tokens + entry]
+        rows[pair] = first + entry
+        for at in range(hidden):
+            gathered[(first + entry) * hidden + at] = x[pair // chosen * hidden + at]
+
+
+@Kernel
+def _combine(
+    token: int,
+    outputs: Floats,  # as `gathered`
+    rows: Ints,
+    shares: Floats,  # as in `Routing`
+    out: Floats,  # [tokens, hidden]
+    chosen: int,
+    hidden: int,
+) -> None:
+    """A program owns one token, and adds its experts from the best down. Padding has no rows."""
+    out += token * hidden
+    for at in range(hidden):
+        out[at] = 0
+    for pair in range(token * chosen, (token + 1) * chosen):
+        share = shares[pair]
+        if share != 0:
+            own = outputs + rows[pair] * hidden
+            for at in range(hidden):
+                out[at] += share * own[at]
+
+
+def mix(x: Tensor, routing: Routing, gate_up: Panels, down: Panels) -> Tensor:
+    """Each of the two has a matrix for each expert."""
+    (tokens, hidden), experts, chosen = x.shape, len(routing.counts), routing.shares.shape[1]
+    gathered, out = x.new_empty(tokens * chosen, hidden), torch.empty_like(x)
+    rows = x.new_empty(tokens * chosen, dtype=torch.int32)
+    jobs = rows.new_empty(min(experts, tokens * chosen), JOB)
+    _gather[len(jobs)](
+        x, routing.counts, routing.pairs, gathered, rows, jobs, tokens, experts, chosen, hidden
+    )
+    outputs = multiply(silu_mul(multiply(gathered, gate_up, None, jobs)), down, None, jobs)
+    _combine[tokens](outputs, rows, routing.shares, out, chosen, hidden)
+    return out

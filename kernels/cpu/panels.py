@@ -1,0 +1,178 @@
+# mypy: allow-untyped-defs
+"""How a CPU holds a matrix, and how a kernel widens its weights in registers.
+
+A panel is PANEL outputs, laid out input by input, so a product reads it front to back. Each lane of a
+register owns an output: nothing is summed across lanes, and every sum runs over the inputs in order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nebulasd.kernels.cpu.access import load
+from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.host import LANES
+from nebulasd.kernels.cpu.launch import Kernel
+from nebulasd.kernels.cpu.pointers import Bytes, Ints, cast
+from nebulasd.kernels.cpu.tiles import alternate, arange, convert, from_float16, half, repeat, view, where
+from nebulasd.kernels.packed import Matrix, Packed
+
+PANEL = 8 * LANES  # one register of 4-bit weights
+UNROLL = 4  # inputs in a step of the product's loop; a matrix is padded to a multiple
+MAX_RUN = 128  # inputs that are summed before they are scaled and added to the total
+
+
+# Each takes one input's codes, and gives the weights of this many outputs, from `first` on.
+
+
+@device
+def _float32(codes, first, columns):
+    return load(cast(codes, np.float32) + first, columns)
+
+
+@device
+def _bfloat16(codes, first, columns):
+    """The low halves of a register's words are LANES outputs, and the high halves the next LANES."""
+    words = load(cast(codes + 2 * first, np.int32), half(columns))
+    return view(alternate(words << 16, words & 0xFFFF0000), np.float32)
+
+
+@device
+def _float16(codes, first, columns):
+    return from_float16(load(cast(codes, np.int16) + first, columns))
+
+
+@device
+def _int8(codes, first, columns):
+    return convert(load(cast(codes, np.int8) + first, columns), np.float32)
+
+
+@device
+def _fp8(codes, first, columns):
+    """As a float16, the same bits are a 256th of the value."""
+    return from_float16(convert(load(cast(codes, np.int8) + first, columns), np.int16) << 7 & 0xBF80)
+
+
+@device
+def _int4(codes, first, columns):
+    """Field j of a register's words is the j-th LANES outputs. It stays in place, within its half of a word.
+
+    Upper halves are read from two bytes further on, so four masks do for all and stay in registers.
+    """
+    words = repeat(load(cast(codes + first // (4 * LANES) * 2, np.int32), LANES), columns)
+    halves = where(arange(columns) < 4 * LANES, words, words >> 16)
+    return convert(halves & 15 << ((first + arange(columns)) // LANES & 3) * 4, np.float32)
+
+
+@device
+def _turn(source, out, order, height, width):
+    """A few columns at a time, so that the lines being written stay in L1."""
+    for first in range(0, width, 32):
+        for place in range(height):
+            row = source + order[place] * width
+            for at in range(first, min(first + 32, width)):
+                out[at * height + place] = row[at]
+
+
+@Kernel
+def _transpose(
+    panel: int,
+    source: Bytes,  # [panels, height, width] elements of `size` bytes
+    out: Bytes,  # [panels, width, height]
+    order: Ints,  # [height]: the row that each column is made of
+    height: int,
+    width: int,
+    size: int,
+) -> None:
+    """A program owns one panel. PyTorch's copy would take most of a model's loading time."""
+    source += panel * height * width * size
+    out += panel * height * width * size
+    if size == 1:
+        _turn(source, out, order, height, width)
+    elif size == 2:
+        _turn(cast(source, np.int16), cast(out, np.int16), order, height, width)
+    else:
+        _turn(cast(source, np.int32), cast(out, np.int32), order, height, width)
+
+
+def _by_input(codes: Tensor, fields: int = 1) -> Tensor:
+    """From [panels, rows, inputs]. Of each `fields` * LANES rows, every LANES-th come side by side."""
+    panels, height, width = codes.shape
+    order = torch.arange(height, dtype=torch.int32).view(-1, fields, LANES).mT.flatten()
+    out = codes.new_empty(codes.numel() + 2)[:-2].view(panels, width, height)  # `_int4` reads past the end
+    _transpose[panels](codes.contiguous(), out, order, height, width, codes.itemsize)
+    return out
+
+
+def _nibbles(codes: Tensor) -> Tensor:
+    low, high = codes.unflatten(1, (4, 2, LANES)).unbind(2)
+    return _by_input((low | high << 4).flatten(1, 2), 4)
+
+
+class Form(NamedTuple):
+    widen: Any
+    bits: int
+    lay_out: Callable[[Tensor], Tensor] = _by_input  # from [panels, PANEL, inputs]
+    factors: Tensor | float = 1.0  # that make the weights of what `widen` gives
+
+
+FORMS = {
+    "float32": Form(_float32, 32),
+    "bfloat16": Form(_bfloat16, 16, partial(_by_input, fields=2)),
+    "float16": Form(_float16, 16),
+    "int8": Form(_int8, 8, lambda codes: _by_input(codes ^ 128)),
+    "fp8": Form(_fp8, 8, factors=256.0),
+    "int4": Form(_int4, 4, _nibbles, 16.0 ** -(torch.arange(PANEL) // LANES % 4)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panels:
+    """One matrix, or several of one shape. Each is padded to whole panels."""
+
+    kind: str  # a key of FORMS
+    outputs: int  # of each matrix
+    inputs: int  # with their padding
+    group: int  # inputs that share a scale and a zero
+    codes: Tensor  # [panels, inputs, the bits of PANEL weights]
+    scales: Tensor | None = None  # float32 [panels, groups, PANEL]
+    zeros: Tensor | None = None  # laid out as the codes of one input for each group
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.codes, self.scales, self.zeros) if part is not None)
+
+
+def to_panels(matrix: Matrix, count: int = 1) -> Panels:
+    """`matrix` is `count` matrices, one below the other. A dense one keeps its dtype."""
+    outputs, inputs = matrix.shape[0] // count, matrix.shape[1]
+    padded = inputs + -inputs % UNROLL
+
+    def by_panel(values: Tensor, columns: int = 0) -> Tensor:
+        """[panels, PANEL, columns], from [outputs, columns]."""
+        values = values.unflatten(0, (count, outputs))
+        if columns or outputs % PANEL:
+            values = F.pad(values, (0, columns, 0, -outputs % PANEL))
+        return values.reshape(-1, PANEL, values.shape[2])
+
+    if not isinstance(matrix, Packed):
+        kind = str(matrix.dtype).removeprefix("torch.")
+        codes = FORMS[kind].lay_out(by_panel(matrix, padded - inputs))
+        return Panels(kind=kind, outputs=outputs, inputs=padded, group=padded, codes=codes)
+    form = FORMS[matrix.kind]
+    shifted = matrix.zeros is not None or matrix.kind == "int4"
+    return Panels(
+        kind=matrix.kind,
+        outputs=outputs,
+        inputs=padded,
+        group=matrix.group or padded,
+        codes=form.lay_out(by_panel(matrix.codes(), padded - inputs)),
+        scales=(by_panel(matrix.scales.T).mT * form.factors).contiguous(),
+        zeros=form.lay_out(by_panel(matrix.zero_points().T.byte())) if shifted else None,
+    )

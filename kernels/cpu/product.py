@@ -1,0 +1,147 @@
+# mypy: allow-untyped-defs
+"""The product of float32 rows and a matrix in panels, with float32 sums.
+
+A weight is widened once for up to ROWS rows, so a few rows take about as long as one: the time of reading
+the matrix. Every tile adds the same terms in the same order, so a row's bits never depend on the others.
+"""
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from nebulasd.kernels.cpu.access import load, load_rows, load_up_to, store, store_rows, store_up_to
+from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.host import LANES, REGISTERS
+from nebulasd.kernels.cpu.launch import Kernel
+from nebulasd.kernels.cpu.panels import FORMS, MAX_RUN, PANEL, UNROLL, Panels
+from nebulasd.kernels.cpu.pointers import Bytes, Constant, Floats, Ints, prefetch, scratch
+from nebulasd.kernels.cpu.tiles import fma, full, sum_of
+
+ROWS = 6
+# The outputs of a strip, for 1 row, for 2, and for more. Its sums fill most of the registers.
+WIDE, MIDDLE, NARROW = (LANES * count for count in ((8, 4, 2) if REGISTERS == 16 else (8, 8, 4)))
+LEAD = 1536  # bytes by which prefetches run ahead: about what memory delivers during its latency
+JOB = 3  # words: a matrix, its first row, its rows
+
+
+@device
+def _strips(zero, x, stride, count, codes, sums, ahead, passes, WIDEN, BITS):
+    """`sums` [rows, PANEL] gets a run of `count` inputs times their codes, a strip like `zero` at a time.
+
+    The first strip brings the codes into L1 for the others. All prefetch from `ahead` on, at an even pace.
+    """
+    rows, columns = zero.rows, zero.columns
+    step = PANEL * BITS // 8
+    span = UNROLL * columns * BITS // 8
+    pace = (span + passes - 1) // passes
+    for first in range(0, PANEL, columns):
+        tile, at, own = zero, 0, codes
+        while at < count:
+            prefetch(ahead, span)
+            tile = fma(load_rows(x + at, stride, rows, 1), WIDEN(own, first, columns), tile)
+            tile = fma(load_rows(x + at + 1, stride, rows, 1), WIDEN(own + step, first, columns), tile)
+            tile = fma(load_rows(x + at + 2, stride, rows, 1), WIDEN(own + 2 * step, first, columns), tile)
+            tile = fma(load_rows(x + at + 3, stride, rows, 1), WIDEN(own + 3 * step, first, columns), tile)
+            ahead += pace
+            own += UNROLL * step
+            at += UNROLL
+        store_rows(sums + first, PANEL, tile)
+
+
+@device
+def _sum(x, count):
+    total = full(1, 16, 0.0)
+    for at in range(0, count, 16):
+        total += load_up_to(x + at, 16, count - at, 0.0)
+    return sum_of(total)
+
+
+@Kernel
+def _multiply(
+    program: int,
+    x: Floats,  # [rows, inputs]
+    bias: Floats,  # [outputs], or null
+    out: Floats,  # [rows, outputs]
+    jobs: Ints,  # [any, JOB], or null for all rows times the first matrix
+    rows: int,
+    outputs: int,  # the rest is as in `Panels`
+    inputs: int,
+    group: int,
+    codes: Bytes,
+    scales: Floats,
+    zeros: Bytes,
+    WIDEN: Constant,
+    BITS: Constant,
+) -> None:
+    """A program owns one panel of one job, for all its rows."""
+    panels = (outputs + PANEL - 1) // PANEL
+    panel, column = program % panels, program % panels * PANEL
+    if jobs:
+        job = jobs + program // panels * JOB
+        panel += job[0] * panels
+        x += job[1] * inputs
+        out += job[1] * outputs
+        rows = job[2]
+    step = PANEL * BITS // 8
+    size, groups = inputs * step, inputs // group
+    codes += panel * size
+    if scales:
+        scales += panel * groups * PANEL
+    if zeros:
+        zeros += panel * groups * step
+
+    sums, totals = scratch(ROWS, PANEL, np.float32), scratch(ROWS, PANEL, np.float32)
+    passes = (rows + ROWS - 1) // ROWS
+    for index in range(passes):
+        first = index * rows // passes
+        height = (index + 1) * rows // passes - first
+        own = x + first * inputs
+        # One strip reads in order, and several read a run at once. Several passes fetch the next panel.
+        lead = LEAD + min(group, MAX_RUN) * step * (height > 1)
+        ahead = codes + (lead if passes == 1 else size + index * size // passes)
+        for row in range(height):
+            start = load_up_to(bias + column, PANEL, outputs - column, 0.0) if bias else full(1, PANEL, 0.0)
+            store(totals + row * PANEL, start)
+        begin = part = 0
+        while begin < inputs:
+            count = min(MAX_RUN, (part + 1) * group - begin)
+            rest = own + begin, inputs, count, codes + begin * step, sums, ahead, passes, WIDEN, BITS
+            if height == 1:
+                _strips(full(1, WIDE, 0.0), *rest)
+            elif height == 2:
+                _strips(full(2, MIDDLE, 0.0), *rest)
+            elif height == 3:
+                _strips(full(3, NARROW, 0.0), *rest)
+            elif height == 4:
+                _strips(full(4, NARROW, 0.0), *rest)
+            elif height == 5:
+                _strips(full(5, NARROW, 0.0), *rest)
+            else:
+                _strips(full(6, NARROW, 0.0), *rest)
+            for row in range(height):
+                run = load(sums + row * PANEL, PANEL)
+                if zeros:  # a zero point is the weight of one more input: minus the sum of the others
+                    shift = -_sum(own + row * inputs + begin, count)
+                    run = fma(shift, WIDEN(zeros + part * step, 0, PANEL), run)
+                scale = load(scales + part * PANEL, PANEL) if scales else full(1, PANEL, 1.0)
+                store(totals + row * PANEL, fma(run, scale, load(totals + row * PANEL, PANEL)))
+            ahead += count * step // passes
+            begin += count
+            part += begin == (part + 1) * group
+        for row in range(height):
+            store_up_to(
+                out + (first + row) * outputs + column, load(totals + row * PANEL, PANEL), outputs - column
+            )
+
+
+def multiply(x: Tensor, matrix: Panels, bias: Tensor | None = None, jobs: Tensor | None = None) -> Tensor:
+    """float32 `x` times the transpose of `matrix`. With `jobs`, rows that are in none are left unwritten."""
+    (rows, inputs), form = x.shape, FORMS[matrix.kind]
+    x = F.pad(x, (0, matrix.inputs - inputs)) if inputs < matrix.inputs else x.contiguous()
+    assert x.shape[1] == matrix.inputs
+    out = x.new_empty(rows, matrix.outputs)
+    _multiply[-(-matrix.outputs // PANEL) * (1 if jobs is None else len(jobs))](
+        x, bias, out, jobs, rows, matrix.outputs, matrix.inputs, matrix.group,
+        matrix.codes, matrix.scales, matrix.zeros, form.widen, form.bits,
+    )  # fmt: skip
+    return out

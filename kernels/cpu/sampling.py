@@ -1,0 +1,162 @@
+# mypy: allow-untyped-defs
+"""Picking and accepting, as in `kernels/sampling.py` and `kernels/accept.py`, with the same noise."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from nebulasd.kernels.cpu.access import load_up_to
+from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.functions import exp, log
+from nebulasd.kernels.cpu.host import LANES
+from nebulasd.kernels.cpu.launch import Kernel
+from nebulasd.kernels.cpu.pointers import Floats, Ints, cast
+from nebulasd.kernels.cpu.tiles import (
+    arange,
+    convert,
+    full,
+    max_of,
+    maximum,
+    min_of,
+    minimum,
+    sum_of,
+    view,
+    where,
+)
+from nebulasd.kernels.rules import ANY, GREEDY, HOPELESS, MASK_WORD, RULE_WORDS
+
+STEP = 2 * LANES
+LOWEST = -3e38
+
+
+@device
+def _mix(x):
+    x = (x ^ x >> 16) * 0x21F0AAAD
+    x = (x ^ x >> 15) * 0x735A2D97
+    return x ^ x >> 15
+
+
+@device
+def _noise(ids, rule):
+    """`gumbel(random_bits(...))` of `kernels/noise.py`."""
+    bits = view(_mix(_mix(ids ^ rule[0]) + rule[1]), np.uint32)
+    u = minimum((convert(bits, np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+    return 0.0 - log(where(u < 1 / 32, series, 0.0 - log(1 - u)))
+
+
+@device
+def _sweep(logits, vocab, floor, top, scale):
+    """The weight of the logits that reach `floor`, the lowest of them, and the highest of the others.
+
+    A weight is a softmax numerator. With a scale of 0, each counts 1.
+    """
+    weight, above, below = full(1, STEP, 0.0), full(1, STEP, math.inf), full(1, STEP, -math.inf)
+    for at in range(0, vocab, STEP):
+        x = load_up_to(logits + at, STEP, vocab - at, -math.inf)
+        below = maximum(where(x >= floor, -math.inf, x), below)
+        if max_of(x) >= floor:
+            weight += where(x >= floor, exp((x - top) * scale), 0.0)
+            above = minimum(where(x >= floor, x, math.inf), above)
+    return sum_of(weight), min_of(above), max_of(below)
+
+
+@device
+def _raise_floor(logits, vocab, low, top, scale, need):
+    """The highest floor, from `low` up, that leaves a weight of `need`. Bounds move onto logits."""
+    high = top
+    while low < high:
+        middle = np.float32(0.5 * low + 0.5 * high)
+        weight, above, below = _sweep(logits, vocab, middle if middle > low else high, top, scale)
+        if weight >= need:
+            low = above
+        else:
+            high = below
+    return low
+
+
+@device
+def _floor(logits, vocab, rule, top):
+    """The lowest logit that min-p, top-k and top-p allow."""
+    top_k, numbers = rule[3], cast(rule, np.float32)
+    scale, floor, top_p = numbers[4], top - numbers[5], numbers[6]
+    if 0 < top_k < vocab:
+        floor = _raise_floor(logits, vocab, floor, top, np.float32(0), np.float32(top_k))
+    if top_p < 1:
+        floor = _raise_floor(
+            logits, vocab, floor, top, scale, top_p * _sweep(logits, vocab, floor, top, scale)[0]
+        )
+    return floor
+
+
+@Kernel
+def _pick(
+    row: int,
+    logits: Floats,  # [rows, vocab], with rows `stride` apart
+    rules: Ints,  # [rows, RULE_WORDS]
+    masks: Ints,  # [any, ceil(vocab / 32)], or null: bit t % 32 of word t // 32 allows token t
+    out: Ints,  # [rows]
+    confidence: Floats,  # [rows], or null
+    stride: int,
+    vocab: int,
+) -> None:
+    """A program owns one row. Noise is drawn only where some logit reaches the floor."""
+    logits += row * stride
+    rule = rules + row * RULE_WORDS
+    if masks and rule[MASK_WORD]:
+        words = masks + (rule[MASK_WORD] - 1) * ((vocab + 31) // 32)
+        for token in range(vocab):
+            if not words[token >> 5] >> (token & 31) & 1:
+                logits[token] = -math.inf
+    peaks = full(1, STEP, -math.inf)
+    for at in range(0, vocab, STEP):
+        x = load_up_to(logits + at, STEP, vocab - at, -math.inf)
+        peaks = maximum(where(x == x, x, math.inf), peaks)
+    top = max_of(peaks)
+    if abs(top) == math.inf:
+        out[row] = -1
+        return
+
+    sampled = rule[2] != GREEDY
+    floor = _floor(logits, vocab, rule, top) if sampled else np.float32(top - HOPELESS * bool(confidence))
+    best, best_ids, mass = full(1, STEP, LOWEST), full(1, STEP, 0), full(1, STEP, 0.0)
+    for at in range(0, vocab, STEP):
+        x = load_up_to(logits + at, STEP, vocab - at, -math.inf)
+        if max_of(x) >= floor:
+            ids = at + arange(STEP)
+            scores = x * cast(rule, np.float32)[4] + _noise(ids, rule) if sampled else x
+            scores = where(x >= floor, scores, -math.inf)
+            best_ids = where(scores > best, ids, best_ids)
+            better = maximum(scores, best)
+            mass = mass * exp(best - better) + exp(scores - better)
+            best = better
+    winner = max_of(best)
+    out[row] = min_of(where(best == winner, best_ids, vocab))
+    if confidence:
+        confidence[row] = 1 / sum_of(mass * exp(best - winner))
+
+
+def pick(
+    logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None, masks: Tensor | None = None
+) -> None:
+    rows, vocab = logits.shape
+    _pick[rows](logits[:1], rules, masks, out, confidence, logits.stride(0), vocab)
+
+
+@Kernel
+def _accept(_: int, picked: Ints, proposed: Ints, out: Ints, rows: int) -> None:
+    """All are [rows]. The one program goes backwards, since a row gains what the next does, and one more."""
+    gained = -1
+    for row in range(rows - 1, -1, -1):
+        if picked[row] < 0:
+            gained = -1
+        elif picked[row] != proposed[row] and proposed[row] != ANY:
+            gained = 1
+        elif gained > 0:
+            gained += 1
+        out[row] = gained
+
+
+def accept(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
+    _accept[1](picked, proposed, out, len(picked))

@@ -1,0 +1,317 @@
+# mypy: allow-untyped-defs
+"""Tiles: small matrices of a constant shape, which a kernel holds in vector registers.
+
+Operators work on each element, and broadcast numbers, single rows and single columns, as NumPy's do.
+Nothing is reordered or approximated, so an element's bits do not depend on the shape of its tile.
+"""
+
+import operator
+from functools import partial
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import (
+    infer_getattr,
+    intrinsic,
+    lower_builtin,
+    lower_getattr_generic,
+    models,
+    register_model,
+    type_callable,
+)
+
+from nebulasd.kernels.cpu.host import LANES
+from nebulasd.kernels.cpu.pointers import I32, I64, call_llvm
+
+shaped = intrinsic(prefer_literal=True)
+
+
+class Tile(types.Type):
+    def __init__(self, element, rows, columns):
+        self.element, self.rows, self.columns = element, rows, columns
+        super().__init__(f"Tile({element}, {rows}, {columns})")
+
+    def of(self, element):
+        return Tile(element, self.rows, self.columns)
+
+    @property
+    def row(self):
+        """Its type in LLVM, which cuts a long vector into as many registers as it takes."""
+        element = ir.FloatType() if self.element == types.float32 else ir.IntType(_bits(self.element))
+        return ir.VectorType(element, self.columns)
+
+    @property
+    def suffix(self):
+        return f"v{self.columns}{'f' if self.element == types.float32 else 'i'}{_bits(self.element)}"
+
+
+def _bits(element):
+    return 1 if element == types.boolean else element.bitwidth
+
+
+@register_model(Tile)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager, tile):
+        super().__init__(manager, tile, ir.ArrayType(tile.row, tile.rows))
+
+
+@infer_getattr
+class _Shape(AttributeTemplate):
+    key = Tile
+
+    def generic_resolve(self, tile, name):
+        return types.literal(getattr(tile, name)) if name in ("rows", "columns") else None
+
+
+@lower_getattr_generic(Tile)
+def _shape(context, builder, tile, value, name):
+    return I64(getattr(tile, name))
+
+
+def _shuffle(builder, first, second, places):
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(places)), list(places)))
+
+
+def _single(builder, value):
+    return builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, I32(0))
+
+
+def broadcast_rows(context, builder, value, kind, tile):
+    """The rows of a tile or a number, broadcast to the shape of `tile`."""
+    if isinstance(kind, Tile):
+        rows = cgutils.unpack_tuple(builder, value, kind.rows)
+    else:
+        rows = [_single(builder, context.cast(builder, value, kind, tile.element))]
+    if rows[0].type.count < tile.columns:
+        rows = [_shuffle(builder, row, row, [0] * tile.columns) for row in rows]
+    return rows * (tile.rows // len(rows))
+
+
+def _broadcast(*kinds):
+    """The tile that these make together, with the element of the last tile. None if they make none."""
+    tiles = [kind for kind in kinds if isinstance(kind, Tile)]
+    if not tiles or not all(isinstance(kind, Tile | types.Number) for kind in kinds):
+        return None
+    rows, columns = max(tile.rows for tile in tiles), max(tile.columns for tile in tiles)
+    fits = all(tile.rows in (1, rows) and tile.columns in (1, columns) for tile in tiles)
+    return Tile(tiles[-1].element, rows, columns) if fits else None
+
+
+def _by_rows(make_row):
+    """Builds a tile from `make_row(builder, tile, *rows)`, which gets one row of each argument."""
+
+    def build(context, builder, signature, args):
+        tile = _broadcast(*signature.args)
+        operands = [broadcast_rows(context, builder, *pair, tile) for pair in zip(args, signature.args)]
+        return cgutils.pack_array(builder, [make_row(builder, tile, *rows) for rows in zip(*operands)])
+
+    return build
+
+
+def _define(functions, make_row, element=None):
+    def typer(left, right):
+        tile = _broadcast(left, right)
+        return tile and tile.of(element or tile.element)
+
+    for function in functions:
+        type_callable(function)(lambda _: typer)
+        for kinds in (Tile, Tile), (Tile, types.Number), (types.Number, Tile):
+            lower_builtin(function, *kinds)(_by_rows(make_row))
+
+
+def _arithmetic(on_floats, on_integers, builder, tile, left, right):
+    return getattr(builder, on_floats if tile.element == types.float32 else on_integers)(left, right)
+
+
+def _compare(sign, builder, tile, left, right):
+    return (builder.fcmp_ordered if tile.element == types.float32 else builder.icmp_signed)(sign, left, right)
+
+
+for _name, _instructions in dict(
+    add=("fadd", "add"),
+    sub=("fsub", "sub"),
+    mul=("fmul", "mul"),
+    truediv=("fdiv", None),
+    floordiv=(None, "udiv"),
+    lshift=(None, "shl"),
+    rshift=(None, "lshr"),  # zeros come in from the left
+    and_=(None, "and_"),
+    or_=(None, "or_"),
+    xor=(None, "xor"),
+).items():
+    _in_place = getattr(operator, f"i{_name.rstrip('_')}")
+    _define([getattr(operator, _name), _in_place], partial(_arithmetic, *_instructions))
+for _name, _sign in dict(lt="<", le="<=", eq="==", ge=">=", gt=">").items():
+    _define([getattr(operator, _name)], partial(_compare, _sign), types.boolean)
+
+
+@intrinsic
+def fma(_, left, right, addend):
+    """`left * right + addend`, rounded once on any CPU that can."""
+
+    def make_row(builder, tile, *rows):
+        return call_llvm(builder, f"llvm.fmuladd.{tile.suffix}", tile.row, *rows)
+
+    return _broadcast(left, right, addend)(left, right, addend), _by_rows(make_row)
+
+
+@intrinsic
+def where(_, condition, chosen, other):
+    """One of `chosen` and `other` must be a tile."""
+    make_row = lambda builder, tile, *rows: builder.select(*rows)  # noqa: E731
+    return _broadcast(condition, chosen, other)(condition, chosen, other), _by_rows(make_row)
+
+
+def _larger(builder, tile, left, right):
+    return builder.select(_compare(">", builder, tile, left, right), left, right)
+
+
+def _smaller(builder, tile, left, right):
+    return builder.select(_compare("<", builder, tile, left, right), left, right)
+
+
+@intrinsic
+def maximum(_, left, right):
+    """`right`, if either is NaN."""
+    return _broadcast(left, right)(left, right), _by_rows(_larger)
+
+
+@intrinsic
+def minimum(_, left, right):
+    """`right`, if either is NaN."""
+    return _broadcast(left, right)(left, right), _by_rows(_smaller)
+
+
+def _reduction(combine):
+    """From a single row, whose length is a power of two, to a number. It folds the row in half each time."""
+
+    @intrinsic
+    def reduce(_, tile):
+        def build(context, builder, signature, args):
+            row = builder.extract_value(args[0], 0)
+            while half := row.type.count // 2:
+                halves = (_shuffle(builder, row, row, range(first, first + half)) for first in (0, half))
+                row = combine(builder, tile, *halves)
+            return builder.extract_element(row, I32(0))
+
+        return tile.element(tile), build
+
+    return reduce
+
+
+sum_of = _reduction(partial(_arithmetic, "fadd", "add"))
+max_of = _reduction(_larger)
+min_of = _reduction(_smaller)
+
+
+@intrinsic
+def row_sums(_, tile):
+    """One row, with the sum of each row of a square tile. Each round merges rows in pairs."""
+    size = tile.columns
+
+    def build(context, builder, signature, args):
+        rows = cgutils.unpack_tuple(builder, args[0], size)
+        while bit := len(rows) // 2:
+            kept = [lane + size * bool(lane & bit) for lane in range(size)]
+            crossed = [place ^ bit for place in kept]
+            pairs = zip(rows[:bit], rows[bit:])
+            rows = [
+                builder.fadd(_shuffle(builder, *pair, kept), _shuffle(builder, *pair, crossed))
+                for pair in pairs
+            ]
+        return cgutils.pack_array(builder, rows)
+
+    return Tile(tile.element, 1, size)(tile), build
+
+
+def _each_row(result, make_row):
+    def build(context, builder, signature, args):
+        rows = cgutils.unpack_tuple(builder, args[0], result.rows)
+        return cgutils.pack_array(builder, [make_row(builder, row) for row in rows])
+
+    return build
+
+
+@intrinsic
+def convert(_, tile, element):
+    """Integers as a NumPy type that is wider, or is float32."""
+    result = tile.of(element.dtype)
+    names = ("uitofp", "sitofp") if result.element == types.float32 else ("zext", "sext")
+    name = names[tile.element.signed]
+    return result(tile, element), _each_row(
+        result, lambda builder, row: getattr(builder, name)(row, result.row)
+    )
+
+
+@intrinsic
+def view(_, tile, element):
+    """The same bits, as a NumPy type of the same width."""
+    result = tile.of(element.dtype)
+    return result(tile, element), _each_row(result, lambda builder, row: builder.bitcast(row, result.row))
+
+
+@intrinsic
+def from_float16(_, bits):
+    """float32, from 16-bit integers that hold the bits of float16s."""
+    result, halves = bits.of(types.float32), ir.VectorType(ir.HalfType(), bits.columns)
+    return result(bits), _each_row(result, lambda b, row: b.fpext(b.bitcast(row, halves), result.row))
+
+
+@shaped
+def repeat(_, tile, columns):
+    """Each row over and over, until it has this many columns."""
+    result = Tile(tile.element, tile.rows, columns.literal_value)
+    places = [column % tile.columns for column in range(result.columns)]
+    return result(tile, columns), _each_row(result, lambda builder, row: _shuffle(builder, row, row, places))
+
+
+@shaped
+def fold(_, tile, columns):
+    """One row, cut into rows of this many columns."""
+    width = columns.literal_value
+
+    def build(context, builder, signature, args):
+        row = builder.extract_value(args[0], 0)
+        parts = [range(first, first + width) for first in range(0, tile.columns, width)]
+        return cgutils.pack_array(builder, [_shuffle(builder, row, row, part) for part in parts])
+
+    return Tile(tile.element, tile.columns // width, width)(tile, columns), build
+
+
+@intrinsic
+def alternate(_, first, second):
+    """One row, from two: a register of the first, a register of the second, and so on."""
+    width = first.columns
+    starts = [side + start for start in range(0, width, LANES) for side in (0, width)]
+    places = [start + lane for start in starts for lane in range(LANES)]
+    make_row = lambda builder, tile, *rows: _shuffle(builder, *rows, places)  # noqa: E731
+    return Tile(first.element, 1, 2 * width)(first, second), _by_rows(make_row)
+
+
+@shaped
+def full(_, rows, columns, value):
+    """Of float32, or of int32 if the value is an integer."""
+    element = types.int32 if isinstance(value, types.Integer) else types.float32
+    tile = Tile(element, rows.literal_value, columns.literal_value)
+
+    def build(context, builder, signature, args):
+        return cgutils.pack_array(builder, broadcast_rows(context, builder, args[2], value, tile))
+
+    return tile(rows, columns, value), build
+
+
+@shaped
+def arange(_, columns):
+    """One row of int32."""
+    tile = Tile(types.int32, 1, columns.literal_value)
+    row = ir.Constant(tile.row, list(range(tile.columns)))
+    return tile(columns), lambda context, builder, *_: cgutils.pack_array(builder, [row])
+
+
+@shaped
+def half(_, number):
+    """Of a constant, as a constant."""
+    result = number.literal_value // 2
+    return types.literal(result)(number), lambda *_: I64(result)

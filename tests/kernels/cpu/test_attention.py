@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+
+from nebulasd.kernels.attention import attend, attend_twin
+from nebulasd.kernels.attention_plan import Sight
+from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.kernels.planner import AttentionPlanner
+from tests.kernels.test_attention import BATCHES, make_case, run
+
+
+@pytest.mark.parametrize("sight", Sight)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_kernel_matches_twin(batch, sight, device, dtype, assert_close):
+    q, kv, plan, _ = make_case(BATCHES[batch], 6, 2, 64, dtype, device, sight=sight)
+    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 2), (10, 2, 24), (14, 2, 66), (32, 1, 80), (2, 2, 128)], ids=str)
+def test_groups_and_head_sizes(shape, device, dtype, assert_close):
+    q, kv, plan, _ = make_case([(90, 7), (2, 1), (0, 33)], *shape, dtype, device)
+    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+
+
+@pytest.mark.parametrize("chunk", [1, 5, 37])
+def test_a_querys_bits_are_the_same_in_any_chunk(chunk, device, dtype, threads):
+    q, kv, plan, _ = make_case([(0, 111)], 6, 2, 24, dtype, device)
+    whole, planner = run(attend, q, kv, plan), AttentionPlanner(6, 2, 24, dtype, device)
+    threads(3)
+    for held in range(0, 111, chunk):
+        part = q[held : held + chunk]
+        own = planner.plan(np.array([held]), np.array([len(part)]), np.array([0]), plan.tables)
+        assert torch.equal(run(attend, part, kv, own), whole[held : held + chunk])
+
+
+def test_nan_at_a_later_position_spoils_no_earlier_query(device, dtype):
+    q, kv, plan, [slots] = make_case([(40, 5)], 2, 1, 16, dtype, device)
+    sound, out = run(attend, q, kv, plan), torch.empty(q.shape)
+    kv[slots[-2]] = torch.nan
+    attend(q, kv, plan, out)
+    assert torch.equal(out[:3], sound[:3]) and out[3:].isnan().all()
+
+
+def test_slots_beyond_32_bit_offsets(device, dtype, assert_close):
+    kv = torch.empty(2**15 + BLOCK, 2**11, 2, 1, 16)[:, 0]  # the untouched pages take no memory
+    kv[-BLOCK:] = torch.randn(BLOCK, 2, 1, 16)
+    tables = torch.tensor([2**11], dtype=torch.int32)
+    plan = AttentionPlanner(2, 1, 16, dtype, device).plan(np.array([9]), np.array([1]), np.array([0]), tables)
+    q = torch.randn(1, 2, 16)
+    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))

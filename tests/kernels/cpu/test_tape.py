@@ -1,0 +1,92 @@
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from nebulasd.kernels.cpu import tape, team
+from nebulasd.kernels.cpu.launch import Kernel
+from nebulasd.kernels.cpu.pointers import Floats, call
+from nebulasd.kernels.fused import silu_mul, silu_mul_twin
+
+
+def test_a_replay_sees_new_inputs_through_kernels_operators_and_python():
+    x, out = torch.randn(3, 32), torch.empty(3, 4)
+
+    def compute(gate, x):
+        first = gate(x).T.reshape(3, 16) + torch.tensor([1.0])  # a view, a copy, and a tensor that is dropped
+        first[0] *= 2
+        largest = tape.in_python(lambda values: values[values.sum(1).argmax().item()].clone(), first)
+        return gate(gate(first - largest))
+
+    replay = tape.record(lambda: out.copy_(compute(silu_mul, x)), tape.Buffers())
+    for _ in range(3):
+        torch.testing.assert_close(out, compute(silu_mul_twin, x))
+        x.normal_()
+        replay()
+
+
+def test_launches_in_a_row_are_one_native_call_over_a_few_buffers():
+    x, buffers, places = torch.randn(2, 2**12), tape.Buffers(), set()
+
+    def halve():
+        own = x
+        while own.shape[1] > 1:
+            own = silu_mul(own.view(2, -1))
+            places.add(silu_mul(x).data_ptr())
+
+    assert len(tape.record(halve, buffers).steps) == 1
+    assert len(places) == 2  # the first half is as large
+
+
+def test_a_decision_by_a_value_is_refused():
+    x = torch.ones(2)
+    with pytest.raises(AssertionError, match="cannot replay"):
+        tape.record(lambda: x[0].item(), tape.Buffers())
+    assert tape.in_python(x.sum) == 2
+
+
+@Kernel
+def _add_neighbour(program: int, before: Floats, after: Floats, count: int) -> None:
+    after[program] += before[(program + count // 2) % count] + 1
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_each_program_runs_once_and_after_the_launch_before(count, threads):
+    values = torch.zeros(3 * team.STRETCH, count)
+    threads(5)
+    replay = tape.record(
+        lambda: [_add_neighbour[count](*pair, count) for pair in pairwise(values)], tape.Buffers()
+    )
+    for _ in range(20):
+        values.zero_()
+        replay()
+        assert (values == torch.arange(len(values))[:, None]).all()
+
+
+@Kernel
+def _call(_: int, function: int) -> None:
+    call(function, ())
+
+
+def test_a_replay_takes_its_share_of_the_cores_and_takes_them_back():
+    """Another worker starts during the first stretch of launches, and ends during the second."""
+    team_size, busy, sizes = ctypes.CDLL(torch._C.__file__).omp_get_num_threads, np.array([0, 1.0, 0]), []
+
+    @ctypes.CFUNCTYPE(None)
+    def note():
+        sizes.append(team_size())
+        busy[2] = len(sizes) <= team.STRETCH
+
+    def work():
+        team.share(4, busy)
+        address = ctypes.cast(note, ctypes.c_void_p).value
+        replay = tape.record(lambda: [_call[1](address) for _ in range(3 * team.STRETCH)], tape.Buffers())
+        sizes.clear()
+        replay()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()
+    assert sizes == np.repeat([4, 2, 4], team.STRETCH).tolist()
