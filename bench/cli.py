@@ -6,8 +6,10 @@ from pathlib import Path
 
 # For each command, its module under bench/ and what it measures.
 BENCHMARKS = {
-    "kernels": ("micro.kernels", "the Triton kernels beside their peers and the memory bandwidth"),
+    "kernels": ("micro.kernels", "the kernels beside their peers and the memory bandwidth"),
     "stages": ("micro.stages", "draft and verification times beside their floors; writes a profile"),
+    "steps": ("micro.steps", "a CPU's steps for one request, beside one read of their weights"),
+    "rounding": ("micro.rounding", "what --quantization int8 and int4 change in a model's predictions"),
     "throughput": ("engine.throughput", "end to end, beside plain decoding, transformers and other servers"),
     "interference": ("micro.interference", "how background copies slow a stage"),
     "paper": ("paper.paper", "the paper's experiments"),

@@ -18,10 +18,10 @@ from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
 
 GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
-# A CPU's product reads the weights once for every 6 rows under AVX2, and for every 14 under AVX-512.
-CPU_SIZES = (1, 6, 7, 14, 15, 64)
+CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # among these, arithmetic takes over from reading the weights
 # A sparse model's curve bends here, as more tokens first touch more experts and then share them.
 SPARSE_SIZES = (2, 4, 16, 32)
+MOST_LAPS, LAPS_S = 4, 3.5  # over all the sizes; no lap begins after this long
 FEW_IDS = 61  # that every vocabulary has
 HEAD_ROWS = {True: (1, 8, 32, 128, 512), False: (1, 4, 16)}  # by whether it is on a GPU
 
@@ -95,6 +95,14 @@ def fastest(
     return min(times)
 
 
+def _in_turns(tasks: Sequence[Callable[[], object]], slowest: Slowest) -> list[float]:
+    """The least time of each. They take turns, so that a spell of slowness bends no part of the curve."""
+    laps: list[list[float]] = []
+    while len(laps) < MOST_LAPS and sum(map(sum, laps)) < LAPS_S:
+        laps.append([fastest(task, most=1, slowest=slowest) for task in tasks])
+    return list(map(min, zip(*laps)))
+
+
 def calibrate(
     step: Step,
     stage: int,
@@ -105,7 +113,7 @@ def calibrate(
     slowest: Slowest = float,
     config: ModelConfig | None = None,
 ) -> Cost:
-    """`rate` is the link's, in bytes per second."""
+    """A first guess, which the scheduler corrects. `rate` is the link's, in bytes per second."""
     sizes: Sequence[int] = GPU_SIZES if pool.is_cuda else CPU_SIZES
     vocab = FEW_IDS
     if config and config.experts:  # like tokens would choose like experts
@@ -114,25 +122,29 @@ def calibrate(
     stepwise = stage == DRAFT and not one_pass
     steps = 2 if stepwise and pool.is_cuda and limits.depth > 1 else 1
 
-    def forward_s(rows: int, count: int, held: int = 0) -> float:
+    def batch(shape: tuple[int, int, int]) -> Run:
+        rows, count, held = shape
         picks = steps if stepwise else min(count, limits.depth + 1, 3)
         fed = count if stepwise or stage != DRAFT else count - picks + 1  # the rest are masks
-        run = synthetic_run(stage, rows, fed, held, picks, blocks, vocab=vocab)
-        return fastest(lambda: step(run), 0.15 if pool.is_cuda else 0.35, slowest=slowest) / steps
+        return synthetic_run(stage, rows, fed, held, picks, blocks, vocab=vocab)
 
-    forward_s(1, 1)  # first calls pay for lazy set-up
-    curve: dict[int, float] = {}
+    curve: dict[int, tuple[int, int, int]] = {}  # by tokens: members, the tokens of each, and what each holds
     for size in sizes:
         rows = min(size, limits.rows)
         count = 1 if stepwise else max(1, min(size // rows, longest))
-        if rows * count <= limits.tokens and rows * count not in curve:
-            curve[rows * count] = forward_s(rows, count)
-    tokens, seconds = _rising(curve)
-
+        if rows * count <= limits.tokens:
+            curve[rows * count] = rows, count, 0
     rows, context = _long_batch(limits, pool, longest)
-    context_s = max(0.0, forward_s(rows, 1, context - 1) - forward_s(rows, 1)) / (rows * context)
-    chunk = max(1, min(limits.tokens, longest, 1024 if pool.is_cuda else 32))
-    catch_up_s = max(0.0, forward_s(1, chunk) - seconds[0]) * steps / chunk if stepwise else 0.0
+    short, long = (rows, 1, 0), (rows, 1, context - 1)
+    chunk = max(1, min(limits.tokens, longest, 1024 if pool.is_cuda else 32)) if stepwise else 1
+
+    step(batch((1, 1, 0)))  # first calls pay for lazy set-up
+    shapes = list(dict.fromkeys([*curve.values(), short, long, (1, chunk, 0)]))
+    times = _in_turns([partial(step, batch(shape)) for shape in shapes], slowest)
+    forward_s = {shape: seconds / steps for shape, seconds in zip(shapes, times)}
+    tokens, seconds = _rising({size: forward_s[shape] for size, shape in curve.items()})
+    context_s = max(0.0, forward_s[long] - forward_s[short]) / (rows * context)
+    catch_up_s = max(0.0, forward_s[1, chunk, 0] - seconds[0]) * steps / chunk
     one_pass = stage == DRAFT and one_pass
     return Cost(tokens, seconds, context_s, catch_up_s, pool[0, 0].nbytes, rate, rate, one_pass)
 
@@ -172,7 +184,7 @@ def _room(limits: BufferLimits, pool: torch.Tensor) -> tuple[int, int]:
 
 def _long_batch(limits: BufferLimits, pool: torch.Tensor, longest: int) -> tuple[int, int]:
     """The members and the context at which reading KV is timed."""
-    rows, context = (32, 1024) if pool.is_cuda else (4, 256)
+    rows, context = (32, 1024) if pool.is_cuda else (4, 1024)
     return min(rows, limits.rows), max(1, min(context, longest))
 
 

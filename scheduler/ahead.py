@@ -3,14 +3,27 @@
 A draft batch that runs ahead takes in the proposal under verification, guesses the target's own token, and
 proposes from there. Its members keep waiting for their draft. Once both batches have ended, those whose
 committed tokens are just what was guessed take the proposal and skip it.
+
+A batch that only *reads* a long prompt runs ahead too. It guesses nothing, and nobody waits for it.
 """
 
 import numpy as np
 
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, NO_FLOATS, Proposals, Ragged, Run
 from nebulasd.scheduler.request_state import Guess
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.workers import WorkerState
+
+LONG_READ = 2  # rounds; a request that would wait longer for its draft is decoded meanwhile
+
+
+def only_reads(state: State, worker: WorkerState, intake: np.ndarray) -> bool:
+    """Whether each member has much to take in before this draft can propose for it."""
+    if state.view.settings.depth != "auto" or (least := min(intake.tolist())) <= MAX_ROUND_TOKENS:
+        return False
+    read_s = worker.predict(BatchShape(1, least, 0, 1, prefill=True))
+    return read_s > LONG_READ * state.tuner.point.round_s
 
 
 def is_due(state: State, worker: WorkerState, rows: np.ndarray) -> bool:

@@ -61,6 +61,11 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         if batch.ahead:
             held, intake, depth = ahead.step(state, rows)
             requests.run_ahead(rows)
+        elif ahead.only_reads(state, worker, intake):
+            batch.ahead = True
+            grants = np.minimum(grants, intake - 1)
+            requests.read_ahead(rows)
+            state.actions.wake = state.view.now
         counts = intake.copy()
         picks = np.zeros(len(rows), np.int32)
     else:
@@ -146,7 +151,7 @@ def started(state: State, batch: Batch, event: Started) -> None:
             depth = batch.run.depth[proposing]
             requests.route(rows, TARGET, depth)
         else:
-            depth = state.policy.depths(state.view, rows)
+            depth = state.policy.depths(state.view, rows) * ~requests.reading[rows]
         if state.lookup:
             requests.route_to_lookup(rows, state.lookup.depths(rows, depth, batch.ends - event.at))
         if len((guided := batch.run.guided).members):

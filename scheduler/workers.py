@@ -6,9 +6,10 @@ from enum import Enum
 import numpy as np
 
 from nebulasd.scheduler.blocks import Blocks
-from nebulasd.scheduler.cost import BatchShape, Contrast, Cost, Predictor
+from nebulasd.scheduler.cost import BatchShape, Cost
 from nebulasd.scheduler.guiding import MatcherSlots
-from nebulasd.scheduler.messages import TARGET, Done, Run
+from nebulasd.scheduler.learning import Learner
+from nebulasd.scheduler.messages import Done, Run
 from nebulasd.scheduler.stats import Record
 
 
@@ -82,9 +83,9 @@ class WorkerState:
         self.node = spec.node
         self.pool = Blocks(spec.blocks)
         self.matchers = MatcherSlots(4 * spec.max_rows)
-        self._model = Predictor(spec.cost)
-        self._contrast = Contrast(self._model)
-        self._head = Predictor(spec.head) if spec.head else None
+        self._rounds = Learner(spec.cost)
+        self._prefills = Learner(spec.cost)  # a token of those costs less than one of a round
+        self._head = Learner(spec.head) if spec.head else None
         self.banks: list[Batch | None] = [None, None]
         self.prepared: Batch | None = None
         self.computing: Batch | None = None
@@ -102,30 +103,35 @@ class WorkerState:
     def serving(self) -> bool:
         return not self.draining and (self.sibling is None or self.sibling.loan is Loan.NONE)
 
+    @property
+    def cost(self) -> Cost:
+        """Of its rounds, as learned so far."""
+        return self._rounds.cost
+
+    @property
+    def prefill_cost(self) -> Cost:
+        return self._prefills.cost
+
+    @property
+    def head_cost(self) -> Cost | None:
+        return self._head.cost if self._head else None
+
     def predict(self, shape: BatchShape) -> float:
         """How long a batch takes. On a target, `shape.steps` is what its head proposes."""
+        own = (self._prefills if shape.prefill else self._rounds).cost
         if self._head and shape.steps:
-            return self._model(shape._replace(steps=0)) + self._head(self._head.cost.head_shape(shape))
-        return self._model(shape)
-
-    def verify_s(self, tokens: np.ndarray, context: int) -> np.ndarray:
-        """How long a target takes for each of these many tokens, without its head."""
-        return self._model.curve(tokens, context)
-
-    def optimism(self, verification: BatchShape) -> float:
-        """The factor, at least 1, by which `predict` flatters this batch against a plain step of its rows."""
-        return self._contrast.optimism(verification)
+            head = self._head.cost
+            return own.batch_s(shape._replace(steps=0)) + head.batch_s(head.head_shape(shape))
+        return own.batch_s(shape)
 
     def _observe(self, shape: BatchShape, seconds: float, drafting_s: float) -> None:
         if self._head and shape.steps:
             drafting = self._head.cost.head_shape(shape)
-            drafting_s = drafting_s or seconds * self._head(drafting) / self.predict(shape)
+            drafting_s = drafting_s or seconds * self._head.cost.batch_s(drafting) / self.predict(shape)
             self._head.observe(drafting, drafting_s)
             shape = shape._replace(steps=0)
             seconds -= drafting_s
-        self._model.observe(shape, seconds)
-        if self.stage == TARGET:
-            self._contrast.observe(shape, seconds)
+        (self._prefills if shape.prefill else self._rounds).observe(shape, seconds)
 
     def available(self, now: float) -> float:
         """When it could start a batch that is planned now: a_w of Eq. 6."""

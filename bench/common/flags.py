@@ -46,5 +46,6 @@ def resolve_pair(options: Options, heads: bool = False) -> tuple[Setup, list[str
 def describe(setup: Setup, devices: Sequence[str]) -> str:
     options = setup.options
     weights = ", random weights" * (options.load_format == "dummy")
+    weights += f", target rounded to {options.quantization}" * bool(setup.stages[TARGET].config.rounding)
     where = f"in {setup.stages[TARGET].dtype} on {', '.join(dict.fromkeys(devices))}"
     return f"target {options.target}, draft {options.draft}{weights}, {where}"

@@ -73,7 +73,7 @@ def _plain(value: Any) -> object:
 def save(out: Path | None, name: str, settings: Row, rows: list[Row]) -> None:
     if out is None:
         return
-    packages = ("nebulasd", "torch", "triton", "transformers", "flash-attn", "flashinfer-python")
+    packages = ("nebulasd", "torch", "triton", "numba", "transformers", "flash-attn", "flashinfer-python")
     versions = {"python": platform.python_version(), **{package: _version(package) for package in packages}}
     result = dict(version=RESULT_VERSION, benchmark=name, hardware=hardware(), versions=versions)
     write_json(out / f"{name}.json", result | dict(commit=_commit(), settings=settings, rows=rows))

@@ -2,14 +2,17 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 
+from nebulasd.bench.common.streaming import reader
 from nebulasd.model.linear import make_linear
 from nebulasd.runtime.calibrate import fastest
 
 Call = Callable[[], object]
+K = TypeVar("K")
 
 SAMPLES = 5
 CALLS_PER_GRAPH = 10
@@ -28,6 +31,12 @@ def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
             return _device_seconds(call, ballast.sum)
         both = _replay_seconds(lambda: (ballast.sum(), call()))
         return max(both - _replay_seconds(ballast.sum), 1e-9)
+
+
+def in_turns(calls: Mapping[K, Call], laps: int = SAMPLES) -> dict[K, float]:
+    """The median time of each on a CPU, after a first call. They take turns, since its speed drifts."""
+    times = [[_host_seconds(call) for call in calls.values()] for _ in range(1 + laps)]
+    return dict(zip(calls, map(statistics.median, zip(*times[1:]))))
 
 
 def _host_seconds(call: Call) -> float:
@@ -66,9 +75,9 @@ def _limit_seconds(call: Call, device: torch.device) -> float:
 
 
 def _bandwidth(device: torch.device) -> float:
-    floats = 2**25
-    if device.type == "cuda":  # far more than the cache holds
-        floats = min(2**27, 8 * torch.cuda.get_device_properties(device).L2_cache_size)
+    if device.type != "cuda":
+        return 2**29 / _limit_seconds(reader(2**29), device)
+    floats = min(2**27, 8 * torch.cuda.get_device_properties(device).L2_cache_size)  # far more than it holds
     source, destination = torch.ones(2, floats, device=device)
     read = source.nbytes / _limit_seconds(source.sum, device)
     return max(read, 2 * source.nbytes / _limit_seconds(lambda: destination.copy_(source), device))
@@ -84,7 +93,7 @@ def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def measure_machine(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Bytes per second, the better of reading and copying, and FLOPs per second of a large matrix product."""
+    """Bytes per second (on a GPU the better of reading and copying), and a large product's FLOP/s."""
     rates = _bandwidth(device), _arithmetic(device, dtype)
     torch.cuda.empty_cache()  # callers size their pools from the free memory
     return rates

@@ -120,7 +120,11 @@ def run(args: argparse.Namespace) -> None:
     paced = bool(loads[0].traffic.request_rate)
     if "plain" in results and not paced:
         settings["machine"] = _add_floors(results["plain"], loads, setup, devices[TARGET])._asdict()
-    _add_agreement(results, synthetic is not None)
+    weights = {system: (ours.get(system) or options).rounding for system in results}
+    for rounding in {*weights.values()}:
+        _add_agreement(
+            {s: runs for s, runs in results.items() if weights[s] == rounding}, synthetic is not None
+        )
     rows = [
         dict(system=system, concurrency=load.concurrency, requests=len(load.prompts), **runs[i].figures)
         for i, load in enumerate(loads)
@@ -158,8 +162,8 @@ def run(args: argparse.Namespace) -> None:
         for row in rows:
             if row.get("agreement", 1) < LEAST_AGREEMENT and row["system"] not in peers:
                 raise RuntimeError(f"in float32, {row['system']} gave other tokens than {row['against']}")
-    for row in rows:
-        if row["system"] in peers and row["agreement"] < LEAST_PEER_AGREEMENT:
+    for row in rows if not options.rounding else ():  # a peer rounds in a way of its own
+        if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
             raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
     if args.structured:
         structured.validate(target, results)
@@ -191,7 +195,7 @@ def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traf
     if args.peer and (traffic.request_rate or synthetic is not None or options.load_format == "dummy"):
         raise ValueError("--peer takes no --request-rate, --synthetic-acceptance or --load-format dummy")
     flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
-    flags = {"--structured": args.structured} | flags
+    flags = {"--structured": args.structured, "--quantization": setup.stages[TARGET].config.rounding} | flags
     cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
     if not _has_draft_model(setup) or synthetic is not None:
         cannot["assisted"] = "needs an ordinary model as --draft, and takes no --synthetic-acceptance"

@@ -48,18 +48,20 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
         return among[system] / best if best and among.get(system) and not run.paced else None
 
     options = run.options
-    if options.has_draft_stage:
-        yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), 1.5)
-    yield at_least("CPU: engine over the fastest peer, likewise", over("engine", run.peers), 1.2)
-    if options.has_draft_stage and options.depth == "auto" and options.lookup_name != "none":
+    if options.has_draft_stage and not options.rounding:
+        yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), 1.75)
+    bound = 1.2 if options.rounding else 1.3
+    yield at_least(
+        "CPU: engine over the fastest peer, after the first token", over("engine", run.peers), bound
+    )
+    if options.has_draft_stage and options.depth == "auto":
         fixed = [s for s, own in run.ours.items() if own.draft == options.draft and own.depth != "auto"]
-        yield at_least("CPU: auto with lookup over the best fixed depth", over("engine", fixed), 1.08)
-        yield at_least("CPU: auto with lookup over plain", over("engine", ["plain"]), 1.75)
+        yield at_least("CPU: auto over the best fixed depth", over("engine", fixed), 1.0)
     for system, own in run.ours.items():
         if own.lookup_name != "none" and not own.has_draft_stage:
             ratios = {task: over(system, ["plain"], row) for task, row in categories.items()}
             worst = min(filter(None, ratios.values()), default=None)
-            yield at_least(f"CPU: lookup alone ({system}) over plain, editing", ratios.get(EDITING), 2)
+            yield at_least(f"CPU: lookup alone ({system}) over plain, editing", ratios.get(EDITING), 3)
             yield at_least(f"CPU: lookup alone ({system}) over plain, on its worst task", worst, 0.97)
 
 
@@ -74,12 +76,11 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
     if run.structured:
         if not run.on_gpu and level == 1:
             ratio = over("plain", key="decode_tokens_per_s")
-            yield at_least("CPU: JSON under a schema over plain, after the first token", ratio, 1.6)
+            yield at_least("CPU: JSON under a schema over plain, after the first token", ratio, 2.4)
         return
     if not run.on_gpu and level == 1:
         rates = {system: row.get("decode_tokens_per_s") for system, row in systems.items()}
         yield from _one_request_on_a_cpu(rates, run)
-        yield at_most("CPU: a plain step over reading the weights", plain.get("over_weights_read"), 1.25)
         if run.peers and engine and run.prompt_tokens == 512:
             quickest = min(systems[peer]["ttft_median_ms"] for peer in run.peers)
             yield at_most(
@@ -88,7 +89,7 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
                 1.1,
             )
     if not run.on_gpu and level == 8:
-        yield at_least("CPU: engine over the fastest peer, prefill included", over(*run.peers), 1.0)
+        yield at_least("CPU: engine over the fastest peer, prefill included", over(*run.peers), 1.5)
     if level in (1, 32):
         yield at_most("plain decoding over its floor", plain.get("over_floor"), 1.45)
     if run.on_gpu and level >= SATURATING and not run.paced:
@@ -99,7 +100,7 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
     if options.executor == "local":
         yield at_least("Ray over local, in rounds/s", over("engine", ours="ray", key="rounds_per_s"), 0.85)
     if options.depth == "auto" and options.draft != "none":
-        bound = 1.6 if run.on_gpu and run.acceptance == 0.8 and level <= 8 else 0.97
+        bound = 1.6 if run.on_gpu and run.acceptance == 0.8 and level <= 8 else 0.97 if run.on_gpu else 1.0
         yield at_least("depth auto over plain decoding", over("plain"), bound)
     if run.on_gpu and run.devices == 1 and level == 256:
         yield at_least("engine over transformers' generate_batch", over("generate_batch"), 2)

@@ -9,7 +9,7 @@ import torch
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.common.timing import measure_machine
-from nebulasd.bench.micro import kernel_parts, moe_part, pick_parts, product_part
+from nebulasd.bench.micro import cpu_product_part, kernel_parts, moe_part, pick_parts, product_part
 from nebulasd.bench.micro.peers import find_peers
 
 # Each part, and its plot: x, y, and the columns that name a series.
@@ -22,6 +22,7 @@ PARTS = {
     "fusions": (kernel_parts.fusions, "tokens", "bandwidth", ("fusion", "model")),
     "quantized": (product_part.products, "rows", "vs_cublas", ("weights", "matrix")),
     "moe": (moe_part.moe, "tokens", "bandwidth", ("weights",)),
+    "cpu-products": (cpu_product_part.products, "rows", "over_read", ("weights", "matrix")),
 }
 
 
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     device, dtype = (torch.device("cuda"), torch.bfloat16) if on_gpu else (torch.device("cpu"), torch.float32)
     torch.manual_seed(0)
     bytes_per_s, flops_per_s = measure_machine(device, dtype)
-    label = torch.cuda.get_device_name(device) if on_gpu else "CPU, twins only: no Triton kernel is timed"
+    label = torch.cuda.get_device_name(device) if on_gpu else "CPU: no Triton kernel is timed"
     print(f"{label}; measured {bytes_per_s / 1e9:,.0f} GB/s and {flops_per_s / 1e12:.3g} TFLOP/s in {dtype}")
     missing = find_peers(device)[1]
     if missing:
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     settings = dict(device=label, dtype=str(dtype), quick=args.quick, missing_peers=missing)
     settings |= dict(bytes_per_s=bytes_per_s, flops_per_s=flops_per_s)
 
-    for name in args.only or PARTS:
+    for name in args.only or [name for name in PARTS if not (on_gpu and name == "cpu-products")]:
         part, x, y, series = PARTS[name]
         bench = kernel_parts.Bench(device, dtype, bytes_per_s, flops_per_s, args.quick)
         rows = list(part(bench))

@@ -67,7 +67,7 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
     busy = min(len(devices[TARGET]), load.requests)
     beside_s = rows[TARGET] * (busy / rounds_per_s(capacity[DRAFT]) - member_s[TARGET])
     if drafted:
-        prefill_s = tokens * load.prompt_share * pools[DRAFT][0].spec.cost.catch_up_s / len(devices[DRAFT])
+        prefill_s = tokens * load.prompt_share * pools[DRAFT][0].prefill_cost.catch_up_s / len(devices[DRAFT])
         capacity[DRAFT] = 1 / (1 / capacity[DRAFT] + prefill_s)
     return OperatingPoint(
         depth=depth,

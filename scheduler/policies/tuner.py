@@ -132,7 +132,7 @@ class DepthTuner:
     @property
     def _drafter(self) -> Cost | None:
         drafts, targets = self._pools
-        return drafts[0].spec.cost if drafts else targets[0].spec.head
+        return drafts[0].cost if drafts else targets[0].head_cost
 
     def _choose(self) -> OperatingPoint:
         plain = operating_point(self._pools, self._load, 0, 1, 0.0)
@@ -141,11 +141,11 @@ class DepthTuner:
             return plain
         if self.point.depth:
             point = self._drafting(self._load, self._rate)
-            if self._speedup(point, plain) > STAY_MARGIN:
+            if _merit(point) / plain.tokens_per_s > STAY_MARGIN:
                 return point
-        return self._begin(plain, self._drafter)
+        return self._begin(plain)
 
-    def _begin(self, plain: OperatingPoint, drafter: Cost) -> OperatingPoint:
+    def _begin(self, plain: OperatingPoint) -> OperatingPoint:
         """Drafting opens with a prefill of every request. Where a mistake would be dear, probes go first."""
         live = self._requests.live.nonzero()[0]
         left = np.minimum(self._requests.limit[live] - self._requests.length[live], FAR)
@@ -154,17 +154,17 @@ class DepthTuner:
         rate = self._rate
 
         def wins_at(rate: float) -> bool:
-            return self._speedup(self._drafting(load, max(rate, 1e-3)), plain) > MARGIN
+            return _merit(self._drafting(load, max(rate, 1e-3))) / plain.tokens_per_s > MARGIN
 
         point = self._drafting(load, rate)
-        gain = self._speedup(point, plain) - MARGIN
+        gain = _merit(point) / plain.tokens_per_s - MARGIN
         if gain <= 0:
             self._probe_share = PROBE_SHARE * wins_at(EASY_RATE)
             return plain
         # A mistake costs that prefill, and about three rounds that show it.
         stake = 3 * (point.round_s / plain.round_s - 1) / left.mean()
-        if drafts := len(self._pools[DRAFT]):
-            stake += share * drafter.catch_up_s / drafts * plain.tokens_per_s
+        if drafts := self._pools[DRAFT]:
+            stake += share * drafts[0].prefill_cost.catch_up_s / len(drafts) * plain.tokens_per_s
         doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
         doubt *= 1 - 1 / load.requests  # a probe of the only request would risk no less
         if gain > ODDS * stake or wins_at(rate - doubt):
@@ -172,11 +172,6 @@ class DepthTuner:
         self._probe_share = PROBE_SHARE + gain / 4
         self._hoped_per_s = point.tokens_per_s
         return plain
-
-    def _speedup(self, point: OperatingPoint, plain: OperatingPoint) -> float:
-        rows = point.rows[TARGET]
-        verification = BatchShape(rows, round(rows * (1 + point.verified)), rows * self._load.context)
-        return _merit(point) / plain.tokens_per_s / self._pools[TARGET][0].optimism(verification)
 
     def _drafting(self, load: Load, rate: float) -> OperatingPoint:
         """The best point at a depth above 0."""
@@ -224,7 +219,7 @@ class DepthTuner:
         targets = self._pools[TARGET]
         rows = point.rows[TARGET]
         tokens = rows * (1 + point.verified) + np.array([0, rows])
-        before, after = targets[0].verify_s(tokens, rows * self._load.context).tolist()
+        before, after = targets[0].cost.curve(tokens, rows * self._load.context).tolist()
         self.token_s = len(targets) / point.tokens_per_s
         self.price = max(after - before, 0.0) / rows / self.token_s
         self.draft_worth = 0.0
@@ -277,7 +272,7 @@ class DepthTuner:
         proposed = min(sum(requests.depth[rows].tolist()), budget)
         tokens = np.arange(-1, proposed + 1) + worker.spec.max_tokens - budget
         tokens[0] = len(rows)
-        seconds = worker.verify_s(tokens, sum(requests.length[rows].tolist()))
+        seconds = worker.cost.curve(tokens, sum(requests.length[rows].tolist()))
         # Prefills have to run anyway, so their time is left out.
         return likeliest(self.chances(rows), seconds[1:] + (seconds[0] - seconds[1] + self.point.beside_s))
 

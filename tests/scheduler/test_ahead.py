@@ -9,7 +9,7 @@ from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Traffic
 from tests.scheduler.test_confidence import Fixed
-from tests.scheduler.test_policy import FAST, rate, run
+from tests.scheduler.test_policy import CPU, FAST, rate, run
 from tests.scheduler.test_scripts import D, Script, T, request
 from tests.scheduler.world import spec
 
@@ -159,3 +159,21 @@ def test_by_default_drafts_move_to_idle_devices_and_come_back_when_the_load_rise
 )
 def test_auto_does_not_where_it_would_hold_the_target_up(case):
     assert run(Traffic(requests=1, output_len=100), depth=4, **case).stats.drafts_saved == 0
+
+
+def test_a_long_prompt_is_read_while_the_first_tokens_are_decoded():
+    traffic = Traffic(requests=1, input_len=1200, output_len=200)
+    records = run(
+        traffic, 0.8, gpus=(2,), profiles=(CPU,), draft_workers=1, target_workers=1, draft_ahead="off"
+    ).records
+    reads = [record.compute for record in records if record.stage == DRAFT and record.tokens > 100]
+    steps = [record for record in records if record.generated]
+    first, second = (record.compute for record in steps[:2])
+    assert len(reads) == 3 and reads[0][0] >= first[1] and second[1] - first[1] < 0.2
+    assert all(record.depth == 0 for record in steps if record.compute[0] < reads[1][1])
+    assert sum(record.generated for record in steps) > 2 * len(steps)
+
+
+def test_a_prompt_that_is_too_long_for_its_answer_is_not_read():
+    records = run(Traffic(requests=1, input_len=2000, output_len=8), 0.8, profiles=(CPU,)).records
+    assert {record.stage for record in records} == {TARGET}

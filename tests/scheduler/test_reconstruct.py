@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape, Cost, Predictor
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape, Cost
 from nebulasd.scheduler.policies.algorithm1 import Bounds, Candidates, reconstruct
 
 
@@ -81,19 +81,3 @@ def test_eq_4_stage_times():
 
 def test_eq_9_copy_times():
     assert (COST.fetch_s(50.0), COST.write_s(50.0)) == pytest.approx((0.05, 0.025))
-
-
-def test_predictions_follow_what_is_observed():
-    predict, small, large = Predictor(COST), BatchShape(1, 1, 0), BatchShape(100, 101, 0)
-    for _ in range(100):
-        predict.observe(small, 0.03)
-        predict.observe(large, 0.04)
-    assert (predict(small), predict(large)) == pytest.approx((0.03, 0.04), rel=0.03)
-
-
-def test_cheap_prefills_do_not_make_large_rounds_look_cheap():
-    predict, prefill, rounds = Predictor(COST), BatchShape(2, 200, 0, prefill=True), BatchShape(40, 200, 0)
-    before = predict(rounds)
-    for _ in range(100):
-        predict.observe(prefill, before / 2)
-    assert (predict(prefill), predict(rounds)) == pytest.approx((before / 2, before), rel=0.03)

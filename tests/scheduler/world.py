@@ -15,9 +15,11 @@ import traceback
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from itertools import accumulate
+from unittest import mock
 
 import numpy as np
 
+from nebulasd.scheduler import ahead
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost, Network
@@ -261,7 +263,7 @@ class World:
             topology=topology,
             cohorts=rng.randint(1, 2),
             kv=rng.choice(["retain", "evict"]),
-            depth=rng.choice([0, 1, 4, 4, 8, "auto"]),
+            depth=rng.choice([0, 1, 4, 8, "auto", "auto"]),
             draft_ahead=["off", "on", "auto", "on", "on"][seed % 5],
             enable_prefix_caching=rng.random() < 0.8,
             policy="tests.scheduler.chaos:RandomPolicy" if plug_ins and seed % 4 else None,
@@ -361,7 +363,8 @@ class World:
             elif command.batch in state.batches:
                 self.workers[command.worker].inbox.append(command)
                 if isinstance(command, m.Run):
-                    self.premises[command.batch] = self.premises_of(state.batches[command.batch])
+                    self.premises[command.batch] = self.premises_of(batch := state.batches[command.batch])
+                    self.seen["reads"] += int(state.requests.reading[batch.rows].any())
         for update in [update for updates in work.updates for update in updates]:
             output, wanted = self.outputs[update.id], self.wanted[update.id]
             output += update.tokens
@@ -401,6 +404,7 @@ class World:
                 private = [block for block in owned if block not in blocks._references]
                 assert len(private) == len(set(private)), "a writable block has two owners"
 
+    @mock.patch.object(ahead, "LONG_READ", 0.1)  # its prompts are short
     def run(self):
         rng, quiet = self.rng, 0
         for _ in range(20_000):

@@ -47,6 +47,23 @@ def test_footprint(tmp_path, pairs):
     assert engine["memory_gb"] > 0.1 and queue["queued"] == 20
 
 
+def test_steps_are_set_beside_the_bytes_that_each_reads(tmp_path, pairs):
+    plain, five, long, draft, rounded, _ = rows(tmp_path, "steps", *models(pairs)[:4], "--weights", "int4")
+    assert [row["tokens"] for row in (plain, five, draft, rounded)] == [1, 5, 1, 1]
+    assert rounded["read_ms"] < plain["read_ms"] == five["read_ms"] < long["read_ms"]
+
+
+def test_rounding_to_4_bits_loses_more_than_to_8(tmp_path, pairs):
+    (text := tmp_path / "text.txt").write_text("Tokens are the truth, and KV is a cache. " * 4)
+    flags = "--target", pairs["qwen3"][0], "--target-devices", "cpu", "--text", str(text)
+    int8, int4 = rows(tmp_path, "rounding", *flags)
+    assert int8["positions"] == 5 * 15 and int8["top_1_agreement"] > int4["top_1_agreement"] > 0.3
+    assert 0 < 50 * int8["kl_divergence"] < int4["kl_divergence"]
+    text.write_text("Short")
+    with pytest.raises(ValueError, match="--text has 5 tokens"):
+        rows(tmp_path, "rounding", *flags)
+
+
 def test_noise(tmp_path, pairs):
     for row in rows(tmp_path, "noise", *models(pairs)[:4]):
         assert 0.3 < row["shared_noise"] < row["rejection_sampling"] < 1

@@ -132,7 +132,6 @@ def test_the_engine_is_judged_against_the_fastest_peer():
     assert [(row["measured"], row["verdict"]) for row in judged if row["what"].startswith("CPU")] == [
         (2, "met"),
         (1.5, "met"),
-        (2, "met"),  # the default's higher bar over plain decoding
         (1.25, "missed"),
         (0.9, "missed"),
     ]

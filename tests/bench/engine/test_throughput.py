@@ -107,6 +107,15 @@ def test_variants_take_turns_and_the_recording_predicts_their_rounds(bench, tmp_
     assert result["rows"][1]["acceptance"] == pytest.approx(sum(stood) / len(stood))
 
 
+def test_only_systems_with_the_same_weights_are_compared(bench):
+    result = bench("--quantization", "int4", "--output-len", "24", "--variant", "fine=--quantization int8")
+    assert [(row["system"], row.get("agreement")) for row in result["rows"]] == [
+        ("engine", None),
+        ("plain", 1),
+        ("fine", None),
+    ]
+
+
 def test_the_drafting_targets_keep_edits_apart():
     auto = Options(draft="small", lookup="suffix")
     ours = dict(engine=auto, two=Options(draft="small", depth=2), four=Options(draft="small", depth=4))
@@ -116,10 +125,9 @@ def test_the_drafting_targets_keep_edits_apart():
     rows = [dict(system=system, concurrency=1, decode_tokens_per_s=1) for system in ours]
     judged = judge(rows, JudgedRun(options=auto, on_gpu=False, ours=ours, by_category=by_category))
     assert [(row["measured"], row["target"]) for row in judged] == [
-        (1.8, ">= 1.5"),
-        (1.2, ">= 1.08"),
         (1.8, ">= 1.75"),
-        (2.5, ">= 2"),
+        (1.2, ">= 1"),
+        (2.5, ">= 3"),
         (0.9, ">= 0.97"),
     ]
 

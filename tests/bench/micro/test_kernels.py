@@ -4,7 +4,16 @@ import json
 import pytest
 import torch
 
-from nebulasd.bench.micro import kernel_parts, kernels, moe_part, peers, pick_parts, product_part
+from nebulasd.bench.micro import (
+    cpu_product_part,
+    kernel_parts,
+    kernels,
+    moe_part,
+    peers,
+    pick_parts,
+    product_part,
+)
+from nebulasd.kernels.cpu import product
 from nebulasd.kernels.moe import mix
 from nebulasd.kernels.quantized import multiply
 
@@ -20,11 +29,11 @@ def run(out, *arguments):
     return {file.stem.removeprefix("kernels-"): json.loads(file.read_text()) for file in out.glob("*.json")}
 
 
-def test_on_a_cpu_it_times_the_twins_and_judges_no_target(tmp_path, capsys, monkeypatch):
+def test_on_a_cpu_it_times_its_own_kernels_and_judges_no_target(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     results = run(tmp_path)
     printed = capsys.readouterr().out
-    assert "twins only" in printed and "missing peers: flash-attn, FlashInfer" in printed
+    assert "no Triton kernel is timed" in printed and "missing peers: flash-attn, FlashInfer" in printed
     assert set(results) == set(kernels.PARTS) and (tmp_path / "kernels-attention.png").exists()
     assert {row["verdict"] for result in results.values() for row in result["settings"]["targets"]} == {
         "not measured"
@@ -55,6 +64,7 @@ def test_a_peer_that_computes_something_else_is_left_out(monkeypatch):
         ("transfer", kernel_parts, "copy_kv", lambda *args, to_host: None),
         ("masks", pick_parts, "pick", lambda logits, rules, out, *_: out.fill_(-1)),
         ("quantized", product_part, "multiply", lambda *args: 1.05 * multiply(*args)),
+        ("cpu-products", cpu_product_part, "multiply", lambda *args: 1.05 * product.multiply(*args)),
         ("moe", moe_part, "mix", lambda *args: 1.05 * mix(*args)),
     ],
 )

@@ -1,0 +1,110 @@
+"""A CPU's steps for one request, each beside one read of its bytes. All take turns in one process."""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+
+import torch
+
+from nebulasd.bench.common import report
+from nebulasd.bench.common.flags import describe, resolve_pair
+from nebulasd.bench.common.floor import Floor, Machine
+from nebulasd.bench.common.isolated import isolated
+from nebulasd.bench.common.report import Row, at_least, at_most
+from nebulasd.bench.common.streaming import reader
+from nebulasd.bench.common.timing import Call, in_turns
+from nebulasd.model.quantization import ROUNDINGS, Quantization
+from nebulasd.runtime.calibrate import synthetic_run
+from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.forks import start_forkserver
+from nebulasd.runtime.layout import Setup
+from nebulasd.runtime.machine import usable_cores
+from nebulasd.runtime.memory import load_stage
+from nebulasd.runtime.options import Options
+from nebulasd.runtime.steps import make_step, stage_limits
+from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+
+CPU = torch.device("cpu")
+SHORT, LONG = 32, 2000  # contexts
+DRAFT_STEPS = 4
+STORED = "as stored"
+LAYOUTS = {  # as they are published; these get random weights
+    "awq": Quantization(storage="awq", bits=4, symmetric=False, group=128),
+    "gptq8": Quantization(storage="gptq", bits=8, group=128),
+    "fp8": Quantization(storage="fp8", bits=8, floating=True, group=128, block=128),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, Options, only=("target", "draft", "load_format"))
+    help = "also time the target with these weights"
+    parser.add_argument("--weights", nargs="+", default=[], choices=[*ROUNDINGS, *LAYOUTS], help=help)
+
+
+def run(args: argparse.Namespace) -> None:
+    setup, _ = resolve_pair(from_args(args, Options, target_devices="cpu", draft_devices="cpu"))
+    rows = isolated(
+        start_forkserver(), measure, setup, [*dict.fromkeys(args.weights)], 1 if args.quick else 25
+    )
+    random = [name for name in args.weights if name in LAYOUTS]
+    report.table(rows, describe(setup, ["cpu"]) + f"; random weights in {', '.join(random)}" * bool(random))
+    targets = list(judge(rows))
+    report.table(targets, report.TARGETS_TITLE)
+    report.save(args.out, "steps", asdict(setup.options) | dict(targets=targets), rows)
+
+
+def _with_weights(setup: Setup, name: str) -> Setup:
+    model, options = setup.stages[TARGET], setup.options
+    config = replace(model.config, rounding=ROUNDINGS.get(name), quantization=LAYOUTS.get(name))
+    options = replace(options, load_format="dummy") if name in LAYOUTS else options
+    return replace(setup, options=options, stages=setup.stages | {TARGET: replace(model, config=config)})
+
+
+def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[tuple[int, int, Call, int]]:
+    """For each count of tokens and context: a step, and the bytes that one of its forwards must read."""
+    model = setup.stages[stage]
+    shapes = [(tokens, min(context, model.max_len - 2 * BLOCK)) for tokens, context in shapes]
+    blocks = max(context for _, context in shapes) // BLOCK + 2
+    pool = torch.randn(BLOCK, model.kv_width).repeat(blocks + 1, 1, 1)
+    limits = stage_limits(setup, stage, "cpu", blocks * BLOCK)
+    step = make_step(setup, stage, load_stage(setup, stage, CPU), pool, limits)
+    floor = Floor(
+        setup.config_on(stage, "cpu"), model.itemsize, Machine(1, 1), setup.weight_itemsize(stage, "cpu")
+    )
+    for tokens, context in shapes:
+        batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
+        need = floor.forward(tokens, tokens, context)
+        yield tokens, context, partial(step, batch), int(need.weight_bytes + need.kv_read_bytes)
+
+
+def measure(setup: Setup, weights: list[str], laps: int) -> list[Row]:
+    torch.set_num_threads(usable_cores())
+    usual = [(1, SHORT), (5, SHORT)]
+    models = {STORED: _steps(setup, TARGET, [*usual, (1, LONG)]), "draft": _steps(setup, DRAFT, usual[:1])}
+    models |= {name: _steps(_with_weights(setup, name), TARGET, usual) for name in weights}
+    cases = [(name, *case) for name, own in models.items() for case in own]
+    most = max(size for *_, size in cases)
+    calls: dict[object, Call] = {index: case[3] for index, case in enumerate(cases)}
+    seconds = in_turns(calls | {"read": reader(most)}, laps)
+    rows = []
+    for index, (name, tokens, context, _, size) in enumerate(cases):
+        ms = 1e3 * seconds[index] / (DRAFT_STEPS if name == "draft" else 1)
+        read_ms = 1e3 * seconds["read"] * size / most
+        rows.append(
+            dict(weights=name, tokens=tokens, context=context, ms=ms, read_ms=read_ms, over_read=ms / read_ms)
+        )
+    return rows
+
+
+def judge(rows: list[Row]) -> Iterator[Row]:
+    plain, five, long, draft, *others = rows
+    yield at_most("a plain step over a read", plain["over_read"], 1.15)
+    yield at_most("verifying 5 tokens over a plain step", five["ms"] / plain["ms"], 1.2)
+    yield at_most(f"a plain step at a context of {long['context']} over a read", long["over_read"], 1.25)
+    yield at_most("a draft step over its read", draft["over_read"], 2)
+    for row in others[::2]:
+        bound = dict(int8=1.6, int4=2.2).get(row["weights"], 1)
+        yield at_least(
+            f"plain decoding in {row['weights']} over the stored weights", plain["ms"] / row["ms"], bound
+        )
