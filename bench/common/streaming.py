@@ -8,26 +8,26 @@ import torch
 
 from nebulasd.kernels.cpu.access import load
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.pointers import Ints, prefetch
+from nebulasd.kernels.cpu.panels import STREAMS
+from nebulasd.kernels.cpu.pointers import Ints
 from nebulasd.kernels.cpu.tiles import full, sum_of
 
 PIECE = 2**16  # words
-STEP = 64
-LEAD = 384
+STEP = 32
 
 
 @Kernel
-def _read(piece: int, words: Ints, sums: Ints) -> None:
-    """A program owns one PIECE, and leaves its sum."""
+def _read(piece: int, words: Ints, apart: int, sums: Ints) -> None:
+    """A program owns a PIECE of each stream, and leaves their sum. Prefetching would slow it down."""
     total = full(1, STEP, 0)
     for at in range(piece * PIECE, (piece + 1) * PIECE, STEP):
-        prefetch(words + at + LEAD, 4 * STEP)
-        total += load(words + at, STEP)
+        for stream in range(STREAMS):
+            total += load(words + stream * apart + at, STEP)
     sums[piece] = sum_of(total)
 
 
 def reader(size: int) -> Callable[[], None]:
     """Reads this many bytes of its own, rounded up to whole pieces."""
-    pieces = -(-size // (4 * PIECE))
-    words = torch.ones(pieces, PIECE, dtype=torch.int32)
-    return partial(_read[pieces], words, words.new_empty(pieces))
+    pieces = -(-size // (4 * STREAMS * PIECE))
+    words = torch.ones(STREAMS, pieces, PIECE, dtype=torch.int32)
+    return partial(_read[pieces], words, words.stride(0), words.new_empty(pieces))

@@ -3,6 +3,7 @@
 
 A panel is PANEL outputs, laid out input by input, so a product reads it front to back. Each lane of a
 register owns an output: nothing is summed across lanes, and every sum runs over the inputs in order.
+Inputs are dealt in turn to STREAMS parts of the memory, since a core reads several streams faster than one.
 """
 
 from collections.abc import Callable
@@ -24,8 +25,7 @@ from nebulasd.kernels.cpu.tiles import alternate, arange, convert, from_float16,
 from nebulasd.kernels.packed import Matrix, Packed
 
 PANEL = 8 * LANES  # one register of 4-bit weights
-UNROLL = 4  # inputs in a step of the product's loop; a matrix is padded to a multiple
-MAX_RUN = 128  # inputs that are summed before they are scaled and added to the total
+STREAMS = 4
 
 
 # Each takes one input's codes, and gives the weights of this many outputs, from `first` on.
@@ -71,54 +71,59 @@ def _int4(codes, first, columns):
 
 
 @device
-def _turn(source, out, order, height, width):
+def _turn(source, out, order, height, width, streams, apart):
     """A few columns at a time, so that the lines being written stay in L1."""
     for first in range(0, width, 32):
-        for place in range(height):
-            row = source + order[place] * width
-            for at in range(first, min(first + 32, width)):
-                out[at * height + place] = row[at]
+        for stream in range(streams):
+            for place in range(height):
+                row, own = source + order[place] * width + stream, out + stream * apart + place
+                for at in range(first // streams, min(first + 32, width) // streams):
+                    own[at * height] = row[at * streams]
 
 
 @Kernel
 def _transpose(
     panel: int,
     source: Bytes,  # [panels, height, width] elements of `size` bytes
-    out: Bytes,  # [panels, width, height]
+    out: Bytes,  # [streams, panels, width / streams, height]
     order: Ints,  # [height]: the row that each column is made of
+    panels: int,
     height: int,
     width: int,
+    streams: int,
     size: int,
 ) -> None:
     """A program owns one panel. PyTorch's copy would take most of a model's loading time."""
+    part = height * width // streams
     source += panel * height * width * size
-    out += panel * height * width * size
+    out += panel * part * size
+    rest = order, height, width, streams, panels * part
     if size == 1:
-        _turn(source, out, order, height, width)
+        _turn(source, out, *rest)
     elif size == 2:
-        _turn(cast(source, np.int16), cast(out, np.int16), order, height, width)
+        _turn(cast(source, np.int16), cast(out, np.int16), *rest)
     else:
-        _turn(cast(source, np.int32), cast(out, np.int32), order, height, width)
+        _turn(cast(source, np.int32), cast(out, np.int32), *rest)
 
 
-def _by_input(codes: Tensor, fields: int = 1) -> Tensor:
+def _by_input(codes: Tensor, streams: int, fields: int = 1) -> Tensor:
     """From [panels, rows, inputs]. Of each `fields` * LANES rows, every LANES-th come side by side."""
     panels, height, width = codes.shape
     order = torch.arange(height, dtype=torch.int32).view(-1, fields, LANES).mT.flatten()
-    out = codes.new_empty(codes.numel() + 2)[:-2].view(panels, width, height)  # `_int4` reads past the end
-    _transpose[panels](codes.contiguous(), out, order, height, width, codes.itemsize)
+    out = codes.new_empty(codes.numel() + 2)[:-2].view(streams, panels, -1, height)  # `_int4` reads past it
+    _transpose[panels](codes.contiguous(), out, order, panels, height, width, streams, codes.itemsize)
     return out
 
 
-def _nibbles(codes: Tensor) -> Tensor:
+def _nibbles(codes: Tensor, streams: int) -> Tensor:
     low, high = codes.unflatten(1, (4, 2, LANES)).unbind(2)
-    return _by_input((low | high << 4).flatten(1, 2), 4)
+    return _by_input((low | high << 4).flatten(1, 2), streams, 4)
 
 
 class Form(NamedTuple):
     widen: Any
     bits: int
-    lay_out: Callable[[Tensor], Tensor] = _by_input  # from [panels, PANEL, inputs]
+    lay_out: Callable[[Tensor, int], Tensor] = _by_input  # from [panels, PANEL, inputs]
     factors: Tensor | float = 1.0  # that make the weights of what `widen` gives
 
 
@@ -126,7 +131,7 @@ FORMS = {
     "float32": Form(_float32, 32),
     "bfloat16": Form(_bfloat16, 16, partial(_by_input, fields=2)),
     "float16": Form(_float16, 16),
-    "int8": Form(_int8, 8, lambda codes: _by_input(codes ^ 128)),
+    "int8": Form(_int8, 8, lambda codes, streams: _by_input(codes ^ 128, streams)),
     "fp8": Form(_fp8, 8, factors=256.0),
     "int4": Form(_int4, 4, _nibbles, 16.0 ** -(torch.arange(PANEL) // LANES % 4)),
 }
@@ -140,9 +145,9 @@ class Panels:
     outputs: int  # of each matrix
     inputs: int  # with their padding
     group: int  # inputs that share a scale and a zero
-    codes: Tensor  # [panels, inputs, the bits of PANEL weights]
+    codes: Tensor  # [STREAMS, panels, inputs / STREAMS, the bits of PANEL weights]
     scales: Tensor | None = None  # float32 [panels, groups, PANEL]
-    zeros: Tensor | None = None  # laid out as the codes of one input for each group
+    zeros: Tensor | None = None  # [1, panels, groups, the same]
 
     @property
     def nbytes(self) -> int:
@@ -152,7 +157,7 @@ class Panels:
 def to_panels(matrix: Matrix, count: int = 1) -> Panels:
     """`matrix` is `count` matrices, one below the other. A dense one keeps its dtype."""
     outputs, inputs = matrix.shape[0] // count, matrix.shape[1]
-    padded = inputs + -inputs % UNROLL
+    padded = inputs + -inputs % STREAMS
 
     def by_panel(values: Tensor, columns: int = 0) -> Tensor:
         """[panels, PANEL, columns], from [outputs, columns]."""
@@ -163,7 +168,7 @@ def to_panels(matrix: Matrix, count: int = 1) -> Panels:
 
     if not isinstance(matrix, Packed):
         kind = str(matrix.dtype).removeprefix("torch.")
-        codes = FORMS[kind].lay_out(by_panel(matrix, padded - inputs))
+        codes = FORMS[kind].lay_out(by_panel(matrix, padded - inputs), STREAMS)
         return Panels(kind=kind, outputs=outputs, inputs=padded, group=padded, codes=codes)
     form = FORMS[matrix.kind]
     shifted = matrix.zeros is not None or matrix.kind == "int4"
@@ -172,7 +177,7 @@ def to_panels(matrix: Matrix, count: int = 1) -> Panels:
         outputs=outputs,
         inputs=padded,
         group=matrix.group or padded,
-        codes=form.lay_out(by_panel(matrix.codes(), padded - inputs)),
+        codes=form.lay_out(by_panel(matrix.codes(), padded - inputs), STREAMS),
         scales=(by_panel(matrix.scales.T).mT * form.factors).contiguous(),
-        zeros=form.lay_out(by_panel(matrix.zero_points().T.byte())) if shifted else None,
+        zeros=form.lay_out(by_panel(matrix.zero_points().T.byte()), 1) if shifted else None,
     )

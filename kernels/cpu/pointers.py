@@ -19,7 +19,7 @@ Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Constant = Annotated[Any, None]  # an integer or a device function; each value is compiled apart
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-MAX_LINES = 32
+MAX_LINES = 8
 
 
 @type_callable(operator.add)

@@ -13,39 +13,53 @@ from nebulasd.kernels.cpu.access import load, load_rows, load_up_to, store, stor
 from nebulasd.kernels.cpu.compiler import device
 from nebulasd.kernels.cpu.host import LANES, REGISTERS
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.panels import FORMS, MAX_RUN, PANEL, UNROLL, Panels
+from nebulasd.kernels.cpu.panels import FORMS, PANEL, STREAMS, Panels
 from nebulasd.kernels.cpu.pointers import Bytes, Constant, Floats, Ints, prefetch, scratch
 from nebulasd.kernels.cpu.tiles import fma, full, sum_of
 
 ROWS = 6
+MAX_RUN = 256  # inputs that are summed before they are scaled and added to the total
 # The outputs of a strip, for 1 row, for 2, and for more. Its sums fill most of the registers.
 WIDE, MIDDLE, NARROW = (LANES * count for count in ((8, 4, 2) if REGISTERS == 16 else (8, 8, 4)))
-LEAD = 1536  # bytes by which prefetches run ahead: about what memory delivers during its latency
+BLOCK = 4096  # bytes of codes that the strips take in turn
+LEAD = BLOCK // STREAMS + 256  # bytes of each stream by which prefetches run ahead
 JOB = 3  # words: a matrix, its first row, its rows
 
 
 @device
-def _strips(zero, x, stride, count, codes, sums, ahead, passes, WIDEN, BITS):
+def _strips(zero, x, stride, count, codes, apart, sums, ahead, passes, WIDEN, BITS):
     """`sums` [rows, PANEL] gets a run of `count` inputs times their codes, a strip like `zero` at a time.
 
-    The first strip brings the codes into L1 for the others. All prefetch from `ahead` on, at an even pace.
+    The first strip brings a block of codes into L1 for the others. Memory would idle during those, so all
+    prefetch from `ahead` on, at an even pace. A single strip is faster if that is left to the processor.
     """
     rows, columns = zero.rows, zero.columns
     step = PANEL * BITS // 8
-    span = UNROLL * columns * BITS // 8
+    span = columns * BITS // 8
     pace = (span + passes - 1) // passes
-    for first in range(0, PANEL, columns):
-        tile, at, own = zero, 0, codes
-        while at < count:
-            prefetch(ahead, span)
-            tile = fma(load_rows(x + at, stride, rows, 1), WIDEN(own, first, columns), tile)
-            tile = fma(load_rows(x + at + 1, stride, rows, 1), WIDEN(own + step, first, columns), tile)
-            tile = fma(load_rows(x + at + 2, stride, rows, 1), WIDEN(own + 2 * step, first, columns), tile)
-            tile = fma(load_rows(x + at + 3, stride, rows, 1), WIDEN(own + 3 * step, first, columns), tile)
-            ahead += pace
-            own += UNROLL * step
-            at += UNROLL
-        store_rows(sums + first, PANEL, tile)
+    block = BLOCK // step if passes == 1 and columns < PANEL else count
+    begin = 0
+    while begin < count:
+        end = min(begin + block, count)
+        for first in range(0, PANEL, columns):
+            tile = load_rows(sums + first, PANEL, rows, columns) if begin else zero
+            at, own = begin, codes + begin // STREAMS * step
+            while at < end:
+                for stream in range(STREAMS if columns < PANEL else 0):
+                    prefetch(ahead + stream * apart, span)
+                tile = fma(load_rows(x + at, stride, rows, 1), WIDEN(own, first, columns), tile)
+                tile = fma(load_rows(x + at + 1, stride, rows, 1), WIDEN(own + apart, first, columns), tile)
+                tile = fma(
+                    load_rows(x + at + 2, stride, rows, 1), WIDEN(own + 2 * apart, first, columns), tile
+                )
+                tile = fma(
+                    load_rows(x + at + 3, stride, rows, 1), WIDEN(own + 3 * apart, first, columns), tile
+                )
+                ahead += pace
+                own += step
+                at += STREAMS
+            store_rows(sums + first, PANEL, tile)
+        begin = end
 
 
 @device
@@ -68,6 +82,7 @@ def _multiply(
     inputs: int,
     group: int,
     codes: Bytes,
+    apart: int,  # bytes between its streams
     scales: Floats,
     zeros: Bytes,
     WIDEN: Constant,
@@ -83,7 +98,7 @@ def _multiply(
         out += job[1] * outputs
         rows = job[2]
     step = PANEL * BITS // 8
-    size, groups = inputs * step, inputs // group
+    size, groups = inputs // STREAMS * step, inputs // group
     codes += panel * size
     if scales:
         scales += panel * groups * PANEL
@@ -96,16 +111,27 @@ def _multiply(
         first = index * rows // passes
         height = (index + 1) * rows // passes - first
         own = x + first * inputs
-        # One strip reads in order, and several read a run at once. Several passes fetch the next panel.
-        lead = LEAD + min(group, MAX_RUN) * step * (height > 1)
-        ahead = codes + (lead if passes == 1 else size + index * size // passes)
+        ahead = codes + (
+            LEAD if passes == 1 else size + index * size // passes
+        )  # passes share the next panel
         for row in range(height):
             start = load_up_to(bias + column, PANEL, outputs - column, 0.0) if bias else full(1, PANEL, 0.0)
             store(totals + row * PANEL, start)
         begin = part = 0
         while begin < inputs:
-            count = min(MAX_RUN, (part + 1) * group - begin)
-            rest = own + begin, inputs, count, codes + begin * step, sums, ahead, passes, WIDEN, BITS
+            count = min((part + 1) * group - begin)
+            rest = (
+                own + begin,
+                inputs,
+                count,
+                codes + begin // STREAMS * step,
+                apart,
+                sums,
+                ahead,
+                passes,
+                WIDEN,
+                BITS,
+            )
             if height == 1:
                 _strips(full(1, WIDE, 0.0), *rest)
             elif height == 2:
@@ -125,7 +151,7 @@ def _multiply(
                     run = fma(shift, WIDEN(zeros + part * step, 0, PANEL), run)
                 scale = load(scales + part * PANEL, PANEL) if scales else full(1, PANEL, 1.0)
                 store(totals + row * PANEL, fma(run, scale, load(totals + row * PANEL, PANEL)))
-            ahead += count * step // passes
+            ahead += count // STREAMS * step // passes
             begin += count
             part += begin == (part + 1) * group
         for row in range(height):
@@ -142,6 +168,6 @@ def multiply(x: Tensor, matrix: Panels, bias: Tensor | None = None, jobs: Tensor
     out = x.new_empty(rows, matrix.outputs)
     _multiply[-(-matrix.outputs // PANEL) * (1 if jobs is None else len(jobs))](
         x, bias, out, jobs, rows, matrix.outputs, matrix.inputs, matrix.group,
-        matrix.codes, matrix.scales, matrix.zeros, form.widen, form.bits,
+        matrix.codes, matrix.codes.nbytes // STREAMS, matrix.scales, matrix.zeros, form.widen, form.bits,
     )  # fmt: skip
     return out
