@@ -9,21 +9,21 @@ A batch that only *reads* a long prompt runs ahead too. It guesses nothing, and 
 
 import numpy as np
 
-from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, NO_FLOATS, Proposals, Ragged, Run
 from nebulasd.scheduler.request_state import Guess
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.workers import WorkerState
 
-LONG_READ = 2  # rounds; a request that would wait longer for its draft is decoded meanwhile
 
-
-def only_reads(state: State, worker: WorkerState, intake: np.ndarray) -> bool:
-    """Whether each member has much to take in before this draft can propose for it."""
-    if state.view.settings.depth != "auto" or (least := min(intake.tolist())) <= MAX_ROUND_TOKENS:
-        return False
-    read_s = worker.predict(BatchShape(1, least, 0, 1, prefill=True))
-    return read_s > LONG_READ * state.tuner.point.round_s
+def worth_reading(state: State, rows: np.ndarray) -> np.ndarray:
+    """Which of these rows are not too far behind in the draft stage for what is left of their answers."""
+    kv = state.kv[DRAFT]
+    worth = state.requests.length[rows] - kv.held[rows] <= state.tuner.long_read
+    for index in np.flatnonzero(~worth).tolist():
+        row = rows[index : index + 1]
+        worker = kv.workers.get(kv.home.item(row[0])) or state.view.serving[DRAFT][0]
+        worth[index] = state.tuner.pays_to_read(row.item(), kv.estimate(worker, row, True)[1].item())
+    return worth
 
 
 def is_due(state: State, worker: WorkerState, rows: np.ndarray) -> bool:

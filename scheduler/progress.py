@@ -1,5 +1,7 @@
 """The progress path (appendix F.1): events move frozen batches through their banks."""
 
+import math
+
 import numpy as np
 
 from nebulasd.scheduler import ahead, guiding
@@ -61,7 +63,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         if batch.ahead:
             held, intake, depth = ahead.step(state, rows)
             requests.run_ahead(rows)
-        elif ahead.only_reads(state, worker, intake):
+        elif min(intake.tolist()) > state.tuner.long_read:
             batch.ahead = True
             grants = np.minimum(grants, intake - 1)
             requests.read_ahead(rows)
@@ -166,6 +168,8 @@ def _route(state: State, rows: np.ndarray, depth: np.ndarray) -> None:
     kv = state.kv[DRAFT]
     depth = np.minimum(depth, view.draft_max_len - state.requests.max_length[rows])
     drafted = depth > 0
+    if state.tuner.long_read < math.inf:
+        drafted[drafted] = ahead.worth_reading(state, rows[drafted])
     rows, depth = rows[drafted], depth[drafted]
     if not len(rows):
         return

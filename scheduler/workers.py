@@ -109,8 +109,9 @@ class WorkerState:
         return self._rounds.cost
 
     @property
-    def prefill_cost(self) -> Cost:
-        return self._prefills.cost
+    def read_s(self) -> float:
+        """A draft's time for each token of a prompt."""
+        return self._prefills.cost.catch_up_s
 
     @property
     def head_cost(self) -> Cost | None:

@@ -19,6 +19,7 @@ from nebulasd.kernels.cpu.tiles import fma, full, sum_of
 
 ROWS = 6
 MAX_RUN = 256  # inputs that are summed before they are scaled and added to the total
+MAX_SHIFTED_RUN = 128  # with zero points, whose terms are far larger than what they cancel to
 # The outputs of a strip, for 1 row, for 2, and for more. Its sums fill most of the registers.
 WIDE, MIDDLE, NARROW = (LANES * count for count in ((8, 4, 2) if REGISTERS == 16 else (8, 8, 4)))
 BLOCK = 4096  # bytes of codes that the strips take in turn
@@ -119,7 +120,7 @@ def _multiply(
             store(totals + row * PANEL, start)
         begin = part = 0
         while begin < inputs:
-            count = min((part + 1) * group - begin)
+            count = min(MAX_SHIFTED_RUN if zeros else MAX_RUN, (part + 1) * group - begin)
             rest = (
                 own + begin,
                 inputs,

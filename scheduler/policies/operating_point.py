@@ -37,11 +37,15 @@ class OperatingPoint:
     ahead: bool = False  # whether drafts continue during verification
 
 
+def devices(pool: Sequence[WorkerState]) -> set[tuple[int, str]]:
+    return {(worker.node, worker.spec.device) for worker in pool}
+
+
 def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: float) -> OperatingPoint:
     """Eq. 2 and 3 for a closed loop of requests, at `rate` acceptance per position."""
     rows, capacity, round_s, cycle_s = [1, 1], [math.inf, math.inf], 0.0, 0.0
     member_s = [0.0, 0.0]
-    devices = [{(worker.node, worker.spec.device) for worker in pool} for pool in pools]
+    used = [devices(pool) for pool in pools]
     drafted = bool(depth and pools[DRAFT])
     for stage in (DRAFT, TARGET) if drafted else (TARGET,):
         worker, width = pools[stage][0], depth + 1 if stage == TARGET else 1
@@ -54,20 +58,20 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
             seconds = worker.predict(shape._replace(steps=depth))
             member_s[DRAFT] = seconds / count - member_s[TARGET]
         seconds += load.handoff_s
-        capacity[stage] = len(devices[stage]) * count / seconds
+        capacity[stage] = len(used[stage]) * count / seconds
         round_s += seconds
         cycle_s += seconds * share / count  # a cohort past the limit takes several batches
     tokens = sum(rate**position for position in range(depth + 1))
-    shared = devices[DRAFT] & devices[TARGET]
+    shared = used[DRAFT] & used[TARGET]
 
     def rounds_per_s(drafts: float) -> float:
         both = 1 / (1 / drafts + 1 / capacity[TARGET]) if shared else min(drafts, capacity[TARGET])
         return min(both, load.requests / cycle_s)
 
-    busy = min(len(devices[TARGET]), load.requests)
+    busy = min(len(used[TARGET]), load.requests)
     beside_s = rows[TARGET] * (busy / rounds_per_s(capacity[DRAFT]) - member_s[TARGET])
     if drafted:
-        prefill_s = tokens * load.prompt_share * pools[DRAFT][0].prefill_cost.catch_up_s / len(devices[DRAFT])
+        prefill_s = tokens * load.prompt_share * pools[DRAFT][0].read_s / len(used[DRAFT])
         capacity[DRAFT] = 1 / (1 / capacity[DRAFT] + prefill_s)
     return OperatingPoint(
         depth=depth,

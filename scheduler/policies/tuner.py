@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nebulasd.scheduler.cost import BatchShape, Cost
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape, Cost
 from nebulasd.scheduler.kv import KvColumns
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.policies.budget import likeliest, with_confidence
@@ -16,6 +16,7 @@ from nebulasd.scheduler.policies.operating_point import (
     Load,
     OperatingPoint,
     Pools,
+    devices,
     drafting_ahead,
     operating_point,
 )
@@ -31,6 +32,8 @@ PROBE_SHARE = 0.005  # of the time, and a quarter of what drafting is thought to
 CAUTION = 2  # standard errors of the acceptance
 ODDS = 4  # a gain of this many times what a mistake would cost needs no caution
 FAR = 256  # tokens; a limit further off than this is seldom reached
+LONG_READ = 2  # rounds; a request that would wait longer for a draft to read its prompt is decoded meanwhile
+LOOKUP_SHARE = 0.5  # of what a draft would gain, that a lookup gains without it from a long prompt
 RETUNE_S = 0.1  # `auto` weighs many points, so with steady load and acceptance it does so no more often
 
 
@@ -61,6 +64,8 @@ class DepthTuner:
         self.token_s = self.price = 0.0
         self.draft_worth = 0.0  # the tokens that a request loses by skipping its draft
         self.lookup_depth = 0
+        self.long_read = math.inf  # the tokens that a draft takes in during LONG_READ rounds
+        self._read_price = 0.0  # the tokens of output that pay for its reading one of a prompt
 
     @property
     def acceptance(self) -> float:
@@ -123,6 +128,7 @@ class DepthTuner:
             self.point = max(points[: depth + 1] + self._ahead(points[:1], self._rate), key=_merit)
         else:
             self.point = self._choose()
+            self._price_reads()
         fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= count
         self.drafts_all_at_once = self.point.depth > 0 and fits
         if self._looks_up:
@@ -164,7 +170,7 @@ class DepthTuner:
         # A mistake costs that prefill, and about three rounds that show it.
         stake = 3 * (point.round_s / plain.round_s - 1) / left.mean()
         if drafts := self._pools[DRAFT]:
-            stake += share * drafts[0].prefill_cost.catch_up_s / len(drafts) * plain.tokens_per_s
+            stake += share * drafts[0].read_s / len(drafts) * plain.tokens_per_s
         doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
         doubt *= 1 - 1 / load.requests  # a probe of the only request would risk no less
         if gain > ODDS * stake or wins_at(rate - doubt):
@@ -189,7 +195,7 @@ class DepthTuner:
 
     def _ahead(self, points: list[OperatingPoint], rate: float) -> list[OperatingPoint]:
         """Those of these points at which a draft is free to run ahead, if it does."""
-        drafts, targets = ({(worker.node, worker.spec.device) for worker in pool} for pool in self._pools)
+        drafts, targets = map(devices, self._pools)
         settings = self._settings
         room = min(len(drafts), len(targets)) * drafts.isdisjoint(targets)
         if drafts == targets and settings.policy_name == "homes":  # it finds each draft an idle device
@@ -213,6 +219,27 @@ class DepthTuner:
         """The tokens that a draft lacks. A head lacks none."""
         known = np.maximum(self._drafts.held[rows], self._drafts.stored[rows])
         return (self._requests.length[rows] - known) * bool(self._pools[DRAFT])
+
+    def _price_reads(self) -> None:
+        """A read on a device of its own holds nobody up. On a target's, it delays all of its requests."""
+        (drafts, targets), point = self._pools, self.point
+        self.long_read, self._read_price = math.inf, 0.0
+        if not drafts or not point.depth or not (token_s := drafts[0].read_s):
+            return
+        self.long_read = max(LONG_READ * point.round_s / token_s, MAX_ROUND_TOKENS)
+        if not devices(drafts).isdisjoint(devices(targets)):
+            plain = operating_point(self._pools, self._load, 0, 1, 0.0)
+            saved_s = max(plain.round_s - point.round_s / (1 + point.accepted), 1e-9)
+            delay_s = token_s * max(self._load.requests / len(targets), 1)
+            self._read_price = delay_s / saved_s / (1 - LOOKUP_SHARE * self._looks_up)
+
+    def pays_to_read(self, row: int, tokens: int) -> bool:
+        """An answer is taken to use half of its room, or of FAR, or to go on for as long as it has so far."""
+        requests = self._requests
+        length = requests.length.item(row)
+        room = requests.limit.item(row) - length
+        left = min(room, max(min(room, FAR) / 2, length - requests.prompt_len.item(row)))
+        return tokens <= self.long_read or tokens * self._read_price < left
 
     def _price_lookups(self) -> None:
         point = self.point

@@ -174,6 +174,7 @@ def test_a_long_prompt_is_read_while_the_first_tokens_are_decoded():
     assert sum(record.generated for record in steps) > 2 * len(steps)
 
 
-def test_a_prompt_that_is_too_long_for_its_answer_is_not_read():
-    records = run(Traffic(requests=1, input_len=2000, output_len=8), 0.8, profiles=(CPU,)).records
-    assert {record.stage for record in records} == {TARGET}
+@pytest.mark.parametrize(("output_len", "read"), [(8, False), (48, False), (256, True)])
+def test_a_long_prompt_is_read_on_the_targets_device_only_for_a_long_answer(output_len, read):
+    records = run(Traffic(requests=1, input_len=2000, output_len=output_len), 0.8, profiles=(CPU,)).records
+    assert any(record.stage == DRAFT for record in records) == read

@@ -19,11 +19,11 @@ from unittest import mock
 
 import numpy as np
 
-from nebulasd.scheduler import ahead
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost, Network
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Request
+from nebulasd.scheduler.policies import tuner
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.workers import WorkerSpec
 from tests.scheduler import chaos
@@ -404,7 +404,7 @@ class World:
                 private = [block for block in owned if block not in blocks._references]
                 assert len(private) == len(set(private)), "a writable block has two owners"
 
-    @mock.patch.object(ahead, "LONG_READ", 0.1)  # its prompts are short
+    @mock.patch.object(tuner, "LONG_READ", 0.1)  # its prompts are short
     def run(self):
         rng, quiet = self.rng, 0
         for _ in range(20_000):
