@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Sets up and starts the CPU servers that `nebulasd bench throughput --peer` races. NebulaSD needs neither.
 #
-#   bench/peers.sh install llama|vllm           a native llama.cpp and its models (15 core-minutes), or vLLM
-#   bench/peers.sh llama PORT WEIGHTS [FLAG...] llama.cpp. WEIGHTS is f16, bf16, q8_0 or q4_0; to speculate,
-#                                               add a draft's weights, as in f16+q8_0, and --spec-type
-#   bench/peers.sh search WEIGHTS [FLAG...]     llama.cpp's best settings; FLAGs are for `bench throughput`
-#   bench/peers.sh loss WEIGHTS FILE CHUNKS     its KL divergence and top-1 agreement against f16, on a text
+#   bench/peers.sh install [llama|vllm]   a native llama.cpp with its models, and vLLM: 15 core-minutes each
+#   bench/peers.sh llama PORT [WEIGHTS] [FLAG...]   WEIGHTS is f16 (the default), bf16, q8_0 or q4_0
+#   bench/peers.sh llama-draft PORT [FLAG...]       f16+q4_0: f16 with a draft in q4_0
+#   bench/peers.sh search WEIGHTS [FLAG...]   llama.cpp's best settings; FLAGs are for `bench throughput`
+#   bench/peers.sh loss WEIGHTS FILE CHUNKS   its KL divergence and top-1 agreement against f16, on a text
 #   bench/peers.sh vllm PORT [FLAG...]
 #
 # Later flags override the ones here. No server reuses prefixes, as ours does not in a benchmark.
@@ -58,9 +58,16 @@ convert() {
     done
 }
 
+install_llama() {
+    build_llama
+    convert "$target"
+    convert "$draft"
+}
+
 llama() {
+    [[ ${2:--} != -* ]] || set -- "$1" f16 "${@:2}"
     local models=(--model "$(gguf "$target" "${2%+*}")")
-    [[ $2 != *+* ]] || models+=(--model-draft "$(gguf "$draft" "${2#*+}")")
+    [[ $2 != *+* ]] || models+=(--model-draft "$(gguf "$draft" "${2#*+}")" --spec-type draft-simple)
     exec "$dir/build/bin/llama-server" "${models[@]}" --host 127.0.0.1 --port "$1" --threads "$cores" \
         --parallel 8 --kv-unified --ctx-size 8192 --no-cache-prompt --cache-ram 0 "${@:3}"
 }
@@ -90,7 +97,7 @@ print(max(rows, key=lambda row: row["decode_tokens_per_s"])["system"])' "$out/th
 
 # First how far to draft, and then each other setting beside the best of those.
 search() {
-    local drafts="$1+q4_0 --spec-type draft-simple" best depth
+    local drafts=$1+q4_0 best depth
     local ngram="--spec-ngram-mod-n-match 4 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 8"
     best=$(
         {
@@ -120,15 +127,12 @@ loss() {
 }
 
 case ${1:-}:${2:-} in
-install:llama)
+install: | install:llama | install:vllm)
     mkdir -p "$dir" && cd "$dir"
-    build_llama
-    convert "$target"
-    convert "$draft"
+    for peer in ${2:-llama vllm}; do "install_$peer"; done
     ;;
-install:vllm)
-    mkdir -p "$dir" && cd "$dir"
-    install_vllm
+llama-draft:?*)
+    llama "$2" f16+q4_0 --spec-draft-n-max 7 --spec-draft-p-min 0.4 "${@:3}"
     ;;
 llama:?* | search:?* | loss:?*)
     "$@"
