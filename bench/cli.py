@@ -4,6 +4,8 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
+from nebulasd.files import spare_inputs
+
 # For each command, its module under bench/ and what it measures.
 BENCHMARKS = {
     "kernels": ("micro.kernels", "the kernels beside their peers and the memory bandwidth"),
@@ -21,6 +23,7 @@ BENCHMARKS = {
 }
 MODULES = {"simulate": "sim.simulate", "plan": "sim.capacity"}
 MODULES |= {name: module for name, (module, _) in BENCHMARKS.items()}
+ALSO_WRITES = {"stages": "profile.json", "throughput": "rounds.json"}  # under --out, beside NAME*.json
 
 
 def main(argv: list[str]) -> None:
@@ -41,7 +44,16 @@ def main(argv: list[str]) -> None:
         parser.add_argument("--quick", action="store_true", help="small sizes: a check that it runs")
     module.add_arguments(parser)
     args = parser.parse_args(rest)
+    inputs = (vars(args) | dict(out=None, trace=None)).values()
+    if trace := getattr(args, "trace", None):
+        spare_inputs("--trace", trace, inputs)
     if args.out:
+        for file in [
+            *args.out.glob(f"{name}*.json"),
+            *args.out.glob(f"{name}*.png"),
+            *args.out.glob(ALSO_WRITES.get(name, name)),
+        ]:
+            spare_inputs("--out", file, inputs)
         try:
             args.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:

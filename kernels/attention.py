@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Sight, Tiling
+from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
 from nebulasd.kernels.cpu import attention as cpu
 from nebulasd.kernels.dispatch import BLOCK, with_twin
 from nebulasd.kernels.occupancy import Footprint
+from nebulasd.kernels.sight import Sight
 
 MERGE_PARTS = 8
 
@@ -55,6 +56,8 @@ def _attend(
     TILE_DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     SHIFTED: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    SLIDES: tl.constexpr,
 ):
     """A program owns one KV head of one lane's items. A tile's rows are (query token, head of the group)."""
     kv_head = tl.program_id(0)
@@ -71,6 +74,8 @@ def _attend(
         begin = tl.load(item + 4)
         end = tl.load(item + 5)
         partial_row = tl.load(item + 6)
+        if WINDOWED:
+            oldest = tl.load(item + 7) + token * SLIDES
         cells = live[:, None] & (dim < DIM)
         queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + dim, mask=cells, other=0.0)
 
@@ -90,6 +95,8 @@ def _attend(
             seen = at[None, :] <= position[:, None] if CAUSAL else at[None, :] < end
             if SHIFTED:
                 seen &= (at[None, :] > 0) | (position[:, None] == 0)
+            if WINDOWED:
+                seen &= at[None, :] >= oldest[:, None]
             scores = tl.where(seen, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             shares = tl.exp2(scores - new_top[:, None])
@@ -160,7 +167,7 @@ def _constants(heads: int, kv_heads: int, dim: int, tiling: Tiling, sight: Sight
     return dict(
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, BLOCK=BLOCK, ITEM=ITEM, TILE_DIM=_tile_dim(dim),
         ROWS=tiling.rows, STEP=tiling.step, num_warps=tiling.warps, num_stages=tiling.stages,
-        CAUSAL=sight is not Sight.BLOCK, SHIFTED=sight is Sight.SHIFTED,
+        CAUSAL=sight.causal, SHIFTED=sight.shifted, WINDOWED=sight.window > 0, SLIDES=int(sight.slides),
     )  # fmt: skip
 
 

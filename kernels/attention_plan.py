@@ -1,7 +1,6 @@
 """One forward's attention as `attend` and its twin read it. `planner.py` writes it."""
 
 from dataclasses import dataclass
-from enum import Enum
 from functools import cached_property
 
 import numpy as np
@@ -10,19 +9,13 @@ from torch import Tensor
 
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges
+from nebulasd.kernels.sight import Sight
 
-ITEM = 8  # words: first query row, query tokens, first position, table start, KV begin, KV end, partial row
+# Words: first query row, query tokens, first position, table start, KV begin, KV end, partial row, window.
+ITEM = 8
 MERGE = 4  # words per token: first partial row, rows between its parts, parts
 TWIN_TILE = 128  # query tokens; the twin cuts longer chunks, which bounds its scores and skips hidden keys
 GATHER_ELEMENTS = 1 << 20  # of K or V that the twin copies for one group, so that they stay in a cache
-
-
-class Sight(Enum):
-    """The positions of its member that a query sees."""
-
-    CAUSAL = 0  # those up to its own
-    BLOCK = 1  # all, later ones too
-    SHIFTED = 2  # those from 1 to its own; position 0 sees itself
 
 
 @dataclass(frozen=True)
@@ -66,26 +59,31 @@ class AttentionPlan:
         held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * TWIN_TILE
         lengths = held + counts
+        oldest = self.sight.oldest(held, held + offsets)
         held, counts, rows = held + offsets, np.minimum(counts - offsets, TWIN_TILE), rows + offsets
-        ends = lengths if self.sight is Sight.BLOCK else held + counts
+        ends = held + counts if self.sight.causal else lengths
         most = GATHER_ELEMENTS // (self.kv_heads * self.partials.shape[2])
+        columns = np.array([held, counts, oldest, ends, table_starts, rows])
         return [
-            self._group(held[chosen], counts[chosen], ends[chosen], table_starts[chosen], rows[chosen])
-            for chosen in _similar(counts, ends, most)
+            self._group(*columns[:, chosen]) for chosen in _similar(counts, ends - oldest.clip(min=0), most)
         ]
 
-    def _group(self, held: Ints, counts: Ints, ends: Ints, table_starts: Ints, rows: Ints) -> AttentionGroup:
+    def _group(
+        self, held: Ints, counts: Ints, oldest: Ints, ends: Ints, table_starts: Ints, rows: Ints
+    ) -> AttentionGroup:
         heads = np.arange(self.partials.shape[1]).reshape(self.kv_heads, -1)
         offsets = np.minimum(np.arange(counts.max()), counts[:, None] - 1).repeat(heads.shape[1], axis=1)
-        span = np.arange(ends.max())
-        positions = np.minimum(span[:, None], ends - 1)
+        begins = oldest.clip(min=0)
+        span = begins[:, None] + np.arange((ends - begins).max())
+        positions = np.minimum(span.T, ends - 1)
         slots = self.tables.cpu().numpy()[table_starts + positions // BLOCK] * BLOCK + positions % BLOCK
-        last = (held[:, None] + offsets)[:, :, None]  # that each row sees
-        if self.sight is Sight.BLOCK:
-            last[:] = ends[:, None, None] - 1
-        hidden = span > last
-        if self.sight is Sight.SHIFTED:
-            hidden[:, :, :1] = last > 0
+        own = held[:, None] + offsets
+        first = oldest[:, None] + offsets * bool(
+            self.sight.window and self.sight.slides
+        )  # that each row sees
+        first = np.maximum(first, self.sight.shifted & (own > 0))
+        last = own if self.sight.causal else ends[:, None] - 1
+        hidden = (span[:, None] < first[:, :, None]) | (span[:, None] > last[:, :, None])
         row_tokens, row_heads, flat_slots, mask = (
             torch.from_numpy(array).to(self.tables.device)
             for array in (

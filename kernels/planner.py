@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nebulasd.kernels.attention import attend_footprint
-from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionPlan, Sight, Tiling
+from nebulasd.kernels.attention_plan import ITEM, MERGE, AttentionPlan, Tiling
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.kernels.sight import CAUSAL, Sight
 
 PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
 MIN_LANE_STEPS = 4  # a shorter lane costs more to merge than it saves
@@ -62,9 +63,12 @@ class AttentionPlanner:
         dtype: torch.dtype,
         device: torch.device,
         lanes: int | None = None,
-        sight: Sight = Sight.CAUSAL,
+        sight: Sight = CAUSAL,
+        slack: int = 0,
     ) -> None:
+        """A plan may later be moved back by up to `slack` positions, so a window is read from earlier."""
         self.sight = sight
+        self._slack = slack
         self.kv_heads = kv_heads
         self.group = heads // kv_heads
         self.lanes: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
@@ -141,15 +145,17 @@ class AttentionPlanner:
         held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * width
         rows, tokens, positions = rows + offsets, np.minimum(width, counts - offsets), held + offsets
-        ends = held + counts if self.sight is Sight.BLOCK else positions + tokens
+        ends = positions + tokens if self.sight.causal else held + counts
+        oldest = self.sight.oldest(held, positions)
+        skipped = (oldest - self._slack).clip(min=0) // tiling.step
 
         # On the line, a tile takes one step more than it reads, for loading queries and storing results.
-        steps = -(-ends // tiling.step) + 1
+        steps = -(-ends // tiling.step) - skipped + 1
         begins, total = starts(steps), steps.sum()
         cuts = np.arange(self.lanes[tiling] + 1) * max(MIN_LANE_STEPS, -(-total // self.lanes[tiling]))
         marks = np.union1d(begins, cuts[cuts < total])
         tile = begins.searchsorted(marks, "right") - 1
-        first = (marks - begins[tile]) * tiling.step
+        first = (marks - begins[tile] + skipped[tile]) * tiling.step
         last = np.minimum(first + np.diff(marks, append=total) * tiling.step, ends[tile])
         reads = first < last
         marks, tile, first, last = marks[reads], tile[reads], first[reads], last[reads]
@@ -160,7 +166,9 @@ class AttentionPlanner:
         taken = (tokens * split)[tile]
         partial_rows = used + starts(taken)
         columns = rows[tile], tokens[tile], positions[tile], table_starts[tile], first, last
-        items.reshape(-1, ITEM)[: len(tile), :7] = np.array([*columns, np.where(taken, partial_rows, -1)]).T
+        items.reshape(-1, ITEM)[: len(tile)] = np.array(
+            [*columns, np.where(taken, partial_rows, -1), oldest[tile]]
+        ).T
         rows, tokens = rows[split], tokens[split]
         merged = ranges(rows, tokens)
         merges[merged, 0] = ranges(partial_rows[starts(parts)[split]], tokens)

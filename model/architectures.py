@@ -30,7 +30,7 @@ ARCHITECTURES = {
         _UNBIASED | dict(use_sliding_window=True, max_window_layers=0),
     ),
     "qwen2": Architecture("Qwen2ForCausalLM", _QWEN, _UNBIASED, qkv_bias=True),
-    "qwen3": Architecture("Qwen3ForCausalLM", _QWEN | dict(head_dim=128), qk_norm=True),
+    "qwen3": Architecture("Qwen3ForCausalLM", _QWEN | dict(head_dim=128), dict(mlp_bias=False), qk_norm=True),
     "qwen3_moe": Architecture(
         "Qwen3MoeForCausalLM",
         _QWEN | dict(num_key_value_heads=4),

@@ -13,7 +13,7 @@ from nebulasd.model.fields import Raw, named_errors, read_number, read_size, rea
 from nebulasd.model.headers import Header, check_headers
 from nebulasd.model.hub import fetch, read_json
 from nebulasd.model.lookalikes import refuse_head
-from nebulasd.model.positions import parse_rope, parse_window, scaled_length
+from nebulasd.model.positions import parse_rope, parse_window, rope_overrides, scaled_length
 from nebulasd.model.quantization import HEAD, Quantization, parse_quantization, rounding_of
 from nebulasd.model.shapes import MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
 from nebulasd.model.tensors import EMBEDDING, Shapes, body_tensors, elements, expert_tensors, table_tensors
@@ -64,7 +64,7 @@ class ModelConfig:
             if (folder / "generation_config.json").is_file():
                 generation = read_json(folder / "generation_config.json")
         with named_errors(name):
-            return parse_config(raw | (overrides or {}), generation)
+            return parse_config(_overridden(raw, overrides or {}), generation)
 
     @property
     def qk_norm(self) -> bool:
@@ -149,6 +149,15 @@ class ModelConfig:
             if size > 1 and quantization and (problem := quantization.cut_problem(width // size)):
                 return f"does not suit the weights: {problem}"
         return None
+
+
+def _overridden(raw: Raw, overrides: Raw) -> Raw:
+    """An override replaces its setting under every name that the file may have for it."""
+    merged = raw | overrides | rope_overrides(raw, overrides)
+    for names in ("dtype", "torch_dtype"), ("num_experts", "num_local_experts"):
+        if given := [overrides[name] for name in names if name in overrides]:
+            merged |= dict.fromkeys(names, given[0])
+    return merged
 
 
 def parse_config(raw: Raw, generation: Raw) -> ModelConfig:

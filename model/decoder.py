@@ -49,7 +49,7 @@ class Decoder:
         positions: Tensor,
         slots: Tensor,
         kv: list[Tensor],
-        attention: Attention,
+        attentions: Sequence[Attention],
         taps: Sequence[tuple[int, Tensor]] = (),
     ) -> Tensor:
         """Store the tokens' KV at `slots` of each layer's pool, and return the states that `head` takes.
@@ -62,7 +62,7 @@ class Decoder:
         live = slots < len(kv[0]) - BLOCK if self.config.experts else None
         x = self.embed(tokens)
         residual = torch.zeros_like(x)
-        for index, (layer, pool) in enumerate(zip(self.layers, kv)):
+        for index, (layer, pool, attention) in enumerate(zip(self.layers, kv, attentions)):
             x = add_rms_norm(x, residual, layer.attention_norm, eps)
             for tapped, out in taps:
                 if tapped == index:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nebulasd.files import replacing
 from nebulasd.model.lookalikes import ADAPTER_CONFIG
 
 WEIGHTS = "model.safetensors"
@@ -106,7 +107,8 @@ def _listing(name: str, folder: Path) -> frozenset[str]:
     answers = {file: exists(file) for file in asked}
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps(answers))
+        with replacing(note) as file:
+            file.write_text(json.dumps(answers))
     return frozenset(file for file in asked if answers[file])
 
 

@@ -22,6 +22,9 @@ from nebulasd.model.hub import fetch_tokenizer
 
 # A grammar may take this long for each token, and fall this far behind. Most take a hundredth of it.
 TOKEN_S, MAX_DEBT_S = 0.02, 1.0
+MAX_FORCED_BYTES = 8192  # in a row; llguidance tokenizes all of them again for every token
+NO_FORCING = '\n%llguidance {"no_forcing": true}'  # the end of a grammar whose text is never to be forced
+DISTINCT = "nebulasd_distinct"  # a grammar's capture of JSON whose items or keys must all differ
 
 
 class Vocabulary(NamedTuple):
@@ -30,7 +33,7 @@ class Vocabulary(NamedTuple):
     folder: str
     name: str  # on the Hub, for a node that lacks the folder
     digest: str  # of its tokenizer.json
-    size: int  # of the target's logits
+    size: int  # of the target's logits, or of the tokenizer if that is larger
     ends: Sequence[int]
 
     def heading(self) -> str:
@@ -56,11 +59,15 @@ def load_tokenizer(heading: str) -> Any:
 
 @functools.lru_cache(32)
 def compiled(grammar: str) -> Any:
-    """An `LLMatcher` at the start, to be copied."""
+    """An `LLMatcher` at the start, to be copied. All copies share its lexer, so one can break the others."""
     from llguidance import LLMatcher, LLParserLimits
 
     heading, _, text = grammar.partition("\n")
-    return LLMatcher(load_tokenizer(heading), text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    # An object takes four items of a row for each optional property.
+    limits = LLParserLimits(max_items_in_row=2**14, step_max_items=200_000, verbose_errors=False)
+    parser = LLMatcher(load_tokenizer(heading), text, log_level=0, limits=limits)
+    parser.compute_bitmask()  # the first mask is the dearest, and copies inherit its work
+    return parser
 
 
 def cause_of(parser: Any) -> str:
@@ -75,6 +82,21 @@ def shortened(text: str, most: int = 400) -> str:
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
+def _has_twice(text: bytes) -> bool:
+    def number(digits: str) -> float:
+        return int(value) if (value := float(digits)).is_integer() else value
+
+    try:
+        if text.lstrip().startswith(b"{"):
+            parts = [key for key, _ in json.loads(text, object_pairs_hook=list)]
+        else:
+            items = json.loads(text, parse_float=number)
+            parts = [json.dumps(item, sort_keys=True) for item in items] if isinstance(items, list) else []
+    except (ValueError, RecursionError):  # what cannot be read cannot be vouched for
+        return True
+    return len(set(parts)) < len(parts)
+
+
 class Matcher:
     """llguidance raises nothing: a parser that meets an error is broken for good, and allows only the end."""
 
@@ -85,6 +107,7 @@ class Matcher:
         self.fault = ""  # why it last broke
         self.debt_s = 0.0
         self._grammar = grammar
+        self._forces = not grammar.rstrip("}]").endswith(json.dumps(NO_FORCING)[1:])
         self._consumed = 0
 
     @property
@@ -96,6 +119,13 @@ class Matcher:
         """These are the output's tokens from `start` on."""
         same = start + len([*takewhile(lambda pair: pair[0] == pair[1], zip(self.output[start:], tokens))])
         self.output[start:] = tokens
+        shares_a_lexer = not self.fault
+        self._catch_up(same)
+        if self.parser is None and shares_a_lexer:
+            self._catch_up(0)
+
+    def _catch_up(self, same: int) -> None:
+        """`same` of the tokens that the parser has consumed still stand."""
         if self.parser is None and not self._restart():
             return
         if self._consumed > same:
@@ -104,6 +134,10 @@ class Matcher:
         rest = self.before_end(self.output[self._consumed :])
         with self._working(len(rest)):
             self._consumed += self.parser.try_consume_tokens(rest)
+            forced = len(self.parser.compute_ff_bytes()) if self._forces else 0  # asking would force them
+        if forced > MAX_FORCED_BYTES:
+            self.fault = f"it leaves no choice for {forced} bytes in a row; the limit is {MAX_FORCED_BYTES}"
+            self.parser = None
 
     def extend(self, tokens: list[int]) -> None:
         self.follow(len(self.output), tokens)
@@ -137,6 +171,17 @@ class Matcher:
         else:
             self.follow(start, [])
 
+    def repeats(self, last: list[int]) -> bool:
+        """Whether the output, ending in these tokens, has an item or a key twice where all must differ."""
+        if DISTINCT not in self._grammar:
+            return False
+        fresh = Matcher(self._grammar)  # its own parser has the captures of rejected proposals too
+        fresh.extend(self.output + last)
+        if fresh.parser is None:
+            return True
+        fresh.parser.is_accepting()
+        return any(_has_twice(text) for name, text in fresh.parser.get_captures() if name == DISTINCT)
+
     def drop_if_broken(self) -> bool:
         if broken := self.parser.is_error():
             self.fault = cause_of(self.parser)
@@ -144,9 +189,14 @@ class Matcher:
         return broken
 
     def _restart(self) -> bool:
+        """Once it has broken, it gets a lexer of its own, and pays for that."""
         self._consumed = 0
         try:
-            self.parser = compiled(self._grammar).deep_copy()
+            if self.fault:
+                with self._working(0):
+                    self.parser = compiled.__wrapped__(self._grammar)
+            else:
+                self.parser = compiled(self._grammar).deep_copy()
         except (ImportError, OSError, ValueError) as error:
             self.fault = f"a worker could not load it: {error}"
         return self.parser is not None

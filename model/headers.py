@@ -3,19 +3,19 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from nebulasd.model.quantization import INPUT_MULTIPLE, Quantization
+from nebulasd.model.stored_names import separate
 
 Shape = tuple[int, ...]
 FLOATS = ("F32", "F16", "BF16")
 WORDS = ("I32",)
-SCALES = dict(
-    fp8="weight_scale_inv", awq="scales", gptq="scales", packed="weight_scale", plain="weight_scale"
-)
+SCALES = dict(awq="scales", gptq="scales", packed="weight_scale", plain="weight_scale")
 QUANTIZED_PARTS = ("qweight", "weight_packed", *dict.fromkeys(SCALES.values()))
 
 
@@ -24,6 +24,16 @@ class Header(NamedTuple):
     dtype: str  # as safetensors spells it
     file: Path | None = None
     offset: int = 0  # of its first byte in the file
+    size: int = 0  # in bytes
+    fused: bool = False  # it is some of the outputs of a stored matrix
+
+    def split(self, rows: list[int]) -> list["Header"]:
+        """Into tensors of so many rows each."""
+        row = self.size // self.shape[0]
+        return [
+            self._replace(shape=(count, *self.shape[1:]), offset=self.offset + first * row, size=count * row)
+            for count, first in zip(rows, accumulate(rows, initial=0))
+        ]
 
 
 class Part(NamedTuple):
@@ -47,9 +57,9 @@ def read_headers(files: Iterable[Path]) -> dict[str, Header]:
             raise ValueError(f"{file} is damaged: {error}") from None
         entries.pop("__metadata__", None)
         for key, entry in entries.items():
-            offset = 8 + size + entry["data_offsets"][0]
-            headers[key] = Header(tuple(entry["shape"]), entry["dtype"], file, offset)
-    return headers
+            begin, end = entry["data_offsets"]
+            headers[key] = Header(tuple(entry["shape"]), entry["dtype"], file, 8 + size + begin, end - begin)
+    return separate(headers)
 
 
 def quantized_parts(quantization: Quantization, outputs: int, inputs: int) -> dict[str, Part]:
@@ -109,6 +119,12 @@ def check_matrix(
     if shape[1] % INPUT_MULTIPLE:
         raise ValueError(f"{name}: {module} has {shape[1]} inputs, which is no multiple of {INPUT_MULTIPLE}")
     parts = quantized_parts(quantization, *shape)
+    if (
+        found == "weight_scale"
+        and headers[f"{module}.{found}"].fused
+        and shape[0] % (quantization.block or 1)
+    ):
+        raise ValueError(f"{name}: {module} shares a block of scales with the matrix that it is fused with")
     if f"{module}.{group_index(quantization)}" in headers:
         parts[group_index(quantization)] = Part((shape[1],), ("I32", "I64"))
     for key, part in parts.items():

@@ -14,6 +14,8 @@ from nebulasd.scheduler.messages import Ragged, Run, Verified
 
 TOO_SLOW = f"it takes more than {TOKEN_S * 1e3:g} ms a token"
 
+REPEATS = "the model repeated an item under uniqueItems, or a key under minProperties"
+
 
 class Matchers:
     def __init__(self) -> None:
@@ -50,6 +52,13 @@ class Matchers:
             began = time.perf_counter()
             self._fill_at_once(masks, work)
             self._one_by_one = time.perf_counter() - began > TOKEN_S * counts.max()
+        for matcher, first, proposal in work:
+            # It may have broken through another matcher, or after a token that will not stand.
+            if matcher.parser is None or matcher.drop_if_broken():
+                own = masks[first : first + len(proposal) + 1]
+                own[:] = 0
+                matcher.extend([])
+                matcher.fill(own, proposal)
         return masks
 
     def _fill_at_once(self, masks: Int32s, work: list[tuple[Matcher, int, list[int]]]) -> None:
@@ -59,12 +68,6 @@ class Matchers:
             batched.fill_next_token_bitmask_par(self._threads, plain, masks)
         if deep := [(matcher.parser, first, proposal) for matcher, first, proposal in work if proposal]:
             batched.fill_next_token_bitmask_par_with_draft_tokens(self._threads, deep, masks)
-        for matcher, first, proposal in work:
-            if matcher.drop_if_broken():  # perhaps only after a token that will not stand
-                own = masks[first : first + len(proposal) + 1]
-                own[:] = 0
-                matcher.extend([])
-                matcher.fill(own, proposal)
 
     @cached_property
     def _threads(self) -> Any:
@@ -104,11 +107,12 @@ def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verifi
     forced, faults = [], []
     for (member, matcher), most in zip(matchers.items(), run.guided.forced.tolist()):
         new = values[firsts[member] : firsts[member] + max(counts[member], 0)].tolist()
+        repeats = matcher.before_end(new) != new and matcher.repeats(new)
         if most and new:
             matcher.extend(new)
         forced.append(matcher.forced(most if new else 0))
         slow = TOO_SLOW if matcher.debt_s > MAX_DEBT_S else ""
-        faults.append(slow if new or matcher.parser is not None else matcher.fault)
+        faults.append(REPEATS if repeats else slow if new or matcher.parser is not None else matcher.fault)
     return verified._replace(
         forced=Ragged.of(forced), faults=Ragged.of_texts(faults) if any(faults) else Ragged()
     )

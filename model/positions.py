@@ -24,6 +24,20 @@ ROPE_RANGES = {
 }
 
 
+def _base(raw: Raw) -> float | None:
+    """RoPE's base, wherever the config has it. A scaling that is added by hand does not repeat it."""
+    places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
+    return next((each["rope_theta"] for each in places if each and each.get("rope_theta") is not None), None)
+
+
+def rope_overrides(raw: Raw, overrides: Raw) -> Raw:
+    """A scaling replaces the file's and keeps its base. A base replaces the file's and keeps its scaling."""
+    source = overrides if overrides.keys() & {"rope_scaling", "rope_parameters"} else raw
+    scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
+    base = _base(raw) if _base(overrides) is None else _base(overrides)
+    return dict(rope_scaling=None, rope_parameters=scaling | dict(rope_theta=base))
+
+
 def parse_rope(raw: Raw, max_len: int) -> Raw:
     """In transformers' new spelling."""
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
@@ -35,8 +49,7 @@ def parse_rope(raw: Raw, max_len: int) -> Raw:
     # As in transformers, the top level has the last word on this length, but not on the base.
     key = "original_max_position_embeddings"
     rope[key] = read_size(raw, key, read_size(rope, key, max_len))
-    if rope.get("rope_theta") is None:
-        rope["rope_theta"] = raw.get("rope_theta", 10000.0)
+    rope["rope_theta"] = 10000.0 if (base := _base(raw)) is None else base
     if kind == "yarn" and rope.get("factor") is None:
         rope["factor"] = max_len / rope[key]
     for key, bounds in ROPE_RANGES.items():

@@ -25,19 +25,23 @@ HISTORY = frozenset(
     minmax_lr model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block
     modules_in_block_to_quantize modules_to_fuse mse nsamples observer observer_kwargs pad_token_id provider
     quant_method scale_dtype scale_fmt seqlen static_groups to_quant_block_names tokenizer true_sequential
-    use_cuda_fp16 use_exllama version zp_dtype""".split()  # noqa: SIM905
+    use_cuda_fp16 use_exllama version zp_dtype
+    act_group_aware auto_forward_data_parallel dequantize expert_dtype fallback foem gc_mode gptaq gptaq_alpha
+    hessian mock_quantization modules_to_convert offload_to_disk offload_to_disk_path pack_impl
+    quant_block_list static_attention_granularity static_kv_granularity supported_types v2 v2_alpha
+    vram_strategy""".split()  # noqa: SIM905
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    storage: str  # whose tensor names and packing: fp8, awq, gptq, or compressed-tensors' packed or plain
+    storage: str  # whose tensor names and packing: awq, gptq, compressed-tensors' packed, or plain bytes
     bits: int
     floating: bool = False  # FP8 e4m3, and not integers
     symmetric: bool = True
     group: int | None = None  # inputs that share a scale; None is all
     block: int | None = 1  # outputs that share a scale; None is all
-    zero_offset: int = 0  # GPTQ's first format stores each zero point less one
+    zero_offset: int = 0  # GPTQ's first format takes this from every field of a word of zero points
     reordered: bool = False  # groups are not runs of inputs (desc_act)
     targets: tuple[str, ...] = (r".*_proj$",)  # patterns of the modules that the config says are quantized
     ignored: tuple[str, ...] = ()
@@ -102,6 +106,9 @@ class _Section:
         value = self._unread.pop(key, None)
         return default if value is None else value
 
+    def has(self, key: str) -> bool:
+        return self._unread.get(key) is not None
+
     def choose(self, key: str, *choices: Any, default: Any = None) -> Any:
         value = self.take(key, default)
         value = value.lower() if isinstance(value, str) else value
@@ -152,17 +159,21 @@ class _Section:
 
 def _parse_fp8(section: _Section) -> Quantization:
     section.choose("fmt", "e4m3", default="e4m3")
-    section.choose("activation_scheme", "dynamic", default="dynamic")
-    block, group = section.block("weight_block_size")
-    for key, value in dict(bits=8, data_type="fp", sym=True, group_size=[block, group]).items():
+    section.choose("activation_scheme", "dynamic", "static", default="dynamic")  # none is rounded here
+    block, group = section.block("weight_block_size") if section.has("weight_block_size") else (None, None)
+    for key, value in dict(
+        bits=8, data_type="fp", sym=True, group_size=[block, group] if block else 0
+    ).items():
         section.choose(key, value, default=value)  # AutoRound says it all again
     ignored = section.modules("modules_to_not_convert") + section.modules("ignored_layers")
-    return Quantization(storage="fp8", bits=8, floating=True, group=group, block=block, ignored=ignored)
+    return Quantization(storage="plain", bits=8, floating=True, group=group, block=block, ignored=ignored)
 
 
 def _parse_awq(section: _Section) -> Quantization:
     section.choose("version", "gemm", default="gemm")
     section.choose("format", "gemm", default="gemm")
+    section.choose("checkpoint_format", "gemm", default="gemm")
+    section.choose("pack_dtype", "int32", default="int32")
     section.choose("data_type", "int", default="int")
     section.switch("zero_point", True)  # the file holds zero points either way
     section.switch("sym", False)
@@ -171,6 +182,7 @@ def _parse_awq(section: _Section) -> Quantization:
         bits=section.choose("bits", 4, default=4),
         symmetric=False,
         group=section.group("group_size", section.take("group_size", 128)),
+        targets=(r".*_proj$", HEAD) if section.switch("lm_head", False) else (r".*_proj$",),
         ignored=section.modules("modules_to_not_convert"),
     )
 
@@ -246,6 +258,8 @@ def parse_quantization(raw: dict[str, Any]) -> Quantization | None:
     if not raw.get(PREFIX):
         return None
     section = _Section(PREFIX, raw[PREFIX])
-    quantization = PARSERS[section.choose("quant_method", *PARSERS)](section)
+    method = section.choose("quant_method", *PARSERS)
+    section.choose("method", method, default=method)
+    quantization = PARSERS[method](section)
     section.finish()
     return quantization

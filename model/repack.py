@@ -67,9 +67,10 @@ class StoredModule:
     def _zeros(self, blocks: Tensor, groups: Tensor) -> Tensor | None:
         quantization = self.quantization
         top = 2**quantization.bits - 1
-        if quantization.storage in ("awq", "gptq"):  # a zero point of 0, less one, was stored as `top`
-            stored = self._fields("qzeros", self.outputs, ALL, along=1).T
-            zeros = (stored[:, groups] + quantization.zero_offset) & top
+        if quantization.storage in ("awq", "gptq"):
+            # The offset was taken from whole words, so a zero point of 0 has borrowed from its neighbour.
+            offset = quantization.zero_offset * (2**32 - 1) // top
+            zeros = self._fields("qzeros", self.outputs, ALL, along=1, offset=offset).T[:, groups]
         elif quantization.symmetric:
             return None
         elif quantization.storage == "packed":
@@ -80,12 +81,12 @@ class StoredModule:
             raise ValueError(f"{self.name}.qzeros contradicts config.json's sym, or its checkpoint_format")
         return None if quantization.symmetric else zeros
 
-    def _fields(self, part: str, packed: slice, other: slice, along: int) -> Tensor:
+    def _fields(self, part: str, packed: slice, other: slice, along: int, offset: int = 0) -> Tensor:
         """uint8 [other, packed], from words that each hold several neighbours of dimension `along`."""
         per_word = 32 // self.quantization.bits
         held = slice(packed.start // per_word, -(-packed.stop // per_word))
         words = self.read(part, other, held) if along else self.read(part, held, other).T
-        fields = words.contiguous().view(-1).view(torch.uint8)
+        fields = (words + offset if offset else words).contiguous().view(-1).view(torch.uint8)
         if self.quantization.bits == 4:
             fields = torch.stack([fields & 15, fields >> 4], 1)
         if self.quantization.storage == "awq":

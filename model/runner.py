@@ -11,17 +11,15 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.accept import accept
-from nebulasd.kernels.attention import attend
-from nebulasd.kernels.attention_plan import AttentionPlan
 from nebulasd.kernels.cpu.tape import Buffers
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.flash import flash_attention, load_flash, suits_flash
-from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.rules import END, MASK_WORD, RULE_WORDS
 from nebulasd.kernels.sampling import pick
+from nebulasd.kernels.sight import CAUSAL
 from nebulasd.model import graphs
-from nebulasd.model.config import ModelConfig
+from nebulasd.model.attention import LayerPlanner
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.layers import Attention, layer_pools
 from nebulasd.model.limits import PICK_ROWS, BufferLimits, Int32s, slots_of
@@ -34,17 +32,6 @@ NOTHING = np.empty(0, np.int32)
 def aligned(count: int) -> int:
     """Fields start on 16 bytes, since Triton compiles a kernel again for a pointer of another alignment."""
     return -(-count // 4) * 4
-
-
-def paged_attention(plan: AttentionPlan, config: ModelConfig, dtype: torch.dtype) -> Attention:
-    shape = len(plan.members), config.heads, config.head_dim
-    out = torch.zeros(shape, dtype=dtype, device=plan.tables.device)  # padding rows stay 0
-
-    def attention(qkv: Tensor, kv: Tensor) -> Tensor:
-        attend(qkv[:, : config.heads], kv, plan, out)
-        return out
-
-    return attention
 
 
 class Runner:
@@ -67,7 +54,7 @@ class Runner:
         self.staging = graphs.Staging(device)
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
-        self._planner = AttentionPlanner(config.heads, config.kv_heads, config.head_dim, pool.dtype, device)
+        self._planner = LayerPlanner(config, [CAUSAL] * config.layers, pool.dtype, device)
         self._flash = load_flash(device, pool.dtype)
 
         def words(count: int) -> Tensor:
@@ -112,7 +99,7 @@ class Runner:
         if self._flash and suits_flash(held, counts):
             self._send_forward(len(tokens), members, held, counts, tokens)
             attention = flash_attention(self._flash, counts, self.decoder.config.kv_heads, self.hidden.device)
-            self._run_forward(len(tokens), attention)
+            self._run_forward(len(tokens), [attention] * len(self._kv))
         else:
             size = self._forward.padded(len(tokens))
             self._send_forward(size, members, held, counts, tokens)
@@ -150,20 +137,18 @@ class Runner:
         self._planner.write(words[3 * width :], size, held, counts, table_starts)
         self.staging.send(words, self._forward_words)
 
-    def _run_forward(self, size: int, attention: Attention | None = None) -> None:
+    def _run_forward(self, size: int, attentions: list[Attention] | None = None) -> None:
         width, config = aligned(size), self.decoder.config
         ids, positions, slots = self._forward_words[: 3 * width].view(3, width)[:, :size]
         if not self.verifies:
             ids = torch.where(ids < 0, self.picked.index_select(0, (~ids).clamp_(min=0)), ids)
             # A failed pick is -1, and the target's table may be longer than this one.
             ids.clamp_(0, config.vocab_size - 1)
-        if attention is None:
+        if attentions is None:
             words = self._forward_words[3 * width : 3 * width + self._planner.words(size)]
-            attention = paged_attention(
-                self._planner.read(words, size, self.tables), config, self.hidden.dtype
-            )
+            attentions = self._planner.attentions(self._planner.read(words, size, self.tables))
         taps = [(layer, self.features[:size, index]) for index, layer in enumerate(self._taps)]
-        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attention, taps)
+        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attentions, taps)
 
     def _send_pick(self, size: int, rows: Ints, rules: Int32s, proposed: Ints) -> None:
         width = aligned(size)

@@ -14,6 +14,7 @@ from nebulasd.model.headers import Header, Part, Shape, check_matrix, check_part
 from nebulasd.model.hub import fetch, stored_files
 from nebulasd.model.quantization import Quantization
 from nebulasd.model.repack import StoredModule, kind_of
+from nebulasd.model.stored_names import plain_name
 
 DUMMY_PERIOD = 1_048_573  # a prime, so that no two rows of a matrix are equal
 DUMMY_SIZE = 0.02  # the weights' standard deviation
@@ -28,7 +29,7 @@ class Checkpoint:
         self._name = name
         files = stored_files(fetch(name, weights=True, pickled=pickled))
         if files[0].name == PICKLE:
-            self._unpickled = _unpickle(files[0])
+            self._unpickled = {plain_name(key): tensor for key, tensor in _unpickle(files[0]).items()}
             names = {dtype: name for name, dtype in DTYPES.items()}
             self.headers = {
                 key: Header(tuple(tensor.shape), names.get(tensor.dtype, str(tensor.dtype)))
@@ -90,14 +91,14 @@ class Checkpoint:
     def _read(self, key: str, cut: Cut = ()) -> Tensor:
         if key not in self.shapes:
             raise ValueError(f"{self._name} lacks the tensor {key}")
-        shape, name, file, offset = self.headers[key]
+        shape, name, file, offset, size, _ = self.headers[key]
         if file is None:
             return self._unpickled[key][cut]
         if name not in DTYPES:
             raise ValueError(f"{self._name}: {key} is {name}, which is not supported")
         # Mapped for each tensor, since a mapping's pages count as this process's memory until it closes.
         # Only the cut's pages are read. safetensors would parse the header anew, and an MoE's is long.
-        mapped = np.memmap(file, np.uint8, "c", offset, math.prod(shape) * DTYPES[name].itemsize)
+        mapped = np.memmap(file, np.uint8, "c", offset, size)
         return torch.from_numpy(mapped).view(DTYPES[name]).view(shape)[cut]
 
 

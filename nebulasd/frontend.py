@@ -18,7 +18,7 @@ from nebulasd.grammars import GrammarCompiler
 from nebulasd.jobs import Router
 from nebulasd.model.hub import fetch_tokenizer
 from nebulasd.output import Output
-from nebulasd.params import SamplingParams, model_defaults, to_sampling
+from nebulasd.params import SamplingParams, model_defaults, tenant_of, to_sampling
 from nebulasd.results import Result
 from nebulasd.runtime.client import EngineError
 from nebulasd.runtime.options import Options
@@ -60,9 +60,8 @@ class Frontend:
         eos_id = self.tokenizer.eos_id if self.tokenizer else None
         if eos_id is not None and eos_id < self._config.vocab_size:
             self._end_ids += (eos_id,)
-        self._grammars = GrammarCompiler(
-            self.options.tokenizer_source, self._config.vocab_size, self._end_ids
-        )
+        size = max(self._config.vocab_size, self.tokenizer.size if self.tokenizer else 0)
+        self._grammars = GrammarCompiler(self.options.tokenizer_source, size, self._end_ids)
         self._closing.callback(self._grammars.close)
 
     def close(self) -> None:
@@ -136,7 +135,8 @@ class Frontend:
             text = prompt if isinstance(prompt, str) else None
             try:
                 ids = self.encode(prompt, add_special_tokens=add_special_tokens)
-                grammar = self._grammar(prompt, each)
+                if grammar := self._grammar(prompt, each):  # a stop could only cut it short of a match
+                    each = replace(each, stop=None, stop_token_ids=None)
                 for choice in range(each.n):
                     request = self._request(ids, each, choice, grammar)
                     outputs.append(Output(len(outputs), request, each, self.tokenizer, thinking, text))
@@ -163,7 +163,7 @@ class Frontend:
             return ""
         with checks.blaming(FIELD):
             thinking = thinking_rules(self._need_tokenizer(FIELD), prompt)
-        return self._grammars.compile(read_structured(params.structured_outputs), thinking)
+        return self._grammars.compile(read_structured(params.structured_outputs), thinking, tenant_of(params))
 
     def _request(self, ids: list[int], params: SamplingParams, choice: int, grammar: str) -> Request:
         if params.stop:
@@ -188,6 +188,7 @@ class Frontend:
             logprobs=max(wanted, default=None),
             prompt_logprobs=params.prompt_logprobs is not None,
             grammar=grammar,
+            tenant=tenant_of(params),
         )
 
     def _check_ids(self, field: str, ids: Sequence[Any], qualifier: str = "") -> list[int]:

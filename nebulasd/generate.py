@@ -13,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nebulasd import checks
+from nebulasd.files import spare_inputs
 from nebulasd.llm import LLM
 from nebulasd.params import NUMBERS, SamplingParams
 from nebulasd.prompts import FORMATS, Prompt, Skip, read_prompts, report_fault
@@ -72,6 +73,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = from_args(args, Options)
+    if options.trace:
+        spare_inputs("--trace", options.trace, [args.prompts, args.json_schema, "/dev/stdin"])
     names = [spec.name for spec in fields(SamplingParams) if hasattr(args, spec.name)]
     structured = None if args.json_schema is None else _read_schema(args.json_schema)
     params = SamplingParams(**{name: getattr(args, name) for name in names}, structured_outputs=structured)

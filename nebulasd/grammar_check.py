@@ -16,12 +16,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from llguidance import grammar_from, regex_to_lark
+from llguidance import regex_to_lark
 
-from nebulasd.model.grammar import cause_of, compiled, load_tokenizer, shortened
+from nebulasd import gbnf
+from nebulasd.model.grammar import NO_FORCING, Matcher, load_tokenizer, shortened
+from nebulasd.schema_rules import with_exact_schemas
 
 COMPILE_S = 1.0  # of processor time
-NO_FORCING = '\n%llguidance {"no_forcing": true}'
+TOO_DEEP = "it is too complex: its rules or `$ref`s go too deep, or take too much memory"
 LIMITS = {
     resource.RLIMIT_STACK: 2**20,  # half of what llguidance's own threads have
     resource.RLIMIT_DATA: 2**31,
@@ -29,11 +31,15 @@ LIMITS = {
 }
 
 
-def build(heading: str, kind: str, text: str, thinking: str | None) -> str:
+def build(heading: str, kind: str, text: str, thinking: str | None, tenant: bytes) -> str:
     """The grammar as workers take it. Raises ValueError with the cause."""
-    lark = f"start: /{regex_to_lark(text, 'dw')}/" if kind == "regex" else text
-    if kind == "grammar":
-        lark = grammar_from("grammar", text)
+    if kind == "regex":
+        lark = f"start: /{regex_to_lark(text, 'dw')}/"
+    elif kind == "grammar" and gbnf.is_gbnf(text):
+        lark = gbnf.to_lark(text)
+    else:
+        lark = with_exact_schemas(text)
+    lark += f"\n// {tenant.hex()}"  # so that it is no hit in a worker's cache for another tenant
     # llguidance would force the letters of a control token, such as the end, as that token.
     tokenizer = load_tokenizer(heading)
     spelled = tokenizer.tokenize_str(text.replace("\\", ""))
@@ -46,21 +52,23 @@ def build(heading: str, kind: str, text: str, thinking: str | None) -> str:
 
 
 def _try(grammar: str) -> None:
-    parser = compiled(grammar)
-    allowed = int.from_bytes(parser.compute_bitmask(), "little")
-    ends = load_tokenizer(grammar.partition("\n")[0]).eos_tokens
-    if allowed := allowed & ~sum(1 << end for end in set(ends)):
-        parser.consume_token(allowed.bit_length() - 1)
-        parser.rollback(1)  # as speculation will
-    if parser.is_error():
-        cause = re.sub(r"^at \S+ failed to compile JSON schema: ", "", cause_of(parser))
+    matcher = Matcher(grammar)
+    matcher.extend([])
+    if matcher.ready:
+        allowed = int.from_bytes(matcher.parser.compute_bitmask(), "little")
+        if allowed := allowed & ~sum(1 << end for end in matcher.vocabulary.ends):
+            matcher.extend([allowed.bit_length() - 1])
+    if matcher.ready:
+        matcher.follow(0, [])  # it goes back, as speculation will
+    if matcher.fault or not matcher.ready:
+        cause = re.sub(r"^at \S+ failed to compile JSON schema: ", "", matcher.fault)
         remote = re.match(r"Resource '(?:json-schema:///)?(.*?)' is not present", cause)
         raise ValueError(
             f"$ref {remote[1]!r} is outside the schema, and nothing is fetched" if remote else cause
         )
 
 
-def _compile(caller: Connection, heading: str, asked: tuple[str, str, str | None]) -> None:
+def _compile(caller: Connection, heading: str, asked: tuple[str, str, str | None, bytes]) -> None:
     os.nice(5)
     for limit, most in LIMITS.items():
         if not 0 <= resource.getrlimit(limit)[0] <= most:
@@ -71,6 +79,10 @@ def _compile(caller: Connection, heading: str, asked: tuple[str, str, str | None
         reply = build(heading, *asked)
     except ValueError as error:
         reply = ValueError(shortened(str(error)))
+    except (TypeError, AttributeError, LookupError) as error:
+        reply = ValueError(shortened(f"a keyword of the schema has a value of the wrong type: {error}"))
+    except (RecursionError, MemoryError):
+        reply = ValueError(TOO_DEEP)
     signal.setitimer(signal.ITIMER_PROF, 0)
     caller.send(reply)
 
@@ -86,9 +98,7 @@ def _serve(caller: Connection, heading: str, failure: ValueError | None) -> None
         if status == -signal.SIGPROF:
             failure = ValueError(f"it is too complex: compiling it takes more than {COMPILE_S:g} s")
         elif status in (-signal.SIGSEGV, -signal.SIGABRT):
-            failure = ValueError(
-                "it is too complex: its rules or `$ref`s go too deep, or take too much memory"
-            )
+            failure = ValueError(TOO_DEEP)
     if failure:
         caller.send(failure)
 

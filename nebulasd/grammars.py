@@ -28,10 +28,10 @@ class GrammarCompiler:
         self._owner = os.getpid()
         self._ask = functools.lru_cache(256)(self._ask_process)
 
-    def compile(self, wanted: StructuredOutputsParams, thinking: str | None = None) -> str:
+    def compile(self, wanted: StructuredOutputsParams, thinking: str | None, tenant: bytes) -> str:
         """For `Request.grammar`. `thinking` is from `thinking_rules`."""
         with checks.blaming(FIELD):
-            reply = self._ask(*wanted.source(), thinking)
+            reply = self._ask(*wanted.source(), thinking, tenant)
         if isinstance(reply, ValueError):
             raise checks.bad(FIELD, f"cannot be used: {reply}")
         return reply
@@ -42,7 +42,7 @@ class GrammarCompiler:
             self._process.kill()
             self._process.wait()
 
-    def _ask_process(self, kind: str, text: str, thinking: str | None) -> str | ValueError:
+    def _ask_process(self, kind: str, text: str, thinking: str | None, tenant: bytes) -> str | ValueError:
         ours, theirs = Pipe()
         with ours:
             try:
@@ -50,7 +50,7 @@ class GrammarCompiler:
                     if not self._process or self._process.poll() is not None:
                         self._start()
                     socket.send_fds(self._line, [b"?"], [theirs.fileno()])
-                ours.send((kind, text, thinking))
+                ours.send((kind, text, thinking, tenant))
                 return ours.recv()
             except (EOFError, OSError) as error:
                 raise RuntimeError(f"the process that checks grammars failed: {error!r}") from None

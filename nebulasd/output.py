@@ -32,8 +32,8 @@ class Output:
         self._decoder = Utf8Decoder("replace")
         self._chat_steps: list[MarkFinder | Sections] = []
         if tokenizer and thinking is not None:
-            self._chat_steps = [MarkFinder(tokenizer.marks.values()), Sections(thinking)]
-        self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
+            self._chat_steps = [MarkFinder(tokenizer.spelled_marks), Sections(thinking)]
+        self.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
         self._stats = RequestStats()
         self._tokens: list[int] = []
         self._tokens_taken = 0
@@ -46,18 +46,18 @@ class Output:
         kept = len(self._tokens) - before
         self._score(update, kept)
 
-        cut_in_run = self._scanner.stopped and kept <= update.accepted
+        cut_in_run = self.scanner.stopped and kept <= update.accepted
         stats = self._stats
         stats.rounds += bool(before and kept)
         stats.drafted += kept if cut_in_run else update.drafted
         stats.accepted += kept if cut_in_run else update.accepted
         stats.migrations += update.migrations
         stats.cached_tokens += update.cached_tokens
-        if self._scanner.stopped:
+        if self.scanner.stopped:
             self._finish("stop", None)
         elif update.finish:
             self._pass_on([Piece(self._decoder.decode(b"", True))], last=True)
-            stopped = self._scanner.stopped and update.finish != "error"
+            stopped = self.scanner.stopped and update.finish != "error"
             self._finish("stop" if stopped else update.finish, update.error)
 
     def take(self) -> Chunk:
@@ -69,12 +69,13 @@ class Output:
 
     def _append(self, update: Update) -> None:
         """Adds the update's tokens, up to the one that completes a stop string."""
-        hide_last = update.finish == "stop" and not self.params.include_stop_str_in_output
+        shows_stop = self.params.include_stop_str_in_output and not self.request.grammar
+        hide_last = update.finish == "stop" and not shows_stop
         for place, token in enumerate(update.tokens, 1):
             self._tokens.append(token)
             if self._tokenizer and not (hide_last and place == len(update.tokens)):
                 self._pass_on(self._decode(self._tokenizer, token), last=False)
-            if self._scanner.stopped:
+            if self.scanner.stopped:
                 return
 
     def _decode(self, tokenizer: Tokenizer, token: int) -> list[Piece]:
@@ -88,7 +89,7 @@ class Output:
     def _pass_on(self, pieces: list[Piece], last: bool) -> None:
         for step in self._chat_steps:
             pieces = step.feed(pieces, last)
-        self._pieces += self._scanner.feed(pieces, len(self._tokens) > self.params.min_tokens, last)
+        self._pieces += self.scanner.feed(pieces, len(self._tokens) > self.params.min_tokens, last)
 
     def _score(self, update: Update, kept: int) -> None:
         ids, values = update.logprob_ids, update.logprobs
@@ -125,8 +126,8 @@ class Output:
         )
 
     def _stop_reason(self) -> str | int | None:
-        if self._scanner.stopped or not self._tokens:
-            return self._scanner.found
+        if self.scanner.stopped or not self._tokens:
+            return self.scanner.found
         return self._tokens[-1] if self._tokens[-1] in (self.params.stop_token_ids or ()) else None
 
 

@@ -62,6 +62,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     speculate: bool = True
     structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
+    cache_salt: str | None = None
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         vllm_names.refuse_sampling_keywords(keywords)
@@ -83,6 +84,8 @@ def _checked(name: str, value: Any) -> Any:
         return checks.number(name, value, *NUMBERS[name])
     if name in BOOLEANS:
         return checks.boolean(name, value)
+    if name == "cache_salt":
+        return checks.text(name, value)
     if name == "structured_outputs":
         return read_structured(value)
     if name == "stop_token_ids":
@@ -135,6 +138,12 @@ def to_sampling(
         logit_bias=tuple((params.logit_bias or {}).items()),
         min_tokens=min(params.min_tokens, max_len),
     )
+
+
+def tenant_of(params: SamplingParams) -> bytes:
+    """Hashed apart from KV blocks, so that no salt can stand for the start of another tenant's text."""
+    salt = params.cache_salt
+    return hashlib.blake2b(salt.encode(), digest_size=16, person=b"tenant").digest() if salt else b""
 
 
 def _seed(seed: int | None, choice: int) -> int:

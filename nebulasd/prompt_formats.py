@@ -12,7 +12,15 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from nebulasd import checks
-from nebulasd.prompt_records import OTHER_KEYS, choose, holds_prompt, is_conversation, is_list_of, plain_key
+from nebulasd.prompt_records import (
+    BESIDE_KEYS,
+    OTHER_KEYS,
+    choose,
+    holds_prompt,
+    is_conversation,
+    is_list_of,
+    plain_key,
+)
 
 Entry = tuple[str, Any]
 
@@ -21,6 +29,18 @@ _CONTENT = re.compile(r"[^\s\ufeff]")  # files joined by `cat` keep their byte-o
 _MEMBER = re.compile(r"[^\s,:]")
 _OUTLINE = json.JSONDecoder(parse_int=len)  # converts no integer, so that a huge one spoils only its record
 _TITLE_ROWS = 20
+_LISTS = (
+    "prompts",
+    "data",
+    "items",
+    "records",
+    "rows",
+    "examples",
+    "questions",
+    "requests",
+    "samples",
+    "instances",
+)
 
 
 def text_entries(name: str, text: str, column: str | None) -> Iterator[Entry]:
@@ -47,14 +67,13 @@ def json_entries(name: str, text: str, column: str | None) -> Iterator[Entry]:
         if isinstance(value, _Damage):
             yield f"{name}, line {value.line}", value
             continue
-        if len(values) == 1:
-            value = _unwrapped(value, column)
+        value, shared = _unwrapped(value, column) if len(values) == 1 else (value, {})
         outline = value.outline
         if isinstance(outline, list) and not is_conversation(outline) and not is_list_of(outline, int):
             for number, item in enumerate(_members(value), 1):
-                yield f"{name}, line {item.line}, item {number}", _record(item)
+                yield f"{name}, line {item.line}, item {number}", _under(shared, _record(item), column)
         else:
-            yield f"{name}, line {value.line}", _record(value)
+            yield f"{name}, line {value.line}", _under(shared, _record(value), column)
 
 
 def _json_values(name: str, text: str) -> list[_Value | _Damage]:
@@ -102,18 +121,31 @@ def _members(whole: _Value) -> Iterator[_Value]:
         yield _Value(line, whole.source[start:end], outline)
 
 
-def _unwrapped(value: _Value, column: str | None) -> _Value:
-    """The list in a document such as `{"prompts": [...]}`."""
+def _unwrapped(value: _Value, column: str | None) -> tuple[_Value, dict[str, Any]]:
+    """The list in a document such as `{"prompts": [...]}`, and the fields that all its records share."""
     outline = value.outline
     if not isinstance(outline, dict) or any(holds_prompt(key, column) for key in outline):
-        return value
+        return value, {}
     members = _members(value)
+    fields = {plain_key(key.outline): item for key, item in zip(members, members)}
     lists = [
         item
-        for key, item in zip(members, members)
-        if plain_key(key.outline) == "prompts" or is_list_of(item.outline, dict)
+        for key, item in fields.items()
+        if key == "prompts" or (is_list_of(item.outline, dict) and (key in _LISTS or len(fields) == 1))
     ]
-    return lists[0] if len(lists) == 1 else value
+    if len(lists) != 1:
+        return value, {}
+    return lists[0], {
+        key: _record(item) for key, item in fields.items() if key in BESIDE_KEYS and item is not lists[0]
+    }
+
+
+def _under(shared: dict[str, Any], record: Any, column: str | None) -> Any:
+    if not shared or isinstance(record, ValueError):
+        return record
+    record = record if isinstance(record, dict) else {column or "prompt": record}
+    own = {plain_key(key) for key, value in record.items() if value is not None}
+    return record | {key: value for key, value in shared.items() if key not in own}
 
 
 def _record(value: _Value) -> Any:
@@ -123,26 +155,60 @@ def _record(value: _Value) -> Any:
         return error
 
 
+class _Row(NamedTuple):
+    number: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        return max(place for place, cell in enumerate(self.cells, 1) if cell)  # an index column has no name
+
+    @property
+    def is_prose(self) -> bool:
+        return any(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def _headers(rows: list[_Row], column: str | None) -> list[_Row]:
+    """The first row that names a prompt column and follows only a title, under each delimiter that fits.
+
+    If there is none, the widest row.
+    """
+
+    def is_header(row: _Row) -> bool:
+        named = {cell for cell in row.cells if holds_prompt(cell, column)}
+        above = [other for other in rows if other.number < row.number and not other.is_prose]
+        is_plain = not row.is_prose and all(other.width < max(row.width, 2) for other in above)
+        is_known = any(plain_key(cell) in OTHER_KEYS for cell in set(row.cells) - named)
+        return bool(named) and (row.number == numbers[0] or is_plain or is_known)
+
+    numbers = sorted({row.number for row in rows})
+    headers = sorted(filter(is_header, rows), key=lambda row: (row.number, -row.width))
+    if not headers:
+        return [max(rows, key=lambda row: (not row.is_prose, row.width, -row.number))]
+    best = headers[0]
+    below = [row for row in headers if row.number in numbers[numbers.index(best.number) + 1 :][:1]]
+    if below and below[0].width > 1 and not below[0].is_prose:
+        shape = below[0].number, best.delimiter, best.width
+        is_its_row = any((row.number, row.delimiter, row.width) == shape for row in rows)
+        if best.width == 1 or (best.is_prose and not is_its_row):  # a title: "Prompt", or "Text, and more"
+            best = below[0]
+    return [row for row in headers if (row.number, row.width) == (best.number, best.width)]
+
+
 def csv_entries(name: str, text: str, column: str | None) -> list[Entry]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = io.StringIO(text).readlines()
-
-    def rank(candidate: tuple[str, int, list[str]]) -> tuple[bool, int, int]:
-        """The header is the widest early row that names a prompt column, under whichever delimiter."""
-        _, number, row = candidate
-        width = max(place for place, cell in enumerate(row) if cell)  # an index column has no name
-        return any(holds_prompt(cell, column) for cell in row if cell), width, -number
-
-    candidates = [
-        (delimiter, number, row)
+    rows = [
+        _Row(number, delimiter, cells)
         for delimiter in ",;\t|"
-        for number, row in enumerate(islice(csv.reader(lines, delimiter=delimiter), _TITLE_ROWS), 1)
-        if any(row)
+        for number, cells in enumerate(islice(csv.reader(lines, delimiter=delimiter), _TITLE_ROWS), 1)
+        if "".join(cells).strip() and not FENCE.fullmatch("".join(cells).strip())
     ]
-    if not candidates:
+    if not rows:
         return []
-    best = max(candidates, key=rank)
-    _, number, header = best
+    headers = _headers(rows, column)
+    number, _, header = headers[0]
     try:
         choose("columns", header, [cell for cell in header if holds_prompt(cell, column)])
     except ValueError as error:
@@ -153,8 +219,8 @@ def csv_entries(name: str, text: str, column: str | None) -> list[Entry]:
         if holds_prompt(cell, column) or plain_key(cell) in OTHER_KEYS
     }
     # A header of one column shows no delimiter, so the rows decide.
-    top, readings, errors = rank(best), [], []
-    for delimiter in (candidate[0] for candidate in candidates if rank(candidate) == top):
+    readings, errors = [], []
+    for _, delimiter, _ in headers:
         try:
             readings.append(list(_csv_rows(name, lines, delimiter, number, len(header), used)))
         except ValueError as error:

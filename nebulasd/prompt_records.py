@@ -9,7 +9,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from nebulasd import checks
-from nebulasd.chat import read_messages
+from nebulasd.chat import MEDIA, read_messages
 
 Content = str | list[int] | list[dict[str, Any]]  # text, token ids or messages
 
@@ -17,9 +17,15 @@ _LIST_KEYS = ("messages", "turns", "conversations")
 PROMPT_KEYS = ("prompt", "text", "instruction", *_LIST_KEYS)
 _ID_KEYS = ("id", "question_id", "prompt_id", "task_id", "request_id", "custom_id")
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
-_INPUT_KEYS = ("input", "context")  # what an instruction is about, in Alpaca and in Dolly
+_INPUT_KEYS = ("input", "context", "contexts", "passages", "documents")  # what the prompt is about
+_HISTORY_KEYS = ("history", "chat_history")
+_TOOL_KEYS = ("tools", "functions")
 _ANSWER_KEYS = ("output", "response")
-OTHER_KEYS = (*_ID_KEYS, *_SYSTEM_KEYS, *_INPUT_KEYS, *_ANSWER_KEYS, "history", "tools", "category")
+BESIDE_KEYS = (*_SYSTEM_KEYS, *_INPUT_KEYS, *_HISTORY_KEYS, *_TOOL_KEYS, *MEDIA)  # meant for the model too
+OTHER_KEYS = (*_ID_KEYS, *BESIDE_KEYS, *_ANSWER_KEYS, "instruction", "category")
+_ASKERS = ("user", "human", "question", "query", "prompt", "input")  # the keys of an exchange in a history
+_ANSWERERS = ("bot", "assistant", "gpt", "ai", "model", "answer", *_ANSWER_KEYS)
+_QUOTE_CHARS = 32
 _SPEAKERS = {"human": "user"} | dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 
@@ -76,10 +82,17 @@ def to_prompt(where: str, record: Any, column: str | None) -> Prompt:
     key = plain_key(choose("keys", record, [key for key in named if record[key] is not None] or named))
     if key == "prompt" and not column and _prompt_gives_answer_away(fields):
         key = "instruction"
-    content = _content(_prompt_value(key, fields))
     beside = {name: value for name, value in fields.items() if name != key and _is_filled(value)}
-    tools = _decoded("tools", beside.get("tools"))
-    tools = tools if is_list_of(tools, dict) else None
+    for name in beside.keys() & MEDIA:
+        raise ValueError(f"{name} is not supported; only text is")
+    content = _with_inputs(_content(_prompt_value(key, fields)), beside)
+    if (
+        not column
+        and "instruction" in beside
+        and not _holds(content, _text("instruction", beside["instruction"]))
+    ):
+        raise ValueError(f"{key} lacks the record's instruction; name the right one with --column")
+    tools = _tools(beside)
     if (earlier := _earlier_turns(beside)) or tools:
         content = _after(earlier, content)
     category = str(beside.get("category", "")).strip() or None
@@ -92,7 +105,7 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 def _is_filled(value: Any) -> bool:
     """pandas writes an empty cell as NaN."""
-    return value not in (None, "", []) and value == value
+    return value not in (None, "", [], {}, "[]") and value == value
 
 
 def _id(fields: dict[str, Any]) -> Any:
@@ -120,15 +133,33 @@ def _prompt_value(key: str, fields: dict[str, Any]) -> Any:
         value = _decoded(key, value)
     if key == "turns" and isinstance(value, list) and value and not is_conversation(value):
         return value if is_list_of(value, int) else value[0]  # later turns follow answers yet to be given
-    if key == "instruction" and value and _is_filled(about := _first(fields, _INPUT_KEYS)):
-        texts = _text(key, value), _text("input", str(about) if type(about) is int else about)
-        return "\n\n".join(text for text in texts if text.strip())
     return value
 
 
+def _with_inputs(content: Content, fields: dict[str, Any]) -> Content:
+    """Each follows the prompt, unless that already quotes it. A short one could be there by chance."""
+    for name in (name for name in _INPUT_KEYS if name in fields):
+        value = fields[name]
+        text = _text(name, str(value) if type(value) in (int, float) else value)
+        is_rendered = "instruction" in fields or not isinstance(content, str) or len(text) >= _QUOTE_CHARS
+        if not text.strip() or (is_rendered and _holds(content, text)):
+            continue
+        if not isinstance(content, str):
+            raise ValueError(f"{name} can go only with a prompt that is text")
+        content = f"{content}\n\n{text}"
+    return content
+
+
+def _holds(content: Any, text: str) -> bool:
+    texts = (
+        [content] if isinstance(content, str) else [each["content"] for each in content if type(each) is dict]
+    )
+    return any(text.strip() in each for each in texts)
+
+
 def _decoded(name: str, value: Any) -> Any:
-    """A CSV cell holds a list as JSON."""
-    if not isinstance(value, str) or not value.lstrip().startswith("["):
+    """A CSV cell holds a list or an object as JSON."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
         return checks.json_text(name, value)
@@ -136,20 +167,40 @@ def _decoded(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be a list in JSON, not {brief(value)}") from None
 
 
+def _tools(fields: dict[str, Any]) -> list[Any] | None:
+    tools: list[Any] = []
+    for name in (name for name in _TOOL_KEYS if name in fields):
+        value = _decoded(name, fields[name])
+        listed = [value] if isinstance(value, dict) else value
+        if not is_list_of(listed, dict):
+            raise ValueError(f"{name} must be an object or a list of objects, not {brief(value)}")
+        tools += listed if name == "tools" else [{"type": "function", "function": each} for each in listed]
+    return tools or None
+
+
 def _earlier_turns(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    turns = []
-    if (system := _first(fields, _SYSTEM_KEYS)) is not None:
-        turns.append({"role": "system", "content": _text("system", system)})
-    history = _decoded("history", fields.get("history"))
-    if is_conversation(history):
-        turns += _messages(history)
-    elif is_list_of(history, list):
-        for pair in history:
-            if len(pair) != 2:
-                raise ValueError(f"history must hold pairs of question and answer, not {brief(pair)}")
-            turns.append({"role": "user", "content": _text("history", pair[0])})
-            turns.append({"role": "assistant", "content": _text("history", pair[1])})
+    systems = dict.fromkeys(_text(name, fields[name]) for name in _SYSTEM_KEYS if name in fields)
+    turns = [{"role": "system", "content": "\n\n".join(systems)}] if systems else []
+    for name in (name for name in _HISTORY_KEYS if name in fields):
+        history = _decoded(name, fields[name])
+        if is_conversation(history):
+            turns += _messages(history)
+            continue
+        for question, answer in _exchanges(name, history):
+            turns.append({"role": "user", "content": _text(name, question)})
+            turns.append({"role": "assistant", "content": _text(name, answer)})
     return turns
+
+
+def _exchanges(name: str, history: Any) -> list[list[Any]]:
+    pairs = history if isinstance(history, list) else [history]
+    if is_list_of(pairs, str):
+        pairs = [pairs[first : first + 2] for first in range(0, len(pairs), 2)]
+    elif is_list_of(pairs, dict):
+        pairs = [[_first(_renamed(pair), keys) for keys in (_ASKERS, _ANSWERERS)] for pair in pairs]
+    if not all(isinstance(pair, list) and len(pair) == 2 and None not in pair for pair in pairs):
+        raise ValueError(f"{name} must hold messages, or pairs of question and answer, not {brief(history)}")
+    return pairs
 
 
 def _after(earlier: list[dict[str, Any]], content: Any) -> list[dict[str, Any]]:

@@ -5,12 +5,10 @@ reasoning from the answer. `StopScanner` comes last.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-MARKS = (THINK, END_THINK, CALL, END_CALL)
 
 Section = Literal["reasoning", "frame", "answer"]  # the frame is the reasoning's marks and their white space
 
@@ -39,9 +37,10 @@ def partial_mark(text: str, marks: Sequence[str]) -> int:
 class MarkFinder:
     """Finds the marks that have no token. Where there is a token, the same letters are only a quotation."""
 
-    def __init__(self, with_token: Collection[str]) -> None:
-        self._marks = [mark for mark in MARKS if mark not in with_token]
-        self._pattern = re.compile(f"({'|'.join(self._marks) or '(?!)'})")
+    def __init__(self, marks: Sequence[str]) -> None:
+        self._marks = marks
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, marks)) or '(?!)'})")
+        self._starts = {mark[0] for mark in marks}
         self._held = ""
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
@@ -53,7 +52,7 @@ class MarkFinder:
                 continue
             *parts, rest = self._pattern.split(self._held + piece.text)
             found += [Piece(part, is_mark=part in self._marks) for part in parts]
-            safe = partial_mark(rest, self._marks) if "<" in rest else len(rest)
+            safe = len(rest) if self._starts.isdisjoint(rest) else partial_mark(rest, self._marks)
             found.append(Piece(rest[:safe]))
             self._held = rest[safe:]
         if last:
@@ -122,8 +121,10 @@ class Sections:
 class StopScanner:
     """Passes pieces through, holding back whatever may yet turn out to be part of a stop string."""
 
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
+    def __init__(self, stops: Sequence[str], keep_stop: bool, until: str | None = None) -> None:
+        """Nothing stops it from the answer's first mark `until` on."""
         self._stops = stops
+        self._until = until
         # Only a stop string that names the reasoning's marks is meant for what comes before the answer.
         self._early_stops = [stop for stop in stops if THINK in stop or END_THINK in stop]
         self._keep_stop = keep_stop
@@ -136,8 +137,11 @@ class StopScanner:
         """What is now safe to show. Nothing more may be fed once it has `stopped`."""
         if not self._stops:
             return pieces
-        safe = []
-        for piece in pieces:
+        safe: list[Piece] = []
+        for place, piece in enumerate(pieces):
+            if piece.is_mark and piece.text == self._until and piece.section == "answer":
+                self._stops = ()
+                return safe + self._held + pieces[place:]
             safe += self._scan(piece, may_stop)
             if self.stopped:
                 return safe

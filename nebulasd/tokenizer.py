@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateSyntaxError
 
 from nebulasd import checks
-from nebulasd.text import END_THINK, MARKS, THINK
+from nebulasd.call_formats import as_the_template_wants, call_format
+from nebulasd.chat import check_fields, check_roles
+from nebulasd.text import END_THINK, THINK
 
 log = logging.getLogger("nebulasd")
 
@@ -90,9 +92,14 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special = {id: token.content for id, token in added.items() if token.special}
         self._bytes: dict[int, bytes] = {id: token.content.encode() for id, token in added.items()}
+        self._added = frozenset(added)
+        self.size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
         self._byte_level = _is_byte_level(self._hf)
         self._warned = False
-        self.marks = {id: token.content for id, token in added.items() if token.content in MARKS}
+        self.call_format = call_format(self.template)
+        self._all_marks = {THINK, END_THINK, *self.call_format.marks}
+        self.marks = {id: token.content for id, token in added.items() if token.content in self._all_marks}
+        self.spelled_marks = sorted(self._all_marks - set(self.marks.values()))  # those with no token
         self.eos_id: int | None = self._hf.eos_token_id
 
     def check_draft(self, name: str, folder: str) -> None:
@@ -101,10 +108,10 @@ class Tokenizer:
         if file.is_file() and self._file.is_file() and filecmp.cmp(file, self._file, shallow=False):
             return
         draft = Tokenizer(name, folder)
+        added = self._added | draft._added
         for id in range(min(self._backend.get_vocab_size(), draft._backend.get_vocab_size())):
             ours, theirs = self._backend.id_to_token(id), draft._backend.id_to_token(id)
-            # Models of one family name their reserved control tokens differently.
-            if ours != theirs and not (id in self.special and id in draft.special):
+            if ours != theirs and id not in added:  # a family's models name these apart
                 raise ValueError(
                     f"the tokenizers of target {self.name} and draft {name} disagree: token {id} is {ours!r} "
                     f"in one and {theirs!r} in the other; choose a draft of the target's family, or `ngram`"
@@ -201,7 +208,7 @@ class Tokenizer:
         text = self._guarded_text(messages, tools, variables, guard)
         turn = self._turn_mark.split(text)[-1]
         thinking = turn.rfind(THINK) > turn.rfind(END_THINK)
-        for mark in set(MARKS) - set(self.special.values()):  # these are ordinary words to the tokenizer
+        for mark in self._all_marks - set(self.special.values()):  # these are ordinary words to the tokenizer
             text = text.replace(mark[0] + guard + mark[1:], mark)
         beginning = self._beginning if add_special_tokens else []
         if truncation:
@@ -222,12 +229,16 @@ class Tokenizer:
             raise checks.bad("chat_template_kwargs", f"may not set {min(clash)}")
         if tools and "tools" not in self.template:
             raise checks.bad("tools", f"were given, but the chat template of {self.name} does not use them")
+        check_fields(messages, self.template, self.name)
+        messages = [as_the_template_wants(each, self.template) for each in messages]
         inputs = (
             [self._guarded(each, guard, by_model=each["role"] == "assistant") for each in messages],
             self._guarded(checks.shallow("tools", tools or None), guard),
             self._guarded(checks.shallow("chat_template_kwargs", variables), guard),
         )
-        return checks.text("messages", self._render(*inputs))
+        text = checks.text("messages", self._render(*inputs))
+        check_roles(inputs[0], text, self.template, self.name)
+        return text
 
     def _encode_guarded(self, text: str, guard: str, limit: int) -> list[int]:
         if guard not in text:
@@ -262,11 +273,11 @@ class Tokenizer:
 
     @cached_property
     def _control_or_mark(self) -> re.Pattern[str]:
-        return _any_of({*self.special.values(), *MARKS})
+        return _any_of({*self.special.values(), *self._all_marks})
 
     @cached_property
     def _turn_mark(self) -> re.Pattern[str]:
-        return _any_of(set(self.special.values()) - set(MARKS))
+        return _any_of(set(self.special.values()) - self._all_marks)
 
     @cached_property
     def _literal(self) -> Any:

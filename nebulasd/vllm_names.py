@@ -5,7 +5,6 @@ thing that we have. None of this changes a name of our own.
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +26,8 @@ class Fixed:
 
 EITHER = Fixed("", (False, True))
 QUANTIZED = "name a quantized checkpoint; its format is read from its config.json"
+
+PARSERS = ("hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral")
 
 RENAMED = {
     "model": "target",
@@ -62,7 +63,7 @@ ENGINE = {
     "enable_prompt_tokens_details": Fixed("usage always has the cached tokens", (True,)),
     "enable_expert_parallel": Fixed("tensor_parallel_size divides every expert", (False,)),
     "skip_tokenizer_init": Fixed("give token ids as prompts, and read token_ids", (False,)),
-    "tool_call_parser": Fixed("calls are read as JSON between <tool_call> marks", ("hermes",)),
+    "tool_call_parser": Fixed("the chat template tells how calls are read", PARSERS),
     "reasoning_parser": Fixed("reasoning is read between <think> marks", ("qwen3", "deepseek_r1")),
     "pipeline_parallel_size": Fixed("tensor_parallel_size spreads a model over devices", (1,)),
     "block_size": Fixed(f"a KV block has {BLOCK} tokens", (BLOCK,)),
@@ -192,6 +193,7 @@ def _drafting(config: dict[str, Any]) -> dict[str, Any]:
     model, depth = config.pop("model", None), config.pop("num_speculative_tokens", None)
     window = {NGRAM_WINDOW[key]: config.pop(key) for key in NGRAM_WINDOW if key in config}
     draft = _draft(config.pop("method", "ngram" if window and not model else None), model)
+    config.pop("max_model_len", None)  # the draft's own; past it a request goes on without speculation
     if config:
         keys = "model, method, num_speculative_tokens, prompt_lookup_min and prompt_lookup_max"
         raise ValueError(f"speculative_config: {brief(next(iter(config)))} is not supported; {keys} are")
@@ -253,17 +255,9 @@ def command_line(argv: list[str]) -> list[str]:
     words = map(_dashed, argv[:end])
     theirs: dict[str, Any] = {}
     kept = [each for word in words for each in _translated(word, words, theirs)]
-    _keep_api_key(kept, theirs)
     given = {_keyword(word): "" for word in kept if word.startswith("--")}
     added = {name: value for name, value in engine_keywords(given | theirs).items() if name not in given}
     return [*kept, *(_flag(name, value) for name, value in added.items()), *argv[end:]]
-
-
-def _keep_api_key(words: list[str], theirs: dict[str, Any]) -> None:
-    """Ignoring vLLM's variable would open the server to all. Only a line in its spelling reads it."""
-    names_model = "model" in theirs or any(not word.startswith("-") for word in words[1:2])
-    if words[:1] == ["serve"] and names_model and os.environ.get("VLLM_API_KEY"):
-        os.environ.setdefault("NEBULASD_API_KEY", os.environ["VLLM_API_KEY"])
 
 
 def _dashed(word: str) -> str:

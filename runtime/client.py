@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from nebulasd.files import replacing, spare_inputs, writable
 from nebulasd.runtime.fleet import STARTING, TICK_S, EngineError
 from nebulasd.runtime.layout import Setup, read_stages, with_models
 from nebulasd.runtime.options import Options
@@ -50,6 +52,8 @@ class Client:
         if options.executor == "ray" and not find_spec("ray"):
             raise ValueError("executor `ray` needs Ray; install NebulaSD with its `ray` extra")
         self._trace = writable(options.trace, "trace") if options.trace else None
+        if self._trace:
+            spare_inputs("trace", self._trace, (vars(options) | dict(trace=None)).values())
         if synthetic_acceptance is not None:
             options = options.without_default_lookup()
         self.options = with_models(options)
@@ -76,7 +80,7 @@ class Client:
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "nebulasd.runtime.engine", *map(str, inherited)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": _folder_for_sockets(options)},
             stdin=subprocess.DEVNULL,
             stdout=2,
             pass_fds=inherited,
@@ -203,7 +207,8 @@ class Client:
         others = [thread for thread in self._threads if thread is not threading.current_thread()]
         try:
             if self._trace and self.max_len and not self.error and len(others) == 2:
-                self._trace.write_text(json.dumps(timeline(self.records())))
+                with replacing(self._trace) as file:
+                    file.write_text(json.dumps(timeline(self.records())))
         finally:
             self._closed = True
             atexit.unregister(self.close)
@@ -221,15 +226,13 @@ class Client:
                 self._pipe.close()
 
 
+def _folder_for_sockets(options: Options) -> str:
+    """A socket's path has 107 bytes at most, of which the fork server needs 32 and Ray 67."""
+    room = 107 - (67 if options.executor == "ray" else 32)
+    return own if len(os.fsencode(own := tempfile.gettempdir())) <= room else "/tmp"
+
+
 def check_owner(pid: int) -> None:
     """Comes before any wait: a fork copies none of the threads that would end it."""
     if os.getpid() != pid:
         raise EngineError("the engine belongs to the process that started it, not to this forked child")
-
-
-def writable(path: str, option: str) -> Path:
-    """Refuse now what could otherwise be found out only after the whole run."""
-    file = Path(path).absolute()
-    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
-        raise ValueError(f"{option}: cannot write to {path!r}")
-    return file

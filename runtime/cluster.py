@@ -2,11 +2,11 @@
 
 import logging
 import os
-import select
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from multiprocessing.connection import wait
 from queue import SimpleQueue
 from typing import Any
 
@@ -37,7 +37,7 @@ class NodeActor:
 
     def news(self) -> tuple[float, list[Notice]]:
         """This node's time, and its notices once it has some."""
-        select.select([self._node], [], [], TICK_S)
+        wait([self._node.fileno()], TICK_S)
         with self._lock:
             notices = self._node.poll()
         return time.monotonic(), notices
@@ -229,7 +229,7 @@ class Cluster:
         return self._doorbell
 
     def poll(self) -> list[Notice]:
-        if select.select([self._doorbell], [], [], 0)[0]:
+        if wait([self._doorbell], 0):
             os.eventfd_read(self._doorbell)
         notices: list[Notice] = []
         for news in [self._news.get() for _ in range(self._news.qsize())]:

@@ -150,7 +150,8 @@ def main(client: Connection, pulse: Connection) -> None:
 
 
 if __name__ == "__main__":
-    lines = [Connection(int(number)) for number in sys.argv[1:]]
-    for line in lines:
-        os.set_inheritable(line.fileno(), False)
+    # `select` alone waits for under a millisecond, and takes no number above 1,023. The caller's may be.
+    lines = [Connection(os.dup(int(number))) for number in sys.argv[1:]]
+    for number in sys.argv[1:]:
+        os.close(int(number))
     main(*lines)

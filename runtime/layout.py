@@ -14,7 +14,7 @@ from nebulasd.model.quantization import INT8_DRAFT
 from nebulasd.runtime.machine import gpus
 from nebulasd.runtime.options import Options
 from nebulasd.runtime.placement import Device, Placement
-from nebulasd.runtime.proposers import CheckedDrafter, make_lookup
+from nebulasd.runtime.proposers import CheckedDrafter, lookup_maker
 from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
@@ -218,7 +218,8 @@ def _check_options(options: Options, target: ModelConfig) -> None:
         )
     with named_errors(str(options.target)):
         target.shard(options.tensor_parallel_size)
-    make_lookup(options, target.vocab_size)
+    if make_lookup := lookup_maker(options, target.vocab_size):
+        make_lookup()
 
 
 def _source(options: Options, given: str, wanted: str | None = None, pickled: bool = False) -> Source:

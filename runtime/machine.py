@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -70,24 +71,42 @@ def _listed(pynvml: Any, visible: str | None) -> list[Gpu]:
     return found
 
 
-def _cgroup(*names: str) -> list[int]:
-    """The numbers in the first of these files that exists; none if it says `max`."""
-    for name in names:
-        try:
-            words = (CGROUP / name).read_text().split()
-        except OSError:
-            continue
-        return [int(word) for word in words] if words and all(map(str.isdigit, words)) else []
-    return []
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's group and of those above it, in both versions. Each may set a limit."""
+    folders = [CGROUP, CGROUP / controller]
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            folders += [CGROUP / (controllers and controller) / each for each in (own, *own.parents)]
+    return [*dict.fromkeys(folders)]
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    return [
+        word for name in names if (folder / name).is_file() for word in (folder / name).read_text().split()
+    ]
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
-    quota = _cgroup("cpu.max") or _cgroup("cpu/cpu.cfs_quota_us") + _cgroup("cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+    for folder in _cgroups("cpu"):
+        quota = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
 
 
 def usable_memory() -> int:
-    """Bytes that can still be allocated."""
-    limit = _cgroup("memory.max", "memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *limit])
+    """Bytes that can still be allocated. A group's cached files are not in use: they give way."""
+    room = psutil.virtual_memory().available
+    for folder in _cgroups("memory"):
+        if (limit := "".join(_words(folder, "memory.max", "memory.limit_in_bytes"))).isdigit():
+            used = sum(map(int, _words(folder, "memory.current", "memory.usage_in_bytes")))
+            words = _words(folder, "memory.stat")
+            counts = dict(zip(words[::2], map(int, words[1::2])))
+            cached = sum(
+                counts.get(f"total_{kind}", counts.get(kind, 0)) for kind in ("active_file", "inactive_file")
+            )
+            room = min(room, max(int(limit) - max(used - cached, 0), 0))
+    return room

@@ -1,5 +1,7 @@
 """From `draft` and `lookup` to the objects that propose. Nothing here imports torch."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from nebulasd import checks
@@ -12,15 +14,15 @@ from nebulasd.scheduler.plugins import blaming, legal_proposals, load_class
 MAX_KV_WIDTH = 2**24
 
 
-def make_lookup(options: Options, vocab: int) -> Lookup | None:
+def lookup_maker(options: Options, vocab: int) -> Callable[[], Lookup] | None:
     option = "draft" if options.draft_kind == "lookup" else "lookup"
     name = options.lookup_name
     if name == "none":
         return None
     config = options.draft_config if option == "draft" else None
     if name in LOOKUPS:
-        return built_in_lookup(name, options.enable_prefix_caching, **config or {})
-    return CheckedLookup(option, name, config or {}, vocab)
+        return partial(built_in_lookup, name, options.enable_prefix_caching, **config or {})
+    return partial(CheckedLookup, option, name, config or {}, vocab)
 
 
 class CheckedLookup:

@@ -10,7 +10,7 @@ from itertools import count
 from nebulasd.runtime.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
 from nebulasd.runtime.layout import Group, Role, Setup, first_workers
 from nebulasd.runtime.placement import Device
-from nebulasd.runtime.proposers import make_lookup
+from nebulasd.runtime.proposers import lookup_maker
 from nebulasd.runtime.summary import summarize
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
@@ -110,7 +110,7 @@ class Supervisor:
             if any(other.state != "ready" for other in joining):
                 return
             max_len = min(other.specs[role.id].max_len for other, role in self._wanted(TARGET))
-            lookup = make_lookup(self.setup.options, self.setup.stages[TARGET].vocab)
+            lookup = lookup_maker(self.setup.options, self.setup.stages[TARGET].vocab)
             self.scheduler = Scheduler(self.setup.options, max_len, lookup=lookup)
             specs = [spec for other in joining for spec in other.shown()]
             print(summarize(self.setup, specs, max_len), file=sys.stderr)

@@ -1,5 +1,7 @@
 """The scheduler's face. A driver reports what happened, then asks for the actions that follow."""
 
+from collections.abc import Callable
+
 from nebulasd.scheduler import progress
 from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.cost import Network
@@ -26,8 +28,13 @@ from nebulasd.scheduler.workers import WorkerSpec, WorkerState
 
 class Scheduler:
     def __init__(
-        self, settings: Settings, max_len: int, network: Network | None = None, lookup: Lookup | None = None
+        self,
+        settings: Settings,
+        max_len: int,
+        network: Network | None = None,
+        lookup: Callable[[], Lookup] | None = None,
     ) -> None:
+        """`lookup` makes one for each tenant."""
         self.state = State(settings, max_len, network or Network(), lookup)
         self.max_len = max_len
         self.workers = self.state.view.workers

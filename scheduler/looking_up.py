@@ -3,6 +3,8 @@
 It runs on the engine's time while a target waits. So under `auto` it earns the time that it spends.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from nebulasd.scheduler.lookup import Lookup
@@ -10,8 +12,8 @@ from nebulasd.scheduler.messages import Proposals
 from nebulasd.scheduler.policies.budget import worth
 from nebulasd.scheduler.policies.confidence import kinds
 from nebulasd.scheduler.policies.tuner import DepthTuner
-from nebulasd.scheduler.request_state import RequestState
 from nebulasd.scheduler.requests import RequestTable, by_place
+from nebulasd.scheduler.tenants import TenantLookups
 
 CALL_S, MEMBER_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
 SEARCH_SHARE = 0.01  # of a target's time, spent with no return
@@ -19,8 +21,10 @@ SAVINGS_S = 0.05  # the most that is kept for later
 
 
 class LookupCaller:
-    def __init__(self, lookup: Lookup, requests: RequestTable, tuner: DepthTuner, auto: bool) -> None:
-        self._lookup = lookup
+    def __init__(
+        self, make: Callable[[], Lookup], requests: RequestTable, tuner: DepthTuner, auto: bool
+    ) -> None:
+        self.lookups = TenantLookups(make, requests)
         self._requests = requests
         self._tuner = tuner
         self._auto = auto
@@ -43,11 +47,10 @@ class LookupCaller:
         """Right after a commit. Returns the rows asked about, the answer, and which of its hits to take."""
         requests = self._requests
         depth = np.minimum(requests.lookup_depth[rows], requests.limit[rows] - requests.length[rows] - 1)
-        rows, depth = rows[depth > 0], depth[depth > 0]
-        if not len(rows):
-            return rows, Proposals(), depth > 0
-        proposals = self._lookup.propose(requests.id[rows], requests.texts(rows), depth)
+        rows, proposals = self.lookups.propose(rows[depth > 0], depth[depth > 0])
         hit = proposals.tokens.counts > 0
+        if not len(rows):
+            return rows, proposals, hit
         gain = np.zeros(len(rows))
         if np.count_nonzero(hit):
             gain = self._gain(rows, proposals)
@@ -72,7 +75,3 @@ class LookupCaller:
         else:
             gain -= tuner.draft_worth * (requests.depth[rows] > 0)
         return gain.clip(min=0)
-
-    def finish(self, request: RequestState) -> None:
-        if finish := getattr(self._lookup, "finish", None):
-            finish(request.id, request.text(len(request.tokens)), prompt_len=len(request.request.prompt))

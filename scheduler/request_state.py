@@ -21,7 +21,7 @@ class RequestState:
     order: int  # of arrival
     limit: int  # the longest that prompt plus output may grow
     tokens: IntArray  # the committed tokens, then the proposal that awaits verification
-    salt: bytes  # of its block hashes; not empty when prefixes are not to be shared
+    salt: bytes  # of its block hashes: its tenant, or its own if prefixes are not to be shared
     score_from: int  # the next position whose logprob is owed, or NONE
     row: int = NONE
     draft_deaths: int = 0  # in a row, of workers running it

@@ -96,7 +96,7 @@ class RequestTable(RequestColumns):
             order=order,
             limit=min(prompt + request.max_tokens, self._max_len),
             tokens=array("i", request.prompt),
-            salt=b"" if self._share_prefixes else order.to_bytes(16),
+            salt=request.tenant if self._share_prefixes else order.to_bytes(16),
             score_from=NONE if request.logprobs is None else 1 if request.prompt_logprobs else prompt,
         )
         self.enqueue(self.by_id[request.id])

@@ -1,6 +1,7 @@
 """The owners of the scheduler's state, and the few moves that span two of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,7 +33,9 @@ class Actions:
 
 
 class State:
-    def __init__(self, settings: Settings, max_len: int, network: Network, lookup: Lookup | None) -> None:
+    def __init__(
+        self, settings: Settings, max_len: int, network: Network, lookup: Callable[[], Lookup] | None
+    ) -> None:
         self.requests = RequestTable(max_len, settings.enable_prefix_caching)
         self.kv = [KvLedger(stage, self.requests, settings.retains) for stage in (DRAFT, TARGET)]
         self.tuner = DepthTuner(
@@ -102,7 +105,7 @@ class State:
         if request.row != NONE:
             self.retire(request.row)
         if self.lookup:
-            self.lookup.finish(request)
+            self.lookup.lookups.finish(request)
 
     def fail(self, request: RequestState, error: str) -> None:
         id = request.id

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from nebulasd.model.grammar import Vocabulary, digest_of
+from nebulasd.schema_rules import with_exact_schemas
 from nebulasd.structured import read_structured
 from tests.model.driver import Member, noisy
 from tests.tiny import EOS, VOCAB, load_reference
@@ -34,21 +35,20 @@ WISHES = [
     dict(grammar='root ::= "SELECT " [a-c]{1,9} " FROM t"'),
     dict(json_object=True),
 ]
-# Past `ab` it has more ways to parse a token than llguidance allows. Past `ac` all is well.
-BREAKS_LATER = "\n".join(
-    [
-        'start: "a" ("b" "b" wide | "c" /[0-9]{20}/)',
-        "wide: " + " | ".join(f"r{i}" for i in range(1200)),
-        *(f'r{i}: "x" r{i} | "y"' for i in range(1200)),
-    ]
-)
+# Past `abb` it forces too much, which breaks the lexer that its matchers share. Past `ac` all is well.
+BREAKS_LATER = 'start: "a" ("b" /[bB]/ /(x{1000}){1000}/ | "c" /[0-9]{20}/)'
 
 
 def grammar_of(folder, wish, size=VOCAB, ends=(EOS,)):
     """As the front end makes it, but unchecked."""
     digest = digest_of(Path(folder, "tokenizer.json").read_bytes())
     heading = Vocabulary(str(folder), "tiny", digest, size, ends).heading()
-    return f"{heading}\n{llguidance.grammar_from(*read_structured(wish).source())}"
+    return f"{heading}\n{_lark(wish)}"
+
+
+def _lark(wish):
+    kind, text = read_structured(wish).source()
+    return llguidance.grammar_from(kind, with_exact_schemas(text) if kind == "lark" else text)
 
 
 @functools.cache
@@ -58,9 +58,7 @@ def _tokenizer(folder):
 
 def naive(folder, prompt, wish, max_tokens, top_k=0, bias=None, **sampling):
     """A token at a time with transformers, under a matcher that never goes back."""
-    matcher = llguidance.LLMatcher(
-        _tokenizer(folder), llguidance.grammar_from(*read_structured(wish).source())
-    )
+    matcher = llguidance.LLMatcher(_tokenizer(folder), _lark(wish))
     member = Member(prompt, 0, sampling)
     while len(member.output) < max_tokens and EOS not in member.output:
         with torch.no_grad():
@@ -86,6 +84,10 @@ def random_schema(rng: random.Random, depth: int = 2):
         {"type": ["boolean", "null"]},
         {"enum": rng.sample(['a"b', "é\n", "\\", 1.5, None, [1, {"k": 2}]], 3)},
         {"const": "\U0001f600"},
+        {"type": "integer", "minimum": (big := rng.getrandbits(64) - 2**63), "exclusiveMaximum": big + 99},
+        {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
+        {"enum": [big, {"id": big + 1}]},
+        {"type": "array", "items": {"enum": [*"abc"]}, "uniqueItems": True},
     ]
     kind = rng.choice(["object", "object", "array", "anyOf"]) if depth else "leaf"
     inner = [random_schema(rng, rng.randrange(depth)) for _ in range(rng.randint(1, 3) if depth else 0)]
@@ -101,4 +103,5 @@ def random_schema(rng: random.Random, depth: int = 2):
 
 
 def assert_valid(text, schema):
-    pytest.importorskip("jsonschema").validate(json.loads(text), schema)
+    jsonschema = pytest.importorskip("jsonschema")
+    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())

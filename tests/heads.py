@@ -37,6 +37,8 @@ class Format:
     prefixes: tuple[str, ...] = ("layers.0", "layers.1")
     qk_norm: bool = True
     flags: set[str] = field(default_factory=set)
+    windows: tuple[int, ...] = (0, 0)  # of each layer
+    causal: tuple[bool, ...] = (False, False)  # whether each layer's block is
 
 
 def _speculators(kind: str, layer: dict[str, Any], **rest: Any) -> dict[str, Any]:
@@ -50,6 +52,7 @@ DEEPSPEC = dict(num_target_layers=LAYERS, target_layer_ids=[0, 2, 3, 4, 5])
 DSPARK = TWO | DEEPSPEC | dict(architectures=["Qwen3DSparkModel"], block_size=7, mask_token_id=MASK)
 MARKOV = dict(markov_rank=RANK, markov_head_type="vanilla", enable_confidence_head=True)
 BLOCK = dict(aux_hidden_state_layer_ids=[1, 4], block_size=4, mask_token_id=MASK)
+MIXED = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=9, use_sliding_window=True)
 FORMATS = {
     "eagle3": Format(
         ONE | dict(architectures=["LlamaForCausalLMEagle3"], model_type="llama", draft_vocab_size=200),
@@ -88,6 +91,30 @@ FORMATS = {
     "dspark-speculators": Format(
         _speculators("dspark", TWO, **REDUCED, confidence_head_with_markov=False, **BLOCK, **MARKOV),
         (1, 4), ("lm_head",), 200, block=4, flags={"anchor", "markov"},
+    ),
+    "eagle3-plain-llama": Format(
+        ONE | dict(architectures=["LlamaForCausalLM"], model_type="llama", num_hidden_layers=LAYERS)
+        | REDUCED | dict(eagle_config=dict(eagle_aux_hidden_state_layer_ids=[0, 5, 2])),
+        (1, 3, 6), ("lm_head",), 200, prefixes=("layers.0",), qk_norm=False,
+    ),
+    "eagle3-window": Format(
+        _speculators("eagle3", ONE | dict(layer_types=["sliding_attention"], sliding_window=9)),
+        (2, 3, 4), ("lm_head",), prefixes=("midlayer",), windows=(9,),
+    ),
+    "dflash-window": Format(
+        _speculators("dflash", TWO | MIXED, **BLOCK), (1, 4), block=4,
+        flags={"anchored"}, windows=(9, 0), causal=(True, False),
+    ),
+    "dflash-swa": Format(
+        TWO | dict(architectures=["DFlashDraftModel"], block_size=6)
+        | dict(dflash_config=dict(mask_token_id=MASK, use_swa=True, swa_window_size=11)),
+        (2, 5), block=6, windows=(11, 11),
+    ),
+    "dspark-specforge": Format(
+        TWO | MIXED | dict(architectures=["DSparkDraftModel"], block_size=5)
+        | dict(dflash_config=dict(mask_token_id=MASK, projector_type="dspark", causal=True, markov_rank=RANK)
+               | dict(confidence_head_alpha=1.0, attention_mode="gqa")),
+        (2, 5), block=5, flags={"anchor", "markov"}, windows=(9, 0), causal=(True, True),
     ),
 }  # fmt: skip
 
@@ -188,14 +215,14 @@ class Oracle:
         normed = self.rms(states, f"{prefix}.hidden_norm")
         u = torch.cat([self.rms(self.embed(following), f"{prefix}.input_layernorm"), normed], 1)
         residual = normed if "norm_before_residual" in self.format.flags else states
-        return self.mlp(residual + self.attention(u, prefix, causal=True), prefix)
+        return self.mlp(residual + self.attention(u, prefix, 0), prefix)
 
     def block_states(self, features: Tensor, anchor: int, most: int = MAX_LEN) -> Tensor:
         context = self.rms(self.linear(features, "fc"), "hidden_norm")
         y = self.embed([anchor] + [MASK] * (min(self.format.block, most) - 1))
         for prefix in self.format.prefixes:
             u = torch.cat([context, self.rms(y, f"{prefix}.input_layernorm")])
-            y = self.mlp(y + self.attention(u, prefix, causal=False)[len(context) :], prefix)
+            y = self.mlp(y + self.attention(u, prefix, len(context))[len(context) :], prefix)
         return self.rms(y, "norm")
 
     def logits(self, h: Tensor, previous: int) -> Tensor:
@@ -213,12 +240,18 @@ class Oracle:
             h = torch.cat([h, self.tensors["markov_head.markov_w1.weight"][previous]])
         return (self.linear(h, "confidence_head.proj") + self.tensors["confidence_head.proj.bias"]).sigmoid()
 
-    def attention(self, u: Tensor, prefix: str, causal: bool) -> Tensor:
+    def attention(self, u: Tensor, prefix: str, anchor: int) -> Tensor:
+        format, layer = self.format, self.format.prefixes.index(prefix)
+        key = torch.arange(len(u))
+        query = key[:, None]
+        seen = (key <= query) | bool(format.block and not format.causal[layer])
+        if window := format.windows[layer]:
+            seen &= key >= anchor - window if "anchored" in format.flags else key > query - window
         at = f"{prefix}.self_attn"
         q, k, v = (self.linear(u, f"{at}.{n}_proj").unflatten(1, (-1, DIM)).transpose(0, 1) for n in "qkv")
         if self.format.qk_norm:
             q, k = self.rms(q, f"{at}.q_norm"), self.rms(k, f"{at}.k_norm")
-        mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=causal, enable_gqa=True)
+        mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, seen, enable_gqa=True)
         return self.linear(mixed.transpose(0, 1).flatten(1), f"{at}.o_proj")
 
     def mlp(self, y: Tensor, prefix: str) -> Tensor:

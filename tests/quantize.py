@@ -24,6 +24,7 @@ def _compressed(layout, **weights):
 # Each format's quantization_config.
 FORMATS = {
     "fp8": dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[32, 32]),
+    "fp8-tensor": dict(quant_method="fp8", activation_scheme="static"),
     "awq": dict(quant_method="awq", bits=4, group_size=32, zero_point=True, version="gemm"),
     "gptq4": dict(quant_method="gptq", bits=4, group_size=32, sym=True, desc_act=False),
     "gptq8": dict(quant_method="gptq", bits=8, group_size=-1, sym=False),
@@ -61,7 +62,7 @@ def _words(fields, bits, order=None):
 def _scheme(config):
     """Bits, whether FP8, whether symmetric, the outputs and inputs of a scale (-1: all), and desc_act."""
     if config["quant_method"] == "fp8":
-        return 8, True, True, *config["weight_block_size"], False
+        return 8, True, True, *config.get("weight_block_size", (-1, -1)), False
     if config["quant_method"] in ("awq", "gptq"):
         return (
             config["bits"],
@@ -101,6 +102,8 @@ def quantize_matrix(weight, config):
     scales = (largest.clamp(min=1e-3) / (448 if floating else middle - 1)).view(grid)
     scales = scales.half() if config["quant_method"] in ("awq", "gptq") else scales
     zeros = torch.full(grid, middle) + (0 if symmetric else torch.randint(-2, 3, grid, generator=random))
+    if not symmetric and config["quant_method"] == "gptq":
+        zeros[::3] = 0
     scale, zero = scales.flatten()[cell].float(), zeros.flatten()[cell]
     if floating:
         codes = (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -115,14 +118,18 @@ def quantize_matrix(weight, config):
 def _store(config, codes, scales, zeros, groups):
     bits, floating, symmetric, block, _, shuffled = _scheme(config)
     if config["quant_method"] == "fp8":
-        return dict(weight=codes, weight_scale_inv=scales)
+        scale = dict(weight_scale=scales[0, 0]) if block < 0 else dict(weight_scale_inv=scales)
+        return dict(weight=codes, **scale)
     if config["quant_method"] == "awq":
         order = [0, 4, 1, 5, 2, 6, 3, 7]
         return dict(qweight=_words(codes.T, 4, order), qzeros=_words(zeros.T, 4, order), scales=scales.T)
     if config["quant_method"] == "gptq":
-        zeros = zeros - int(config.get("checkpoint_format") != "gptq_v2")
+        offset = {4: 0x11111111, 8: 0x01010101}[bits] * (config.get("checkpoint_format") != "gptq_v2")
         return dict(
-            qweight=_words(codes, bits).T, qzeros=_words(zeros.T, bits), scales=scales.T, g_idx=groups
+            qweight=_words(codes, bits).T,
+            qzeros=_words(zeros.T, bits) - offset,
+            scales=scales.T,
+            g_idx=groups,
         )
     parts = dict(weight_scale=scales.flatten() if block < 0 else scales)
     if config["format"] == "pack-quantized":

@@ -1,7 +1,6 @@
 """What every benchmark prints and saves: a table, versioned JSON, and plots."""
 
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from nebulasd.files import replacing
 from nebulasd.runtime.machine import gpus, usable_cores
 
 RESULT_VERSION = 1
@@ -59,11 +59,9 @@ def hardware() -> Row:
 
 
 def write_json(path: Path, content: object) -> None:
-    """An interrupted run leaves the old file or the new one, never half of one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(content, indent=1, default=_plain) + "\n")
-    os.replace(partial, path)
+    with replacing(path) as file:
+        file.write_text(json.dumps(content, indent=1, default=_plain) + "\n")
 
 
 def _plain(value: Any) -> object:
@@ -92,7 +90,8 @@ def canvas(out: Path | None, name: str, title: str, size: tuple[float, float]) -
     figure.suptitle(title, wrap=True)
     yield figure
     out.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out / f"{name}.png", dpi=90)
+    with replacing(out / f"{name}.png") as file:
+        figure.savefig(file, dpi=90)
 
 
 def plot(

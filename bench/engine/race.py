@@ -83,7 +83,7 @@ def _take_turns(servers: Sequence[Server], load: RequestSet) -> dict[str, Lap]:
 def _our_server(name: str, options: Options) -> Iterator[str]:
     print(f"nebulasd: starting {name}", file=sys.stderr)
     command = [sys.executable, "-m", "nebulasd", "serve", "--port", "0", *to_flags(options)]
-    environment = {key: value for key, value in os.environ.items() if key != "NEBULASD_API_KEY"}
+    environment = {key: value for key, value in os.environ.items() if not key.endswith("_API_KEY")}
     process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
     assert process.stderr is not None
     try:

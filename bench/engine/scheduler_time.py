@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class Timed(Simulation):
     """Adds up the CPU time of the scheduler's calls, and of coding their messages for the rings."""
 
-    def __init__(self, scenario: Scenario, lookup: Lookup | None) -> None:
+    def __init__(self, scenario: Scenario, lookup: Callable[[], Lookup] | None) -> None:
         super().__init__(scenario, lookup)
         self.seconds = dict(plan=0.0, progress=0.0)
 
@@ -81,7 +81,7 @@ def measure(requests: int, drafts: int, targets: int, verify_s: float, batches: 
     )
     traffic = Traffic(requests=requests, input_len=128, output_len=100_000)
     scenario = Scenario(settings, (profile,), traffic, Conditions(prefill=False, jitter=0.02))
-    simulation = Timed(scenario, None if drafts else NgramLookup())
+    simulation = Timed(scenario, None if drafts else NgramLookup)
     warm = verify_s * (4 + 2 * requests / BATCH / targets)  # every request has been through both stages
     before = simulation.run(warm).stats.target.batches, simulation.scheduler.stats().draft.batches
     simulation.seconds.update(plan=0.0, progress=0.0)

@@ -110,7 +110,7 @@ async def _serving(llm: AsyncLLM, streams: int) -> AsyncIterator[int]:
 async def _stalled_client(llm: AsyncLLM, port: int) -> AsyncIterator[None]:
     """A stream that nobody reads. Its tokens are made first, so the others compete only with the stall."""
     body = json.dumps(STALLED)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: bench\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     loop = asyncio.get_running_loop()
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -36,7 +36,7 @@ def make_loads(args: argparse.Namespace, target: StageModel) -> list[workloads.R
     with closing(
         GrammarCompiler((target.model, target.revision), target.vocab, target.config.eos_ids)
     ) as own:
-        grammars = [own.compile(StructuredOutputsParams(json=schema)) for schema in _schemas()]
+        grammars = [own.compile(StructuredOutputsParams(json=schema), None, b"") for schema in _schemas()]
     return [replace(load, grammars=[*islice(cycle(grammars), len(load.prompts))]) for load in loads]
 
 

@@ -16,7 +16,7 @@ from nebulasd.model.weights import DummyWeights
 
 FORMS = {  # as Qwen publishes them, and as a draft is rounded
     "int4": Quantization(storage="awq", bits=4, symmetric=False, group=128),
-    "fp8": Quantization(storage="fp8", bits=8, floating=True, group=128, block=128),
+    "fp8": Quantization(storage="plain", bits=8, floating=True, group=128, block=128),
     "int8": INT8_DRAFT,
 }
 PER_SM = (1, 2, 4)

@@ -32,7 +32,7 @@ STORED = "as stored"
 LAYOUTS = {  # as they are published; these get random weights
     "awq": Quantization(storage="awq", bits=4, symmetric=False, group=128),
     "gptq8": Quantization(storage="gptq", bits=8, group=128),
-    "fp8": Quantization(storage="fp8", bits=8, floating=True, group=128, block=128),
+    "fp8": Quantization(storage="plain", bits=8, floating=True, group=128, block=128),
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from nebulasd.bench.common import report
 from nebulasd.bench.sim.scenarios import add_machine_flags, measure, read_load, read_machines, window
-from nebulasd.runtime.client import writable
+from nebulasd.files import replacing, writable
 from nebulasd.runtime.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.settings import Settings
@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> None:
     start, end = window(scenario, outcome)
     metrics = measure(scenario, outcome, (start, end))
     if trace:
-        trace.write_text(json.dumps(timeline(outcome.records)))
+        with replacing(trace) as file:
+            file.write_text(json.dumps(timeline(outcome.records)))
     places = scenario.places()
     setup = asdict(scenario.settings) | asdict(scenario.traffic) | asdict(scenario.conditions)
     setup |= {f"{name}_workers": sum(place[0] == i for place in places) for i, name in enumerate(STAGES)}

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from nebulasd.kernels.attention_plan import AttentionPlan, Sight
+from nebulasd.kernels.attention_plan import AttentionPlan
 from nebulasd.kernels.cpu.access import load, load_rows, load_up_to, store, store_rows, store_up_to
 from nebulasd.kernels.cpu.compiler import device
 from nebulasd.kernels.cpu.functions import exp
@@ -99,6 +99,8 @@ def _attend(
     dim: int,
     causal: int,
     shifted: int,
+    window: int,
+    slides: int,
 ) -> None:
     """A program owns one KV head of one tile of tokens. There are as many as tokens, so most may find none.
 
@@ -122,13 +124,14 @@ def _attend(
         store(totals + query * SPAN, full(1, SPAN, 0.0))
         tops[query] = LOWEST
         position = member[0] + offset + token
-        firsts[query] = shifted and position > 0
+        oldest = (position if slides else member[0]) + 1 - window if window else 0
+        firsts[query] = max(oldest, min(shifted, position))
         ends[query] = position + 1 if causal else member[0] + member[1]
 
     keys, values = scratch(MAX_DIM, SPAN, np.float32), scratch(MAX_DIM, SPAN, np.float32)
     shares, decays = scratch(QUERIES, SPAN, np.float32), scratch(1, QUERIES, np.float32)
     length = ends[count - 1]
-    for start in range(0, length, SPAN):
+    for start in range(firsts[0] // SPAN * SPAN, length, SPAN):
         for key in range(SPAN):
             position = min(start + key, length - 1)
             cached = kv + (table[position // BLOCK] * BLOCK + position % BLOCK) * slot_stride + kv_head * dim
@@ -155,7 +158,8 @@ def _attend(
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
     (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
     assert dim <= MAX_DIM and heads // kv_heads <= QUERIES and len(plan.members) >= tokens
+    sight = plan.sight
     _attend[kv_heads * tokens](
         q[0], kv[0], out, plan.tables, plan.members, tokens, q.stride(0), kv.stride(0),
-        kv_heads, heads // kv_heads, dim, plan.sight is not Sight.BLOCK, plan.sight is Sight.SHIFTED,
+        kv_heads, heads // kv_heads, dim, sight.causal, sight.shifted, sight.window, sight.slides,
     )  # fmt: skip

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.fused import add_rms_norm, rope_store
 from nebulasd.kernels.sampling import pick
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.heads.config import HeadConfig
 from nebulasd.model.layers import Attention, Layer
+from nebulasd.model.linear import Linear
 from nebulasd.model.loader import Loader
 from nebulasd.model.rope import rotation_table
 
@@ -41,13 +41,13 @@ class ContextWriter:
 
 
 class Head:
-    sight: Sight
     width = 1  # rows for each member in a pass
     first_row = 0  # of those, the one that gives the first proposal
 
     def __init__(self, config: HeadConfig, loader: Loader, target: Decoder) -> None:
         shape = config.shape
         self.config, self.target = config, target
+        self.dtype = loader.dtype
         self.rotations = rotation_table(shape).to(target.device)
         self._fc = loader.linear({"fc": shape.hidden}, config.features)
         self._norm = loader.norm("norm")
@@ -55,7 +55,8 @@ class Head:
         def has(table: str) -> bool:
             return table in config.own_tables or loader.weights.stores(f"{table}.weight")
 
-        self._embedding, self._lm_head = None, target.head
+        self._embedding = None
+        self._lm_head: Linear = lambda x: target.head(x.to(target.dtype))
         if has("embed_tokens"):
             self._embedding = loader.table("embed_tokens", shape.vocab_size, shape.hidden)
         if has("lm_head"):
@@ -69,14 +70,14 @@ class Head:
         raise NotImplementedError
 
     def draft(
-        self, rows: Rows, rules: Tensor, columns: Tensor, attention: Attention
+        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
         """One pass. From `rules` [members, picks, words] to tokens and confidences [members, picks]."""
         raise NotImplementedError
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._embedding is None:
-            return self.target.embed(tokens)
+            return self.target.embed(tokens).to(self.dtype)
         return self._embedding.index_select(0, tokens)
 
     def _rms(self, x: Tensor, weight: Tensor) -> Tensor:

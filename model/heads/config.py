@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from nebulasd.kernels.sight import Sight
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.tensors import Shapes, layer_tensors
 
@@ -15,6 +16,7 @@ UNUSED = {"d2t", "t2d"}  # t2d serves only training, and d2t only a reduced voca
 class HeadConfig:
     shape: ModelConfig  # of its own layers, with the target's vocabulary and length
     taps: tuple[int, ...]  # it reads the target's residual stream after this many layers
+    sights: tuple[Sight, ...]  # of each layer
     target_hidden: int
     draft_vocab: int  # the tokens that it can propose
     own_tables: frozenset[str]  # of `embed_tokens` and `lm_head`, those that it cannot take from the target
@@ -72,7 +74,6 @@ class HeadConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Config(HeadConfig):
-    prefix: str  # of its one layer
     norm_before_residual: bool
     norm_output: bool
     norm_before_fc: bool
@@ -89,8 +90,8 @@ class Eagle3Config(HeadConfig):
 
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden
-        tensors = super().tensors() | layer_tensors(self.shape, self.prefix, 2 * hidden)
-        tensors[f"{self.prefix}.hidden_norm.weight"] = (hidden,)
+        tensors = super().tensors() | layer_tensors(self.shape, "layers.0", 2 * hidden)
+        tensors["layers.0.hidden_norm.weight"] = (hidden,)
         if self.norm_before_fc:
             tensors["input_norm.weight"] = (self.features,)
         if self.fc_norm:

@@ -1,13 +1,13 @@
 """DFlash and DSpark: a few layers that fill a block of mask tokens in one pass.
 
-Every row sees the whole block, and a context whose KV is projected straight from the target's states.
+Every row sees the block, in a causal layer only up to itself, and a context whose KV is projected straight
+from the target's states.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.fused import add_rms_norm
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.heads.base import ContextWriter, Head, Rows
@@ -19,7 +19,6 @@ from nebulasd.model.loader import Loader
 
 class DFlash(Head):
     config: DFlashConfig
-    sight = Sight.BLOCK
 
     def __init__(self, config: DFlashConfig, loader: Loader, target: Decoder) -> None:
         super().__init__(config, loader, target)
@@ -43,13 +42,13 @@ class DFlash(Head):
             write(context, rows, kv)
 
     def draft(
-        self, rows: Rows, rules: Tensor, columns: Tensor, attention: Attention
+        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
         shape, (members, picks, _) = self.config.shape, rules.shape
         block = F.pad(rows.tokens[:, None], (0, self.width - 1), value=self.config.mask_token)
         x = self._embed(block.flatten())
         residual = torch.zeros_like(x)
-        for layer, kv in zip(self._layers, layer_pools(columns, shape)):
+        for layer, kv, attention in zip(self._layers, layer_pools(columns, shape), attentions):
             x = add_rms_norm(x, residual, layer.attention_norm, shape.eps)
             x = layer(x, residual, rows.rotations, rows.slots, kv, attention)
         x = add_rms_norm(x, residual, self._norm, shape.eps).view(members, self.width, -1)

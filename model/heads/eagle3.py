@@ -8,7 +8,6 @@ lies in the pool too, so a request needs nothing else after a prefix hit or a mi
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.fused import add_rms_norm
 from nebulasd.model.decoder import Decoder
 from nebulasd.model.heads.base import ContextWriter, Head, Rows
@@ -19,14 +18,13 @@ from nebulasd.model.loader import Loader
 
 class Eagle3(Head):
     config: Eagle3Config
-    sight = Sight.SHIFTED
 
     def __init__(self, config: Eagle3Config, loader: Loader, target: Decoder) -> None:
         super().__init__(config, loader, target)
         inputs = 2 * config.shape.hidden
-        self._layer = loader.layer(config.prefix, inputs)
-        self._context = ContextWriter(loader, self._layer, config.prefix, inputs)
-        self._state_norm = loader.norm(f"{config.prefix}.hidden_norm")
+        self._layer = loader.layer("layers.0", inputs)
+        self._context = ContextWriter(loader, self._layer, "layers.0", inputs)
+        self._state_norm = loader.norm("layers.0.hidden_norm")
         self._input_norm = loader.norm("input_norm", config.features) if config.norm_before_fc else None
         parts = range(len(config.taps) * config.fc_norm)
         self._part_norms = [loader.norm(f"fc_norm.{part}", config.target_hidden) for part in parts]
@@ -42,12 +40,12 @@ class Eagle3(Head):
         self._context(self._inputs(rows, states)[0], rows, kv)
 
     def draft(
-        self, rows: Rows, rules: Tensor, columns: Tensor, attention: Attention
+        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
         """Its output stands in for the target's state at this position, until the target has run it."""
         kv, states = self._split(columns)
         x, residual = self._inputs(rows, states)
-        x = self._layer(x, residual, rows.rotations, rows.slots, kv, attention)
+        x = self._layer(x, residual, rows.rotations, rows.slots, kv, attentions[0])
         x = add_rms_norm(x, residual, self._norm, self.config.shape.eps)
         states.index_copy_(0, rows.slots.long(), x if self.config.norm_output else residual)
         tokens, confidence = self._pick(self._lm_head(x), rules.flatten(0, 1))

@@ -19,7 +19,9 @@ def load_head(name: str, target: Decoder, *, dummy: bool) -> Head:
     weights = DummyWeights(target.device) if dummy else Checkpoint(name, pickled=True)
     if isinstance(weights, Checkpoint):
         config.check(name, weights.shapes)
-    loader = Loader(config.shape, weights, target.device, target.dtype)
+    # Its states may need the range that it was trained with. The pool's columns hold either type.
+    overflows = target.dtype == torch.float16 and config.shape.dtype != "float16"
+    loader = Loader(config.shape, weights, target.device, torch.bfloat16 if overflows else target.dtype)
     head = (
         Eagle3(config, loader, target) if isinstance(config, Eagle3Config) else DFlash(config, loader, target)
     )

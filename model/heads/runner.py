@@ -15,14 +15,14 @@ from torch import Tensor
 
 from nebulasd.kernels.attention_plan import AttentionPlan
 from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.rules import RULE_WORDS, make_rules
 from nebulasd.model import graphs
+from nebulasd.model.attention import LayerPlanner
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.heads.base import Head, Rows
 from nebulasd.model.limits import BufferLimits, Int32s, slots_of
-from nebulasd.model.runner import aligned, paged_attention
+from nebulasd.model.runner import aligned
 from nebulasd.model.verify import Verifier
 from nebulasd.scheduler.messages import Proposals, Run, Verified
 
@@ -62,11 +62,9 @@ class HeadRunner:
         self._head, self._depth = head, limits.depth
         self._verifier = Verifier(head.target, pool, limits, synthetic_acceptance, config.taps)
         self._target = self._verifier.runner
-        self._columns = pool[:, :, -config.kv_width :]
+        self._columns = pool[:, :, -config.kv_width :].view(head.dtype)
         self._scratch_slot = (len(pool) - 1) * BLOCK
-        self._planner = AttentionPlanner(
-            shape.heads, shape.kv_heads, shape.head_dim, pool.dtype, device, sight=head.sight
-        )
+        self._planner = LayerPlanner(shape, config.sights, head.dtype, device, slack=2 * limits.depth)
         self._picks = min(head.width - head.first_row, limits.depth)  # for each member in a pass
         self._span = limits.depth + 2 + config.reach(limits.depth)  # of a window
         self._collect, self._watch = Collector(), Stopwatch(device)
@@ -137,7 +135,7 @@ class HeadRunner:
     def _run_absorb(self, size: int) -> None:
         tokens, positions, slots, previous = self._absorb_words[: 4 * aligned(size)].view(4, -1)[:, :size]
         rows = Rows(tokens, self._head.rotations.index_select(0, positions), slots, previous)
-        self._head.absorb(self._target.features[:size].flatten(1), rows, self._columns)
+        self._head.absorb(self._target.features[:size].flatten(1).to(self._head.dtype), rows, self._columns)
 
     def _lengths(self, size: int) -> list[int]:
         """Passes so far; each member's first pick; the windows' positions, slots, ends, rules; the plan."""
@@ -193,23 +191,24 @@ class HeadRunner:
             slots=slots.index_select(0, own),
             previous=slots.index_select(0, at - 1),
         )
-        cut = self._planner.read(plan.clone(), size * head.width, target.tables)
-        cut_plan(cut, ends.index_select(0, at), head.width)
+        plans = self._planner.read(plan.clone(), size * head.width, target.tables)
+        for each in plans:
+            cut_plan(each, positions.index_select(0, at), ends.index_select(0, at), head.width)
         rules = rules.view(-1, RULE_WORDS).index_select(0, picked).view(size, self._picks, -1)
-        attention = paged_attention(cut, head.config.shape, self._columns.dtype)
-        tokens, confidence = head.draft(rows, rules, self._columns, attention)
+        tokens, confidence = head.draft(rows, rules, self._columns, self._planner.attentions(plans))
         results[0] = tokens
         results[1] = confidence.view(torch.int32)
         passes += 1
 
 
-def cut_plan(plan: AttentionPlan, ends: Tensor, width: int) -> None:
-    """Make each member's context, with its `width` queries, end at `ends`, which is no later than planned.
-
-    The queries' positions come out right for a single query; a block's attention does not use them.
-    """
-    plan.members[: len(ends), 0] = ends - width
+def cut_plan(plan: AttentionPlan, held: Tensor, ends: Tensor, width: int) -> None:
+    """Move each member's `width` queries back to follow `held` positions, and end its context at `ends`."""
+    members = plan.members[: len(ends)]
+    held = torch.minimum(held, ends - 1).clamp_(min=0)
+    shift = held - members[:, 0]
+    members[:, 0] = held
+    members[:, 1] = (ends - held).clamp_(max=width)
     for _, _, items in plan.work:
-        own = ends.index_select(0, items[:, 0] // width)
-        items[:, 2] = own - 1
-        items[:, 5].clamp_(max=own)
+        member = items[:, 0] // width
+        items[:, 2::5] += shift.index_select(0, member)[:, None]  # its first position, and its window's
+        items[:, 5].clamp_(max=ends.index_select(0, member))

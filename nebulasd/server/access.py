@@ -1,9 +1,12 @@
-"""Who may call: API keys, and the origins whose pages a browser lets read the replies."""
+"""Who may call: API keys, and the sites whose pages may use the server from a browser."""
 
+import hashlib
 import hmac
+import ipaddress
 import re
 from collections.abc import Collection, Sequence
 from reprlib import repr as brief
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
@@ -18,13 +21,54 @@ _HEADER_NAMES = re.compile(r"[\w!#$%&'*+.^`|~, -]*", re.ASCII)
 
 
 def check_key(request: web.Request, keys: Collection[str]) -> None:
-    if not keys or request.path in OPEN_PATHS:
-        return
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    given, *wanted = (text.encode(errors="surrogateescape") for text in (key.strip(), *keys))
-    if scheme.lower() != "bearer" or not sum(hmac.compare_digest(given, each) for each in wanted):
+    given = _key(request)
+    matches = sum(hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys)
+    if not matches and request.path not in OPEN_PATHS:
         message = "send the API key as `Authorization: Bearer KEY`"
         raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def _key(request: web.Request) -> bytes:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    return key.strip().encode(errors="surrogateescape") if scheme.lower() == "bearer" else b""
+
+
+def salt(request: web.Request, given: str | None) -> str:
+    """The `cache_salt` that the engine gets: the client's, within its key."""
+    return hashlib.sha256(_key(request)).hexdigest() + (given or "")
+
+
+def refuse_foreign_pages(request: web.Request, origins: Collection[str], hosts: Collection[str]) -> None:
+    """For a server with no key. Any page can post to it unasked, or point its own name at this machine."""
+    if "*" in origins:
+        return
+    host = request.headers.get("Host", "localhost").lower()
+    name = _host_name(f"//{host}")
+    is_ours = _is_local(name) or name in hosts
+    if not (is_ours or "*" in hosts or name in map(_host_name, origins)):
+        raise Refusal(
+            403,
+            f"the Host {brief(host)} is not this machine's; to serve under that name, "
+            "give --api-key, or add its origin to --allowed-origins",
+        )
+    origin = request.headers.get("Origin")
+    if origin is not None and origin not in origins and not (is_ours and origin == f"http://{host}"):
+        raise Refusal(403, f"the Origin {brief(origin)} is not among the server's --allowed-origins")
+
+
+def _host_name(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _is_local(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
 
 
 def read_origins(words: Sequence[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from reprlib import repr as brief
@@ -47,6 +47,7 @@ class Service:
     names: tuple[str, ...]  # of the model; replies carry the first
     api_keys: tuple[str, ...] = ()
     origins: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()  # names for this server beside the loopback's, or *
     template_kwargs: Json = field(default_factory=dict)  # under those of a request
     trace: bool = False
 
@@ -128,9 +129,13 @@ class Server:
 
     async def _answer(self, route: Route, request: web.Request, visit: Visit) -> web.StreamResponse:
         try:
+            service = self._service
             if access.is_preflight(request):
-                return access.answer_preflight(request, self._service.origins)
-            access.check_key(request, self._service.api_keys)
+                return access.answer_preflight(request, service.origins)
+            if service.api_keys:
+                access.check_key(request, service.api_keys)
+            else:
+                access.refuse_foreign_pages(request, service.origins, service.hosts)
             return await route(request, visit)
         except Exception as error:
             refusal = as_refusal(error)
@@ -171,7 +176,8 @@ class Server:
             self._check_model(call.model)
             if call.needs_grammar and not may_be_slow:
                 raise TooSlowHere
-            job = self._preparer.prepare(call)
+            params = replace(call.params, cache_salt=access.salt(request, call.params.cache_salt))
+            job = self._preparer.prepare(replace(call, params=params))
             return job, shape(job, visit.id, self._service.names[0])
 
         self._check_serving()
@@ -204,6 +210,7 @@ class Server:
         def answer(data: bytearray, may_be_slow: bool) -> Json:
             body = top_fields(load(data))
             self._check_model(model_name(body))
+            body.pop("cache_salt", None)
             return convert(self._preparer, body)
 
         self._check_serving()

@@ -13,18 +13,33 @@ Json = dict[str, Any]
 MAX_CONTAINERS = 2**18  # lists and objects in a body; parsing millions holds the interpreter for seconds
 
 _STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
-_IGNORED = (  # these cannot change the output
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "prediction",
-    "request_id",
+_IGNORED = re.compile(  # these cannot change the output
+    r"""(\w+_)?metadata | (request|session|trace|correlation|conversation|thread|chat|user)_id | id
+    | user | safety_identifier | tags | store | service_tier | priority | prediction | usage | timeout
+    | prompt_cache_\w+ | cache_control | cache_prompt | keep_alive | id_slot | stream_interval
+    | timings_per_token | return_progress | provider | route | litellm_\w+ | x[-_][\w-]+ | _\w+""",
+    re.VERBOSE,
 )
+_NEUTRAL = {  # other servers' fields, with the value that does nothing
+    "best_of": 1,
+    "echo": False,
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "use_beam_search": False,
+    "early_stopping": False,
+    "length_penalty": 1,
+    "repeat_penalty": 1,
+    "typical_p": 1,
+    "tfs_z": 1,
+    "top_a": 0,
+    "mirostat": 0,
+    "safe_prompt": False,
+    "spaces_between_special_tokens": True,
+    "return_tokens_as_token_ids": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
+    "reasoning_format": "auto",
+}
 
 
 def load(data: bytearray) -> Json:
@@ -56,7 +71,7 @@ def fields_of(name: str, value: Any) -> Json:
 
 
 def top_fields(given: Json) -> Json:
-    return {key: value for key, value in fields_of("the body", given).items() if key not in _IGNORED}
+    return {key: value for key, value in fields_of("the body", given).items() if not _IGNORED.fullmatch(key)}
 
 
 def _whole(value: Any) -> Any:
@@ -77,8 +92,11 @@ def one_of(name: str, value: Any, *choices: str) -> str:
 
 
 def refuse_the_rest(body: Json, neutral: Mapping[str, Any], within: str = "") -> None:
-    """`neutral` has the unsupported fields that clients send anyway, with the value that does nothing."""
+    """`neutral` has more unsupported fields that clients send anyway, with the value that does nothing."""
+    neutral = _NEUTRAL | dict(neutral)
     for key, value in body.items():
+        if value in ("", [], {}):  # it asks for nothing
+            continue
         if key not in neutral:
             raise checks.bad(within + key[:100], "is not a supported parameter")
         if value != neutral[key]:

@@ -7,7 +7,6 @@ from nebulasd import checks
 from nebulasd.server.formats import Format
 from nebulasd.server.tools import Function, Tools
 from nebulasd.structured import json_rule, mark_rule, read_structured
-from nebulasd.text import CALL, END_CALL
 from nebulasd.tokenizer import Tokenizer
 
 _ANY_OBJECT = {"type": "object"}
@@ -16,30 +15,37 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 def call_grammar(tokenizer: Tokenizer, tools: Tools, format: Format | None) -> str:
     """A model writes one call between the marks, or a list of them, whichever it was trained to."""
-    several = tools.max_calls > 1
+    form, several = tokenizer.call_format, tools.max_calls > 1
+    closing = f"SPACE? {mark_rule(tokenizer, form.closing)}" if form.closing else ""
     listed = 'call ("," SPACE? call)*' if several else "call"
     if not tools.required and not format:
         listed = f"({listed})?"  # an empty list is how some models say that they need no tool
     return "\n".join(
         [
             *_start(tokenizer, tools, format),
-            f"calls: SPACE? (call | list) SPACE? {mark_rule(tokenizer, END_CALL)}",
+            f"calls: SPACE? (call | list) {closing}",
             f'list: "[" SPACE? {listed} SPACE? "]"',
             r"SPACE: /[ \n]/",
-            *_calls(tools.callable),
+            *_calls(tools.callable, form.key),
         ]
     )
 
 
 def _start(tokenizer: Tokenizer, tools: Tools, format: Format | None) -> list[str]:
-    mark, several = mark_rule(tokenizer, CALL), tools.max_calls > 1
+    form, several = tokenizer.call_format, tools.max_calls > 1
+    mark = mark_rule(tokenizer, form.opening)
     only_calls = f"{mark} calls (SPACE? {mark} calls)*" if several else f"{mark} calls"
+    if form.bare:
+        only_calls = f"{mark}? call"
     if tools.required:
         return [f"start: {only_calls}"]
     if format:
         return [f"start: answer | {only_calls}", f"answer: {_answer(format)}"]
+    if form.bare:
+        letters = ["ANY: /(?s:.*)/", f"MARK: {json.dumps(form.opening)}"]
+        return [f"start: {only_calls} | TEXT?", r"TEXT: /\s*[^\s{](?s:.*)/ & ~(ANY MARK ANY)", *letters]
     # No text matches a mark's token. Where the mark is letters, the text ends at their first appearance.
-    opening = f"opening: TEXT {mark}" if CALL in tokenizer.marks.values() else f"opening[lazy]: TEXT {mark}"
+    opening = f"opening{'[lazy]' * (form.opening in tokenizer.spelled_marks)}: TEXT {mark}"
     start = "start: (opening calls)* TEXT" if several else "start: opening calls | TEXT"
     return [start, opening, "TEXT: /(?s:.*)/"]
 
@@ -51,10 +57,10 @@ def _answer(format: Format) -> str:
     return json_rule(format.field, _ANY_OBJECT if outputs.json_object else outputs.json)
 
 
-def _calls(functions: Sequence[Function]) -> list[str]:
+def _calls(functions: Sequence[Function], key: str) -> list[str]:
     rules = [f"call: {' | '.join(f'call_{place}' for place in range(len(functions)))}"]
     for place, function in enumerate(functions):
-        head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
+        head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{key}": '
         arguments = f"arguments_{place}" if function.strict else "any_arguments"
         rules.append(f'call_{place}: {json.dumps(head, ensure_ascii=False)} {arguments} "}}"')
         if function.strict:

@@ -12,7 +12,7 @@ from nebulasd.output import Output
 from nebulasd.results import Chunk, Logprob
 from nebulasd.server.body import Json
 from nebulasd.server.parsing import Delta, joined
-from nebulasd.server.preparing import Job
+from nebulasd.server.preparing import ChatReader, Job
 from nebulasd.tokenizer import Utf8Decoder
 
 
@@ -94,13 +94,13 @@ class Choice:
 class ChatChoice(Choice):
     def __init__(self, job: Job, output: Output) -> None:
         super().__init__(job, output)
-        self._parser = job.parser()
+        self._reader = ChatReader(job, output)
         self._deltas: list[Delta] = []
         self._calls = 0  # rendered so far
 
     def add(self, chunk: Chunk) -> None:
         super().add(chunk)
-        self._deltas += self._parser.feed(self._output.taken, chunk.result is not None)
+        self._deltas += self._reader.read(chunk.result is not None)
 
     def _message(self) -> Json:
         message: Json = {} if self._started else {"role": "assistant", "content": "", "refusal": None}
@@ -135,7 +135,7 @@ class ChatChoice(Choice):
                 "content": map(self._entry, self._output.scores.read(self._rows(ids))),
                 "refusal": None,
             }
-        if self._parser.calls and self._ending.get("finish_reason") == "stop":
+        if self._reader.parser.calls and self._ending.get("finish_reason") == "stop":
             fields["finish_reason"] = "tool_calls"
         return fields
 

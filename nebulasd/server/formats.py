@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nebulasd import checks
-from nebulasd.server.body import Json, fields_of, one_of
+from nebulasd.server.body import Json, fields_of, one_of, refuse_the_rest
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,21 @@ def read_format(body: Json, name: str, given: Any, flat: bool = False) -> Format
 
 
 def _openai_format(name: str, given: Json, flat: bool) -> Format | None:
-    kind = one_of(f"{name}.type", given.get("type"), "text", "json_object", "json_schema")
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return Format(name, {"json_object": True})
-    if not flat:
-        name = f"{name}.json_schema"
-        given = fields_of(name, given.get("json_schema"))
-    return Format(f"{name}.schema", {"json": checks.mapping(f"{name}.schema", given.get("schema"))})
+    """Servers differ on where the schema stands, and llama.cpp takes one beside `json_object`."""
+    kind = one_of(f"{name}.type", given.pop("type", None), "text", "json_object", "json_schema")
+    if "json_schema" in given or (kind == "json_schema" and not flat and "schema" not in given):
+        inner = fields_of(f"{name}.json_schema", given.pop("json_schema", None))
+        refuse_the_rest(_without_notes(given), {}, f"{name}.")
+        name, given = f"{name}.json_schema", inner
+    wanted = kind == "json_schema" or (kind == "json_object" and "schema" in given)
+    schema = checks.mapping(f"{name}.schema", given.pop("schema", None)) if wanted else None
+    refuse_the_rest(_without_notes(given), {}, f"{name}.")
+    if schema is not None:
+        return Format(
+            f"{name}.schema", {"json": {"type": "object"} | schema if kind == "json_object" else schema}
+        )
+    return Format(name, {"json_object": True}) if kind == "json_object" else None
+
+
+def _without_notes(given: Json) -> Json:
+    return {key: value for key, value in given.items() if key not in ("name", "description", "strict")}

@@ -1,17 +1,18 @@
-"""Sorts the pieces of an assistant's reply into reasoning, content and tool calls.
-
-Between `<tool_call>` and its end stands one call as a JSON object, as Qwen3 writes it, or a list of them.
-"""
+"""Sorts the pieces of an assistant's reply into reasoning, content and tool calls."""
 
 import json
+import math
 import re
 from collections import deque
+from collections.abc import Container
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Literal
 
 from nebulasd import checks
-from nebulasd.text import CALL, END_CALL, Piece
+from nebulasd.call_formats import CallFormat
+from nebulasd.server.call_bodies import XML, Schemas, read_calls
+from nebulasd.text import Piece
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Delta = tuple[Kind, str]  # a `call` has the function's name, and the `arguments` after it are its own
@@ -29,12 +30,14 @@ def joined(deltas: list[Delta]) -> list[Delta]:
 class ReplyParser:
     """Gives the same parts however the text is split. White space around calls is dropped."""
 
-    def __init__(self, max_calls: float, eager: bool = False) -> None:
+    def __init__(self, form: CallFormat, schemas: Schemas, max_calls: float, eager: bool = False) -> None:
         """With `max_calls` 0, calls stay text.
 
         An `eager` parser gives out arguments as they come, so it cannot take back a call that breaks.
         """
         self.calls = 0
+        self._form = form
+        self._schemas = schemas
         self._max_calls = max_calls
         self._eager = eager
         self._deltas: list[Delta] = []
@@ -44,6 +47,7 @@ class ReplyParser:
         self._trim = False  # white space is being dropped
         self._after_call = False
         self._has_content = False
+        self._may_be_bare = form.bare
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Delta]:
         """Whatever is now certain."""
@@ -52,7 +56,7 @@ class ReplyParser:
         while queue or (last and self._call):
             if self._call is None:
                 self._sort(queue.popleft())
-            elif not queue or self._call.ends_with(queue.popleft()):
+            elif not queue or self._call.ends_at(queue):
                 queue.extendleft(reversed(self._close(self._call)))
         if self._call and self._eager:
             self._add_calls(self._call.take())
@@ -67,10 +71,14 @@ class ReplyParser:
             self._deltas.append(("reasoning", piece.text))
         elif not self._max_calls:
             self._deltas.append(("content", piece.text))
-        elif piece.mark == CALL:
-            self._call = _OpenCall()
+        elif piece.mark == self._form.opening:
+            self._call = _OpenCall(self._form, piece.text)
+        elif self._may_be_bare and piece.text.lstrip().startswith("{"):
+            self._call = _OpenCall(self._form, "", self._schemas)
+            self._call.ends_at(deque([piece]))
         else:
             self._add_content(piece.text)
+        self._may_be_bare &= piece.section == "reasoning" or piece.text.isspace()
 
     def _add_content(self, text: str) -> None:
         if self._trim:
@@ -94,12 +102,18 @@ class ReplyParser:
     def _close(self, call: "_OpenCall") -> list[Piece]:
         """Returns the pieces that have to be read again."""
         self._call = None
-        functions = _functions("".join(piece.text for piece in call.pieces).removesuffix(END_CALL))
+        closing = self._form.closing
+        while call.pieces and call.pieces[-1].hidden and not call.pieces[-1].is_mark:
+            call.pieces.pop()
+        body = "".join(piece.text for piece in call.pieces).removesuffix(closing)
+        functions, rest = read_calls(body, self._schemas) or (None, "")
+        if functions and not all(call.may_name(name) for name, _ in functions):
+            functions = None
         if functions is None and not (self._eager and call.begun):
             # A stray quote may have hidden the true end, and good calls after it.
-            ends = (place for place, piece in enumerate(call.pieces, 1) if piece.mark == END_CALL)
+            ends = (place for place, piece in enumerate(call.pieces, 1) if piece.mark == closing)
             end = next(ends, len(call.pieces))
-            self._add_content(CALL + "".join(piece.text for piece in call.pieces[:end]))
+            self._add_content(call.opening + "".join(piece.text for piece in call.pieces[:end]))
             return call.pieces[end:]
         self._add_calls(call.take())
         for name, arguments in (functions or [])[call.begun :]:
@@ -109,7 +123,46 @@ class ReplyParser:
             self._gap = ""
         # One gap is enough to keep the words on either side of a call apart.
         self._trim = bool(self._gap) or not self._has_content
-        return []
+        return [Piece(rest)] if rest.strip() else []
+
+
+class CallsInReasoning:
+    """Moves calls that end the reasoning to the answer, if no other comes. Some models never close it."""
+
+    def __init__(self, form: CallFormat, schemas: Schemas) -> None:
+        self._form = form
+        self._schemas = schemas
+        self._held: list[Piece] = []  # from an opening mark on
+        self._latest: str | None = None  # the mark, if one is the last thing held
+
+    def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
+        passed = []
+        for piece in pieces:
+            if self._held and not self._goes_on(piece):
+                passed += self._held
+                self._held = []
+            if self._held or (piece.section == "reasoning" and piece.mark == self._form.opening):
+                self._held.append(piece)
+                self._latest = self._latest if piece.text.isspace() else piece.mark
+            else:
+                passed.append(piece)
+        return passed + self._at_the_end() if last else passed
+
+    def _goes_on(self, piece: Piece) -> bool:
+        if piece.section != "reasoning":
+            return piece.section == "frame"
+        if piece.text.isspace() or self._latest not in self._form.marks:
+            return True
+        if self._latest == self._form.opening:
+            return piece.text.lstrip().startswith(("{", "[", "<"))
+        return piece.mark == self._form.opening
+
+    def _at_the_end(self) -> list[Piece]:
+        moved = [piece._replace(section="answer") for piece in self._held if piece.section == "reasoning"]
+        kinds = {
+            kind for kind, _ in joined(ReplyParser(self._form, self._schemas, math.inf).feed(moved, True))
+        }
+        return moved if kinds == {"call", "arguments"} else self._held
 
 
 class _OpenCall:
@@ -118,9 +171,13 @@ class _OpenCall:
     It follows calls that give their name and then an object of arguments. Any other is read once it is whole.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, form: CallFormat, opening: str, names: Container[str] | None = None) -> None:
+        """With no `opening`, only one of the `names` tells a call from an answer in JSON."""
+        self.opening = opening
         self.pieces: list[Piece] = []
         self.begun = 0  # calls whose name is known
+        self._form = form
+        self._names = names
         self._deltas: list[Delta] = []
         self._head = ""  # the text since the mark, or since the latest arguments
         self._depth = 0  # of brackets in the arguments
@@ -131,13 +188,23 @@ class _OpenCall:
         deltas, self._deltas = self._deltas, []
         return joined(deltas)
 
-    def ends_with(self, piece: Piece) -> bool:
-        self.pieces.append(piece)
-        if piece.mark == END_CALL and not self._in_string:
+    def may_name(self, name: str) -> bool:
+        return self._names is None or name in self._names
+
+    def ends_at(self, queue: deque[Piece]) -> bool:
+        """Takes the next piece, unless that opens another call."""
+        if not self._form.closing and queue[0].mark == self._form.opening and not self._in_string:
+            return True
+        self.pieces.append(piece := queue.popleft())
+        is_xml = self._head.lstrip().startswith(XML)
+        if piece.mark == self._form.closing and (self._ends_a_function() if is_xml else not self._in_string):
             return True
         for character in piece.text:
             self._follow(character)
         return False
+
+    def _ends_a_function(self) -> bool:
+        return "".join(piece.text for piece in self.pieces[-32:-1]).rstrip().endswith("</function>")
 
     def _follow(self, character: str) -> None:
         is_syntax = not self._in_string
@@ -158,27 +225,12 @@ class _OpenCall:
         if len(self._head) >= _MAX_HEAD_CHARS or not (head := _HEAD.fullmatch(self._head)):
             return False
         try:
-            self._deltas.append(("call", checks.text("name", json.loads(head[1]))))
+            name = checks.text("name", json.loads(head[1]))
         except ValueError:
             return False
+        if not self.may_name(name):
+            return False
+        self._deltas.append(("call", name))
         self._head = ""
         self.begun += 1
         return True
-
-
-def _functions(body: str) -> list[tuple[str, str]] | None:
-    """Names and arguments. None unless each call is one that a client can parse and send back."""
-    try:
-        calls = checks.json_text("the call", body)
-        return [_function(call) for call in (calls if isinstance(calls, list) else [calls])]
-    except ValueError:
-        return None
-
-
-def _function(call: Any) -> tuple[str, str]:
-    arguments = checks.mapping("the call", call).get("arguments", call.get("parameters"))
-    if arguments in (None, ""):
-        arguments = {}
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    return checks.text("name", call.get("name")), checks.text("arguments", arguments)

@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nebulasd import checks
+from nebulasd.call_formats import FORMATS
 from nebulasd.chat import read_messages
 from nebulasd.llm import AsyncLLM
 from nebulasd.output import Output
 from nebulasd.server.body import Json
+from nebulasd.server.call_bodies import Schemas
 from nebulasd.server.call_grammar import call_grammar
 from nebulasd.server.formats import Format
-from nebulasd.server.parsing import ReplyParser
+from nebulasd.server.parsing import CallsInReasoning, Delta, ReplyParser
 from nebulasd.server.protocol import Call, Chat
 from nebulasd.server.tools import Tools
 from nebulasd.structured import FIELD
-from nebulasd.text import CALL, END_THINK
+from nebulasd.text import END_THINK, StopScanner
 from nebulasd.tokenizer import ChatPrompt, Tokenizer, Truncation
 
 # These three hold for each HTTP request.
@@ -31,10 +33,24 @@ class Job:
     outputs: list[Output]
     tokenizer: Tokenizer | None
     max_calls: float
+    schemas: Schemas
     held: bool  # to a grammar, so a call of a tool that has begun is sound as far as it goes
 
-    def parser(self) -> ReplyParser:
-        return ReplyParser(self.max_calls, eager=self.call.stream or self.held)
+
+class ChatReader:
+    """What a chat's output has gained, as reasoning, content and calls."""
+
+    def __init__(self, job: Job, output: Output) -> None:
+        assert job.tokenizer
+        form = job.tokenizer.call_format
+        self.parser = ReplyParser(form, job.schemas, job.max_calls, eager=job.call.stream or job.held)
+        self._mover = CallsInReasoning(form, job.schemas) if job.max_calls and not job.held else None
+        self._output = output
+        self._hidden = None if job.call.include_reasoning else "reasoning"
+
+    def read(self, last: bool) -> list[Delta]:
+        pieces = self._mover.feed(self._output.taken, last) if self._mover else self._output.taken
+        return [delta for delta in self.parser.feed(pieces, last) if delta[0] != self._hidden]
 
 
 class Preparer:
@@ -52,11 +68,28 @@ class Preparer:
                 field, f"prompts times n is {call.choices}; the limit is {self._max_choices}"
             )
         tools = call.chat.tools if call.chat else Tools()
+        if call.chat and not self.tokenizer().call_format.several:
+            tools = replace(tools, max_calls=min(tools.max_calls, 1))
         with _renaming(call.names):
             call = replace(call, prompts=self._prompts(call))
             outputs = self._with_tools(call, tools) if call.holds_calls else self._with(call, call.format)
         _check_scores(call, outputs)
-        return Job(call.without_inputs(), outputs, self.llm.tokenizer, tools.max_calls, call.holds_calls)
+        if call.holds_calls and not (tools.required or call.format):
+            self._stop_in_free_text(call, outputs)
+        return Job(
+            call=call.without_inputs(),
+            outputs=outputs,
+            tokenizer=self.llm.tokenizer,
+            max_calls=tools.max_calls,
+            schemas={function.name: function.parameters for function in tools.callable},
+            held=call.holds_calls,
+        )
+
+    def _stop_in_free_text(self, call: Call, outputs: list[Output]) -> None:
+        """A grammar turns stop strings off, but before the first call they can spoil nothing."""
+        form, params = self.tokenizer().call_format, call.params
+        for output in outputs if not form.bare else ():
+            output.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output, form.opening)
 
     def tokenizer(self) -> Tokenizer:
         if self.llm.tokenizer is None:
@@ -65,8 +98,13 @@ class Preparer:
 
     def encode_chat(self, chat: Chat, limit: int, truncation: Truncation | None = None) -> ChatPrompt:
         tokenizer = self.tokenizer()
-        if chat.tools.shown and not chat.tools.required and CALL not in tokenizer.template:
-            problem = f"need a chat template that marks calls with {CALL}; --chat-template names another"
+        if (
+            chat.tools.shown
+            and not chat.tools.required
+            and tokenizer.call_format.sign not in tokenizer.template
+        ):
+            signs = " or ".join(form.sign for form in FORMATS)
+            problem = f"need a chat template that marks calls with {signs}; --chat-template names another"
             raise checks.bad("tools", problem)
         variables = self._template_kwargs | _effort(tokenizer, chat.effort) | chat.template_kwargs
         return tokenizer.encode_chat(

@@ -19,15 +19,6 @@ _SAMPLING = [
     for spec in fields(SamplingParams)
     if spec.name not in ("logprobs", "prompt_logprobs", "structured_outputs")
 ]
-_NEUTRAL = {
-    "best_of": 1,
-    "suffix": "",
-    "echo": False,
-    "modalities": ["text"],
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "priority": 0,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +46,7 @@ class Call:
     truncation_side: str = "left"
     add_special_tokens: bool = True
     include_usage: bool = False
+    include_reasoning: bool = True
     return_token_ids: bool = False
     prompt_logprobs: int | None = None  # in vLLM's form; `params` may ask for more, to serve `echo`
     echo: bool = False
@@ -133,12 +125,13 @@ def _call(body: Json, sampling: Json, **specific: Any) -> Call:
         stream=stream,
         format=read_format(body, "response_format", body.pop("response_format", None)),
         include_usage=checks.boolean("stream_options.include_usage", options.get("include_usage") or False),
+        include_reasoning=switch(body, "include_reasoning", True),
         return_token_ids=switch(body, "return_token_ids", False),
         prompt_logprobs=top,
         **_truncation(body),
         **specific,
     )
-    refuse_the_rest(body, _NEUTRAL)
+    refuse_the_rest(body, {})
     return call
 
 

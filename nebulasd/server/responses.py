@@ -11,7 +11,7 @@ from nebulasd.server.choices import call_id
 from nebulasd.server.encoding import at_once
 from nebulasd.server.errors import Refusal
 from nebulasd.server.parsing import Kind, joined
-from nebulasd.server.preparing import Job
+from nebulasd.server.preparing import ChatReader, Job
 from nebulasd.server.replies import Usage
 from nebulasd.text import END_THINK
 
@@ -23,7 +23,7 @@ class Response:
         (self._output,) = job.outputs
         self._output.lists_logprobs = False
         self._job = job
-        self._parser = job.parser()
+        self._reader = ChatReader(job, self._output)
         self._items: list[_Item] = []
         self._numbers = count()
         self._response: Json = {
@@ -45,7 +45,7 @@ class Response:
         self._emit([(kind, {"response": self.whole()}) for kind in ("created", "in_progress")])
 
     def add(self, chunk: Chunk) -> None:
-        for kind, text in joined(self._parser.feed(self._output.taken, chunk.result is not None)):
+        for kind, text in joined(self._reader.read(chunk.result is not None)):
             if kind == "call":
                 self._begin(_FunctionCall(len(self._items), text))
                 continue

@@ -22,7 +22,7 @@ _STATEFUL = {
     "background": "wait for the reply, or stream it",
     "store": "leave it out, or send false",
 }
-_NEUTRAL = {"truncation": "disabled", "top_logprobs": 0, "priority": 0}
+_NEUTRAL = {"truncation": "disabled", "top_logprobs": 0}
 _REPEATED: Json = {  # with their defaults
     "instructions": None,
     "max_output_tokens": None,
@@ -43,7 +43,7 @@ def read_response(given: Json) -> Call:
     sampling = _sampling(body)
     text = fields_of("text", body.pop("text", {}))
     format = read_format(body, "text.format", text.pop("format", None), flat=True)
-    refuse_the_rest(text, {"verbosity": "medium"}, "text.")
+    refuse_the_rest(text, {}, "text.")
     _check_include(body.pop("include", []))
     body.pop("stream_options", None)
     body.pop("max_tool_calls", None)  # it counts only calls of hosted tools
@@ -58,6 +58,7 @@ def read_response(given: Json) -> Call:
         stream=switch(body, "stream", False),
         chat=read_chat(chat, read_tools(body, flat=True)),
         format=format,
+        include_reasoning=switch(body, "include_reasoning", True),
         repeated=_repeated(given),
         names={"messages": "input", "reasoning_effort": "reasoning.effort"},
     )

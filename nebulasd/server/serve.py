@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import ipaddress
 import os
 import resource
 import signal
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --target")
     flag("--host", "127.0.0.1", "HOST", "address to listen on")
     flag("--port", 8000, "PORT", "0 picks a free one")
-    words("--api-key", "KEY", "require one of these keys; by default $NEBULASD_API_KEY")
+    words("--api-key", "KEY", "require one of these keys; by default $NEBULASD_API_KEY or $VLLM_API_KEY")
     words("--served-model-name", "NAME", "replies carry the first; by default the target's name")
     words("--allowed-origins", "ORIGIN", "whose pages may call from a browser, or *; by default none")
     parser.add_argument("--default-chat-template-kwargs", metavar="JSON", help="under those of a request")
@@ -70,7 +71,12 @@ def run(args: argparse.Namespace) -> None:
         AsyncLLM(**asdict(options)) as llm,
         logging_requests() if args.enable_log_requests else nullcontext(),
     ):
-        service = replace(service, names=service.names or (str(llm.options.target),))
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        service = replace(
+            service,
+            names=service.names or (str(llm.options.target),),
+            hosts=(args.host.lower() if is_local else "*",),
+        )
         asyncio.run(_serve(Server(llm, service, limits), listener, service.names[0], drain_s))
         if llm.error:
             raise llm.error
@@ -84,9 +90,9 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _service(args: argparse.Namespace) -> Service:
-    from_environment = [os.environ["NEBULASD_API_KEY"]] if "NEBULASD_API_KEY" in os.environ else []
+    variable = os.environ.get("NEBULASD_API_KEY", os.environ.get("VLLM_API_KEY") or None)
     # No header can carry the line break that ends a key read from a file.
-    keys = tuple(key.strip() for key in args.api_key or from_environment)
+    keys = tuple(key.strip() for key in args.api_key or [variable] if key is not None)
     if not all(keys):
         raise ValueError("the API key is empty; leave it out to serve without one")
     flag = "--default-chat-template-kwargs"

@@ -34,6 +34,7 @@ ODDS = 4  # a gain of this many times what a mistake would cost needs no caution
 FAR = 256  # tokens; a limit further off than this is seldom reached
 LONG_READ = 2  # rounds; a request that would wait longer for a draft to read its prompt is decoded meanwhile
 LOOKUP_SHARE = 0.5  # of what a draft would gain, that a lookup gains without it from a long prompt
+RIVAL_RATE = 0.6  # at a fixed depth, a hit must beat a draft of this acceptance that takes no time
 RETUNE_S = 0.1  # `auto` weighs many points, so with steady load and acceptance it does so no more often
 
 
@@ -76,7 +77,7 @@ class DepthTuner:
         """Of each row's proposal, the first `tried` tokens met the target's, and the first `stood` agreed."""
         requests = self._requests
         looked_up = requests.looked_up[rows]
-        if self._auto or self._looks_up:
+        if self._auto:
             kind = kinds(looked_up, requests.greedy[rows])
             self.calibration.observe(kind, requests.confidence[rows], tried, stood)
         count = sum(tried[~looked_up].tolist())
@@ -243,6 +244,11 @@ class DepthTuner:
 
     def _price_lookups(self) -> None:
         point = self.point
+        if not self._auto:  # nothing is learnt, so no request's proposals depend on another's
+            self.draft_worth = sum(
+                RIVAL_RATE**place for place in range(1, 1 + point.depth * bool(self._drafter))
+            )
+            return
         targets = self._pools[TARGET]
         rows = point.rows[TARGET]
         tokens = rows * (1 + point.verified) + np.array([0, rows])
@@ -253,9 +259,9 @@ class DepthTuner:
         if point.depth and self._drafter:
             saved_s = point.beside_s * ((1 - self._shared(point)) / rows if rows > 1 else 1)
             self.draft_worth = max(point.accepted - self.price * point.verified - saved_s / self.token_s, 0.0)
-        if self._auto:  # most of the room that it is granted goes unused, so it gets half a batch at most
-            room = targets[0].spec.max_tokens // (2 * rows) - 1
-            self.lookup_depth = max(min(self._settings.max_depth, room), 0) * (self.price < EASY_RATE)
+        # Most of the room that it is granted goes unused, so it gets half a batch at most.
+        room = targets[0].spec.max_tokens // (2 * rows) - 1
+        self.lookup_depth = max(min(self._settings.max_depth, room), 0) * (self.price < EASY_RATE)
 
     def plain_wins(self, targets: list[WorkerState], growth: float) -> bool:
         """Whether decoding plainly would be as fast as drafting, if the load grew by this factor."""

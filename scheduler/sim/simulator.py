@@ -59,7 +59,7 @@ def simulate(scenario: Scenario, until: float = math.inf) -> Outcome:
 
 
 class Simulation:
-    def __init__(self, scenario: Scenario, lookup: Lookup | None = None) -> None:
+    def __init__(self, scenario: Scenario, lookup: Callable[[], Lookup] | None = None) -> None:
         self._scenario, self._conditions = scenario, scenario.conditions
         self._specs = scenario.specs()
         arrivals, self._inputs, self._outputs = scenario.draw()
@@ -69,7 +69,9 @@ class Simulation:
                 f"input_len: a prompt of {self._inputs.max()} tokens does not fit a pool of {max_len}"
             )
         if self._conditions.lookup != "none":
-            lookup = built_in_lookup(self._conditions.lookup, scenario.settings.enable_prefix_caching)
+            lookup = partial(
+                built_in_lookup, self._conditions.lookup, scenario.settings.enable_prefix_caching
+            )
         # Made-up prompts are all zeros, so none may be taken for another's prefix.
         settings = replace(scenario.settings, enable_prefix_caching=False)
         self.scheduler = Scheduler(settings, max_len, self._conditions.network, lookup)

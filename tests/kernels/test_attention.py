@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from nebulasd.kernels.attention import attend, attend_twin
-from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import starts
+from nebulasd.kernels.sight import CAUSAL, Sight
 
 # (held, count) of each member
 BATCHES = {
@@ -15,9 +15,17 @@ BATCHES = {
     "split": [(700, 5), (3, 1)],
     "prefill": [(0, 130), (40, 5), (70, 64), (0, 63)],
 }
+SIGHTS = [
+    CAUSAL,
+    Sight(causal=False),
+    Sight(shifted=True),
+    Sight(window=37),
+    Sight(shifted=True, window=5),
+    Sight(causal=False, window=40, slides=False),
+]
 
 
-def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None, sight=Sight.CAUSAL):
+def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None, sight=CAUSAL):
     """Shuffled blocks in the middle layer of a pool that holds NaN wherever nothing was written."""
     held, counts = np.array(members).T
     blocks = -(-(held + counts) // BLOCK)
@@ -43,7 +51,7 @@ def run(function, q, kv, plan):
     return out
 
 
-@pytest.mark.parametrize("sight", Sight)
+@pytest.mark.parametrize("sight", SIGHTS)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_twin_matches_the_definition(batch, sight):
     q, kv, plan, contexts = make_case(
@@ -53,8 +61,10 @@ def test_twin_matches_the_definition(batch, sight):
     for queries, out, slots in zip(q.split(counts), run(attend_twin, q, kv, plan).split(counts), contexts):
         keys, values = kv[slots].repeat_interleave(3, 2).unbind(1)
         key, query = torch.arange(len(slots)), torch.arange(len(slots))[-len(queries) :, None]
-        hidden = (key > query) & (sight is not Sight.BLOCK)
-        hidden |= (key == 0) & (query > 0) & (sight is Sight.SHIFTED)
+        hidden = (key > query) & sight.causal
+        hidden |= (key == 0) & (query > 0) & sight.shifted
+        if sight.window:
+            hidden |= key <= (query if sight.slides else query.min()) - sight.window
         scores = torch.einsum("qhd,khd->hqk", queries, keys).masked_fill(hidden, -torch.inf) / 4
         torch.testing.assert_close(out, torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
 
@@ -69,8 +79,8 @@ def test_kernel_matches_twin(batch, device, dtype, assert_close):
     assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
 
 
-@pytest.mark.parametrize("sight", [Sight.BLOCK, Sight.SHIFTED])
-def test_the_sights_of_draft_heads(sight, device):
+@pytest.mark.parametrize("sight", SIGHTS[1:])
+def test_the_other_sights(sight, device):
     members = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
     q, kv, plan, _ = make_case(members, 8, 2, 16, torch.float16, device, lanes=4, sight=sight)
     assert plan.merges[:, 2].max() > 1

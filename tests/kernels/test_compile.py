@@ -16,11 +16,11 @@ from triton.runtime.jit import JITFunction
 from nebulasd.kernels import dispatch, fused, planner
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention import attend
-from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.occupancy import Footprint
 from nebulasd.kernels.ragged import starts
 from nebulasd.kernels.rules import RULE_WORDS
 from nebulasd.kernels.sampling import pick
+from nebulasd.kernels.sight import CAUSAL, Sight
 from nebulasd.kernels.transfer import copy_kv, copy_words
 from nebulasd.model.config import QWEN3_SHAPES, ModelConfig
 
@@ -76,7 +76,7 @@ def compiled(arch, monkeypatch, tmp_path):
 
 def fit_lanes(config, dtype):
     return planner.fit_lanes(
-        config.heads, config.kv_heads, config.head_dim, dtype, torch.device("cuda"), Sight.CAUSAL
+        config.heads, config.kv_heads, config.head_dim, dtype, torch.device("cuda"), CAUSAL
     )
 
 
@@ -119,6 +119,13 @@ def test_kernels_compile_once_and_fit(name, dtype, compiled):
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         assert ".tf32" not in kernel.asm["ptx"], kernel.name
+
+
+@pytest.mark.parametrize("arch", [90])
+def test_attention_in_a_window_compiles_and_fits(compiled):
+    sight = Sight(causal=False, window=2048)
+    assert planner.fit_lanes(32, 8, 128, torch.bfloat16, torch.device("cuda"), sight)
+    assert compiled and all(kernel.metadata.shared <= SHARED_BYTES for kernel in compiled.values())
 
 
 def test_the_plan_has_a_lane_for_each_program_that_fits(arch, compiled):

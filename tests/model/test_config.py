@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 from nebulasd.model.config import ModelConfig, parse_config
 from nebulasd.model.hub import fetch
+from nebulasd.model.rope import rotation_table
 from nebulasd.model.shapes import QWEN3_SHAPES
 from tests.quantize import FORMATS
 from tests.tiny import EOS, load_reference
@@ -64,6 +66,50 @@ def edited(target, folder, **changes):
 def test_what_cannot_be_run_is_refused_by_name(changes, message, target, tmp_path):
     with pytest.raises(ValueError, match=message):
         ModelConfig.load(edited(target, tmp_path, **changes))
+
+
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128)
+LINEAR = dict(rope_type="linear", factor=2.0)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        dict(rope_parameters=LINEAR | dict(rope_theta=1e6)),
+        dict(rope_parameters=None, rope_scaling=LINEAR, rope_theta=1e6),
+    ],
+    ids=["new", "old"],
+)
+@pytest.mark.parametrize(
+    "overrides, meant",
+    [
+        (dict(rope_scaling=YARN), YARN | dict(rope_theta=1e6)),
+        (dict(rope_parameters=YARN), YARN | dict(rope_theta=1e6)),
+        (dict(rope_theta=500.0), LINEAR | dict(rope_theta=500.0)),
+        (dict(rope_scaling=YARN, rope_theta=500.0), YARN | dict(rope_theta=500.0)),
+        (dict(rope_scaling=None), dict(rope_type="default", rope_theta=1e6)),
+    ],
+    ids=range(5),
+)
+def test_an_override_of_rope_changes_only_what_it_names(saved, overrides, meant, target, tmp_path):
+    from transformers import AutoConfig
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+    ours = rotation_table(ModelConfig.load(edited(target, tmp_path, **saved), overrides=overrides))
+    rotate = Qwen3RotaryEmbedding(AutoConfig.from_pretrained(edited(target, tmp_path, rope_parameters=meant)))
+    cos, sin = rotate(torch.zeros(1), torch.arange(len(ours))[None])
+    torch.testing.assert_close(ours, torch.cat([cos[0, :, :16], sin[0, :, :16]], 1), atol=1e-4, rtol=0)
+
+
+def test_an_override_may_use_a_settings_other_name(target, tmp_path):
+    folder = edited(target, tmp_path, **MOE, num_local_experts=16, dtype="float32")
+    config = ModelConfig.load(folder, overrides=dict(num_experts=8, torch_dtype="float16"))
+    assert (config.expert_count, config.dtype) == (8, "float16")
+
+
+def test_a_scaling_added_to_the_file_by_hand_keeps_the_base(target, tmp_path):
+    folder = edited(target, tmp_path, rope_parameters=dict(rope_theta=1e6), rope_scaling=YARN)
+    assert ModelConfig.load(folder).rope["rope_theta"] == 1e6
 
 
 def test_an_eagle_head_that_calls_itself_a_model_is_refused(target, tmp_path):

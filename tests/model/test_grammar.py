@@ -63,7 +63,7 @@ def test_a_broken_parser_allows_nothing_and_only_past_the_token_that_broke_it(ta
     text = grammar_of(target, dict(grammar=BREAKS_LATER))
     matchers = [started(text, b"a") for _ in range(together)]
     masks = allowed(Matchers().masks(matchers, [list(b"bbx")] * together))
-    assert masks[0] == list(b"bc") and masks[2:4] == [[], []] and "2000" in matchers[0].fault
+    assert masks[0] == list(b"bc") and masks[2:4] == [[], []] and "no choice" in matchers[0].fault
     for matcher in matchers:
         matcher.follow(1, list(b"c"))
     assert allowed(Matchers().masks(matchers, [[]] * together)) == [list(b"0123456789")] * together

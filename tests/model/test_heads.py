@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from nebulasd.kernels.attention import attend
-from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.planner import AttentionPlanner
+from nebulasd.kernels.sight import Sight
 from nebulasd.model.config import ModelConfig
 from nebulasd.model.drafters.parallel import ParallelDrafter
 from nebulasd.model.heads.formats import load_head_config
@@ -157,11 +157,23 @@ def test_a_long_context_in_16_bits_starts_with_a_likely_token(name, deep, device
     assert proposals.confidence[0] == pytest.approx(oracle.propose(member, 1)[1][0], rel=0.25)
 
 
-@pytest.mark.parametrize("sight, width", [(Sight.SHIFTED, 1), (Sight.BLOCK, 20)])
+@names(["dflash"], [])
+def test_a_head_keeps_its_range_under_a_float16_target(name, deep, device, tmp_path):
+    oracle, [member] = Oracle(name, deep), prompts(9)
+    oracle.tensors["fc.weight"] *= 1e6  # a norm follows
+    rig = Rig(oracle, load_head(oracle.save(tmp_path), load(deep, device, torch.float16), dummy=False))
+    verified, proposals, _ = rig.runner.step(make_run((member, 0, member.tokens, 1), then=1, reach=rig.reach))
+    member.tokens += split(verified)[0]
+    assert proposals.confidence[0] == pytest.approx(oracle.propose(member, 1)[1][0], rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "sight, width", [(Sight(shifted=True), 1), (Sight(causal=False), 20), (Sight(window=50), 20)]
+)
 def test_a_plan_that_is_cut_attends_as_one_made_for_the_shorter_contexts(sight, width, device):
     """The cut empties whole parts of a context, and nothing past it has been written."""
     torch.manual_seed(0)
-    planner = AttentionPlanner(4, 1, 16, torch.float32, device, lanes=5, sight=sight)
+    planner = AttentionPlanner(4, 1, 16, torch.float32, device, lanes=5, sight=sight, slack=170)
     planned, ends = np.array([250, 30, 140]), np.array([100, 30 + width, 127])
     counts, table_starts = np.full(3, width), np.array([0, 20, 40])
     tables = torch.arange(60, dtype=torch.int32, device=device)
@@ -169,7 +181,7 @@ def test_a_plan_that_is_cut_attends_as_one_made_for_the_shorter_contexts(sight, 
     for start, end in zip(table_starts * BLOCK, ends):
         kv[start + end : start + 20 * BLOCK] = torch.nan
     cut, fresh = (planner.plan(held, counts, table_starts, tables) for held in (planned, ends - width))
-    cut_plan(cut, torch.tensor(ends, dtype=torch.int32, device=device), width)
+    cut_plan(cut, *torch.tensor(np.array([ends - width, ends]), dtype=torch.int32, device=device), width)
     outs = torch.zeros(2, *q.shape, device=device)
     for plan, out in zip((cut, fresh), outs):
         attend(q, kv, plan, out)
@@ -252,8 +264,12 @@ def test_a_pickled_head_loads_but_runs_no_code(deep, tmp_path):
         ("dspark", dict(markov_head_type="gated"), "markov_head_type is 'gated'"),
         ("dspark", dict(mask_token_id=VOCAB), "mask_token_id"),
         ("dspark", dict(block_size=1000), "block_size"),
-        ("dflash", dict(is_causal=True), "is_causal"),
-        ("dflash", dict(layer_types=["sliding_attention"] * 2, sliding_window=8), "sliding window"),
+        ("dflash", dict(is_neox_style=False), "is_neox_style"),
+        ("dflash", dict(logit_scale=0.5), "logit_scale"),
+        ("dflash", dict(dflash_config=dict(attention_value_scale=0.7)), "attention_value_scale"),
+        ("dflash", dict(dflash_config=dict(projector_type="domino")), "projector_type"),
+        ("dflash", dict(dflash_config=dict(new_trick=2)), "new_trick"),
+        ("dflash", dict(dflash_config=dict(use_swa=True)), "sliding_window"),
         ("dflash", dict(dflash_config=dict(output_multiplier=0.5)), "output_multiplier"),
         ("dflash", dict(dflash_config=dict(conv_kernel_size=4)), "conv_kernel_size"),
         ("dflash", dict(dflash_config=[1]), "damaged"),

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -59,7 +61,7 @@ def decompressed(parts, form):
     return compressor.decompress(parts, own)["weight"]
 
 
-@pytest.mark.parametrize("form", [form for form in FORMATS if "gptq" not in form and "actorder" not in form])
+@pytest.mark.parametrize("form", [form for form in FORMATS if not re.search("gptq|actorder|fp8-", form)])
 def test_compressed_tensors_reads_the_same_weights(form, tmp_path):
     convert = pytest.importorskip("compressed_tensors.entrypoints.convert")
     parts, _ = quantize_matrix(
@@ -87,6 +89,9 @@ def test_compressed_tensors_reads_the_same_weights(form, tmp_path):
         ("awq", dict(version="GEMM", backend="autoawq", do_fuse=False, modules_to_not_convert=None)),
         ("gptq4", dict(data_type="int", lm_head=False, damp_percent=0.01, meta=dict(quantizer=["any"]))),
         ("fp8", dict(bits=8, data_type="fp", sym=True, group_size=[32, 32], act_bits=8, act_dynamic=True)),
+        ("fp8", dict(expert_dtype="fp8", dequantize=False, scale_fmt="float")),
+        ("gptq4", dict(act_group_aware=True, method="gptq", pack_impl="cpu")),
+        ("awq", dict(checkpoint_format="gemm", pack_dtype="int32", method="awq", lm_head=False)),
     ],
 )
 def test_what_a_quantizer_adds_to_the_config_changes_nothing(form, more):
@@ -109,8 +114,9 @@ def weights_of(form, **changes):
         ("gptq4", dict(checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
         ("gptq4", dict(dynamic={"+:.*mlp.*": dict(bits=8)}), "dynamic is not supported"),
         ("fp8", dict(fmt="e5m2"), "fmt 'e5m2'"),
-        ("fp8", dict(activation_scheme="static"), "activation_scheme 'static'"),
-        ("fp8", dict(weight_block_size=None), "weight_block_size"),
+        ("fp8", dict(weight_block_size=128), "weight_block_size"),
+        ("awq", dict(checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
+        ("awq", dict(method="exl3"), "method 'exl3'"),
         ("fp8", dict(bits=4), "bits 4"),
         ("packed4", dict(format="nvfp4-pack-quantized"), "format 'nvfp4"),
         ("packed4", dict(kv_cache_scheme=dict(num_bits=8)), "kv_cache_scheme"),
@@ -144,3 +150,25 @@ def test_values_that_contradict_the_config_are_refused(form, part, value, cause,
     parts[part] = torch.full(parts[part].shape, value).to(parts[part].dtype)
     with pytest.raises(ValueError, match=cause):
         read(saved(tmp_path, parts), form)
+
+
+@pytest.mark.parametrize("form", [None, "fp8"])
+def test_fused_experts_are_read_as_separate_ones(form, tmp_path):
+    stored, expected, generator = {}, {}, torch.Generator().manual_seed(0)
+    for fused, names in ("gate_up", ["gate", "up"]), ("down", ["down"]):
+        weights = torch.randn(3, 64 * len(names), 96, generator=generator)
+        experts = [
+            quantize_matrix(each, FORMATS[form]) if form else (dict(weight=each), each) for each in weights
+        ]
+        for part in experts[0][0]:
+            stored[f"m.experts.{fused}_proj{part[6:]}"] = torch.stack([parts[part] for parts, _ in experts])
+        for index, (_, dense) in enumerate(experts):
+            expected |= {f"m.experts.{index}.{name}_proj": half for name, half in zip(names, dense.split(64))}
+    (tmp_path / "config.json").write_text("{}")
+    save_file(stored, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(str(tmp_path))
+    for module, dense in expected.items():
+        matrix = checkpoint.matrix(
+            module, (64, 96), quantization=form and scheme(form), device=CPU, dtype=torch.float32
+        )
+        assert torch.equal(in_order(matrix) if form else matrix, dense)

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from nebulasd import AsyncLLM, jobs
-from nebulasd.text import MARKS
 from nebulasd.tokenizer import Tokenizer
 from tests.nebulasd.helpers import ScriptedClient, serving
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 
+MARKS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 TOOL_TEMPLATE = (
     "{% if tools %}Call these in <tool_call>: {{ tools | tojson }}\n{% endif %}"
     "{% for m in messages %}{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}"

@@ -9,7 +9,6 @@ from nebulasd.checks import BadField
 from nebulasd.cli import main
 from nebulasd.model.grammar import Matcher
 from nebulasd.structured import json_rule, mark_rule
-from nebulasd.text import CALL
 from tests.nebulasd.helpers import ScriptedClient
 from tests.tiny import EOS
 
@@ -41,7 +40,8 @@ def test_the_grammar_starts_after_the_thinking(kind, tool_model, marked, engines
         assert legal(chat(enable_thinking=True))[::2] == [False, True, False]
         assert legal(chat(enable_thinking=False)) == legal("raw") == [True, False, False, False, False]
 
-        call = f"start: {mark_rule(llm.tokenizer, CALL)} body\nbody: {json_rule('it', {'const': [1, 2]})}"
+        mark = mark_rule(llm.tokenizer, "<tool_call>")
+        call = f"start: {mark} body\nbody: {json_rule('it', {'const': [1, 2]})}"
         calling = SamplingParams(structured_outputs=dict(grammar=call))
         assert matches(llm, chat(), "<think></think><tool_call>[1, 2]", calling)
         quoting = SamplingParams(structured_outputs=dict(regex=r"<\|im_end\|>\d"))
@@ -76,7 +76,7 @@ def test_a_model_that_does_not_reason_answers_at_once_and_closing_ends_the_check
 def test_generate_takes_a_schema_as_editors_save_it(encoding, pairs, engines, tmp_path, monkeypatch):
     file = tmp_path / "schema.json"
     file.write_text('{\r\n\t"const": "é"\r\n}\r\n', encoding)
-    monkeypatch.setattr(grammars.GrammarCompiler, "compile", lambda self, wanted, thinking: repr(wanted.json))
+    monkeypatch.setattr(grammars.GrammarCompiler, "compile", lambda self, wanted, *_: repr(wanted.json))
     monkeypatch.setattr(
         ScriptedClient, "answer", property(lambda self: "x", lambda self, _: None), raising=False
     )

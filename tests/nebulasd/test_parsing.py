@@ -7,16 +7,29 @@ from itertools import pairwise
 import pytest
 
 from nebulasd import SamplingParams
+from nebulasd.call_formats import QWEN
 from nebulasd.output import Output
 from nebulasd.scheduler.messages import Request, Update
-from nebulasd.server.parsing import ReplyParser, _OpenCall, joined
+from nebulasd.server.parsing import CallsInReasoning, ReplyParser, _OpenCall, joined
 from nebulasd.text import Piece
+from tests.nebulasd.conftest import MARKS
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 CLOCK = '<tool_call>\n{"name": "clock"}\n</tool_call>'
 BROKEN = 'So \n<tool_call>{"name": </tool_call> then'
 STRAY_QUOTE = '<tool_call>{"name": "a}</tool_call>'
 CALLS = [("weather", {"city": "Zürich"}), ("clock", {})]
+TYPES = dict(
+    city={"type": "string"}, days={"type": "integer"}, note={"anyOf": [{"type": "string"}, {"type": "null"}]}
+)
+SCHEMAS = {
+    "weather": {"properties": TYPES | {"unit": {"$ref": "#/$defs/U"}}, "$defs": {"U": {"enum": ["1"]}}}
+}
+
+
+def xml(name, **arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 def inside(call):
@@ -29,6 +42,8 @@ def note(arguments):
 
 class Words:
     """A tokenizer with no token for any mark, whose tokens are the given pieces of a text."""
+
+    spelled_marks = MARKS
 
     def __init__(self, words):
         self.marks, self.special, self._words = {}, {}, words
@@ -43,12 +58,13 @@ def text_of(deltas, kind):
 
 def parse(tokenizer, ids, thinking=False, max_calls=math.inf, eager=False, read=json.loads, **params):
     output = Output(0, Request(0, [1], 10**6), SamplingParams(**params), tokenizer, thinking)
-    parser, deltas = ReplyParser(max_calls, eager), []
+    parser, deltas = ReplyParser(QWEN, SCHEMAS, max_calls, eager), []
+    mover = CallsInReasoning(QWEN, SCHEMAS)
     for update in [*(Update(0, [id]) for id in ids), Update(0, [], finish="length")]:
         if not output.result:
             output.feed(update)
             output.take()
-            deltas += parser.feed(output.taken, output.result is not None)
+            deltas += parser.feed(mover.feed(output.taken, last := output.result is not None), last)
     calls = [(name, read(text)) for (kind, name), (_, text) in pairwise(joined(deltas)) if kind == "call"]
     assert len(calls) == parser.calls
     return text_of(deltas, "reasoning"), text_of(deltas, "content"), calls
@@ -88,12 +104,33 @@ def assert_parsed(marked, text, expected, **how):
         (f"<tool_call>[{inside(WEATHER)},{inside(WEATHER)}]</tool_call>", False, 1, ("", "", CALLS[:1])),
         ("No need.<tool_call>[]</tool_call>", False, math.inf, ("", "No need.", [])),
         ('<tool_call>{"arguments": {}, "name": "clock"}</tool_call>', False, 1, ("", "", CALLS[1:])),
+        (f"So.\n{xml('weather', city='Zürich')}\n{xml('clock')}", False, 9, ("", "So.", CALLS)),
+        (xml("clock")[:-24], False, 9, ("", xml("clock")[:-24], [])),
+        (f"<think>x\n{WEATHER}\n{CLOCK}", False, 9, ("x\n", "", CALLS)),
+        (f"x{xml('clock')}\n</think>\n", True, 9, ("x", "", CALLS[1:])),
+        (f"x{WEATHER}</think>{CLOCK}", True, 9, (f"x{WEATHER}", "", CALLS[1:])),
+        (f"Use <tool_call> as in {CLOCK}, so", True, 9, (f"Use <tool_call> as in {CLOCK}, so", "", [])),
+        ('x<tool_call>{"name', True, 9, ('x<tool_call>{"name', "", [])),
     ],
-    ids=range(24),
+    ids=range(31),
 )
 @pytest.mark.parametrize("eager", [False, True])
 def test_the_parts_do_not_depend_on_how_the_text_is_split(marked, text, thinking, max_calls, expected, eager):
     assert_parsed(marked, text, expected, thinking=thinking, max_calls=max_calls, eager=eager)
+
+
+@pytest.mark.parametrize(
+    "written, read",
+    [
+        (dict(city="007", days=3, unit=1), dict(city="007", days=3, unit="1")),
+        (dict(city="null", note="None", other=[True]), dict(city="null", note=None, other="[True]")),
+        (dict(note=12, other='{"a": [1]}', more="True"), dict(note="12", other={"a": [1]}, more=True)),
+        (dict(city='\n  5" </tool_call> </parameter>!\n'), dict(city='\n  5" </tool_call> </parameter>!\n')),
+    ],
+    ids=range(4),
+)
+def test_the_schema_types_the_parameters_of_xml(marked, written, read):
+    assert_parsed(marked, xml("weather", **written) + CLOCK, ("", "", [("weather", read), CALLS[1]]))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +195,7 @@ def test_stop_strings_apply_to_the_answer(marked, text, thinking, stop, expected
 def test_text_is_released_as_soon_as_it_cannot_be_a_mark():
     words = ["<think>\nOne </", "b></think>Two <to", "p>"]
     output = Output(0, Request(0, [1], 100), SamplingParams(), Words(words), thinking=False)
-    parser, released = ReplyParser(math.inf), []
+    parser, released = ReplyParser(QWEN, {}, math.inf), []
     for id in range(3):
         output.feed(Update(0, [id]))
         output.take()
@@ -168,13 +205,13 @@ def test_text_is_released_as_soon_as_it_cannot_be_a_mark():
 
 
 def test_calls_with_stray_quotes_are_each_read_at_most_twice(monkeypatch):
-    read, ends_with = [], _OpenCall.ends_with
-    monkeypatch.setattr(_OpenCall, "ends_with", lambda *given: read.append(1) or ends_with(*given))
+    read, ends_at = [], _OpenCall.ends_at
+    monkeypatch.setattr(_OpenCall, "ends_at", lambda *given: read.append(1) or ends_at(*given))
     pieces = [
         piece
         for body in ['"', *['\\"', '""'] * 200]
         for piece in (Piece("<tool_call>", is_mark=True), Piece(body), Piece("</tool_call>", is_mark=True))
     ]
-    deltas = ReplyParser(math.inf).feed(pieces, True)
+    deltas = ReplyParser(QWEN, {}, math.inf).feed(pieces, True)
     assert text_of(deltas, "content") == "".join(piece.text for piece in pieces)
     assert len(read) <= 2 * len(pieces)

@@ -155,11 +155,21 @@ def test_a_line_separator_stays_inside_its_prompt(read, name, text):
         ("p.jsonl", '{"prompt": [{"type": "image_url"}]}', "line 1: .*'image_url'; only text"),
         ("p.jsonl", '{"prompt": [1], "system": "S"}', "line 1: system.*token ids"),
         ("p.jsonl", '{"instruction": "Shorten", "text": "b"}', "line 1: .*more than one.*--column"),
+        ("p.jsonl", '{"prompt": "a", "history": "edited twice"}', "line 1: history must hold"),
+        ("p.jsonl", '{"prompt": "a", "history": ["b", "c", "d"]}', "line 1: history must hold"),
+        ("p.jsonl", '{"prompt": "a", "history": [{"user": "b"}]}', "line 1: history must hold"),
+        ("p.jsonl", '{"prompt": "a", "tools": ["hammer"]}', "line 1: tools must be"),
+        ("p.jsonl", '{"prompt": "a", "image": "cat.png"}', "line 1: image is not supported"),
+        ("p.jsonl", '{"prompt": "a", "instruction": "Translate"}', "line 1: prompt lacks .* instruction"),
+        ("p.jsonl", '{"prompt": [1], "context": "b"}', "line 1: context can go only"),
+        ("p.json", '{"question": "a", "passages": [{"text": "b"}]}', "'question', 'passages'.*--column"),
+        ("p.csv", "question,kind\nWhy?,text\nHow?,code\n", "'question', 'kind'.*--column"),
+        ("p.tsv", "n\tquestion\n1\tCompare audio, text, and video.\n", "'n', 'question'.*--column"),
         ("p.jsonl.gz", gzip.compress(b'"a"'), r"p\.jsonl\.gz is compressed"),
         ("p.parquet", b"PAR1", r"p\.parquet is a Parquet .* export it"),
         ("p.jsonl", gzip.compress(b'"a"'), r"p\.jsonl is binary"),
     ],
-    ids=range(25),
+    ids=range(35),
 )
 def test_a_fault_names_the_file_and_line(read, name, text, message):
     with pytest.raises(ValueError, match=message):
@@ -208,11 +218,21 @@ PARTS = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
         ({"system": "Answer in French.", "prompt": "Hi"}, FRENCH),
         ({"System Prompt": "Answer in French.", "messages": FRENCH[1:]}, FRENCH),
         ({"system": "Answer in French.", "messages": FRENCH}, FRENCH),
-        ({"system": "", "prompt": "Hi", "history": "edited twice", "tools": ["hammer"]}, "Hi"),
-        (
-            {"prompt": "c", "history": [["a", "b"]]},
-            [turn("user", "a"), turn("assistant", "b"), turn("user", "c")],
+        ({"system": "", "prompt": "Hi", "history": [], "tools": []}, "Hi"),
+        *(
+            (
+                {"prompt": "c", "history": history},
+                [turn("user", "a"), turn("assistant", "b"), turn("user", "c")],
+            )
+            for history in (
+                [["a", "b"]],
+                ["a", "b"],
+                [{"user": "a", "bot": "b"}],
+                {"Question": "a", "Answer": "b"},
+            )
         ),
+        ({"prompt": "Who?", "context": "Story", "input": "o"}, "Who?\n\no\n\nStory"),
+        ({"prompt": "Read: " + "word " * 9, "context": "word " * 9}, "Read: " + "word " * 9),
         ({"instruction": "Add", "input": "1 2", "output": "3", "text": "Add 1 2: 3"}, "Add\n\n1 2"),
         ({"instruction": "Add", "input": "1 2", "output": "3", "prompt": "Add 1 2: 3"}, "Add\n\n1 2"),
         ({"instruction": "Add", "input": "1 2", "output": "3", "prompt": "Add 1 2:"}, "Add 1 2:"),
@@ -220,12 +240,12 @@ PARTS = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
         ({"instruction": "Who?", "context": "Story", "response": "Nobody"}, "Who?\n\nStory"),
         ({"turns": [{"content": "a"}, {"content": "b"}]}, "a"),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_no_part_of_a_prompt_is_dropped_and_no_answer_is_kept(read, record, content):
     table = io.StringIO()
     cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in record.values()]
-    csv.writer(table).writerows([record, cells])
+    csv.writer(table, quoting=csv.QUOTE_ALL).writerows([record, cells])
     assert (
         contents(read("p.jsonl", json.dumps(record)))
         == contents(read("p.csv", table.getvalue()))
@@ -292,3 +312,31 @@ def test_damage_that_hides_where_records_end_is_not_skipped(read, name, text):
 def test_a_cell_that_pandas_left_empty_is_absent(read):
     (prompt,) = read("p.jsonl", '{"instruction": "Count", "input": NaN, "system": NaN, "category": NaN}')
     assert (prompt.content, prompt.category) == ("Count", None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id\tprompt\n1\ta\n2\t{}\n",
+        "prompt\na\n{}\n",
+        "id;prompt\n1;a\n2;{}\n",
+        "Audio, text, video\nid\tprompt\n1\ta\n2\t{}\n",
+        "Prompt\n\nn|prompt\n1|a\n2|{}\n",
+    ],
+)
+@pytest.mark.parametrize("row", ["Compare audio, text, and video.", "Define input,text,output"])
+def test_a_row_that_names_a_column_is_no_header(read, text, row):
+    assert contents(read("p.tsv", text.format(row))) == ["a", row]
+
+
+def test_fields_beside_a_list_of_prompts_go_to_each(read):
+    tool = {"type": "function", "function": {"name": "clock"}}
+    records = ["Hi", {"prompt": "Hi"}, {"prompt": "Hi", "System": "Be brief."}]
+    prompts = read("p.json", json.dumps({"system": "Answer in French.", "tools": tool, "prompts": records}))
+    assert contents(prompts) == [FRENCH, FRENCH, [turn("system", "Be brief."), FRENCH[1]]]
+    assert [prompt.tools for prompt in prompts] == [[tool]] * 3
+
+
+def test_one_record_keeps_its_passages_as_context(read):
+    record = json.dumps({"question": "Who?", "passages": [{"text": "a"}, {"text": "b"}]})
+    assert contents(read("p.json", record, column="question")) == ["Who?\n\na\nb"]

@@ -207,7 +207,7 @@ def test_a_refusal_names_the_field_that_was_sent(scripted):
         ({"truncation": "auto"}, "truncation", "disabled"),
         ({"metadata": {"a": "b" * 2**20}}, "metadata", "1048576"),
         ({"n": 2}, "n", "one output"),
-        ({"messages": []}, "messages", "not a supported"),
+        ({"messages": [{}]}, "messages", "not a supported"),
     ]
     for body, field, cause in cases:
         param, message = refusal_of(scripted[0], RESPONSES, ASK | body)

@@ -75,8 +75,14 @@ CASES = [  # what is asked, and the replies that it allows and forbids
     ({"response_format": NUMBER, "tools": TOOLS[1:2]}, ["12", block(LOOSE)], ["a"]),
     ({"response_format": NUMBER, "tool_choice": "none"}, ["12"], [block(SKY)]),
     ({"response_format": {"type": "json_object"}, "tools": None}, ['{"a": [1]}'], ["[1]"]),
+    (
+        {"response_format": {"type": "json_object", "schema": CITY}, "tools": None},
+        ['{"city": "a"}'],
+        ["{}", "1"],
+    ),
+    ({"response_format": {"type": "json_schema", "schema": CITY}, "tools": None}, ['{"city": "a"}'], ["{}"]),
     (  # a schema that no grammar can hold is no promise unless it is strict
-        {"tools": [tool("sun", {"properties": {"a": {"uniqueItems": True}}})], "tool_choice": "required"},
+        {"tools": [tool("sun", {"properties": {"a": {"not": {}}}})], "tool_choice": "required"},
         [block(LOOSE)],
         ["a"],
     ),

@@ -195,7 +195,7 @@ def test_a_client_that_never_reads_or_never_sends_is_dropped(llm, engine):
         client.connect(("127.0.0.1", int(url.rpartition(":")[2])))
         # In one piece, so that no pause before the body can run into the timeout.
         client.sendall(
-            f"POST {CHAT} HTTP/1.1\r\nHost: tiny\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+            f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
         )
         id = engine.next_request().id
         engine.send([scored(id, 480)])

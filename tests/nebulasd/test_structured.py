@@ -111,13 +111,65 @@ def test_every_proposer_gives_the_same_output(name, options, tmp_path):
         assert llm.stats().accepted > 20 or name == "rubbish" or options.get("depth") == "auto"
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.slow)])
-def test_outputs_fit_generated_schemas(llm, count):
-    schemas = [random_schema(random.Random(seed)) for seed in range(count)]
-    asked = [params(dict(json=each), temperature=3, seed=i, max_tokens=250) for i, each in enumerate(schemas)]
+def random_parameters(rng):
+    """Each could end an output early, or push it to an edge."""
+    marks = [*b'9-.0",]}e ']
+    choices = dict(
+        stop=[chr(each) for each in rng.sample(marks, 3)],
+        stop_token_ids=rng.sample(marks, 3),
+        logit_bias={rng.choice(marks): 6, EOS: 50},
+        include_stop_str_in_output=True,
+        skip_special_tokens=False,
+        min_tokens=rng.randrange(40),
+        ignore_eos=True,
+        top_k=2,
+        repetition_penalty=5,
+    )
+    return dict(rng.sample(sorted(choices.items()), 4))
+
+
+@pytest.mark.parametrize("count", [24, pytest.param(600, marks=pytest.mark.slow)])
+def test_an_output_that_stops_fits_its_schema_whatever_else_is_asked(llm, count):
+    rngs = [random.Random(seed) for seed in range(count)]
+    schemas = [random_schema(rng) for rng in rngs]
+    asked = [
+        params(dict(json=schema), temperature=3, seed=seed, max_tokens=250, **random_parameters(rng))
+        for seed, (schema, rng) in enumerate(zip(schemas, rngs))
+    ]
     for schema, result in zip(schemas, llm.generate([PROMPT] * count, asked)):
         assert result.finish_reason == "stop"
         assert_valid(result.text, schema)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        dict(
+            type="array",
+            items=dict(type="integer", minimum=0, maximum=2),
+            uniqueItems=True,
+            minItems=2,
+            maxItems=2,
+        ),
+        dict(
+            type="object",
+            propertyNames=dict(pattern="^[ab]$"),
+            additionalProperties={"const": 1},
+            minProperties=2,
+        ),
+    ],
+    ids=["items", "keys"],
+)
+def test_an_output_that_repeats_what_must_differ_ends_in_an_error(llm, schema):
+    results = llm.generate(
+        PROMPT, params(dict(json=schema), temperature=99, seed=1, n=12, logit_bias={ord("}"): 100})
+    )
+    assert {result.finish_reason for result in results} == {"stop", "error"}
+    for result in results:
+        if result.error:
+            assert "repeated" in result.error
+        else:
+            assert_valid(result.text, schema)
 
 
 def test_max_tokens_cuts_at_every_position_and_says_length(llm):
@@ -140,13 +192,9 @@ def test_the_end_is_put_off_only_as_far_as_the_grammar_goes(llm, others, length)
     assert (len(result.text), result.token_ids[-1], result.finish_reason) == (length, EOS, "stop")
 
 
-def test_stops_cut_the_output_where_the_grammar_lets_them_appear(llm):
-    wish = dict(regex="abc[d-z]{5}")
-    stops = [dict(stop="c"), dict(stop_token_ids=[ord("b")]), dict(stop_token_ids=[ord("A")])]
-    results = llm.generate([PROMPT] * 3, [params(wish, **each) for each in stops])
-    assert [(len(result.text), result.finish_reason) for result in results] == [
-        (n, "stop") for n in (2, 1, 8)
-    ]
+def test_a_long_run_of_forced_text_fails_alone_when_it_is_reached(llm):
+    (result,) = llm.generate(PROMPT, params(dict(regex="[ab]{3}c{9000}")))
+    assert result.finish_reason == "error" and "the limit is 8192" in result.error
 
 
 def test_bias_and_penalties_choose_only_among_legal_tokens(llm, pair):
@@ -176,14 +224,19 @@ def test_logprobs_are_the_models_own_and_each_choice_has_its_matcher(llm):
 def test_a_grammar_that_breaks_later_fails_alone(llm):
     asked = [params(dict(grammar=BREAKS_LATER), logit_bias={ord(letter): 100}) for letter in "bc"]
     broken, sound = llm.generate([PROMPT] * 2, asked)
-    assert broken.finish_reason == "error" and re.search("grammar failed.*2000", broken.error)
+    assert broken.finish_reason == "error" and re.search("grammar failed.*no choice", broken.error)
     assert re.fullmatch(r"ac\d{20}", sound.text)
 
 
 CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)}}
 REFUSED = [
     (dict(json={"type": "text"}), "text"),
-    (dict(json={"type": "array", "uniqueItems": True}), 'Unimplemented keys: ."uniqueItems".$'),
+    (dict(json={"not": {}}), 'Unimplemented keys: ."not".$'),
+    (dict(json={"allOf": [{"const": 2**53 + 1}]}), "beyond 2.53"),
+    (dict(json={"type": "array", "items": {"const": 2**60}, "minItems": "1"}), "wrong type"),
+    (dict(regex="a{20000}"), "no choice for 20000 bytes in a row; the limit is 8192"),
+    (dict(choice=["word " * 4000]), "the limit is 8192"),
+    (dict(grammar="root ::= other"), "'other' is not defined"),
     (dict(json={"$ref": "other.json"}), "'other.json' is outside the schema"),
     (dict(json={"$ref": "#"}), "no token can follow"),
     (dict(json=CHAIN), "too deep"),  # it overflows the stack

@@ -8,10 +8,10 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from nebulasd import LLM
+from nebulasd import LLM, SamplingParams
 from nebulasd.model.hub import fetch
 from nebulasd.tokenizer import Tokenizer
-from tests.tiny import VOCAB
+from tests.tiny import VOCAB, make_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -165,3 +165,13 @@ def test_tokenizers_that_disagree_are_refused_naming_both(pairs, tmp_path, engin
     with pytest.raises(ValueError, match=f"{target}.*{draft}.*token 97"):
         LLM(target, draft)
     assert engines[-1].closed
+
+
+def test_added_tokens_may_differ_from_the_drafts_and_outnumber_the_models(pairs, tmp_path, engines):
+    folders = [shutil.copytree(folder, tmp_path / name) for folder, name in zip(pairs["qwen3"], "td")]
+    for folder in folders:
+        tokenizer = make_tokenizer()
+        tokenizer.add_tokens([f"<{folder.name}{number}>" for number in range(60)])
+        tokenizer.save_pretrained(folder)
+    with LLM(*folders) as llm:
+        assert llm.prepare("a", SamplingParams(structured_outputs=dict(regex="a")))[0].request.grammar

@@ -17,6 +17,7 @@ from nebulasd.bench.cli import MODULES
 from nebulasd.model import hub
 from nebulasd.runtime.options import Options
 from nebulasd.scheduler.messages import Update
+from nebulasd.server import serve
 from nebulasd.vllm_names import command_line, engine_keywords
 from tests.tiny import make_tokenizer
 
@@ -110,7 +111,7 @@ def test_flags_are_translated(theirs, ours):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--tool-call-parser llama3_json", "tool_call_parser is supported only as hermes"),
+        ("--tool-call-parser pythonic", "tool_call_parser is supported only as"),
         ("--hf-token SECRET", "hf_token is not supported: set HF_TOKEN"),
         ("--model m --target t", "model sets target"),
         ("--model --port 0", "--model needs a value"),
@@ -138,11 +139,12 @@ def test_no_flag_of_ours_is_taken_for_one_of_theirs():
         assert not flags & theirs, module
 
 
-@pytest.mark.parametrize(("line", "key"), [("m", "k"), ("--model m", "k"), ("--target m", None), ("", None)])
-def test_a_line_in_their_spelling_keeps_their_api_key(line, key, monkeypatch):
+@pytest.mark.parametrize("line", ["m", "--model m", "--target m", "--port 1 m", ""])
+def test_their_api_key_is_read_however_the_model_is_named(line, monkeypatch):
     monkeypatch.setattr(os, "environ", {"VLLM_API_KEY": "k"})
-    command_line(["serve", *line.split()])
-    assert os.environ.get("NEBULASD_API_KEY") == key
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    assert serve._service(parser.parse_args(command_line(["serve", *line.split()])[1:])).api_keys == ("k",)
 
 
 def test_an_offline_script_runs_with_only_its_import_changed(pairs, capsys):

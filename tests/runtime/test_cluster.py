@@ -60,8 +60,8 @@ def test_stages_on_different_nodes_that_join_and_die(pairs, cluster):
     def targets():
         return [worker for worker in llm.workers() if worker.stage == "target" and worker.state == "ready"]
 
-    # Small forwards make recomputing slower than shipping, on any machine.
-    with engine(pair, **ray, max_target_batch=4, max_num_batched_tokens=32) as llm:
+    # Small eager forwards make recomputing slower than shipping, on any machine.
+    with engine(pair, **ray, max_target_batch=4, max_num_batched_tokens=32, enforce_eager=True) as llm:
         assert len({worker.node for worker in llm.workers()}) == 2
         results = llm.generate(BATCH, greedy(100))
         assert tokens(results) == expected and all(result.stats.accepted for result in results)

@@ -2,10 +2,13 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -145,3 +148,16 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(pairs):
                 os._exit(refused)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
         assert llm.generate([[1]], greedy(5))[0].token_ids == before
+
+
+@pytest.mark.own_forks
+def test_a_caller_with_many_open_files_and_a_long_temporary_folder(pairs, tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 90)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(long))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    with ExitStack() as files:
+        for _ in range(1100):
+            files.enter_context(open(os.devnull))
+        with engine(pairs["qwen3"], draft="none") as llm:
+            assert len(llm.generate([1], greedy(3))[0].token_ids) == 3

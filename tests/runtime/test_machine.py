@@ -102,3 +102,28 @@ def test_a_containers_limits_are_respected(monkeypatch, tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text(f"{2**20}\n")
     assert (machine.usable_cores(), machine.usable_memory()) == (1, 2**20)
+
+
+@pytest.mark.parametrize(
+    "line, folder, limit, used, cached",
+    [
+        ("0::/job/step", "job", "memory.max", "memory.current", "inactive_file"),
+        (
+            "4:memory:/job/step",
+            "memory/job",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_active_file",
+        ),
+    ],
+)
+def test_what_a_group_above_already_uses_is_not_free(
+    line, folder, limit, used, cached, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "own").write_text(line)
+    for name, content in (limit, 9000), (used, 7000), ("memory.stat", f"anon 6000\n{cached} 1000"):
+        (tmp_path / folder / name).write_text(f"{content}\n")
+    assert machine.usable_memory() == 3000

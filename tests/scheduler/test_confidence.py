@@ -147,7 +147,7 @@ def test_a_hit_waits_for_its_cohorts_draft_to_start_and_is_verified_with_it():
 def test_a_lookup_that_never_hits_is_asked_for_about_a_hundredth_of_the_time(requests):
     lookup = Fixed(1.0, most=0)
     traffic = Traffic(requests=requests, output_len=200)
-    outcome = Simulation(Scenario(Settings(draft_workers=0), (FAST,), traffic), lookup).run()
+    outcome = Simulation(Scenario(Settings(draft_workers=0), (FAST,), traffic), lambda: lookup).run()
     assert 0 < lookup.asked * MEMBER_S < 0.013 * outcome.seconds
 
 

@@ -16,7 +16,9 @@ D, T = 0, 1  # worker ids
 
 class Script:
     def __init__(self, rows=8, lookup=None, **settings):
-        self.scheduler = Scheduler(Settings(**dict(depth=4) | settings), 512, lookup=lookup)
+        self.scheduler = Scheduler(
+            Settings(**dict(depth=4) | settings), 512, lookup=lookup and (lambda: lookup)
+        )
         self.scheduler.join(spec(D, DRAFT, rows=rows))
         self.scheduler.join(spec(T, TARGET, rows=rows))
         self.now, self.commands, self.updates = 0.0, [], []

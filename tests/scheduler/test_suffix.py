@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nebulasd.runtime.layout import with_models
 from nebulasd.runtime.options import Options
-from nebulasd.runtime.proposers import make_lookup
+from nebulasd.runtime.proposers import lookup_maker
 from nebulasd.scheduler import suffix
 from nebulasd.scheduler.suffix import SuffixLookup
 
@@ -81,7 +81,7 @@ def test_members_of_a_batch_get_their_own_proposals_and_never_anothers_live_text
 
 @pytest.mark.parametrize("shares", [True, False])
 def test_outputs_are_shared_only_with_prefix_caching_and_prompts_never(shares):
-    lookup = make_lookup(Options(draft="suffix", enable_prefix_caching=shares), 100)
+    lookup = lookup_maker(Options(draft="suffix", enable_prefix_caching=shares), 100)()
     lookup.finish(5, ints([1, 2, 3, 4, 11, 12, 13, 14]), prompt_len=4)
     assert ask(lookup, [11, 12], id=0)[0] == [13, 14] * shares
     assert ask(lookup, [1, 2], id=1)[0] == []

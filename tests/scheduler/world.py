@@ -14,6 +14,7 @@ import sys
 import traceback
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from unittest import mock
 
@@ -270,7 +271,7 @@ class World:
         )
         chaos.rng.seed(seed)
         lookup = (
-            chaos.RandomLookup(lambda tokens: pick(kv_of(tokens)[-1]), VOCAB)
+            partial(chaos.RandomLookup, lambda tokens: pick(kv_of(tokens)[-1]), VOCAB)
             if plug_ins and seed % 3 != 1
             else None
         )

@@ -21,6 +21,7 @@ from tests.tiny import make_pair
 pytestmark = pytest.mark.standin
 
 ROOT = Path(__file__).parents[2]
+LIKE_AUTO = ("gpu-bench-auto-low", "gpu-bench-auto-zero", "gpu-bench-long", "gpu-throughput")
 
 
 def make(*arguments):
@@ -47,7 +48,15 @@ def fit_for_a_cpu(monkeypatch):
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps(dict(GPU=2)))  # Ray has an NVML of its own
 
 
-@pytest.mark.parametrize("part", make("gpu-parts").split())
+@pytest.mark.parametrize("part", LIKE_AUTO)
+def test_part_that_repeats_auto_has_flags_that_parse(part, monkeypatch, tmp_path):
+    seen = []
+    monkeypatch.setattr(throughput, "run", seen.append)
+    assert main(shlex.split(make(part, "GPU_BENCH=echo bench", f"OUT={tmp_path}"))) == 0
+    assert seen[0].load_format == "dummy"
+
+
+@pytest.mark.parametrize("part", [part for part in make("gpu-parts").split() if part not in LIKE_AUTO])
 def test_part_runs_and_writes_its_results(part, pairs, tmp_path, tmp_path_factory):
     """make prints the command, which then runs here, where torch is loaded already."""
     target, draft = pairs["qwen3"]

@@ -3,13 +3,12 @@ import pytest
 import torch
 
 from nebulasd.kernels.attention import attend, attend_twin
-from nebulasd.kernels.attention_plan import Sight
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.planner import AttentionPlanner
-from tests.kernels.test_attention import BATCHES, make_case, run
+from tests.kernels.test_attention import BATCHES, SIGHTS, make_case, run
 
 
-@pytest.mark.parametrize("sight", Sight)
+@pytest.mark.parametrize("sight", SIGHTS)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_kernel_matches_twin(batch, sight, device, dtype, assert_close):
     q, kv, plan, _ = make_case(BATCHES[batch], 6, 2, 64, dtype, device, sight=sight)

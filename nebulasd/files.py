@@ -1,0 +1,43 @@
+"""Output files: none replaces an input, and each is written whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def writable(path: str, option: str) -> Path:
+    """Refuse now what could otherwise be found out only after the whole run."""
+    file = Path(path).absolute()
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
+        raise ValueError(f"{option}: cannot write to {path!r}")
+    return file
+
+
+def spare_inputs(option: str, output: str | Path, values: Iterable[object]) -> None:
+    """`values` are the other options. Any may name a file that is read, or a model's folder."""
+    if not os.path.isfile(output):
+        return
+    for value in values:
+        if isinstance(value, list | tuple):
+            spare_inputs(option, output, value)
+        elif isinstance(value, str | Path) and os.path.exists(path := os.path.expanduser(value)):
+            files = Path(path).iterdir() if os.path.isfile(f"{path}/config.json") else [Path(path)]
+            if any(file.exists() and file.samefile(output) for file in files):
+                raise ValueError(f"{option} would replace {str(output)!r}, which is an input")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields where to write. That takes the place of `path` only if the block ends well."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        yield path
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,90 @@
+"""llama.cpp's GBNF as llguidance's Lark.
+
+GBNF has no lexer, and Lark's never gives back a character: `[^\\n]+` would swallow the "." that should end
+it. So a grammar without recursion becomes one lexeme, and in any other each character is a lexeme.
+"""
+
+import graphlib
+import re
+
+_WORD = re.compile(
+    r"""\s+ | \#.*
+    | (?P<rule>[\w-]+)\s*::=
+    | (?P<name>[\w-]+)
+    | "(?P<literal>(?:[^"\\]|\\.)*)"
+    | \[(?P<negated>\^?)(?P<set>(?:[^\]\\]|\\.)*)\]
+    | (?P<sign>[()|*+?.] | \{\s*\d+\s*(?:,\s*\d*\s*)?\})""",
+    re.VERBOSE,
+)
+_CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|(?s:.)"
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+def is_gbnf(text: str) -> bool:
+    return not re.search(r"(?m)^\s*(%llguidance\b|[?!]?start\s*(\[.*\])?(\.\d+)?\s*:(?!:=))", text)
+
+
+def to_lark(text: str) -> str:
+    rules = _rules(text)
+    if "root" not in rules:
+        raise ValueError("it is neither GBNF with a rule `root` nor Lark with a rule `start`")
+    uses = {name: [word["name"] for word in words if word["name"]] for name, words in rules.items()}
+    if unknown := {used for names in uses.values() for used in names} - rules.keys():
+        raise ValueError(f"GBNF rule {min(unknown)!r} is not defined")
+    try:
+        graphlib.TopologicalSorter(uses).prepare()
+        prefix = "R"
+    except graphlib.CycleError:
+        prefix = "r"
+    names = {name: f"{prefix}{number}" for number, name in enumerate(rules)}
+    lines = [f"{names[name]}: {_body(words, names)}" for name, words in rules.items()]
+    return "\n".join([f"start: {names['root']}", *lines])
+
+
+def _rules(text: str) -> dict[str, list[re.Match[str]]]:
+    rules: dict[str, list[re.Match[str]]] = {}
+    words = None
+    at = 0
+    while at < len(text):
+        word = _WORD.match(text, at)
+        if word and word["rule"]:
+            words = rules[word["rule"]] = []
+        elif not word or (word.lastgroup and words is None):
+            line = text.count("\n", 0, at) + 1
+            raise ValueError(f"it is not GBNF, at line {line}: {text[at : at + 20]!r}")
+        elif word.lastgroup and words is not None:
+            words.append(word)
+        at = word.end()
+    return rules
+
+
+def _body(words: list[re.Match[str]], names: dict[str, str]) -> str:
+    parts = ["("]
+    for part in [*(_part(word, names) for word in words), ")"]:
+        if part in "|)" and parts[-1] in "|(":
+            parts.append('""')
+        parts.append(part)
+    return " ".join(parts)
+
+
+def _part(word: re.Match[str], names: dict[str, str]) -> str:
+    if word["name"]:
+        return names[word["name"]]
+    if word["literal"] is not None:
+        characters = [f"/{_code(each)}/" for each in re.findall(_CHARACTER, word["literal"])]
+        return f"({' '.join(characters)})" if characters else '""'
+    if word["set"] is not None:
+        spans = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", word["set"])
+        members = "".join(f"{_code(first)}-{_code(last or first)}" for first, last in spans)
+        return f"/[{word['negated']}{members}]/"
+    return "/(?s:.)/" if word["sign"] == "." else "".join(word["sign"].split())
+
+
+def _code(spelled: str) -> str:
+    """One character, as a regex."""
+    if len(spelled) > 2:
+        return rf"\x{{{spelled[2:]}}}"
+    if len(spelled) == 2 and spelled[1].isalnum() and spelled[1] not in _ESCAPES:
+        raise ValueError(f"GBNF has no escape {spelled}")
+    character = _ESCAPES.get(spelled[1], spelled[1]) if len(spelled) == 2 else spelled
+    return rf"\x{{{ord(character):x}}}"
