@@ -46,7 +46,7 @@ gguf() {
 }
 
 convert() {
-    local fetch='import sys; from nebulasd.model.hub import fetch; print(fetch(sys.argv[1], weights=True))'
+    local fetch='import sys; from nebulasd.model.checkpoint.hub import fetch; print(fetch(sys.argv[1], weights=True))'
     local folder kind
     folder=$(python -c "$fetch" "$1")
     for kind in f16 bf16; do

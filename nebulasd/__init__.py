@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nebulasd.scheduler.policies.homes import HomesPolicy
     from nebulasd.scheduler.policies.pooled import Policy
     from nebulasd.scheduler.policies.view import Choice, View
-    from nebulasd.structured import StructuredOutputsParams
+    from nebulasd.structured.params import StructuredOutputsParams
 
 __all__ = ["LLM", "AsyncLLM", "Chunk", "EngineError", "Logprob", "RequestStats", "Result", "SamplingParams"]
 __all__ += ["StructuredOutputsParams"]
@@ -25,7 +25,7 @@ _MODULES = {
     "LLM": "llm",
     "AsyncLLM": "llm",
     "SamplingParams": "params",
-    "StructuredOutputsParams": "structured",
+    "StructuredOutputsParams": "structured.params",
     "Chunk": "results",
     "Logprob": "results",
     "RequestStats": "results",

@@ -13,19 +13,19 @@ from reprlib import repr as brief
 from typing import Any, Self
 
 from nebulasd import checks, vllm_names
-from nebulasd.chat import read_messages
-from nebulasd.grammars import GrammarCompiler
 from nebulasd.jobs import Router
-from nebulasd.model.hub import fetch_tokenizer
+from nebulasd.model.checkpoint.hub import fetch_tokenizer
 from nebulasd.output import Output
 from nebulasd.params import SamplingParams, model_defaults, tenant_of, to_sampling
 from nebulasd.results import Result
 from nebulasd.runtime.client import EngineError
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Request
-from nebulasd.scheduler.stats import Stats, WorkerInfo
-from nebulasd.structured import FIELD, read_structured, thinking_rules
-from nebulasd.tokenizer import ChatPrompt, Tokenizer, has_tokenizer, read_template
+from nebulasd.scheduler.records.stats import Stats, WorkerInfo
+from nebulasd.structured.grammars import GrammarCompiler
+from nebulasd.structured.params import FIELD, read_structured, thinking_rules
+from nebulasd.text.chat import read_messages
+from nebulasd.text.tokenizer import ChatPrompt, Tokenizer, has_tokenizer, read_template
 
 Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -16,12 +16,12 @@ from nebulasd import checks
 from nebulasd.files import spare_inputs
 from nebulasd.llm import LLM
 from nebulasd.params import NUMBERS, SamplingParams
-from nebulasd.prompts import FORMATS, Prompt, Skip, read_prompts, report_fault
+from nebulasd.prompts.reading import FORMATS, Prompt, Skip, read_prompts, report_fault
 from nebulasd.results import Chunk, Result
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
-from nebulasd.scheduler.stats import Stats
-from nebulasd.structured import MAX_GRAMMAR_CHARS, StructuredOutputsParams
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.options import Options
+from nebulasd.scheduler.records.stats import Stats
+from nebulasd.structured.params import MAX_GRAMMAR_CHARS, StructuredOutputsParams
 
 _SAMPLING_HELP = {
     "max_tokens": "longest output; by default until the end token",

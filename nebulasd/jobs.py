@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from nebulasd.output import Output
 from nebulasd.results import Chunk
 from nebulasd.runtime.client import Client, EngineError, check_owner
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Update
 
 Post = Callable[[Callable[[], None]], object]  # has a function called on the caller's thread

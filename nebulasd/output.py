@@ -4,8 +4,8 @@ from nebulasd.params import SamplingParams
 from nebulasd.results import Chunk, Logprob, RequestStats, Result
 from nebulasd.scheduler.messages import Request, Update
 from nebulasd.scores import Scores
-from nebulasd.text import MarkFinder, Piece, Sections, StopScanner
-from nebulasd.tokenizer import Tokenizer, Utf8Decoder
+from nebulasd.text.pieces import MarkFinder, Piece, Sections, StopScanner
+from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
 
 
 class Output:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from nebulasd import checks, vllm_names
 from nebulasd.scheduler.messages import MAX_LOGPROBS, Sampling
-from nebulasd.structured import StructuredOutputsParams, read_structured
+from nebulasd.structured.params import StructuredOutputsParams, read_structured
 
 MAX_N = 128
 MAX_STOPS = 64

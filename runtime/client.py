@@ -20,14 +20,14 @@ from queue import SimpleQueue
 from typing import Any
 
 from nebulasd.files import replacing, spare_inputs, writable
-from nebulasd.runtime.fleet import STARTING, TICK_S, EngineError
-from nebulasd.runtime.layout import Setup, read_stages, with_models
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.preflight import check_machine
+from nebulasd.runtime.fleet.fleet import STARTING, TICK_S, EngineError
+from nebulasd.runtime.setup.layout import Setup, read_stages, with_models
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.preflight import check_machine
 from nebulasd.scheduler.messages import TARGET, Request, Update
 from nebulasd.scheduler.policies import make_policy
-from nebulasd.scheduler.stats import Record, Stats, WorkerInfo
-from nebulasd.scheduler.trace import timeline
+from nebulasd.scheduler.records.stats import Record, Stats, WorkerInfo
+from nebulasd.scheduler.records.trace import timeline
 
 __all__ = ["Client", "EngineError", "check_owner"]
 

@@ -12,16 +12,16 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nebulasd.runtime.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.links import wake_on_close
-from nebulasd.runtime.node import Node
-from nebulasd.runtime.ranges import annotate
-from nebulasd.runtime.ray_setup import connect
-from nebulasd.runtime.supervisor import Supervisor
+from nebulasd.runtime.fleet.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
+from nebulasd.runtime.fleet.links import wake_on_close
+from nebulasd.runtime.fleet.node import Node
+from nebulasd.runtime.fleet.ray_setup import connect
+from nebulasd.runtime.fleet.supervisor import Supervisor
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.worker.ranges import annotate
 from nebulasd.scheduler.core import Scheduler
+from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.state import Actions
-from nebulasd.scheduler.stats import Record
 
 MAX_RECORDS = 200_000
 
@@ -117,7 +117,7 @@ def _fleet(setup: Setup) -> Fleet:
     if setup.options.executor == "local":
         return Node(setup.placement)
     connect(setup.options.ray_address)
-    from nebulasd.runtime.cluster import Cluster
+    from nebulasd.runtime.fleet.cluster import Cluster
 
     return Cluster(setup.placement)
 

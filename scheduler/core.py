@@ -3,10 +3,8 @@
 from collections.abc import Callable
 
 from nebulasd.scheduler import progress
-from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.cost import Network
 from nebulasd.scheduler.loans import step_loans
-from nebulasd.scheduler.lookup import Lookup
 from nebulasd.scheduler.messages import (
     DRAFT,
     TARGET,
@@ -19,11 +17,13 @@ from nebulasd.scheduler.messages import (
     Started,
 )
 from nebulasd.scheduler.planning import Planner
+from nebulasd.scheduler.proposing.lookup import Lookup
+from nebulasd.scheduler.records.stats import Record, Stats
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.shipping import Shipper
 from nebulasd.scheduler.state import Actions, State
-from nebulasd.scheduler.stats import Record, Stats
-from nebulasd.scheduler.workers import WorkerSpec, WorkerState
+from nebulasd.scheduler.tables.blocks import Blocks
+from nebulasd.scheduler.tables.workers import WorkerSpec, WorkerState
 
 
 class Scheduler:

@@ -5,11 +5,11 @@ The draft's pool is the same memory as the target's spare blocks, so only one of
 
 import numpy as np
 
-from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.policies.places import wanted
 from nebulasd.scheduler.state import State
-from nebulasd.scheduler.workers import Loan, WorkerState
+from nebulasd.scheduler.tables.blocks import Blocks
+from nebulasd.scheduler.tables.workers import Loan, WorkerState
 
 RETURN_AT = 0.75  # of a target's own pool; well under all of it, so that a loan is not taken up again at once
 

@@ -72,7 +72,7 @@ class Request:
     speculate: bool = True
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: bool = False  # also score the prompt from its second token on; needs `logprobs`
-    grammar: str = ""  # that the output must match, as `model/grammar.py` reads it
+    grammar: str = ""  # that the output must match, as `model/step/grammar.py` reads it
     tenant: bytes = b""  # requests share KV and what a lookup has learnt only within one
 
 

@@ -4,14 +4,14 @@ from itertools import count
 
 import numpy as np
 
-from nebulasd.scheduler import ahead
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
 from nebulasd.scheduler.policies.view import Choice
+from nebulasd.scheduler.proposing import ahead
+from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.state import State
-from nebulasd.scheduler.stats import Record
-from nebulasd.scheduler.workers import Bank, Batch, WorkerState
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.workers import Bank, Batch, WorkerState
 
 
 class Planner:

@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-from nebulasd.scheduler import ahead, guiding
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import (
     DRAFT,
@@ -21,8 +19,10 @@ from nebulasd.scheduler.messages import (
     Run,
     Started,
 )
+from nebulasd.scheduler.proposing import ahead, guiding
 from nebulasd.scheduler.state import State
-from nebulasd.scheduler.workers import Bank, Batch
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.workers import Bank, Batch
 
 MAX_DEATHS = 3  # in a row, of targets that ran one request
 

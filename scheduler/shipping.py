@@ -9,11 +9,11 @@ from itertools import count
 
 import numpy as np
 
-from nebulasd.scheduler.blocks import IntArray, segments
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Ship, Shipped
 from nebulasd.scheduler.state import State
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.blocks import IntArray, segments
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.workers import WorkerState
 
 
 @dataclass(frozen=True)

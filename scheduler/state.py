@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import Network
-from nebulasd.scheduler.kv import KvLedger
-from nebulasd.scheduler.looking_up import LookupCaller
-from nebulasd.scheduler.lookup import Lookup
 from nebulasd.scheduler.messages import DRAFT, TARGET, Command, Updates
 from nebulasd.scheduler.policies import make_policy
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.policies.view import View
-from nebulasd.scheduler.request_state import RequestState
-from nebulasd.scheduler.requests import RequestTable
+from nebulasd.scheduler.proposing.looking_up import LookupCaller
+from nebulasd.scheduler.proposing.lookup import Lookup
+from nebulasd.scheduler.records.stats import Record, Tally
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.stats import Record, Tally
-from nebulasd.scheduler.workers import Batch, WorkerState
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.kv import KvLedger
+from nebulasd.scheduler.tables.request_state import RequestState
+from nebulasd.scheduler.tables.requests import RequestTable
+from nebulasd.scheduler.tables.workers import Batch, WorkerState
 
 
 @dataclass

@@ -19,7 +19,7 @@ def start():
     """The server ends with this process. Engines find it in their environment, and get this one's path."""
     from unittest import mock
 
-    from nebulasd.runtime.forks import start_forkserver
+    from nebulasd.runtime.fleet.forks import start_forkserver
 
     install()
     sys.path.insert(0, str(SITE))

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.model.grammar import Vocabulary, digest_of
-from nebulasd.schema_rules import with_exact_schemas
-from nebulasd.structured import read_structured
+from nebulasd.model.step.grammar import Vocabulary, digest_of
+from nebulasd.structured.params import read_structured
+from nebulasd.structured.schema_rules import with_exact_schemas
 from tests.model.driver import Member, noisy
 from tests.tiny import EOS, VOCAB, load_reference
 

@@ -9,11 +9,11 @@ from itertools import count
 import numpy as np
 
 from nebulasd.runtime.client import Client, EngineError
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Request, Sampling, Update
-from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
+from nebulasd.scheduler.records.metrics import Metrics, Timing, latencies, steady_window, summarize
+from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.sim.scenario import Traffic
-from nebulasd.scheduler.stats import Record
 
 
 @dataclass

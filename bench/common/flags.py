@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from nebulasd.runtime.layout import Setup, first_workers, read_stages, with_models
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.placement import Device
-from nebulasd.runtime.preflight import check_machine
+from nebulasd.runtime.setup.layout import Setup, first_workers, read_stages, with_models
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.placement import Device
+from nebulasd.runtime.setup.preflight import check_machine
 from nebulasd.scheduler.messages import DRAFT, TARGET
 
 MODEL_FLAGS = ("target", "draft", "target_devices", "draft_devices", "dtype", "load_format")

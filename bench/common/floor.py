@@ -4,9 +4,9 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from nebulasd.model.config import ModelConfig
-from nebulasd.model.quantization import HEAD
-from nebulasd.model.tensors import body_tensors, elements, expert_tensors, table_tensors
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.checkpoint.quantization import HEAD
+from nebulasd.model.checkpoint.tensors import body_tensors, elements, expert_tensors, table_tensors
 
 
 class Machine(NamedTuple):

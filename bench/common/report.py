@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nebulasd.files import replacing
-from nebulasd.runtime.machine import gpus, usable_cores
+from nebulasd.runtime.setup.machine import gpus, usable_cores
 
 RESULT_VERSION = 1
 Row = dict[str, Any]

@@ -9,15 +9,15 @@ import torch
 
 from nebulasd.bench.common.activity import PERIOD_S, Activity
 from nebulasd.kernels.routing import Routing
-from nebulasd.model.layers import Layer, Mixture
-from nebulasd.runtime.calibrate import link_rate
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import gpus, usable_cores
-from nebulasd.runtime.memory import free_bytes, load_stage, load_stage_head, working_bytes
-from nebulasd.runtime.movers import SideStream, kernel_mover, kv_tensor, pin
-from nebulasd.runtime.node import CPU_KV_SHARE
-from nebulasd.runtime.shared import Arena
-from nebulasd.runtime.steps import Step, make_step, stage_limits
+from nebulasd.model.network.layers import Layer, Mixture
+from nebulasd.runtime.fleet.node import CPU_KV_SHARE
+from nebulasd.runtime.fleet.shared import Arena
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.machine import gpus, usable_cores
+from nebulasd.runtime.worker.calibrate import link_rate
+from nebulasd.runtime.worker.memory import free_bytes, load_stage, load_stage_head, working_bytes
+from nebulasd.runtime.worker.movers import SideStream, kernel_mover, kv_tensor, pin
+from nebulasd.runtime.worker.steps import Step, make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET, Run
 
 LINK_BLOCKS = 64

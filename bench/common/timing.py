@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 
 from nebulasd.bench.common.streaming import reader
-from nebulasd.model.linear import make_linear
-from nebulasd.runtime.calibrate import fastest
+from nebulasd.model.network.linear import make_linear
+from nebulasd.runtime.worker.calibrate import fastest
 
 Call = Callable[[], object]
 K = TypeVar("K")

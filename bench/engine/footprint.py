@@ -9,10 +9,10 @@ import psutil
 
 from nebulasd import LLM, SamplingParams
 from nebulasd.bench.common.report import Row, save, table
-from nebulasd.model.download import PICKLE
-from nebulasd.model.hub import fetch, weight_files
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
+from nebulasd.model.checkpoint.download import PICKLE
+from nebulasd.model.checkpoint.hub import fetch, weight_files
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,10 @@ import torch
 
 from nebulasd.bench.engine.workloads import RequestSet
 from nebulasd.kernels.packed import Packed, dequantize
-from nebulasd.model.config import ModelConfig
-from nebulasd.model.weights import DummyWeights
-from nebulasd.runtime.layout import Setup, StageModel
-from nebulasd.runtime.machine import usable_cores
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.network.weights import DummyWeights
+from nebulasd.runtime.setup.layout import Setup, StageModel
+from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.scheduler.messages import DRAFT, TARGET
 
 Outputs = list[list[int]]

@@ -18,9 +18,9 @@ import aiohttp
 
 from nebulasd.bench.engine.turns import turns
 from nebulasd.bench.engine.workloads import RequestSet
-from nebulasd.runtime.flags import to_flags
-from nebulasd.runtime.options import Options
-from nebulasd.scheduler.metrics import Timing
+from nebulasd.runtime.setup.flags import to_flags
+from nebulasd.runtime.setup.options import Options
+from nebulasd.scheduler.records.metrics import Timing
 
 # A server sends nothing while it prefills, which takes minutes for a wave of long prompts on a small CPU.
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=1800)

@@ -11,8 +11,8 @@ import torch
 
 from nebulasd.bench.engine.hf import load_model
 from nebulasd.bench.engine.workloads import RequestSet
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import usable_cores
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.sim.recording import Answer, Recording
 

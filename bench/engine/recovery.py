@@ -10,8 +10,8 @@ from dataclasses import asdict
 
 from nebulasd.bench.common.engine_rig import EngineRig
 from nebulasd.bench.common.report import Row, save, table
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.sim.scenario import Traffic
 

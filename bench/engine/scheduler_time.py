@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nebulasd.bench.common.report import Row, save, table
-from nebulasd.runtime.ring import decode, encode
+from nebulasd.runtime.fleet.ring import decode, encode
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.lookup import Lookup, NgramLookup
 from nebulasd.scheduler.messages import Event
+from nebulasd.scheduler.proposing.lookup import Lookup, NgramLookup
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic

@@ -22,8 +22,8 @@ from nebulasd import checks
 from nebulasd.bench.common import report
 from nebulasd.llm import AsyncLLM
 from nebulasd.params import SamplingParams
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.options import Options
 from nebulasd.server.app import Limits, Server, Service
 
 FULL = {"streams": 256, "input_len": 128, "output_len": 128, "repeats": 3}

@@ -12,10 +12,10 @@ from typing import Any
 
 from nebulasd.bench.engine import workloads
 from nebulasd.bench.engine.turns import Measurement
-from nebulasd.grammars import GrammarCompiler
-from nebulasd.prompts import read_prompts
-from nebulasd.runtime.layout import StageModel
-from nebulasd.structured import StructuredOutputsParams
+from nebulasd.prompts.reading import read_prompts
+from nebulasd.runtime.setup.layout import StageModel
+from nebulasd.structured.grammars import GrammarCompiler
+from nebulasd.structured.params import StructuredOutputsParams
 
 FILE = Path(__file__).parents[1] / "structured.jsonl"
 OUTPUT_LEN, QUICK_LEN = 256, 8

@@ -21,12 +21,12 @@ from nebulasd.bench.engine.throughput_goals import EDITING, NOT_EDITING, JudgedR
 from nebulasd.bench.engine.turns import Measurement
 from nebulasd.bench.engine.variants import OURS, parse_variants
 from nebulasd.bench.engine.workloads import RequestSet, make_loads
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import usable_cores
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import DRAFT, TARGET
-from nebulasd.scheduler.metrics import decode_rate
+from nebulasd.scheduler.records.metrics import decode_rate
 from nebulasd.scheduler.sim.scenario import Traffic
 
 THEIRS = ("generate_batch", "generate", "assisted")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nebulasd.bench.common.report import Row, at_least, at_most
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 
 SATURATING = 128  # requests in flight
 EDITING, NOT_EDITING = "editing", "all but editing"  # the category of bench/edits.jsonl, and all others

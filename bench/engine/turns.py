@@ -12,9 +12,9 @@ import numpy as np
 from nebulasd.bench.common.engine_rig import EngineRig, Served
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.engine.workloads import RequestSet
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import STAGES
-from nebulasd.scheduler.metrics import Timing, decode_rate, latencies
+from nebulasd.scheduler.records.metrics import Timing, decode_rate, latencies
 from nebulasd.scheduler.sim.scenario import Traffic
 
 S = TypeVar("S")

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from nebulasd.runtime.flags import add_flags
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.flags import add_flags
+from nebulasd.runtime.setup.options import Options
 
 # What each built-in one changes in the engine options.
 OURS: dict[str, dict[str, Any]] = {

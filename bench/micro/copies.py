@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nebulasd.runtime.layout import StageModel
-from nebulasd.runtime.movers import (
+from nebulasd.runtime.fleet.shared import Arena
+from nebulasd.runtime.setup.layout import StageModel
+from nebulasd.runtime.worker.movers import (
     Mover,
     kernel_mover,
     kv_tensor,
@@ -18,7 +19,6 @@ from nebulasd.runtime.movers import (
     remote_mover,
     serve_copies,
 )
-from nebulasd.runtime.shared import Arena
 from nebulasd.scheduler.messages import BLOCK, Ints
 
 MIB = 1 << 20

@@ -16,7 +16,7 @@ from nebulasd.bench.micro.product_part import FORMS
 from nebulasd.kernels.cpu.panels import Panels, to_panels
 from nebulasd.kernels.cpu.product import multiply
 from nebulasd.kernels.packed import Matrix, dequantize
-from nebulasd.model.weights import DummyWeights
+from nebulasd.model.network.weights import DummyWeights
 
 CPU = torch.device("cpu")
 DENSE = {"bfloat16": torch.bfloat16, "float16": torch.float16}

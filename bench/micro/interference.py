@@ -18,14 +18,14 @@ from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.stage_rig import StageRig, timed
 from nebulasd.bench.micro import copies
 from nebulasd.bench.micro.copies import MIB, Way
-from nebulasd.runtime.calibrate import fastest, synthetic_run
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.forks import start_forkserver
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.movers import CHUNK_BYTES, kv_tensor
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.ranges import annotate
-from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.fleet.forks import start_forkserver
+from nebulasd.runtime.fleet.shared import Arena
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.worker.calibrate import fastest, synthetic_run
+from nebulasd.runtime.worker.movers import CHUNK_BYTES, kv_tensor
+from nebulasd.runtime.worker.ranges import annotate
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES
 
 

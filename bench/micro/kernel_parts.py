@@ -20,7 +20,7 @@ from nebulasd.bench.micro import peers
 from nebulasd.kernels import fused
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.transfer import copy_kv, copy_kv_twin
-from nebulasd.model.config import ModelConfig
+from nebulasd.model.checkpoint.config import ModelConfig
 
 MODELS = {size: ModelConfig.load(f"Qwen/Qwen3-{size}", dummy=True) for size in ("0.6B", "8B")}
 MOST_POSITIONS = 2**20  # in one attention problem: 4 GiB for a layer

@@ -15,9 +15,9 @@ from nebulasd.kernels.fused import silu_mul
 from nebulasd.kernels.moe import mix, mix_twin, route, route_twin
 from nebulasd.kernels.packed import Matrix
 from nebulasd.kernels.routing import Routing
-from nebulasd.model.architectures import Experts
-from nebulasd.model.config import ModelConfig
-from nebulasd.model.weights import DummyWeights
+from nebulasd.model.checkpoint.architectures import Experts
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.network.weights import DummyWeights
 
 MODEL = ModelConfig.load("Qwen/Qwen3-30B-A3B", dummy=True)
 WEIGHTS = {"dense": None, "fp8": FORMS["fp8"], "int4": FORMS["int4"]}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nebulasd.bench.common.report import Row, save, table
-from nebulasd.model.hub import fetch
-from nebulasd.runtime.layout import SMALL_PAIR
+from nebulasd.model.checkpoint.hub import fetch
+from nebulasd.runtime.setup.layout import SMALL_PAIR
 
 TEMPERATURES = (0.6, 1.0)
 

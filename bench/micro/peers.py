@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nebulasd.kernels.attention import attend, attend_twin
+from nebulasd.kernels.attention.attend import attend, attend_twin
+from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.model.config import ModelConfig
-from nebulasd.model.limits import slots_of
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.step.limits import slots_of
 
 Run = Callable[[], Tensor]  # its result has the shape of q, or one that `Problem.restore` undoes
 

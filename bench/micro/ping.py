@@ -5,8 +5,8 @@ import statistics
 from typing import Any
 
 from nebulasd.bench.common.stage_rig import timed
-from nebulasd.runtime.calibrate import synthetic_run
-from nebulasd.runtime.ring import Ring
+from nebulasd.runtime.fleet.ring import Ring
+from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.scheduler.messages import TARGET
 
 

@@ -11,8 +11,8 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import MODELS, Bench, agree, require
 from nebulasd.kernels.packed import Packed, dequantize
 from nebulasd.kernels.quantized import Tiling, choose_tiling, multiply, tilings_for
-from nebulasd.model.quantization import INT8_DRAFT, Quantization
-from nebulasd.model.weights import DummyWeights
+from nebulasd.model.checkpoint.quantization import INT8_DRAFT, Quantization
+from nebulasd.model.network.weights import DummyWeights
 
 FORMS = {  # as Qwen publishes them, and as a draft is rounded
     "int4": Quantization(storage="awq", bits=4, symmetric=False, group=128),

@@ -14,15 +14,15 @@ from nebulasd import checks
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import describe, resolve
 from nebulasd.bench.engine.workloads import tokenizer_of
-from nebulasd.model.quantization import ROUNDINGS
-from nebulasd.model.verify import Verifier
-from nebulasd.runtime.calibrate import synthetic_run
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import usable_cores
-from nebulasd.runtime.memory import load_stage
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.steps import stage_limits
+from nebulasd.model.checkpoint.quantization import ROUNDINGS
+from nebulasd.model.step.verify import Verifier
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.worker.calibrate import synthetic_run
+from nebulasd.runtime.worker.memory import load_stage
+from nebulasd.runtime.worker.steps import stage_limits
 from nebulasd.scheduler.messages import BLOCK, TARGET, Ragged
 
 CHUNK = 512  # tokens; the second half of each is scored

@@ -24,13 +24,13 @@ from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.micro.fit import fit_cost
 from nebulasd.bench.micro.ping import message_s
 from nebulasd.bench.micro.stage_plots import plot_stages, usual_depth
-from nebulasd.runtime.calibrate import synthetic_run
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.forks import start_forkserver
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import usable_cores
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.steps import Step
+from nebulasd.runtime.fleet.forks import start_forkserver
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.worker.calibrate import synthetic_run
+from nebulasd.runtime.worker.steps import Step
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_DEPTH, STAGES, TARGET, Run
 from nebulasd.scheduler.sim.profile import Profile, StageProfile

@@ -14,15 +14,15 @@ from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.report import Row, at_least, at_most
 from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import Call, in_turns
-from nebulasd.model.quantization import ROUNDINGS, Quantization
-from nebulasd.runtime.calibrate import synthetic_run
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.forks import start_forkserver
-from nebulasd.runtime.layout import Setup
-from nebulasd.runtime.machine import usable_cores
-from nebulasd.runtime.memory import load_stage
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.steps import make_step, stage_limits
+from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
+from nebulasd.runtime.fleet.forks import start_forkserver
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.worker.calibrate import synthetic_run
+from nebulasd.runtime.worker.memory import load_stage
+from nebulasd.runtime.worker.steps import make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 
 CPU = torch.device("cpu")

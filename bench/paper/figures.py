@@ -10,8 +10,8 @@ import numpy as np
 
 from nebulasd.bench.common.report import Row, canvas
 from nebulasd.scheduler.messages import STAGES
-from nebulasd.scheduler.stats import Record
-from nebulasd.scheduler.trace import LANES, path, spans
+from nebulasd.scheduler.records.stats import Record
+from nebulasd.scheduler.records.trace import LANES, path, spans
 
 COLOURS = {
     **dict.fromkeys(("colocated", "colocated-best"), "tab:blue"),

@@ -14,9 +14,9 @@ from nebulasd.bench.paper import experiments, pooling, studies
 from nebulasd.bench.paper.systems import SYSTEMS, Study
 from nebulasd.bench.paper.trials import Journal, RealEngine, Simulator, Trial, faster
 from nebulasd.bench.sim.scenarios import MAX_GPUS, read_profile, read_recording
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.layout import LARGE_PAIR, with_models
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.layout import LARGE_PAIR, with_models
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.settings import Checked, Settings, option
 from nebulasd.scheduler.sim.profile import PAPER, Profile

@@ -15,7 +15,7 @@ from nebulasd.bench.paper import figures
 from nebulasd.bench.paper.systems import Study
 from nebulasd.bench.paper.trials import Simulator, Trial
 from nebulasd.bench.sim.scenarios import read_profile
-from nebulasd.runtime.machine import usable_cores
+from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
 from nebulasd.scheduler.sim.profile import Profile
 from nebulasd.scheduler.sim.recording import Recording

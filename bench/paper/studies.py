@@ -12,8 +12,8 @@ from nebulasd.bench.paper.experiments import show
 from nebulasd.bench.paper.systems import UNSET, Study, candidates
 from nebulasd.bench.paper.trials import RealEngine, Simulator, Trial
 from nebulasd.scheduler.messages import TARGET
+from nebulasd.scheduler.records.trace import timeline
 from nebulasd.scheduler.sim.simulator import simulate
-from nebulasd.scheduler.trace import timeline
 
 # Draft workers, target workers, target batch and requests, with the paper's rounds/s from its table 6.
 # It gives the target batch only as "24 or 32"; each row's requests and rate fit just one of them.

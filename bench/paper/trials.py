@@ -14,10 +14,10 @@ from nebulasd.bench.common.activity import Activity
 from nebulasd.bench.common.engine_rig import EngineRig
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.sim.scenarios import PAPER_WINDOW, in_flight, measure, request_ms, window
-from nebulasd.runtime.machine import gpus, usable_cores
-from nebulasd.runtime.options import Options, split_devices
+from nebulasd.runtime.setup.machine import gpus, usable_cores
+from nebulasd.runtime.setup.options import Options, split_devices
 from nebulasd.scheduler.messages import STAGES
-from nebulasd.scheduler.metrics import latencies, steady_window
+from nebulasd.scheduler.records.metrics import latencies, steady_window
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER, Profile
 from nebulasd.scheduler.sim.recording import Recording

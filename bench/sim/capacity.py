@@ -14,13 +14,13 @@ from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.sim.forecast import forecast
 from nebulasd.bench.sim.scenarios import add_machine_flags, in_flight, merit, read_load, read_machines
-from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.policies.operating_point import Load, operating_point
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic, measured_size
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.workers import WorkerState
 
 SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
 COLOCATED, PLAIN = "co-location", "plain decoding"

@@ -4,7 +4,7 @@ import numpy as np
 
 from nebulasd.bench.sim.scenarios import in_flight
 from nebulasd.scheduler.messages import TARGET
-from nebulasd.scheduler.metrics import steady_window
+from nebulasd.scheduler.records.metrics import steady_window
 from nebulasd.scheduler.sim.scenario import Scenario
 from nebulasd.scheduler.sim.simulator import Outcome, Simulation
 

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nebulasd.bench.sim.h100 import H100
-from nebulasd.runtime.flags import from_args
-from nebulasd.scheduler.metrics import Metrics, Timing, latencies, steady_window, summarize
+from nebulasd.runtime.setup.flags import from_args
+from nebulasd.scheduler.records.metrics import Metrics, Timing, latencies, steady_window, summarize
+from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.sim.profile import PAPER, Profile
 from nebulasd.scheduler.sim.recording import Recording
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import Outcome
-from nebulasd.scheduler.stats import Record
 
 Window = tuple[float, float]
 T = TypeVar("T")

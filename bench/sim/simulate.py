@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from nebulasd.bench.common import report
 from nebulasd.bench.sim.scenarios import add_machine_flags, measure, read_load, read_machines, window
 from nebulasd.files import replacing, writable
-from nebulasd.runtime.flags import add_flags, from_args
+from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.records.trace import timeline
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic, measured_size
 from nebulasd.scheduler.sim.simulator import simulate
-from nebulasd.scheduler.trace import timeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

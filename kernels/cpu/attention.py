@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Attention of a ragged batch over the paged pool, as in `kernels/attention.py`.
+"""Attention of a ragged batch over the paged pool, as in `kernels/attention/attend.py`.
 
 A query takes its context in spans that start at multiples of SPAN, with a running softmax. A span that it
 cannot see changes no bit, so its result is the same in a prefill, a verification and a plain step.
@@ -10,7 +10,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from nebulasd.kernels.attention_plan import AttentionPlan
+from nebulasd.kernels.attention.plan import AttentionPlan
 from nebulasd.kernels.cpu.access import load, load_rows, load_up_to, store, store_rows, store_up_to
 from nebulasd.kernels.cpu.compiler import device
 from nebulasd.kernels.cpu.functions import exp

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints
 from nebulasd.kernels.rules import make_rules
-from nebulasd.model.decoder import Decoder
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.drafters.guided import GuidedRound
-from nebulasd.model.limits import BufferLimits
-from nebulasd.model.masks import Matchers
-from nebulasd.model.runner import Runner
+from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.masks import Matchers
+from nebulasd.model.step.runner import Runner
 from nebulasd.scheduler.messages import Proposals, Run
 
 

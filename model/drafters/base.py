@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from nebulasd.model.limits import BufferLimits
+from nebulasd.model.step.limits import BufferLimits
 from nebulasd.scheduler.messages import Proposals, Run
 
 

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from nebulasd.kernels.ragged import Ints
-from nebulasd.model.limits import Int32s
+from nebulasd.model.step.limits import Int32s
 from nebulasd.scheduler.messages import Floats, Proposals, Ragged
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import numpy as np
 
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.rules import make_rules
-from nebulasd.model.masks import Matchers
-from nebulasd.model.runner import Runner
+from nebulasd.model.step.masks import Matchers
+from nebulasd.model.step.runner import Runner
 from nebulasd.scheduler.messages import Ragged, Run
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from nebulasd.kernels.ragged import ranges, starts
 from nebulasd.kernels.rules import make_rules
 from nebulasd.model.drafters.autoregressive import ModelDrafter
-from nebulasd.model.limits import BufferLimits
-from nebulasd.model.runner import Runner
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.runner import Runner
 from nebulasd.scheduler.messages import Proposals, Run
 
 

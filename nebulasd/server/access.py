@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from nebulasd import checks
-from nebulasd.server.errors import Refusal
+from nebulasd.server.calls.errors import Refusal
 
 OPEN_PATHS = ("/health", "/metrics", "/version")
 PREFLIGHT_KEPT_S = 600

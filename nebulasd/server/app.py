@@ -15,17 +15,17 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nebulasd.llm import AsyncLLM
 from nebulasd.server import access
-from nebulasd.server.body import Json, load, model_name, top_fields
-from nebulasd.server.errors import Refusal, as_refusal, busy, http_log
+from nebulasd.server.apis.protocol import Call, read_chat_completion, read_completion
+from nebulasd.server.apis.replies import ChatCompletion, Completion, Reply
+from nebulasd.server.apis.responses import Response
+from nebulasd.server.apis.responses_protocol import read_response
+from nebulasd.server.apis.tokenizing import detokenize, tokenize
+from nebulasd.server.calls.body import Json, load, model_name, top_fields
+from nebulasd.server.calls.errors import Refusal, as_refusal, busy, http_log
+from nebulasd.server.calls.preparing import Job, Preparer
 from nebulasd.server.intake import Intake, TooSlowHere
 from nebulasd.server.metrics import Metrics
-from nebulasd.server.preparing import Job, Preparer
-from nebulasd.server.protocol import Call, read_chat_completion, read_completion
-from nebulasd.server.replies import ChatCompletion, Completion, Reply
-from nebulasd.server.responses import Response
-from nebulasd.server.responses_protocol import read_response
 from nebulasd.server.sending import Sender
-from nebulasd.server.tokenizing import detokenize, tokenize
 from nebulasd.server.tracing import Tracer
 from nebulasd.server.visits import CLIENT_LEFT, Visit
 

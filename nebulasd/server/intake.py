@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from nebulasd.server.errors import Refusal, busy
+from nebulasd.server.calls.errors import Refusal, busy
 
 INLINE_BYTES = 8192  # a smaller body is read and tokenized sooner than a busy loop would hear from a thread
 LARGE_BYTES = 2**17  # larger bodies take turns, since parsing and tokenizing multiply their size

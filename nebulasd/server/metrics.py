@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from nebulasd.llm import AsyncLLM
 from nebulasd.results import Chunk
 from nebulasd.runtime.client import EngineError
-from nebulasd.scheduler.stats import Stats, WorkerInfo
+from nebulasd.scheduler.records.stats import Stats, WorkerInfo
 
 PREFIX = "nebulasd:"
 _SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)]

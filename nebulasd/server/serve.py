@@ -15,8 +15,8 @@ from aiohttp import web
 
 from nebulasd import checks
 from nebulasd.llm import AsyncLLM
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.options import Options
 from nebulasd.server.access import read_origins
 from nebulasd.server.app import Limits, Server, Service
 from nebulasd.server.visits import logging_requests

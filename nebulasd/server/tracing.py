@@ -7,9 +7,9 @@ from collections import deque
 from dataclasses import replace
 
 from nebulasd.runtime.client import Client
-from nebulasd.scheduler.stats import Record
-from nebulasd.scheduler.trace import Caller, timeline
-from nebulasd.server.body import Json
+from nebulasd.scheduler.records.stats import Record
+from nebulasd.scheduler.records.trace import Caller, timeline
+from nebulasd.server.calls.body import Json
 from nebulasd.server.visits import Visit
 
 # A trace holds the latest batches that stay within the first two bounds.

@@ -5,12 +5,12 @@ from reprlib import repr as brief
 
 import numpy as np
 
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS
 from nebulasd.scheduler.messages import DRAFT
 from nebulasd.scheduler.plugins import Illegal, blaming, integers, load_class
 from nebulasd.scheduler.policies.view import Choice, View
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.workers import WorkerState
 
 
 class CheckedPolicy:

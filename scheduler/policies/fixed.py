@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.policies.homes import away_from, partner, target_of
 from nebulasd.scheduler.policies.places import Place
 from nebulasd.scheduler.policies.pooled import Policy
 from nebulasd.scheduler.policies.view import Choice, View
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.workers import WorkerState
 
 NEVER = 1e9  # seconds: a slack that binds nothing
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.workers import WorkerState
 
 Pools = Sequence[Sequence[WorkerState]]  # of each stage
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nebulasd.scheduler.blocks import blocks_for
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import BLOCK, DRAFT
 from nebulasd.scheduler.policies.algorithm1 import first
 from nebulasd.scheduler.policies.view import View
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.blocks import blocks_for
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.workers import WorkerState
 
 HEADROOM = 4 * BLOCK  # tokens of growth kept free for every request, so that preemption is rare
 TOLERANCE = 1.25  # between the busiest place and the idlest

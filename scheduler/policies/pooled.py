@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.policies.algorithm1 import Bounds, Candidates, reconstruct
 from nebulasd.scheduler.policies.places import Place, even_out, survey, wanted
 from nebulasd.scheduler.policies.view import Choice, View
-from nebulasd.scheduler.workers import Batch, WorkerState
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.workers import Batch, WorkerState
 
 NO_ROWS = np.empty(0, int)
 

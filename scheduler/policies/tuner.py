@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape, Cost
-from nebulasd.scheduler.kv import KvColumns
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.policies.budget import likeliest, with_confidence
 from nebulasd.scheduler.policies.confidence import Calibration, kinds
@@ -20,9 +19,10 @@ from nebulasd.scheduler.policies.operating_point import (
     drafting_ahead,
     operating_point,
 )
-from nebulasd.scheduler.requests import RequestColumns
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.kv import KvColumns
+from nebulasd.scheduler.tables.requests import RequestColumns
+from nebulasd.scheduler.tables.workers import WorkerState
 
 MARGIN = 1.04  # by which drafting, or a second batch, must be predicted to win
 STAY_MARGIN = 1.02  # for drafting that has begun

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nebulasd.scheduler.columns import NONE
 from nebulasd.scheduler.cost import Network
-from nebulasd.scheduler.kv import KvLedger
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.kv import KvLedger
+from nebulasd.scheduler.tables.workers import WorkerState
 
 
 class Choice(NamedTuple):

@@ -7,12 +7,12 @@ from itertools import accumulate
 import numpy as np
 
 from nebulasd.scheduler.cost import Cost, Network
-from nebulasd.scheduler.lookup import LOOKUPS
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+from nebulasd.scheduler.proposing.lookup import LOOKUPS
 from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import Profile, StageProfile, free_migration
 from nebulasd.scheduler.sim.recording import Recording
-from nebulasd.scheduler.workers import WorkerSpec
+from nebulasd.scheduler.tables.workers import WorkerSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,14 +18,14 @@ import numpy as np
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.lookup import Lookup, built_in_lookup
 from nebulasd.scheduler.messages import DRAFT, TARGET, Request
-from nebulasd.scheduler.metrics import Timing
+from nebulasd.scheduler.proposing.lookup import Lookup, built_in_lookup
+from nebulasd.scheduler.records.metrics import Timing
+from nebulasd.scheduler.records.stats import Record, Stats
 from nebulasd.scheduler.sim.answers import Answers, Drawn, Replayed, running_sum, spread
 from nebulasd.scheduler.sim.scenario import Scenario
 from nebulasd.scheduler.state import Actions
-from nebulasd.scheduler.stats import Record, Stats
-from nebulasd.scheduler.workers import WorkerSpec
+from nebulasd.scheduler.tables.workers import WorkerSpec
 
 
 @dataclass

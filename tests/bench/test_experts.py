@@ -10,18 +10,18 @@ import torch
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.engine import hf
 from nebulasd.kernels.moe import route_twin
-from nebulasd.model.config import ModelConfig
-from nebulasd.model.decoder import load_decoder
-from nebulasd.model.limits import BufferLimits
-from nebulasd.runtime import calibrate
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.runtime.worker import calibrate
 from nebulasd.scheduler.messages import BLOCK, TARGET
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 from tests.bench.micro.test_stages import stages
 from tests.model.driver import CPU
-from tests.model.test_decoder import prompt_scores
+from tests.model.network.test_decoder import prompt_scores
 from tests.quantize import FORMATS
 from tests.runtime.support import setup_of
-from tests.scheduler.test_policy import FAST, closed_loop, run
+from tests.scheduler.policies.test_policy import FAST, closed_loop, run
 from tests.tiny import make_pair
 
 SPARSE = ModelConfig.load("Qwen/Qwen3-30B-A3B", dummy=True)

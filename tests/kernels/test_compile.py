@@ -13,16 +13,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from nebulasd.kernels import dispatch, fused, planner
+from nebulasd.kernels import dispatch, fused
 from nebulasd.kernels.accept import accept
-from nebulasd.kernels.attention import attend
-from nebulasd.kernels.occupancy import Footprint
+from nebulasd.kernels.attention import planner
+from nebulasd.kernels.attention.attend import attend
+from nebulasd.kernels.attention.occupancy import Footprint
+from nebulasd.kernels.attention.sight import CAUSAL, Sight
 from nebulasd.kernels.ragged import starts
 from nebulasd.kernels.rules import RULE_WORDS
 from nebulasd.kernels.sampling import pick
-from nebulasd.kernels.sight import CAUSAL, Sight
 from nebulasd.kernels.transfer import copy_kv, copy_words
-from nebulasd.model.config import QWEN3_SHAPES, ModelConfig
+from nebulasd.model.checkpoint.config import QWEN3_SHAPES, ModelConfig
 
 SHARED_BYTES = 101_376  # of an RTX 4090, the least among the supported GPUs
 GPUS = {  # an A100, an RTX 4090 and an H100

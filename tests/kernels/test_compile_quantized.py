@@ -8,7 +8,7 @@ import torch
 import triton
 
 from nebulasd.kernels import quantized
-from nebulasd.kernels.occupancy import Footprint
+from nebulasd.kernels.attention.occupancy import Footprint
 from nebulasd.kernels.packed import BITS, Packed
 from tests.kernels.test_compile import GPUS, arch, compiled  # noqa: F401
 

@@ -1,4 +1,4 @@
-from nebulasd.model import graphs
+from nebulasd.model.step import graphs
 from tests.model.driver import generate, load, make_drafter, make_verifier, prompts
 from tests.quantize import quantize_checkpoint
 from tests.tiny import make_pair, reference

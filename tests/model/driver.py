@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from nebulasd.kernels.noise import gumbel_twin, noise_keys, random_bits_twin
-from nebulasd.model.decoder import Decoder, load_decoder
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.base import Drafter
-from nebulasd.model.limits import BufferLimits
-from nebulasd.model.verify import Verifier
+from nebulasd.model.network.decoder import Decoder, load_decoder
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.verify import Verifier
 from nebulasd.scheduler.messages import BLOCK, SAMPLING, Extras, Proposals, Ragged, Run, Verified
 
 CPU = torch.device("cpu")

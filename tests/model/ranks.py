@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from nebulasd.model.shard import Shard
+from nebulasd.model.network.shard import Shard
 
 
 def on_ranks(size, task):

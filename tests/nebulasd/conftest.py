@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from nebulasd import AsyncLLM, jobs
-from nebulasd.tokenizer import Tokenizer
+from nebulasd.text.tokenizer import Tokenizer
 from tests.nebulasd.helpers import ScriptedClient, serving
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 

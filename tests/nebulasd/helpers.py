@@ -16,7 +16,7 @@ from aiohttp import web
 
 from nebulasd import EngineError
 from nebulasd.scheduler.messages import Update
-from nebulasd.scheduler.stats import Stats
+from nebulasd.scheduler.records.stats import Stats
 from nebulasd.server.app import Limits, Server, Service
 from tests.tiny import EOS
 

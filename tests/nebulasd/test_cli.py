@@ -13,7 +13,7 @@ import pytest
 
 from nebulasd.cli import main
 from nebulasd.scheduler.messages import Update
-from nebulasd.tokenizer import Tokenizer
+from nebulasd.text.tokenizer import Tokenizer
 from tests.nebulasd.helpers import CPU_FLAGS, PATIENCE_S, ScriptedClient, events, fetch, send
 from tests.runtime.support import alive, wait_until
 from tests.tiny import reference

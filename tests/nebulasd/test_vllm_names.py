@@ -14,8 +14,8 @@ import torch
 
 from nebulasd import LLM, SamplingParams, cli, vllm_names
 from nebulasd.bench.cli import MODULES
-from nebulasd.model import hub
-from nebulasd.runtime.options import Options
+from nebulasd.model.checkpoint import hub
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Update
 from nebulasd.server import serve
 from nebulasd.vllm_names import command_line, engine_keywords

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from nebulasd import LLM, SamplingParams
-from nebulasd.runtime.layout import Setup, first_workers, read_stages
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.placement import Device
+from nebulasd.runtime.setup.layout import Setup, first_workers, read_stages
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.placement import Device
 from tests.tiny import reference
 
 CPU = dict(draft_devices="cpu", target_devices="cpu")

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import chisquare
 
 from nebulasd import LLM, SamplingParams
-from nebulasd.runtime.layout import SMALL_PAIR
+from nebulasd.runtime.setup.layout import SMALL_PAIR
 from tests.runtime.support import (
     CPU,
     TWO_AND_TWO,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from nebulasd import EngineError, Proposals, Ragged
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 from tests.runtime.support import TWO_AND_TWO, engine, greedy, on_gpu, prompts, references, tokens
 
 BATCH = prompts([1, 15, 17, 150])

@@ -15,7 +15,7 @@ from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import simulate
-from tests.scheduler.test_policy import FAST
+from tests.scheduler.policies.test_policy import FAST
 from tests.scheduler.world import World
 
 PINNED = Path(__file__).with_name("decisions.json")

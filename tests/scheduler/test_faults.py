@@ -3,10 +3,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from nebulasd.scheduler.blocks import Blocks
-from nebulasd.scheduler.kv import KvLedger
 from nebulasd.scheduler.state import State
-from nebulasd.scheduler.workers import Loan, WorkerState
+from nebulasd.scheduler.tables.blocks import Blocks
+from nebulasd.scheduler.tables.kv import KvLedger
+from nebulasd.scheduler.tables.workers import Loan, WorkerState
 from tests.scheduler.world import World, failure
 
 

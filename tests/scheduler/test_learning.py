@@ -6,7 +6,7 @@ import pytest
 from nebulasd.scheduler.cost import BatchShape, Cost
 from nebulasd.scheduler.learning import Learner
 from nebulasd.scheduler.messages import TARGET
-from nebulasd.scheduler.workers import WorkerState
+from nebulasd.scheduler.tables.workers import WorkerState
 from tests.scheduler.world import spec
 
 # Five tokens cost what one does, and each further one a sixth of that.

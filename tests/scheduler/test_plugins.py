@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from nebulasd import Choice, Policy, Proposals, Ragged
-from nebulasd.scheduler import kv, requests
 from nebulasd.scheduler.plugins import Illegal, legal_proposals
 from nebulasd.scheduler.sim.scenario import Traffic
+from nebulasd.scheduler.tables import kv, requests
 from tests.bench.commands import answer, refusal
-from tests.scheduler.test_policy import run
+from tests.scheduler.policies.test_policy import run
 
 
 class Altered(Policy):
@@ -111,7 +111,7 @@ def test_only_its_owner_writes_a_column(owner):
     columns = {name for name in dir(owner) if isinstance(getattr(owner, name), np.ndarray)}
     writers = {
         file.stem
-        for file in Path(kv.__file__).parent.rglob("*.py")
+        for file in Path(kv.__file__).parents[1].rglob("*.py")
         if file.parent.name != "sim"  # it has a `running` of its own
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)

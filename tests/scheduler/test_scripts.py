@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from nebulasd.scheduler import messages as m
-from nebulasd.scheduler.blocks import Blocks
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.policies.places import survey
 from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.tables.blocks import Blocks
 from tests.scheduler.world import COST, spec
 
 D, T = 0, 1  # worker ids

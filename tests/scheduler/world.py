@@ -26,7 +26,7 @@ from nebulasd.scheduler.cost import Cost, Network
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Request
 from nebulasd.scheduler.policies import tuner
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.workers import WorkerSpec
+from nebulasd.scheduler.tables.workers import WorkerSpec
 from tests.scheduler import chaos
 
 VOCAB, STOP, POISON = 50, 0, 99

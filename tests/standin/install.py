@@ -9,7 +9,7 @@ PATCHES = {
     "triton": "cuda.launches.patch_triton",
     "nebulasd.kernels.dispatch": "cuda.launches.patch_dispatch",
     "pynvml": "nvml.patch_pynvml",
-    "nebulasd.runtime.preflight": "nvml.patch_preflight",
+    "nebulasd.runtime.setup.preflight": "nvml.patch_preflight",
 }
 
 

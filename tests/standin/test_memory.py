@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from nebulasd.model import graphs
+from nebulasd.model.step import graphs
 
 pytestmark = pytest.mark.standin
 

@@ -8,8 +8,8 @@ import torch
 
 from nebulasd.kernels.fused import silu_mul
 from nebulasd.kernels.transfer import copy_words
-from nebulasd.model import graphs
-from nebulasd.runtime.movers import kernel_mover, memcpy_mover
+from nebulasd.model.step import graphs
+from nebulasd.runtime.worker.movers import kernel_mover, memcpy_mover
 from tests.model.driver import generate, load, make_verifier, prompts
 from tests.tiny import reference
 

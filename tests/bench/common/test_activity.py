@@ -62,7 +62,7 @@ def test_a_gpu_without_the_counters_gives_none(driver, monkeypatch):
 def test_a_busy_gpu_shows_activity():
     import torch
 
-    from nebulasd.runtime.machine import gpus
+    from nebulasd.runtime.setup.machine import gpus
 
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("GPM counters need Hopper")

@@ -10,7 +10,7 @@ from nebulasd.bench import cli
 from nebulasd.bench.engine import race, spec_bench, throughput
 from nebulasd.bench.engine.throughput_goals import JudgedRun, judge
 from nebulasd.bench.engine.workloads import RequestSet
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.sim.scenario import Traffic
 from tests.tiny import make_tokenizer, reference
 

@@ -7,9 +7,9 @@ import torch
 from nebulasd.bench import cli
 from nebulasd.bench.micro import copies, interference
 from nebulasd.bench.micro.copies import Way
-from nebulasd.runtime.layout import StageModel
-from nebulasd.runtime.movers import kv_tensor
-from nebulasd.runtime.shared import Arena
+from nebulasd.runtime.fleet.shared import Arena
+from nebulasd.runtime.setup.layout import StageModel
+from nebulasd.runtime.worker.movers import kv_tensor
 
 
 def test_every_way_runs_beside_both_stages_and_says_that_it_is_a_cpu(pairs, tmp_path, capsys):

@@ -8,7 +8,7 @@ from nebulasd.bench import cli
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.micro import stages as stages_bench
 from nebulasd.bench.micro.fit import fit_cost
-from nebulasd.model.config import ModelConfig
+from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.scheduler.cost import BatchShape, Cost
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import Profile

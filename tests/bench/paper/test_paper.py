@@ -7,7 +7,7 @@ from nebulasd.bench.paper.systems import candidates
 from nebulasd.bench.paper.trials import RealEngine, Simulator, Trial
 from nebulasd.bench.sim.scenarios import read_recording
 from nebulasd.cli import main
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Conditions, Traffic

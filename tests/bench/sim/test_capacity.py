@@ -5,8 +5,8 @@ import pytest
 from nebulasd.bench.sim import capacity, forecast
 from nebulasd.bench.sim.scenarios import read_profile, request_ms
 from nebulasd.cli import main
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.scenario import Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import simulate

@@ -6,9 +6,9 @@ import pytest
 
 from nebulasd.bench.sim.scenarios import read_profile
 from nebulasd.cli import main
-from nebulasd.runtime.flags import add_flags, from_args
-from nebulasd.runtime.options import Options
-from nebulasd.runtime.placement import Device, Placement
+from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.scenario import Scenario

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.kernels.attention import attend, attend_twin
+from nebulasd.kernels.attention.attend import attend, attend_twin
+from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.planner import AttentionPlanner
-from tests.kernels.test_attention import BATCHES, SIGHTS, make_case, run
+from tests.kernels.attention.test_attention import BATCHES, SIGHTS, make_case, run
 
 
 @pytest.mark.parametrize("sight", SIGHTS)

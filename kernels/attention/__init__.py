@@ -1,0 +1,1 @@
+"""Attention over the paged pool: the kernel, and the plans that it follows."""

@@ -1,0 +1,202 @@
+# mypy: allow-untyped-defs
+"""Attention of a ragged batch over a paged KV pool: decode, verification and prefill."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nebulasd.kernels.attention.occupancy import Footprint
+from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
+from nebulasd.kernels.attention.sight import Sight
+from nebulasd.kernels.cpu import attention as cpu
+from nebulasd.kernels.dispatch import BLOCK, with_twin
+
+MERGE_PARTS = 8
+
+
+def attend_twin(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
+    """Two plain products: on a CPU, PyTorch's fused attention takes twice as long for a few rows."""
+    scale = q.shape[2] ** -0.5
+    keys, values = kv.unbind(1)
+    for group in plan.groups:
+        scores = torch.baddbmm(group.mask, q[group.queries].float(), _gather(keys, group).mT, alpha=scale)
+        out[group.queries] = torch.bmm(scores.softmax(2), _gather(values, group)).type_as(out)
+
+
+def _gather(cached: Tensor, group: AttentionGroup) -> Tensor:
+    """float32 [matrices, positions, dim]."""
+    rows = cached.index_select(0, group.slots).float()
+    return rows.view(-1, group.mask.shape[0], cached.shape[2]).transpose(0, 1)
+
+
+@triton.jit
+def _attend(
+    q,  # [tokens, HEADS, DIM], with tokens q_stride apart
+    kv,  # [slots, 2, HEADS // GROUP, DIM], with slots slot_stride apart
+    out,  # [tokens, HEADS, DIM]
+    tables,  # flat block ids
+    lanes,  # [lanes + 1]: each lane's first item
+    items,  # [items, ITEM]
+    partials,  # float32 [rows, HEADS, DIM]
+    weights,  # float32 [rows, HEADS]
+    scale,  # log2(e) / sqrt(DIM)
+    q_stride,
+    slot_stride,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ITEM: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    SHIFTED: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    SLIDES: tl.constexpr,
+):
+    """A program owns one KV head of one lane's items. A tile's rows are (query token, head of the group)."""
+    kv_head = tl.program_id(0)
+    lane = tl.program_id(1)
+    token = tl.arange(0, ROWS) // GROUP
+    head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    dim = tl.arange(0, TILE_DIM)[None, :]
+    for index in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
+        item = items + index * ITEM
+        row = tl.load(item).to(tl.int64) + token
+        live = token < tl.load(item + 1)
+        position = tl.load(item + 2) + token
+        table = tables + tl.load(item + 3)
+        begin = tl.load(item + 4)
+        end = tl.load(item + 5)
+        partial_row = tl.load(item + 6)
+        if WINDOWED:
+            oldest = tl.load(item + 7) + token * SLIDES
+        cells = live[:, None] & (dim < DIM)
+        queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + dim, mask=cells, other=0.0)
+
+        # Finite, because a row may see nothing of this part of the context.
+        top = tl.full([ROWS], -1e30, tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
+        mixed = tl.zeros([ROWS, TILE_DIM], tl.float32)
+        for start in range(begin, end, STEP):
+            at = start + tl.arange(0, STEP)
+            block = tl.load(table + at // BLOCK, mask=at < end, other=0).to(tl.int64)
+            cached = kv + ((block * BLOCK + at % BLOCK) * slot_stride + kv_head * DIM)[:, None] + dim
+            written = (at < end)[:, None] & (dim < DIM)
+            keys = tl.load(cached, mask=written, other=0.0)
+            values = tl.load(cached + HEADS // GROUP * DIM, mask=written, other=0.0)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+            # `end` is a whole step or lies past every live row's position, so causality covers it.
+            seen = at[None, :] <= position[:, None] if CAUSAL else at[None, :] < end
+            if SHIFTED:
+                seen &= (at[None, :] > 0) | (position[:, None] == 0)
+            if WINDOWED:
+                seen &= at[None, :] >= oldest[:, None]
+            scores = tl.where(seen, scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            shares = tl.exp2(scores - new_top[:, None])
+            decay = tl.exp2(top - new_top)
+            total = total * decay + tl.sum(shares, 1)
+            mixed = tl.dot(shares.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+            top = new_top
+
+        total = tl.where(total == 0, 1.0, total)
+        mixed = mixed * (1 / total)[:, None]
+        if partial_row < 0:
+            tl.store(out + ((row * HEADS + head) * DIM)[:, None] + dim, mixed.to(queries.dtype), mask=cells)
+        else:
+            cell = (partial_row + token) * HEADS + head
+            tl.store(partials + (cell * DIM)[:, None] + dim, mixed, mask=cells)
+            tl.store(weights + cell, top + tl.log2(total), mask=live)
+
+
+@triton.jit
+def _merge(
+    out,  # [tokens, HEADS, DIM]
+    merges,  # [tokens, MERGE]
+    partials,  # float32 [rows, HEADS, DIM]
+    weights,  # float32 [rows, HEADS]
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    MERGE: tl.constexpr,
+    PARTS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+):
+    """A program owns a few heads of one token, and does nothing if the token's context was not split."""
+    token = tl.program_id(0).to(tl.int64)
+    first = tl.load(merges + token * MERGE)
+    stride = tl.load(merges + token * MERGE + 1)
+    parts = tl.load(merges + token * MERGE + 2)
+    if parts > 0:
+        head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)
+        dim = tl.arange(0, TILE_DIM)
+        top = tl.full([TILE_HEADS], -1e30, tl.float32)
+        total = tl.zeros([TILE_HEADS], tl.float32)
+        mixed = tl.zeros([TILE_HEADS, TILE_DIM], tl.float32)
+        for start in range(0, parts, PARTS):
+            part = start + tl.arange(0, PARTS)[:, None]
+            cell = (first + part * stride) * HEADS + head[None, :]
+            live = (part < parts) & (head < HEADS)[None, :]
+            weight = tl.load(weights + cell, mask=live, other=-1e30)
+            at = cell[:, :, None] * DIM + dim[None, None, :]
+            values = tl.load(partials + at, mask=live[:, :, None] & (dim < DIM)[None, None, :], other=0.0)
+            new_top = tl.maximum(top, tl.max(weight, 0))
+            shares = tl.exp2(weight - new_top[None, :])
+            decay = tl.exp2(top - new_top)
+            total = total * decay + tl.sum(shares, 0)
+            mixed = mixed * decay[:, None] + tl.sum(values * shares[:, :, None], 0)
+            top = new_top
+        tl.store(
+            out + (token * HEADS + head[:, None]) * DIM + dim[None, :],
+            (mixed / total[:, None]).to(out.dtype.element_ty),
+            mask=(head < HEADS)[:, None] & (dim < DIM)[None, :],
+        )
+
+
+def _tile_dim(dim: int) -> int:
+    return max(16, triton.next_power_of_2(dim))
+
+
+def _constants(heads: int, kv_heads: int, dim: int, tiling: Tiling, sight: Sight) -> dict[str, Any]:
+    return dict(
+        HEADS=heads, GROUP=heads // kv_heads, DIM=dim, BLOCK=BLOCK, ITEM=ITEM, TILE_DIM=_tile_dim(dim),
+        ROWS=tiling.rows, STEP=tiling.step, num_warps=tiling.warps, num_stages=tiling.stages,
+        CAUSAL=sight.causal, SHIFTED=sight.shifted, WINDOWED=sight.window > 0, SLIDES=int(sight.slides),
+    )  # fmt: skip
+
+
+def attend_footprint(
+    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling, sight: Sight
+) -> Footprint:
+    """Compiles the kernel that `attend` launches with this tiling. Of a stride, only its alignment counts."""
+    pointers = [dtype] * 3 + [torch.int32] * 3 + [torch.float32] * 2
+    strides = (heads + 2 * kv_heads) * dim, 2 * kv_heads * dim
+    constants = _constants(heads, kv_heads, dim, tiling, sight)
+    return Footprint.of(_attend.warmup(*pointers, 1.0, *strides, grid=(1,), **constants))
+
+
+@with_twin(attend_twin, cpu.attend)
+def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
+    """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
+
+    The batch's own K and V are already in `kv`. Rows of `out` that belong to no member are left alone.
+    """
+    tokens, heads, dim = q.shape
+    kv_heads = kv.shape[2]
+    scale = math.log2(math.e) / math.sqrt(dim)
+    for tiling, lanes, items in plan.work:
+        _attend[(kv_heads, len(lanes) - 1)](
+            q, kv, out, plan.tables, lanes, items, plan.partials, plan.weights, scale,
+            q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling, plan.sight),
+        )  # fmt: skip
+    tile_heads = 4
+    _merge[(tokens, triton.cdiv(heads, tile_heads))](
+        out, plan.merges, plan.partials, plan.weights,
+        heads, dim, MERGE, MERGE_PARTS, tile_heads, _tile_dim(dim),
+    )  # fmt: skip

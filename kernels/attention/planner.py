@@ -1,0 +1,177 @@
+"""Host-side planning of attention: which program reads which part of which context.
+
+A member's query tokens are cut into tiles. The contexts of all tiles are laid end to end, and that line is
+cut into equal lanes, one for each program of a KV head. So every program has the same work however ragged
+the batch is, the grid never changes, and only the few tiles that straddle a cut need merging.
+"""
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nebulasd.kernels.attention.attend import attend_footprint
+from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionPlan, Tiling
+from nebulasd.kernels.attention.sight import CAUSAL, Sight
+from nebulasd.kernels.dispatch import INTERPRETED
+from nebulasd.kernels.ragged import Ints, ranges, starts
+
+PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
+MIN_LANE_STEPS = 4  # a shorter lane costs more to merge than it saves
+LONG_CHUNK = 64  # query tokens from which a member takes the long tiling
+LONG_BATCH = 256  # smaller batches save the long tiling's launch
+
+# By bytes per element: the short tilings, then the long ones, each in order of preference.
+# 64 rows is the least that Hopper's wgmma takes. The block table's loads use up half of the stages, so 7
+# of them keep three steps of KV in flight.
+TILINGS = {
+    2: ([Tiling(64, 32, 4, 7), Tiling(32, 32, 4, 5)], [Tiling(128, 32, 8, 7)]),
+    4: ([Tiling(32, 32, 4, 1)], [Tiling(64, 32, 8, 1)]),
+}
+
+
+def fit_lanes(
+    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device, sight: Sight
+) -> dict[Tiling, int]:
+    """A GPU's short and long tiling, each with as many lanes as can run at once.
+
+    A lane that had to wait for a place would double the kernel's time, since all are equally long.
+    """
+    gpu = torch.cuda.get_device_properties(device)
+    lanes = {}
+    for candidates in TILINGS[dtype.itemsize]:
+        programs: dict[Tiling, int] = {}
+        for tiling in candidates:
+            footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling, sight)
+            programs[tiling] = min(PROGRAMS_PER_SM, footprint.per_sm(gpu.shared_memory_per_multiprocessor))
+            if programs[tiling] == PROGRAMS_PER_SM:
+                break  # the others need not be compiled
+        best = max(programs, key=programs.__getitem__)
+        lanes[best] = max(1, programs[best] * gpu.multi_processor_count // kv_heads)
+    return lanes
+
+
+class AttentionPlanner:
+    """Writes plans as flat int32 words, reads them back as tensors, and holds the partial results."""
+
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        lanes: int | None = None,
+        sight: Sight = CAUSAL,
+        slack: int = 0,
+    ) -> None:
+        """A plan may later be moved back by up to `slack` positions, so a window is read from earlier."""
+        self.sight = sight
+        self._slack = slack
+        self.kv_heads = kv_heads
+        self.group = heads // kv_heads
+        self.lanes: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
+        if device.type == "cuda":
+            self.lanes = fit_lanes(heads, kv_heads, dim, dtype, device, sight)
+        elif INTERPRETED:
+            self.lanes = {candidates[0]: PROGRAMS_PER_SM for candidates in TILINGS[dtype.itemsize]}
+        if lanes:
+            self.lanes = dict.fromkeys(self.lanes, lanes)
+        # Each cut between lanes makes at most two partial tiles.
+        rows = sum(2 * count * (tiling.rows // self.group) for tiling, count in self.lanes.items())
+        self.partials = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)
+        self.weights = torch.empty(rows, heads, dtype=torch.float32, device=device)
+
+    def words(self, size: int) -> int:
+        """The length of a plan for `size` tokens, padding included."""
+        return sum(self._lengths(size))
+
+    def write(
+        self, words: NDArray[np.int32], size: int, held: Ints, counts: Ints, table_starts: Ints
+    ) -> None:
+        """Fill `words`, which start as zeros."""
+        members, merges, *work = np.split(words, np.cumsum(self._lengths(size))[:-1])
+        members = members.reshape(-1, 4)[: len(held)]
+        members[:, 0], members[:, 1], members[:, 2], members[:, 3] = (
+            held,
+            counts,
+            table_starts,
+            starts(counts),
+        )
+        long = (counts >= LONG_CHUNK) & (size >= LONG_BATCH)
+        used = 0
+        for tiling, chosen, lanes, items in zip(self.lanes, (~long, long), work[::2], work[1::2]):
+            if chosen.any():
+                used = self._deal(tiling, members[chosen], lanes, items, merges.reshape(-1, MERGE), used)
+
+    def read(self, words: Tensor, size: int, tables: Tensor) -> AttentionPlan:
+        members, merges, *lists = words.split(self._lengths(size))
+        work = [
+            (tiling, lanes[: self.lanes[tiling] + 1], items.view(-1, ITEM))
+            for tiling, lanes, items in zip(self.lanes, lists[::2], lists[1::2])
+        ]
+        return AttentionPlan(
+            tables=tables,
+            members=members.view(-1, 4),
+            merges=merges.view(-1, MERGE),
+            work=work,
+            partials=self.partials,
+            weights=self.weights,
+            kv_heads=self.kv_heads,
+            sight=self.sight,
+        )
+
+    def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
+        """A plan in memory of its own."""
+        size = int(counts.sum())
+        words = np.zeros(self.words(size), np.int32)
+        self.write(words, size, held, counts, table_starts)
+        return self.read(torch.from_numpy(words).to(tables.device), size, tables)
+
+    def _lengths(self, size: int) -> list[int]:
+        # All are multiples of 16 bytes: Triton compiles a kernel again for a pointer of another alignment.
+        lengths = [4 * size, MERGE * size]
+        for tiling, least in zip(self.lanes, (1, LONG_CHUNK) if size >= LONG_BATCH else (1,)):
+            tiles = min(size, size // least + size // (tiling.rows // self.group))
+            lanes = self.lanes[tiling]
+            lengths += [4 * triton.cdiv(lanes + 1, 4), ITEM * (tiles + lanes)]
+        return lengths
+
+    def _deal(self, tiling: Tiling, members: Ints, lanes: Ints, items: Ints, merges: Ints, used: int) -> int:
+        """Deal the members' tiles to the lanes. Partial rows are taken from `used` on; returns their end."""
+        width = tiling.rows // self.group
+        tiles = -(-members[:, 1] // width)
+        held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
+        offsets = ranges(np.zeros_like(tiles), tiles) * width
+        rows, tokens, positions = rows + offsets, np.minimum(width, counts - offsets), held + offsets
+        ends = positions + tokens if self.sight.causal else held + counts
+        oldest = self.sight.oldest(held, positions)
+        skipped = (oldest - self._slack).clip(min=0) // tiling.step
+
+        # On the line, a tile takes one step more than it reads, for loading queries and storing results.
+        steps = -(-ends // tiling.step) - skipped + 1
+        begins, total = starts(steps), steps.sum()
+        cuts = np.arange(self.lanes[tiling] + 1) * max(MIN_LANE_STEPS, -(-total // self.lanes[tiling]))
+        marks = np.union1d(begins, cuts[cuts < total])
+        tile = begins.searchsorted(marks, "right") - 1
+        first = (marks - begins[tile] + skipped[tile]) * tiling.step
+        last = np.minimum(first + np.diff(marks, append=total) * tiling.step, ends[tile])
+        reads = first < last
+        marks, tile, first, last = marks[reads], tile[reads], first[reads], last[reads]
+        lanes[: len(cuts)] = marks.searchsorted(cuts)
+
+        parts = np.bincount(tile)
+        split = parts > 1
+        taken = (tokens * split)[tile]
+        partial_rows = used + starts(taken)
+        columns = rows[tile], tokens[tile], positions[tile], table_starts[tile], first, last
+        items.reshape(-1, ITEM)[: len(tile)] = np.array(
+            [*columns, np.where(taken, partial_rows, -1), oldest[tile]]
+        ).T
+        rows, tokens = rows[split], tokens[split]
+        merged = ranges(rows, tokens)
+        merges[merged, 0] = ranges(partial_rows[starts(parts)[split]], tokens)
+        merges[merged, 1] = tokens.repeat(tokens)
+        merges[merged, 2] = parts[split].repeat(tokens)
+        return used + int(taken.sum())

@@ -1,0 +1,239 @@
+"""A checkpoint's shape. Importing this costs neither torch nor transformers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from reprlib import repr as brief
+
+from nebulasd import checks
+from nebulasd.model.checkpoint.architectures import ARCHITECTURES, Experts, find_architecture, parse_experts
+from nebulasd.model.checkpoint.download import WEIGHTS
+from nebulasd.model.checkpoint.fields import Raw, named_errors, read_number, read_size, read_switch
+from nebulasd.model.checkpoint.headers import Header, check_headers
+from nebulasd.model.checkpoint.hub import fetch, read_json
+from nebulasd.model.checkpoint.lookalikes import refuse_head
+from nebulasd.model.checkpoint.positions import parse_rope, parse_window, rope_overrides, scaled_length
+from nebulasd.model.checkpoint.quantization import HEAD, Quantization, parse_quantization, rounding_of
+from nebulasd.model.checkpoint.shapes import MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
+from nebulasd.model.checkpoint.tensors import (
+    EMBEDDING,
+    Shapes,
+    body_tensors,
+    elements,
+    expert_tensors,
+    table_tensors,
+)
+
+DUMMY_MODELS = QWEN3_SHAPES | MOE_SHAPES | PARD_SHAPES
+MAX_HEAD_DIM = 128  # wider heads or larger groups do not fit the attention kernel's tiles
+MAX_GROUP = 32
+MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: str  # a key of ARCHITECTURES
+    vocab_size: int
+    hidden: int
+    mlp: int  # the width of a dense layer's
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_len: int
+    eps: float
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    dtype: str
+    eos_ids: tuple[int, ...]
+    rope: Raw = field(hash=False)  # in transformers' new spelling
+    generation: Raw = field(hash=False)
+    pard_token: int | None = None  # the mask of a draft that proposes in one forward
+    experts: Experts | None = None
+    quantization: Quantization | None = None
+    rounding: Quantization | None = None  # of the products that the checkpoint holds dense, as they load
+    windowed: bool = False  # `max_len` is a sliding window, inside which full attention is the same
+
+    @classmethod
+    def load(
+        cls, name: str, *, dummy: bool = False, revision: str | None = None, overrides: Raw | None = None
+    ) -> "ModelConfig":
+        generation: Raw = {}
+        if dummy and name in DUMMY_MODELS:
+            raw = DUMMY_MODELS[name]
+        else:
+            folder = Path(fetch(name, weights=False, revision=revision))
+            raw = read_json(folder / "config.json")
+            refuse_head(name, raw, folder / WEIGHTS)
+            if (folder / "generation_config.json").is_file():
+                generation = read_json(folder / "generation_config.json")
+        with named_errors(name):
+            return parse_config(_overridden(raw, overrides or {}), generation)
+
+    @property
+    def qk_norm(self) -> bool:
+        return ARCHITECTURES[self.architecture].qk_norm
+
+    @property
+    def expert_count(self) -> int:
+        return self.experts.count if self.experts else 0
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    @property
+    def max_len_reason(self) -> str:
+        if self.windowed:
+            return "the model's sliding window, past which attention is not supported"
+        return "the model's length"
+
+    @property
+    def kv_width(self) -> int:
+        """Elements of KV per token: all layers, K and V."""
+        return self.layers * 2 * self.kv_heads * self.head_dim
+
+    @property
+    def parameters(self) -> int:
+        shared = body_tensors(self) | table_tensors(self)
+        return elements(shared) + self.expert_count * elements(expert_tensors(self))
+
+    def weight_bytes(self, itemsize: int, ranks: int = 1) -> int:
+        """What one rank holds, if a dense weight takes `itemsize`."""
+        own = replace(self.shard(ranks), vocab_size=-(-self.vocab_size // ranks))
+        own = replace(own, tied=self.tied and not self.rounding)  # a rounded head is a second table
+        shared = own.held_bytes(body_tensors(own) | table_tensors(own), itemsize)
+        return shared + own.expert_count * own.held_bytes(expert_tensors(own), itemsize)
+
+    def held_bytes(self, tensors: Shapes, itemsize: int) -> int:
+        total = 0
+        for key, shape in tensors.items():
+            module = key.removesuffix(".weight")
+            is_product = module.endswith(("_proj", HEAD))
+            if is_product and self.quantization and self.quantization.covers(module):
+                total += self.quantization.matrix_bytes(*shape)
+            elif is_product and self.rounding:
+                total += rounding_of(module, self.rounding).matrix_bytes(*shape)
+            else:
+                total += math.prod(shape) * itemsize
+        return total
+
+    def check(self, name: str, headers: Mapping[str, Header]) -> None:
+        """Refuse a checkpoint that lacks a tensor, or has one of another shape or type."""
+        only_head = self.tied and f"{EMBEDDING}.weight" not in headers and f"{HEAD}.weight" in headers
+        tensors = (table_tensors(self, HEAD) if only_head else table_tensors(self)) | body_tensors(self)
+        for index in range(self.expert_count):
+            tensors |= expert_tensors(self, index)
+        check_headers(name, headers, tensors, self.quantization)
+
+    @property
+    def tensor_parallel_sizes(self) -> tuple[int, ...]:
+        divisors = (size for size in range(1, self.kv_heads + 1) if self.kv_heads % size == 0)
+        return tuple(size for size in divisors if not self._cut_problem(size))
+
+    def shard(self, size: int) -> "ModelConfig":
+        """The layers of one of `size` ranks. The vocabulary is left whole, as every rank gets all logits."""
+        if problem := self._cut_problem(size):
+            sizes = ", ".join(map(str, self.tensor_parallel_sizes))
+            raise ValueError(f"tensor_parallel_size {size} {problem}; the sizes that work are {sizes}")
+        experts = self.experts and replace(self.experts, width=self.experts.width // size)
+        heads, kv_heads = self.heads // size, self.kv_heads // size
+        return replace(self, heads=heads, kv_heads=kv_heads, mlp=self.mlp // size, experts=experts)
+
+    def _cut_problem(self, size: int) -> str | None:
+        widths = {"columns of attention": self.heads * self.head_dim}
+        if not all(map(self.is_sparse, range(self.layers))):
+            widths["columns of an MLP"] = self.mlp
+        if self.experts:
+            widths["columns of an expert"] = self.experts.width
+        for what, count in ({"heads": self.heads, "KV heads": self.kv_heads} | widths).items():
+            if count % size:
+                return f"does not divide the model's {count} {what}"
+        quantization = self.quantization or self.rounding
+        for width in widths.values():
+            if size > 1 and quantization and (problem := quantization.cut_problem(width // size)):
+                return f"does not suit the weights: {problem}"
+        return None
+
+
+def _overridden(raw: Raw, overrides: Raw) -> Raw:
+    """An override replaces its setting under every name that the file may have for it."""
+    merged = raw | overrides | rope_overrides(raw, overrides)
+    for names in ("dtype", "torch_dtype"), ("num_experts", "num_local_experts"):
+        if given := [overrides[name] for name in names if name in overrides]:
+            merged |= dict.fromkeys(names, given[0])
+    return merged
+
+
+def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
+    architecture = find_architecture(raw)
+    raw = architecture.defaults | raw | architecture.fixed
+    hidden, layers = read_size(raw, "hidden_size"), read_size(raw, "num_hidden_layers", high=MAX_LAYERS)
+    heads, kv_heads, head_dim = _parse_heads(raw, hidden)
+    trained_len = read_size(raw, "max_position_embeddings")
+    rope = parse_rope(raw, trained_len)
+    max_len = scaled_length(rope, trained_len)
+    window = parse_window(raw, layers) or max_len
+    experts = parse_experts(raw, layers) if architecture.sparse else None
+    quantization = parse_quantization(raw)
+    if experts and quantization and quantization.reordered:
+        raise ValueError("experts that are quantized with desc_act (actorder) are not supported")
+    vocab_size = read_size(raw, "vocab_size")
+    dtype = raw.get("dtype") or raw.get("torch_dtype")
+    return ModelConfig(
+        architecture=raw["model_type"],
+        vocab_size=vocab_size,
+        hidden=hidden,
+        mlp=read_size(raw, "intermediate_size"),
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_len=min(max_len, window),
+        eps=read_number(raw, "rms_norm_eps", 1e-30, 1, default=1e-6),
+        tied=read_switch(raw, "tie_word_embeddings"),
+        qkv_bias=architecture.qkv_bias or read_switch(raw, "attention_bias"),
+        out_bias=read_switch(raw, "attention_bias"),
+        mlp_bias=read_switch(raw, "mlp_bias"),
+        dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
+        eos_ids=tuple(id for id in _parse_eos(generation, raw) if 0 <= id < vocab_size),
+        rope=rope,
+        generation=generation,
+        pard_token=_parse_pard(raw, vocab_size),
+        experts=experts,
+        quantization=quantization,
+        windowed=window < max_len,
+    )
+
+
+def _parse_heads(raw: Raw, hidden: int) -> tuple[int, int, int]:
+    """The heads, the KV heads, and the size of each."""
+    heads = read_size(raw, "num_attention_heads")
+    kv_heads = read_size(raw, "num_key_value_heads", heads)
+    head_dim = read_size(raw, "head_dim", hidden // heads)
+    if heads % kv_heads or heads // kv_heads > MAX_GROUP:
+        raise ValueError(f"{heads} heads over {kv_heads} KV heads are not supported")
+    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+        raise ValueError(f"head_dim {head_dim} is not supported; it must be even and at most {MAX_HEAD_DIM}")
+    return heads, kv_heads, head_dim
+
+
+def _parse_eos(*configs: Raw) -> tuple[int, ...]:
+    ids: list[int] = []
+    for config in configs:
+        value = config.get("eos_token_id")
+        ids += value if isinstance(value, list) else [] if value is None else [value]
+    if any(type(token) is not int for token in ids):
+        raise ValueError(f"eos_token_id is damaged: {brief(ids)}")
+    return tuple(dict.fromkeys(ids))
+
+
+def _parse_pard(raw: Raw, vocab_size: int) -> int | None:
+    kind = raw.get("spd_type")
+    if kind not in (None, "pard"):
+        raise ValueError(f"spd_type {brief(kind)} is not supported; 'pard' is")
+    if kind is None and raw.get("pard_token") is None:
+        return None
+    return checks.integer("config.json: pard_token", raw.get("pard_token"), 0, vocab_size - 1)

@@ -1,0 +1,134 @@
+"""One commit of a model on the Hub, fetched file by file: a mirror may not serve a list of its files."""
+
+import functools
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nebulasd.files import replacing
+from nebulasd.model.checkpoint.lookalikes import ADAPTER_CONFIG
+
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+PICKLE = "pytorch_model.bin"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
+ANCHORS = (
+    "config.json",
+    "tokenizer.json",
+    TOKENIZER_CONFIG,
+    ADAPTER_CONFIG,
+)  # the first found names the commit
+SMALL_FILES = (
+    *ANCHORS,
+    *(GENERATION_CONFIG, WEIGHT_INDEX, "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    *(f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")),
+)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    folder: Path  # in the Hub's cache, named after the commit
+    listed: frozenset[str] = frozenset()  # those of SMALL_FILES, WEIGHTS and PICKLE that the commit has
+    trouble: str | None = (
+        None  # why the Hub could not say. Only a copy that is whole already can then be used
+    )
+
+    def has(self, file: str) -> bool:
+        return file in self.listed or (self.folder / file).is_file()
+
+    def get(self, files: Iterable[str], progress: bool = False) -> None:
+        for file in files:
+            if (self.folder / file).is_file():
+                continue
+            if not (cause := self.trouble):
+                try:
+                    _download(self.name, file, self.folder.name, progress)
+                    continue
+                except Exception as error:  # the Hub's errors share no base class with its HTTP library's
+                    cause = _cause(error)
+            raise ValueError(f"{self.name}: {file} is not in the cache, and fetching it failed: {cause}")
+
+
+@functools.cache
+def snapshot(name: str, revision: str | None) -> Snapshot:
+    """With its small files. Weights are fetched only after all of those, so they mark a whole copy."""
+    folder = _folder(name, revision)
+    try:
+        found = Snapshot(name, folder, _listing(name, folder))
+    except Exception as error:
+        return Snapshot(name, folder, trouble=_cause(error))
+    found.get(file for file in SMALL_FILES if file in found.listed)
+    return found
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    """If the Hub does not answer, its library takes the commit that it last saw under this revision."""
+    from huggingface_hub import try_to_load_from_cache
+
+    failures: list[Exception] = []
+    for file in ANCHORS:
+        with suppress(ValueError):
+            cached = isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+            if failures and not cached and not _is_absent(failures[-1]):
+                continue  # each attempt at an unreachable Hub takes long
+        try:
+            return Path(_download(name, file, revision)).parent
+        except Exception as error:
+            failures.append(error)
+    raise ValueError(
+        f"{name} is not a folder, and fetching its config.json from the Hub failed: {_cause(failures[0])}"
+    )
+
+
+def _listing(name: str, folder: Path) -> frozenset[str]:
+    """The Hub is asked once for each commit. The note of its answer tells a partial copy from a whole one."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    note = Path(constants.HF_ASSETS_CACHE, "nebulasd", f"{folder.name}.json")
+    asked = [*SMALL_FILES, WEIGHTS, PICKLE]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        answers = json.loads(note.read_bytes())
+        return frozenset(file for file in asked if answers[file])
+
+    def exists(file: str) -> bool:
+        try:
+            return bool(get_hf_file_metadata(hf_hub_url(name, file, revision=folder.name)))
+        except Exception as error:
+            if _is_absent(error) and not (folder / file).is_file():
+                return False
+            raise
+
+    answers = {file: exists(file) for file in asked}
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(note) as file:
+            file.write_text(json.dumps(answers))
+    return frozenset(file for file in asked if answers[file])
+
+
+def _download(name: str, file: str, revision: str | None, progress: bool = False) -> str:
+    from huggingface_hub import hf_hub_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | dict(disable=True))
+
+    bar: Any = None if progress else Silent
+    return str(hf_hub_download(name, file, revision=revision, tqdm_class=bar))
+
+
+def _is_absent(error: BaseException) -> bool:
+    """A mirror's 404 lacks the Hub's error code, and the library then raises it as a cause."""
+    responses = (getattr(own, "response", None) for own in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error.__cause__ or error).split())

@@ -1,0 +1,104 @@
+"""Finding a checkpoint's files, in a folder or on the Hub."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from nebulasd.model.checkpoint.download import (
+    GENERATION_CONFIG,
+    PICKLE,
+    TOKENIZER_CONFIG,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    Snapshot,
+    snapshot,
+)
+from nebulasd.model.checkpoint.lookalikes import refuse_lookalike
+
+logger = logging.getLogger(__name__)
+
+
+def fetch(name: str, *, weights: bool, revision: str | None = None, pickled: bool = False) -> str:
+    """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights.
+
+    With `pickled`, those may be PyTorch's own file, in which some draft heads are published.
+    """
+    folder, copy = os.path.expanduser(name), None
+    if not os.path.isdir(folder):
+        try:
+            copy = snapshot(name, revision)
+        except ValueError:
+            refuse_lookalike(name, Path(folder))
+            raise
+        folder = str(copy.folder)
+        copy.get(["config.json"] if copy.trouble else [])
+    if not Path(folder, "config.json").is_file():
+        refuse_lookalike(name, Path(folder))
+        raise ValueError(f"{name} has no config.json")
+    if weights:
+        if copy:
+            _fetch_weights(copy, pickled)
+        files = weight_files(folder)
+        if pickled and not files[0].is_file():
+            if not Path(folder, PICKLE).is_file():
+                raise ValueError(f"{name} has no {files[0].name} and no {PICKLE}")
+            return folder
+        for file in files:
+            if not file.is_file():
+                refuse_lookalike(name, Path(folder))
+                raise ValueError(f"{name} has no {file.name}; only safetensors weights can be loaded")
+    return folder
+
+
+def _fetch_weights(copy: Snapshot, pickled: bool) -> None:
+    if copy.has(WEIGHT_INDEX) or copy.has(WEIGHTS):
+        copy.get([file.name for file in weight_files(str(copy.folder))], progress=True)
+    elif pickled and copy.has(PICKLE):
+        copy.get([PICKLE], progress=True)
+    elif copy.trouble:
+        copy.get([WEIGHT_INDEX if any(copy.folder.glob("*.safetensors")) else WEIGHTS])
+    if copy.trouble and copy.has(TOKENIZER_CONFIG) and not copy.has(GENERATION_CONFIG):
+        logger.warning(
+            "%s has no %s in the cache, and the Hub cannot say whether there is one: %s",
+            *(copy.name, GENERATION_CONFIG, copy.trouble),
+        )
+
+
+def fetch_tokenizer(name: str, revision: str | None = None) -> str:
+    """The local folder of a Hub name or folder. A tokenizer needs no config.json beside it."""
+    local = os.path.expanduser(name)
+    if os.path.isdir(local):
+        return local
+    copy = snapshot(name, revision)
+    vocabulary = "tokenizer.model" if copy.has("tokenizer.model") else "tokenizer.json"
+    if copy.trouble and (copy.has(vocabulary) or copy.has(TOKENIZER_CONFIG)):  # a draft head has neither
+        copy.get([vocabulary, TOKENIZER_CONFIG])
+    return str(copy.folder)
+
+
+def stored_files(folder: str) -> list[Path]:
+    """What a fetched folder's weights are read from: safetensors, or else PyTorch's own file."""
+    files = weight_files(folder)
+    return files if files[0].is_file() else [Path(folder, PICKLE)]
+
+
+def weight_files(folder: str) -> list[Path]:
+    index = Path(folder, WEIGHT_INDEX)
+    if Path(folder, WEIGHTS).is_file() or not index.is_file():
+        return [Path(folder, WEIGHTS)]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ValueError(f"{index} is damaged: it has no weight_map")
+    return [Path(folder, shard) for shard in sorted(set(map(str, shards.values())))]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is damaged: it is not a JSON object")
+    return value

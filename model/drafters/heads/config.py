@@ -1,0 +1,132 @@
+"""A head's shape, and the tensors that its checkpoint must hold. Importing this costs no torch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from nebulasd.kernels.attention.sight import Sight
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.checkpoint.tensors import Shapes, layer_tensors
+
+UNUSED = {"d2t", "t2d"}  # t2d serves only training, and d2t only a reduced vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadConfig:
+    shape: ModelConfig  # of its own layers, with the target's vocabulary and length
+    taps: tuple[int, ...]  # it reads the target's residual stream after this many layers
+    sights: tuple[Sight, ...]  # of each layer
+    target_hidden: int
+    draft_vocab: int  # the tokens that it can propose
+    own_tables: frozenset[str]  # of `embed_tokens` and `lm_head`, those that it cannot take from the target
+
+    one_pass: ClassVar[bool]
+
+    @property
+    def kv_width(self) -> int:
+        """The columns that it adds to the target's pool."""
+        return self.shape.kv_width
+
+    @property
+    def features(self) -> int:
+        return len(self.taps) * self.target_hidden
+
+    @property
+    def parameters(self) -> int:
+        """K's and V's projections are held twice: with Q's, and alone for the context."""
+        sizes = {name: math.prod(shape) for name, shape in self.tensors().items()}
+        return sum(size * (1 + ("k_proj" in name or "v_proj" in name)) for name, size in sizes.items())
+
+    @property
+    def max_depth(self) -> int:
+        """The longest proposal that it can make."""
+        return self.shape.max_len
+
+    def reach(self, depth: int) -> int:
+        """The positions, from the anchor on, to which proposing may write."""
+        raise NotImplementedError
+
+    def tensors(self) -> Shapes:
+        hidden = self.shape.hidden
+        tensors: Shapes = {"fc.weight": (hidden, self.features), "norm.weight": (hidden,)}
+        if self.draft_vocab < self.shape.vocab_size:
+            tensors["d2t"] = (self.draft_vocab,)
+        return tensors | self._tables(self.own_tables)
+
+    def check(self, name: str, stored: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse a checkpoint whose tensors are not just those that its config implies."""
+        needed = self.tensors()
+        known = needed | self._tables(frozenset({"embed_tokens", "lm_head"}))
+        if unknown := sorted(stored.keys() - known.keys() - UNUSED):
+            raise ValueError(f"{name} has the tensor {unknown[0]}, which a head of its config does not use")
+        if missing := sorted(needed.keys() - stored.keys()):
+            raise ValueError(f"{name} lacks the tensor {missing[0]}")
+        for key in sorted(known.keys() & stored.keys()):
+            if stored[key] != known[key]:
+                shapes = f"{list(stored[key])}, but config.json and the target imply {list(known[key])}"
+                raise ValueError(f"{name}: {key} has shape {shapes}")
+
+    def _tables(self, names: frozenset[str]) -> Shapes:
+        rows = {"embed_tokens": self.shape.vocab_size, "lm_head": self.draft_vocab}
+        return {f"{name}.weight": (rows[name], self.shape.hidden) for name in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Config(HeadConfig):
+    norm_before_residual: bool
+    norm_output: bool
+    norm_before_fc: bool
+    fc_norm: bool
+
+    one_pass = False
+
+    @property
+    def kv_width(self) -> int:
+        return self.shape.kv_width + self.shape.hidden  # each position's state lies beside its KV
+
+    def reach(self, depth: int) -> int:
+        return depth
+
+    def tensors(self) -> Shapes:
+        hidden = self.shape.hidden
+        tensors = super().tensors() | layer_tensors(self.shape, "layers.0", 2 * hidden)
+        tensors["layers.0.hidden_norm.weight"] = (hidden,)
+        if self.norm_before_fc:
+            tensors["input_norm.weight"] = (self.features,)
+        if self.fc_norm:
+            tensors |= {f"fc_norm.{index}.weight": (self.target_hidden,) for index in range(len(self.taps))}
+        return tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashConfig(HeadConfig):
+    """DSpark is DFlash with a Markov bias and a confidence head."""
+
+    block: int
+    mask_token: int
+    anchor_predicts: bool
+    markov_rank: int = 0
+    confidence_inputs: int = 0  # the hidden size, that and the Markov rank, or 0 for no confidence head
+
+    one_pass = True
+
+    @property
+    def max_depth(self) -> int:
+        return self.block - (not self.anchor_predicts)
+
+    def reach(self, depth: int) -> int:
+        return self.block
+
+    def tensors(self) -> Shapes:
+        hidden = self.shape.hidden
+        tensors = super().tensors() | {"hidden_norm.weight": (hidden,)}
+        for index in range(self.shape.layers):
+            tensors |= layer_tensors(self.shape, f"layers.{index}")
+        if self.markov_rank:
+            tensors["markov_head.markov_w1.weight"] = (self.shape.vocab_size, self.markov_rank)
+            tensors["markov_head.markov_w2.weight"] = (self.draft_vocab, self.markov_rank)
+        if self.confidence_inputs:
+            tensors["confidence_head.proj.weight"] = (1, self.confidence_inputs)
+            tensors["confidence_head.proj.bias"] = (1,)
+        return tensors

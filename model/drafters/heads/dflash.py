@@ -1,0 +1,82 @@
+"""DFlash and DSpark: a few layers that fill a block of mask tokens in one pass.
+
+Every row sees the block, in a causal layer only up to itself, and a context whose KV is projected straight
+from the target's states.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nebulasd.kernels.fused import add_rms_norm
+from nebulasd.model.drafters.heads.base import ContextWriter, Head, Rows
+from nebulasd.model.drafters.heads.config import DFlashConfig
+from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.network.layers import Attention, layer_pools
+from nebulasd.model.network.loader import Loader
+from nebulasd.model.step.limits import PICK_ROWS
+
+
+class DFlash(Head):
+    config: DFlashConfig
+
+    def __init__(self, config: DFlashConfig, loader: Loader, target: Decoder) -> None:
+        super().__init__(config, loader, target)
+        shape, rank = config.shape, config.markov_rank
+        self.width, self.first_row = config.block, int(not config.anchor_predicts)
+        prefixes = [f"layers.{index}" for index in range(shape.layers)]
+        self._layers = [loader.layer(prefix) for prefix in prefixes]
+        self._contexts = [ContextWriter(loader, *own, shape.hidden) for own in zip(self._layers, prefixes)]
+        self._context_norm = loader.norm("hidden_norm")
+        if rank:
+            self._markov_in = loader.table("markov_head.markov_w1", shape.vocab_size, rank)
+            self._markov_out = loader.linear({"markov_head.markov_w2": config.draft_vocab}, rank)
+        if config.confidence_inputs:
+            self._confidence = loader.linear(
+                {"confidence_head.proj": 1}, config.confidence_inputs, biased=True
+            )
+
+    def absorb(self, features: Tensor, rows: Rows, columns: Tensor) -> None:
+        context = self._rms(self._fc(features), self._context_norm)
+        for write, kv in zip(self._contexts, layer_pools(columns, self.config.shape)):
+            write(context, rows, kv)
+
+    def draft(
+        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
+    ) -> tuple[Tensor, Tensor]:
+        shape, (members, picks, _) = self.config.shape, rules.shape
+        block = F.pad(rows.tokens[:, None], (0, self.width - 1), value=self.config.mask_token)
+        x = self._embed(block.flatten())
+        residual = torch.zeros_like(x)
+        for layer, kv, attention in zip(self._layers, layer_pools(columns, shape), attentions):
+            x = add_rms_norm(x, residual, layer.attention_norm, shape.eps)
+            x = layer(x, residual, rows.rotations, rows.slots, kv, attention)
+        x = add_rms_norm(x, residual, self._norm, shape.eps).view(members, self.width, -1)
+        x = x[:, self.first_row : self.first_row + picks]
+
+        slabs = zip(*(each.split(PICK_ROWS // picks) for each in (x, rows.tokens, rules)))
+        tokens, confidence = zip(*(self._pick_block(*slab) for slab in slabs))
+        return torch.cat(tokens), torch.cat(confidence)
+
+    def _pick_block(self, states: Tensor, anchors: Tensor, rules: Tensor) -> tuple[Tensor, Tensor]:
+        """`states` is [members, picks, hidden]."""
+        grid = states.shape[:2]
+        logits = self._lm_head(states.flatten(0, 1).contiguous())
+        if self.config.markov_rank:
+            tokens, confidence, links = self._pick_in_turn(logits.unflatten(0, grid), anchors, rules)
+            if self.config.confidence_inputs > states.shape[2]:
+                states = torch.cat([states, links], 2)
+        else:
+            tokens, confidence = self._pick(logits, rules.flatten(0, 1))
+        if self.config.confidence_inputs:
+            confidence = self._confidence(states.flatten(0, 1).contiguous()).float().sigmoid()
+        return tokens.view(grid), confidence.view(grid)
+
+    def _pick_in_turn(self, logits: Tensor, tokens: Tensor, rules: Tensor) -> list[Tensor]:
+        """Each pick is biased by the token before it. Also returns those tokens' Markov embeddings."""
+        steps = []
+        for own_logits, own_rules in zip(logits.unbind(1), rules.transpose(0, 1).contiguous()):
+            link = self._markov_in.index_select(0, tokens.clamp(min=0))  # a failed pick is -1
+            tokens, confidence = self._pick(self._markov_out(link).add_(own_logits), own_rules)
+            steps.append((tokens, confidence, link))
+        return [torch.stack(column, 1) for column in zip(*steps)]

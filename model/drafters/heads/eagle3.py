@@ -1,0 +1,63 @@
+"""EAGLE-3: one layer that drafts a token a pass, from a token and the state of the position before it.
+
+The authors put that row at the earlier position. Here it is at the token's, which RoPE cannot tell apart,
+and position 0 is never attended. The KV at a position then depends on no later token. Each position's state
+lies in the pool too, so a request needs nothing else after a prefix hit or a migration.
+"""
+
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.fused import add_rms_norm
+from nebulasd.model.drafters.heads.base import ContextWriter, Head, Rows
+from nebulasd.model.drafters.heads.config import Eagle3Config
+from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.network.layers import Attention, layer_pools
+from nebulasd.model.network.loader import Loader
+
+
+class Eagle3(Head):
+    config: Eagle3Config
+
+    def __init__(self, config: Eagle3Config, loader: Loader, target: Decoder) -> None:
+        super().__init__(config, loader, target)
+        inputs = 2 * config.shape.hidden
+        self._layer = loader.layer("layers.0", inputs)
+        self._context = ContextWriter(loader, self._layer, "layers.0", inputs)
+        self._state_norm = loader.norm("layers.0.hidden_norm")
+        self._input_norm = loader.norm("input_norm", config.features) if config.norm_before_fc else None
+        parts = range(len(config.taps) * config.fc_norm)
+        self._part_norms = [loader.norm(f"fc_norm.{part}", config.target_hidden) for part in parts]
+
+    def absorb(self, features: Tensor, rows: Rows, columns: Tensor) -> None:
+        kv, states = self._split(columns)
+        if self._input_norm is not None:
+            features = self._rms(features, self._input_norm)
+        if self._part_norms:
+            parts = zip(features.split(self.config.target_hidden, 1), self._part_norms)
+            features = torch.cat([self._rms(part.contiguous(), norm) for part, norm in parts], 1)
+        states.index_copy_(0, rows.slots.long(), self._fc(features))
+        self._context(self._inputs(rows, states)[0], rows, kv)
+
+    def draft(
+        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
+    ) -> tuple[Tensor, Tensor]:
+        """Its output stands in for the target's state at this position, until the target has run it."""
+        kv, states = self._split(columns)
+        x, residual = self._inputs(rows, states)
+        x = self._layer(x, residual, rows.rotations, rows.slots, kv, attentions[0])
+        x = add_rms_norm(x, residual, self._norm, self.config.shape.eps)
+        states.index_copy_(0, rows.slots.long(), x if self.config.norm_output else residual)
+        tokens, confidence = self._pick(self._lm_head(x), rules.flatten(0, 1))
+        return tokens[:, None], confidence[:, None]
+
+    def _split(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        shape = self.config.shape
+        return layer_pools(columns, shape)[0], columns.flatten(0, 1)[:, shape.kv_width :]
+
+    def _inputs(self, rows: Rows, states: Tensor) -> tuple[Tensor, Tensor]:
+        """What Q, K and V are made from, and the start of the residual stream."""
+        state = states.index_select(0, rows.previous)
+        normed = self._rms(state, self._state_norm)
+        x = torch.cat([self._rms(self._embed(rows.tokens), self._layer.attention_norm), normed], 1)
+        return x, normed if self.config.norm_before_residual else state

@@ -1,0 +1,214 @@
+"""The step of a target with a head: verify, then draft the next proposal, with one wait for both.
+
+Where a member's draft starts depends on how much of its proposal stood, which the host learns only at the
+end. So while the device verifies, the host lays out a *window* of every position that the draft might use,
+and plans attention as if all had stood. The device then takes its place in the window, and cuts the plan.
+"""
+
+import time
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.attention.plan import AttentionPlan
+from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.kernels.rules import RULE_WORDS, make_rules
+from nebulasd.model.drafters.collect import Collector
+from nebulasd.model.drafters.heads.base import Head, Rows
+from nebulasd.model.step import graphs
+from nebulasd.model.step.attention import LayerPlanner
+from nebulasd.model.step.limits import BufferLimits, Int32s, slots_of
+from nebulasd.model.step.runner import aligned
+from nebulasd.model.step.verify import Verifier
+from nebulasd.scheduler.messages import Proposals, Run, Verified
+
+
+class Drafted(NamedTuple):
+    verified: Verified
+    proposals: Proposals
+    drafting_s: float
+
+
+class Stopwatch:
+    """Times work on a device without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+        self._times = [0.0, 0.0]
+
+    def mark(self, end: bool) -> None:
+        if self._events:
+            self._events[end].record()
+        else:
+            self._times[end] = time.perf_counter()
+
+    def seconds(self) -> float:
+        """Once the device has finished."""
+        if self._events:
+            return self._events[0].elapsed_time(self._events[1]) / 1e3
+        return self._times[1] - self._times[0]
+
+
+class HeadRunner:
+    def __init__(
+        self, head: Head, pool: Tensor, limits: BufferLimits, synthetic_acceptance: float | None = None
+    ) -> None:
+        """The head's columns are the last of `pool`."""
+        config, shape, device = head.config, head.config.shape, pool.device
+        self._head, self._depth = head, limits.depth
+        self._verifier = Verifier(head.target, pool, limits, synthetic_acceptance, config.taps)
+        self._target = self._verifier.runner
+        self._columns = pool[:, :, -config.kv_width :].view(head.dtype)
+        self._scratch_slot = (len(pool) - 1) * BLOCK
+        self._planner = LayerPlanner(shape, config.sights, head.dtype, device, slack=2 * limits.depth)
+        self._picks = min(head.width - head.first_row, limits.depth)  # for each member in a pass
+        self._span = limits.depth + 2 + config.reach(limits.depth)  # of a window
+        self._collect, self._watch = Collector(), Stopwatch(device)
+
+        words = partial(torch.zeros, dtype=torch.int32, device=device)
+        self._absorb_words = words(4 * aligned(limits.tokens))
+        self._pass_words = words(sum(self._lengths(limits.rows)))
+        self._results = words(2 * limits.rows * self._picks)  # tokens, then confidences
+        self._counting = torch.arange(max(limits.rows, self._span), dtype=torch.int32, device=device)
+
+        self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
+        self._pass = graphs.Bucketed(self._run_pass, self._target.buffers)
+        if limits.graphs and (record := graphs.recorder(device)):
+            self._absorb.capture(record, limits.tokens, partial(self._send_absorb, run=None))
+            members = min(limits.rows, graphs.MAX_GRAPH // head.width)
+            self._pass.capture(record, members, lambda size: self._send(self._blank_pass(size)[0]))
+            torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
+        self._target.staging.wait()
+
+    def step(self, run: Run) -> Drafted:
+        members = np.flatnonzero((run.picks > 0) & (run.depth > 0))
+        passes: list[Int32s] = []
+        verified = self._verifier.verify(run, meanwhile=lambda: passes.extend(self._launch(run, members)))
+
+        tokens = np.zeros((len(run.held), len(passes) * self._picks), np.int32)
+        confidence = np.zeros(tokens.shape, np.float32)
+        if passes:
+            results = np.concatenate([own.reshape(2, -1, self._picks) for own in passes], 2)[
+                :, : len(members)
+            ]
+            tokens[members], confidence[members] = results[0], results[1].view(np.float32)
+        # A row that lay past the end of its member's table proposes nothing.
+        new = verified.tokens.counts
+        anchors = run.held + run.tokens.counts - run.picks + new
+        room = run.tables.counts * BLOCK - anchors - self._head.first_row
+        proposals = self._collect(tokens, confidence, np.minimum(run.depth, room) * (new > 0))
+        return Drafted(verified, proposals, self._watch.seconds() if passes else 0.0)
+
+    def _launch(self, run: Run, members: Ints) -> list[Int32s]:
+        """Returns each pass's results, readable after the wait."""
+        size = self._absorb.padded(len(run.tokens.values))
+        self._send_absorb(size, run)
+        self._absorb(size)
+        if not len(members):
+            return []
+        size = self._pass.padded(len(members))
+        count = 1 if self._head.config.one_pass else min(run.depth[members].max(), self._depth)
+        self._send_pass(size, run, members, count)
+        passes = []
+        self._watch.mark(end=False)
+        for _ in range(count):
+            self._pass(size)
+            passes.append(self._target.staging.receive(self._results, 2 * size * self._picks))
+        self._watch.mark(end=True)
+        return passes
+
+    def _send_absorb(self, size: int, run: Run | None) -> None:
+        words = np.zeros((4, aligned(size)), np.int32)
+        words[2:] = self._scratch_slot
+        if run:
+            positions = ranges(run.held, run.tokens.counts)
+            table_starts = starts(run.tables.counts).repeat(run.tokens.counts)
+            slots = slots_of(run.tables.values, table_starts, np.maximum(positions - [[0], [1]], 0))
+            words[:, : len(positions)] = run.tokens.values, positions, *slots
+        self._target.staging.send(words.ravel(), self._absorb_words)
+
+    @torch.inference_mode()
+    def _run_absorb(self, size: int) -> None:
+        tokens, positions, slots, previous = self._absorb_words[: 4 * aligned(size)].view(4, -1)[:, :size]
+        rows = Rows(tokens, self._head.rotations.index_select(0, positions), slots, previous)
+        self._head.absorb(self._target.features[:size].flatten(1).to(self._head.dtype), rows, self._columns)
+
+    def _lengths(self, size: int) -> list[int]:
+        """Passes so far; each member's first pick; the windows' positions, slots, ends, rules; the plan."""
+        window = aligned(size * self._span)
+        plan = self._planner.words(size * self._head.width)
+        return [4, aligned(size), window, window, window, window * RULE_WORDS, plan]
+
+    def _blank_pass(self, size: int) -> tuple[Int32s, list[Int32s]]:
+        """A pass's words, all padding, and their fields."""
+        lengths = self._lengths(size)
+        words = np.zeros(sum(lengths), np.int32)
+        fields = np.split(words, np.cumsum(lengths[:-1]))
+        fields[3][:] = self._scratch_slot
+        return words, fields
+
+    def _send(self, words: Int32s) -> None:
+        self._target.staging.send(words, self._pass_words)
+
+    def _send_pass(self, size: int, run: Run, members: Ints, passes: int) -> None:
+        words, (_, firsts, positions, slots, ends, rules, plan) = self._blank_pass(size)
+        width = self._head.width
+        fed = (run.held + run.tokens.counts)[members]
+        table_starts = starts(run.tables.counts)[members]
+        capacity = run.tables.counts[members, None] * BLOCK
+        window = (fed - run.picks[members])[:, None] + np.arange(self._span)  # from the old anchor on
+        inside = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
+
+        firsts[: len(members)] = starts(run.picks)[members]
+        positions[: window.size] = np.minimum(window, len(self._head.rotations) - 1).ravel()
+        slots[: window.size] = np.where(window < capacity, inside, self._scratch_slot).ravel()
+        ends[: window.size] = np.minimum(window + width, capacity).ravel()
+        own_rules = make_rules(run.sampling[members].repeat(self._span), window.ravel())
+        rules[: own_rules.size] = own_rules.ravel()
+        self._planner.write(plan, size * width, fed + passes - 1, np.full_like(fed, width), table_starts)
+        self._send(words)
+
+    @torch.inference_mode()
+    def _run_pass(self, size: int) -> None:
+        head, target, counting = self._head, self._target, self._counting
+        lengths = self._lengths(size)
+        passes, firsts, positions, slots, ends, rules, plan = self._pass_words[: sum(lengths)].split(lengths)
+        passes, firsts = passes[:1], firsts[:size]
+        results = self._results[: 2 * size * self._picks].view(2, size, self._picks)
+
+        new = target.emitted.index_select(0, firsts).clamp_(1, self._depth + 1)  # it is -1 after a NaN
+        latest = torch.where(passes == 0, target.picked.index_select(0, firsts + new - 1), results[0, :, -1])
+        at = (new + passes).add_(counting[:size], alpha=self._span)  # where `latest` is in the window
+        own = (at[:, None] + counting[: head.width]).flatten()
+        picked = (at[:, None] + counting[1 : self._picks + 1]).flatten()
+        rows = Rows(
+            tokens=latest.clamp_(0, head.config.shape.vocab_size - 1),
+            rotations=head.rotations.index_select(0, positions.index_select(0, own)),
+            slots=slots.index_select(0, own),
+            previous=slots.index_select(0, at - 1),
+        )
+        plans = self._planner.read(plan.clone(), size * head.width, target.tables)
+        for each in plans:
+            cut_plan(each, positions.index_select(0, at), ends.index_select(0, at), head.width)
+        rules = rules.view(-1, RULE_WORDS).index_select(0, picked).view(size, self._picks, -1)
+        tokens, confidence = head.draft(rows, rules, self._columns, self._planner.attentions(plans))
+        results[0] = tokens
+        results[1] = confidence.view(torch.int32)
+        passes += 1
+
+
+def cut_plan(plan: AttentionPlan, held: Tensor, ends: Tensor, width: int) -> None:
+    """Move each member's `width` queries back to follow `held` positions, and end its context at `ends`."""
+    members = plan.members[: len(ends)]
+    held = torch.minimum(held, ends - 1).clamp_(min=0)
+    shift = held - members[:, 0]
+    members[:, 0] = held
+    members[:, 1] = (ends - held).clamp_(max=width)
+    for _, _, items in plan.work:
+        member = items[:, 0] // width
+        items[:, 2::5] += shift.index_select(0, member)[:, None]  # its first position, and its window's
+        items[:, 5].clamp_(max=ends.index_select(0, member))

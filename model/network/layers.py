@@ -1,0 +1,79 @@
+"""A transformer layer. The decoder and the draft heads are both made of these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nebulasd.kernels.fused import add_rms_norm, rope_store, silu_mul
+from nebulasd.kernels.moe import route
+from nebulasd.kernels.routing import Routing
+from nebulasd.model.checkpoint.architectures import Experts
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.network.linear import Linear
+
+Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and its part of the pool
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Linear
+    down: Linear
+
+    def __call__(self, x: Tensor, live: Tensor | None = None) -> Tensor:
+        return self.down(silu_mul(self.gate_up(x)))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A sparse layer's MLP: each token runs the few experts that the router scores highest."""
+
+    experts: Experts
+    router: Linear
+    mix: Callable[[Tensor, Routing], Tensor]
+
+    def __call__(self, x: Tensor, live: Tensor | None) -> Tensor:
+        return self.mix(x, route(self.router(x), live, self.experts.chosen, self.experts.normalized))
+
+
+@dataclass(frozen=True)
+class Layer:
+    eps: float
+    attention_norm: Tensor
+    qkv: Linear
+    qk_norms: Tensor | None  # one row for each Q and K head
+    out: Linear
+    mlp_norm: Tensor
+    mlp: Mlp | Mixture
+    all_reduce: Callable[[Tensor], Tensor]  # adds the other ranks' parts
+
+    @property
+    def down(self) -> Linear:
+        assert isinstance(self.mlp, Mlp)
+        return self.mlp.down
+
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        rotations: Tensor,
+        slots: Tensor,
+        kv: Tensor,
+        attention: Attention,
+        live: Tensor | None = None,
+    ) -> Tensor:
+        """`x` is already normed. Attention is added to `residual`; the MLP's output is left to the caller.
+
+        `live` is false for the rows of padding, on which no expert is spent.
+        """
+        qkv = self.qkv(x).view(len(x), -1, kv.shape[3])
+        rope_store(qkv, self.qk_norms, self.eps, rotations, slots, kv)
+        x = self.all_reduce(self.out(attention(qkv, kv).flatten(1)))
+        x = add_rms_norm(x, residual, self.mlp_norm, self.eps)
+        return self.all_reduce(self.mlp(x, live))
+
+
+def layer_pools(columns: Tensor, config: ModelConfig) -> list[Tensor]:
+    """Each layer's [slots, 2, KV heads, dim], from the first columns of a pool [blocks, 16, width]."""
+    slots = columns.flatten(0, 1)[:, : config.kv_width]
+    return list(slots.unflatten(1, (config.layers, 2, config.kv_heads, config.head_dim)).unbind(1))

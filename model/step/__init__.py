@@ -1,0 +1,1 @@
+"""One batch through a model: static buffers, graphs, picks and masks."""

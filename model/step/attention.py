@@ -1,0 +1,66 @@
+"""The attention of a model's layers, which has one plan for each sight among them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.attention.attend import attend
+from nebulasd.kernels.attention.plan import AttentionPlan, Sight
+from nebulasd.kernels.attention.planner import AttentionPlanner
+from nebulasd.kernels.ragged import Ints
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.network.layers import Attention
+from nebulasd.model.step.limits import Int32s
+
+
+class LayerPlanner:
+    """As `AttentionPlanner`, with the plans end to end."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        sights: Sequence[Sight],
+        dtype: torch.dtype,
+        device: torch.device,
+        slack: int = 0,
+    ) -> None:
+        self._config = config
+        self._sights = sights
+        self._dtype = dtype
+        shape = config.heads, config.kv_heads, config.head_dim
+        self._planners = [
+            AttentionPlanner(*shape, dtype, device, sight=sight, slack=slack)
+            for sight in dict.fromkeys(sights)
+        ]
+
+    def words(self, size: int) -> int:
+        return sum(self._lengths(size))
+
+    def write(self, words: Int32s, size: int, held: Ints, counts: Ints, table_starts: Ints) -> None:
+        for planner, own in zip(self._planners, np.split(words, np.cumsum(self._lengths(size)))):
+            planner.write(own, size, held, counts, table_starts)
+
+    def read(self, words: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:
+        parts = words.split(self._lengths(size))
+        return [planner.read(own, size, tables) for planner, own in zip(self._planners, parts)]
+
+    def attentions(self, plans: Sequence[AttentionPlan]) -> list[Attention]:
+        """One for each layer."""
+        config = self._config
+        shape = len(plans[0].members), config.heads, config.head_dim
+        out = torch.zeros(shape, dtype=self._dtype, device=plans[0].tables.device)  # padding rows stay 0
+
+        def under(plan: AttentionPlan) -> Attention:
+            def attention(qkv: Tensor, kv: Tensor) -> Tensor:
+                attend(qkv[:, : config.heads], kv, plan, out)
+                return out
+
+            return attention
+
+        by_sight = {plan.sight: under(plan) for plan in plans}
+        return [by_sight[sight] for sight in self._sights]
+
+    def _lengths(self, size: int) -> list[int]:
+        return [planner.words(size) for planner in self._planners]

@@ -1,0 +1,111 @@
+"""Replaying a step as a CUDA graph or a CPU's tape, and the memory for its inputs and results."""
+
+import gc
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.cpu import tape
+from nebulasd.kernels.transfer import copy_words
+from nebulasd.model.step.limits import Int32s
+
+MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
+MAX_TAPE = 128  # likewise, on a CPU
+
+Call = Callable[[], None]
+Record = Callable[[Call], Call]
+
+
+def buckets(most: int) -> list[int]:
+    """Sizes up to `most`. Steps are 16 where a forward is bound by its weights, then an eighth at most."""
+    sizes, size = [], 1
+    while size < most:
+        sizes.append(size)
+        size += min(size, 8) if size < 32 else max(16, 1 << (size.bit_length() - 4))
+    return [*sizes, most]
+
+
+def recorder(device: torch.device) -> Record | None:
+    """Captures calls as graphs that share one memory pool; None where there are no graphs."""
+    if device.type != "cuda":
+        return None
+    gc.collect()  # a dropped runner's graphs await the collector, and destroying one in a capture voids it
+    # cuBLAS keeps a workspace for each stream, so workers that run at once must capture on different ones.
+    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def record(call: Call) -> Call:
+        graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            call()  # compiling kernels and setting cuBLAS up cannot be captured
+            stream.synchronize()
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                call()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    return record
+
+
+class Bucketed:
+    """A function of a size that reads and writes only static buffers: called, or replayed once captured."""
+
+    def __init__(self, function: Callable[[int], None], buffers: tape.Buffers | None = None) -> None:
+        """With `buffers`, each size is taped at its first call. A CPU would pay for any padding."""
+        self._function = function
+        self._buffers = buffers
+        self._sizes: list[int] = []
+        self._replays: dict[int, Call] = {}
+
+    def capture(self, record: Record, most: int, blank: Callable[[int], None]) -> None:
+        """`blank(size)` fills the inputs with padding."""
+        self._sizes = buckets(min(most, MAX_GRAPH))
+        for size in reversed(self._sizes):  # the smaller graphs then fit in the largest one's memory
+            blank(size)
+            self._replays[size] = record(partial(self._function, size))
+
+    def padded(self, count: int) -> int:
+        index = bisect_left(self._sizes, count)
+        return self._sizes[index] if index < len(self._sizes) else count
+
+    def __call__(self, size: int) -> None:
+        if size in self._replays:
+            self._replays[size]()
+        elif self._buffers and size <= MAX_TAPE:
+            self._replays[size] = tape.record(partial(self._function, size), self._buffers)
+        else:
+            self._function(size)
+
+
+class Staging:
+    """Moves int32 vectors to and from a device in stream order. Only `wait` blocks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pinned = device.type == "cuda"
+        self._in_flight: list[Tensor] = []  # the allocator cannot see that a kernel still uses these
+
+    def send(self, words: Int32s, buffer: Tensor) -> None:
+        staged = self._stage(len(words))
+        staged.numpy()[:] = words
+        copy_words(buffer, staged, to_host=False)
+
+    def receive(self, buffer: Tensor, count: int) -> Int32s:
+        """The buffer's first words as they are at this point of the stream; readable after `wait`."""
+        staged = self._stage(count)
+        copy_words(buffer, staged, to_host=True)
+        return staged.numpy()
+
+    def wait(self) -> None:
+        if self._pinned:
+            torch.cuda.current_stream(self._device).synchronize()
+        self._in_flight.clear()
+
+    def _stage(self, count: int) -> Tensor:
+        self._in_flight.append(torch.empty(count, dtype=torch.int32, pin_memory=self._pinned))
+        return self._in_flight[-1]

@@ -1,0 +1,118 @@
+"""A worker's matchers, and the masks of a batch. They are made on the host while the forward runs."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.model.step.grammar import MAX_DEBT_S, TOKEN_S, Matcher
+from nebulasd.model.step.limits import Int32s
+from nebulasd.scheduler.messages import Ragged, Run, Verified
+
+TOO_SLOW = f"it takes more than {TOKEN_S * 1e3:g} ms a token"
+
+REPEATS = "the model repeated an item under uniqueItems, or a key under minProperties"
+
+
+class Matchers:
+    def __init__(self) -> None:
+        self._slots: dict[int, Matcher] = {}
+        self._one_by_one = False  # to find out who made the last masks slow
+
+    def of(self, run: Run) -> dict[int, Matcher]:
+        """By member, each after the tokens that come before its first pick."""
+        guided = run.guided
+        matchers: dict[int, Matcher] = {}
+        if not len(guided.members):
+            return matchers
+        parts = guided.members.tolist(), guided.slots.tolist(), guided.known.tolist(), guided.tokens.split()
+        for grammar, member, slot, known, tokens in zip(guided.grammars.texts(), *parts):
+            if grammar:
+                self._slots[slot] = Matcher(grammar)
+            matchers[member] = self._slots[slot]
+            matchers[member].follow(known, tokens.tolist())
+        return matchers
+
+    def masks(self, matchers: Sequence[Matcher], proposals: Sequence[list[int]]) -> Int32s:
+        """For each in turn, a row for its next token and one after each proposed token, none an end.
+
+        A row that cannot be reached, or whose grammar failed, allows nothing.
+        """
+        counts = np.array([len(proposal) + 1 for proposal in proposals])
+        masks = np.zeros((counts.sum(), -(-matchers[0].vocabulary.size // 32)), np.int32)
+        work = [each for each in zip(matchers, starts(counts).tolist(), proposals) if each[0].ready]
+        if self._one_by_one or len(work) < 2:
+            for matcher, first, proposal in work:
+                matcher.fill(masks[first : first + len(proposal) + 1], proposal)
+            self._one_by_one = any(matcher.debt_s for matcher in matchers)
+        else:
+            began = time.perf_counter()
+            self._fill_at_once(masks, work)
+            self._one_by_one = time.perf_counter() - began > TOKEN_S * counts.max()
+        for matcher, first, proposal in work:
+            # It may have broken through another matcher, or after a token that will not stand.
+            if matcher.parser is None or matcher.drop_if_broken():
+                own = masks[first : first + len(proposal) + 1]
+                own[:] = 0
+                matcher.extend([])
+                matcher.fill(own, proposal)
+        return masks
+
+    def _fill_at_once(self, masks: Int32s, work: list[tuple[Matcher, int, list[int]]]) -> None:
+        from llguidance import numpy as batched
+
+        if plain := [(matcher.parser, first) for matcher, first, proposal in work if not proposal]:
+            batched.fill_next_token_bitmask_par(self._threads, plain, masks)
+        if deep := [(matcher.parser, first, proposal) for matcher, first, proposal in work if proposal]:
+            batched.fill_next_token_bitmask_par_with_draft_tokens(self._threads, deep, masks)
+
+    @cached_property
+    def _threads(self) -> Any:
+        from llguidance import LLExecutor
+
+        return LLExecutor()
+
+    def to_verify(self, run: Run, matchers: dict[int, Matcher]) -> tuple[Ints, Int32s]:
+        """The picks of a target's batch that have a mask, and their masks."""
+        members = run.guided.members
+        tokens, ends = run.tokens.values.tolist(), run.tokens.counts.cumsum()
+        spans = zip(matchers.values(), (ends - run.picks + 1)[members].tolist(), ends[members].tolist())
+        proposals = [matcher.before_end(tokens[start:end]) for matcher, start, end in spans]
+        counts = np.array([len(proposal) + 1 for proposal in proposals])
+        masks = self.masks([*matchers.values()], proposals)
+        if len(run.extras.banned.values):
+            early = run.sampling["min_len"] - (run.held + run.tokens.counts - run.picks + 1)
+            banned = run.extras.banned.split()
+            for member, first, count in zip(members, starts(counts), counts):
+                _ban(masks[first : first + np.clip(early[member], 0, count)], banned[member])
+        return ranges(starts(run.picks)[members], counts), masks
+
+
+def _ban(masks: Int32s, ids: Ints) -> None:
+    """For `min_tokens`, which gives way where the grammar allows nothing else."""
+    others = masks.copy()
+    for id in ids.tolist():
+        others.view(np.uint32)[:, id // 32] &= ~np.uint32(1 << id % 32)
+    left = others.any(axis=1)
+    masks[left] = others[left]
+
+
+def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verified:
+    """Add what each grammar forces after the new tokens, and why any cannot go on."""
+    counts, values = verified.tokens
+    firsts = starts(counts.clip(min=0))
+    forced, faults = [], []
+    for (member, matcher), most in zip(matchers.items(), run.guided.forced.tolist()):
+        new = values[firsts[member] : firsts[member] + max(counts[member], 0)].tolist()
+        repeats = matcher.before_end(new) != new and matcher.repeats(new)
+        if most and new:
+            matcher.extend(new)
+        forced.append(matcher.forced(most if new else 0))
+        slow = TOO_SLOW if matcher.debt_s > MAX_DEBT_S else ""
+        faults.append(REPEATS if repeats else slow if new or matcher.parser is not None else matcher.fault)
+    return verified._replace(
+        forced=Ragged.of(forced), faults=Ragged.of_texts(faults) if any(faults) else Ragged()
+    )

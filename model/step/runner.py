@@ -1,0 +1,172 @@
+"""One worker's forward and pick over static buffers. Nothing here waits for the device.
+
+They are two graphs, replayed back to back, because their sizes are independent: a prefill chunk has
+thousands of tokens and at most one pick.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.accept import accept
+from nebulasd.kernels.attention.flash import flash_attention, load_flash, suits_flash
+from nebulasd.kernels.attention.sight import CAUSAL
+from nebulasd.kernels.cpu.tape import Buffers
+from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.kernels.rules import END, MASK_WORD, RULE_WORDS
+from nebulasd.kernels.sampling import pick
+from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.network.layers import Attention, layer_pools
+from nebulasd.model.network.linear import runs_cpu_kernels
+from nebulasd.model.step import graphs
+from nebulasd.model.step.attention import LayerPlanner
+from nebulasd.model.step.limits import PICK_ROWS, BufferLimits, Int32s, slots_of
+from nebulasd.scheduler.messages import Floats, Run
+
+NOTHING = np.empty(0, np.int32)
+
+
+def aligned(count: int) -> int:
+    """Fields start on 16 bytes, since Triton compiles a kernel again for a pointer of another alignment."""
+    return -(-count // 4) * 4
+
+
+class Runner:
+    def __init__(
+        self,
+        decoder: Decoder,
+        pool: Tensor,
+        limits: BufferLimits,
+        vocab: int,
+        *,
+        verifies: bool,
+        picks: int = 1,
+        taps: Sequence[int] = (),
+    ) -> None:
+        """A member has up to `picks` at once, all below `vocab`. A runner that verifies also finds the
+        accepted lengths. `features` gets the residual stream before each of the layers in `taps`.
+        """
+        config, device = decoder.config, pool.device
+        self.decoder, self.vocab, self.verifies = decoder, vocab, verifies
+        self.staging = graphs.Staging(device)
+        self._kv = layer_pools(pool, config)
+        self._scratch_slot = (len(pool) - 1) * BLOCK
+        self._planner = LayerPlanner(config, [CAUSAL] * config.layers, pool.dtype, device)
+        self._flash = load_flash(device, pool.dtype)
+
+        def words(count: int) -> Tensor:
+            return torch.zeros(count, dtype=torch.int32, device=device)
+
+        picks = min(limits.tokens, limits.rows * picks)
+        self.tables = words(limits.table_entries)
+        self._forward_words = words(3 * aligned(limits.tokens) + self._planner.words(limits.tokens))
+        self._pick_words = words((2 + RULE_WORDS) * aligned(picks))
+        self._host_tables: Ints = NOTHING
+        self._table_starts: Ints = NOTHING
+        self.hidden = torch.empty(limits.tokens, config.hidden, dtype=pool.dtype, device=device)
+        self.hidden[0] = 0  # what the padding of a pick reads before any forward
+        self._taps = taps
+        self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
+        self.picked, self.emitted = words(picks), words(picks)
+        self.confidence = torch.zeros(picks, device=device)  # a draft's, in each pick
+        self.masks = torch.empty(picks, -(-vocab // 32), dtype=torch.int32, device=device)
+
+        # A collective cannot be taped.
+        tapes = limits.graphs and runs_cpu_kernels(device, pool.dtype) and decoder.shard.size == 1
+        self.buffers = Buffers() if tapes else None
+        self._forward = graphs.Bucketed(self._run_forward, self.buffers)
+        self._pick = graphs.Bucketed(self._run_pick, self.buffers)
+        if limits.graphs and (record := graphs.recorder(device)):
+            self._forward.capture(
+                record, limits.tokens, lambda size: self._send_forward(size, *[NOTHING] * 4)
+            )
+            self._pick.capture(record, picks, lambda size: self._send_pick(size, *[NOTHING] * 3))
+            torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
+        self.staging.wait()
+
+    def begin(self, run: Run) -> None:
+        self._host_tables, self._table_starts = run.tables.values, starts(run.tables.counts)
+        self.staging.send(run.tables.values, self.tables)
+
+    def forward(self, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
+        """Run tokens of these members of the batch, leaving their states in `hidden`.
+
+        A negative token `~i` stands for row i of the last pick, which the host has not seen yet.
+        """
+        if self._flash and suits_flash(held, counts):
+            self._send_forward(len(tokens), members, held, counts, tokens)
+            attention = flash_attention(self._flash, counts, self.decoder.config.kv_heads, self.hidden.device)
+            self._run_forward(len(tokens), [attention] * len(self._kv))
+        else:
+            size = self._forward.padded(len(tokens))
+            self._send_forward(size, members, held, counts, tokens)
+            self._forward(size)
+
+    def mask(self, rules: Int32s, places: Ints, masks: Int32s) -> None:
+        """Send a mask for each of these places in the next pick, and point their `rules` to them."""
+        if len(places):
+            rules[places, MASK_WORD] = 1 + np.arange(len(places))
+            self.staging.send(masks[:, : self.masks.shape[1]].ravel(), self.masks.view(-1))
+
+    def pick(self, rows: Ints, rules: Int32s, proposed: Ints = NOTHING) -> None:
+        """Pick after these rows of the last forward, into `picked`; `emitted` gets `accept`'s result."""
+        size = self._pick.padded(len(rows))
+        self._send_pick(size, rows, rules, proposed)
+        self._pick(size)
+
+    def receive(self, count: int) -> tuple[Int32s, Floats]:
+        """A draft's last picks and its confidence in them, readable after `staging.wait`."""
+        confidence = self.staging.receive(self.confidence.view(torch.int32), count)
+        return self.staging.receive(self.picked, count), confidence.view(np.float32)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self.decoder.head(self.hidden.index_select(0, rows))[:, : self.vocab]
+
+    def _send_forward(self, size: int, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
+        width, count = aligned(size), len(tokens)
+        words = np.zeros(3 * width + self._planner.words(size), np.int32)
+        ids, positions, slots = words[: 3 * width].reshape(3, width)
+        table_starts = self._table_starts[members]
+        ids[:count] = tokens
+        positions[:count] = ranges(held, counts)
+        slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), positions[:count])
+        slots[count:] = self._scratch_slot
+        self._planner.write(words[3 * width :], size, held, counts, table_starts)
+        self.staging.send(words, self._forward_words)
+
+    def _run_forward(self, size: int, attentions: list[Attention] | None = None) -> None:
+        width, config = aligned(size), self.decoder.config
+        ids, positions, slots = self._forward_words[: 3 * width].view(3, width)[:, :size]
+        if not self.verifies:
+            ids = torch.where(ids < 0, self.picked.index_select(0, (~ids).clamp_(min=0)), ids)
+            # A failed pick is -1, and the target's table may be longer than this one.
+            ids.clamp_(0, config.vocab_size - 1)
+        if attentions is None:
+            words = self._forward_words[3 * width : 3 * width + self._planner.words(size)]
+            attentions = self._planner.attentions(self._planner.read(words, size, self.tables))
+        taps = [(layer, self.features[:size, index]) for index, layer in enumerate(self._taps)]
+        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attentions, taps)
+
+    def _send_pick(self, size: int, rows: Ints, rules: Int32s, proposed: Ints) -> None:
+        width = aligned(size)
+        words = np.zeros((2 + RULE_WORDS) * width, np.int32)
+        words[: len(rows)] = rows
+        words[width : 2 * width] = END
+        words[width : width + len(proposed)] = proposed
+        words[2 * width : 2 * width + rules.size] = rules.ravel()
+        self.staging.send(words, self._pick_words)
+
+    def _run_pick(self, size: int) -> None:
+        width = aligned(size)
+        rows, proposed = self._pick_words[: 2 * width].view(2, width)[:, :size]
+        rules = self._pick_words[2 * width : 2 * width + size * RULE_WORDS].view(size, RULE_WORDS)
+        picked = self.picked[:size]
+        for first in range(0, size, PICK_ROWS):
+            slab = slice(first, first + PICK_ROWS)
+            confidence = None if self.verifies else self.confidence[:size][slab]
+            pick(self.logits(rows[slab]), rules[slab], picked[slab], confidence, self.masks)
+        if self.verifies:
+            accept(picked, proposed, self.emitted[:size])

@@ -1,0 +1,56 @@
+"""Logprobs of the target's raw logits, for prompts and for new tokens."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.model.step.limits import FLOAT_ROWS
+from nebulasd.scheduler.messages import Run, Verified
+
+
+def add_scores(
+    run: Run, verified: Verified, logits_of: Callable[[Tensor], Tensor], device: torch.device
+) -> Verified:
+    """Score the positions that members ask for. `logits_of` takes rows of the batch's forward."""
+    score_from = run.sampling["score_from"]
+    ends, first_rows = run.held + run.tokens.counts, starts(run.tokens.counts)
+    new = np.maximum(verified.tokens.counts, 0)
+    first = np.maximum(score_from, run.held + 1)
+    last = ends - run.picks + new
+    counts = np.where((score_from >= 0) & (verified.tokens.counts >= 0), np.maximum(last - first + 1, 0), 0)
+    if not counts.any():
+        return verified
+
+    # The token that follows each row: the next one fed, a new one, or the one after a chunk.
+    following = np.roll(run.tokens.values, -1)
+    following[ranges(first_rows + run.tokens.counts - run.picks, new)] = verified.tokens.values
+    chunks = (run.picks == 0) & (counts > 0)
+    if chunks.any():
+        history = run.extras.history
+        assert (history.counts > ends)[chunks].all()
+        following[run.tokens.counts.cumsum()[chunks] - 1] = history.values[
+            (starts(history.counts) + ends)[chunks]
+        ]
+
+    rows = ranges(first_rows + first - 1 - run.held, counts)
+    alternatives = max(0, int(run.sampling["logprobs"].max()))
+    ids, scores = _score(rows, following[rows], alternatives, logits_of, device)
+    return verified._replace(
+        score_counts=counts.astype(np.int32),
+        score_ids=ids.int().numpy().ravel(),
+        scores=scores.numpy().ravel(),
+    )
+
+
+def _score(
+    rows: Ints, tokens: Ints, alternatives: int, logits_of: Callable[[Tensor], Tensor], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    ids, scores = [], []
+    for slab_rows, slab_tokens in torch.from_numpy(np.stack([rows, tokens])).to(device).split(FLOAT_ROWS, 1):
+        logprobs = logits_of(slab_rows).log_softmax(1, dtype=torch.float32)
+        ids.append(torch.cat([slab_tokens[:, None], logprobs.topk(alternatives).indices], 1))
+        scores.append(logprobs.gather(1, ids[-1]))
+    return torch.cat(ids).cpu(), torch.cat(scores).cpu()

@@ -1,0 +1,1 @@
+"""Each API's own requests and replies."""

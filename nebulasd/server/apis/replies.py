@@ -1,0 +1,111 @@
+"""Puts outputs in the shapes of OpenAI's completions."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Protocol
+
+from nebulasd.output import Output
+from nebulasd.results import Chunk
+from nebulasd.server.calls.body import Json
+from nebulasd.server.calls.choices import ChatChoice, Choice, TextChoice
+from nebulasd.server.calls.encoding import Nested, at_once, fragments
+from nebulasd.server.calls.errors import Refusal
+from nebulasd.server.calls.preparing import Job
+
+
+class Reply(Protocol):
+    """A route's shape for a job. Streamed or not, it takes in the same chunks."""
+
+    def add(self, chunk: Chunk) -> None: ...
+
+    def whole(self) -> Json: ...
+
+    def events(self, index: int) -> bytes | Iterator[str]:
+        """What an output has gained. If that may be long, it comes in parts that are yet to be encoded."""
+
+    def ending(self, failure: Refusal | None) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int
+    cached: int
+    output: int
+
+    @classmethod
+    def of(cls, outputs: list[Output]) -> "Usage":
+        results = [output.result for output in outputs if output.result]
+        firsts = results[:: outputs[0].params.n]  # a prompt counts once, however many choices it has
+        return cls(
+            prompt=sum(len(result.prompt_token_ids) for result in firsts),
+            cached=sum(result.stats.cached_tokens for result in firsts),
+            output=sum(len(result.token_ids) for result in results),
+        )
+
+
+class Completion:
+    _choice_type: type[Choice] = TextChoice
+    _whole_object = _chunk_object = "text_completion"
+
+    def __init__(self, job: Job, id: str, model: str) -> None:
+        self._job = job
+        self._call = call = job.call
+        self._choices = [self._choice_type(job, output) for output in job.outputs]
+        self._is_short = call.params.logprobs is None and not call.echo
+        self._head: Json = {
+            "id": id,
+            "object": self._chunk_object if call.stream else self._whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        if call.include_usage:
+            self._head["usage"] = None
+        self._once: Json = {}  # for the whole reply, or its first event
+
+    def add(self, chunk: Chunk) -> None:
+        self._choices[chunk.index].add(chunk)
+
+    def whole(self) -> Json:
+        choices = Nested(Choice.render, self._choices)
+        return {**self._head, "choices": choices, "usage": self._usage(), **self._once}
+
+    def events(self, index: int) -> bytes | Iterator[str]:
+        event = {**self._head, "choices": Nested(Choice.render, [self._choices[index]])}
+        if self._once:
+            event |= self._once
+            self._once = {}
+        return _event(event) if self._is_short else chain(["data: "], fragments(event), ["\n\n"])
+
+    def ending(self, failure: Refusal | None) -> bytes:
+        last = b""
+        if failure:
+            last = _event(failure.body)
+        elif self._call.include_usage:
+            last = _event({**self._head, "choices": [], "usage": self._usage()})
+        return last + b"data: [DONE]\n\n"
+
+    def _usage(self) -> Json:
+        usage = Usage.of(self._job.outputs)
+        completion = 0 if self._call.score_only else usage.output
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": completion,
+            "total_tokens": usage.prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+        }
+
+
+class ChatCompletion(Completion):
+    _choice_type = ChatChoice
+    _whole_object = "chat.completion"
+    _chunk_object = "chat.completion.chunk"
+
+    def __init__(self, job: Job, id: str, model: str) -> None:
+        super().__init__(job, id, model)
+        self._once = self._choices[0].about_the_prompt()  # the choices share it
+
+
+def _event(data: Json) -> bytes:
+    return f"data: {at_once(data)}\n\n".encode()

@@ -1,0 +1,182 @@
+"""Reads a request for a Response as the chat that it stands for. Nothing is kept between requests."""
+
+from reprlib import repr as brief
+from typing import Any
+
+from nebulasd import checks
+from nebulasd.params import SamplingParams
+from nebulasd.server.apis.protocol import EFFORTS, Call, read_chat, read_sampling
+from nebulasd.server.calls.body import (
+    Json,
+    fields_of,
+    model_name,
+    one_of,
+    refuse_the_rest,
+    switch,
+    top_fields,
+)
+from nebulasd.server.calls.encoding import at_once
+from nebulasd.server.calls.formats import read_format
+from nebulasd.server.calls.tools import read_tools
+from nebulasd.text.chat import parse_arguments, read_content
+
+MAX_REPEATED_BYTES = 2**20  # of the fields that the reply gives back, which are kept until it ends
+
+_STATELESS = "this server keeps nothing between requests"
+_STATEFUL = {
+    "previous_response_id": "send the whole conversation as `input`",
+    "conversation": "send the whole conversation as `input`",
+    "prompt": "send the text as `instructions` or `input`",
+    "background": "wait for the reply, or stream it",
+    "store": "leave it out, or send false",
+}
+_NEUTRAL = {"truncation": "disabled", "top_logprobs": 0}
+_REPEATED: Json = {  # with their defaults
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+
+
+def read_response(given: Json) -> Call:
+    body = top_fields(given)
+    _refuse_state(given, body)
+    sampling = _sampling(body)
+    text = fields_of("text", body.pop("text", {}))
+    format = read_format(body, "text.format", text.pop("format", None), flat=True)
+    refuse_the_rest(text, {}, "text.")
+    _check_include(body.pop("include", []))
+    body.pop("stream_options", None)
+    body.pop("max_tool_calls", None)  # it counts only calls of hosted tools
+    chat = {
+        "messages": _messages(body.pop("instructions", ""), body.pop("input", None)),
+        "reasoning_effort": _effort(body.pop("reasoning", {})),
+        "chat_template_kwargs": body.pop("chat_template_kwargs", {}),
+    }
+    call = Call(
+        model=model_name(body),
+        params=SamplingParams(**sampling),
+        stream=switch(body, "stream", False),
+        chat=read_chat(chat, read_tools(body, flat=True)),
+        format=format,
+        include_reasoning=switch(body, "include_reasoning", True),
+        repeated=_repeated(given),
+        names={"messages": "input", "reasoning_effort": "reasoning.effort"},
+    )
+    refuse_the_rest(body, _NEUTRAL)
+    return call
+
+
+def _refuse_state(given: Json, body: Json) -> None:
+    for name, instead in _STATEFUL.items():
+        if given.get(name):
+            raise checks.bad(name, f"is not supported, since {_STATELESS}: {instead}")
+        body.pop(name, None)
+
+
+def _sampling(body: Json) -> Json:
+    sampling = read_sampling(body)
+    if "max_output_tokens" in body:
+        sampling["max_tokens"] = checks.integer("max_output_tokens", body.pop("max_output_tokens"), 1)
+    if sampling.get("n", 1) != 1:
+        raise checks.bad("n", "is supported only as 1: a Response has one output")
+    return sampling
+
+
+def _effort(given: Any) -> str | None:
+    reasoning = fields_of("reasoning", given)
+    effort = reasoning.pop("effort", None)
+    for name in ("summary", "generate_summary"):  # the reasoning comes whole instead
+        reasoning.pop(name, None)
+    refuse_the_rest(reasoning, {"context": "auto", "mode": "standard"}, "reasoning.")
+    return None if effort is None else one_of("reasoning.effort", effort, *EFFORTS)
+
+
+def _check_include(include: Any) -> None:
+    """The other values ask for parts of items that are never made here."""
+    if "message.output_text.logprobs" in checks.items("include", include):
+        raise checks.bad("include", "cannot ask for logprobs; /v1/chat/completions has them")
+
+
+def _repeated(given: Json) -> Json:
+    repeated = {name: usual if given.get(name) is None else given[name] for name, usual in _REPEATED.items()}
+    for value in checks.mapping("metadata", repeated["metadata"]).values():
+        with checks.blaming("metadata"):
+            checks.text("each value of metadata", value)
+    sizes = {name: len(at_once(checks.shallow(name, value))) for name, value in repeated.items()}
+    if (size := sum(sizes.values())) > MAX_REPEATED_BYTES:
+        problem = (
+            f"brings the fields that a Response repeats to {size} bytes; the limit is {MAX_REPEATED_BYTES}"
+        )
+        raise checks.bad(max(sizes, key=sizes.__getitem__), problem)
+    return repeated
+
+
+def _messages(instructions: Any, items: Any) -> list[Json]:
+    messages = (
+        [{"role": "system", "content": instructions}] if checks.text("instructions", instructions) else []
+    )
+    if isinstance(items, str):
+        return [*messages, {"role": "user", "content": items}]
+    if not isinstance(items, list) or not items:
+        raise checks.bad("input", f"must be a string or a list of items, not {brief(items)}")
+    for place, item in enumerate(items):
+        message = _message(f"input[{place}]", fields_of(f"input[{place}]", item))
+        if messages and _continues(messages[-1], message):
+            _merge(messages[-1], message)
+        else:
+            messages.append(message)
+    return messages
+
+
+def _continues(turn: Json, message: Json) -> bool:
+    """An assistant's turn comes as several items: its reasoning first, then its text and its calls."""
+    if not turn["role"] == message["role"] == "assistant" or "reasoning" in message:
+        return False
+    return "content" not in turn or "content" not in message
+
+
+def _merge(turn: Json, message: Json) -> None:
+    if "tool_calls" in message:
+        turn.setdefault("tool_calls", []).extend(message["tool_calls"])
+    else:
+        turn["content"] = message["content"]
+
+
+def _message(name: str, item: Json) -> Json:
+    def text(key: str) -> str:
+        return checks.text(f"{name}.{key}", item.get(key))
+
+    match item.get("type", "message" if "role" in item or "id" not in item else "item_reference"):
+        case "message":
+            role = one_of(f"{name}.role", item.get("role"), "system", "developer", "user", "assistant")
+            return {"role": role, "content": _text(f"{name}.content", item.get("content"))}
+        case "reasoning":
+            key = "content" if item.get("content") else "summary"
+            return {"role": "assistant", "reasoning": _text(f"{name}.{key}", item.get(key, ""))}
+        case "function_call":
+            arguments = parse_arguments(f"{name}.arguments", text("arguments"))
+            function = {"name": text("name"), "arguments": arguments}
+            call = {"id": text("call_id"), "type": "function", "function": function}
+            return {"role": "assistant", "tool_calls": [call]}
+        case "function_call_output":
+            output = _text(f"{name}.output", item.get("output"))
+            return {"role": "tool", "tool_call_id": text("call_id"), "content": output}
+        case "item_reference":
+            raise checks.bad(name, f"refers to a stored item, but {_STATELESS}: send the item itself")
+        case kind:
+            known = "message, reasoning, function_call and function_call_output"
+            raise checks.bad(f"{name}.type", f"is {brief(kind)}; the supported items are {known}")
+
+
+def _text(name: str, content: Any) -> str:
+    return read_content(
+        name, content, ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+    )

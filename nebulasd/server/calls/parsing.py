@@ -1,0 +1,236 @@
+"""Sorts the pieces of an assistant's reply into reasoning, content and tool calls."""
+
+import json
+import math
+import re
+from collections import deque
+from collections.abc import Container
+from itertools import groupby
+from operator import itemgetter
+from typing import Literal
+
+from nebulasd import checks
+from nebulasd.server.calls.call_bodies import XML, Schemas, read_calls
+from nebulasd.text.call_formats import CallFormat
+from nebulasd.text.pieces import Piece
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
+Delta = tuple[Kind, str]  # a `call` has the function's name, and the `arguments` after it are its own
+
+_HEAD = re.compile(r'[\s\[,}]*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+_MAX_HEAD_CHARS = 1024
+
+
+def joined(deltas: list[Delta]) -> list[Delta]:
+    """Neighbours of one kind as one, and none that is empty. Two calls always have arguments between them."""
+    runs = ((kind, "".join(text for _, text in run)) for kind, run in groupby(deltas, itemgetter(0)))
+    return [(kind, text) for kind, text in runs if text or kind == "call"]
+
+
+class ReplyParser:
+    """Gives the same parts however the text is split. White space around calls is dropped."""
+
+    def __init__(self, form: CallFormat, schemas: Schemas, max_calls: float, eager: bool = False) -> None:
+        """With `max_calls` 0, calls stay text.
+
+        An `eager` parser gives out arguments as they come, so it cannot take back a call that breaks.
+        """
+        self.calls = 0
+        self._form = form
+        self._schemas = schemas
+        self._max_calls = max_calls
+        self._eager = eager
+        self._deltas: list[Delta] = []
+        self._call: _OpenCall | None = None
+        self._surplus = False  # the latest call is one too many
+        self._gap = ""  # white space that is content only if more content follows
+        self._trim = False  # white space is being dropped
+        self._after_call = False
+        self._has_content = False
+        self._may_be_bare = form.bare
+
+    def feed(self, pieces: list[Piece], last: bool) -> list[Delta]:
+        """Whatever is now certain."""
+        self._deltas = []
+        queue = deque(pieces)
+        while queue or (last and self._call):
+            if self._call is None:
+                self._sort(queue.popleft())
+            elif not queue or self._call.ends_at(queue):
+                queue.extendleft(reversed(self._close(self._call)))
+        if self._call and self._eager:
+            self._add_calls(self._call.take())
+        if last and not self._after_call:
+            self._deltas.append(("content", self._gap))
+        return self._deltas
+
+    def _sort(self, piece: Piece) -> None:
+        if piece.section == "frame" or (piece.hidden and not piece.is_mark):
+            return
+        if piece.section == "reasoning":
+            self._deltas.append(("reasoning", piece.text))
+        elif not self._max_calls:
+            self._deltas.append(("content", piece.text))
+        elif piece.mark == self._form.opening:
+            self._call = _OpenCall(self._form, piece.text)
+        elif self._may_be_bare and piece.text.lstrip().startswith("{"):
+            self._call = _OpenCall(self._form, "", self._schemas)
+            self._call.ends_at(deque([piece]))
+        else:
+            self._add_content(piece.text)
+        self._may_be_bare &= piece.section == "reasoning" or piece.text.isspace()
+
+    def _add_content(self, text: str) -> None:
+        if self._trim:
+            text = text.lstrip()
+        if words := text.rstrip():
+            self._deltas.append(("content", self._gap + words))
+            self._gap = ""
+            self._trim = False
+            self._after_call = False
+            self._has_content = True
+        self._gap += text[len(words) :]
+
+    def _add_calls(self, deltas: list[Delta]) -> None:
+        for kind, text in deltas:
+            if kind == "call":
+                self._surplus = self.calls >= self._max_calls
+                self.calls += not self._surplus
+            if not self._surplus:
+                self._deltas.append((kind, text))
+
+    def _close(self, call: "_OpenCall") -> list[Piece]:
+        """Returns the pieces that have to be read again."""
+        self._call = None
+        closing = self._form.closing
+        while call.pieces and call.pieces[-1].hidden and not call.pieces[-1].is_mark:
+            call.pieces.pop()
+        body = "".join(piece.text for piece in call.pieces).removesuffix(closing)
+        functions, rest = read_calls(body, self._schemas) or (None, "")
+        if functions and not all(call.may_name(name) for name, _ in functions):
+            functions = None
+        if functions is None and not (self._eager and call.begun):
+            # A stray quote may have hidden the true end, and good calls after it.
+            ends = (place for place, piece in enumerate(call.pieces, 1) if piece.mark == closing)
+            end = next(ends, len(call.pieces))
+            self._add_content(call.opening + "".join(piece.text for piece in call.pieces[:end]))
+            return call.pieces[end:]
+        self._add_calls(call.take())
+        for name, arguments in (functions or [])[call.begun :]:
+            self._add_calls([("call", name), ("arguments", arguments)])
+        self._after_call = True
+        if not self._has_content:
+            self._gap = ""
+        # One gap is enough to keep the words on either side of a call apart.
+        self._trim = bool(self._gap) or not self._has_content
+        return [Piece(rest)] if rest.strip() else []
+
+
+class CallsInReasoning:
+    """Moves calls that end the reasoning to the answer, if no other comes. Some models never close it."""
+
+    def __init__(self, form: CallFormat, schemas: Schemas) -> None:
+        self._form = form
+        self._schemas = schemas
+        self._held: list[Piece] = []  # from an opening mark on
+        self._latest: str | None = None  # the mark, if one is the last thing held
+
+    def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
+        passed = []
+        for piece in pieces:
+            if self._held and not self._goes_on(piece):
+                passed += self._held
+                self._held = []
+            if self._held or (piece.section == "reasoning" and piece.mark == self._form.opening):
+                self._held.append(piece)
+                self._latest = self._latest if piece.text.isspace() else piece.mark
+            else:
+                passed.append(piece)
+        return passed + self._at_the_end() if last else passed
+
+    def _goes_on(self, piece: Piece) -> bool:
+        if piece.section != "reasoning":
+            return piece.section == "frame"
+        if piece.text.isspace() or self._latest not in self._form.marks:
+            return True
+        if self._latest == self._form.opening:
+            return piece.text.lstrip().startswith(("{", "[", "<"))
+        return piece.mark == self._form.opening
+
+    def _at_the_end(self) -> list[Piece]:
+        moved = [piece._replace(section="answer") for piece in self._held if piece.section == "reasoning"]
+        kinds = {
+            kind for kind, _ in joined(ReplyParser(self._form, self._schemas, math.inf).feed(moved, True))
+        }
+        return moved if kinds == {"call", "arguments"} else self._held
+
+
+class _OpenCall:
+    """What has followed a call's first mark. An end mark inside a JSON string is part of that string.
+
+    It follows calls that give their name and then an object of arguments. Any other is read once it is whole.
+    """
+
+    def __init__(self, form: CallFormat, opening: str, names: Container[str] | None = None) -> None:
+        """With no `opening`, only one of the `names` tells a call from an answer in JSON."""
+        self.opening = opening
+        self.pieces: list[Piece] = []
+        self.begun = 0  # calls whose name is known
+        self._form = form
+        self._names = names
+        self._deltas: list[Delta] = []
+        self._head = ""  # the text since the mark, or since the latest arguments
+        self._depth = 0  # of brackets in the arguments
+        self._in_string = False
+        self._escaped = False
+
+    def take(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return joined(deltas)
+
+    def may_name(self, name: str) -> bool:
+        return self._names is None or name in self._names
+
+    def ends_at(self, queue: deque[Piece]) -> bool:
+        """Takes the next piece, unless that opens another call."""
+        if not self._form.closing and queue[0].mark == self._form.opening and not self._in_string:
+            return True
+        self.pieces.append(piece := queue.popleft())
+        is_xml = self._head.lstrip().startswith(XML)
+        if piece.mark == self._form.closing and (self._ends_a_function() if is_xml else not self._in_string):
+            return True
+        for character in piece.text:
+            self._follow(character)
+        return False
+
+    def _ends_a_function(self) -> bool:
+        return "".join(piece.text for piece in self.pieces[-32:-1]).rstrip().endswith("</function>")
+
+    def _follow(self, character: str) -> None:
+        is_syntax = not self._in_string
+        if self._escaped:
+            self._escaped = False
+        elif character == "\\":
+            self._escaped = True
+        elif character == '"':
+            self._in_string = not self._in_string
+        if self._depth or (is_syntax and character == "{" and self._begins()):
+            self._deltas.append(("arguments", character))
+            self._depth += is_syntax * ((character in "{[") - (character in "}]"))
+        elif len(self._head) < _MAX_HEAD_CHARS:
+            self._head += character
+
+    def _begins(self) -> bool:
+        """Whether the brace that has come opens a call's arguments."""
+        if len(self._head) >= _MAX_HEAD_CHARS or not (head := _HEAD.fullmatch(self._head)):
+            return False
+        try:
+            name = checks.text("name", json.loads(head[1]))
+        except ValueError:
+            return False
+        if not self.may_name(name):
+            return False
+        self._deltas.append(("call", name))
+        self._head = ""
+        self.begun += 1
+        return True

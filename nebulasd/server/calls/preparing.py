@@ -1,0 +1,225 @@
+"""Turns a call into outputs for the engine: its prompts become token ids, and its formats a grammar."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nebulasd import checks
+from nebulasd.llm import AsyncLLM
+from nebulasd.output import Output
+from nebulasd.server.apis.protocol import Call, Chat
+from nebulasd.server.calls.body import Json
+from nebulasd.server.calls.call_bodies import Schemas
+from nebulasd.server.calls.call_grammar import call_grammar
+from nebulasd.server.calls.formats import Format
+from nebulasd.server.calls.parsing import CallsInReasoning, Delta, ReplyParser
+from nebulasd.server.calls.tools import Tools
+from nebulasd.structured.params import FIELD
+from nebulasd.text.call_formats import FORMATS
+from nebulasd.text.chat import read_messages
+from nebulasd.text.pieces import END_THINK, StopScanner
+from nebulasd.text.tokenizer import ChatPrompt, Tokenizer, Truncation
+
+# These three hold for each HTTP request.
+MAX_CHOICES = 1024  # prompts times n
+MAX_PROMPT_SCORES = 2**22  # logprobs of prompts
+MAX_OUTPUT_SCORES = 2**24  # logprobs of outputs, were all to reach `max_tokens`
+
+
+@dataclass(frozen=True)
+class Job:
+    call: Call  # without its inputs
+    outputs: list[Output]
+    tokenizer: Tokenizer | None
+    max_calls: float
+    schemas: Schemas
+    held: bool  # to a grammar, so a call of a tool that has begun is sound as far as it goes
+
+
+class ChatReader:
+    """What a chat's output has gained, as reasoning, content and calls."""
+
+    def __init__(self, job: Job, output: Output) -> None:
+        assert job.tokenizer
+        form = job.tokenizer.call_format
+        self.parser = ReplyParser(form, job.schemas, job.max_calls, eager=job.call.stream or job.held)
+        self._mover = CallsInReasoning(form, job.schemas) if job.max_calls and not job.held else None
+        self._output = output
+        self._hidden = None if job.call.include_reasoning else "reasoning"
+
+    def read(self, last: bool) -> list[Delta]:
+        pieces = self._mover.feed(self._output.taken, last) if self._mover else self._output.taken
+        return [delta for delta in self.parser.feed(pieces, last) if delta[0] != self._hidden]
+
+
+class Preparer:
+    """Safe to use from several threads."""
+
+    def __init__(self, llm: AsyncLLM, template_kwargs: Json, max_requests: int) -> None:
+        self.llm = llm
+        self._template_kwargs = template_kwargs
+        self._max_choices = min(MAX_CHOICES, max_requests)
+
+    def prepare(self, call: Call) -> Job:
+        if call.choices > self._max_choices:
+            field = "n" if call.params.n > 1 else "prompt"
+            raise checks.BadField(
+                field, f"prompts times n is {call.choices}; the limit is {self._max_choices}"
+            )
+        tools = call.chat.tools if call.chat else Tools()
+        if call.chat and not self.tokenizer().call_format.several:
+            tools = replace(tools, max_calls=min(tools.max_calls, 1))
+        with _renaming(call.names):
+            call = replace(call, prompts=self._prompts(call))
+            outputs = self._with_tools(call, tools) if call.holds_calls else self._with(call, call.format)
+        _check_scores(call, outputs)
+        if call.holds_calls and not (tools.required or call.format):
+            self._stop_in_free_text(call, outputs)
+        return Job(
+            call=call.without_inputs(),
+            outputs=outputs,
+            tokenizer=self.llm.tokenizer,
+            max_calls=tools.max_calls,
+            schemas={function.name: function.parameters for function in tools.callable},
+            held=call.holds_calls,
+        )
+
+    def _stop_in_free_text(self, call: Call, outputs: list[Output]) -> None:
+        """A grammar turns stop strings off, but before the first call they can spoil nothing."""
+        form, params = self.tokenizer().call_format, call.params
+        for output in outputs if not form.bare else ():
+            output.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output, form.opening)
+
+    def tokenizer(self) -> Tokenizer:
+        if self.llm.tokenizer is None:
+            raise ValueError(f"this needs a tokenizer, and none was found for {self.llm.options.target}")
+        return self.llm.tokenizer
+
+    def encode_chat(self, chat: Chat, limit: int, truncation: Truncation | None = None) -> ChatPrompt:
+        tokenizer = self.tokenizer()
+        if (
+            chat.tools.shown
+            and not chat.tools.required
+            and tokenizer.call_format.sign not in tokenizer.template
+        ):
+            signs = " or ".join(form.sign for form in FORMATS)
+            problem = f"need a chat template that marks calls with {signs}; --chat-template names another"
+            raise checks.bad("tools", problem)
+        variables = self._template_kwargs | _effort(tokenizer, chat.effort) | chat.template_kwargs
+        return tokenizer.encode_chat(
+            read_messages(chat.messages, limit),
+            chat.tools.shown,
+            variables,
+            limit,
+            add_special_tokens=chat.add_special_tokens,
+            truncation=truncation,
+        )
+
+    def _prompts(self, call: Call) -> list[Any]:
+        truncation = self._truncation(call)
+        if call.chat:
+            return [self.encode_chat(call.chat, self.llm.max_model_len, truncation)]
+        if truncation is None:
+            return call.prompts
+        return [self._truncated(prompt, truncation, call.add_special_tokens) for prompt in call.prompts]
+
+    def _truncation(self, call: Call) -> Truncation | None:
+        if call.truncate is None:
+            return None
+        length = self.llm.max_model_len
+        keep = length - (call.params.max_tokens or 1) if call.truncate == -1 else call.truncate
+        if keep < 1:
+            raise checks.bad("max_tokens", f"leaves no room for a prompt in the model's {length} tokens")
+        return Truncation(min(keep, length), call.truncation_side)
+
+    def _truncated(self, prompt: Any, truncation: Truncation, add_special_tokens: bool) -> Any:
+        if isinstance(prompt, str) and prompt:
+            return self.tokenizer().encode_part(prompt, truncation, add_special_tokens)
+        return truncation.cut(prompt) if isinstance(prompt, list) else prompt
+
+    def _with(self, call: Call, format: Format | None) -> list[Output]:
+        if format is None:
+            return self.llm.prepare(call.prompts, call.params, call.add_special_tokens)
+        with _renaming({f"{FIELD}.json": format.field, FIELD: format.field} if format.field != FIELD else {}):
+            params = replace(call.params, structured_outputs=format.outputs)
+            return self.llm.prepare(call.prompts, params, call.add_special_tokens)
+
+    def _with_tools(self, call: Call, tools: Tools) -> list[Output]:
+        if tools.required and any(each.parameters and not each.strict for each in tools.callable):
+            # A forced call is held to its schema where that can be done. Only `strict` is a promise.
+            with suppress(checks.BadField):
+                strict = tuple(
+                    replace(each, strict=each.strict or bool(each.parameters)) for each in tools.callable
+                )
+                return self._with(call, self._grammar("tools", replace(tools, callable=strict), None))
+        try:
+            return self._with(call, self._grammar("tools", tools, call.format))
+        except checks.BadField as error:
+            if error.field == "tools":
+                self._find_the_schema_at_fault(call, tools)
+            raise
+
+    def _grammar(self, field: str, tools: Tools, format: Format | None) -> Format:
+        return Format(field, {"grammar": call_grammar(self.tokenizer(), tools, format)})
+
+    def _find_the_schema_at_fault(self, call: Call, tools: Tools) -> None:
+        """Raises its error, which has a better name. The suspects are halved, since each check takes time."""
+        if call.format and not tools.required:
+            self._with(call, call.format)
+        suspects = tuple(each for each in tools.callable if each.strict)
+        while len(suspects) > 1:
+            half = suspects[: len(suspects) // 2]
+            try:
+                self._with(call, self._grammar("tools", replace(tools, callable=half), None))
+                suspects = suspects[len(half) :]
+            except checks.BadField:
+                suspects = half
+        for each in suspects:
+            self._with(
+                call, self._grammar(f"{each.field}.parameters", replace(tools, callable=suspects), None)
+            )
+
+
+def _effort(tokenizer: Tokenizer, effort: str | None) -> Json:
+    """The template's variables for it."""
+    if effort is None:
+        return {}
+    offered = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables = {name: value for name, value in offered.items() if name in tokenizer.template}
+    if not variables and (effort != "none" or END_THINK in tokenizer.template):
+        problem = f"is not supported by the chat template of {tokenizer.name}, which has no such variable"
+        raise checks.bad("reasoning_effort", problem)
+    return variables
+
+
+@contextmanager
+def _renaming(names: dict[str, str]) -> Iterator[None]:
+    """An error names the field that the client sent, not the one that it was turned into."""
+    try:
+        yield
+    except checks.BadField as error:
+        if error.field not in names:
+            raise
+        message = str(error)
+        if ours := next(
+            (name for name in (f"{error.field}.grammar", *names) if message.startswith(name)), None
+        ):
+            message = names[error.field] + message.removeprefix(ours)
+        raise type(error)(names[error.field], message) from None
+
+
+def _check_scores(call: Call, outputs: list[Output]) -> None:
+    if (top := call.params.prompt_logprobs) is not None:
+        scores = (top + 1) * sum(len(output.request.prompt) for output in outputs)
+        if scores > MAX_PROMPT_SCORES:
+            field = "prompt_logprobs" if top == call.prompt_logprobs else "echo"
+            raise checks.bad(field, f"asks for {scores} scores; the limit is {MAX_PROMPT_SCORES}")
+    if (top := call.params.logprobs) is not None:
+        scores = (top + 1) * sum(output.request.max_tokens for output in outputs)
+        if scores > MAX_OUTPUT_SCORES:
+            raise checks.bad(
+                "logprobs",
+                f"may come to {scores} scores; the limit is {MAX_OUTPUT_SCORES}. "
+                "Lower max_tokens, n or the number of alternatives",
+            )

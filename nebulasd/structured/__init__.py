@@ -1,0 +1,1 @@
+"""From a schema, a pattern or a grammar to what workers take."""

@@ -1,0 +1,115 @@
+"""What a user may ask the output to look like, and that wish as a grammar in llguidance's Lark."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from reprlib import repr as brief
+from typing import Any, Self
+
+from nebulasd import checks, vllm_names
+from nebulasd.text.pieces import END_THINK, THINK
+from nebulasd.text.tokenizer import ChatPrompt, Tokenizer
+
+FIELD = "structured_outputs"
+MAX_GRAMMAR_CHARS = 2**18
+# As `json.dumps` writes. With no white space to choose, none can loop, and whole keys are forced.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Set exactly one."""
+
+    json: dict[str, Any] | str | None = None  # a JSON Schema, or its text
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        vllm_names.refuse_sampling_keywords(keywords)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        with checks.blaming(FIELD):
+            if self.json_object is not None:
+                checks.boolean(f"{FIELD}.json_object", self.json_object)
+            given = [name for name, value in vars(self).items() if value is not None and value is not False]
+            if len(given) != 1:
+                found = " and ".join(given) or "none"
+                raise checks.bad(FIELD, f"needs exactly one of {', '.join(KINDS)}, but has {found}")
+            self.source()
+
+    def source(self) -> tuple[str, str]:
+        """The kind of text (`regex`, `lark`, or `grammar` for Lark or GBNF), and the text."""
+        if self.regex is not None:
+            return "regex", _sized(f"{FIELD}.regex", self.regex)
+        if self.grammar is not None:
+            return "grammar", _sized(f"{FIELD}.grammar", self.grammar)
+        if self.choice is not None:
+            return "lark", f"start: CHOICE\nCHOICE: {_alternatives(f'{FIELD}.choice', self.choice)}"
+        schema = {"type": "object"} if self.json_object else self.json
+        return "lark", f"start: {json_rule(f'{FIELD}.json', schema)}"
+
+
+KINDS = [spec.name for spec in fields(StructuredOutputsParams)]
+
+
+def read_structured(value: Any) -> StructuredOutputsParams:
+    if isinstance(value, StructuredOutputsParams):
+        return value
+    given = {key: each for key, each in checks.mapping(FIELD, value).items() if each is not None}
+    if unknown := [key for key in given if key not in KINDS]:
+        raise checks.bad(FIELD, f"has no field {brief(unknown[0])}; it takes one of {', '.join(KINDS)}")
+    return StructuredOutputsParams(**given)
+
+
+def json_rule(name: str, schema: Any) -> str:
+    """The body of a Lark rule for JSON under a schema, which errors call `name`.
+
+    Its keywords are checked when the whole grammar is compiled. A `$ref` can only point inside it.
+    """
+    if isinstance(schema, str):
+        schema = checks.json_text(name, _sized(name, schema))
+    schema = checks.mapping(name, {} if schema is True else schema)
+    layout = LAYOUT | checks.mapping(f"{name}.x-guidance", schema.get("x-guidance", {}))
+    try:
+        text = json.dumps(schema | {"x-guidance": layout}, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise checks.bad(name, f"is not JSON: {error}") from None
+    return f"%json {_sized(name, text)}"
+
+
+def mark_rule(tokenizer: Tokenizer, mark: str) -> str:
+    """A mark in Lark: its token if it has one, and else its letters."""
+    return next((f"<[{id}]>" for id, own in tokenizer.marks.items() if own == mark), json.dumps(mark))
+
+
+def thinking_rules(tokenizer: Tokenizer, prompt: object) -> str | None:
+    """Lark that lets a reasoning model think before `@answer`, if this prompt leaves it room to."""
+    if not isinstance(prompt, ChatPrompt):
+        return None
+    if END_THINK in tokenizer.marks.values():
+        thought = f"thought: /(?s:.*)/ {mark_rule(tokenizer, END_THINK)}"
+    else:
+        thought = r"thought[lazy]: /(?s:.*)<\/think>/"
+    if prompt.thinking:
+        return f"start: thought /\\n{{0,2}}/ @answer\n{thought}"
+    reasons = END_THINK in tokenizer.template or END_THINK in tokenizer.marks.values()
+    ending = b"".join(map(tokenizer.token_bytes, prompt[-16:])).rstrip()
+    if not reasons or ending.endswith(END_THINK.encode()):
+        return None
+    return f"start: ({mark_rule(tokenizer, THINK)} thought /\\n{{0,2}}/)? @answer\n{thought}"
+
+
+def _alternatives(name: str, choices: Any) -> str:
+    if not checks.items(name, choices, MAX_GRAMMAR_CHARS):
+        raise checks.bad(name, "is empty")
+    spelled = [json.dumps(checks.text(f"each of {name}", each), ensure_ascii=False) for each in choices]
+    return _sized(name, " | ".join(spelled).replace("\x7f", r"\u007f"))
+
+
+def _sized(name: str, text: Any) -> str:
+    if isinstance(text, str) and len(text) > MAX_GRAMMAR_CHARS:
+        raise checks.bad(name, f"has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARS}")
+    return checks.text(name, text)

@@ -1,0 +1,218 @@
+"""Lark for a JSON Schema. Most go to llguidance whole.
+
+It cannot hold integers beyond 2^53, or keep items and keys distinct. A schema that asks for these has its
+objects, arrays and choices spelled out here, down to the parts that llguidance can take.
+"""
+
+import copy
+import json
+import math
+import re
+from typing import Any
+
+from nebulasd.model.step.grammar import DISTINCT
+from nebulasd.structured.schemas import BOUNDS, Schema, is_huge, may_repeat_keys, mended, resolve, walk
+
+_LARK = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/|(%json\s*)')
+_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
+_NOTES |= {"$schema", "$defs", "definitions", "x-guidance"}
+_MAX_SET = 64  # the bits of a rule's parameter
+
+
+def with_exact_schemas(lark: str) -> str:
+    parts, done = [], 0
+    while found := _LARK.search(lark, done):
+        end = found.end()
+        parts.append(lark[done : found.start() if found[1] else end])
+        if found[1]:
+            schema, end = json.JSONDecoder().raw_decode(lark, end)
+            parts.append(_rule(schema) if isinstance(schema, dict) else lark[found.start() : end])
+        done = end
+    return "".join([*parts, lark[done:]])
+
+
+def _rule(schema: Schema) -> str:
+    if not any(_is_special(each) for each in walk(schema)):
+        return f"%json {json.dumps(mended(schema), ensure_ascii=False)}"
+    rules = _Rules(schema)
+    return "\n".join(["%lark {", f"start: {rules.name(schema)}", *rules.lines, "}"])
+
+
+def _is_special(schema: Schema) -> bool:
+    numbers = [schema.get(key) for key in ("const", "enum", *BOUNDS)]
+    return is_huge(numbers) or schema.get("uniqueItems") is True or may_repeat_keys(schema)
+
+
+class _Rules:
+    def __init__(self, root: Schema) -> None:
+        self.lines: list[str] = []
+        self._root = root
+        self._layout = root.get("x-guidance", {})
+        self._comma = self._separator("item_separator", ",")
+        self._colon = self._separator("key_separator", ":")
+        self._names: dict[str, str] = {}  # by the schema's text
+        self._count = 0
+
+    def name(self, schema: Any) -> str:
+        text = json.dumps(schema)
+        if text not in self._names:
+            self._names[text] = name = self._new_name()
+            self.lines.append(f"{name}: {self._body(schema)}")
+        return self._names[text]
+
+    def _separator(self, key: str, default: str) -> str:
+        return "/" + str(self._layout.get(key, default)).replace("/", r"\/") + "/"
+
+    def _new_name(self) -> str:
+        self._count += 1
+        return f"r{self._count}"
+
+    def _add(self, body: str, attribute: str = "") -> str:
+        name = self._new_name()
+        self.lines.append(f"{name}{attribute}: {body}")
+        return name
+
+    def _body(self, given: Any) -> str:
+        if not isinstance(given, dict):
+            return self._leaf({"allOf": [given]})
+        schema = {key: value for key, value in given.items() if key not in _NOTES}
+        keys, kind = schema.keys(), schema.get("type")
+        if keys == {"$ref"}:
+            return self.name(resolve(self._root, schema))
+        if keys == {"anyOf"}:
+            return " | ".join(map(self.name, schema["anyOf"]))
+        if keys - {"type", "format"} in ({"const"}, {"enum"}) and is_huge(values := _values(schema)):
+            return " | ".join(map(_literal, values))
+        if isinstance(kind, list) and not keys & {"const", "enum"}:
+            return " | ".join(self.name(schema | {"type": each}) for each in kind)
+        if kind == "integer" and keys <= {"type", "format", *BOUNDS} and _is_special(schema):
+            return f"/{_integers(schema)}/"
+        if schema.get("uniqueItems") is True:
+            return self._set(schema)
+        if may_repeat_keys(schema):
+            return self._add(self._leaf(schema | {"x-keys-are-checked": True}), f'[capture="{DISTINCT}"]')
+        if kind == "array" and keys <= {"type", "items", "prefixItems", "minItems", "maxItems"}:
+            return self._array(schema)
+        if kind == "object" and keys <= {"type", "properties", "required", "additionalProperties"}:
+            return self._object(schema)
+        return self._leaf(schema)
+
+    def _leaf(self, schema: Schema) -> str:
+        """For llguidance, with a copy of all that it refers to."""
+        parts = [copy.deepcopy(schema)]
+        numbers: dict[str, int] = {}
+        for part in parts:
+            for each in walk(part):
+                for holder in each, each.get("propertyNames"):
+                    if isinstance(holder, dict) and "$ref" in holder:
+                        if numbers.setdefault(str(holder["$ref"]), len(parts)) == len(parts):
+                            parts.append(_without_definitions(resolve(self._root, holder)))
+                        holder["$ref"] = f"#/$defs/{numbers[str(holder['$ref'])]}"
+        definitions = {str(number): parts[number] for number in numbers.values()}
+        whole = parts[0] | {"$defs": definitions, "x-guidance": self._layout}
+        return f"%json {json.dumps(mended(whole), ensure_ascii=False)}"
+
+    def _object(self, schema: Schema) -> str:
+        required = schema.get("required", [])
+        others = schema.get("additionalProperties", True)
+        properties = schema.get("properties", {})
+        properties = properties | {key: others for key in required if key not in properties}
+        if not properties and others is not False:
+            member = f"{self.name({'type': 'string'})} {self._colon} {self.name(others)}"
+            return f'"{{" ({member} ({self._comma} {member})*)? "}}"'
+        first = rest = '""'  # the properties from here on, if none has come yet and if one has
+        for key, value in reversed(properties.items()):
+            if value is False and key not in required:
+                continue
+            members = f"{_literal(key)} {self._colon} {self.name(value)} {rest}"
+            first = self._add(members if key in required else f"{members} | {first}")
+            rest = self._add(f"{self._comma} {members}" + ("" if key in required else f" | {rest}"))
+        return f'"{{" {first} "}}"'
+
+    def _array(self, schema: Schema) -> str:
+        items, least, most = schema.get("items", True), schema.get("minItems", 0), schema.get("maxItems")
+        heads = (schema.get("prefixItems") or [items])[:most]
+        if items is False or least > (least if most is None else most) or isinstance(items, list):
+            return self._leaf(schema)
+        counts = f"{max(least - len(heads), 0)},{'' if most is None else most - len(heads)}"
+        rest = "" if most == len(heads) else f"({self._comma} {self.name(items)}){{{counts}}}"
+        for place, head in reversed([*enumerate(heads)]):
+            rest = f"({self._comma * bool(place)} {self.name(head)} {rest}){'?' * (place >= least)}"
+        return f'"[" {rest} "]"'
+
+    def _set(self, schema: Schema) -> str:
+        """Items from a short list are each allowed once. Any others are compared when the output ends."""
+        schema = {key: value for key, value in schema.items() if key != "uniqueItems"}
+        items = resolve(self._root, schema.get("items"))
+        listed = isinstance(items, dict) and items.keys() - _NOTES - {"type"} == {"enum"}
+        values = [*dict.fromkeys(map(_literal, _values(items)))] if listed else []
+        least, most = schema.get("minItems", 0), min(schema.get("maxItems", _MAX_SET), len(values))
+        plain = schema.keys() <= {"type", "items", "minItems", "maxItems"}
+        if not (plain and max(least, 1) <= most and len(values) <= _MAX_SET):
+            return self._add(self.name(schema), f'[capture="{DISTINCT}"]')
+        item, rest = self._new_name(), self._new_name()
+        options = [f"{value} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, value in enumerate(values)]
+        self.lines += [
+            f"{item}::_: " + "\n| ".join(options),
+            f'{rest}::_: "" %if bit_count_ge(_, {least})',
+            f"| {self._comma} {item}::_ %if bit_count_lt(_, {most})",
+        ]
+        return f'"[" {item}::0x0{"?" * (not least)} "]"'
+
+
+def _without_definitions(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return copy.deepcopy({key: value for key, value in schema.items() if key not in _NOTES})
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(json.dumps(value, ensure_ascii=False), ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _values(schema: Schema) -> list[Any]:
+    """Those of its `const` or `enum` that have its type."""
+    names = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+    kinds = schema.get("type", [*names.values(), "null"])
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    values = [schema["const"]] if "const" in schema else schema["enum"]
+    return [
+        value
+        for value in values
+        if names.get(type(value), "null") in kinds or (type(value) is int and "number" in kinds)
+    ]
+
+
+def _integers(schema: Schema) -> str:
+    """A regex. An open end reaches 20 digits past the other."""
+    far = 10**20 * max(int(abs(schema.get(key, 0))) for key in BOUNDS)
+    low = max(math.ceil(schema.get("minimum", -far)), math.floor(schema.get("exclusiveMinimum", -far)) + 1)
+    high = min(math.floor(schema.get("maximum", far)), math.ceil(schema.get("exclusiveMaximum", far)) - 1)
+    if low > high:
+        raise ValueError(f"no integer is at least {low} and at most {high}")
+    negative = [f"-{each}" for each in _naturals(max(-high, 1), -low)]
+    return "|".join([*negative, *_naturals(max(low, 0), high)])
+
+
+def _naturals(low: int, high: int) -> list[str]:
+    """A regex for each number of digits."""
+    widths = range(len(str(low)), len(str(high)) + 1) if low <= high else ()
+    return [
+        _between(str(max(low, 10 ** (width - 1) * (width > 1))), str(min(high, 10**width - 1)))
+        for width in widths
+    ]
+
+
+def _between(low: str, high: str) -> str:
+    """Both have the same number of digits."""
+    if low == high:
+        return low
+    first, last, left = int(low[0]), int(high[0]), len(low) - 1
+    if first == last:
+        return low[0] + _between(low[1:], high[1:])
+    if (low[1:], high[1:]) == ("0" * left, "9" * left):
+        return f"[{first}-{last}][0-9]{{{left}}}"
+    options = [low[0] + _between(low[1:], "9" * left), high[0] + _between("0" * left, high[1:])]
+    if last - first > 1:
+        options.append(f"[{first + 1}-{last - 1}][0-9]{{{left}}}")
+    return f"({'|'.join(options)})"

@@ -1,0 +1,1 @@
+"""Between text and tokens: the tokenizer, chats, and the pieces of an output."""

@@ -1,0 +1,277 @@
+"""From options to models, devices and groups of workers. Nothing here imports torch."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nebulasd.model.checkpoint.config import ModelConfig, named_errors
+from nebulasd.model.checkpoint.headers import Header, read_headers
+from nebulasd.model.checkpoint.hub import fetch, weight_files
+from nebulasd.model.checkpoint.quantization import INT8_DRAFT
+from nebulasd.model.drafters.heads.config import HeadConfig
+from nebulasd.model.drafters.heads.formats import load_head_config
+from nebulasd.runtime.setup.machine import gpus
+from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.placement import Device, Placement
+from nebulasd.runtime.setup.proposers import CheckedDrafter, lookup_maker
+from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
+
+LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
+SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+LARGE_PAIR_BYTES = 23 * 2**30  # their weights, their workspaces and 4,000 tokens of KV
+LARGE_FROM = 10**7  # parameters; below this, threads and rounding cost a CPU more than they save
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Where weights come from."""
+
+    model: str  # a name, a folder or a user's class
+    revision: str | None = None  # the commit of a Hub name that each node fetches for itself
+    stamps: frozenset[tuple[str, int, int]] = frozenset()  # of a folder's files (`revisions.py`)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadModel(Source):
+    config: HeadConfig
+
+    @property
+    def max_depth(self) -> int:
+        return min(self.config.max_depth, MAX_DEPTH)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageModel(Source):
+    """One stage's model. All its workers share a dtype, since they share host stores."""
+
+    config: ModelConfig  # after `hf_overrides`; a user's class has the target's
+    dtype: str
+    kv_width: int  # on one rank, with its head's columns
+    max_len: int  # after `max_model_len`
+    workers: int = 0  # at the start
+    ranks: int = 1  # of each worker
+    is_class: bool = False  # a user's drafter, which loads its own weights
+    head: HeadModel | None = None  # that a target drafts with
+
+    @property
+    def vocab(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def parameters(self) -> int:
+        return 0 if self.is_class else self.config.parameters
+
+    @property
+    def one_pass(self) -> bool:
+        """Whether, as a draft, it proposes all its tokens in one forward."""
+        return not self.is_class and self.config.pard_token is not None
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype.endswith("16") else 4
+
+    @property
+    def token_bytes(self) -> int:
+        """On one rank."""
+        return self.kv_width * self.itemsize
+
+
+@dataclass(frozen=True)
+class Setup:
+    options: Options
+    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none`, a lookup or a head
+    synthetic_acceptance: float | None
+    record: bool
+
+    @property
+    def transfer(self) -> str | None:
+        options = self.options
+        if options.topology != "pooled":
+            return None
+        return options.transfer or ("stream" if options.kv == "retain" else "process")
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.options, tuple(sorted(self.stages)))
+
+    def has_store(self, stage: int) -> bool:
+        """A lone worker that retains its KV has nobody to hand it to, unless an option asks for a store."""
+        options = self.options
+        asked = (
+            options.host_kv_tokens or options.transfer or options.kv == "evict" or options.executor == "ray"
+        )
+        return self.transfer is not None and bool(asked or self.stages[stage].workers > 1)
+
+    @property
+    def depth(self) -> int:
+        """The deepest proposal."""
+        return self.options.max_depth if self.options.proposes else 0
+
+    def config_on(self, stage: int, device: str) -> ModelConfig:
+        """The stage's config, with the rounding that a draft gets on this device."""
+        model, asked = self.stages[stage], self.options.draft_quantization
+        if stage != DRAFT or asked == "none":
+            return model.config
+        pays = (device, model.dtype) == ("cpu", "float32") and model.parameters > LARGE_FROM
+        rounds = asked == "int8" or (pays and model.model != self.stages[TARGET].model)
+        return replace(model.config, rounding=INT8_DRAFT) if rounds else model.config
+
+    def weight_itemsize(self, stage: int, device: str) -> int:
+        """The bytes that `model/network/linear.py` holds for each dense weight."""
+        model = self.stages[stage]
+        return 2 if device == "cpu" and model.config.dtype.endswith("16") else model.itemsize
+
+    def weight_bytes(self, stage: int, device: str) -> int:
+        """On one rank. A target's include its head's, which every rank holds whole."""
+        model, itemsize = self.stages[stage], self.weight_itemsize(stage, device)
+        if model.is_class:
+            return 0
+        head_bytes = model.head.config.parameters * itemsize if model.head else 0
+        return self.config_on(stage, device).weight_bytes(itemsize, model.ranks) + head_bytes
+
+    def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
+        """The most requests and the most tokens in a batch."""
+        return self.options.batch_limits(stage, self.depth, *((64, 512) if device == "cpu" else (512, 2048)))
+
+
+@dataclass(frozen=True)
+class Role:
+    id: int
+    stage: int
+    pair: int
+    kv_tokens: int | None = None  # the capacity that it had before a restart
+    rank: int = 0  # which of its group's devices a draft is on; a target is on all
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workers that fail together: a GPU's, those on the GPUs of one target, or one on the CPU."""
+
+    id: int
+    device: Device
+    roles: tuple[Role, ...]
+    min_len: int = 0  # of the requests that its targets must be able to hold
+
+    def device_of(self, role: Role) -> Device:
+        return self.device if role.stage == TARGET else Device(self.device.node, self.device.names[role.rank])
+
+
+def with_models(options: Options) -> Options:
+    """Fill in the models that were not named, and say which."""
+    if options.target is not None and options.draft is not None:
+        return options
+    draft, target = options.draft or options.default_draft, options.target
+    if target is None:
+        cards = [] if "cpu" in (options.target_devices or "") else gpus()
+        large = cards and all(card.free_bytes >= LARGE_PAIR_BYTES for card in cards)
+        pair = LARGE_PAIR if large else SMALL_PAIR
+        draft, target = options.draft or pair[DRAFT], pair[TARGET]
+    print(f"nebulasd: target {target}, draft {draft}", file=sys.stderr)
+    return replace(options, target=target, draft=draft)
+
+
+def read_stages(options: Options) -> dict[int, StageModel]:
+    """Check both models, then download them once, before any worker starts."""
+    assert options.target is not None and options.draft is not None
+    dummy = options.load_format == "dummy"
+    target = options.target_config()
+    _check_options(options, target)
+    head = draft = None
+    if options.draft_kind == "model":
+        head = load_head_config(options.draft, target, dummy=dummy)
+        draft = None if head else ModelConfig.load(options.draft, dummy=dummy)
+    if head and options.draft_quantization == "int8":
+        raise ValueError(f"draft_quantization int8 is for a draft model, and {options.draft} is a head")
+    drafter = CheckedDrafter(options, target) if options.draft_kind == "drafter" else None
+    head_model = _head_model(options, head) if head and options.max_depth else None
+    model = _stage_model(options, options.target, target, options.revision)
+    ranks, head_width = options.tensor_parallel_size, head_model.config.kv_width if head_model else 0
+    width = target.shard(ranks).kv_width + head_width
+    stages = {TARGET: replace(model, kv_width=width, ranks=ranks, head=head_model)}
+    if draft:
+        stages[DRAFT] = _stage_model(options, options.draft, draft)
+    if drafter:
+        stages[DRAFT] = replace(model, model=options.draft, kv_width=drafter.kv_width, is_class=True)
+    return stages
+
+
+def _check_options(options: Options, target: ModelConfig) -> None:
+    if not options.proposes and options.depth not in ("auto", 0):
+        print(
+            f"nebulasd: warning: --depth {options.depth} does nothing with no draft, so decoding is plain; "
+            "name a model or `ngram` as --draft",
+            file=sys.stderr,
+        )
+    if target.quantization and options.rounding:
+        print(
+            f"nebulasd: warning: {options.target} is quantized already, and keeps its "
+            f"{target.quantization.bits} bits; --quantization rounds only a dense target",
+            file=sys.stderr,
+        )
+    if options.draft == "none" and options.draft_workers:
+        raise ValueError(f"draft_workers is {options.draft_workers}, but the draft is `none`; name a draft")
+    if (options.max_model_len or 0) > target.max_len:
+        raise ValueError(
+            f"max_model_len is {options.max_model_len}, past the target's {target.max_len}: "
+            f"that limit is {target.max_len_reason}"
+        )
+    with named_errors(str(options.target)):
+        target.shard(options.tensor_parallel_size)
+    if make_lookup := lookup_maker(options, target.vocab_size):
+        make_lookup()
+
+
+def _source(options: Options, given: str, wanted: str | None = None, pickled: bool = False) -> Source:
+    """Downloads the weights if workers run on this machine. `wanted` is a revision on the Hub."""
+    name, revision, dummy = os.path.expanduser(given), None, options.load_format == "dummy"
+    if not dummy and (options.executor == "local" or options.ray_address == "local"):
+        name = fetch(name, weights=True, revision=wanted, pickled=pickled)
+    elif not dummy and not os.path.isdir(name):
+        revision = os.path.basename(fetch(name, weights=False, revision=wanted))
+    return Source(model=os.path.abspath(name) if os.path.isdir(name) else name, revision=revision)
+
+
+def _headers(options: Options, source: Source) -> dict[str, Header] | None:
+    """Of safetensors that are at hand. Other weights are checked by the worker that loads them."""
+    if options.load_format == "dummy" or not os.path.isdir(source.model):
+        return None
+    files = weight_files(source.model)
+    return read_headers(files) if all(file.is_file() for file in files) else None
+
+
+def _stage_model(options: Options, given: str, config: ModelConfig, wanted: str | None = None) -> StageModel:
+    source = _source(options, given, wanted)
+    if (headers := _headers(options, source)) is not None:
+        config.check(given, headers)
+    return StageModel(
+        model=source.model,
+        revision=source.revision,
+        config=config,
+        dtype=config.dtype,
+        kv_width=config.kv_width,
+        max_len=min(config.max_len, options.max_model_len or config.max_len),
+    )
+
+
+def _head_model(options: Options, head: HeadConfig) -> HeadModel:
+    source = _source(options, str(options.draft), pickled=True)
+    if (headers := _headers(options, source)) is not None:
+        head.check(str(options.draft), {key: header.shape for key, header in headers.items()})
+    return HeadModel(model=source.model, revision=source.revision, config=head)
+
+
+def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Setup, list[list[Device]]]:
+    """The setup with dtypes that suit each stage's devices, and the device of each of its workers."""
+    placed = setup.placement.deal(devices)
+    stages = {
+        stage: replace(model, dtype=_dtype(setup, stage, devices[stage]), workers=len(placed[stage]))
+        for stage, model in setup.stages.items()
+    }
+    return replace(setup, stages=stages), placed
+
+
+def _dtype(setup: Setup, stage: int, devices: Sequence[Device]) -> str:
+    if setup.options.dtype != "auto":
+        return setup.options.dtype
+    return "float32" if any(device.on_cpu for device in devices) else setup.stages[stage].dtype

@@ -1,0 +1,165 @@
+"""Every option of an engine. Each is a keyword of `LLM` and a flag of the commands that start one."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
+from nebulasd.scheduler.plugins import load_class, names_a_class
+from nebulasd.scheduler.proposing.lookup import LOOKUPS
+from nebulasd.scheduler.settings import Settings, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    target: str | None = option(None, "Hub name or folder of the target model")
+    draft: str | None = option(
+        None, "Hub name or folder of the draft model, `suffix`, `ngram`, `none` or package.module:Class"
+    )
+    draft_config: dict[str, Any] | None = option(None, "keywords for the class that --draft names", dict)
+    lookup: str = option(
+        "auto",
+        "tried first: none, suffix, ngram or package.module:Class; auto is suffix under depth auto",
+    )
+    revision: str | None = option(None, "the target's branch, tag or commit on the Hub")
+    hf_overrides: dict[str, Any] | None = option(None, "keys that replace those of the target's config", dict)
+    quantization: str | None = option(
+        None, "int8 or int4 rounds a dense target as it loads; any other name promises a quantized checkpoint"
+    )
+    tokenizer: str | None = option(None, "Hub name or folder of a tokenizer to use instead of the target's")
+    chat_template: str | None = option(
+        None, "a Jinja template, or its file, to use instead of the tokenizer's"
+    )
+    seed: int | None = option(None, "from which requests without a seed get theirs, in turn", int)
+    draft_devices: str | None = option(None, "for example cuda:0,cuda:1 or cpu; by default every GPU")
+    target_devices: str | None = option(None, "for example cuda:2,cuda:3 or cpu; by default every GPU")
+    transfer: str | None = option(
+        None, "KV mover; by default stream under retain, process under evict", choices=("process", "stream")
+    )
+    dtype: str = option(
+        "auto", "auto is float32 on a CPU", choices=("auto", "bfloat16", "float16", "float32")
+    )
+    draft_quantization: str = option(
+        "auto", "the draft's weights; auto is int8 where that is faster", choices=("auto", "none", "int8")
+    )
+    load_format: str = option("auto", "dummy is random weights at the real shapes", choices=("auto", "dummy"))
+    max_model_len: int | None = option(None, "longest prompt plus output", int, low=2)
+    gpu_memory_utilization: float = option(
+        0.9, "share of a GPU's free memory to use", float, low=0.01, high=1
+    )
+    enforce_eager: bool = option(False, "capture no CUDA graphs, and no tapes on a CPU", bool)
+    hang_timeout_s: float = option(
+        10.0, "silence after which a process counts as dead", float, low=1, high=10**9
+    )
+    executor: str = option("local", "where workers run", choices=("local", "ray"))
+    ray_address: str | None = option(None, "Ray cluster to join; `local` starts a private one")
+    trace: str | None = option(None, "write a Perfetto timeline to this file on closing")
+
+    def __post_init__(self) -> None:
+        for name in (
+            "target",
+            "draft",
+            "tokenizer",
+            "chat_template",
+            "trace",
+            "draft_devices",
+            "target_devices",
+        ):
+            value = getattr(self, name)
+            if isinstance(value, os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+            elif isinstance(value, list | tuple) and name.endswith("devices"):
+                object.__setattr__(self, name, ",".join(map(str, value)))
+        super().__post_init__()
+        for name in ("draft_devices", "target_devices"):
+            split_devices(name, getattr(self, name))
+        if self.target in ("none", *LOOKUPS):
+            raise ValueError(f"target must be a model, not {self.target!r}")
+        if self.ray_address and self.executor != "ray":
+            raise ValueError("ray_address needs executor='ray' (--executor ray)")
+        if self.lookup not in ("auto", "none", *LOOKUPS) and not names_a_class(self.lookup):
+            raise ValueError(
+                f"lookup must be auto, none, suffix, ngram or package.module:Class, not {self.lookup!r}"
+            )
+        if self.draft_kind == "lookup" and self.lookup not in ("auto", "none", self.draft):
+            raise ValueError(f"draft {self.draft} is a lookup itself, so lookup cannot be {self.lookup}")
+        window = self.draft == "ngram" and set(self.draft_config or ()) <= {"shortest", "longest"}
+        if self.draft_config and not window and not names_a_class(self.draft):
+            raise ValueError(
+                "draft_config is for a draft that is named as package.module:Class, "
+                "or holds `shortest` and `longest` for ngram"
+            )
+
+    def target_config(self) -> ModelConfig:
+        dummy = self.load_format == "dummy"
+        config = ModelConfig.load(
+            str(self.target), dummy=dummy, revision=self.revision, overrides=self.hf_overrides
+        )
+        if not self.quantization or config.quantization:
+            return config
+        if not self.rounding:
+            raise ValueError(
+                f"quantization is {self.quantization}, but {self.target} is not quantized; name a quantized "
+                "checkpoint, or have this one rounded as it loads, with int8 or int4"
+            )
+        return replace(config, rounding=self.rounding)
+
+    @property
+    def rounding(self) -> Quantization | None:
+        """What a dense target is rounded to."""
+        return ROUNDINGS.get((self.quantization or "").lower())
+
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """The name and revision of the tokenizer in use."""
+        return (self.tokenizer, None) if self.tokenizer else (str(self.target), self.revision)
+
+    @property
+    def default_draft(self) -> str:
+        """For a target that is named without one."""
+        return "suffix" if self._looks_up_unasked and not self.draft_workers else "none"
+
+    @property
+    def _looks_up_unasked(self) -> bool:
+        """Random weights repeat themselves, which would flatter a lookup."""
+        return self.lookup == "auto" and self.depth == "auto" and self.load_format != "dummy"
+
+    def without_default_lookup(self) -> "Options":
+        """For synthetic acceptance, under which a lookup would take the draft's work away."""
+        return replace(self, lookup="none") if self.lookup == "auto" else self
+
+    @property
+    def draft_kind(self) -> Literal["none", "lookup", "drafter", "model"]:
+        """A drafter is a user's class that runs on draft workers, as a model does."""
+        if self.draft in ("none", *LOOKUPS):
+            return "none" if self.draft == "none" else "lookup"
+        if self.draft is None or not names_a_class(self.draft) or os.path.isdir(self.draft):
+            return "model"
+        return "drafter" if hasattr(load_class("draft", self.draft, ["propose"]), "load") else "lookup"
+
+    @property
+    def has_draft_stage(self) -> bool:
+        return self.draft_kind in ("drafter", "model")
+
+    @property
+    def lookup_name(self) -> str:
+        """The lookup that runs, whichever option names it, or `none`."""
+        if self.draft_kind == "lookup":
+            return str(self.draft)
+        if self.lookup != "auto":
+            return self.lookup
+        return "suffix" if self._looks_up_unasked and self.draft != "none" else "none"
+
+    @property
+    def proposes(self) -> bool:
+        return self.draft != "none" or self.lookup not in ("auto", "none")
+
+
+def split_devices(name: str, devices: str | None) -> list[str]:
+    names = [] if devices is None else [device.strip() for device in devices.split(",")]
+    for device in names:
+        if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", device):
+            raise ValueError(f"{name} holds {device!r}; a device is `cpu` or like `cuda:0`")
+    return ["cuda:0" if device == "cuda" else device for device in names]

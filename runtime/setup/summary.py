@@ -1,0 +1,33 @@
+"""What an engine says of its memory once it has started."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from nebulasd.runtime.setup.layout import Setup
+from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET
+from nebulasd.scheduler.tables.workers import WorkerSpec
+
+
+def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
+    """Each pool and store, and the longest request, with a warning if a pool is what limits it."""
+    stores = {(spec.stage, spec.node): spec.host_blocks for spec in specs if spec.host_blocks}
+    parts = Counter(_pool(spec) for spec in specs)
+    parts += Counter(f"{STAGES[stage]} host store {size * BLOCK:,}" for (stage, _), size in stores.items())
+    listed = ", ".join(part + f" (x{count})" * (count > 1) for part, count in parts.items())
+    lines = [f"nebulasd: KV in tokens: {listed}; the longest request is {max_len:,}"]
+    if max_len < (length := setup.stages[TARGET].max_len):
+        on_gpu = any(spec.stage == TARGET and spec.device.startswith("cuda") for spec in specs)
+        by_memory = on_gpu and not setup.options.device_kv_tokens
+        cure = (
+            "--gpu-memory-utilization, or give the draft another GPU" if by_memory else "--device-kv-tokens"
+        )
+        lines.append(
+            f"nebulasd: warning: a target's KV pool limits requests to {max_len:,} of the model's "
+            f"{length:,} tokens; raise {cure}"
+        )
+    return "\n".join(lines)
+
+
+def _pool(spec: WorkerSpec) -> str:
+    most = f" ({(spec.blocks + spec.spare_blocks) * BLOCK:,} at depth 0)" if spec.spare_blocks else ""
+    return f"{STAGES[spec.stage]} on {spec.device} {spec.blocks * BLOCK:,}{most}"

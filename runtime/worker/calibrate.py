@@ -1,0 +1,206 @@
+"""Made-up batches that warm a worker up and time it, so that nobody has to profile first."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.drafters.heads.config import HeadConfig
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.runtime.worker.movers import Mover
+from nebulasd.runtime.worker.steps import Step
+from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
+
+GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
+CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # among these, arithmetic takes over from reading the weights
+# A sparse model's curve bends here, as more tokens first touch more experts and then share them.
+SPARSE_SIZES = (2, 4, 16, 32)
+MOST_LAPS, LAPS_S = 4, 3.5  # over all the sizes; no lap begins after this long
+FEW_IDS = 61  # that every vocabulary has
+HEAD_ROWS = {True: (1, 8, 32, 128, 512), False: (1, 4, 16)}  # by whether it is on a GPU
+
+# From this rank's seconds to the slowest rank's. Ranks must agree on how many steps they time.
+Slowest = Callable[[float], float]
+
+
+def synthetic_run(
+    stage: int, rows: int, count: int, held: int, picks: int, blocks: int, then: int = 0, vocab: int = FEW_IDS
+) -> Run:
+    """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap.
+
+    For a draft, `picks` is the depth. `then` is the depth of a target's head. Tokens are drawn from `vocab`.
+    """
+    each = -(-(held + count + picks + then) // BLOCK)
+    sampling = np.zeros(rows, SAMPLING)
+    sampling["top_p"] = sampling["repetition_penalty"] = 1
+    sampling["score_from"] = -1
+    full = partial(np.full, rows, dtype=np.int32)
+    return Run(
+        worker=0,
+        batch=0,
+        ids=full(-1),
+        held=full(held),
+        tokens=Ragged(
+            full(count), np.random.default_rng(0).integers(vocab, size=rows * count, dtype=np.int32)
+        ),
+        tables=Ragged(full(each), np.arange(rows * each, dtype=np.int32) % blocks),
+        sampling=sampling,
+        picks=full(0 if stage == DRAFT else picks),
+        depth=full(picks if stage == DRAFT else then),
+    )
+
+
+def warm_up(step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor) -> None:
+    """Run the longest and the widest batch, plain and with every feature.
+
+    A request then never waits for a kernel to compile, and the allocator has seen its peak.
+    """
+    blocks = min(len(pool) - 1, 64)
+    pool[:blocks] = 0
+    picks = min(limits.depth + 1, limits.length // 2)
+    shapes = [(min(limits.tokens, limits.length - 1), 1), (picks, picks), (1, picks if stage == DRAFT else 1)]
+    for count, picks in shapes:
+        rows = min(limits.rows, limits.tokens // count)
+        run = synthetic_run(
+            stage, rows, count, 0, min(picks, limits.length - count + 1), blocks, limits.depth
+        )
+        step(run)
+        step(_with_every_feature(run))
+
+
+def _with_every_feature(run: Run) -> Run:
+    sampling, ones = run.sampling.copy(), np.ones_like(run.held)
+    features = dict(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1)
+    for name, value in (features | dict(score_from=1, logprobs=MAX_LOGPROBS)).items():
+        sampling[name] = value
+    none = Ragged(0 * ones)
+    extras = Extras(history=none, bias_ids=Ragged(ones, ones), bias=ones.astype(np.float32), banned=none)
+    return replace(run, sampling=sampling, extras=extras)
+
+
+def fastest(
+    task: Callable[[], object], budget_s: float = 0.15, most: int = 4, slowest: Slowest = float
+) -> float:
+    times: list[float] = []
+    while len(times) < most and sum(times) < budget_s:
+        began = time.perf_counter()
+        task()
+        times.append(slowest(time.perf_counter() - began))
+    return min(times)
+
+
+def _in_turns(tasks: Sequence[Callable[[], object]], slowest: Slowest) -> list[float]:
+    """The least time of each. They take turns, so that a spell of slowness bends no part of the curve."""
+    laps: list[list[float]] = []
+    while len(laps) < MOST_LAPS and sum(map(sum, laps)) < LAPS_S:
+        laps.append([fastest(task, most=1, slowest=slowest) for task in tasks])
+    return list(map(min, zip(*laps)))
+
+
+def calibrate(
+    step: Step,
+    stage: int,
+    limits: BufferLimits,
+    pool: torch.Tensor,
+    rate: float,
+    one_pass: bool = False,
+    slowest: Slowest = float,
+    config: ModelConfig | None = None,
+) -> Cost:
+    """A first guess, which the scheduler corrects. `rate` is the link's, in bytes per second."""
+    sizes: Sequence[int] = GPU_SIZES if pool.is_cuda else CPU_SIZES
+    vocab = FEW_IDS
+    if config and config.experts:  # like tokens would choose like experts
+        sizes, vocab = sorted({*sizes, *SPARSE_SIZES}), config.vocab_size
+    blocks, longest = _room(limits, pool)
+    stepwise = stage == DRAFT and not one_pass
+    steps = 2 if stepwise and pool.is_cuda and limits.depth > 1 else 1
+
+    def batch(shape: tuple[int, int, int]) -> Run:
+        rows, count, held = shape
+        picks = steps if stepwise else min(count, limits.depth + 1, 3)
+        fed = count if stepwise or stage != DRAFT else count - picks + 1  # the rest are masks
+        return synthetic_run(stage, rows, fed, held, picks, blocks, vocab=vocab)
+
+    curve: dict[int, tuple[int, int, int]] = {}  # by tokens: members, the tokens of each, and what each holds
+    for size in sizes:
+        rows = min(size, limits.rows)
+        count = 1 if stepwise else max(1, min(size // rows, longest))
+        if rows * count <= limits.tokens:
+            curve[rows * count] = rows, count, 0
+    rows, context = _long_batch(limits, pool, longest)
+    short, long = (rows, 1, 0), (rows, 1, context - 1)
+    chunk = max(1, min(limits.tokens, longest, 1024 if pool.is_cuda else 32)) if stepwise else 1
+
+    step(batch((1, 1, 0)))  # first calls pay for lazy set-up
+    shapes = list(dict.fromkeys([*curve.values(), short, long, (1, chunk, 0)]))
+    times = _in_turns([partial(step, batch(shape)) for shape in shapes], slowest)
+    forward_s = {shape: seconds / steps for shape, seconds in zip(shapes, times)}
+    tokens, seconds = _rising({size: forward_s[shape] for size, shape in curve.items()})
+    context_s = max(0.0, forward_s[long] - forward_s[short]) / (rows * context)
+    catch_up_s = max(0.0, forward_s[1, chunk, 0] - seconds[0]) * steps / chunk
+    one_pass = stage == DRAFT and one_pass
+    return Cost(tokens, seconds, context_s, catch_up_s, pool[0, 0].nbytes, rate, rate, one_pass)
+
+
+def calibrate_head(
+    step: Step,
+    head: HeadConfig,
+    limits: BufferLimits,
+    pool: torch.Tensor,
+    rate: float,
+    slowest: Slowest = float,
+) -> Cost:
+    """What proposing adds to a target's step. Its curve is of one pass, and counts members."""
+    blocks, longest = _room(limits, pool)
+    passes = 1 if head.one_pass else min(limits.depth, 2)
+
+    def pass_s(rows: int, held: int = 0) -> float:
+        run = synthetic_run(TARGET, rows, 1, held, 1, blocks, passes)
+        results: list[Any] = []
+        fastest(lambda: results.append(step(run)), slowest=slowest)
+        return min(result.drafting_s for result in results) / passes
+
+    pass_s(1)  # first calls pay for lazy set-up
+    sizes = sorted({min(size, limits.rows, limits.tokens) for size in HEAD_ROWS[pool.is_cuda]})
+    tokens, seconds = _rising({rows: pass_s(rows) for rows in sizes})
+    rows, context = _long_batch(limits, pool, longest)
+    context_s = max(0.0, pass_s(rows, context - 1) - pass_s(rows)) / (rows * context)
+    return Cost(tokens, seconds, context_s, 0.0, head.kv_width * pool.itemsize, rate, rate, head.one_pass)
+
+
+def _room(limits: BufferLimits, pool: torch.Tensor) -> tuple[int, int]:
+    """Clears the blocks that timed batches use. Returns how many they are, and the longest member."""
+    blocks = min(len(pool) - 1, 2048 if pool.is_cuda else 64)
+    pool[:blocks] = 0
+    return blocks, min(limits.length, blocks * BLOCK) - 4
+
+
+def _long_batch(limits: BufferLimits, pool: torch.Tensor, longest: int) -> tuple[int, int]:
+    """The members and the context at which reading KV is timed."""
+    rows, context = (32, 1024) if pool.is_cuda else (4, 1024)
+    return min(rows, limits.rows), max(1, min(context, longest))
+
+
+def _rising(curve: dict[int, float]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """At least two points, and none faster than the one before."""
+    if len(curve) == 1:
+        curve = curve | {size + 1: seconds for size, seconds in curve.items()}
+    return tuple(curve), tuple(np.maximum.accumulate(list(curve.values())).tolist())
+
+
+def link_rate(fetch: Mover, pool: torch.Tensor, host_blocks: int) -> float:
+    """Bytes per second. Only reading is timed: after a restart, the host store holds live KV."""
+    blocks = max(
+        1, min(len(pool) - 1, host_blocks, (32 << 20 if pool.is_cuda else 4 << 20) // pool[0].nbytes)
+    )
+    slots = np.arange(min(blocks, 64), dtype=np.int32) * BLOCK
+    segments = np.stack([slots, slots, np.full_like(slots, BLOCK)], 1).ravel()
+    fetch(segments)
+    return len(slots) * pool[0].nbytes / fastest(lambda: fetch(segments))

@@ -1,0 +1,145 @@
+"""The execution process of one device of a group: it loads the models, and sets up and runs the workers."""
+
+import fcntl
+import gc
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+import torch
+
+from nebulasd.model.drafters.heads.base import Head
+from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.runtime.fleet.links import Child, Link
+from nebulasd.runtime.fleet.shared import Arena
+from nebulasd.runtime.setup.layout import LARGE_FROM, Group, Setup
+from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.worker.calibrate import calibrate, calibrate_head, link_rate, warm_up
+from nebulasd.runtime.worker.collectives import ALONE, Ranks
+from nebulasd.runtime.worker.memory import Pool, load_group
+from nebulasd.runtime.worker.movers import SideStream, connect
+from nebulasd.runtime.worker.steps import make_step, stage_limits
+from nebulasd.runtime.worker.worker import Worker
+from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.tables.workers import WorkerSpec
+
+# A debugging aid: with this set, pools start as NaN, so that reading an unwritten slot fails loudly.
+POISON = "NEBULASD_POISON_KV"
+
+
+def execution_main(
+    control: Connection, status: Arena, row: int, setup: Setup, links: Sequence[Link], group: Group
+) -> None:
+    gc.freeze()  # or each full collection walks all of torch, and copies pages shared with the fork server
+    sys.setswitchinterval(2e-4)  # a lane that has work to launch gets the interpreter soon
+    Execution(Child(control, status, row), status, setup, group).start(links)
+    threading.Event().wait()
+
+
+class Execution:
+    def __init__(self, child: Child, status: Arena, setup: Setup, group: Group) -> None:
+        self._child, self._status, self._setup, self._group = child, status, setup, group
+        self._device = torch.device(group.device.name)
+        self._on_cpu = self._device.type == "cpu"
+        self._threaded = self._on_cpu and setup.stages[group.roles[0].stage].parameters > LARGE_FROM
+        self._loaded: SimpleQueue[tuple[dict[int, Decoder], list[Pool], Head | None]] = SimpleQueue()
+        self._ranks = ALONE  # of its target
+        self._specs: SimpleQueue[WorkerSpec] = SimpleQueue()
+
+    def start(self, links: Sequence[Link]) -> None:
+        # On a thread that ends, and its OpenMP team with it: with more threads than cores, OpenMP stops
+        # spinning between operators, which slows a CPU worker's batches by a tenth.
+        self._child.spawn(partial(self._load, links))
+        decoders, pools, head = self._loaded.get()
+        specs = []
+        for link, pool in zip(links, pools):
+            stage = link.role.stage
+            blocks = sum(own.blocks for other, own in zip(links, pools) if other.role.stage == stage)
+            self._child.spawn(partial(self._work, link, decoders.get(stage), head, pool, blocks))
+            specs.append(self._specs.get())
+        self._child.report(specs)
+
+    @contextmanager
+    def _starting(self, *, timed: bool) -> Iterator[None]:
+        """Ready this thread for the device. A CPU worker is timed only while no other loads or is timed."""
+        cores = max(1, usable_cores() // self._setup.stages[self._group.roles[-1].stage].ranks)
+        torch.set_num_threads(cores if self._threaded or not self._on_cpu else 1)
+        if self._on_cpu:
+            if not timed or self._ranks.shard.rank == 0:  # ranks are timed together, under the first's lock
+                fcntl.lockf(self._status.fd.number, fcntl.LOCK_EX if timed else fcntl.LOCK_SH)
+        elif torch.cuda.is_available():
+            torch.cuda.set_device(self._device)
+        else:
+            raise ValueError(f"torch {torch.__version__} cannot use {self._device}; name `cpu` devices")
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"{self._device} ran out of memory at start-up; lower --max-num-batched-tokens, "
+                f"--device-kv-tokens or --gpu-memory-utilization. {error}"
+            ) from None
+        fcntl.lockf(self._status.fd.number, fcntl.LOCK_UN)
+
+    def _load(self, links: Sequence[Link]) -> None:
+        with self._starting(timed=False):
+            if target := next((link for link in links if link.rendezvous), None):
+                size = self._setup.stages[TARGET].ranks
+                self._ranks = Ranks(target, size, self._device, self._child.own_status)
+            loaded = load_group(self._setup, self._group, self._ranks)
+        self._loaded.put(loaded)
+
+    def _work(
+        self, link: Link, decoder: Decoder | None, head: Head | None, pool: Pool, stage_blocks: int
+    ) -> None:
+        """One thread captures a worker's graphs and replays them: they use that thread's cuBLAS handle."""
+        setup, group, role = self._setup, self._group, link.role
+        model, ranks = setup.stages[role.stage], self._ranks if role.stage == TARGET else ALONE
+        limits = self._limits(role.stage, pool)
+        with self._starting(timed=True):
+            stream, own = SideStream(self._device), pool.tensor[: pool.blocks + 1]
+            movers, host_blocks = connect(link, model, pool.tensor, pool.arena, stage_blocks)
+            rate = link_rate(movers[0], own, host_blocks) if movers else float("inf")
+            with ranks.in_step(), stream.awaited():
+                step = make_step(setup, role.stage, decoder, pool.tensor, limits, head)
+                if not self._on_cpu:
+                    warm_up(step, role.stage, limits, own)
+                timing = limits, own, rate
+                cost = calibrate(step, role.stage, *timing, model.one_pass, ranks.slowest, model.config)
+                head_cost = calibrate_head(step, head.config, *timing, ranks.slowest) if head else None
+                if os.environ.get(POISON):
+                    pool.tensor.fill_(float("nan"))
+        worker = Worker(self._child, link, step, stream, movers, self._threaded)
+        spec = WorkerSpec(
+            id=role.id,
+            stage=role.stage,
+            pair=role.pair,
+            node=group.device.node,
+            device=group.device.name,
+            blocks=pool.blocks,
+            host_blocks=host_blocks,
+            max_rows=limits.rows,
+            max_tokens=limits.tokens,
+            max_len=limits.length,
+            cost=cost,
+            stops_early=role.stage == DRAFT and self._on_cpu and decoder is not None and not model.one_pass,
+            spare_blocks=pool.spare_blocks,
+            head=head_cost,
+            head_reach=head.config.reach(limits.depth) if head else 0,
+        )
+        self._specs.put(spec)
+        worker.run()
+
+    def _limits(self, stage: int, pool: Pool) -> BufferLimits:
+        limits = stage_limits(self._setup, stage, self._group.device.name, pool.blocks * BLOCK)
+        if stage == TARGET and limits.length < self._group.min_len:
+            raise ValueError(
+                f"{self._device} has room for {limits.length} tokens of KV, "
+                f"but a request may have {self._group.min_len}"
+            )
+        return limits

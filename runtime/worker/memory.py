@@ -1,0 +1,163 @@
+"""Loading a group's models, and dividing the rest of its device's memory into KV pools."""
+
+import gc
+from dataclasses import dataclass
+
+import torch
+
+from nebulasd.model.drafters.heads.base import Head
+from nebulasd.model.drafters.heads.load import load_head
+from nebulasd.model.network.decoder import Decoder, load_decoder
+from nebulasd.model.network.shard import WHOLE, Shard
+from nebulasd.runtime.fleet.shared import Arena
+from nebulasd.runtime.setup.layout import Group, Setup, StageModel
+from nebulasd.runtime.setup.machine import usable_memory
+from nebulasd.runtime.setup.revisions import loading
+from nebulasd.runtime.worker.calibrate import warm_up
+from nebulasd.runtime.worker.collectives import ALONE, Alone
+from nebulasd.runtime.worker.movers import SideStream, kv_tensor
+from nebulasd.runtime.worker.steps import make_step, stage_limits
+from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+
+MOST_TOKENS = 1 << 22  # of one pool
+TRIAL_BLOCKS = 64
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One worker's KV. The tensor's last block is in no table: padding writes there."""
+
+    tensor: torch.Tensor
+    blocks: int
+    spare_blocks: int = 0  # past `blocks`: a draft's whole pool, which its target may borrow
+    arena: Arena | None = None  # the memory of a CPU's pool that a DMA process has to map
+
+
+def load_group(
+    setup: Setup, group: Group, ranks: Alone = ALONE
+) -> tuple[dict[int, Decoder], list[Pool], Head | None]:
+    """A decoder for each stage, a pool for each role, and the target's head if it has one."""
+    device, options = torch.device(group.device.name), setup.options
+    stages = sorted({role.stage for role in group.roles})
+    flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
+    free = free_bytes(device)
+    # Pools that filled their share must fit again after a restart, also if others now use some of the rest.
+    restarted = group.min_len and all(role.kv_tokens for role in group.roles)
+    budget = free if restarted or device.type == "cpu" else int(free * options.gpu_memory_utilization)
+    weights = sum(setup.weight_bytes(stage, group.device.name) for stage in stages)
+    if weights > budget:
+        spreads = TARGET in stages and device.type == "cuda"
+        raise ValueError(
+            f"the weights need {weights:,} bytes, but {device} has {budget:,} to use; "
+            f"change {flags}, or --dtype" + ", or raise --tensor-parallel-size" * spreads
+        )
+    peers = {DRAFT: ALONE, TARGET: ranks}
+    models = [stage for stage in stages if stage == TARGET or options.draft_kind == "model"]
+    decoders = {stage: load_stage(setup, stage, device, peers[stage].shard) for stage in models}
+    head = load_stage_head(setup, decoders[TARGET]) if TARGET in decoders else None
+    working = 0
+    if device.type == "cuda":
+        weights = max(weights, free - free_bytes(device))
+        for stage in stages:
+            with peers[stage].in_step():
+                each = working_bytes(setup, stage, decoders.get(stage), device, head)
+            working += each * sum(role.stage == stage for role in group.roles)
+    left = budget - weights - working
+    tokens = [peers[role.stage].least(own) for role, own in zip(group.roles, _kv_tokens(setup, group, left))]
+    needed = sum(count * setup.stages[role.stage].token_bytes for role, count in zip(group.roles, tokens))
+    if needed <= left:
+        return decoders, _pools(setup, group, [count // BLOCK for count in tokens]), head
+    if all(role.kv_tokens for role in group.roles):
+        raise ValueError(
+            f"{max(tokens):,} tokens of KV per worker need {needed:,} bytes, but {device} has "
+            f"{max(left, 0):,} left beside the models; lower --device-kv-tokens, or change {flags}"
+        )
+    raise ValueError(
+        f"{device} has no room for KV: of {free:,} free bytes it may use {budget:,}, and the weights take "
+        f"{weights:,} and the largest batches {working:,}; raise --gpu-memory-utilization, "
+        f"lower --max-num-batched-tokens, or change {flags}"
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return usable_memory()
+    gc.collect()  # a dropped runner is a cycle
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def load_stage(setup: Setup, stage: int, device: torch.device, shard: Shard = WHOLE) -> Decoder:
+    model, dummy = setup.stages[stage], setup.options.load_format == "dummy"
+    with loading(model) as name:
+        dtype, config = getattr(torch, model.dtype), setup.config_on(stage, str(device))
+        return load_decoder(name, device, dtype, dummy=dummy, config=config, shard=shard)
+
+
+def load_stage_head(setup: Setup, target: Decoder) -> Head | None:
+    if (model := setup.stages[TARGET].head) is None:
+        return None
+    with loading(model, pickled=True) as name:
+        return load_head(name, target, dummy=setup.options.load_format == "dummy")
+
+
+def working_bytes(
+    setup: Setup, stage: int, decoder: Decoder | None, device: torch.device, head: Head | None = None
+) -> int:
+    """What one worker takes of a GPU beside weights and pool: buffers, graphs, kernels and activations.
+
+    It is measured on a trial worker. Graphs hold their pool's address, so the real one captures its own.
+    """
+    pool = _empty(setup.stages[stage], TRIAL_BLOCKS, device)
+    limits = stage_limits(setup, stage, str(device), MOST_TOKENS)
+    free, reserved = free_bytes(device), torch.cuda.memory_reserved(device)
+    with SideStream(device).awaited():
+        step = make_step(setup, stage, decoder, pool, limits, head)
+        warm_up(step, stage, limits, pool)
+    # The driver's count has the graphs and kernels too. The allocator's is safe from other programs.
+    used = max(free - torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device) - reserved)
+    del step, pool
+    free_bytes(device)
+    return used
+
+
+def _kv_tokens(setup: Setup, group: Group, left: int) -> list[int]:
+    """Each role's capacity: what it was given, or else as many tokens as every other's."""
+    idle = setup.depth == 0  # the drafts will never run
+    given = [role.kv_tokens or (BLOCK if idle and role.stage == DRAFT else 0) for role in group.roles]
+    sizes = [setup.stages[role.stage].token_bytes for role in group.roles]
+    left -= sum(count * size for count, size in zip(given, sizes))
+    shared = sum(size for count, size in zip(given, sizes) if not count)
+    return [count or max(BLOCK, min(left // shared, MOST_TOKENS)) for count in given]
+
+
+def _pools(setup: Setup, group: Group, blocks: list[int]) -> list[Pool]:
+    device, options = torch.device(group.device.name), setup.options
+    lends = (options.depth, options.kv, options.device_kv_tokens) == ("auto", "retain", None)
+    lends &= options.tensor_parallel_size == 1  # other ranks would have no such blocks
+    if lends and [role.stage for role in group.roles] == [DRAFT, TARGET]:
+        return _nested_pools(setup, blocks, device)
+    pools = []
+    for role, count in zip(group.roles, blocks):
+        model = setup.stages[role.stage]
+        if device.type == "cpu" and setup.transfer == "process":
+            arena = Arena((count + 1) * BLOCK * model.token_bytes)
+            pools.append(Pool(kv_tensor(arena, model), count, arena=arena))
+        else:
+            pools.append(Pool(_empty(model, count, device), count))
+    return pools
+
+
+def _nested_pools(setup: Setup, blocks: list[int], device: torch.device) -> list[Pool]:
+    """The draft's pool lies inside the target's tensor, as its spare blocks (`scheduler/loans.py`)."""
+    draft, target = setup.stages[DRAFT], setup.stages[TARGET]
+    size = (blocks[DRAFT] + 1) * BLOCK * draft.token_bytes
+    spare = -(-size // (BLOCK * target.token_bytes))
+    outer = _empty(target, blocks[TARGET] + spare, device)
+    inner = outer[blocks[TARGET] :].flatten().view(torch.uint8)[:size].view(getattr(torch, draft.dtype))
+    return [Pool(inner.view(-1, BLOCK, draft.kv_width), blocks[DRAFT]), Pool(outer, blocks[TARGET], spare)]
+
+
+def _empty(model: StageModel, blocks: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(blocks + 1, BLOCK, model.kv_width, dtype=getattr(torch, model.dtype), device=device)

@@ -1,0 +1,117 @@
+"""A worker: three lanes that compute, fetch and export at once, fed from its ring (Eq. E.3).
+
+It keeps no state about requests. The scheduler owns its banks and its block tables.
+"""
+
+import select
+import threading
+import time
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+
+from nebulasd.kernels.cpu import team
+from nebulasd.model.drafters.heads.runner import Drafted
+from nebulasd.runtime.fleet.links import COMPUTE, EXPORT, FETCH, USES_CORES, Child, Link
+from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.worker.movers import Mover, SideStream
+from nebulasd.runtime.worker.ranges import annotate
+from nebulasd.runtime.worker.steps import Step
+from nebulasd.scheduler.messages import (
+    DRAFT,
+    Done,
+    Export,
+    Exported,
+    Fetched,
+    Prepare,
+    Proposals,
+    Run,
+    Started,
+)
+
+
+class Worker:
+    def __init__(
+        self,
+        child: Child,
+        link: Link,
+        step: Step,
+        stream: SideStream,
+        movers: tuple[Mover, ...],
+        threaded: bool,
+    ) -> None:
+        self._child, self._link, self._step, self._stream, self._movers = child, link, step, stream, movers
+        self._status = child.status[link.row]
+        self._threaded = threaded
+        self._lanes: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in (Run, Prepare, Export)}
+        self._fetching: dict[int, threading.Event] = {}
+        self._sending = threading.Lock()
+
+    def run(self) -> None:
+        """The calling thread becomes the lane that computes."""
+        for task in (self._listen, partial(self._copy, Prepare), partial(self._copy, Export)):
+            self._child.spawn(task)
+        self._compute()
+
+    def _listen(self) -> None:
+        ring, waiter = self._link.commands, select.poll()
+        waiter.register(ring.doorbell.number, select.POLLIN)
+        while waiter.poll():
+            for command in ring.receive():
+                if isinstance(command, Prepare):
+                    self._fetching[command.batch] = threading.Event()
+                self._lanes[type(command)].put(command)
+
+    def _compute(self) -> None:
+        name = "draft" if self._link.role.stage == DRAFT else "verify"
+        cores, busy = usable_cores(), self._child.status[:, USES_CORES]
+        torch.set_num_threads(1)
+        if (
+            self._threaded
+        ):  # CPU workers that are computing divide the cores, so an idle pool's go to the busy one
+            team.share(cores, busy)
+        with self._stream.awaited():
+            while run := self._lanes[Run].get():  # InputReady and WorkerReady
+                if fetch := self._fetching.get(run.batch):
+                    fetch.wait()  # KVReady
+                began = self._status[COMPUTE] = time.monotonic()
+                self._emit(Started(run.batch, began))
+                if self._threaded:
+                    self._status[USES_CORES] = 1
+                    torch.set_num_threads(max(1, cores // int(np.count_nonzero(busy))))
+                with annotate(name):
+                    result = self._step(run)
+                self._status[COMPUTE] = self._status[USES_CORES] = 0
+                done = partial(Done, batch=run.batch, began=began, at=time.monotonic())
+                if isinstance(result, Drafted):
+                    self._emit(done(**result._asdict()))
+                elif isinstance(result, Proposals):
+                    self._emit(done(proposals=result))
+                else:
+                    self._emit(done(verified=result))
+
+    def _copy(self, kind: type[Prepare | Export]) -> None:
+        fetching = kind is Prepare
+        lane = FETCH if fetching else EXPORT
+        torch.set_num_threads(1)
+        while command := self._lanes[kind].get():
+            began = self._status[lane] = time.monotonic()
+            with annotate("prepare" if fetching else "copy"):
+                self._movers[not fetching](command.segments)
+            self._status[lane] = 0
+            self._emit((Fetched if fetching else Exported)(command.batch, began, time.monotonic()))
+            if fetching:
+                self._fetching.pop(command.batch).set()
+
+    def _emit(self, event: object) -> None:
+        ring = self._link.events
+        with self._sending:
+            ring.send(event)
+            while ring.backlog:
+                waiter = select.poll()
+                waiter.register(ring.credit.number, select.POLLIN)
+                waiter.poll()
+                ring.flush()

@@ -1,0 +1,77 @@
+"""Whom a lookup is asked about, and which of its hits are taken.
+
+It runs on the engine's time while a target waits. So under `auto` it earns the time that it spends.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nebulasd.scheduler.messages import Proposals
+from nebulasd.scheduler.policies.budget import worth
+from nebulasd.scheduler.policies.confidence import kinds
+from nebulasd.scheduler.policies.tuner import DepthTuner
+from nebulasd.scheduler.proposing.lookup import Lookup
+from nebulasd.scheduler.proposing.tenants import TenantLookups
+from nebulasd.scheduler.tables.requests import RequestTable, by_place
+
+CALL_S, MEMBER_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
+SEARCH_SHARE = 0.01  # of a target's time, spent with no return
+SAVINGS_S = 0.05  # the most that is kept for later
+
+
+class LookupCaller:
+    def __init__(
+        self, make: Callable[[], Lookup], requests: RequestTable, tuner: DepthTuner, auto: bool
+    ) -> None:
+        self.lookups = TenantLookups(make, requests)
+        self._requests = requests
+        self._tuner = tuner
+        self._auto = auto
+        self._credit_s = 0.0
+
+    def depths(self, rows: np.ndarray, drafted: np.ndarray, batch_s: float) -> np.ndarray:
+        """The most to look up for each member of a target batch that starts now, given its draft's depth."""
+        if not self._auto:
+            return drafted
+        depth = np.maximum(drafted, self._tuner.lookup_depth)
+        self._credit_s = min(self._credit_s + SEARCH_SHARE * batch_s, SAVINGS_S)
+        if self._credit_s < 0:  # only those whose last hit was worth asking again
+            gain_s = self._requests.lookup_gain_s[rows] - MEMBER_S
+            depth *= (gain_s > 0) & (gain_s.clip(min=0).sum() > CALL_S)
+        if asked := np.count_nonzero(depth):
+            self._credit_s -= CALL_S + MEMBER_S * asked
+        return depth
+
+    def ask(self, rows: np.ndarray) -> tuple[np.ndarray, Proposals, np.ndarray]:
+        """Right after a commit. Returns the rows asked about, the answer, and which of its hits to take."""
+        requests = self._requests
+        depth = np.minimum(requests.lookup_depth[rows], requests.limit[rows] - requests.length[rows] - 1)
+        rows, proposals = self.lookups.propose(rows[depth > 0], depth[depth > 0])
+        hit = proposals.tokens.counts > 0
+        if not len(rows):
+            return rows, proposals, hit
+        gain = np.zeros(len(rows))
+        if np.count_nonzero(hit):
+            gain = self._gain(rows, proposals)
+            self._credit_s += self._tuner.token_s * gain.sum() / 2
+        requests.note_lookup(rows, self._tuner.token_s * gain)
+        if len(proposals.confidence):  # a weak hit displaces no drafter
+            weak = hit & (gain <= 0) & (requests.depth[rows] > 0)
+            if passed := int(weak.sum()):
+                self._tuner.calibration.pass_over(passed)
+                hit &= ~weak
+        return rows, proposals, hit
+
+    def _gain(self, rows: np.ndarray, proposals: Proposals) -> np.ndarray:
+        """The tokens by which each hit should beat the draft to come, or the proposal of a head."""
+        requests, tuner = self._requests, self._tuner
+        kind = kinds(True, requests.greedy[rows])
+        gain = worth(
+            tuner.calibration.chances(kind, by_place(proposals), proposals.tokens.counts), tuner.price
+        )
+        if np.count_nonzero(requests.proposed[rows]):
+            gain -= worth(tuner.chances(rows), tuner.price)
+        else:
+            gain -= tuner.draft_worth * (requests.depth[rows] > 0)
+        return gain.clip(min=0)

@@ -1,0 +1,170 @@
+"""Suffix decoding (arXiv 2411.04975): propose what most often followed a request's latest tokens.
+
+It runs on the engine's thread, so hash chains stand in for the paper's suffix trees: adding a token costs
+two writes, and a search looks at a bounded number of places. docs/drafters.md lists what that changes.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Proposals, Ragged
+
+SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
+MAX_MATCH = 32
+MAX_PLACES = 8  # the latest of a chain that a search looks at
+MIN_CHANCE = 0.05  # a proposal ends before the product of its confidences falls below this
+DOUBT = 2.0  # a match of m tokens is taken to have been followed DOUBT / m more times, by something else
+HISTORY_TOKENS = 1 << 19  # of earlier outputs, at 28 bytes each
+SPARE_TOKENS = 1024  # that one call may index beyond its members' rounds
+ROUND_TOKENS = MAX_DEPTH + 1
+END = -1  # before each text and between outputs
+
+Sequel = Sequence[int]  # the tokens after a match
+
+
+class Text:
+    """Tokens and, for each place in them, the last earlier place whose suffix hashes alike."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self.tokens = array("i", [END] * MAX_MATCH)
+        self.slots = 2 * capacity + 1
+        self.latest = (array("i", [0]) * self.slots, array("i", [0]) * self.slots)  # LONG, then SHORT
+        self.earlier = (array("i", [0]) * MAX_MATCH, array("i", [0]) * MAX_MATCH)  # 0 ends a chain
+
+    def extend(self, new: list[int]) -> None:
+        """A place is indexed once a token follows it."""
+        latest_long, latest_short = self.latest
+        earlier_long, earlier_short = self.earlier
+        slots = self.slots
+        a, b, c = self.tokens[-LONG:]
+        for place, token in enumerate(new, MAX_MATCH + self.size):
+            slot = hash((a, b, c)) % slots
+            earlier_long.append(latest_long[slot])
+            latest_long[slot] = place
+            slot = hash((c,)) % slots
+            earlier_short.append(latest_short[slot])
+            latest_short[slot] = place
+            a, b, c = b, c, token
+        self.tokens.fromlist(new)
+        self.size += len(new)
+
+
+class SuffixLookup:
+    """Searches a request's own text and, if `shared`, the outputs of requests that have ended.
+
+    Those are kept in two texts. When the newer is full, the older is dropped.
+    """
+
+    def __init__(self, shared: bool = True, history_tokens: int = HISTORY_TOKENS) -> None:
+        self._capacity = history_tokens // 2 if shared else 0
+        self._own: dict[int, Text] = {}
+        self._history: list[Text] = []  # the newer first
+        self._unread: deque[array[int]] = deque()  # outputs that are not yet in the history
+        self._unread_tokens = 0
+
+    def propose(self, ids: Ints, tokens: Sequence[Ints], depth: Ints) -> Proposals:
+        spare = SPARE_TOKENS
+        counts: list[int] = []
+        proposed: list[int] = []
+        confidence: list[float] = []
+        if self._unread:
+            self._read_outputs(SPARE_TOKENS // 2 + 4 * len(ids))
+        for id, own, most in zip(ids.tolist(), tokens, depth.tolist()):
+            text = self._own.get(id)
+            if text is None or len(own) > text.capacity:
+                text = self._own[id] = Text(2 * len(own) + 256)
+            new = own[text.size : text.size + ROUND_TOKENS + spare].tolist()
+            text.extend(new)
+            if len(new) > ROUND_TOKENS:
+                spare -= len(new) - ROUND_TOKENS
+            before = len(proposed)
+            match, sequels = _search((text, *self._history), own, most)
+            if sequels:
+                _follow(match, sequels, proposed, confidence)
+            counts.append(len(proposed) - before)
+        runs = Ragged(np.array(counts, np.int32), np.array(proposed, np.int32))
+        return Proposals(runs, np.array(confidence, np.float32))
+
+    def finish(self, id: int, tokens: Ints, prompt_len: int) -> None:
+        """The output is only queued, so this costs next to nothing while nobody looks anything up."""
+        self._own.pop(id, None)
+        if self._capacity and len(tokens) - prompt_len > SHORT:
+            output = array("i", tokens[prompt_len:][-self._capacity :].tobytes())
+            output.append(END)
+            self._unread.append(output)
+            self._unread_tokens += len(output)
+            while self._unread_tokens > self._capacity + 1:
+                self._unread_tokens -= len(self._unread.popleft())
+
+    def _read_outputs(self, most: int) -> None:
+        while self._unread and most:
+            if not self._history or self._history[0].size == self._capacity:
+                self._history = [Text(self._capacity), *self._history[:1]]
+            text = self._history[0]
+            output = self._unread[0]
+            count = min(most, len(output), self._capacity - text.size)
+            text.extend(output[:count].tolist())
+            del output[:count]
+            if not output:
+                self._unread.popleft()
+            self._unread_tokens -= count
+            most -= count
+
+
+def _search(texts: Sequence[Text], own: Ints, depth: int) -> tuple[int, list[Sequel]]:
+    """The length of the longest match of the latest tokens, and what followed it at each of its places."""
+    recent = own[: -MAX_MATCH - 1 : -1].tolist()  # backwards
+    keys = (hash(tuple(recent[LONG - 1 :: -1])), hash((recent[0],)))
+    recent.append(None)  # ends every match
+    sequels: list[Sequel] = []
+    for index, best in ((0, LONG), (1, SHORT)):
+        for text in texts:
+            place = text.latest[index][keys[index] % text.slots]
+            tokens = text.tokens
+            left = MAX_PLACES
+            while place and left:
+                match = 0
+                while tokens[place - 1 - match] == recent[match]:
+                    match += 1
+                if match >= best and tokens[place] != END:
+                    if match > best:
+                        best = match
+                        sequels = []
+                    sequels.append(tokens[place : place + depth])
+                place = text.earlier[index][place]
+                left -= 1
+        if sequels:
+            break
+    return best, sequels
+
+
+def _follow(match: int, sequels: list[Sequel], proposed: list[int], confidence: list[float]) -> None:
+    """Append the most frequent next token, again and again. A tie goes to the sequel that was found first."""
+    chance = 1.0
+    step = 0
+    while True:
+        lead = sequels[0]
+        total = votes = len(sequels)
+        if total > 1 and sequels.count(lead) < total:
+            sequels = [sequel for sequel in sequels if len(sequel) > step and sequel[step] != END]
+            if not sequels:
+                return
+            nexts = [sequel[step] for sequel in sequels]
+            token = max(nexts, key=nexts.count)
+            sequels = [sequel for sequel in sequels if sequel[step] == token]
+            total = len(nexts)
+            votes = len(sequels)
+        elif step == len(lead) or (token := lead[step]) == END:
+            return
+        share = votes / (total + DOUBT / (match + step))
+        chance *= share
+        if chance < MIN_CHANCE:
+            return
+        proposed.append(token)
+        confidence.append(share)
+        step += 1

@@ -1,0 +1,70 @@
+"""One lookup for each tenant, so that what one has sent or been told never shapes another's proposals."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged
+from nebulasd.scheduler.proposing.lookup import Lookup
+from nebulasd.scheduler.tables.request_state import RequestState
+from nebulasd.scheduler.tables.requests import RequestTable
+
+MAX_TENANTS = 64  # that have a lookup at one time
+
+
+class _Tenant(NamedTuple):
+    lookup: Lookup
+    asking: set[int]  # the requests that it has been asked about, and that have not ended
+
+
+class TenantLookups:
+    """A new tenant takes the place of the stalest idle one. While all are busy, it goes without a lookup."""
+
+    def __init__(self, make: Callable[[], Lookup], requests: RequestTable) -> None:
+        self._make = make
+        self._requests = requests
+        self._tenants = OrderedDict({b"": _Tenant(make(), set())})
+
+    def propose(self, rows: np.ndarray, depth: Ints) -> tuple[np.ndarray, Proposals]:
+        """Returns the rows that were asked about, a tenant at a time, and their proposals."""
+        requests = self._requests
+        members: dict[bytes, list[int]] = {}
+        for member, state in enumerate(requests.state[rows].tolist()):
+            members.setdefault(state.request.tenant, []).append(member)
+        asked: list[int] = []
+        answers = []
+        for name, own in members.items():
+            if tenant := self._tenant(name):
+                ids = requests.id[rows[own]]
+                tenant.asking.update(ids.tolist())
+                answers.append(tenant.lookup.propose(ids, requests.texts(rows[own]), depth[own]))
+                asked += own
+        return rows[asked], _joined(answers)
+
+    def finish(self, state: RequestState) -> None:
+        if tenant := self._tenant(state.request.tenant):
+            tenant.asking.discard(state.id)
+            if finish := getattr(tenant.lookup, "finish", None):
+                finish(state.id, state.text(len(state.tokens)), prompt_len=len(state.request.prompt))
+
+    def _tenant(self, name: bytes) -> _Tenant | None:
+        tenants = self._tenants
+        if name not in tenants:
+            if len(tenants) == MAX_TENANTS:
+                idle = next((other for other, tenant in tenants.items() if not tenant.asking), None)
+                if idle is None:
+                    return None
+                del tenants[idle]
+            tenants[name] = _Tenant(self._make(), set())
+        tenants.move_to_end(name)
+        return tenants[name]
+
+
+def _joined(answers: list[Proposals]) -> Proposals:
+    if len(answers) < 2:
+        return answers[0] if answers else Proposals()
+    counts, values = (np.concatenate(parts) for parts in zip(*(answer.tokens for answer in answers)))
+    confidence = np.concatenate([answer.confidence for answer in answers])
+    return Proposals(Ragged(counts, values), confidence if len(confidence) == len(values) else NO_FLOATS)

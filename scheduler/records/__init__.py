@@ -1,0 +1,1 @@
+"""What has happened: totals, the figures of a run, and timelines."""

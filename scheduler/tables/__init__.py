@@ -1,0 +1,1 @@
+"""The scheduler's state. Each table is the only writer of its columns."""

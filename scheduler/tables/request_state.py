@@ -1,0 +1,70 @@
+"""What is kept of one request outside the table's arrays: its tokens, their hashes, and a guess."""
+
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nebulasd.scheduler.messages import BLOCK, NO_INTS, TARGET, Floats, Ints, Request
+from nebulasd.scheduler.tables.blocks import IntArray
+from nebulasd.scheduler.tables.columns import NONE
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class RequestState:
+    """A request from its arrival to its end. It outlives its row when it goes back to the queue."""
+
+    request: Request
+    id: int  # this and the next are the request's, kept at hand for every commit
+    stop_ids: frozenset[int]
+    order: int  # of arrival
+    limit: int  # the longest that prompt plus output may grow
+    tokens: IntArray  # the committed tokens, then the proposal that awaits verification
+    salt: bytes  # of its block hashes: its tenant, or its own if prefixes are not to be shared
+    score_from: int  # the next position whose logprob is owed, or NONE
+    row: int = NONE
+    draft_deaths: int = 0  # in a row, of workers running it
+    target_deaths: int = 0
+    last_worker: list[int] = field(default_factory=lambda: [NONE, NONE])
+    unreported: dict[str, Any] = field(default_factory=dict)  # fields for its next `Update`
+    _keys: list[bytes] = field(default_factory=list)
+    _text: Ints = field(default_factory=lambda: NO_INTS)  # the first `_copied` tokens, and room for more
+    _copied: int = 0
+
+    def text(self, length: int) -> Ints:
+        """Its first tokens, which must be committed. Each is copied once, and a lookup may keep the array."""
+        if length > len(self._text):
+            self._text = np.empty(min(2 * length, self.limit), np.int32)
+            self._copied = 0
+        self._text[self._copied : length] = self.tokens[self._copied : length]
+        self._copied = length
+        return self._text[:length]
+
+    def keys(self, blocks: int) -> list[bytes]:
+        """Chained hashes of its first blocks, which must be full of committed tokens."""
+        keys = self._keys
+        for i in range(len(keys), blocks):
+            block = self.tokens[i * BLOCK : (i + 1) * BLOCK].tobytes()
+            keys.append(blake2b((keys[-1] if keys else self.salt) + block, digest_size=16).digest())
+        return keys[:blocks]
+
+    def arrive(self, stage: int, worker: int, held: int) -> bool:
+        """Says whether that is a migration."""
+        last = self.last_worker[stage]
+        self.last_worker[stage] = worker
+        if last == NONE and stage == TARGET:
+            self.unreported["cached_tokens"] = held
+        moved = last not in (NONE, worker)
+        if moved:
+            self.unreported["migrations"] = self.unreported.get("migrations", 0) + 1
+        return moved
+
+
+class Guess(NamedTuple):
+    """A proposal that was drafted ahead. It is for a request whose tokens from `start` on are `premise`."""
+
+    start: int
+    premise: list[int]
+    proposal: Ints
+    confidence: Floats

@@ -1,0 +1,182 @@
+"""Workers, their two banks, and the batches in them (appendix E.2)."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from nebulasd.scheduler.cost import BatchShape, Cost
+from nebulasd.scheduler.learning import Learner
+from nebulasd.scheduler.messages import Done, Run
+from nebulasd.scheduler.proposing.guiding import MatcherSlots
+from nebulasd.scheduler.records.stats import Record
+from nebulasd.scheduler.tables.blocks import Blocks
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """What a worker reports when it joins."""
+
+    id: int  # a restarted worker joins under its old id
+    stage: int
+    pair: int  # a draft and a target with the same number are partners in the fixed topologies
+    node: int
+    device: str  # equal on one node for workers that share hardware
+    blocks: int
+    host_blocks: int  # of its node's store for this stage
+    max_rows: int
+    max_tokens: int
+    max_len: int
+    cost: Cost
+    stops_early: bool = False  # a draft that heeds `Run.min_confidence`
+    spare_blocks: int = 0  # of a target, past `blocks`: the memory of its sibling's pool
+    head: Cost | None = None  # of a target that drafts for itself, right after each verification
+    head_reach: int = 0  # the positions, from the new anchor on, to which that may write KV
+
+    @property
+    def prefill_s(self) -> float:
+        """For each token, in a full forward."""
+        return self.cost.forward_s(self.max_tokens) / self.max_tokens
+
+
+class Bank(Enum):
+    """Eq. E.2. A free bank holds no batch."""
+
+    FILLING = 1
+    READY = 2
+    COMPUTING = 3
+    EXPORTING = 4
+
+
+class Loan(Enum):
+    """Of a target's spare blocks. Its sibling drafts only while there is none."""
+
+    NONE = 0
+    ASKED = 1  # the draft is finishing its batches
+    HELD = 2
+    RETURNING = 3  # requests still hold some of them
+
+
+@dataclass(eq=False, kw_only=True)
+class Batch:
+    id: int
+    worker: "WorkerState"
+    state: Bank
+    pinned: np.ndarray  # the rows frozen by PREPARE; members may leave, but stay pinned until the end
+    rows: np.ndarray  # the members that are left by RUN
+    grants: np.ndarray  # the most tokens that each pinned row may run
+    shape: BatchShape
+    ends: float  # predicted
+    record: Record
+    ahead: bool = False  # a draft's, while its members are being verified
+    run: Run | None = None
+    exporting: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
+
+
+class WorkerState:
+    """The only writer of a worker's banks, and of the batches in them."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.spec = spec
+        self.id = spec.id
+        self.stage = spec.stage
+        self.node = spec.node
+        self.pool = Blocks(spec.blocks)
+        self.matchers = MatcherSlots(4 * spec.max_rows)
+        self._rounds = Learner(spec.cost)
+        self._prefills = Learner(spec.cost)  # a token of those costs less than one of a round
+        self._head = Learner(spec.head) if spec.head else None
+        self.banks: list[Batch | None] = [None, None]
+        self.prepared: Batch | None = None
+        self.computing: Batch | None = None
+        self.sibling: WorkerState | None = None  # its partner in the other stage, if they share a device
+        self.draining = False
+        self.loan = Loan.NONE
+        self.idle_since = 0.0
+        self.busy_s = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return self.banks[0] is None and self.banks[1] is None
+
+    @property
+    def serving(self) -> bool:
+        return not self.draining and (self.sibling is None or self.sibling.loan is Loan.NONE)
+
+    @property
+    def cost(self) -> Cost:
+        """Of its rounds, as learned so far."""
+        return self._rounds.cost
+
+    @property
+    def read_s(self) -> float:
+        """A draft's time for each token of a prompt."""
+        return self._prefills.cost.catch_up_s
+
+    @property
+    def head_cost(self) -> Cost | None:
+        return self._head.cost if self._head else None
+
+    def predict(self, shape: BatchShape) -> float:
+        """How long a batch takes. On a target, `shape.steps` is what its head proposes."""
+        own = (self._prefills if shape.prefill else self._rounds).cost
+        if self._head and shape.steps:
+            head = self._head.cost
+            return own.batch_s(shape._replace(steps=0)) + head.batch_s(head.head_shape(shape))
+        return own.batch_s(shape)
+
+    def _observe(self, shape: BatchShape, seconds: float, drafting_s: float) -> None:
+        if self._head and shape.steps:
+            drafting = self._head.cost.head_shape(shape)
+            drafting_s = drafting_s or seconds * self._head.cost.batch_s(drafting) / self.predict(shape)
+            self._head.observe(drafting, drafting_s)
+            shape = shape._replace(steps=0)
+            seconds -= drafting_s
+        (self._prefills if shape.prefill else self._rounds).observe(shape, seconds)
+
+    def available(self, now: float) -> float:
+        """When it could start a batch that is planned now: a_w of Eq. 6."""
+        last = self.prepared or self.computing
+        beside = self.sibling and self.sibling.computing
+        return max(now, last.ends if last else now, beside.ends if beside else now)
+
+    def prepare(self, batch: Batch) -> None:
+        assert self.prepared is None and self.banks[batch.record.bank] is None
+        self.banks[batch.record.bank] = self.prepared = batch
+
+    def fill(self, batch: Batch, began: float, at: float) -> None:
+        batch.state = Bank.READY
+        batch.record.fetch = (began, at)
+
+    def issue(self, batch: Batch, run: Run, rows: np.ndarray, shape: BatchShape) -> None:
+        batch.run = run
+        batch.rows = rows
+        batch.shape = shape
+
+    def start(self, batch: Batch, at: float) -> None:
+        assert batch.state is Bank.READY and self.computing is None
+        self.prepared = None
+        self.computing = batch
+        batch.state = Bank.COMPUTING
+        batch.ends = at + self.predict(batch.shape)
+        record = batch.record
+        if record.fetch:  # Eq. G.1
+            record.kv_wait_s = max(0.0, record.fetch[1] - max(record.input_ready, self.idle_since))
+
+    def finish(self, batch: Batch, shape: BatchShape, event: Done) -> None:
+        assert batch.state is Bank.COMPUTING
+        self.computing = None
+        self.idle_since = event.at
+        self.busy_s += event.at - event.began
+        self._observe(shape, event.at - event.began, event.drafting_s)
+        batch.state = Bank.EXPORTING
+        batch.record.compute = (event.began, event.at)
+
+    def export(self, batch: Batch, rows: np.ndarray, ends: np.ndarray) -> None:
+        batch.exporting = (rows, ends)
+
+    def free(self, batch: Batch, now: float) -> None:
+        self.banks[batch.record.bank] = None
+        batch.record.freed = now
+        if self.prepared is batch:
+            self.prepared = None

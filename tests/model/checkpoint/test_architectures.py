@@ -1,0 +1,49 @@
+"""Each architecture as target and as draft."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from nebulasd.model.network import layers
+from nebulasd.model.step import graphs
+from tests.model.driver import CPU, generate, load, make_drafter, make_run, make_verifier, prompts
+from tests.tiny import VOCAB, make_pair, reference
+
+
+def speculate(target, draft, device):
+    """Returns the tokens that were accepted."""
+    members = prompts(5, 20, 2)
+    expected = [reference(target, member.tokens, 12) for member in members]
+    verifier = make_verifier(load(target, device))
+    drafter = make_drafter(load(draft, device), verifier.runner.vocab)
+    assert generate(verifier, members, 12, drafter, depth=4) == expected
+    return sum(sum(member.accepted) for member in members)
+
+
+@pytest.mark.parametrize(
+    "arch", ["qwen3_moe", *(pytest.param(arch, marks=pytest.mark.real_gpu) for arch in ("qwen2", "mistral"))]
+)
+def test_speculation_matches_transformers(arch, device, tmp_path):
+    assert speculate(*make_pair(tmp_path, arch), device) > 6
+
+
+def test_tables_of_different_widths_draft_for_each_other(tmp_path):
+    """As Qwen2.5's do. The wider model sometimes picks an id that the other lacks."""
+    narrow, wide = make_pair(tmp_path, "qwen2")
+    model = AutoModelForCausalLM.from_pretrained(wide)
+    model.resize_token_embeddings(VOCAB + 32, mean_resizing=False)
+    with torch.no_grad():
+        for table in model.lm_head.weight, model.model.embed_tokens.weight:
+            table[VOCAB:] = 1.1 * table[:32]
+    model.save_pretrained(wide := str(tmp_path / "wide"))
+    assert any(max(reference(wide, member.tokens, 12)) >= VOCAB for member in prompts(5, 20, 2))
+    assert speculate(narrow, wide, CPU) > 0 and speculate(wide, narrow, CPU) > 0
+
+
+def test_padding_visits_no_expert(tmp_path, monkeypatch):
+    routings, route = [], layers.route
+    monkeypatch.setattr(layers, "route", lambda *args: routings.append(route(*args)) or routings[-1])
+    monkeypatch.setattr(graphs, "recorder", lambda device: lambda call: call)
+    verifier, [member] = make_verifier(load(make_pair(tmp_path, "qwen3_moe")[0])), prompts(5)
+    verifier.verify(make_run((member, 0, member.tokens, 1)))
+    assert [(len(routing.shares), routing.counts.sum()) for routing in routings] == [(8, 5 * 3)] * 2
