@@ -20,6 +20,8 @@ STAGES = ("draft", "target")
 BLOCK = 16  # tokens per KV block; a slot is block * BLOCK + offset
 MAX_DEPTH = 16
 MAX_LOGPROBS = 20
+DRAFTED, LOOKED_UP, FORCED = 0, 1, 2  # where a proposed token came from
+SOURCES = ("draft", "lookup", "grammar")
 NO_INTS: Ints = np.empty(0, np.int32)
 NO_FLOATS: Floats = np.empty(0, np.float32)
 
@@ -159,6 +161,7 @@ class Proposals(NamedTuple):
     tokens: Ragged = Ragged()  # for each member, from none to its `depth`
     confidence: Floats = NO_FLOATS  # if known, a guess at each token's chance to stand if those before it do
     kept: Ints = NO_INTS  # if any, for each member the proposed tokens whose KV the drafter has written
+    forced: Ints = NO_INTS  # if any, the places in `tokens.values` at which a grammar left no choice
 
 
 class Verified(NamedTuple):

@@ -44,6 +44,7 @@ class Planner:
             rows = waiting.nonzero()[0]
             if not len(rows):
                 break
+            self._peek(worker, rows)
             choice = state.policy.batch(state.view, worker, rows)
             if choice is None:
                 continue
@@ -58,6 +59,12 @@ class Planner:
                 return True
         return False
 
+    def _peek(self, worker: WorkerState, rows: np.ndarray) -> None:
+        """So that the policy's estimates know the cached prefixes of the new rows that have this home."""
+        kv = self._state.kv[worker.stage]
+        if kv.retain and len(new := rows[kv.resident_on[rows] == NONE]):
+            kv.peek(worker, new[kv.home[new] == worker.id])
+
     def _prepare(self, worker: WorkerState, choice: Choice, now: float, early: bool) -> bool:
         """Line 9. The batch ends at the first member without room, so nothing overtakes a large one."""
         state = self._state
@@ -71,7 +78,7 @@ class Planner:
             rows=fitted,
             tokens=sum(grants),
             context=sum(kv.held[rows].tolist()),
-            steps=max(state.requests.depth[rows].tolist()) if worker.stage == DRAFT else 0,
+            steps=max(state.requests.asked[rows].tolist()) if worker.stage == DRAFT else 0,
             prefill=max(grants) > MAX_ROUND_TOKENS,
         )
         batch = Batch(

@@ -1,7 +1,5 @@
 """The progress path (appendix F.1): events move frozen batches through their banks."""
 
-import math
-
 import numpy as np
 
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
@@ -14,12 +12,10 @@ from nebulasd.scheduler.messages import (
     Export,
     Exported,
     Fetched,
-    Guided,
-    Proposals,
     Run,
     Started,
 )
-from nebulasd.scheduler.proposing import ahead, guiding
+from nebulasd.scheduler.proposing import ahead, guiding, path
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.workers import Bank, Batch
@@ -59,7 +55,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
     held = kv.held[rows]
     intake = requests.length[rows] - held
     if drafting:
-        depth = requests.depth[rows]
+        depth = requests.asked[rows]
         if batch.ahead:
             held, intake, depth = ahead.step(state, rows)
             requests.run_ahead(rows)
@@ -74,18 +70,15 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         spare = worker.spec.max_tokens - sum(map(min, intake.tolist(), grants.tolist()))
         proposed = state.policy.cut(state.view, rows, spare)
         counts = intake + proposed
-        depth = np.zeros(len(rows), np.int32)
         picks = proposed + 1
     if np.count_nonzero(chunk := counts > grants):
         counts[chunk] = np.minimum(grants, intake - 1)[chunk]
-        depth[chunk] = picks[chunk] = 0
-    if worker.spec.head:
-        proposing = (picks > 0) & requests.may_propose(rows)
-        depth[proposing] = state.policy.depths(state.view, rows[proposing])
+        picks[chunk] = 0
+    depth = depth * ~chunk if drafting else path.depths_in_place(state, worker, rows, picks)
     kv.write(rows, held + counts)
     guided = NO_GUIDED
     if np.count_nonzero(requests.guided[rows]):
-        guided = _guide(state, batch, rows, (held + intake) * ~chunk)
+        guided = guiding.tell(state, worker, rows, (held + intake) * ~chunk)
     run = Run(
         worker=worker.id,
         batch=batch.id,
@@ -113,14 +106,6 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
     state.actions.commands.append(run)
 
 
-def _guide(state: State, batch: Batch, rows: np.ndarray, firsts: np.ndarray) -> Guided:
-    """A target looks for forced tokens unless a draft is likely to, which keeps no verification waiting."""
-    requests, worker = state.requests, batch.worker
-    asked = requests.may_propose(rows) & ~requests.uses_draft[rows] & (worker.stage == TARGET)
-    most = max(state.tuner.point.depth, state.tuner.lookup_depth)
-    return worker.matchers.tell(requests, rows, firsts, most * asked)
-
-
 def fetched(state: State, batch: Batch, event: Fetched) -> None:
     batch.worker.fill(batch, event.began, event.at)
     state.touched.add(batch.id)
@@ -142,42 +127,12 @@ def started(state: State, batch: Batch, event: Started) -> None:
     requests.start(rows, stage, batch.id, batch.ends)
     if stage == DRAFT:
         if len(chunks := batch.rows[live & (batch.run.depth == 0)]):
-            requests.route(chunks, DRAFT, requests.depth[chunks])
+            requests.route_to_draft(chunks, requests.asked[chunks])
     else:
         picking = np.logical_and(live, batch.run.picks)
         state.view.now = event.at
         requests.expect(batch.rows[picking], batch.run.picks[picking])
-        proposing = picking & requests.may_propose(batch.rows)
-        rows = batch.rows[proposing]
-        if batch.worker.spec.head:
-            depth = batch.run.depth[proposing]
-            requests.route(rows, TARGET, depth)
-        else:
-            depth = state.policy.depths(state.view, rows) * ~requests.reading[rows]
-        if state.lookup:
-            requests.route_to_lookup(rows, state.lookup.depths(rows, depth, batch.ends - event.at))
-        if len((guided := batch.run.guided).members):
-            requests.make_room(batch.rows[guided.members], guided.forced * live[guided.members])
-        if np.count_nonzero(depth):
-            _route(state, rows, depth)
-
-
-def _route(state: State, rows: np.ndarray, depth: np.ndarray) -> None:
-    """Send those that a draft has room for to it next."""
-    view = state.view
-    kv = state.kv[DRAFT]
-    depth = np.minimum(depth, view.draft_max_len - state.requests.max_length[rows])
-    drafted = depth > 0
-    if state.tuner.long_read < math.inf:
-        drafted[drafted] = ahead.worth_reading(state, rows[drafted])
-    rows, depth = rows[drafted], depth[drafted]
-    if not len(rows):
-        return
-    homes = state.policy.place(view, DRAFT, rows)
-    for id in {*homes.tolist()} - {NONE}:
-        kv.assign(rows[homes == id], view.workers[id])
-    placed = kv.node[rows] != NONE
-    state.requests.route(rows[placed], DRAFT, depth[placed])
+        path.plan(state, batch, picking, event.at)
 
 
 def done(state: State, batch: Batch, event: Done) -> None:
@@ -195,29 +150,29 @@ def done(state: State, batch: Batch, event: Done) -> None:
     record.depth = max(run.depth.tolist()) if worker.stage == DRAFT else max(1, *run.picks.tolist()) - 1
     state.tally.computed(record, event.at - event.began)
     state.touch(batch.rows)
+    if worker.stage == TARGET:
+        state.requests.stop(batch.rows, event.at)
+        kept, advanced = _commit(state, batch, run, event)
+    else:
+        kept = advanced = _drafted(state, batch, run, event)
+    path.collect(state, batch, event, advanced)
+    state.unwritten.append((batch, kept))
+
+
+def _drafted(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
+    """Returns the rows whose new KV is worth keeping."""
     if batch.ahead:
         ahead.done(state, batch.rows, run, event.proposals)
-        rows = batch.rows[state.requests.live[batch.rows]]
     else:
         state.requests.stop(batch.rows, event.at)
-        if worker.stage == DRAFT:
-            rows = _take_proposals(state, batch.rows, run, event.proposals)
-        else:
-            rows = _commit(state, batch, run, event)
-    state.unwritten.append((batch, rows))
+        state.kv[DRAFT].write(batch.rows, run.held + run.tokens.counts + event.proposals.kept)
+    live = batch.rows[state.requests.live[batch.rows]]
+    state.kv[DRAFT].hold(live)
+    return live
 
 
-def _take_proposals(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> np.ndarray:
-    """Returns the rows whose new KV is worth keeping."""
-    live = state.requests.live[rows]
-    state.requests.propose(rows, proposals, np.logical_and(live, run.depth), drafted=True)
-    state.kv[DRAFT].write(rows, run.held + run.tokens.counts + proposals.kept)
-    state.kv[DRAFT].hold(rows[live])
-    return rows[live]
-
-
-def _commit(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
-    """Returns the rows whose new KV is worth keeping."""
+def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows whose new KV is worth keeping, and those that have gained tokens and go on."""
     requests = state.requests
     rows = batch.rows
     verified = event.verified
@@ -248,30 +203,7 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
     for id, fields in updates.rare.items():
         if "finish" in fields:
             state.finish(requests.by_id[id])
-    if state.lookup or batch.worker.spec.head or len(run.guided.members):
-        _propose_in_place(state, batch, run, event, advanced[requests.live[advanced]])
-    if np.count_nonzero(requests.went_ahead[advanced]):
-        ahead.settle(state, advanced[requests.live[advanced]])
-    return kept
-
-
-def _propose_in_place(state: State, batch: Batch, run: Run, event: Done, rows: np.ndarray) -> None:
-    """The proposals that need no draft stage. A hit skips it, and the draft's KV catches up later."""
-    requests = state.requests
-    forced = event.verified.forced
-    room = requests.depth[batch.rows[run.guided.members]] if len(forced.values) else None
-    requests.release_room(rows)
-    if np.count_nonzero(run.depth):
-        requests.propose(
-            batch.rows, event.proposals, requests.live[batch.rows] & (run.depth > 0), drafted=True
-        )
-    if state.lookup:
-        rows, proposals, taken = state.lookup.ask(rows)
-        if np.count_nonzero(taken):
-            state.skip_draft(rows[taken & requests.for_draft(rows)])
-            requests.propose(rows, proposals, taken, drafted=False)
-    if room is not None:
-        guiding.propose_forced(requests, batch.rows[run.guided.members], forced, room)
+    return kept, advanced[requests.live[advanced]]
 
 
 def write_back(state: State, now: float) -> None:
@@ -307,7 +239,7 @@ def abandon(state: State, batch: Batch, now: float) -> None:
         rows = batch.rows[requests.live[batch.rows]]
         requests.stop_ahead(rows, [None] * len(rows))
         requests.count_death(rows if batch.state is Bank.COMPUTING else rows[:0], stage)
-        ahead.settle(state, rows)
+        ahead.judge(state, rows)  # none has a guess
     elif batch.state is Bank.COMPUTING:
         rows = batch.rows[requests.live[batch.rows]]
         requests.abandon(rows, stage, now)

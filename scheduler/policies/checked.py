@@ -64,7 +64,7 @@ class CheckedPolicy:
                 raise Illegal(
                     f"a batch has at most {spec.max_rows} members and {spec.max_tokens} tokens of grants"
                 )
-            if (grants < np.minimum(view.estimate(worker, members, peek=False)[1], MAX_ROUND_TOKENS)).any():
+            if (grants < np.minimum(view.estimate(worker, members)[1], MAX_ROUND_TOKENS)).any():
                 raise Illegal(f"a grant is what its row needs, or for a chunk at least {MAX_ROUND_TOKENS}")
         if not len(members) and choice.freeze_at <= view.now:
             return None

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from nebulasd.scheduler.messages import MAX_DEPTH
+from nebulasd.scheduler.messages import LOOKED_UP, MAX_DEPTH
 
 # Raw confidences are counted in bins. NaN sorts after infinity, so the last bin is "unknown".
 EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, np.inf], np.float32)
 CENTRES = np.array([0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.925, 0.97, 0.995, 0.75])
 BINS = len(CENTRES)
-DRAFTED, LOOKED_UP = slice(0, 2), slice(2, 4)  # kinds of proposal; each has a sampled and a greedy one
+DRAFTS, HITS = slice(0, 2), slice(2, 4)  # kinds of proposal; each has a sampled and a greedy one
 MEMORY = 2000  # tokens of a kind, after which an observation counts 1/e
 PRIOR_WEIGHT = 8  # tokens, in each bin
 PLACES = np.arange(MAX_DEPTH)
@@ -16,8 +16,9 @@ PLACES = np.arange(MAX_DEPTH)
 QUANTILES = np.random.default_rng(0).permuted(np.tile((np.arange(128) + 0.5) / 128, (MAX_DEPTH, 1)), axis=1).T
 
 
-def kinds(looked_up: np.ndarray | bool, greedy: np.ndarray) -> np.ndarray:
-    return 2 * looked_up + greedy.astype(int)
+def kinds(source: np.ndarray | int, greedy: np.ndarray) -> np.ndarray:
+    """Of proposals, by the source of their first token."""
+    return 2 * (source == LOOKED_UP) + greedy.astype(int)
 
 
 class Calibration:
@@ -28,8 +29,8 @@ class Calibration:
         self._stale = False
 
     def observe(self, kind: np.ndarray, confidence: np.ndarray, tried: np.ndarray, stood: np.ndarray) -> None:
-        """Of each proposal, the first `tried` tokens met the target's, and the first `stood` agreed."""
-        member, place = (tried[:, None] > PLACES).nonzero()
+        """`tried` tells the places of each proposal that count. Its first `stood` tokens were accepted."""
+        member, place = tried.nonzero()
         cells = kind[member] * BINS + EDGES.searchsorted(confidence[member, place])
         counts = np.bincount(cells, minlength=4 * BINS).reshape(4, BINS)
         agreed = np.bincount(cells, place < stood[member], 4 * BINS).reshape(4, BINS)
@@ -41,7 +42,7 @@ class Calibration:
     def pass_over(self, hits: int) -> None:
         """These hits of a lookup go untried. Old evidence fades, or a bad start would be held against it."""
         for counts in (self._tried, self._stood):
-            counts[LOOKED_UP] *= np.exp(-hits / MEMORY)
+            counts[HITS] *= np.exp(-hits / MEMORY)
         self._stale = True
 
     def _table(self) -> np.ndarray:
@@ -53,18 +54,22 @@ class Calibration:
             self._stale = False
         return self._chances
 
-    def chances(self, kind: np.ndarray, confidence: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def chances(
+        self, kind: np.ndarray, confidence: np.ndarray, lengths: np.ndarray, forced: np.ndarray | None = None
+    ) -> np.ndarray:
         """For each proposal and place, the chance that it stands up to there; 0 past its length."""
         width = lengths.max(initial=0)
         each = self._table()[kind[:, None], EDGES.searchsorted(confidence[:, :width])]
+        if forced is not None:
+            each[forced[:, :width]] = 1
         return (each * (PLACES[:width] < lengths[:, None])).cumprod(axis=1)
 
     def sample(self, acceptance: float) -> tuple[np.ndarray, np.ndarray]:
         """Made-up proposals like the drafter's: each token's raw confidence, and its chance, of this mean."""
-        shares = self._tried[DRAFTED].flatten()
+        shares = self._tried[DRAFTS].flatten()
         shares[-1] += PRIOR_WEIGHT
         cells = shares.cumsum().searchsorted(QUANTILES * shares.sum())
-        chance = self._table()[DRAFTED].ravel()[cells]
+        chance = self._table()[DRAFTS].ravel()[cells]
         raw = np.where(cells % BINS == BINS - 1, 1.0, CENTRES[cells % BINS])
         mean = chance.mean()
         if acceptance < mean:

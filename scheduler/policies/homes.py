@@ -102,6 +102,6 @@ class HomesPolicy(Policy):
         away = away[movable & (requests.ready_at[away] <= start) if own else movable]
         room = self.max_rows(view, worker) - (len(own.members) if own else 0)
         away = away[first(requests.ready_at[away], requests.order[away], room)]
-        fetched = view.now + np.cumsum(worker.spec.cost.fetch_s(view.estimate(worker, away, peek=False)[0]))
+        fetched = view.now + np.cumsum(worker.spec.cost.fetch_s(view.estimate(worker, away)[0]))
         in_time = fetched <= (start if own or worker.computing else due[kv.home[away]])
         return away[in_time & (np.cumsum(view.worst_case(worker.stage, away)) <= worker.pool.available // 2)]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS
-from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, LOOKED_UP, TARGET
 from nebulasd.scheduler.policies.algorithm1 import Bounds, Candidates, reconstruct
 from nebulasd.scheduler.policies.places import Place, even_out, survey, wanted
 from nebulasd.scheduler.policies.view import Choice, View
@@ -139,7 +139,7 @@ class Policy:
 def _outruns_a_draft(view: View, members: np.ndarray) -> bool:
     """A lookup's hits are ready at once. The rest of their cohort can join once its draft has started."""
     requests = view.requests
-    hits = members[requests.looked_up[members]]
+    hits = members[requests.source[members, 0] == LOOKED_UP]
     if not len(hits):
         return False
     hits = hits[requests.uses_draft[hits] & ~requests.running[hits]]

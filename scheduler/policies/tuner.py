@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape, Cost
-from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, DRAFTED, FORCED, TARGET
 from nebulasd.scheduler.policies.budget import likeliest, with_confidence
-from nebulasd.scheduler.policies.confidence import Calibration, kinds
+from nebulasd.scheduler.policies.confidence import PLACES, Calibration, kinds
 from nebulasd.scheduler.policies.operating_point import (
     INTERVALS,
     SLACK,
@@ -19,23 +19,11 @@ from nebulasd.scheduler.policies.operating_point import (
     drafting_ahead,
     operating_point,
 )
+from nebulasd.scheduler.policies.tuning import TUNING
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
 from nebulasd.scheduler.tables.kv import KvColumns
 from nebulasd.scheduler.tables.requests import RequestColumns
 from nebulasd.scheduler.tables.workers import WorkerState
-
-MARGIN = 1.04  # by which drafting, or a second batch, must be predicted to win
-STAY_MARGIN = 1.02  # for drafting that has begun
-EASY_RATE = 0.9  # the acceptance of text that a draft finds easy
-PROBE_DEPTH = 2
-PROBE_SHARE = 0.005  # of the time, and a quarter of what drafting is thought to gain
-CAUTION = 2  # standard errors of the acceptance
-ODDS = 4  # a gain of this many times what a mistake would cost needs no caution
-FAR = 256  # tokens; a limit further off than this is seldom reached
-LONG_READ = 2  # rounds; a request that would wait longer for a draft to read its prompt is decoded meanwhile
-LOOKUP_SHARE = 0.5  # of what a draft would gain, that a lookup gains without it from a long prompt
-RIVAL_RATE = 0.6  # at a fixed depth, a hit must beat a draft of this acceptance that takes no time
-RETUNE_S = 0.1  # `auto` weighs many points, so with steady load and acceptance it does so no more often
 
 
 class DepthTuner:
@@ -47,10 +35,12 @@ class DepthTuner:
         self._requests = requests
         self._drafts = drafts
         self._looks_up = looks_up  # so that a proposal needs no drafter
-        self._accepted = self._tried = 0.0  # drafted positions, with older ones fading
+        self._tried = 0.0  # drafted positions, with older ones fading
+        self._accepted = 0.0
         self._pools: Pools = ([], [])
         self._load = Load(0, 1, 0.0)
-        self._rate = self._stale_at = 0.0  # the acceptance that `point` is for, and its time
+        self._rate = 0.0  # the acceptance that `point` is for
+        self._stale_at = 0.0
         self._handoff_s = 0.0
         self._hoped_per_s = 0.0  # tokens a second, while probes find out whether drafting wins as expected
         self._probe_share = 0.0
@@ -61,40 +51,50 @@ class DepthTuner:
         self.point = OperatingPoint()
         # Whether a draft does best to take all its requests at once: small cohorts never merge unaided.
         self.drafts_all_at_once = False
-        # For lookups. In `token_s` a target makes a token, and in the time of `price` it verifies one more.
-        self.token_s = self.price = 0.0
+        self.token_s = 0.0  # in which a target makes a token
+        self.price = 0.0  # the tokens that it makes in the time of verifying one more
         self.draft_worth = 0.0  # the tokens that a request loses by skipping its draft
         self.lookup_depth = 0
-        self.long_read = math.inf  # the tokens that a draft takes in during LONG_READ rounds
+        self.long_read = math.inf  # the tokens that a draft takes in during the rounds of a long read
         self._read_price = 0.0  # the tokens of output that pay for its reading one of a prompt
 
     @property
     def acceptance(self) -> float:
         """The chance that a drafted token is accepted, given that those before it were."""
-        return (self._accepted + 3) / (self._tried + 4)
+        return (self._accepted + TUNING.prior_rate * TUNING.prior_tokens) / (
+            self._tried + TUNING.prior_tokens
+        )
 
     def observe(self, rows: np.ndarray, tried: np.ndarray, stood: np.ndarray) -> None:
         """Of each row's proposal, the first `tried` tokens met the target's, and the first `stood` agreed."""
         requests = self._requests
-        looked_up = requests.looked_up[rows]
+        source = requests.source[rows]
+        chosen = (tried[:, None] > PLACES) & (source != FORCED)
         if self._auto:
-            kind = kinds(looked_up, requests.greedy[rows])
-            self.calibration.observe(kind, requests.confidence[rows], tried, stood)
-        count = sum(tried[~looked_up].tolist())
-        self._accepted = 0.997**count * self._accepted + sum(stood[~looked_up].tolist())
-        self._tried = 0.997**count * self._tried + count
-        if self._auto and abs(self.acceptance - self._rate) > 0.05:
+            kind = kinds(source[:, 0], requests.greedy[rows])
+            self.calibration.observe(kind, requests.confidence[rows], chosen, stood)
+        # A forced token inside a draft's proposal fills a place like any other, and so counts for its depth.
+        drafted = (chosen & (source == DRAFTED)).any(axis=1)
+        count = sum(tried[drafted].tolist())
+        fade = TUNING.acceptance_memory**count
+        self._accepted = fade * self._accepted + sum(stood[drafted].tolist())
+        self._tried = fade * self._tried + count
+        if self._auto and abs(self.acceptance - self._rate) > TUNING.acceptance_drift:
             self.invalidate()
 
     def observe_handoff(self, seconds: float) -> None:
         """From when a batch had its inputs and its device until it started. One stall moves this little."""
-        self._handoff_s += 0.1 * (min(max(seconds, 0.0), 2 * self._handoff_s + 1e-3) - self._handoff_s)
+        seconds = min(max(seconds, 0.0), 2 * self._handoff_s + TUNING.handoff_floor_s)
+        self._handoff_s += TUNING.handoff_gain * (seconds - self._handoff_s)
 
     def chances(self, rows: np.ndarray) -> np.ndarray:
         """For each row's proposal and each place in it, the chance that it stands up to there."""
         requests = self._requests
-        kind = kinds(requests.looked_up[rows], requests.greedy[rows])
-        return self.calibration.chances(kind, requests.confidence[rows], requests.depth[rows])
+        source = requests.source[rows]
+        kind = kinds(source[:, 0], requests.greedy[rows])
+        return self.calibration.chances(
+            kind, requests.confidence[rows], requests.proposed[rows], source == FORCED
+        )
 
     def interval_s(self, stage: int) -> float:
         fixed = (self._settings.draft_interval_ms, self._settings.target_interval_ms)[stage]
@@ -109,12 +109,12 @@ class DepthTuner:
         self._stale_at = 0.0
 
     def update(self, pools: Pools, count: int, now: float) -> None:
-        steady = self._load.requests * 7 <= count * 8 <= self._load.requests * 8
+        steady = self._load.requests * TUNING.steady_share <= count <= self._load.requests
         if (steady and now < self._stale_at) or not count or not pools[TARGET]:
             return
         requests = self._requests
         prompts = requests.prompt_len[requests.live]
-        outputs = np.minimum(requests.limit[requests.live] - prompts, FAR)
+        outputs = np.minimum(requests.limit[requests.live] - prompts, TUNING.far_tokens)
         self._pools = pools
         self._load = Load(
             requests=count,
@@ -134,7 +134,7 @@ class DepthTuner:
         self.drafts_all_at_once = self.point.depth > 0 and fits
         if self._looks_up:
             self._price_lookups()
-        self._stale_at = now + max(4 * self.point.round_s, RETUNE_S * self._auto)
+        self._stale_at = now + max(TUNING.retune_rounds * self.point.round_s, TUNING.retune_s * self._auto)
 
     @property
     def _drafter(self) -> Cost | None:
@@ -143,40 +143,41 @@ class DepthTuner:
 
     def _choose(self) -> OperatingPoint:
         plain = operating_point(self._pools, self._load, 0, 1, 0.0)
-        self._probe_share = self._hoped_per_s = 0.0
+        self._probe_share = 0.0
+        self._hoped_per_s = 0.0
         if not self._drafter:
             return plain
         if self.point.depth:
             point = self._drafting(self._load, self._rate)
-            if _merit(point) / plain.tokens_per_s > STAY_MARGIN:
+            if _merit(point) / plain.tokens_per_s > TUNING.stay_margin:
                 return point
         return self._begin(plain)
 
     def _begin(self, plain: OperatingPoint) -> OperatingPoint:
         """Drafting opens with a prefill of every request. Where a mistake would be dear, probes go first."""
         live = self._requests.live.nonzero()[0]
-        left = np.minimum(self._requests.limit[live] - self._requests.length[live], FAR)
+        left = np.minimum(self._requests.limit[live] - self._requests.length[live], TUNING.far_tokens)
         share = max(self._load.prompt_share, self._backlog(live).sum() / left.sum())
         load = replace(self._load, prompt_share=share)
         rate = self._rate
 
         def wins_at(rate: float) -> bool:
-            return _merit(self._drafting(load, max(rate, 1e-3))) / plain.tokens_per_s > MARGIN
+            return _merit(self._drafting(load, max(rate, 1e-3))) / plain.tokens_per_s > TUNING.margin
 
         point = self._drafting(load, rate)
-        gain = _merit(point) / plain.tokens_per_s - MARGIN
+        gain = _merit(point) / plain.tokens_per_s - TUNING.margin
         if gain <= 0:
-            self._probe_share = PROBE_SHARE * wins_at(EASY_RATE)
+            self._probe_share = TUNING.probe_share * wins_at(TUNING.easy_rate)
             return plain
-        # A mistake costs that prefill, and about three rounds that show it.
-        stake = 3 * (point.round_s / plain.round_s - 1) / left.mean()
+        # A mistake costs that prefill, and the rounds that show it.
+        stake = TUNING.mistake_rounds * (point.round_s / plain.round_s - 1) / left.mean()
         if drafts := self._pools[DRAFT]:
             stake += share * drafts[0].read_s / len(drafts) * plain.tokens_per_s
-        doubt = CAUTION * math.sqrt(rate * (1 - rate) / (self._tried + 4))
+        doubt = TUNING.caution * math.sqrt(rate * (1 - rate) / (self._tried + TUNING.prior_tokens))
         doubt *= 1 - 1 / load.requests  # a probe of the only request would risk no less
-        if gain > ODDS * stake or wins_at(rate - doubt):
+        if gain > TUNING.odds * stake or wins_at(rate - doubt):
             return point
-        self._probe_share = PROBE_SHARE + gain / 4
+        self._probe_share = TUNING.probe_share + TUNING.probe_gain_share * gain
         self._hoped_per_s = point.tokens_per_s
         return plain
 
@@ -223,30 +224,32 @@ class DepthTuner:
 
     def _price_reads(self) -> None:
         """A read on a device of its own holds nobody up. On a target's, it delays all of its requests."""
-        (drafts, targets), point = self._pools, self.point
-        self.long_read, self._read_price = math.inf, 0.0
+        drafts, targets = self._pools
+        point = self.point
+        self.long_read = math.inf
+        self._read_price = 0.0
         if not drafts or not point.depth or not (token_s := drafts[0].read_s):
             return
-        self.long_read = max(LONG_READ * point.round_s / token_s, MAX_ROUND_TOKENS)
+        self.long_read = max(TUNING.long_read_rounds * point.round_s / token_s, MAX_ROUND_TOKENS)
         if not devices(drafts).isdisjoint(devices(targets)):
             plain = operating_point(self._pools, self._load, 0, 1, 0.0)
             saved_s = max(plain.round_s - point.round_s / (1 + point.accepted), 1e-9)
             delay_s = token_s * max(self._load.requests / len(targets), 1)
-            self._read_price = delay_s / saved_s / (1 - LOOKUP_SHARE * self._looks_up)
+            self._read_price = delay_s / saved_s / (1 - TUNING.lookup_share * self._looks_up)
 
     def pays_to_read(self, row: int, tokens: int) -> bool:
-        """An answer is taken to use half of its room, or of FAR, or to go on for as long as it has so far."""
+        """An answer is taken to use half of its room, or to go on for as long as it has so far."""
         requests = self._requests
         length = requests.length.item(row)
         room = requests.limit.item(row) - length
-        left = min(room, max(min(room, FAR) / 2, length - requests.prompt_len.item(row)))
+        left = min(room, max(min(room, TUNING.far_tokens) / 2, length - requests.prompt_len.item(row)))
         return tokens <= self.long_read or tokens * self._read_price < left
 
     def _price_lookups(self) -> None:
         point = self.point
         if not self._auto:  # nothing is learnt, so no request's proposals depend on another's
             self.draft_worth = sum(
-                RIVAL_RATE**place for place in range(1, 1 + point.depth * bool(self._drafter))
+                TUNING.rival_rate**place for place in range(1, 1 + point.depth * bool(self._drafter))
             )
             return
         targets = self._pools[TARGET]
@@ -261,7 +264,7 @@ class DepthTuner:
             self.draft_worth = max(point.accepted - self.price * point.verified - saved_s / self.token_s, 0.0)
         # Most of the room that it is granted goes unused, so it gets half a batch at most.
         room = targets[0].spec.max_tokens // (2 * rows) - 1
-        self.lookup_depth = max(min(self._settings.max_depth, room), 0) * (self.price < EASY_RATE)
+        self.lookup_depth = max(min(self._settings.max_depth, room), 0) * (self.price < TUNING.easy_rate)
 
     def plain_wins(self, targets: list[WorkerState], growth: float) -> bool:
         """Whether decoding plainly would be as fast as drafting, if the load grew by this factor."""
@@ -278,23 +281,23 @@ class DepthTuner:
         self._probe_credit_s += self._probe_share * min(max(now - self._routed_at, 0), 2 * self.point.round_s)
         self._routed_at = now
         if self._probe_share and len(rows) and self._probe_credit_s >= self._probe_s:
-            depths[self._probe(rows)] = PROBE_DEPTH
+            depths[self._probe(rows)] = TUNING.probe_depth
         return depths
 
     def _probe(self, rows: np.ndarray) -> np.ndarray:
         """Plain decoding shows no acceptance, so the members that are cheapest to draft keep trying."""
         assert self._drafter
         backlog = self._backlog(rows).clip(min=1)
-        chosen = backlog.argsort(kind="stable")[: 1 + len(rows) // 16]
+        chosen = backlog.argsort(kind="stable")[: 1 + len(rows) // TUNING.probe_one_in]
         count = len(chosen)
-        shape = BatchShape(count, int(backlog[chosen].sum()), count * self._load.context, PROBE_DEPTH)
+        shape = BatchShape(count, int(backlog[chosen].sum()), count * self._load.context, TUNING.probe_depth)
         apart = any(draft.sibling is None for draft in self._pools[DRAFT])  # they then miss a verification
         self._probe_s = self._drafter.batch_s(shape) + self._handoff_s + apart * self.point.round_s
         if self._probe_credit_s < self._probe_s:
             return chosen[:0]
         self._probe_credit_s -= self._probe_s
         self._probe_s = 0.0
-        keep = min(1.0, 64 / max(self._tried, 1))  # old evidence fades
+        keep = min(1.0, TUNING.probe_memory / max(self._tried, 1))  # old evidence fades
         self._accepted *= keep
         self._tried *= keep
         return chosen
@@ -302,7 +305,7 @@ class DepthTuner:
     def cut(self, worker: WorkerState, rows: np.ndarray, budget: int) -> np.ndarray:
         """The likeliest tokens of the rows' proposals, as many as make this batch's rounds fastest."""
         requests = self._requests
-        proposed = min(sum(requests.depth[rows].tolist()), budget)
+        proposed = min(sum(requests.proposed[rows].tolist()), budget)
         tokens = np.arange(-1, proposed + 1) + worker.spec.max_tokens - budget
         tokens[0] = len(rows)
         seconds = worker.cost.curve(tokens, sum(requests.length[rows].tolist()))
@@ -311,4 +314,4 @@ class DepthTuner:
 
 
 def _merit(point: OperatingPoint) -> float:
-    return point.tokens_per_s / MARGIN ** (point.split > 1) / STAY_MARGIN**point.ahead
+    return point.tokens_per_s / TUNING.margin ** (point.split > 1) / TUNING.stay_margin**point.ahead

@@ -48,14 +48,9 @@ class View:
         # Each draft shares a device with a target, and takes that target's requests.
         self.all_colocated = self.settings.retains and all(worker.sibling for worker in self.workers.values())
 
-    def estimate(
-        self, worker: WorkerState, rows: np.ndarray, peek: bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For running each row's next step on `worker`: the tokens to fetch, and the most to run.
-
-        With `peek`, the worker's cache is first searched for the prefixes of a few new rows.
-        """
-        return self._ledgers[worker.stage].estimate(worker, rows, peek)
+    def estimate(self, worker: WorkerState, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For running each row's next step on `worker`: the tokens to fetch, and the most to run."""
+        return self._ledgers[worker.stage].estimate(worker, rows)
 
     def worst_case(self, stage: int, rows: np.ndarray) -> np.ndarray:
         """The blocks that each row's next step may write to."""

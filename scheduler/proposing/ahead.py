@@ -9,9 +9,10 @@ A batch that only *reads* a long prompt runs ahead too. It guesses nothing, and 
 
 import numpy as np
 
-from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, NO_FLOATS, Proposals, Ragged, Run
+from nebulasd.scheduler.messages import DRAFT, DRAFTED, MAX_DEPTH, NO_FLOATS, Proposals, Ragged, Run
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.request_state import Guess
+from nebulasd.scheduler.tables.requests import Offer
 from nebulasd.scheduler.tables.workers import WorkerState
 
 
@@ -22,7 +23,8 @@ def worth_reading(state: State, rows: np.ndarray) -> np.ndarray:
     for index in np.flatnonzero(~worth).tolist():
         row = rows[index : index + 1]
         worker = kv.workers.get(kv.home.item(row[0])) or state.view.serving[DRAFT][0]
-        worth[index] = state.tuner.pays_to_read(row.item(), kv.estimate(worker, row, True)[1].item())
+        kv.peek(worker, row)
+        worth[index] = state.tuner.pays_to_read(row.item(), kv.estimate(worker, row)[1].item())
     return worth
 
 
@@ -43,33 +45,44 @@ def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     requests = state.requests
     longest = requests.max_length[rows]
     held = np.minimum(state.kv[DRAFT].written[rows], longest - 2)
-    depth = np.minimum(requests.depth[rows], requests.limit[rows] - longest - 1)
+    depth = np.minimum(requests.asked[rows], requests.limit[rows] - longest - 1)
     return held, longest - 1 - held, np.minimum(depth + 1, MAX_DEPTH)
 
 
 def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None:
     """The KV of what it proposed is not kept: taking those few tokens in again costs little."""
-    confidence = np.split(proposals.confidence, proposals.tokens.counts.cumsum()[:-1])
-    members = zip(run.held.tolist(), run.tokens.split(), proposals.tokens.split(), confidence)
+    cuts = proposals.tokens.counts.cumsum()[:-1]
+    forced = np.zeros(len(proposals.tokens.values), bool)
+    forced[proposals.forced] = True
+    parts = proposals.tokens.split(), np.split(proposals.confidence, cuts), np.split(forced, cuts)
     guesses = [
-        Guess(held, [*fed.tolist(), int(tokens[0])], tokens[1:], sure[1:]) if len(tokens) > 1 else None
-        for held, fed, tokens, sure in members
+        Guess(
+            start=held,
+            premise=[*fed.tolist(), int(own[0])],
+            proposal=own[1:],
+            confidence=sure[1:],
+            forced=marks[1:],
+        )
+        if len(own) > 1
+        else None
+        for held, fed, own, sure, marks in zip(run.held.tolist(), run.tokens.split(), *parts)
     ]
     state.requests.stop_ahead(rows, guesses)
-    live = rows[state.requests.live[rows]]
-    state.kv[DRAFT].hold(live)
-    settle(state, live)
 
 
-def settle(state: State, rows: np.ndarray) -> None:
-    """Call it for live rows when either of their two batches has ended."""
+def judge(state: State, rows: np.ndarray) -> Offer | None:
+    """The guesses that were right. Call it for live rows when either of their two batches has ended."""
     requests = state.requests
     rows = rows[requests.went_ahead[rows] & ~requests.running_ahead[rows] & ~requests.running[rows]]
-    if right := requests.take_guesses(rows):
-        rows = np.array([*right])
-        runs = Ragged.of([guess.proposal for guess in right.values()])
-        confidence = np.concatenate([NO_FLOATS, *(guess.confidence for guess in right.values())])
-        known = len(confidence) == len(runs.values)
-        state.skip_draft(rows)
-        requests.propose(rows, Proposals(runs, confidence if known else NO_FLOATS), rows >= 0, drafted=True)
-        state.tally.totals.drafts_saved += len(rows)
+    if not (right := requests.take_guesses(rows)):
+        return None
+    runs = Ragged.of([guess.proposal for guess in right.values()])
+    confidence = np.concatenate([NO_FLOATS, *(guess.confidence for guess in right.values())])
+    marks = np.concatenate([guess.forced for guess in right.values()])
+    proposals = Proposals(
+        tokens=runs,
+        confidence=confidence if len(confidence) == len(runs.values) else NO_FLOATS,
+        forced=marks.nonzero()[0].astype(np.int32),
+    )
+    state.tally.totals.drafts_saved += len(right)
+    return Offer(np.array([*right]), proposals, np.ones(len(right), bool), DRAFTED)

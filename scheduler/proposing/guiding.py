@@ -1,60 +1,21 @@
 """Requests with a grammar: what a worker is told of them, and what a target's answer says of them."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from nebulasd.scheduler.messages import NO_GUIDED, Guided, Proposals, Ragged, Run, Verified
-from nebulasd.scheduler.tables.request_state import RequestState
-from nebulasd.scheduler.tables.requests import RequestTable
+from nebulasd.scheduler.messages import FORCED, TARGET, Guided, Proposals, Ragged, Run, Verified
+from nebulasd.scheduler.state import State
+from nebulasd.scheduler.tables.requests import Offer, RequestTable
+from nebulasd.scheduler.tables.workers import WorkerState
 
 
-class _Slot(NamedTuple):
-    number: int
-    id: int
-    known: int  # committed output tokens that the worker has been sent
-
-
-class MatcherSlots:
-    """Whose matchers one worker has. So a grammar crosses its ring once, and then only new tokens do."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._slots: OrderedDict[int, _Slot] = OrderedDict()  # by order of arrival; the stalest is first
-
-    def tell(
-        self, requests: RequestTable, rows: np.ndarray, firsts: np.ndarray, forced: np.ndarray
-    ) -> Guided:
-        """`firsts` is the position of each member's first pick, or 0 for a chunk."""
-        members = np.logical_and(requests.guided[rows], firsts).nonzero()[0]
-        if not len(members):
-            return NO_GUIDED
-        slots, grammars, tokens = [], [], []
-        for row, first in zip(rows[members].tolist(), firsts[members].tolist()):
-            state: RequestState = requests.state[row]
-            prompt = len(state.request.prompt)
-            slot = self._slots.pop(state.order, None)
-            grammars.append("" if slot else state.request.grammar)
-            slot = slot or _Slot(self._vacate(requests), state.id, 0)
-            slots.append(slot)
-            tokens.append(state.tokens[prompt + slot.known : first])
-            self._slots[state.order] = slot._replace(known=requests.length.item(row) - prompt)
-        return Guided(
-            members=members.astype(np.int32),
-            slots=np.array([slot.number for slot in slots], np.int32),
-            grammars=Ragged.of_texts(grammars),
-            known=np.array([slot.known for slot in slots], np.int32),
-            tokens=Ragged.of(tokens),
-            forced=forced[members].astype(np.int32),
-        )
-
-    def _vacate(self, requests: RequestTable) -> int:
-        stalest = next(iter(self._slots.values()), None)
-        if stalest and (len(self._slots) == self._size or stalest.id not in requests.by_id):
-            return self._slots.popitem(last=False)[1].number
-        return len(self._slots)
+def tell(state: State, worker: WorkerState, rows: np.ndarray, firsts: np.ndarray) -> Guided:
+    """A target looks for forced tokens unless a draft is likely to, which keeps no verification waiting."""
+    requests = state.requests
+    asked = requests.may_propose(rows) & ~requests.uses_draft[rows] & (worker.stage == TARGET)
+    most = max(state.tuner.point.depth, state.tuner.lookup_depth)
+    return worker.matchers.tell(requests, rows, firsts, most * asked)
 
 
 def faults(run: Run, verified: Verified) -> Iterator[tuple[int, str]]:
@@ -64,7 +25,7 @@ def faults(run: Run, verified: Verified) -> Iterator[tuple[int, str]]:
             yield member, f"the grammar failed in the middle of the output: {cause}"
 
 
-def propose_forced(requests: RequestTable, rows: np.ndarray, forced: Ragged, room: np.ndarray) -> None:
+def offer_forced(requests: RequestTable, rows: np.ndarray, forced: Ragged, room: np.ndarray) -> Offer:
     """Forced tokens are sure to stand, so they replace any proposal that does not begin with them.
 
     Those that wait for a draft are left to it.
@@ -74,6 +35,5 @@ def propose_forced(requests: RequestTable, rows: np.ndarray, forced: Ragged, roo
     for i in wanted.nonzero()[0].tolist():
         length = requests.length[rows[i]]
         wanted[i] = requests.state[rows[i]].tokens[length : length + len(runs[i])].tolist() != runs[i]
-    if np.count_nonzero(wanted):
-        tokens = Ragged.of(runs)
-        requests.propose(rows, Proposals(tokens, np.ones(len(tokens.values), np.float32)), wanted, False)
+    tokens = Ragged.of(runs)
+    return Offer(rows, Proposals(tokens, np.ones(len(tokens.values), np.float32)), wanted, FORCED)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nebulasd.scheduler.messages import Proposals
+from nebulasd.scheduler.messages import LOOKED_UP, Proposals
 from nebulasd.scheduler.policies.budget import worth
 from nebulasd.scheduler.policies.confidence import kinds
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.proposing.lookup import Lookup
 from nebulasd.scheduler.proposing.tenants import TenantLookups
-from nebulasd.scheduler.tables.requests import RequestTable, by_place
+from nebulasd.scheduler.tables.requests import Offer, RequestTable, by_place
 
 CALL_S, MEMBER_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
 SEARCH_SHARE = 0.01  # of a target's time, spent with no return
@@ -43,14 +43,14 @@ class LookupCaller:
             self._credit_s -= CALL_S + MEMBER_S * asked
         return depth
 
-    def ask(self, rows: np.ndarray) -> tuple[np.ndarray, Proposals, np.ndarray]:
-        """Right after a commit. Returns the rows asked about, the answer, and which of its hits to take."""
+    def ask(self, rows: np.ndarray) -> Offer:
+        """Right after a commit."""
         requests = self._requests
         depth = np.minimum(requests.lookup_depth[rows], requests.limit[rows] - requests.length[rows] - 1)
         rows, proposals = self.lookups.propose(rows[depth > 0], depth[depth > 0])
         hit = proposals.tokens.counts > 0
         if not len(rows):
-            return rows, proposals, hit
+            return Offer(rows, proposals, hit, LOOKED_UP)
         gain = np.zeros(len(rows))
         if np.count_nonzero(hit):
             gain = self._gain(rows, proposals)
@@ -61,12 +61,12 @@ class LookupCaller:
             if passed := int(weak.sum()):
                 self._tuner.calibration.pass_over(passed)
                 hit &= ~weak
-        return rows, proposals, hit
+        return Offer(rows, proposals, hit, LOOKED_UP)
 
     def _gain(self, rows: np.ndarray, proposals: Proposals) -> np.ndarray:
         """The tokens by which each hit should beat the draft to come, or the proposal of a head."""
         requests, tuner = self._requests, self._tuner
-        kind = kinds(True, requests.greedy[rows])
+        kind = kinds(LOOKED_UP, requests.greedy[rows])
         gain = worth(
             tuner.calibration.chances(kind, by_place(proposals), proposals.tokens.counts), tuner.price
         )

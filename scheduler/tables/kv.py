@@ -65,15 +65,13 @@ class KvLedger(KvColumns):
     def stay(self, rows: np.ndarray) -> None:
         self.home[rows] = self.resident_on[rows]
 
-    def estimate(self, worker: WorkerState, rows: np.ndarray, peek: bool) -> tuple[np.ndarray, np.ndarray]:
+    def estimate(self, worker: WorkerState, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For running each row's next step on `worker`: the tokens to fetch, and the most to run."""
         away = (self.resident_on[rows] != worker.id).nonzero()[0]
         fetch = np.zeros(len(rows), np.int32)
         held = self.written[rows]
         if len(away):
             absent = rows[away]
-            if peek and self.retain:
-                self._peek(worker, absent)
             stored = self.stored[absent]
             replica = self.cached[absent] * (self.cached_on[absent] == worker.id)
             fetch[away] = np.maximum(stored - replica, 0)
@@ -81,10 +79,10 @@ class KvLedger(KvColumns):
         todo = np.maximum(self.requests.max_length[rows] - held, 1)
         return fetch, todo + self.requests.depth[rows] if self.stage == TARGET else todo
 
-    def _peek(self, worker: WorkerState, rows: np.ndarray) -> None:
+    def peek(self, worker: WorkerState, rows: np.ndarray) -> None:
         """Note what `worker` has cached for the oldest new rows, so that a known prefix takes no budget."""
         unknown = self.requests.length[rows] - self.cached[rows]
-        rows = rows[(self.resident_on[rows] == NONE) & (unknown > 2 * BLOCK)]
+        rows = rows[(self.resident_on[rows] == NONE) & (unknown > 2 * BLOCK) & self.retain]
         for row in rows[self.requests.order[rows].argsort()[:PEEKS]].tolist():
             if found := worker.pool.find(self.reusable_keys(row)):
                 self.cached_on[row] = worker.id
@@ -94,7 +92,8 @@ class KvLedger(KvColumns):
     def worst_case(self, rows: np.ndarray) -> Ints:
         """The blocks that the next step may write to."""
         requests = self.requests
-        ends = requests.max_length[rows] + requests.depth[rows] + self.head_reach
+        proposal = requests.depth if self.stage == TARGET else requests.asked
+        ends = requests.max_length[rows] + proposal[rows] + self.head_reach
         return blocks_for(np.minimum(ends, requests.limit[rows]))
 
     def reserve(self, worker: WorkerState, rows: np.ndarray) -> tuple[int, Ints, int]:

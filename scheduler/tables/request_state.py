@@ -68,3 +68,4 @@ class Guess(NamedTuple):
     premise: list[int]
     proposal: Ints
     confidence: Floats
+    forced: np.ndarray  # whether a grammar forced each of its tokens

@@ -10,12 +10,15 @@ A phase describes a request's next step, so it can be running in one batch and p
 import heapq
 from array import array
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from nebulasd.scheduler.messages import (
     BLOCK,
     DRAFT,
+    DRAFTED,
+    FORCED,
     MAX_DEPTH,
     NO_EXTRAS,
     SAMPLING,
@@ -36,6 +39,15 @@ PLANNED, QUEUED, ENDED = 2, 4, 5  # the phases DRAFT and TARGET wait for a batch
 SUSPECT_AT = 2  # deaths in a row, which cost a request its speculation, or on a target its company
 
 
+class Offer(NamedTuple):
+    """A source's proposals, one for each of `rows`."""
+
+    rows: np.ndarray
+    proposals: Proposals
+    wanted: np.ndarray  # which of them are to be taken
+    source: int
+
+
 class RequestColumns(Columns):
     """What a policy may read. For a live row, 1 <= prompt_len <= length <= max_length <= limit."""
 
@@ -46,9 +58,11 @@ class RequestColumns(Columns):
     length = column(0)  # committed tokens
     max_length = column(0)  # the most there can be once the running batch has ended
     limit = column(0)
-    depth = column(0)  # the proposal to make, or the one made and not yet verified
-    confidence = column(np.nan, (np.float32, MAX_DEPTH))  # raw, of each token of that one; NaN if unknown
-    looked_up = column(False, bool)  # that one is a lookup's
+    depth = column(0)  # the room for a proposal in its next verification
+    asked = column(0)  # the tokens that its next draft batch is to propose
+    proposed = column(0)  # the length of its proposal, however much of that is verified
+    confidence = column(np.nan, (np.float32, MAX_DEPTH))  # raw, of each proposed token; NaN if unknown
+    source = column(DRAFTED, (np.int8, MAX_DEPTH))  # of each proposed token
     uses_draft = column(False, bool)  # its latest verification sent it on to a draft
     phase = column(ENDED, np.int8)
     batch = column(NONE, np.int64)  # that it is planned in
@@ -63,7 +77,6 @@ class RequestColumns(Columns):
 class RequestTable(RequestColumns):
     state = column(None, object)
     sampling = column(0, SAMPLING)
-    proposed = column(0)  # the tokens after the committed ones, however many of them are verified
     lookup_depth = column(0)  # the most to look up after the running verification
     lookup_gain_s = column(0.0, np.float64)  # the time that its latest lookup was expected to save
     running_ahead = column(False, bool)  # in a draft batch, whatever else it is running in
@@ -162,7 +175,7 @@ class RequestTable(RequestColumns):
         self.batch[rows] = batch
 
     def start(self, rows: np.ndarray, stage: int, batch: int, ends: float) -> None:
-        """They wait for a target from here on, unless `route` sends them to a draft."""
+        """They wait for a target from here on, unless `route_to_draft` sends them to a draft."""
         self._move(rows, PLANNED + stage, TARGET)
         self.batch[rows] = NONE
         self.running[rows] = True
@@ -176,32 +189,33 @@ class RequestTable(RequestColumns):
     def expect(self, rows: np.ndarray, picks: np.ndarray) -> None:
         """These rows are being verified."""
         self.max_length[rows] = self.length[rows] + picks
-        self.depth[rows] = self.lookup_depth[rows] = 0
+        self._close_room(rows)
         self.uses_draft[rows] = False
 
     def may_propose(self, rows: np.ndarray) -> np.ndarray:
         """After their next verification. A proposal needs room between its token and the next round's own."""
         return self.speculate[rows] & (self.limit[rows] - self.length[rows] > 2)
 
-    def route(self, rows: np.ndarray, stage: int, depth: np.ndarray) -> None:
-        """The next stage of rows that have just started, and the depth of their next proposal."""
-        self._move(rows, TARGET, stage)
-        self.depth[rows] = depth
-        self.uses_draft[rows] = stage == DRAFT
+    def route_to_draft(self, rows: np.ndarray, asked: np.ndarray) -> None:
+        """For rows that have just started."""
+        self._move(rows, TARGET, DRAFT)
+        self.depth[rows] = asked
+        self.asked[rows] = asked
+        self.uses_draft[rows] = True
 
     def route_to_lookup(self, rows: np.ndarray, depth: np.ndarray) -> None:
         self.lookup_depth[rows] = depth
         self.make_room(rows, depth)
 
     def make_room(self, rows: np.ndarray, depth: np.ndarray) -> None:
-        """In their next target batch, for a proposal that is made in the engine."""
+        """In their next target batch, for a proposal that needs no draft batch."""
         self.depth[rows] = np.maximum(self.depth[rows], depth)
 
     def note_lookup(self, rows: np.ndarray, gain_s: np.ndarray) -> None:
         self.lookup_gain_s[rows] = gain_s
 
     def release_room(self, rows: np.ndarray) -> None:
-        """Those that wait for no draft have no proposal, until a head or a lookup makes one."""
+        """Those that wait for no draft have no proposal, until one is offered."""
         self.depth[rows] *= self.for_draft(rows)
 
     def stop(self, rows: np.ndarray, at: float) -> None:
@@ -240,7 +254,12 @@ class RequestTable(RequestColumns):
         assert self.for_draft(rows).all()
         self.phase[rows] = TARGET
         self.batch[rows] = NONE
-        self.depth[rows] = self.lookup_depth[rows] = 0
+        self._close_room(rows)
+
+    def _close_room(self, rows: np.ndarray) -> None:
+        self.depth[rows] = 0
+        self.asked[rows] = 0
+        self.lookup_depth[rows] = 0
 
     def abandon(self, rows: np.ndarray, stage: int, now: float) -> None:
         """The worker that ran them has died. Those that it drafted for are verified with no proposal."""
@@ -255,8 +274,9 @@ class RequestTable(RequestColumns):
             state.target_deaths += stage == TARGET
             self.speculate[state.row] &= state.draft_deaths < SUSPECT_AT
 
-    def propose(self, rows: np.ndarray, proposals: Proposals, wanted: np.ndarray, drafted: bool) -> None:
-        """Put the `wanted` ones of these proposals after the committed tokens, as far as there is room."""
+    def propose(self, offer: Offer) -> None:
+        """Put the wanted proposals after the committed tokens, as far as there is room."""
+        rows, proposals, wanted, source = offer
         counts, values = proposals.tokens
         tokens = array("i", values.tobytes())
         proposed = rows[wanted]
@@ -267,10 +287,11 @@ class RequestTable(RequestColumns):
             *[a.tolist() for a in (self.state[proposed], lengths, starts, sizes)]
         ):
             state.tokens[length:] = tokens[start : start + size]
-            if drafted:
+            if source == DRAFTED:
                 state.draft_deaths = 0
-        self.depth[proposed] = self.proposed[proposed] = sizes
-        self.looked_up[proposed] = not drafted
+        self.depth[proposed] = sizes
+        self.proposed[proposed] = sizes
+        self.source[proposed] = _sources(proposals, source)[wanted] if len(proposals.forced) else source
         self.confidence[proposed] = by_place(proposals)[wanted]
 
     def agreement(self, rows: np.ndarray, picks: np.ndarray, answer: Ragged) -> tuple[np.ndarray, ...]:
@@ -349,7 +370,9 @@ class RequestTable(RequestColumns):
         cramped = room <= self.depth[rows]
         if not np.count_nonzero(cramped):
             return rows[:0]
-        self.depth[rows[cramped]] = np.maximum(room[cramped] - 1, 0)
+        most = np.maximum(room - 1, 0)
+        self.depth[rows] = np.minimum(self.depth[rows], most)
+        self.asked[rows] = np.minimum(self.asked[rows], most)
         return rows[cramped & (room <= 1)]
 
     def retire(self, row: int) -> RequestState:
@@ -403,6 +426,15 @@ def by_place(proposals: Proposals) -> np.ndarray:
     if len(proposals.confidence):
         confidence[np.arange(MAX_DEPTH) < counts[:, None]] = proposals.confidence
     return confidence
+
+
+def _sources(proposals: Proposals, source: int) -> np.ndarray:
+    """With a row for each proposal."""
+    counts = proposals.tokens.counts
+    sources = np.full((len(counts), MAX_DEPTH), source, np.int8)
+    members, places = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()
+    sources[members[proposals.forced], places[proposals.forced]] = FORCED
+    return sources
 
 
 def _split_scores(verified: Verified) -> dict[int, tuple[Ints, np.ndarray]]:

@@ -8,9 +8,9 @@ import numpy as np
 from nebulasd.scheduler.cost import BatchShape, Cost
 from nebulasd.scheduler.learning import Learner
 from nebulasd.scheduler.messages import Done, Run
-from nebulasd.scheduler.proposing.guiding import MatcherSlots
 from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.tables.blocks import Blocks
+from nebulasd.scheduler.tables.matchers import MatcherSlots
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class WorkerSpec:
     cost: Cost
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
     spare_blocks: int = 0  # of a target, past `blocks`: the memory of its sibling's pool
-    head: Cost | None = None  # of a target that drafts for itself, right after each verification
+    head: Cost | None = None  # of a drafter that runs on this target, right after each verification
     head_reach: int = 0  # the positions, from the new anchor on, to which that may write KV
 
     @property

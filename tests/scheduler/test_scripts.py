@@ -1,5 +1,7 @@
 """Races and edge cases, each as a script that says when the slow event completes."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -270,3 +272,16 @@ def test_an_output_is_shared_from_its_end_while_a_copy_still_holds_it():
     assert s.take(m.Export, T)
     s.submit(Request(1, [*range(31), 50, 51], 1))
     assert s.start(T).held.tolist() == [32]
+
+
+def test_asking_what_a_row_needs_changes_nothing():
+    s = Script()
+    s.submit(request(length=40, max_tokens=1))
+    s.run(T, [50])
+    s.scheduler.submit(Request(1, request(length=40).prompt, 9))  # its prefix is cached
+    state = s.scheduler.state
+    rows = state.offer(1)
+    ledger = state.kv[TARGET].view
+    before = pickle.dumps(vars(ledger))
+    state.view.estimate(s.scheduler.workers[T], rows)
+    assert pickle.dumps(vars(ledger)) == before

@@ -405,7 +405,7 @@ class World:
                 private = [block for block in owned if block not in blocks._references]
                 assert len(private) == len(set(private)), "a writable block has two owners"
 
-    @mock.patch.object(tuner, "LONG_READ", 0.1)  # its prompts are short
+    @mock.patch.object(tuner, "TUNING", replace(tuner.TUNING, long_read_rounds=0.1))  # its prompts are short
     def run(self):
         rng, quiet = self.rng, 0
         for _ in range(20_000):

@@ -10,7 +10,7 @@ from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
 from nebulasd.scheduler.policies.budget import likeliest
-from nebulasd.scheduler.policies.confidence import Calibration
+from nebulasd.scheduler.policies.confidence import PLACES, Calibration
 from nebulasd.scheduler.proposing.looking_up import MEMBER_S
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.scenario import Scenario, Traffic
@@ -26,7 +26,7 @@ def test_each_kind_of_proposal_is_calibrated_by_its_own_acceptance():
     ones = np.ones(4000, int)
     for kind, law in enumerate(laws):
         raw = rng.random((len(ones), MAX_DEPTH), np.float32)
-        calibration.observe(kind * ones, raw, ones, rng.random(len(ones)) < law(raw[:, 0]))
+        calibration.observe(kind * ones, raw, ones[:, None] > PLACES, rng.random(len(ones)) < law(raw[:, 0]))
     raw = np.array([0.25, 0.55, 0.85], np.float32)
     for kind, law in enumerate(laws):
         chances = calibration.chances(kind * ones[:3], raw[:, None], ones[:3])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nebulasd.scheduler.messages import Ragged, Request, Verified
-from nebulasd.scheduler.proposing.guiding import MatcherSlots
+from nebulasd.scheduler.tables.matchers import MatcherSlots
 from nebulasd.scheduler.tables.requests import RequestTable
 
 

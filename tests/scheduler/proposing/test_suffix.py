@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nebulasd.runtime.setup.layout import with_models
+from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.options import Options
-from nebulasd.runtime.setup.proposers import lookup_maker
 from nebulasd.scheduler.proposing import suffix
 from nebulasd.scheduler.proposing.suffix import SuffixLookup
 

@@ -1,0 +1,96 @@
+"""The one path of a proposal, whoever makes it.
+
+As a target batch starts, `plan` decides where each member's next proposal will come from, and makes room for
+it. As any batch ends, `collect` asks the sources. They only make offers, and `collect` alone takes them.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from nebulasd.scheduler.messages import DRAFT, DRAFTED, TARGET, Done
+from nebulasd.scheduler.proposing import ahead, guiding
+from nebulasd.scheduler.state import State
+from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.requests import Offer
+from nebulasd.scheduler.tables.workers import Batch, WorkerState
+
+
+def depths_in_place(state: State, worker: WorkerState, rows: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """What a target is to draft itself, right after this batch's picks."""
+    depth = np.zeros(len(rows), np.int32)
+    if worker.spec.head:
+        proposing = (picks > 0) & state.requests.may_propose(rows)
+        depth[proposing] = state.policy.depths(state.view, rows[proposing])
+    return depth
+
+
+def plan(state: State, batch: Batch, picking: np.ndarray, now: float) -> None:
+    """`picking` tells the live members of a target batch that are to get tokens."""
+    requests = state.requests
+    run = batch.run
+    assert run is not None
+    proposing = picking & requests.may_propose(batch.rows)
+    rows = batch.rows[proposing]
+    if batch.worker.spec.head:
+        depth = run.depth[proposing]
+        requests.make_room(rows, depth)
+    else:
+        depth = state.policy.depths(state.view, rows) * ~requests.reading[rows]
+    if state.lookup:
+        requests.route_to_lookup(rows, state.lookup.depths(rows, depth, batch.ends - now))
+    if len(guided := batch.rows[run.guided.members]):
+        requests.make_room(guided, run.guided.forced * requests.live[guided])
+    if np.count_nonzero(depth):
+        _route_to_drafts(state, rows, depth)
+
+
+def _route_to_drafts(state: State, rows: np.ndarray, depth: np.ndarray) -> None:
+    """Those that a draft has room for."""
+    view = state.view
+    kv = state.kv[DRAFT]
+    depth = np.minimum(depth, view.draft_max_len - state.requests.max_length[rows])
+    drafted = depth > 0
+    if state.tuner.long_read < math.inf:
+        drafted[drafted] = ahead.worth_reading(state, rows[drafted])
+    rows = rows[drafted]
+    if not len(rows):
+        return
+    homes = state.policy.place(view, DRAFT, rows)
+    for id in {*homes.tolist()} - {NONE}:
+        kv.assign(rows[homes == id], view.workers[id])
+    placed = kv.node[rows] != NONE
+    state.requests.route_to_draft(rows[placed], depth[drafted][placed])
+
+
+def collect(state: State, batch: Batch, event: Done, rows: np.ndarray) -> None:
+    """`rows` are the batch's live members; of a target's, those that have gained tokens."""
+    requests = state.requests
+    for offer in _offers(state, batch, event, rows):
+        if not np.count_nonzero(offer.wanted):
+            continue
+        if np.count_nonzero(waiting := offer.wanted & requests.for_draft(offer.rows)):
+            state.skip_draft(offer.rows[waiting])  # the draft's KV catches up later
+        requests.propose(offer)
+
+
+def _offers(state: State, batch: Batch, event: Done, rows: np.ndarray) -> Iterator[Offer]:
+    """Each is taken before the next source is asked, which replaces it only with something better."""
+    requests = state.requests
+    run = batch.run
+    assert run is not None
+    committed = batch.worker.stage == TARGET
+    guided = batch.rows[run.guided.members]
+    room = requests.depth[guided]
+    if committed:
+        requests.release_room(rows)
+    if not batch.ahead and np.count_nonzero(run.depth):
+        wanted = np.logical_and(requests.live[batch.rows], run.depth)
+        yield Offer(batch.rows, event.proposals, wanted, DRAFTED)
+    if committed and state.lookup:
+        yield state.lookup.ask(rows)
+    if len(event.verified.forced.values):
+        yield guiding.offer_forced(requests, guided, event.verified.forced, room)
+    if np.count_nonzero(requests.went_ahead[rows]) and (guesses := ahead.judge(state, rows)):
+        yield guesses
