@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nebulasd.llm import LLM, AsyncLLM
+    from nebulasd.model.drafters.base import Drafter, DraftRun
+    from nebulasd.model.drafters.module import ModuleDrafter
     from nebulasd.params import SamplingParams
     from nebulasd.results import Chunk, Logprob, RequestStats, Result
     from nebulasd.runtime.client import EngineError
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["LLM", "AsyncLLM", "Chunk", "EngineError", "Logprob", "RequestStats", "Result", "SamplingParams"]
 __all__ += ["StructuredOutputsParams"]
 __all__ += ["Choice", "HomesPolicy", "Policy", "Proposals", "Ragged", "View"]  # for plug-ins
+__all__ += ["DraftRun", "Drafter", "ModuleDrafter"]
 
 _MODULES = {
     "LLM": "llm",
@@ -31,6 +34,9 @@ _MODULES = {
     "RequestStats": "results",
     "Result": "results",
     "EngineError": "runtime.client",
+    "Drafter": "model.drafters.base",
+    "DraftRun": "model.drafters.base",
+    "ModuleDrafter": "model.drafters.module",
     "Choice": "scheduler.policies.view",
     "HomesPolicy": "scheduler.policies.homes",
     "Policy": "scheduler.policies.pooled",

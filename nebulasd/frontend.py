@@ -242,7 +242,7 @@ def _load_tokenizer(options: Options) -> Tokenizer | None:
             log.warning("%s has no tokenizer: prompts must be token ids, and results have no text", name)
         return None
     tokenizer = Tokenizer(name, folder, template)
-    if options.draft_kind == "model" and draft != name and (folder := folder_of(draft)):
+    if options.has_drafter and not options.draft_is_class and draft != name and (folder := folder_of(draft)):
         tokenizer.check_draft(draft, folder)
     return tokenizer
 

@@ -39,8 +39,6 @@ SPECULATIVE = {  # the keys of `speculative_config` that also stand alone
     "spec_method": "method",
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
-    "speculative_model": "model",
-    "num_speculative_tokens": "num_speculative_tokens",
 }
 SIZES = ("max_model_len", "max_num_batched_tokens")  # 4k is 4,000 and 4K is 4,096
 VALUES: dict[str, dict[str, str | None]] = {
@@ -109,7 +107,7 @@ DRAFTING = {
     "suffix_decoding_max_spec_factor": Fixed("depth auto chooses each proposal's length", (1,)),
     "suffix_decoding_min_token_prob": Fixed("depth auto chooses each proposal's length", (0.1,)),
 }
-LOOKUPS = {"ngram": "ngram", "[ngram]": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
+LOOKUPS = {"ngram": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
 MODEL_METHODS = ("draft_model", "eagle3", "dflash", "dspark")
 NGRAM_WINDOW = {"prompt_lookup_min": "shortest", "prompt_lookup_max": "longest"}
 CALL = {

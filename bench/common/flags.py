@@ -35,12 +35,10 @@ def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
 def resolve_pair(options: Options, heads: bool = False) -> tuple[Setup, list[str]]:
     """Two models, and the first device of each. With `heads`, the draft may be the target's head."""
     setup, devices = resolve(options)
-    if heads and setup.stages[TARGET].head:
-        return setup, devices[TARGET][:1] * 2
-    if setup.options.draft_kind != "model" or DRAFT not in setup.stages:
+    if not (setup.drafter and setup.drafter.shape) or not (heads or DRAFT in setup.stages):
         what = "a model or a head" if heads else "a model"
         raise ValueError(f"--draft must name {what} here, not {setup.options.draft!r}")
-    return setup, [names[0] for names in devices]
+    return setup, [(names or devices[TARGET])[0] for names in devices]
 
 
 def describe(setup: Setup, devices: Sequence[str]) -> str:

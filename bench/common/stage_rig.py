@@ -4,20 +4,23 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import cast
 
 import torch
 
 from nebulasd.bench.common.activity import PERIOD_S, Activity
 from nebulasd.kernels.routing import Routing
+from nebulasd.model.drafters.autoregressive import ModelDrafter
+from nebulasd.model.drafters.steps import Step
 from nebulasd.model.network.layers import Layer, Mixture
 from nebulasd.runtime.fleet.node import CPU_KV_SHARE
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import gpus, usable_cores
 from nebulasd.runtime.worker.calibrate import link_rate
-from nebulasd.runtime.worker.memory import free_bytes, load_stage, load_stage_head, working_bytes
+from nebulasd.runtime.worker.memory import free_bytes, working_bytes
 from nebulasd.runtime.worker.movers import SideStream, kernel_mover, kv_tensor, pin
-from nebulasd.runtime.worker.steps import Step, make_step, stage_limits
+from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET, Run
 
 LINK_BLOCKS = 64
@@ -51,11 +54,13 @@ class StageRig:
                 f"--{STAGES[stage]} has {self.weight_bytes:,} bytes of weights, "
                 f"but {device} has {self.usable_bytes:,} to use"
             )
-        self.decoder = load_stage(setup, stage, self.device)
-        self.head = load_stage_head(setup, self.decoder) if stage == TARGET else None
+        self._loaded = load_stage(setup, stage, self.device)
+        self.decoder = self._loaded.target or cast(ModelDrafter, self._loaded.drafter).decoder
+        self.head = self.model.drafter if stage == TARGET else None
+        self.one_pass = bool(stage != TARGET and self.model.drafter and self.model.drafter.one_pass)
         self.workspace_bytes = 0
         if self.on_gpu:
-            self.workspace_bytes = working_bytes(setup, stage, self.decoder, self.device, self.head)
+            self.workspace_bytes = working_bytes(setup, stage, self._loaded, self.device)
         left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
         self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # room for a pool
         self.stream = SideStream(self.device)
@@ -76,9 +81,9 @@ class StageRig:
     def make_step(self, pool: torch.Tensor, graphs: bool, plain: bool = False) -> Step:
         """Call it inside `stream.awaited()`, as a worker does. A `plain` target runs without its head."""
         limits = stage_limits(self.setup, self.stage, str(self.device), (len(pool) - 1) * BLOCK)
-        limits, head = replace(limits, graphs=graphs), None if plain else self.head
+        loaded = self._loaded._replace(drafter=None) if plain and self.head else self._loaded
         with self.stream.awaited():
-            return make_step(self.setup, self.stage, self.decoder, pool, limits, head)
+            return make_step(self.setup, loaded, pool, replace(limits, graphs=graphs))
 
     def experts_touched(self, pool: torch.Tensor, runs: Iterable[Run]) -> list[float]:
         """For each run, the experts that a sparse layer reads in a forward, on average.

@@ -33,7 +33,10 @@ def memory_gb() -> float:
 def checkpoint_bytes(options: Options) -> int:
     if options.load_format == "dummy":
         return 0
-    names = {options.target, options.draft if options.draft_kind == "model" else options.target}
+    names = {
+        options.target,
+        options.draft if options.has_drafter and not options.draft_is_class else options.target,
+    }
     total = 0
     for name in names:
         folder = fetch(str(name), weights=True, pickled=True)

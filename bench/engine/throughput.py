@@ -172,7 +172,7 @@ def run(args: argparse.Namespace) -> None:
 def _record(
     args: argparse.Namespace, setup: Setup, drafts: list[str], load: RequestSet, run: Measurement | None
 ) -> None:
-    if not _has_draft_model(setup) or not drafts:
+    if not (setup.drafter and setup.drafter.is_causal_lm) or not drafts:
         print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
     elif (
         args.synthetic_acceptance is not None or args.peer or setup.options.load_format == "dummy" or not run
@@ -184,11 +184,6 @@ def _record(
         report.write_json(args.out / "rounds.json", made.to_dict())
 
 
-def _has_draft_model(setup: Setup) -> bool:
-    """One that transformers can run, a token a forward."""
-    return setup.options.draft_kind == "model" and DRAFT in setup.stages and not setup.stages[DRAFT].one_pass
-
-
 def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traffic) -> list[str]:
     """Of the defaults, those that cannot run are left out. One that is named is refused."""
     text, synthetic, options = args.systems, args.synthetic_acceptance, setup.options
@@ -197,7 +192,7 @@ def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traf
     flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
     flags = {"--structured": args.structured, "--quantization": setup.stages[TARGET].config.rounding} | flags
     cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
-    if not _has_draft_model(setup) or synthetic is not None:
+    if not (setup.drafter and setup.drafter.is_causal_lm) or synthetic is not None:
         cannot["assisted"] = "needs an ordinary model as --draft, and takes no --synthetic-acceptance"
     if not find_spec("ray"):
         cannot["ray"] = "needs Ray; install NebulaSD with its `ray` extra"

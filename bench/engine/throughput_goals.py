@@ -48,17 +48,17 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
         return among[system] / best if best and among.get(system) and not run.paced else None
 
     options = run.options
-    if options.has_draft_stage and not options.rounding:
+    if options.has_drafter and not options.rounding:
         yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), 1.75)
     bound = 1.2 if options.rounding else 1.3
     yield at_least(
         "CPU: engine over the fastest peer, after the first token", over("engine", run.peers), bound
     )
-    if options.has_draft_stage and options.depth == "auto":
+    if options.has_drafter and options.depth == "auto":
         fixed = [s for s, own in run.ours.items() if own.draft == options.draft and own.depth != "auto"]
         yield at_least("CPU: auto over the best fixed depth", over("engine", fixed), 1.0)
     for system, own in run.ours.items():
-        if own.lookup_name != "none" and not own.has_draft_stage:
+        if own.lookup_name != "none" and not own.has_drafter:
             ratios = {task: over(system, ["plain"], row) for task, row in categories.items()}
             worst = min(filter(None, ratios.values()), default=None)
             yield at_least(f"CPU: lookup alone ({system}) over plain, editing", ratios.get(EDITING), 3)

@@ -21,8 +21,7 @@ from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
-from nebulasd.runtime.worker.memory import load_stage
-from nebulasd.runtime.worker.steps import stage_limits
+from nebulasd.runtime.worker.steps import load_stage, stage_limits
 from nebulasd.scheduler.messages import BLOCK, TARGET, Ragged
 
 CHUNK = 512  # tokens; the second half of each is scored
@@ -77,7 +76,9 @@ def _logprobs(setup: Setup, device: torch.device, chunks: list[list[int]]) -> li
     blocks = -(-size // BLOCK)
     pool = torch.empty(blocks + 1, BLOCK, model.kv_width, dtype=getattr(torch, model.dtype), device=device)
     limits = replace(stage_limits(setup, TARGET, str(device), blocks * BLOCK), graphs=False)
-    verifier, scored = Verifier(load_stage(setup, TARGET, device), pool, limits), []
+    decoder = load_stage(setup, TARGET, device).target
+    assert decoder is not None
+    verifier, scored = Verifier(decoder, pool, limits), []
     for chunk in chunks:
         verifier.verify(replace(synthetic_run(TARGET, 1, size, 0, 0, blocks), tokens=Ragged.of([chunk])))
         logits = verifier.runner.logits(torch.arange(size // 2, size - 1, device=device))

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -24,13 +24,13 @@ from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.micro.fit import fit_cost
 from nebulasd.bench.micro.ping import message_s
 from nebulasd.bench.micro.stage_plots import plot_stages, usual_depth
+from nebulasd.model.drafters.steps import Step
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
-from nebulasd.runtime.worker.steps import Step
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_DEPTH, STAGES, TARGET, Run
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
@@ -190,7 +190,7 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     touched = dict(zip(shapes, rig.experts_touched(pool, runs))) if model.config.experts else {}
     works = [shape.workload(stage) for shape in shapes]
     rates, itemsize = rig.link_rates(pool), setup.weight_itemsize(stage, device)
-    cost = fit_cost(works, seconds, model.token_bytes, rates, stage == DRAFT and model.one_pass)
+    cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass)
     floor = Floor(rig.decoder.config, model.itemsize, machine, itemsize)
     rows = [
         _row(
@@ -225,7 +225,7 @@ def _time(
 
 
 def _time_head(
-    rig: StageRig, step: Any, pool: torch.Tensor, shapes: list[Shape], passes: int
+    rig: StageRig, step: Step, pool: torch.Tensor, shapes: list[Shape], passes: int
 ) -> tuple[dict[Shape, float], list[report.Row]]:
     """The head's own time after each verification; and whole rounds, in turns with a target that has none."""
     rounds = {shape._replace(depth=max(shape.depth, 1)): None for shape in shapes if shape.kind == "round"}
@@ -253,17 +253,18 @@ def _measured_head(
     rates: list[float],
 ) -> Measured:
     """Its cost counts members, and a block takes as long at every depth."""
-    assert rig.head is not None
-    config, width = rig.head.config, rig.head.width
-    floor = replace(floor, config=replace(config.shape, vocab_size=config.draft_vocab, tied=False))
+    head = rig.head
+    assert head and head.shape
+    width = head.block
+    floor = replace(floor, config=head.shape)
     works = [
-        BatchShape(s.batch, s.batch, s.batch * s.context, 1 if config.one_pass else s.depth) for s in seconds
+        BatchShape(s.batch, s.batch, s.batch * s.context, 1 if head.one_pass else s.depth) for s in seconds
     ]
-    cost = fit_cost(works, [*seconds.values()], config.kv_width * floor.itemsize, rates, config.one_pass)
+    cost = fit_cost(works, [*seconds.values()], head.kv_width * floor.itemsize, rates, head.one_pass)
     rows = []
     for (shape, s), work in zip(seconds.items(), works):
         need = shape.need(DRAFT, floor)
-        if config.one_pass:
+        if head.one_pass:
             need = floor.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
         rows.append(_row(DRAFT, shape, s, need, cost.batch_s(work)))
     profile = StageProfile(cost, rig.weight_bytes - target.profile.weight_bytes)
@@ -322,7 +323,7 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
     draft, target = stages
     machine = report.hardware()
     device = devices[TARGET]
-    head = setup.stages[TARGET].head
+    head = setup.stages[TARGET].drafter
     if device == "cpu":  # pools are sized apart from the weights there
         name, memory = (
             f"{machine['cores']} cores",

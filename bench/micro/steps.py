@@ -21,8 +21,7 @@ from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
-from nebulasd.runtime.worker.memory import load_stage
-from nebulasd.runtime.worker.steps import make_step, stage_limits
+from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 
 CPU = torch.device("cpu")
@@ -68,7 +67,7 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     blocks = max(context for _, context in shapes) // BLOCK + 2
     pool = torch.randn(BLOCK, model.kv_width).repeat(blocks + 1, 1, 1)
     limits = stage_limits(setup, stage, "cpu", blocks * BLOCK)
-    step = make_step(setup, stage, load_stage(setup, stage, CPU), pool, limits)
+    step = make_step(setup, load_stage(setup, stage, CPU), pool, limits)
     floor = Floor(
         setup.config_on(stage, "cpu"), model.itemsize, Machine(1, 1), setup.weight_itemsize(stage, "cpu")
     )

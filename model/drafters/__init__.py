@@ -1,1 +1,1 @@
-"""Proposers that run on draft workers."""
+"""Whatever proposes tokens on a device. Each is a `Drafter`, which the rest knows by its `DrafterSpec`."""

@@ -1,20 +1,67 @@
-"""All that a draft worker asks of a proposer."""
+"""The contract of every drafter, built in or plugged in."""
 
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from nebulasd.kernels.ragged import Ints
+from nebulasd.kernels.rules import make_rules
+from nebulasd.kernels.sampling import pick
 from nebulasd.model.step.limits import BufferLimits
-from nebulasd.scheduler.messages import Proposals, Run
+from nebulasd.scheduler.messages import MAX_DEPTH, Proposals, Ragged, Run
+
+NO_STATES = torch.empty(0, 0, 0)
 
 
-class Drafter(Protocol):
-    """A user's class is built from the target's `ModelConfig` and the keywords of `draft_config`."""
+@dataclass(frozen=True, kw_only=True)
+class DraftRun(Run):
+    """A batch, as a drafter gets it."""
 
-    kv_width: int  # elements of its pool for each token
+    states: Tensor = NO_STATES  # with taps: [tokens, taps, hidden], valid during this call
+    verified: Callable[[], Ragged] = Ragged  # with taps: waits for each member's new tokens
+
+    def pick(
+        self, logits: Tensor, members: Sequence[int] | Ints, positions: Sequence[int] | Ints
+    ) -> tuple[Tensor, Tensor]:
+        """From each row of `logits`, the token for that member and position, and its confidence.
+
+        It applies the member's temperature, filters and noise as the target will. A row with a NaN gives -1.
+        """
+        if logits.ndim != 2 or not len(logits) == len(members) == len(positions):
+            raise ValueError(
+                f"pick takes a row of logits for each member and position, not {list(logits.shape)} "
+                f"for {len(members)} and {len(positions)}"
+            )
+        rules = make_rules(self.sampling[np.asarray(members, np.int32)], np.asarray(positions, np.int32))
+        tokens = logits.new_empty(len(logits), dtype=torch.int32)
+        confidence = logits.new_empty(len(logits), dtype=torch.float32)
+        if len(logits):
+            own_rules = torch.from_numpy(rules).to(logits.device)
+            pick(logits.detach().float().contiguous(), own_rules, tokens, confidence)
+        return tokens, confidence
+
+
+class Drafter:
+    """It is built from the target's `ModelConfig` and keywords, and then loads nothing.
+
+    With no `taps` it runs on the draft workers. Otherwise it runs on the target's, after each forward.
+    """
+
+    kv_width: int  # elements of the pool for each token
+    taps: tuple[int, ...] = ()  # the target's layers whose input it reads
+    one_pass: bool = False  # a deep proposal takes it no longer than a short one
+    max_depth: int = MAX_DEPTH
+
+    def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
+        """Once for each device, before pools are sized. With taps, `target` has `embed` and `logits`."""
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
-        """What it keeps of a request belongs in `pool` [blocks + 1, 16, kv_width], and moves with it."""
+        """On each worker's shallow copy. `pool` is [blocks + 1, 16, kv_width], and moves with requests."""
 
-    def propose(self, run: Run) -> Proposals:
+    def propose(self, run: DraftRun) -> Proposals:
         """Take in each member's tokens, and propose up to `depth` more."""
+        raise NotImplementedError("a drafter must have propose(run)")

@@ -6,7 +6,7 @@ import numpy as np
 
 from nebulasd.kernels.ragged import Ints
 from nebulasd.model.step.limits import Int32s
-from nebulasd.scheduler.messages import Floats, Proposals, Ragged
+from nebulasd.scheduler.messages import NO_INTS, Floats, Proposals, Ragged
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +15,9 @@ class Collector:
     def __init__(self) -> None:
         self._warned = False
 
-    def __call__(self, tokens: Int32s, confidence: Floats, counts: Ints) -> Proposals:
+    def __call__(
+        self, tokens: Int32s, confidence: Floats, counts: Ints, forced: np.ndarray | None = None
+    ) -> Proposals:
         """The first `counts` of each member's row, up to any pick that failed. None of their KV is kept."""
         wanted = np.arange(tokens.shape[1]) < counts[:, None]
         sound = np.logical_and.accumulate(wanted & (tokens >= 0), axis=1)
@@ -26,4 +28,5 @@ class Collector:
             tokens=Ragged(sound.sum(1, dtype=np.int32), tokens[sound]),
             confidence=confidence[sound],
             kept=np.zeros(len(counts), np.int32),
+            forced=NO_INTS if forced is None else np.flatnonzero(forced[sound]).astype(np.int32),
         )

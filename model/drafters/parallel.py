@@ -14,12 +14,12 @@ from nebulasd.scheduler.messages import Proposals, Run
 
 
 class ParallelDrafter(ModelDrafter):
-    def load(self, pool: Tensor, limits: BufferLimits) -> None:
+    one_pass = True
+
+    def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
         # The masks come on top of a batch's tokens, and drafting ahead asks for one token more than `depth`.
         limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
-        self._runner = Runner(
-            self._decoder, pool, limits, self._vocab, verifies=False, picks=limits.depth + 1
-        )
+        return Runner(self.decoder, pool, limits, self._vocab, verifies=False, picks=limits.depth + 1)
 
     def propose(self, run: Run) -> Proposals:
         """A mask's KV is wrong even where its proposal stands, so none is kept.
@@ -28,7 +28,7 @@ class ParallelDrafter(ModelDrafter):
         """
         runner, depth = self._runner, run.depth
         counts = run.tokens.counts + np.maximum(depth - 1, 0)
-        fed = np.full(counts.sum(), self._decoder.config.pard_token, np.int32)
+        fed = np.full(counts.sum(), self._config.pard_token, np.int32)
         fed[ranges(starts(counts), run.tokens.counts)] = run.tokens.values
         forced = {member: own.forced(depth[member]) for member, own in self._matchers.of(run).items()}
         first_masks = starts(counts) + run.tokens.counts
@@ -49,7 +49,9 @@ class ParallelDrafter(ModelDrafter):
             tokens[wanted], confidence[wanted] = picked, shares
         else:
             runner.staging.wait()
+        is_forced = np.zeros_like(wanted)
         for member, own in forced.items():
+            is_forced[member, : len(own)] = True
             tokens[member, : len(own)] = own
             confidence[member, : len(own)] = 1
-        return self._collect(tokens, confidence, depth)
+        return self._collect(tokens, confidence, depth, is_forced)

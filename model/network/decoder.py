@@ -38,7 +38,7 @@ class Decoder:
         with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_LOADERS)) as threads:
             tables = threads.submit(_load_tables, loader)
             self.layers = list(threads.map(layer, range(config.layers)))
-        self.embedding, self.head = tables.result()
+        self.embedding, self.output = tables.result()
         self.norm = loader.norm("model.norm")
         self.rotations = rotation_table(config).to(self.device)
 
@@ -52,9 +52,10 @@ class Decoder:
         attentions: Sequence[Attention],
         taps: Sequence[tuple[int, Tensor]] = (),
     ) -> Tensor:
-        """Store the tokens' KV at `slots` of each layer's pool, and return the states that `head` takes.
+        """Store the tokens' KV at `slots` of each layer's pool, and return the states that `logits` takes.
 
         Each of `taps` is a layer's number, and a tensor that gets the residual stream before that layer.
+        The number after the last stands for the states that are returned.
         Rows whose slots lie in the pool's last block are padding.
         """
         eps = self.config.eps
@@ -68,7 +69,16 @@ class Decoder:
                 if tapped == index:
                     out.copy_(residual)
             x = layer(x, residual, rotations, slots, pool, attention, live)
-        return add_rms_norm(x, residual, self.norm, eps)
+        x = add_rms_norm(x, residual, self.norm, eps)
+        for tapped, out in taps:
+            if tapped == len(self.layers):
+                out.copy_(x)
+        return x
+
+    def logits(self, states: Tensor) -> Tensor:
+        """From [..., hidden] to [..., vocabulary]."""
+        rows = states.to(self.dtype).reshape(-1, states.shape[-1]).contiguous()
+        return self.output(rows).view(*states.shape[:-1], -1)
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self.shard.size == 1:

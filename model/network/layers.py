@@ -47,11 +47,6 @@ class Layer:
     mlp: Mlp | Mixture
     all_reduce: Callable[[Tensor], Tensor]  # adds the other ranks' parts
 
-    @property
-    def down(self) -> Linear:
-        assert isinstance(self.mlp, Mlp)
-        return self.mlp.down
-
     def __call__(
         self,
         x: Tensor,

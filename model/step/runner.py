@@ -123,7 +123,7 @@ class Runner:
         return self.staging.receive(self.picked, count), confidence.view(np.float32)
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self.decoder.head(self.hidden.index_select(0, rows))[:, : self.vocab]
+        return self.decoder.logits(self.hidden.index_select(0, rows))[:, : self.vocab]
 
     def _send_forward(self, size: int, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
         width, count = aligned(size), len(tokens)
@@ -131,8 +131,9 @@ class Runner:
         ids, positions, slots = words[: 3 * width].reshape(3, width)
         table_starts = self._table_starts[members]
         ids[:count] = tokens
-        positions[:count] = ranges(held, counts)
-        slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), positions[:count])
+        places = ranges(held, counts)  # in each member's table
+        slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), places)
+        positions[:count] = places  # for RoPE; the two are the same only because a proposal is a chain
         slots[count:] = self._scratch_slot
         self._planner.write(words[3 * width :], size, held, counts, table_starts)
         self.staging.send(words, self._forward_words)

@@ -20,22 +20,27 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^\s/?#@*,]+", re.ASCII)
 _HEADER_NAMES = re.compile(r"[\w!#$%&'*+.^`|~, -]*", re.ASCII)
 
 
-def check_key(request: web.Request, keys: Collection[str]) -> None:
-    given = _key(request)
+def given_key(request: web.Request, own_header: str | None) -> bytes:
+    """An API's own header goes before `Authorization`."""
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    bearer = key if scheme.lower() == "bearer" else ""
+    return (
+        ((own_header and request.headers.get(own_header)) or bearer).strip().encode(errors="surrogateescape")
+    )
+
+
+def check_key(request: web.Request, own_header: str | None, keys: Collection[str]) -> None:
+    given = given_key(request, own_header)
     matches = sum(hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys)
     if not matches and request.path not in OPEN_PATHS:
-        message = "send the API key as `Authorization: Bearer KEY`"
+        form = f"{own_header}: KEY" if own_header else "Authorization: Bearer KEY"
+        message = f"send the API key as `{form}`"
         raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
-def _key(request: web.Request) -> bytes:
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    return key.strip().encode(errors="surrogateescape") if scheme.lower() == "bearer" else b""
-
-
-def salt(request: web.Request, given: str | None) -> str:
+def salt(key: bytes, given: str | None) -> str:
     """The `cache_salt` that the engine gets: the client's, within its key."""
-    return hashlib.sha256(_key(request)).hexdigest() + (given or "")
+    return hashlib.sha256(key).hexdigest() + (given or "")
 
 
 def refuse_foreign_pages(request: web.Request, origins: Collection[str], hosts: Collection[str]) -> None:

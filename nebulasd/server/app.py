@@ -15,14 +15,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nebulasd.llm import AsyncLLM
 from nebulasd.server import access
-from nebulasd.server.apis.protocol import Call, read_chat_completion, read_completion
-from nebulasd.server.apis.replies import ChatCompletion, Completion, Reply
+from nebulasd.server.apis.protocol import read_chat_completion, read_completion
+from nebulasd.server.apis.replies import ChatCompletion, Completion
 from nebulasd.server.apis.responses import Response
 from nebulasd.server.apis.responses_protocol import read_response
 from nebulasd.server.apis.tokenizing import detokenize, tokenize
 from nebulasd.server.calls.body import Json, load, model_name, top_fields
 from nebulasd.server.calls.errors import Refusal, as_refusal, busy, http_log
 from nebulasd.server.calls.preparing import Job, Preparer
+from nebulasd.server.calls.reply import Api, Reply
 from nebulasd.server.intake import Intake, TooSlowHere
 from nebulasd.server.metrics import Metrics
 from nebulasd.server.sending import Sender
@@ -31,6 +32,12 @@ from nebulasd.server.visits import CLIENT_LEFT, Visit
 
 Route = Callable[[web.Request, Visit], Awaitable[web.StreamResponse]]
 
+PLAIN = Api()
+APIS = {
+    "/v1/chat/completions": Api(read=read_chat_completion, reply=ChatCompletion, id_prefix="chatcmpl-"),
+    "/v1/completions": Api(read=read_completion, reply=Completion, id_prefix="cmpl-"),
+    "/v1/responses": Api(read=read_response, reply=Response, id_prefix="resp_"),
+}
 _POLLED = ("/health", "/metrics")  # these are logged only when they fail
 
 
@@ -72,17 +79,14 @@ class Server:
     def runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._unrouted])
 
-        def post(path: str, route: Route, id_prefix: str = "req-") -> None:
-            app.router.add_post(path, partial(self._visit, route, id_prefix))
+        def post(path: str, route: Route, api: Api = PLAIN) -> None:
+            app.router.add_post(path, partial(self._visit, route, api))
 
         def get(path: str, route: Route) -> None:
-            app.router.add_get(path, partial(self._visit, route, "req-"))
+            app.router.add_get(path, partial(self._visit, route, PLAIN))
 
-        post(
-            "/v1/chat/completions", partial(self._generate, read_chat_completion, ChatCompletion), "chatcmpl-"
-        )
-        post("/v1/completions", partial(self._generate, read_completion, Completion), "cmpl-")
-        post("/v1/responses", partial(self._generate, read_response, Response), "resp_")
+        for path, api in APIS.items():
+            post(path, partial(self._generate, api), api)
         post("/tokenize", partial(self._convert, tokenize))
         post("/detokenize", partial(self._convert, detokenize))
         get("/v1/models", self._models)
@@ -106,16 +110,16 @@ class Server:
     @web.middleware
     async def _unrouted(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.match_info.http_exception:
-            return await self._visit(_refuse_route, "req-", request)
+            return await self._visit(_refuse_route, APIS.get(request.path, PLAIN), request)
         return await handler(request)
 
-    async def _visit(self, route: Route, id_prefix: str, request: web.Request) -> web.StreamResponse:
+    async def _visit(self, route: Route, api: Api, request: web.Request) -> web.StreamResponse:
         resource = request.match_info.route.resource
-        visit = Visit(resource.canonical if resource else "none", id_prefix, self._metrics)
+        visit = Visit(resource.canonical if resource else "none", api.id_prefix, self._metrics)
         visit.headers |= access.cors_headers(request, self._service.origins)
         status = CLIENT_LEFT
         try:
-            response = await self._answer(route, request, visit)
+            response = await self._answer(route, api, request, visit)
             if not response.prepared:
                 response.headers.update(visit.headers)
             status = response.status
@@ -127,19 +131,19 @@ class Server:
             if status != 200 or visit.route not in _POLLED:
                 visit.log(status)
 
-    async def _answer(self, route: Route, request: web.Request, visit: Visit) -> web.StreamResponse:
+    async def _answer(self, route: Route, api: Api, request: web.Request, visit: Visit) -> web.StreamResponse:
         try:
             service = self._service
             if access.is_preflight(request):
                 return access.answer_preflight(request, service.origins)
             if service.api_keys:
-                access.check_key(request, service.api_keys)
+                access.check_key(request, api.key_header, service.api_keys)
             else:
                 access.refuse_foreign_pages(request, service.origins, service.hosts)
             return await route(request, visit)
         except Exception as error:
             refusal = as_refusal(error)
-            return web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
+            return web.json_response(api.error(refusal), status=refusal.status, headers=refusal.headers)
 
     def _check_serving(self) -> None:
         if self._llm.error:
@@ -164,21 +168,18 @@ class Server:
             if not self._active:
                 self._idle.set()
 
-    async def _generate(
-        self,
-        read: Callable[[Json], Call],
-        shape: Callable[[Job, str, str], Reply],
-        request: web.Request,
-        visit: Visit,
-    ) -> web.StreamResponse:
+    async def _generate(self, api: Api, request: web.Request, visit: Visit) -> web.StreamResponse:
+        key = access.given_key(request, api.key_header)
+
         def prepare(body: bytearray, may_be_slow: bool) -> tuple[Job, Reply]:
-            call = read(load(body))
+            assert api.read and api.reply
+            call = api.read(load(body))
             self._check_model(call.model)
             if call.needs_grammar and not may_be_slow:
                 raise TooSlowHere
-            params = replace(call.params, cache_salt=access.salt(request, call.params.cache_salt))
+            params = replace(call.params, cache_salt=access.salt(key, call.params.cache_salt))
             job = self._preparer.prepare(replace(call, params=params))
-            return job, shape(job, visit.id, self._service.names[0])
+            return job, api.reply(job, visit.id, self._service.names[0])
 
         self._check_serving()
         with self._places(1):  # before the body is read, so that bodies in memory are bounded too

@@ -7,10 +7,10 @@ from contextlib import aclosing, nullcontext
 
 from aiohttp import web
 
-from nebulasd.server.apis.replies import Reply
 from nebulasd.server.calls.body import Json
 from nebulasd.server.calls.encoding import BLOCK_BYTES, fragments, next_block
 from nebulasd.server.calls.errors import as_refusal
+from nebulasd.server.calls.reply import Reply
 
 Headers = Mapping[str, str]
 

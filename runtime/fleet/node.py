@@ -24,7 +24,6 @@ from nebulasd.runtime.setup.layout import Group, Role, Setup
 from nebulasd.runtime.setup.machine import usable_memory
 from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.runtime.setup.preflight import check_node
-from nebulasd.runtime.setup.revisions import stamped
 from nebulasd.scheduler.messages import BLOCK, TARGET, Command, Ship
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
@@ -93,7 +92,7 @@ class Node:
 
     def open(self, setup: Setup) -> None:
         check_node(self._placement)
-        self.setup, memory = stamped(setup), usable_memory()
+        self.setup, memory = setup.stamped(), usable_memory()
         devices = {stage: [name for d in self.devices(stage) for name in d.names] for stage in setup.stages}
         weights = sum(
             setup.weight_bytes(stage, "cpu") * model.ranks * model.workers

@@ -9,8 +9,8 @@ from itertools import count
 
 from nebulasd.runtime.fleet.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
 from nebulasd.runtime.setup.layout import Group, Role, Setup, first_workers
+from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.placement import Device
-from nebulasd.runtime.setup.proposers import lookup_maker
 from nebulasd.runtime.setup.summary import summarize
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nebulasd.model.checkpoint.config import ModelConfig, named_errors
-from nebulasd.model.checkpoint.headers import Header, read_headers
+from nebulasd.model.checkpoint.headers import read_headers
 from nebulasd.model.checkpoint.hub import fetch, weight_files
 from nebulasd.model.checkpoint.quantization import INT8_DRAFT
+from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.heads.config import HeadConfig
-from nebulasd.model.drafters.heads.formats import load_head_config
+from nebulasd.model.drafters.spec import ALIGNMENT, DrafterSpec, checkpoint_spec, class_spec
+from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.machine import gpus
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
-from nebulasd.runtime.setup.proposers import CheckedDrafter, lookup_maker
-from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -24,48 +25,20 @@ LARGE_FROM = 10**7  # parameters; below this, threads and rounding cost a CPU mo
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
-    """Where weights come from."""
-
-    model: str  # a name, a folder or a user's class
-    revision: str | None = None  # the commit of a Hub name that each node fetches for itself
-    stamps: frozenset[tuple[str, int, int]] = frozenset()  # of a folder's files (`revisions.py`)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HeadModel(Source):
-    config: HeadConfig
-
-    @property
-    def max_depth(self) -> int:
-        return min(self.config.max_depth, MAX_DEPTH)
-
-
-@dataclass(frozen=True, kw_only=True)
 class StageModel(Source):
     """One stage's model. All its workers share a dtype, since they share host stores."""
 
-    config: ModelConfig  # after `hf_overrides`; a user's class has the target's
+    config: ModelConfig  # after `hf_overrides`; a drafter whose shape is not known has the target's
     dtype: str
-    kv_width: int  # on one rank, with its head's columns
+    kv_width: int  # on one rank, with the columns of a target's drafter
     max_len: int  # after `max_model_len`
     workers: int = 0  # at the start
     ranks: int = 1  # of each worker
-    is_class: bool = False  # a user's drafter, which loads its own weights
-    head: HeadModel | None = None  # that a target drafts with
+    drafter: DrafterSpec | None = None  # that runs on this stage's workers
 
     @property
     def vocab(self) -> int:
         return self.config.vocab_size
-
-    @property
-    def parameters(self) -> int:
-        return 0 if self.is_class else self.config.parameters
-
-    @property
-    def one_pass(self) -> bool:
-        """Whether, as a draft, it proposes all its tokens in one forward."""
-        return not self.is_class and self.config.pard_token is not None
 
     @property
     def itemsize(self) -> int:
@@ -80,7 +53,7 @@ class StageModel(Source):
 @dataclass(frozen=True)
 class Setup:
     options: Options
-    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none`, a lookup or a head
+    stages: dict[int, StageModel]  # has no DRAFT when the draft is `none`, a lookup, or a drafter with taps
     synthetic_acceptance: float | None
     record: bool
 
@@ -108,14 +81,31 @@ class Setup:
         """The deepest proposal."""
         return self.options.max_depth if self.options.proposes else 0
 
-    def config_on(self, stage: int, device: str) -> ModelConfig:
-        """The stage's config, with the rounding that a draft gets on this device."""
+    @property
+    def drafter(self) -> DrafterSpec | None:
+        """Wherever it runs."""
+        return self.stages.get(DRAFT, self.stages[TARGET]).drafter
+
+    def stamped(self) -> "Setup":
+        """With a note of what each model's folder holds now on this machine."""
+        stages = {}
+        for stage, model in self.stages.items():
+            drafter = model.drafter and replace(model.drafter, source=model.drafter.source.stamped())
+            stages[stage] = replace(model.stamped(), drafter=drafter)
+        return replace(self, stages=stages)
+
+    def drafter_on(self, stage: int, device: str) -> DrafterSpec | None:
+        """The stage's drafter, with the rounding that it gets on this device."""
         model, asked = self.stages[stage], self.options.draft_quantization
-        if stage != DRAFT or asked == "none":
-            return model.config
-        pays = (device, model.dtype) == ("cpu", "float32") and model.parameters > LARGE_FROM
+        if not model.drafter or not model.drafter.can_round or asked == "none":
+            return model.drafter
+        pays = (device, model.dtype) == ("cpu", "float32") and model.config.parameters > LARGE_FROM
         rounds = asked == "int8" or (pays and model.model != self.stages[TARGET].model)
-        return replace(model.config, rounding=INT8_DRAFT) if rounds else model.config
+        return model.drafter.rounded(INT8_DRAFT) if rounds else model.drafter
+
+    def config_on(self, stage: int, device: str) -> ModelConfig:
+        drafter = self.drafter_on(stage, device)
+        return (stage == DRAFT and drafter and drafter.shape) or self.stages[stage].config
 
     def weight_itemsize(self, stage: int, device: str) -> int:
         """The bytes that `model/network/linear.py` holds for each dense weight."""
@@ -123,12 +113,11 @@ class Setup:
         return 2 if device == "cpu" and model.config.dtype.endswith("16") else model.itemsize
 
     def weight_bytes(self, stage: int, device: str) -> int:
-        """On one rank. A target's include its head's, which every rank holds whole."""
+        """On one rank. Each rank of a target holds all of its drafter."""
         model, itemsize = self.stages[stage], self.weight_itemsize(stage, device)
-        if model.is_class:
-            return 0
-        head_bytes = model.head.config.parameters * itemsize if model.head else 0
-        return self.config_on(stage, device).weight_bytes(itemsize, model.ranks) + head_bytes
+        drafter = self.drafter_on(stage, device)
+        own = model.config.weight_bytes(itemsize, model.ranks) if stage == TARGET else 0
+        return own + (drafter.weight_bytes(itemsize) if drafter else 0)
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
@@ -173,27 +162,37 @@ def with_models(options: Options) -> Options:
 
 def read_stages(options: Options) -> dict[int, StageModel]:
     """Check both models, then download them once, before any worker starts."""
-    assert options.target is not None and options.draft is not None
-    dummy = options.load_format == "dummy"
-    target = options.target_config()
-    _check_options(options, target)
-    head = draft = None
-    if options.draft_kind == "model":
-        head = load_head_config(options.draft, target, dummy=dummy)
-        draft = None if head else ModelConfig.load(options.draft, dummy=dummy)
-    if head and options.draft_quantization == "int8":
-        raise ValueError(f"draft_quantization int8 is for a draft model, and {options.draft} is a head")
-    drafter = CheckedDrafter(options, target) if options.draft_kind == "drafter" else None
-    head_model = _head_model(options, head) if head and options.max_depth else None
-    model = _stage_model(options, options.target, target, options.revision)
-    ranks, head_width = options.tensor_parallel_size, head_model.config.kv_width if head_model else 0
-    width = target.shard(ranks).kv_width + head_width
-    stages = {TARGET: replace(model, kv_width=width, ranks=ranks, head=head_model)}
-    if draft:
-        stages[DRAFT] = _stage_model(options, options.draft, draft)
-    if drafter:
-        stages[DRAFT] = replace(model, model=options.draft, kv_width=drafter.kv_width, is_class=True)
-    return stages
+    assert options.target is not None
+    config = options.target_config()
+    _check_options(options, config)
+    drafter = _read_drafter(options, config)
+    source = _fetch(options, options.target, config, options.revision)
+    ranks = options.tensor_parallel_size
+    target = replace(
+        _stage_model(options, source, config), kv_width=config.shard(ranks).kv_width, ranks=ranks
+    )
+    if drafter is None or (drafter.taps and not options.max_depth):
+        return {TARGET: target}
+    if drafter.config:
+        source = _fetch(options, drafter.source.model, drafter.config, pickled=bool(drafter.taps))
+        drafter = replace(drafter, source=source)
+    if drafter.taps:
+        width = target.kv_width + -(-drafter.kv_width // ALIGNMENT) * ALIGNMENT
+        return {TARGET: replace(target, kv_width=width, drafter=drafter)}
+    draft = _stage_model(options, drafter.source, drafter.shape or config)
+    return {TARGET: target, DRAFT: replace(draft, kv_width=drafter.kv_width, drafter=drafter)}
+
+
+def _read_drafter(options: Options, target: ModelConfig) -> DrafterSpec | None:
+    name = str(options.draft)
+    if not options.has_drafter:
+        return None
+    if options.draft_is_class:
+        return class_spec(name, options.draft_config or {}, target)
+    drafter = checkpoint_spec(Source(model=name, dummy=options.load_format == "dummy"), target)
+    if options.draft_quantization == "int8" and not drafter.can_round:
+        raise ValueError(f"draft_quantization int8 is for a draft model, and {name} is a head")
+    return drafter
 
 
 def _check_options(options: Options, target: ModelConfig) -> None:
@@ -222,43 +221,37 @@ def _check_options(options: Options, target: ModelConfig) -> None:
         make_lookup()
 
 
-def _source(options: Options, given: str, wanted: str | None = None, pickled: bool = False) -> Source:
-    """Downloads the weights if workers run on this machine. `wanted` is a revision on the Hub."""
+def _fetch(
+    options: Options,
+    given: str,
+    config: ModelConfig | HeadConfig,
+    wanted: str | None = None,
+    pickled: bool = False,
+) -> Source:
+    """Downloads the weights if workers run on this machine. `wanted` is a revision on the Hub.
+
+    Safetensors that are at hand are checked here, and other weights by the worker that loads them.
+    """
     name, revision, dummy = os.path.expanduser(given), None, options.load_format == "dummy"
     if not dummy and (options.executor == "local" or options.ray_address == "local"):
         name = fetch(name, weights=True, revision=wanted, pickled=pickled)
     elif not dummy and not os.path.isdir(name):
         revision = os.path.basename(fetch(name, weights=False, revision=wanted))
-    return Source(model=os.path.abspath(name) if os.path.isdir(name) else name, revision=revision)
+    if os.path.isdir(name):
+        name = os.path.abspath(name)
+        if not dummy and all(file.is_file() for file in weight_files(name)):
+            config.check(given, read_headers(weight_files(name)))
+    return Source(model=name, revision=revision, dummy=dummy)
 
 
-def _headers(options: Options, source: Source) -> dict[str, Header] | None:
-    """Of safetensors that are at hand. Other weights are checked by the worker that loads them."""
-    if options.load_format == "dummy" or not os.path.isdir(source.model):
-        return None
-    files = weight_files(source.model)
-    return read_headers(files) if all(file.is_file() for file in files) else None
-
-
-def _stage_model(options: Options, given: str, config: ModelConfig, wanted: str | None = None) -> StageModel:
-    source = _source(options, given, wanted)
-    if (headers := _headers(options, source)) is not None:
-        config.check(given, headers)
+def _stage_model(options: Options, source: Source, config: ModelConfig) -> StageModel:
     return StageModel(
-        model=source.model,
-        revision=source.revision,
+        **vars(source),
         config=config,
         dtype=config.dtype,
         kv_width=config.kv_width,
         max_len=min(config.max_len, options.max_model_len or config.max_len),
     )
-
-
-def _head_model(options: Options, head: HeadConfig) -> HeadModel:
-    source = _source(options, str(options.draft), pickled=True)
-    if (headers := _headers(options, source)) is not None:
-        head.check(str(options.draft), {key: header.shape for key, header in headers.items()})
-    return HeadModel(model=source.model, revision=source.revision, config=head)
 
 
 def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Setup, list[list[Device]]]:

@@ -1,21 +1,17 @@
-"""From `draft` and `lookup` to the objects that propose. Nothing here imports torch."""
+"""From `draft` and `lookup` to the lookup that the engine runs. Nothing here imports torch."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nebulasd import checks
-from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.runtime.setup.options import Options
-from nebulasd.scheduler.messages import Ints, Proposals, Run
+from nebulasd.scheduler.messages import Ints, Proposals
 from nebulasd.scheduler.plugins import blaming, legal_proposals, load_class
 from nebulasd.scheduler.proposing.lookup import LOOKUPS, Lookup, built_in_lookup
 
-MAX_KV_WIDTH = 2**24
-
 
 def lookup_maker(options: Options, vocab: int) -> Callable[[], Lookup] | None:
-    option = "draft" if options.draft_kind == "lookup" else "lookup"
+    option = "draft" if options.draft_is_lookup else "lookup"
     name = options.lookup_name
     if name == "none":
         return None
@@ -41,23 +37,3 @@ class CheckedLookup:
         if hasattr(self._lookup, "finish"):
             with blaming(*self._who):
                 self._lookup.finish(id, tokens, prompt_len=prompt_len)
-
-
-class CheckedDrafter:
-    def __init__(self, options: Options, target: ModelConfig) -> None:
-        self._name = str(options.draft)
-        self._vocab = target.vocab_size
-        kind = load_class("draft", self._name, ["load", "propose"])
-        with blaming("draft", self._name):
-            self._drafter = kind(target, **options.draft_config or {})
-        width = getattr(self._drafter, "kv_width", None)
-        self.kv_width = checks.integer(f"kv_width of draft {self._name}", width, 1, MAX_KV_WIDTH)
-
-    def load(self, pool: Any, limits: Any) -> None:
-        with blaming("draft", self._name):
-            self._drafter.load(pool, limits)
-
-    def propose(self, run: Run) -> Proposals:
-        depth = run.depth.copy()
-        with blaming("draft", self._name):
-            return legal_proposals(self._drafter.propose(run), depth, self._vocab)

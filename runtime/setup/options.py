@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
@@ -83,7 +83,7 @@ class Options(Settings):
             raise ValueError(
                 f"lookup must be auto, none, suffix, ngram or package.module:Class, not {self.lookup!r}"
             )
-        if self.draft_kind == "lookup" and self.lookup not in ("auto", "none", self.draft):
+        if self.draft_is_lookup and self.lookup not in ("auto", "none", self.draft):
             raise ValueError(f"draft {self.draft} is a lookup itself, so lookup cannot be {self.lookup}")
         window = self.draft == "ngram" and set(self.draft_config or ()) <= {"shortest", "longest"}
         if self.draft_config and not window and not names_a_class(self.draft):
@@ -131,22 +131,23 @@ class Options(Settings):
         return replace(self, lookup="none") if self.lookup == "auto" else self
 
     @property
-    def draft_kind(self) -> Literal["none", "lookup", "drafter", "model"]:
-        """A drafter is a user's class that runs on draft workers, as a model does."""
-        if self.draft in ("none", *LOOKUPS):
-            return "none" if self.draft == "none" else "lookup"
-        if self.draft is None or not names_a_class(self.draft) or os.path.isdir(self.draft):
-            return "model"
-        return "drafter" if hasattr(load_class("draft", self.draft, ["propose"]), "load") else "lookup"
+    def draft_is_class(self) -> bool:
+        return names_a_class(self.draft) and not os.path.isdir(str(self.draft))
 
     @property
-    def has_draft_stage(self) -> bool:
-        return self.draft_kind in ("drafter", "model")
+    def draft_is_lookup(self) -> bool:
+        if self.draft_is_class:
+            return not hasattr(load_class("draft", str(self.draft), ["propose"]), "load")
+        return self.draft in LOOKUPS
+
+    @property
+    def has_drafter(self) -> bool:
+        return self.draft != "none" and not self.draft_is_lookup
 
     @property
     def lookup_name(self) -> str:
         """The lookup that runs, whichever option names it, or `none`."""
-        if self.draft_kind == "lookup":
+        if self.draft_is_lookup:
             return str(self.draft)
         if self.lookup != "auto":
             return self.lookup

@@ -32,8 +32,8 @@ class Placement:
 
     @classmethod
     def before_reading(cls, options: Options) -> "Placement":
-        """Until its config is read, a head counts as a draft model."""
-        return cls(options, (DRAFT, TARGET) if options.has_draft_stage else (TARGET,))
+        """Until its spec is read, a drafter is taken to need workers of its own."""
+        return cls(options, (DRAFT, TARGET) if options.has_drafter else (TARGET,))
 
     def gpu_count(self) -> int:
         """Not even asked for if every model was put on the CPU, so that a broken driver does no harm."""

@@ -4,16 +4,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.drafters.heads.config import HeadConfig
+from nebulasd.model.drafters.spec import DrafterSpec
+from nebulasd.model.drafters.steps import Step, StepResult
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.runtime.worker.movers import Mover
-from nebulasd.runtime.worker.steps import Step
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
 
@@ -145,13 +144,12 @@ def calibrate(
     tokens, seconds = _rising({size: forward_s[shape] for size, shape in curve.items()})
     context_s = max(0.0, forward_s[long] - forward_s[short]) / (rows * context)
     catch_up_s = max(0.0, forward_s[1, chunk, 0] - seconds[0]) * steps / chunk
-    one_pass = stage == DRAFT and one_pass
     return Cost(tokens, seconds, context_s, catch_up_s, pool[0, 0].nbytes, rate, rate, one_pass)
 
 
 def calibrate_head(
     step: Step,
-    head: HeadConfig,
+    head: DrafterSpec,
     limits: BufferLimits,
     pool: torch.Tensor,
     rate: float,
@@ -163,7 +161,7 @@ def calibrate_head(
 
     def pass_s(rows: int, held: int = 0) -> float:
         run = synthetic_run(TARGET, rows, 1, held, 1, blocks, passes)
-        results: list[Any] = []
+        results: list[StepResult] = []
         fastest(lambda: results.append(step(run)), slowest=slowest)
         return min(result.drafting_s for result in results) / passes
 

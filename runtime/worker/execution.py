@@ -13,8 +13,6 @@ from queue import SimpleQueue
 
 import torch
 
-from nebulasd.model.drafters.heads.base import Head
-from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.runtime.fleet.links import Child, Link
 from nebulasd.runtime.fleet.shared import Arena
@@ -24,7 +22,7 @@ from nebulasd.runtime.worker.calibrate import calibrate, calibrate_head, link_ra
 from nebulasd.runtime.worker.collectives import ALONE, Ranks
 from nebulasd.runtime.worker.memory import Pool, load_group
 from nebulasd.runtime.worker.movers import SideStream, connect
-from nebulasd.runtime.worker.steps import make_step, stage_limits
+from nebulasd.runtime.worker.steps import Loaded, make_step, stage_limits
 from nebulasd.runtime.worker.worker import Worker
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from nebulasd.scheduler.tables.workers import WorkerSpec
@@ -47,8 +45,8 @@ class Execution:
         self._child, self._status, self._setup, self._group = child, status, setup, group
         self._device = torch.device(group.device.name)
         self._on_cpu = self._device.type == "cpu"
-        self._threaded = self._on_cpu and setup.stages[group.roles[0].stage].parameters > LARGE_FROM
-        self._loaded: SimpleQueue[tuple[dict[int, Decoder], list[Pool], Head | None]] = SimpleQueue()
+        self._threaded = self._on_cpu and setup.stages[group.roles[0].stage].config.parameters > LARGE_FROM
+        self._loaded: SimpleQueue[tuple[dict[int, Loaded], list[Pool]]] = SimpleQueue()
         self._ranks = ALONE  # of its target
         self._specs: SimpleQueue[WorkerSpec] = SimpleQueue()
 
@@ -56,12 +54,12 @@ class Execution:
         # On a thread that ends, and its OpenMP team with it: with more threads than cores, OpenMP stops
         # spinning between operators, which slows a CPU worker's batches by a tenth.
         self._child.spawn(partial(self._load, links))
-        decoders, pools, head = self._loaded.get()
+        loaded, pools = self._loaded.get()
         specs = []
         for link, pool in zip(links, pools):
             stage = link.role.stage
             blocks = sum(own.blocks for other, own in zip(links, pools) if other.role.stage == stage)
-            self._child.spawn(partial(self._work, link, decoders.get(stage), head, pool, blocks))
+            self._child.spawn(partial(self._work, link, loaded[stage], pool, blocks))
             specs.append(self._specs.get())
         self._child.report(specs)
 
@@ -94,24 +92,24 @@ class Execution:
             loaded = load_group(self._setup, self._group, self._ranks)
         self._loaded.put(loaded)
 
-    def _work(
-        self, link: Link, decoder: Decoder | None, head: Head | None, pool: Pool, stage_blocks: int
-    ) -> None:
+    def _work(self, link: Link, loaded: Loaded, pool: Pool, stage_blocks: int) -> None:
         """One thread captures a worker's graphs and replays them: they use that thread's cuBLAS handle."""
         setup, group, role = self._setup, self._group, link.role
         model, ranks = setup.stages[role.stage], self._ranks if role.stage == TARGET else ALONE
         limits = self._limits(role.stage, pool)
+        draft, tapped = (model.drafter, None) if role.stage == DRAFT else (None, model.drafter)
         with self._starting(timed=True):
             stream, own = SideStream(self._device), pool.tensor[: pool.blocks + 1]
             movers, host_blocks = connect(link, model, pool.tensor, pool.arena, stage_blocks)
             rate = link_rate(movers[0], own, host_blocks) if movers else float("inf")
             with ranks.in_step(), stream.awaited():
-                step = make_step(setup, role.stage, decoder, pool.tensor, limits, head)
+                step = make_step(setup, loaded, pool.tensor, limits)
                 if not self._on_cpu:
                     warm_up(step, role.stage, limits, own)
                 timing = limits, own, rate
-                cost = calibrate(step, role.stage, *timing, model.one_pass, ranks.slowest, model.config)
-                head_cost = calibrate_head(step, head.config, *timing, ranks.slowest) if head else None
+                one_pass = bool(draft and draft.one_pass)
+                cost = calibrate(step, role.stage, *timing, one_pass, ranks.slowest, model.config)
+                head_cost = calibrate_head(step, tapped, *timing, ranks.slowest) if tapped else None
                 if os.environ.get(POISON):
                     pool.tensor.fill_(float("nan"))
         worker = Worker(self._child, link, step, stream, movers, self._threaded)
@@ -127,10 +125,10 @@ class Execution:
             max_tokens=limits.tokens,
             max_len=limits.length,
             cost=cost,
-            stops_early=role.stage == DRAFT and self._on_cpu and decoder is not None and not model.one_pass,
+            stops_early=bool(self._on_cpu and draft and draft.stops_early),
             spare_blocks=pool.spare_blocks,
             head=head_cost,
-            head_reach=head.config.reach(limits.depth) if head else 0,
+            head_reach=tapped.reach(limits.depth) if tapped else 0,
         )
         self._specs.put(spec)
         worker.run()

@@ -5,18 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from nebulasd.model.drafters.heads.base import Head
-from nebulasd.model.drafters.heads.load import load_head
-from nebulasd.model.network.decoder import Decoder, load_decoder
-from nebulasd.model.network.shard import WHOLE, Shard
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Group, Setup, StageModel
 from nebulasd.runtime.setup.machine import usable_memory
-from nebulasd.runtime.setup.revisions import loading
 from nebulasd.runtime.worker.calibrate import warm_up
 from nebulasd.runtime.worker.collectives import ALONE, Alone
 from nebulasd.runtime.worker.movers import SideStream, kv_tensor
-from nebulasd.runtime.worker.steps import make_step, stage_limits
+from nebulasd.runtime.worker.steps import Loaded, load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
 
 MOST_TOKENS = 1 << 22  # of one pool
@@ -33,10 +28,8 @@ class Pool:
     arena: Arena | None = None  # the memory of a CPU's pool that a DMA process has to map
 
 
-def load_group(
-    setup: Setup, group: Group, ranks: Alone = ALONE
-) -> tuple[dict[int, Decoder], list[Pool], Head | None]:
-    """A decoder for each stage, a pool for each role, and the target's head if it has one."""
+def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[int, Loaded], list[Pool]]:
+    """The weights of each stage, and a pool for each role."""
     device, options = torch.device(group.device.name), setup.options
     stages = sorted({role.stage for role in group.roles})
     flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
@@ -52,21 +45,19 @@ def load_group(
             f"change {flags}, or --dtype" + ", or raise --tensor-parallel-size" * spreads
         )
     peers = {DRAFT: ALONE, TARGET: ranks}
-    models = [stage for stage in stages if stage == TARGET or options.draft_kind == "model"]
-    decoders = {stage: load_stage(setup, stage, device, peers[stage].shard) for stage in models}
-    head = load_stage_head(setup, decoders[TARGET]) if TARGET in decoders else None
+    loaded = {stage: load_stage(setup, stage, device, peers[stage].shard) for stage in stages}
     working = 0
     if device.type == "cuda":
         weights = max(weights, free - free_bytes(device))
         for stage in stages:
             with peers[stage].in_step():
-                each = working_bytes(setup, stage, decoders.get(stage), device, head)
+                each = working_bytes(setup, stage, loaded[stage], device)
             working += each * sum(role.stage == stage for role in group.roles)
     left = budget - weights - working
     tokens = [peers[role.stage].least(own) for role, own in zip(group.roles, _kv_tokens(setup, group, left))]
     needed = sum(count * setup.stages[role.stage].token_bytes for role, count in zip(group.roles, tokens))
     if needed <= left:
-        return decoders, _pools(setup, group, [count // BLOCK for count in tokens]), head
+        return loaded, _pools(setup, group, [count // BLOCK for count in tokens])
     if all(role.kv_tokens for role in group.roles):
         raise ValueError(
             f"{max(tokens):,} tokens of KV per worker need {needed:,} bytes, but {device} has "
@@ -88,23 +79,7 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def load_stage(setup: Setup, stage: int, device: torch.device, shard: Shard = WHOLE) -> Decoder:
-    model, dummy = setup.stages[stage], setup.options.load_format == "dummy"
-    with loading(model) as name:
-        dtype, config = getattr(torch, model.dtype), setup.config_on(stage, str(device))
-        return load_decoder(name, device, dtype, dummy=dummy, config=config, shard=shard)
-
-
-def load_stage_head(setup: Setup, target: Decoder) -> Head | None:
-    if (model := setup.stages[TARGET].head) is None:
-        return None
-    with loading(model, pickled=True) as name:
-        return load_head(name, target, dummy=setup.options.load_format == "dummy")
-
-
-def working_bytes(
-    setup: Setup, stage: int, decoder: Decoder | None, device: torch.device, head: Head | None = None
-) -> int:
+def working_bytes(setup: Setup, stage: int, loaded: Loaded, device: torch.device) -> int:
     """What one worker takes of a GPU beside weights and pool: buffers, graphs, kernels and activations.
 
     It is measured on a trial worker. Graphs hold their pool's address, so the real one captures its own.
@@ -113,7 +88,7 @@ def working_bytes(
     limits = stage_limits(setup, stage, str(device), MOST_TOKENS)
     free, reserved = free_bytes(device), torch.cuda.memory_reserved(device)
     with SideStream(device).awaited():
-        step = make_step(setup, stage, decoder, pool, limits, head)
+        step = make_step(setup, loaded, pool, limits)
         warm_up(step, stage, limits, pool)
     # The driver's count has the graphs and kernels too. The allocator's is safe from other programs.
     used = max(free - torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device) - reserved)

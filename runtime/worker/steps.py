@@ -1,22 +1,38 @@
-"""What a worker runs: a drafter's `propose`, the verifier's `verify`, or that and a head's draft."""
+"""A stage's weights on one device, and the step that each of its workers makes of them."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.base import Drafter
-from nebulasd.model.drafters.heads.base import Head
-from nebulasd.model.drafters.heads.runner import Drafted, HeadRunner
-from nebulasd.model.drafters.parallel import ParallelDrafter
-from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.drafters.steps import Step, draft_step, tapped_step, target_step
+from nebulasd.model.network.decoder import Decoder, load_decoder
+from nebulasd.model.network.shard import WHOLE, Shard
+from nebulasd.model.step.acceptance import EXACT, Synthetic
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.verify import Verifier
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.runtime.setup.proposers import CheckedDrafter
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Proposals, Run, Verified
+from nebulasd.scheduler.messages import BLOCK, TARGET
 
-Step = Callable[[Run], Proposals | Verified | Drafted]
+
+class Loaded(NamedTuple):
+    target: Decoder | None
+    drafter: Drafter | None = None
+
+
+def load_stage(setup: Setup, stage: int, device: torch.device, shard: Shard = WHOLE) -> Loaded:
+    model = setup.stages[stage]
+    dtype = getattr(torch, model.dtype)
+    target = drafter = None
+    if stage == TARGET:
+        with model.loading() as name:
+            target = load_decoder(name, device, dtype, dummy=model.dummy, config=model.config, shard=shard)
+    if spec := setup.drafter_on(stage, str(device)):
+        drafter = spec.build(setup.stages[TARGET].config)
+        drafter.load_weights(device, dtype, target)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # workers read the weights on streams of their own
+    return Loaded(target, drafter)
 
 
 def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> BufferLimits:
@@ -26,26 +42,15 @@ def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Buffe
     )
 
 
-def make_step(
-    setup: Setup,
-    stage: int,
-    decoder: Decoder | None,
-    pool: torch.Tensor,
-    limits: BufferLimits,
-    head: Head | None = None,
-) -> Step:
-    if stage == DRAFT:
-        drafter = _drafter(setup, decoder)
-        drafter.load(pool, limits)
-        return drafter.propose
-    if head:
-        return HeadRunner(head, pool, limits, setup.synthetic_acceptance).step
-    assert decoder is not None
-    return Verifier(decoder, pool, limits, setup.synthetic_acceptance).verify
-
-
-def _drafter(setup: Setup, decoder: Decoder | None) -> Drafter:
-    target = setup.stages[TARGET]
-    if decoder:
-        return (ParallelDrafter if setup.stages[DRAFT].one_pass else ModelDrafter)(decoder, target.vocab)
-    return CheckedDrafter(setup.options, target.config)
+def make_step(setup: Setup, loaded: Loaded, pool: torch.Tensor, limits: BufferLimits) -> Step:
+    target, drafter = loaded
+    if target is None:
+        assert drafter is not None
+        return draft_step(drafter, pool, limits)
+    rule = EXACT if setup.synthetic_acceptance is None else Synthetic(setup.synthetic_acceptance)
+    if drafter is None:
+        return target_step(Verifier(target, pool, limits, rule))
+    spec = setup.stages[TARGET].drafter
+    assert spec is not None
+    columns = pool.narrow(2, target.config.kv_width, spec.kv_width)
+    return tapped_step(Verifier(target, pool, limits, rule, spec.taps), drafter, columns, limits)

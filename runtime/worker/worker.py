@@ -14,12 +14,11 @@ import numpy as np
 import torch
 
 from nebulasd.kernels.cpu import team
-from nebulasd.model.drafters.heads.runner import Drafted
+from nebulasd.model.drafters.steps import Step
 from nebulasd.runtime.fleet.links import COMPUTE, EXPORT, FETCH, USES_CORES, Child, Link
 from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.runtime.worker.movers import Mover, SideStream
 from nebulasd.runtime.worker.ranges import annotate
-from nebulasd.runtime.worker.steps import Step
 from nebulasd.scheduler.messages import (
     DRAFT,
     Done,
@@ -27,7 +26,6 @@ from nebulasd.scheduler.messages import (
     Exported,
     Fetched,
     Prepare,
-    Proposals,
     Run,
     Started,
 )
@@ -69,9 +67,8 @@ class Worker:
         name = "draft" if self._link.role.stage == DRAFT else "verify"
         cores, busy = usable_cores(), self._child.status[:, USES_CORES]
         torch.set_num_threads(1)
-        if (
-            self._threaded
-        ):  # CPU workers that are computing divide the cores, so an idle pool's go to the busy one
+        # CPU workers that are computing divide the cores, so an idle pool's go to the busy one.
+        if self._threaded:
             team.share(cores, busy)
         with self._stream.awaited():
             while run := self._lanes[Run].get():  # InputReady and WorkerReady
@@ -85,13 +82,7 @@ class Worker:
                 with annotate(name):
                     result = self._step(run)
                 self._status[COMPUTE] = self._status[USES_CORES] = 0
-                done = partial(Done, batch=run.batch, began=began, at=time.monotonic())
-                if isinstance(result, Drafted):
-                    self._emit(done(**result._asdict()))
-                elif isinstance(result, Proposals):
-                    self._emit(done(proposals=result))
-                else:
-                    self._emit(done(verified=result))
+                self._emit(Done(batch=run.batch, began=began, at=time.monotonic(), **result._asdict()))
 
     def _copy(self, kind: type[Prepare | Export]) -> None:
         fetching = kind is Prepare

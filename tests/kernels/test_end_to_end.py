@@ -10,7 +10,7 @@ def test_speculation_on_the_triton_kernels(device, pairs, monkeypatch):
     target, draft = pairs["llama"]
     members = prompts(2, 14)
     expected = [reference(target, member.tokens, 5) for member in members]
-    verifier, drafter = make_verifier(load(target, device)), make_drafter(load(draft, device))
+    verifier, drafter = make_verifier(load(target, device)), make_drafter(draft, device)
     assert generate(verifier, members, 5, drafter, depth=2) == expected
     assert any(sum(member.accepted) for member in members)
 

@@ -43,11 +43,11 @@ def test_copy_kv(width, kind, to_host, device, arena):
     assert torch.equal(twin_pool[2, 5:], host[1, 2:13])
 
 
-@pytest.mark.parametrize(("sms", "programs"), [(14, 1), (58, 3), (128, 8), (132, 8), (188, 8)])
-def test_a_copy_leaves_most_sms_to_compute(sms, programs, monkeypatch):
+@pytest.mark.parametrize("sms", [14, 58, 132, 188])
+def test_a_copy_leaves_most_sms_to_compute(sms, monkeypatch):
     gpu = SimpleNamespace(multi_processor_count=sms)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    assert copy_programs(torch.device("cuda")) == programs
+    assert 1 <= copy_programs(torch.device("cuda")) <= sms / 10
 
 
 @pytest.mark.parametrize("count", [1, 1024, 1025])

@@ -22,4 +22,4 @@ def verifier(target, device):
 
 @pytest.fixture
 def drafter(pairs, device):
-    return make_drafter(load(pairs["qwen3"][1], device))
+    return make_drafter(pairs["qwen3"][1], device)

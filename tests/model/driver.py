@@ -1,16 +1,19 @@
 """The least that drives a drafter and a verifier: fixed tables, NaN pools, and lockstep rounds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from nebulasd.kernels.noise import gumbel_twin, noise_keys, random_bits_twin
-from nebulasd.model.drafters.autoregressive import ModelDrafter
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.base import Drafter
+from nebulasd.model.drafters.spec import checkpoint_spec
 from nebulasd.model.network.decoder import Decoder, load_decoder
+from nebulasd.model.step.acceptance import EXACT, Synthetic
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.verify import Verifier
 from nebulasd.scheduler.messages import BLOCK, SAMPLING, Extras, Proposals, Ragged, Run, Verified
@@ -103,12 +106,22 @@ def make_pool(decoder: Decoder) -> torch.Tensor:
 
 
 def make_verifier(decoder: Decoder, synthetic_acceptance: float | None = None) -> Verifier:
-    return Verifier(decoder, make_pool(decoder), LIMITS, synthetic_acceptance)
+    rule = EXACT if synthetic_acceptance is None else Synthetic(synthetic_acceptance)
+    return Verifier(decoder, make_pool(decoder), LIMITS, rule)
 
 
-def make_drafter(decoder: Decoder, vocab: int | None = None) -> ModelDrafter:
-    drafter = ModelDrafter(decoder, vocab or decoder.config.vocab_size)
-    drafter.load(make_pool(decoder), LIMITS)
+def load_drafter(folder: str, device=CPU, dtype=torch.float32, vocab: int | None = None) -> Drafter:
+    """A draft model with its weights, for a target of its own vocabulary or of this size."""
+    target = ModelConfig.load(folder)
+    target = replace(target, vocab_size=vocab or target.vocab_size)
+    drafter = checkpoint_spec(Source(model=folder), target).build(target)
+    drafter.load_weights(device, dtype, None)
+    return drafter
+
+
+def make_drafter(folder: str, device=CPU, dtype=torch.float32, vocab: int | None = None) -> Drafter:
+    drafter = load_drafter(folder, device, dtype, vocab)
+    drafter.load(make_pool(drafter.decoder), LIMITS)
     return drafter
 
 

@@ -56,7 +56,7 @@ def drafting(**config):
             dict(draft="ngram", depth=5, draft_config=dict(shortest=4, longest=4)),
         ),
         (
-            drafting(model="[ngram]", prompt_lookup_min=2, prompt_lookup_max=5),
+            drafting(model="ngram", prompt_lookup_min=2, prompt_lookup_max=5),
             dict(draft="ngram", draft_config=dict(shortest=2, longest=5)),
         ),
     ],

@@ -46,7 +46,8 @@ class Misshapen(Rubbish):
     "options",
     [
         dict(lookup="examples.lookup:SharedTrigrams", policy="examples.policy:ShortestFirst", **TWO_AND_TWO),
-        dict(draft="examples.drafter:Bigrams"),
+        dict(draft="examples.drafter:Bigrams", lookup="tests.released:Echo"),
+        dict(draft="tests.released:Repeats", policy="tests.released:NewestFirst"),
         dict(draft=f"{__name__}:Rubbish", draft_config=dict(high=400), kv="evict", lookup="ngram"),
         on_gpu(dict(draft="examples.drafter:Bigrams")),
     ],
@@ -108,7 +109,7 @@ def test_a_plug_in_that_cannot_be_used_starts_no_process(pairs, monkeypatch, opt
 def test_a_folder_with_a_colon_is_still_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("draft:v2").mkdir()
-    assert Options(draft="draft:v2").draft_kind == "model"
+    assert not Options(draft="draft:v2").draft_is_class
 
 
 def test_the_example_kernel_matches_its_twin():

@@ -56,7 +56,7 @@ class Head:
             return table in config.own_tables or loader.weights.stores(f"{table}.weight")
 
         self._embedding = None
-        self._lm_head: Linear = lambda x: target.head(x.to(target.dtype))
+        self._lm_head: Linear = target.logits
         if has("embed_tokens"):
             self._embedding = loader.table("embed_tokens", shape.vocab_size, shape.hidden)
         if has("lm_head"):

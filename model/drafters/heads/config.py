@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from nebulasd.kernels.attention.sight import Sight
 from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.checkpoint.headers import Header
 from nebulasd.model.checkpoint.tensors import Shapes, layer_tensors
 
 UNUSED = {"d2t", "t2d"}  # t2d serves only training, and d2t only a reduced vocabulary
@@ -20,6 +21,7 @@ class HeadConfig:
     target_hidden: int
     draft_vocab: int  # the tokens that it can propose
     own_tables: frozenset[str]  # of `embed_tokens` and `lm_head`, those that it cannot take from the target
+    block: int = 0  # if any, the rows of each member in its one pass
 
     one_pass: ClassVar[bool]
 
@@ -32,20 +34,17 @@ class HeadConfig:
     def features(self) -> int:
         return len(self.taps) * self.target_hidden
 
-    @property
-    def parameters(self) -> int:
+    def weight_bytes(self, itemsize: int) -> int:
         """K's and V's projections are held twice: with Q's, and alone for the context."""
         sizes = {name: math.prod(shape) for name, shape in self.tensors().items()}
-        return sum(size * (1 + ("k_proj" in name or "v_proj" in name)) for name, size in sizes.items())
+        return itemsize * sum(
+            size * (1 + ("k_proj" in name or "v_proj" in name)) for name, size in sizes.items()
+        )
 
     @property
     def max_depth(self) -> int:
         """The longest proposal that it can make."""
         return self.shape.max_len
-
-    def reach(self, depth: int) -> int:
-        """The positions, from the anchor on, to which proposing may write."""
-        raise NotImplementedError
 
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden
@@ -54,8 +53,9 @@ class HeadConfig:
             tensors["d2t"] = (self.draft_vocab,)
         return tensors | self._tables(self.own_tables)
 
-    def check(self, name: str, stored: Mapping[str, tuple[int, ...]]) -> None:
+    def check(self, name: str, headers: Mapping[str, Header]) -> None:
         """Refuse a checkpoint whose tensors are not just those that its config implies."""
+        stored = {key: header.shape for key, header in headers.items()}
         needed = self.tensors()
         known = needed | self._tables(frozenset({"embed_tokens", "lm_head"}))
         if unknown := sorted(stored.keys() - known.keys() - UNUSED):
@@ -85,9 +85,6 @@ class Eagle3Config(HeadConfig):
     def kv_width(self) -> int:
         return self.shape.kv_width + self.shape.hidden  # each position's state lies beside its KV
 
-    def reach(self, depth: int) -> int:
-        return depth
-
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden
         tensors = super().tensors() | layer_tensors(self.shape, "layers.0", 2 * hidden)
@@ -103,7 +100,6 @@ class Eagle3Config(HeadConfig):
 class DFlashConfig(HeadConfig):
     """DSpark is DFlash with a Markov bias and a confidence head."""
 
-    block: int
     mask_token: int
     anchor_predicts: bool
     markov_rank: int = 0
@@ -114,9 +110,6 @@ class DFlashConfig(HeadConfig):
     @property
     def max_depth(self) -> int:
         return self.block - (not self.anchor_predicts)
-
-    def reach(self, depth: int) -> int:
-        return self.block
 
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden

@@ -1,13 +1,12 @@
-"""The step of a target with a head: verify, then draft the next proposal, with one wait for both.
+"""A head as a `Drafter`: it drafts the next proposal right after a verification, with one wait for both.
 
 Where a member's draft starts depends on how much of its proposal stood, which the host learns only at the
 end. So while the device verifies, the host lays out a *window* of every position that the draft might use,
 and plans attention as if all had stood. The device then takes its place in the window, and cuts the plan.
 """
 
-import time
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,57 +16,62 @@ from nebulasd.kernels.attention.plan import AttentionPlan
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.rules import RULE_WORDS, make_rules
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.drafters.heads.base import Head, Rows
+from nebulasd.model.drafters.heads.config import DFlashConfig, Eagle3Config
+from nebulasd.model.drafters.heads.dflash import DFlash
+from nebulasd.model.drafters.heads.eagle3 import Eagle3
+from nebulasd.model.drafters.spec import DrafterSpec
+from nebulasd.model.drafters.steps import TappedLimits
+from nebulasd.model.network.loader import Loader
+from nebulasd.model.network.weights import Checkpoint, DummyWeights
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import BufferLimits, Int32s, slots_of
 from nebulasd.model.step.runner import aligned
-from nebulasd.model.step.verify import Verifier
-from nebulasd.scheduler.messages import Proposals, Run, Verified
+from nebulasd.scheduler.messages import Proposals, Run
 
 
-class Drafted(NamedTuple):
-    verified: Verified
-    proposals: Proposals
-    drafting_s: float
+class HeadDrafter(Drafter):
+    def __init__(self, target: ModelConfig, spec: DrafterSpec) -> None:
+        self.kv_width = spec.kv_width
+        self.taps = spec.taps
+        self.one_pass = spec.one_pass
+        self.max_depth = spec.max_depth
+        self._spec = spec
 
+    def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
+        """Each rank of a sharded target holds all of it."""
+        config, source = self._spec.config, self._spec.source
+        assert isinstance(config, Eagle3Config | DFlashConfig)
+        # Its states may need the range that it was trained with. The pool's columns hold either type.
+        if dtype == torch.float16 and config.shape.dtype != "float16":
+            dtype = torch.bfloat16
+        with source.loading(pickled=True) as name:
+            weights = DummyWeights(device) if source.dummy else Checkpoint(name, pickled=True)
+            if isinstance(weights, Checkpoint):
+                config.check(name, weights.headers)
+            loader = Loader(config.shape, weights, device, dtype)
+            self._head: Head = (
+                Eagle3(config, loader, target)
+                if isinstance(config, Eagle3Config)
+                else DFlash(config, loader, target)
+            )
 
-class Stopwatch:
-    """Times work on a device without waiting for it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
-        self._times = [0.0, 0.0]
-
-    def mark(self, end: bool) -> None:
-        if self._events:
-            self._events[end].record()
-        else:
-            self._times[end] = time.perf_counter()
-
-    def seconds(self) -> float:
-        """Once the device has finished."""
-        if self._events:
-            return self._events[0].elapsed_time(self._events[1]) / 1e3
-        return self._times[1] - self._times[0]
-
-
-class HeadRunner:
-    def __init__(
-        self, head: Head, pool: Tensor, limits: BufferLimits, synthetic_acceptance: float | None = None
-    ) -> None:
-        """The head's columns are the last of `pool`."""
-        config, shape, device = head.config, head.config.shape, pool.device
-        self._head, self._depth = head, limits.depth
-        self._verifier = Verifier(head.target, pool, limits, synthetic_acceptance, config.taps)
-        self._target = self._verifier.runner
-        self._columns = pool[:, :, -config.kv_width :].view(head.dtype)
+    def load(self, pool: Tensor, limits: BufferLimits) -> None:
+        assert isinstance(limits, TappedLimits)
+        head, device = self._head, pool.device
+        config, shape = head.config, head.config.shape
+        self._depth = limits.depth
+        self._target = limits.target
+        self._columns = pool.view(head.dtype)
         self._scratch_slot = (len(pool) - 1) * BLOCK
         self._planner = LayerPlanner(shape, config.sights, head.dtype, device, slack=2 * limits.depth)
         self._picks = min(head.width - head.first_row, limits.depth)  # for each member in a pass
-        self._span = limits.depth + 2 + config.reach(limits.depth)  # of a window
-        self._collect, self._watch = Collector(), Stopwatch(device)
+        self._span = limits.depth + 2 + self._spec.reach(limits.depth)  # of a window
+        self._collect = Collector()
 
         words = partial(torch.zeros, dtype=torch.int32, device=device)
         self._absorb_words = words(4 * aligned(limits.tokens))
@@ -84,10 +88,10 @@ class HeadRunner:
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self._target.staging.wait()
 
-    def step(self, run: Run) -> Drafted:
-        members = np.flatnonzero((run.picks > 0) & (run.depth > 0))
-        passes: list[Int32s] = []
-        verified = self._verifier.verify(run, meanwhile=lambda: passes.extend(self._launch(run, members)))
+    def propose(self, run: DraftRun) -> Proposals:
+        members = np.flatnonzero(run.depth)
+        passes = self._launch(run, members)
+        new = run.verified().counts
 
         tokens = np.zeros((len(run.held), len(passes) * self._picks), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
@@ -97,11 +101,9 @@ class HeadRunner:
             ]
             tokens[members], confidence[members] = results[0], results[1].view(np.float32)
         # A row that lay past the end of its member's table proposes nothing.
-        new = verified.tokens.counts
         anchors = run.held + run.tokens.counts - run.picks + new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
-        proposals = self._collect(tokens, confidence, np.minimum(run.depth, room) * (new > 0))
-        return Drafted(verified, proposals, self._watch.seconds() if passes else 0.0)
+        return self._collect(tokens, confidence, np.minimum(run.depth, room) * (new > 0))
 
     def _launch(self, run: Run, members: Ints) -> list[Int32s]:
         """Returns each pass's results, readable after the wait."""
@@ -111,14 +113,12 @@ class HeadRunner:
         if not len(members):
             return []
         size = self._pass.padded(len(members))
-        count = 1 if self._head.config.one_pass else min(run.depth[members].max(), self._depth)
+        count = 1 if self.one_pass else min(run.depth[members].max(), self._depth)
         self._send_pass(size, run, members, count)
         passes = []
-        self._watch.mark(end=False)
         for _ in range(count):
             self._pass(size)
             passes.append(self._target.staging.receive(self._results, 2 * size * self._picks))
-        self._watch.mark(end=True)
         return passes
 
     def _send_absorb(self, size: int, run: Run | None) -> None:

@@ -1,6 +1,6 @@
 """Reads the bodies of OpenAI's completion requests. Every fault is a ValueError that names its field."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields
 from reprlib import repr as brief
 from typing import Any
 
@@ -8,7 +8,8 @@ from nebulasd import checks
 from nebulasd.params import SamplingParams
 from nebulasd.scheduler.messages import MAX_LOGPROBS
 from nebulasd.server.calls.body import Json, model_name, one_of, refuse_the_rest, switch, top_fields
-from nebulasd.server.calls.formats import Format, read_format
+from nebulasd.server.calls.call import Call, Chat
+from nebulasd.server.calls.formats import read_format
 from nebulasd.server.calls.tools import Tools, read_tools
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
@@ -19,57 +20,6 @@ _SAMPLING = [
     for spec in fields(SamplingParams)
     if spec.name not in ("logprobs", "prompt_logprobs", "structured_outputs")
 ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Chat:
-    """A conversation, and how the template is to show it."""
-
-    messages: Any
-    tools: Tools
-    template_kwargs: Json
-    effort: str | None = None
-    add_special_tokens: bool = False  # the template has its own
-
-
-@dataclass(frozen=True, kw_only=True)
-class Call:
-    """What a request asks for, whichever route it came by."""
-
-    model: str | None
-    params: SamplingParams
-    stream: bool
-    chat: Chat | None = None
-    prompts: list[Any] = field(default_factory=list)  # texts or token ids, where there is no chat
-    format: Format | None = None
-    truncate: int | None = None  # tokens of a prompt to keep, or -1 for as many as fit
-    truncation_side: str = "left"
-    add_special_tokens: bool = True
-    include_usage: bool = False
-    include_reasoning: bool = True
-    return_token_ids: bool = False
-    prompt_logprobs: int | None = None  # in vLLM's form; `params` may ask for more, to serve `echo`
-    echo: bool = False
-    score_only: bool = False  # max_tokens was 0: one token is made, and dropped
-    repeated: Json = field(default_factory=dict)  # the fields that a Response gives back
-    names: dict[str, str] = field(default_factory=dict)  # the client's, where they differ from a chat's
-
-    @property
-    def choices(self) -> int:
-        return (1 if self.chat else len(self.prompts)) * self.params.n
-
-    @property
-    def holds_calls(self) -> bool:
-        """Whether the grammar is one of tool calls. A format alone would leave no way to make one."""
-        return bool(self.chat and self.chat.tools.callable and (self.chat.tools.held or self.format))
-
-    @property
-    def needs_grammar(self) -> bool:
-        return bool(self.format) or self.holds_calls
-
-    def without_inputs(self) -> "Call":
-        """What the reply still needs once the prompts are token ids."""
-        return replace(self, prompts=self.prompts if self.echo else [], chat=None, format=None)
 
 
 def read_chat_completion(given: Json) -> Call:

@@ -2,47 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
-from typing import Protocol
 
-from nebulasd.output import Output
 from nebulasd.results import Chunk
 from nebulasd.server.calls.body import Json
 from nebulasd.server.calls.choices import ChatChoice, Choice, TextChoice
 from nebulasd.server.calls.encoding import Nested, at_once, fragments
-from nebulasd.server.calls.errors import Refusal
+from nebulasd.server.calls.errors import Refusal, openai_error
 from nebulasd.server.calls.preparing import Job
-
-
-class Reply(Protocol):
-    """A route's shape for a job. Streamed or not, it takes in the same chunks."""
-
-    def add(self, chunk: Chunk) -> None: ...
-
-    def whole(self) -> Json: ...
-
-    def events(self, index: int) -> bytes | Iterator[str]:
-        """What an output has gained. If that may be long, it comes in parts that are yet to be encoded."""
-
-    def ending(self, failure: Refusal | None) -> bytes: ...
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt: int
-    cached: int
-    output: int
-
-    @classmethod
-    def of(cls, outputs: list[Output]) -> "Usage":
-        results = [output.result for output in outputs if output.result]
-        firsts = results[:: outputs[0].params.n]  # a prompt counts once, however many choices it has
-        return cls(
-            prompt=sum(len(result.prompt_token_ids) for result in firsts),
-            cached=sum(result.stats.cached_tokens for result in firsts),
-            output=sum(len(result.token_ids) for result in results),
-        )
+from nebulasd.server.calls.reply import Usage
 
 
 class Completion:
@@ -81,7 +49,7 @@ class Completion:
     def ending(self, failure: Refusal | None) -> bytes:
         last = b""
         if failure:
-            last = _event(failure.body)
+            last = _event(openai_error(failure))
         elif self._call.include_usage:
             last = _event({**self._head, "choices": [], "usage": self._usage()})
         return last + b"data: [DONE]\n\n"

@@ -6,13 +6,13 @@ from itertools import accumulate, count
 from typing import ClassVar
 
 from nebulasd.results import Chunk
-from nebulasd.server.apis.replies import Usage
 from nebulasd.server.calls.body import Json
 from nebulasd.server.calls.choices import call_id
 from nebulasd.server.calls.encoding import at_once
 from nebulasd.server.calls.errors import Refusal
 from nebulasd.server.calls.parsing import Kind, joined
 from nebulasd.server.calls.preparing import ChatReader, Job
+from nebulasd.server.calls.reply import Usage
 from nebulasd.text.pieces import END_THINK
 
 Event = tuple[str, Json]  # a type, without its "response.", and fields

@@ -5,7 +5,7 @@ from typing import Any
 
 from nebulasd import checks
 from nebulasd.params import SamplingParams
-from nebulasd.server.apis.protocol import EFFORTS, Call, read_chat, read_sampling
+from nebulasd.server.apis.protocol import EFFORTS, read_chat, read_sampling
 from nebulasd.server.calls.body import (
     Json,
     fields_of,
@@ -15,6 +15,7 @@ from nebulasd.server.calls.body import (
     switch,
     top_fields,
 )
+from nebulasd.server.calls.call import Call
 from nebulasd.server.calls.encoding import at_once
 from nebulasd.server.calls.formats import read_format
 from nebulasd.server.calls.tools import read_tools

@@ -1,4 +1,4 @@
-"""Any failure of a request, as an HTTP status and a body in OpenAI's shape."""
+"""Any failure of a request, as an HTTP status and a message."""
 
 import logging
 
@@ -25,9 +25,14 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
         self.headers = headers
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
-        kind = "server_error" if status >= 500 else kind
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.code = code
+        self.param = param
+
+
+def openai_error(refusal: Refusal) -> dict[str, object]:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = "server_error" if refusal.status >= 500 else kinds.get(refusal.status, "invalid_request_error")
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
 
 def busy(message: str) -> Refusal:

@@ -8,8 +8,8 @@ from typing import Any
 from nebulasd import checks
 from nebulasd.llm import AsyncLLM
 from nebulasd.output import Output
-from nebulasd.server.apis.protocol import Call, Chat
 from nebulasd.server.calls.body import Json
+from nebulasd.server.calls.call import Call, Chat
 from nebulasd.server.calls.call_bodies import Schemas
 from nebulasd.server.calls.call_grammar import call_grammar
 from nebulasd.server.calls.formats import Format

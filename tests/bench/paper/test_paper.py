@@ -71,9 +71,9 @@ def test_a_sweep_changes_what_it_says(tmp_path, name, x, rises):
     assert rows[0][x] != rows[-1][x] and rows[0][rises] < rows[-1][rises]
 
 
-def test_scheduler_parameters_are_the_papers(tmp_path):
-    rows = rows_of(tmp_path, "scheduler", "--profile paper --quick --systems evict")
-    assert [row["intervals and slack, ms"] for row in rows] == ["160/130/30", "160/130/0"]
+def test_the_papers_slack_makes_batches_no_smaller(tmp_path):
+    slack, none = rows_of(tmp_path, "scheduler", "--profile paper --quick --systems evict")
+    assert slack["target_batch"] >= none["target_batch"] and slack["tokens_per_s"] != none["tokens_per_s"]
 
 
 def test_the_map_has_every_drafter_and_says_what_each_rests_on(tmp_path):

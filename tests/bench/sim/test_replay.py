@@ -121,6 +121,7 @@ def test_a_profile_survives_its_file():
     draft = replace(old.stages[0], cost=replace(old.stages[0].cost, one_pass=True))
     new = replace(old, stages=(draft, old.stages[1]), head=True, stops_early=True, max_depth=7)
     assert Profile.from_dict(json.loads(json.dumps(new.to_dict()))) == new
+    assert read_profile(str(PROFILE.with_name("profile-v2.json"))) == new  # as release 0.1.0 wrote it
 
 
 @pytest.mark.parametrize(

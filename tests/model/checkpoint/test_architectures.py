@@ -15,7 +15,7 @@ def speculate(target, draft, device):
     members = prompts(5, 20, 2)
     expected = [reference(target, member.tokens, 12) for member in members]
     verifier = make_verifier(load(target, device))
-    drafter = make_drafter(load(draft, device), verifier.runner.vocab)
+    drafter = make_drafter(draft, device, vocab=verifier.runner.vocab)
     assert generate(verifier, members, 12, drafter, depth=4) == expected
     return sum(sum(member.accepted) for member in members)
 

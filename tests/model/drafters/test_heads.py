@@ -12,10 +12,12 @@ from nebulasd.kernels.attention.attend import attend
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.kernels.attention.sight import Sight
 from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.checkpoint.source import Source
+from nebulasd.model.drafters.heads.drafter import cut_plan
 from nebulasd.model.drafters.heads.formats import load_head_config
-from nebulasd.model.drafters.heads.load import load_head
-from nebulasd.model.drafters.heads.runner import HeadRunner, cut_plan
-from nebulasd.model.drafters.parallel import ParallelDrafter
+from nebulasd.model.drafters.spec import checkpoint_spec
+from nebulasd.model.drafters.steps import tapped_step
+from nebulasd.model.step.verify import Verifier
 from nebulasd.scheduler.messages import BLOCK, Ragged
 from tests import heads
 from tests.heads import FORMATS, LAYERS, Oracle, make_pard, pard_proposal, random_tensors, save_head
@@ -25,6 +27,7 @@ from tests.model.driver import (
     Member,
     generate,
     load,
+    load_drafter,
     make_pool,
     make_run,
     make_verifier,
@@ -50,19 +53,28 @@ def deep(tmp_path_factory):
     return make_pair(tmp_path_factory.mktemp("deep"), "qwen3", num_hidden_layers=LAYERS)[0]
 
 
+def load_head(folder, target):
+    spec = checkpoint_spec(Source(model=folder), target.config)
+    drafter = spec.build(target.config)
+    drafter.load_weights(target.device, target.dtype, target)
+    return target, spec, drafter
+
+
 class Rig:
     """A target with a head, on a pool of NaN. Every step's proposals must be the oracle's."""
 
     def __init__(self, oracle, head, limits=SMALL):
-        self.oracle, self.limits, target = oracle, limits, head.target
-        shape = TABLES.size + 1, BLOCK, target.config.kv_width + head.config.kv_width
+        self.oracle, self.limits, (target, spec, drafter) = oracle, limits, head
+        shape = TABLES.size + 1, BLOCK, target.config.kv_width + spec.kv_width
         self.pool = torch.full(shape, torch.nan, dtype=target.dtype, device=target.device)
-        self.runner, self.reach = HeadRunner(head, self.pool, limits), head.config.reach(limits.depth)
+        verifier = Verifier(target, self.pool, limits, taps=spec.taps)
+        self.run = tapped_step(verifier, drafter, self.pool[:, :, -spec.kv_width :], limits)
+        self.reach = spec.reach(limits.depth)
 
     def step(self, *parts, depths=5):
         run = make_run(*parts, reach=self.reach)
         run = replace(run, depth=(run.picks > 0) * np.full(len(parts), depths, np.int32))
-        verified, proposals, _ = self.runner.step(run)
+        verified, proposals, _ = self.run(run)
         shares = Ragged(proposals.tokens.counts, proposals.confidence).split()
         for index, (member, *_) in enumerate(parts):
             member.tokens += split(verified)[index]
@@ -83,7 +95,7 @@ class Rig:
 
 def make_rig(name, target, device, folder, limits=SMALL):
     oracle = Oracle(name, target)
-    return Rig(oracle, load_head(oracle.save(folder), load(target, device), dummy=False), limits)
+    return Rig(oracle, load_head(oracle.save(folder), load(target, device)), limits)
 
 
 def three_members():
@@ -136,7 +148,7 @@ def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, deep, d
     parts = (cramped, 0, cramped.tokens, 1), (broken, 2, broken.tokens[2:], 1), (roomy, 0, roomy.tokens, 1)
     run = make_run(*parts, then=5)
     run = replace(run, tables=Ragged.of([TABLES[0, :1], TABLES[1, :2], TABLES[2, :2]]))
-    verified, proposals, seconds = rig.runner.step(run)
+    verified, proposals, seconds = rig.run(run)
     assert verified.tokens.counts.tolist() == [1, -1, 1] and seconds > 0
     assert proposals.tokens.counts.tolist() == [proposed, 0, 5]
     assert rig.pool[TABLES[0, 1:]].isnan().all()
@@ -149,10 +161,10 @@ def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, deep, d
 @names(MAIN, [])
 def test_a_long_context_in_16_bits_starts_with_a_likely_token(name, deep, device, tmp_path):
     oracle, [member] = Oracle(name, deep), prompts(250)
-    head = load_head(oracle.save(tmp_path), load(deep, device, torch.bfloat16), dummy=False)
+    head = load_head(oracle.save(tmp_path), load(deep, device, torch.bfloat16))
     rig = Rig(oracle, head, replace(LIMITS, graphs=False))
     run = make_run((member, 0, member.tokens + [0] * 16, 17), then=1, reach=rig.reach)
-    verified, proposals, _ = rig.runner.step(run)
+    verified, proposals, _ = rig.run(run)
     member.tokens += split(verified)[0]
     assert proposals.confidence[0] == pytest.approx(oracle.propose(member, 1)[1][0], rel=0.25)
 
@@ -161,8 +173,8 @@ def test_a_long_context_in_16_bits_starts_with_a_likely_token(name, deep, device
 def test_a_head_keeps_its_range_under_a_float16_target(name, deep, device, tmp_path):
     oracle, [member] = Oracle(name, deep), prompts(9)
     oracle.tensors["fc.weight"] *= 1e6  # a norm follows
-    rig = Rig(oracle, load_head(oracle.save(tmp_path), load(deep, device, torch.float16), dummy=False))
-    verified, proposals, _ = rig.runner.step(make_run((member, 0, member.tokens, 1), then=1, reach=rig.reach))
+    rig = Rig(oracle, load_head(oracle.save(tmp_path), load(deep, device, torch.float16)))
+    verified, proposals, _ = rig.run(make_run((member, 0, member.tokens, 1), then=1, reach=rig.reach))
     member.tokens += split(verified)[0]
     assert proposals.confidence[0] == pytest.approx(oracle.propose(member, 1)[1][0], rel=0.25)
 
@@ -211,8 +223,8 @@ def test_the_dense_block_is_that_of_transformers(deep):
 
 def test_pard_proposes_as_transformers_does_from_masks(pairs, device, tmp_path):
     draft = pairs["qwen3"][1]
-    decoder, members = load(make_pard(draft, tmp_path), device), three_members()
-    drafter, pool, held = ParallelDrafter(decoder, VOCAB), make_pool(decoder), [0, 0, 0]
+    drafter, members = load_drafter(make_pard(draft, tmp_path), device), three_members()
+    pool, held = make_pool(drafter.decoder), [0, 0, 0]
     drafter.load(pool, replace(SMALL, tokens=42))  # the masks come on top
     for depths in [6, 6, 6], [1, 0, 4], [3, 5, 2]:
         parts = [(m, n, m.tokens[n:], depth) for m, n, depth in zip(members, held, depths)]
@@ -241,12 +253,12 @@ def test_a_pickled_head_loads_but_runs_no_code(deep, tmp_path):
     oracle, [member] = Oracle("eagle3", deep), prompts(9)
     (tmp_path / "config.json").write_text(json.dumps(oracle.format.config))
     with pytest.raises(ValueError, match=r"no model\.safetensors and no pytorch_model\.bin"):
-        load_head(str(tmp_path), load(deep), dummy=False)
+        load_head(str(tmp_path), load(deep))
     torch.save(oracle.tensors, tmp_path / "pytorch_model.bin")
-    Rig(oracle, load_head(str(tmp_path), load(deep), dummy=False)).step((member, 0, member.tokens, 1))
+    Rig(oracle, load_head(str(tmp_path), load(deep))).step((member, 0, member.tokens, 1))
     torch.save(oracle.tensors | dict(extra=member), tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match="holds more than tensors"):
-        load_head(str(tmp_path), load(deep), dummy=False)
+        load_head(str(tmp_path), load(deep))
 
 
 @pytest.mark.parametrize(
@@ -296,7 +308,7 @@ def test_wrong_tensors_are_refused_by_name(changes, message, deep, tmp_path):
     tensors = random_tensors(FORMATS["eagle3"]) | changes
     save_head(tmp_path, FORMATS["eagle3"].config, {k: v for k, v in tensors.items() if v is not None})
     with pytest.raises(ValueError, match=message):
-        load_head(str(tmp_path), load(deep), dummy=False)
+        load_head(str(tmp_path), load(deep))
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,10 @@ def edited_copy(folder, destination, edit, **config):
 def test_a_16_bit_checkpoint_is_held_in_16_bits_and_matches_float32(target, tmp_path, dtype):
     folder = edited_copy(target, tmp_path / "m", lambda tensors: {k: t.to(dtype) for k, t in tensors.items()})
     decoder = load(str(folder))
-    products = [decoder.head, *(p for x in decoder.layers for p in (x.qkv, x.out, x.mlp.gate_up, x.mlp.down))]
+    products = [
+        decoder.output,
+        *(p for x in decoder.layers for p in (x.qkv, x.out, x.mlp.gate_up, x.mlp.down)),
+    ]
     assert {product.keywords["matrix"].codes.dtype for product in products} == {dtype}
     assert decoder.embedding.dtype == dtype
     assert_matches_transformers(folder)

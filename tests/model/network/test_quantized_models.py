@@ -62,7 +62,7 @@ def test_two_formats_draft_and_verify_in_graphs(sparse, device, tmp_path):
     draft = quantize_checkpoint(sparse, tmp_path, "awq")[0]
     members = prompts(5, 20, 2)
     expected = [reference(dense, member.tokens, 10) for member in members]
-    verifier, drafter = make_verifier(load(target, device)), make_drafter(load(draft, device))
+    verifier, drafter = make_verifier(load(target, device)), make_drafter(draft, device)
     assert generate(verifier, members, 10, drafter, depth=3) == expected
     assert any(any(member.accepted) for member in members)
 

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.drafters.heads.load import load_head
 from nebulasd.model.network.decoder import load_decoder
 from tests.heads import LAYERS, Oracle
-from tests.model.drafters.test_heads import Rig, three_members
+from tests.model.drafters.test_heads import Rig, load_head, three_members
 from tests.model.driver import CPU, generate, load, make_drafter, make_verifier, prompts
 from tests.model.network.test_decoder import prompt_scores
 from tests.model.ranks import on_ranks
@@ -43,7 +42,7 @@ def test_ranks_verify_a_whole_drafts_proposals(pairs):
 
     def run(shard):
         verifier = make_verifier(load_shard(target, shard))
-        return generate(verifier, prompts(5, 20), 12, make_drafter(load(draft)), depth=3)
+        return generate(verifier, prompts(5, 20), 12, make_drafter(draft), depth=3)
 
     assert on_ranks(2, run) == [expected] * 2
 
@@ -56,7 +55,7 @@ def test_a_head_proposes_alike_on_every_rank(name, tmp_path):
     head = oracles[0].save(tmp_path / "head")
 
     def run(shard):
-        rig = Rig(oracles[shard.rank], load_head(head, load_shard(target, shard), dummy=False))
+        rig = Rig(oracles[shard.rank], load_head(head, load_shard(target, shard)))
         members = three_members()
         rig.step(*[(member, 0, member.tokens, 1) for member in members])
         rig.round(members, futures, [5, 0, 2])

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.model.step import scores, verify
+from nebulasd.model.step import acceptance, scores
 from tests.model.driver import generate, make_run, prompts
 from tests.tiny import load_reference, reference
 
 
 @pytest.fixture(autouse=True)
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(verify, "FLOAT_ROWS", 7)
+    monkeypatch.setattr(acceptance, "FLOAT_ROWS", 7)
     monkeypatch.setattr(scores, "FLOAT_ROWS", 7)
 
 

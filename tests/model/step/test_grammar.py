@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from nebulasd.model.checkpoint.hub import fetch_tokenizer
-from nebulasd.model.drafters.parallel import ParallelDrafter
 from nebulasd.model.step import grammar
 from nebulasd.model.step.grammar import Matcher
 from nebulasd.model.step.masks import TOO_SLOW, Matchers
@@ -17,9 +16,9 @@ from nebulasd.runtime.setup.layout import SMALL_PAIR
 from nebulasd.scheduler.messages import Guided, Ragged
 from tests.grammars import BREAKS_LATER, PERSON, WISHES, grammar_of, naive, random_schema
 from tests.heads import make_pard
-from tests.model.driver import LIMITS, Member, load, make_pool, make_run, prompts, split
+from tests.model.driver import Member, make_drafter, make_run, prompts, split
 from tests.model.step.test_graphs import replays  # noqa: F401
-from tests.tiny import EOS, VOCAB
+from tests.tiny import EOS
 
 
 def allowed(masks):
@@ -126,11 +125,11 @@ def test_forced_tokens_cost_a_draft_no_forward_and_leave_the_same_kv(drafter, pa
     answer = drafter.propose(guide(run, [member], [grammar_of(target, wish)]))
     assert split(answer) == [naive(pairs["qwen3"][1], member.tokens, wish, 16)]
     assert (len(forwards), answer.kept.tolist(), (answer.confidence == 1).sum()) == (3, [15], 13)
+    assert answer.forced.tolist() == [*range(5), *range(6, 14)]
 
 
 def test_pard_opens_with_the_forced_tokens(pairs, target, tmp_path):
-    drafter = ParallelDrafter(decoder := load(make_pard(pairs["qwen3"][1], tmp_path)), VOCAB)
-    drafter.load(make_pool(decoder), LIMITS)
+    drafter = make_drafter(make_pard(pairs["qwen3"][1], tmp_path))
     members = prompts(5, 5)
     run = make_run(*[(m, 0, m.tokens, depth) for m, depth in zip(members, (6, 2))], drafting=True)
     long, short = split(drafter.propose(guide(run, members, [grammar_of(target, dict(regex="abc.*"))] * 2)))

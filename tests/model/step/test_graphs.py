@@ -1,5 +1,6 @@
 """Buckets, padding, static buffers and tapes."""
 
+import copy
 import dataclasses
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ import torch.nn.functional as F
 from nebulasd.kernels.attention import flash
 from nebulasd.kernels.cpu import team
 from nebulasd.kernels.ragged import starts
-from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.step import graphs, runner
 from nebulasd.model.step.verify import Verifier
 from tests.model.driver import (
@@ -20,7 +20,7 @@ from tests.model.driver import (
     TABLES,
     generate,
     load,
-    make_drafter,
+    load_drafter,
     make_pool,
     make_run,
     make_verifier,
@@ -70,9 +70,8 @@ def test_padded_batches_give_the_same_output(lengths, replays, verifier, drafter
 
 
 def test_a_padded_draft_writes_only_its_members_positions(replays, pairs, device):
-    decoder = load(pairs["llama"][1], device)
-    pool, members, depths = make_pool(decoder), prompts(14, 2, 5, 16), [4, 0, 2, 3]
-    drafter = ModelDrafter(decoder, decoder.config.vocab_size)
+    drafter = load_drafter(pairs["llama"][1], device)
+    pool, members, depths = make_pool(drafter.decoder), prompts(14, 2, 5, 16), [4, 0, 2, 3]
     drafter.load(pool, LIMITS)
     batch = make_run(
         *[(member, 0, member.tokens, depth) for member, depth in zip(members, depths)], drafting=True
@@ -138,12 +137,14 @@ def test_flash_attention_takes_only_long_chunks_without_a_prefix(replays, target
 @pytest.mark.gpu
 def test_workers_that_share_a_decoder_run_at_once(pairs):
     device = torch.device("cuda")
-    target, draft = (load(folder, device) for folder in pairs["qwen3"])
+    target, draft = load(pairs["qwen3"][0], device), load_drafter(pairs["qwen3"][1], device)
     expected = [reference(pairs["qwen3"][0], member.tokens, 100) for member in prompts(5, 40, 17)]
     workers = []
     for stream in torch.cuda.Stream(), torch.cuda.Stream():
         with torch.cuda.stream(stream):
-            workers.append((stream, make_verifier(target), make_drafter(draft)))
+            own = copy.copy(draft)
+            own.load(make_pool(draft.decoder), LIMITS)
+            workers.append((stream, make_verifier(target), own))
 
     def work(worker):
         stream, verifier, drafter = worker

@@ -40,7 +40,7 @@ def test_greedy_output_is_transformers_at_every_depth(arch, pairs, device):
     expected = [reference(target, member.tokens, 50) for member in prompts(*lengths)]
     for depth in 0, 1, 4, [0, 16, 3, 8, 1, 5]:
         members = prompts(*lengths)
-        verifier, drafter = make_verifier(load(target, device)), make_drafter(load(draft, device))
+        verifier, drafter = make_verifier(load(target, device)), make_drafter(draft, device)
         assert generate(verifier, members, 50, drafter, depth) == expected
         if depth == 4:
             assert {count for member in members for count in member.accepted} == {0, 1, 2, 3, 4}
@@ -59,7 +59,7 @@ def test_each_seed_and_position_has_noise_of_its_own(verifier):
 
 def test_the_target_as_its_own_draft_is_always_accepted(verifier, target, device):
     members = mixed_members()
-    generate(verifier, members, 31, make_drafter(load(target, device)), depth=4)
+    generate(verifier, members, 31, make_drafter(target, device), depth=4)
     assert all(member.accepted == [4] * 6 for member in members)
 
 
@@ -93,9 +93,9 @@ def test_nan_in_the_draft_cuts_its_proposal_and_warns_once(verifier, pairs, devi
     target, draft = pairs["qwen3"]
     [member] = prompts(3)
     proposal = reference(draft, member.tokens, 4)
-    decoder = load(draft, device)
+    drafter = make_drafter(draft, device)
+    decoder = drafter.decoder
     decoder.embedding[proposal[1]] = torch.nan
-    drafter = make_drafter(decoder)
     assert split(drafter.propose(make_run((member, 0, member.tokens, 4), drafting=True))) == [proposal[:2]]
     decoder.norm.fill_(torch.nan)
     expected = reference(target, member.tokens, 8)
@@ -114,7 +114,7 @@ def test_nan_in_the_target_fails_one_member(target, device):
 
 @pytest.mark.parametrize("rows", [100, 500])
 def test_tables_padded_differently(rows, verifier, device, tmp_path):
-    drafter = make_drafter(load(make_pair(tmp_path, "qwen3", vocab_size=rows)[1], device), VOCAB)
+    drafter = make_drafter(make_pair(tmp_path, "qwen3", vocab_size=rows)[1], device, vocab=VOCAB)
     assert generate(verifier, mixed_members(), 20, drafter, depth=4) == generate(
         verifier, mixed_members(), 20
     )
@@ -140,7 +140,7 @@ def test_synthetic_acceptance(target, drafter, device):
 def test_in_16_bits_every_token_is_within_a_margin_of_the_best(dtype, margin, pairs, device):
     target, draft = pairs["qwen3"]
     members = prompts(1, 17, 270)
-    verifier, drafter = make_verifier(load(target, device, dtype)), make_drafter(load(draft, device, dtype))
+    verifier, drafter = make_verifier(load(target, device, dtype)), make_drafter(draft, device, dtype)
     generate(verifier, members, 30, drafter, depth=4)
     for member in members:
         with torch.no_grad():

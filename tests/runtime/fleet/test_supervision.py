@@ -13,7 +13,6 @@ from nebulasd.runtime.fleet import node
 from nebulasd.runtime.fleet.fleet import TICK_S, Down, Up
 from nebulasd.runtime.fleet.links import BEAT, COMPUTE
 from nebulasd.runtime.fleet.supervisor import Supervisor
-from nebulasd.runtime.setup import revisions
 from nebulasd.runtime.setup.layout import Group, Role, read_stages
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device
@@ -169,7 +168,7 @@ def test_every_node_fetches_the_commit_that_the_engine_saw(pairs, monkeypatch):
     )
     stage = read_stages(Options(target="some/model", draft="none", executor="ray"))[TARGET]
     asked.clear()
-    with revisions.loading(stage) as name:
+    with stage.loading() as name:
         assert (name, asked) == (folder, [os.path.basename(folder)])
 
 

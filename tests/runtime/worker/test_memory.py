@@ -9,7 +9,6 @@ import torch
 
 from nebulasd import SamplingParams
 from nebulasd.kernels import sampling
-from nebulasd.model.step import verify
 from nebulasd.runtime.fleet.node import cpu_kv_tokens
 from nebulasd.runtime.fleet.stores import make_stores, settle
 from nebulasd.runtime.setup import summary
@@ -19,7 +18,7 @@ from nebulasd.runtime.worker import memory
 from nebulasd.runtime.worker.calibrate import warm_up
 from nebulasd.runtime.worker.collectives import ALONE, Alone
 from nebulasd.runtime.worker.movers import pin
-from nebulasd.runtime.worker.steps import make_step, stage_limits
+from nebulasd.runtime.worker.steps import Loaded, make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from tests.model import driver
 from tests.runtime.support import (
@@ -176,11 +175,11 @@ def test_the_warm_up_launches_every_variant_of_the_pick(pairs, monkeypatch):
         launched.add(logits.dtype)
         sampling.pick(logits, *rest)
 
-    monkeypatch.setattr(verify, "pick", pick)
+    monkeypatch.setattr("nebulasd.model.step.acceptance.pick", pick)
     monkeypatch.setattr("nebulasd.model.step.runner.pick", pick)
     setup, decoder = setup_of(pairs["llama"]), driver.load(pairs["llama"][0], dtype=torch.float16)
     limits, pool = stage_limits(setup, TARGET, "cpu", 512), driver.make_pool(decoder)
-    warm_up(make_step(setup, TARGET, decoder, pool, limits), TARGET, limits, pool)
+    warm_up(make_step(setup, Loaded(decoder), pool, limits), TARGET, limits, pool)
     assert launched == {torch.float16, torch.float32}
 
 
@@ -188,12 +187,12 @@ def test_the_warm_up_launches_every_variant_of_the_pick(pairs, monkeypatch):
 @pytest.mark.real_gpu
 def test_a_worker_stays_within_what_its_trial_measured():
     device, setup = torch.device("cuda:0"), setup_of((QWEN[1], "none"), max_num_batched_tokens=4096)
-    decoder = memory.load_stage(setup, TARGET, device)
-    measured, pool = memory.working_bytes(setup, TARGET, decoder, decoder.device), driver.make_pool(decoder)
+    loaded = memory.load_stage(setup, TARGET, device)
+    measured, pool = memory.working_bytes(setup, TARGET, loaded, device), driver.make_pool(loaded.target)
     free = memory.free_bytes(device)
-    step = make_step(setup, TARGET, decoder, pool, stage_limits(setup, TARGET, "cuda:0", 512))
+    step = make_step(setup, loaded, pool, stage_limits(setup, TARGET, "cuda:0", 512))
     members = driver.prompts(*[300] * 13, score_from=1, logprobs=20, repetition_penalty=1.2)
-    driver.generate(SimpleNamespace(verify=step), members, 2)
+    driver.generate(SimpleNamespace(verify=lambda run: step(run).verified), members, 2)
     assert free - torch.cuda.mem_get_info(device)[0] <= 1.1 * measured
 
 

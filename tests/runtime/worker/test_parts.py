@@ -14,9 +14,8 @@ from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Placement
 from nebulasd.runtime.worker.calibrate import calibrate
 from nebulasd.runtime.worker.movers import copy_plan, kernel_mover, kv_tensor, memcpy_mover, pin
-from nebulasd.runtime.worker.steps import make_step, stage_limits
+from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
-from tests.model.driver import load
 from tests.runtime.support import setup_of
 
 SEGMENTS = np.array([3, 35, 13, 16, 48, 16, 32, 64, 2, 70, 5, 4], np.int32)
@@ -134,9 +133,9 @@ def test_a_gpus_calibration_fits_the_workers_limits(pairs, stage, options):
     class OnGpu(torch.Tensor):
         is_cuda = True
 
-    setup, decoder = setup_of(pairs["llama"], **options), load(pairs["llama"][0])
-    pool = torch.empty(65, BLOCK, decoder.config.kv_width)
+    setup = setup_of(pairs["llama"], **options)
+    pool = torch.empty(65, BLOCK, setup.stages[stage].kv_width)
     limits = stage_limits(setup, stage, "cuda:0", 64 * BLOCK)
-    step = make_step(setup, stage, decoder, pool, limits)
+    step = make_step(setup, load_stage(setup, stage, pool.device), pool, limits)
     cost = calibrate(step, stage, limits, pool.as_subclass(OnGpu), 1e9)
     assert cost.tokens[-1] > (limits.rows if stage == DRAFT else limits.tokens) // 2

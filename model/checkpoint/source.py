@@ -1,0 +1,47 @@
+"""Where weights come from. One engine serves one set of them, however often its workers restart."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from nebulasd.model.checkpoint.hub import fetch, stored_files
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    model: str  # a name, a folder or a user's class
+    revision: str | None = None  # the commit of a Hub name that each node fetches for itself
+    dummy: bool = False  # the weights are random
+    stamps: frozenset[tuple[str, int, int]] = frozenset()
+
+    def stamped(self) -> Self:
+        """With a note of what its folder holds now on this machine."""
+        return self if self.dummy else replace(self, stamps=self._stamps())
+
+    @contextmanager
+    def loading(self, pickled: bool = False) -> Iterator[str]:
+        """Yields what to load. Refuses files that have changed, before or during the load."""
+        self._check()
+        if self.revision:
+            yield fetch(self.model, weights=True, revision=self.revision, pickled=pickled)
+        else:
+            yield self.model
+        self._check()
+
+    def _stamps(self) -> frozenset[tuple[str, int, int]]:
+        """The name, size and time of change of each file that a worker reads. A name has none."""
+        if not os.path.isabs(self.model):
+            return frozenset()
+        files = [Path(self.model, "config.json"), *stored_files(self.model)]
+        return frozenset((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file())
+
+    def _check(self) -> None:
+        if self.stamps and (changed := self.stamps ^ self._stamps()):
+            names = ", ".join(sorted({name for name, _, _ in changed}))
+            raise ValueError(
+                f"{names} in {self.model} changed after the engine started; "
+                "put it back, or start a new engine"
+            )

@@ -1,0 +1,44 @@
+"""A user's drafter, whose answers are checked and whose faults are blamed on it."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.drafters.base import Drafter, DraftRun
+from nebulasd.model.drafters.spec import DrafterSpec, build_class
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.scheduler.messages import Proposals
+from nebulasd.scheduler.plugins import blaming, legal_proposals
+
+BATCH_FIELDS = ("ids", "held", "tokens", "tables", "sampling", "picks")
+
+
+class CheckedDrafter(Drafter):
+    def __init__(self, target: ModelConfig, spec: DrafterSpec) -> None:
+        self._who = "draft", spec.source.model
+        self._vocab = target.vocab_size
+        self._max_depth = spec.max_depth
+        self._drafter = build_class(spec.source.model, spec.keywords, target)
+
+    def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
+        if hasattr(self._drafter, "load_weights"):
+            with blaming(*self._who):
+                self._drafter.load_weights(device, dtype, target)
+
+    def load(self, pool: Tensor, limits: BufferLimits) -> None:
+        with blaming(*self._who):
+            self._drafter = copy.copy(self._drafter)
+            self._drafter.load(pool, limits)
+
+    def propose(self, run: DraftRun) -> Proposals:
+        """It gets copies, since beside a target the batch is still being verified."""
+        depth = np.minimum(run.depth, self._max_depth)
+        copies = copy.deepcopy({name: getattr(run, name) for name in BATCH_FIELDS})
+        own = replace(run, **copies, depth=depth.copy(), verified=lambda: copy.deepcopy(run.verified()))
+        with blaming(*self._who):
+            return legal_proposals(self._drafter.propose(own), depth, self._vocab)

@@ -1,0 +1,96 @@
+"""A plain PyTorch module as a drafter, with no paged KV to manage."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.ragged import Ints
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.drafters.base import Drafter, DraftRun
+from nebulasd.model.drafters.texts import DIGITS, Memos, Texts, common_length
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.scheduler.messages import NO_INTS, Proposals, Ragged
+
+SPARE_MEMOS = 4  # beyond those of the requests that a worker seems to serve
+
+
+@dataclass
+class _Memo:
+    notes: dict[str, Any] = field(default_factory=dict)
+    seen: Ints = field(default_factory=NO_INTS.copy)  # the tokens of the last call that had these notes
+
+
+class ModuleDrafter(Drafter):
+    """A subclass loads its module in `load_weights`, and writes `logits`."""
+
+    def __init__(self, target: ModelConfig) -> None:
+        self.__target = target
+
+    @property
+    def kv_width(self) -> int:  # type: ignore[override]
+        return DIGITS + len(self.taps) * self.__target.hidden
+
+    def logits(self, tokens: Tensor, states: Tensor, memo: dict[str, Any], known: int) -> Tensor:
+        """For the token after `tokens`, which are one request's whole text and its proposal so far.
+
+        `states` is [positions, taps, hidden], for the positions that the target has run. `memo` belongs to
+        this request on this worker, and may be empty again at any call. `known` counts the leading tokens,
+        never the last, that were the same in the last call with this `memo`.
+        """
+        raise NotImplementedError("a ModuleDrafter must have logits(tokens, states, memo, known)")
+
+    def load(self, pool: Tensor, limits: BufferLimits) -> None:
+        self.__texts = Texts(pool, self.__target.vocab_size)
+        self.__memos = Memos(_Memo)
+        self.__device = pool.device
+        self.__largest_batch = 0
+
+    @torch.inference_mode()
+    def propose(self, run: DraftRun) -> Proposals:
+        self.__texts.take_in(run, run.states.flatten(1) if self.taps else None)
+        lengths = run.held + run.tokens.counts
+        latest = [NO_INTS] * len(lengths)
+        if self.taps:  # the target has run all that stood, but not its own token
+            new = run.verified()
+            lengths += new.counts - run.picks
+            latest = [tokens[-1:] for tokens in new.split()]
+        proposals: list[list[int]] = [[] for _ in lengths]
+        confidence: list[float] = []
+        for member in np.flatnonzero(run.depth).tolist():
+            if len(latest[member]) or not self.taps:
+                text, states = self.__texts.read(run, member, lengths[member])
+                proposals[member], shares = self.__draft(run, member, np.append(text, latest[member]), states)
+                confidence += shares
+        self.__forget(run)
+        return Proposals(Ragged.of(proposals), np.array(confidence, np.float32))
+
+    def __draft(
+        self, run: DraftRun, member: int, text: Ints, states: Tensor
+    ) -> tuple[list[int], list[float]]:
+        id = int(run.ids[member])
+        memo = self.__memos.of(id) if id >= 0 else _Memo()
+        states = states.view(len(states), len(self.taps), self.__target.hidden)
+        proposal: list[int] = []
+        shares: list[float] = []
+        for _ in range(run.depth[member]):
+            known = common_length(memo.seen, text[:-1])
+            logits = self.logits(torch.tensor(text, device=self.__device), states, memo.notes, known)
+            memo.seen = text
+            token, share = run.pick(
+                logits.reshape(1, -1)[:, : self.__target.vocab_size], [member], [len(text)]
+            )
+            if int(token) < 0:
+                break
+            proposal.append(int(token))
+            shares.append(float(share))
+            text = np.append(text, proposal[-1])
+        return proposal, shares
+
+    def __forget(self, run: DraftRun) -> None:
+        """A worker's requests may take turns in two batches."""
+        self.__largest_batch = max(self.__largest_batch, int((run.ids >= 0).sum()))
+        while len(self.__memos) > 2 * self.__largest_batch + SPARE_MEMOS:
+            self.__memos.drop_stalest()

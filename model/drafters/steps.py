@@ -1,0 +1,80 @@
+"""A worker's step: a drafter's, a target's, or a target's with a drafter that reads its states."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nebulasd.model.drafters.base import Drafter, DraftRun
+from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.runner import Runner
+from nebulasd.model.step.verify import Verifier
+from nebulasd.scheduler.messages import NO_PROPOSALS, NO_VERIFIED, Proposals, Run, Verified
+
+
+class StepResult(NamedTuple):
+    verified: Verified = NO_VERIFIED
+    proposals: Proposals = NO_PROPOSALS
+    drafting_s: float = 0.0  # the part of a target's step that its drafter took
+
+
+Step = Callable[[Run], StepResult]
+
+
+@dataclass(frozen=True)
+class TappedLimits(BufferLimits):
+    """With the target's static buffers, which a drafter's own graphs may read."""
+
+    target: Runner
+
+
+def draft_step(drafter: Drafter, pool: Tensor, limits: BufferLimits) -> Step:
+    own = copy.copy(drafter)
+    own.load(pool, limits)
+    return lambda run: StepResult(proposals=own.propose(DraftRun(**vars(run))))
+
+
+def target_step(verifier: Verifier) -> Step:
+    return lambda run: StepResult(verifier.verify(run))
+
+
+def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: BufferLimits) -> Step:
+    """The drafter is called while the device still verifies, so that both need only one wait."""
+    own = copy.copy(drafter)
+    own.load(columns, TappedLimits(**vars(limits), target=verifier.runner))
+    watch = Stopwatch(columns.device)
+
+    def step(run: Run) -> StepResult:
+        finish = cache(verifier.launch(run))
+        states = verifier.runner.features[: len(run.tokens.values)]
+        watch.start()
+        proposals = own.propose(DraftRun(**vars(run), states=states, verified=lambda: finish().tokens))
+        seconds = watch.stop() if run.depth.any() else 0.0
+        return StepResult(finish(), proposals, seconds)
+
+    return step
+
+
+class Stopwatch:
+    """Times the work that is queued on a device from `start` on. Only `stop` waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+        self._began = 0.0
+
+    def start(self) -> None:
+        self._began = time.perf_counter()
+        if self._events:
+            self._events[0].record()
+
+    def stop(self) -> float:
+        if not self._events:
+            return time.perf_counter() - self._began
+        self._events[1].record()
+        self._events[1].synchronize()
+        return self._events[0].elapsed_time(self._events[1]) / 1e3

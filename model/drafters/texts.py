@@ -1,0 +1,73 @@
+"""For drafters that read a request's whole text: its tokens in the pool, and notes on it in the worker."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.model.step.limits import slots_of
+from nebulasd.scheduler.messages import Run
+
+DIGITS = 3  # of a token id, in base 256: a 16-bit float holds each exactly
+SHIFTS = 8 * np.arange(DIGITS)
+
+T = TypeVar("T")
+
+
+class Texts:
+    """The first DIGITS columns of a pool hold each position's token, and the others what goes with it."""
+
+    def __init__(self, pool: Tensor, vocab: int) -> None:
+        self._slots = pool.flatten(0, 1)
+        self._vocab = vocab
+
+    def take_in(self, run: Run, beside: Tensor | None = None) -> None:
+        counts = run.tokens.counts
+        table_starts = starts(run.tables.counts).repeat(counts)
+        slots = self._index(slots_of(run.tables.values, table_starts, ranges(run.held, counts)))
+        digits = torch.from_numpy(run.tokens.values[:, None] >> SHIFTS & 255).to(self._slots)
+        self._slots[slots] = digits if beside is None else torch.cat([digits, beside], 1)
+
+    def read(self, run: Run, member: int, length: int) -> tuple[Ints, Tensor]:
+        """A member's first `length` tokens, and what lies beside them.
+
+        What a made-up member holds was never written, and would only make it slow to time.
+        """
+        first = run.held[member] if run.ids[member] < 0 else 0
+        table_start = run.tables.counts[:member].sum()
+        rows = self._slots[self._index(slots_of(run.tables.values, table_start, np.arange(first, length)))]
+        digits = rows[:, :DIGITS].nan_to_num().int().cpu().numpy()
+        return (digits << SHIFTS).sum(1).clip(0, self._vocab - 1), rows[:, DIGITS:]
+
+    def _index(self, slots: Ints) -> Tensor:
+        return torch.from_numpy(slots).to(self._slots.device, torch.int64)
+
+
+class Memos(Generic[T]):
+    """One for each request that a worker has lately seen. Nobody tells a worker when a request has ended."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._memos: OrderedDict[int, T] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._memos)
+
+    def of(self, id: int) -> T:
+        if id not in self._memos:
+            self._memos[id] = self._make()
+        self._memos.move_to_end(id)
+        return self._memos[id]
+
+    def drop_stalest(self) -> T:
+        return self._memos.popitem(last=False)[1]
+
+
+def common_length(ours: Ints, theirs: Ints) -> int:
+    shorter = min(len(ours), len(theirs))
+    differing = np.flatnonzero(ours[:shorter] != theirs[:shorter])
+    return int(differing[0]) if len(differing) else shorter
