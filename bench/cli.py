@@ -13,6 +13,7 @@ BENCHMARKS = {
     "steps": ("micro.steps", "a CPU's steps for one request, beside one read of their weights"),
     "rounding": ("micro.rounding", "what --quantization int8 and int4 change in a model's predictions"),
     "throughput": ("engine.throughput", "end to end, beside plain decoding, transformers and other servers"),
+    "spec-bench": ("spec_bench.command", "tokens per round and speed-up on Spec-Bench's six tasks"),
     "interference": ("micro.interference", "how background copies slow a stage"),
     "paper": ("paper.paper", "the paper's experiments"),
     "planning": ("engine.scheduler_time", "the scheduler's own time, and how many workers it can feed"),
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> None:
         spare_inputs("--trace", trace, inputs)
     if args.out:
         for file in [
-            *args.out.glob(f"{name}*.json"),
+            *args.out.glob(f"{name}*.json*"),
             *args.out.glob(f"{name}*.png"),
             *args.out.glob(ALSO_WRITES.get(name, name)),
         ]:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nebulasd.model.drafters.base import Drafter, DraftRun
     from nebulasd.model.drafters.module import ModuleDrafter
     from nebulasd.params import SamplingParams
-    from nebulasd.results import Chunk, Logprob, RequestStats, Result
+    from nebulasd.results import Chunk, Logprob, RequestStats, Result, Round
     from nebulasd.runtime.client import EngineError
     from nebulasd.scheduler.messages import Proposals, Ragged
     from nebulasd.scheduler.policies.homes import HomesPolicy
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from nebulasd.structured.params import StructuredOutputsParams
 
 __all__ = ["LLM", "AsyncLLM", "Chunk", "EngineError", "Logprob", "RequestStats", "Result", "SamplingParams"]
-__all__ += ["StructuredOutputsParams"]
+__all__ += ["Round", "StructuredOutputsParams"]
 __all__ += ["Choice", "HomesPolicy", "Policy", "Proposals", "Ragged", "View"]  # for plug-ins
 __all__ += ["DraftRun", "Drafter", "ModuleDrafter"]
 
@@ -33,6 +33,7 @@ _MODULES = {
     "Logprob": "results",
     "RequestStats": "results",
     "Result": "results",
+    "Round": "results",
     "EngineError": "runtime.client",
     "Drafter": "model.drafters.base",
     "DraftRun": "model.drafters.base",

@@ -12,12 +12,13 @@ from nebulasd.vllm_names import command_line
 
 COMMANDS = {
     "generate": "answer prompts from the command line, a file or standard input",
-    "serve": "run an OpenAI-compatible server",
+    "chat": "hold a conversation in the terminal",
+    "serve": "run a server with OpenAI's and Anthropic's APIs",
     "bench": "measure the kernels, the stages, the engine or the server",
     "simulate": "run the real scheduler on profiled times",
     "plan": "find the best split of some GPUs for a workload",
 }
-_MODULES = {"generate": "nebulasd.generate", "serve": "nebulasd.server.serve"}
+_MODULES = {"generate": "terminal.generate", "chat": "terminal.chat", "serve": "server.serve"}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -45,7 +46,7 @@ def _dispatch(argv: list[str]) -> None:
     if command not in _MODULES:
         import_module("nebulasd.bench.cli").main(argv)
         return
-    module = import_module(_MODULES[command])
+    module = import_module(f"nebulasd.{_MODULES[command]}")
     parser = argparse.ArgumentParser(f"nebulasd {command}", description=COMMANDS[command], allow_abbrev=False)
     module.add_arguments(parser)
     args, unknown = parser.parse_known_intermixed_args(argv[1:])

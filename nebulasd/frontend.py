@@ -57,9 +57,8 @@ class Frontend:
             raise
         self.max_model_len = self._client.max_len
         self._end_ids = self._config.eos_ids
-        eos_id = self.tokenizer.eos_id if self.tokenizer else None
-        if eos_id is not None and eos_id < self._config.vocab_size:
-            self._end_ids += (eos_id,)
+        if self.tokenizer:
+            self._end_ids = self.tokenizer.end_ids(self._end_ids, self._config.vocab_size)
         size = max(self._config.vocab_size, self.tokenizer.size if self.tokenizer else 0)
         self._grammars = GrammarCompiler(self.options.tokenizer_source, size, self._end_ids)
         self._closing.callback(self._grammars.close)
@@ -139,7 +138,8 @@ class Frontend:
                     each = replace(each, stop=None, stop_token_ids=None)
                 for choice in range(each.n):
                     request = self._request(ids, each, choice, grammar)
-                    outputs.append(Output(len(outputs), request, each, self.tokenizer, thinking, text))
+                    about = thinking, text, self.options.own_verifier
+                    outputs.append(Output(len(outputs), request, each, self.tokenizer, *about))
             except checks.BadField as error:
                 where = f" (at index {place})" if len(batch) > 1 else ""
                 raise type(error)(error.field, f"{error}{where}") from None
@@ -188,6 +188,7 @@ class Frontend:
             logprobs=max(wanted, default=None),
             prompt_logprobs=params.prompt_logprobs is not None,
             grammar=grammar,
+            explain=params.explain,
             tenant=tenant_of(params),
         )
 

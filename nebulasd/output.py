@@ -1,8 +1,12 @@
 """One request's output: the engine's updates go in, chunks of text and a result come out."""
 
+import math
+from collections import Counter
+
 from nebulasd.params import SamplingParams
-from nebulasd.results import Chunk, Logprob, RequestStats, Result
+from nebulasd.results import Chunk, Logprob, RequestStats, Result, Round
 from nebulasd.scheduler.messages import Request, Update
+from nebulasd.scheduler.records.speculation import Verdict, source_names
 from nebulasd.scores import Scores
 from nebulasd.text.pieces import MarkFinder, Piece, Sections, StopScanner
 from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
@@ -17,11 +21,13 @@ class Output:
         tokenizer: Tokenizer | None,
         thinking: bool | None = None,
         prompt: str | None = None,
+        verifier: str | None = None,
     ) -> None:
         """`thinking` is None for a raw prompt. For a chat it says whether the prompt left reasoning open."""
         self.index = index
         self.request = request
         self.params = params
+        self.verifier = verifier
         self._prompt = prompt
         self.scores = Scores(params.logprobs or 0)
         self.prompt_scores = Scores(params.prompt_logprobs or 0)  # from the second token on
@@ -35,6 +41,9 @@ class Output:
             self._chat_steps = [MarkFinder(tokenizer.spelled_marks), Sections(thinking)]
         self.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
         self._stats = RequestStats()
+        self._verdicts = Counter[Verdict]()
+        self._rounds: list[Round] = []
+        self._rounds_taken = 0
         self._tokens: list[int] = []
         self._tokens_taken = 0
         self._texts: list[str] = []  # of the chunks so far
@@ -49,8 +58,10 @@ class Output:
         cut_in_run = self.scanner.stopped and kept <= update.accepted
         stats = self._stats
         stats.rounds += bool(before and kept)
-        stats.drafted += kept if cut_in_run else update.drafted
-        stats.accepted += kept if cut_in_run else update.accepted
+        drafted, accepted = (kept, kept) if cut_in_run else (update.drafted, update.accepted)
+        self._verdicts[drafted, accepted, update.sources] += 1
+        if self.params.explain and kept:
+            self._rounds.append(_round(update, drafted, accepted, kept))
         stats.migrations += update.migrations
         stats.cached_tokens += update.cached_tokens
         if self.scanner.stopped:
@@ -65,7 +76,10 @@ class Output:
         start, self._tokens_taken = self._tokens_taken, len(self._tokens)
         self.taken, self._pieces = self._pieces, []
         self._texts.append(_shown(self.taken))
-        return Chunk(self.index, self._texts[-1], self._tokens[start:], self._logprobs(start), self.result)
+        rounds = self._rounds[self._rounds_taken :] if self.params.explain else None
+        self._rounds_taken = len(self._rounds)
+        tokens = self._tokens[start:]
+        return Chunk(self.index, self._texts[-1], tokens, self._logprobs(start), self.result, rounds)
 
     def _append(self, update: Update) -> None:
         """Adds the update's tokens, up to the one that completes a stop string."""
@@ -112,6 +126,8 @@ class Output:
         return [None, *self.prompt_scores.read(range(len(self.prompt_scores)))]
 
     def _finish(self, reason: str, error: str | None) -> None:
+        self._stats.count(self._verdicts)
+        self._stats.tokens_per_round = len(self._tokens[1:]) / max(self._stats.rounds, 1)
         self.result = Result(
             text="".join(self._texts) + _shown(self._pieces),
             token_ids=self._tokens,
@@ -123,12 +139,24 @@ class Output:
             error=error,
             stop_reason=self._stop_reason() if reason == "stop" else None,
             prompt=self._prompt,
+            rounds=self._rounds if self.params.explain else None,
+            verifier=self.verifier,
         )
 
     def _stop_reason(self) -> str | int | None:
         if self.scanner.stopped or not self._tokens:
             return self.scanner.found
         return self._tokens[-1] if self._tokens[-1] in (self.params.stop_token_ids or ()) else None
+
+
+def _round(update: Update, drafted: int, accepted: int, kept: int) -> Round:
+    return Round(
+        proposed=list(update.proposed[:drafted]),
+        sources=source_names(update.sources, drafted),
+        confidence=[value if math.isfinite(value) else None for value in update.confidence[:drafted]],
+        accepted=accepted,
+        token_ids=update.tokens[:kept],
+    )
 
 
 def _shown(pieces: list[Piece]) -> str:

@@ -34,7 +34,7 @@ NUMBERS = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-BOOLEANS = ("ignore_eos", "speculate", "skip_special_tokens", "include_stop_str_in_output")
+BOOLEANS = ("ignore_eos", "speculate", "explain", "skip_special_tokens", "include_stop_str_in_output")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,7 @@ class SamplingParams:
     speculate: bool = True
     structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
     cache_salt: str | None = None
+    explain: bool = False
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         vllm_names.refuse_sampling_keywords(keywords)

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass, field
 
+from nebulasd.scheduler.records.speculation import Speculation
+
 
 @dataclass
-class RequestStats:
-    rounds: int = 0  # target steps after the first token
-    drafted: int = 0
-    accepted: int = 0
+class RequestStats(Speculation):
     migrations: int = 0
     cached_tokens: int = 0  # prompt tokens whose KV was reused
+
+
+@dataclass(frozen=True)
+class Round:
+    """One step of the target that gave tokens."""
+
+    proposed: list[int]  # the tokens that it verified
+    sources: list[str]  # of each: draft, lookup or grammar
+    confidence: list[float | None]  # the proposer's own, where it gave one
+    accepted: int  # how many of them stood
+    token_ids: list[int]  # that the output gained: those, then the target's own unless the output had ended
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class Result:
         default=None, compare=False
     )  # a stop string, or one of stop_token_ids
     prompt: str | None = field(default=None, compare=False)  # None if it was given as token ids
+    rounds: list[Round] | None = field(default=None, compare=False)  # with `explain`
+    verifier: str | None = None  # the class that judged its proposals, if the output may not be exact
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -75,3 +87,4 @@ class Chunk:
     token_ids: list[int]
     logprobs: list[Logprob] | None
     result: Result | None  # on an output's last chunk
+    rounds: list[Round] | None = None  # with `explain`, those that gave `token_ids`

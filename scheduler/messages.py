@@ -75,6 +75,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: bool = False  # also score the prompt from its second token on; needs `logprobs`
     grammar: str = ""  # that the output must match, as `model/step/grammar.py` reads it
+    explain: bool = False  # report each round's proposal
     tenant: bytes = b""  # requests share KV and what a lookup has learnt only within one
 
 
@@ -85,6 +86,7 @@ class Update(NamedTuple):
     tokens: list[int]
     drafted: int = 0
     accepted: int = 0  # the first `accepted` of `tokens` came from the draft
+    sources: bytes = b""  # of each drafted token; those past its end are DRAFTED
     migrations: int = 0
     cached_tokens: int = 0
     finish: Finish | None = None
@@ -93,6 +95,9 @@ class Update(NamedTuple):
     # Column 0 is the token itself; the other `Request.logprobs` columns are the likeliest ones.
     logprob_ids: NDArray[np.int32] | None = None
     logprobs: NDArray[np.float32] | None = None
+    # Under `Request.explain`, the tokens that were verified, and the raw confidence in each.
+    proposed: Sequence[int] = ()
+    confidence: Sequence[float] = ()
 
 
 @dataclass
@@ -104,12 +109,15 @@ class Updates:
     tokens: list[int] = field(default_factory=list)  # `counts` of them for each
     drafted: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
+    sources: list[bytes] = field(default_factory=list)
     rare: dict[int, dict[str, Any]] = field(default_factory=dict)  # by id: the other fields, where set
 
     def __iter__(self) -> Iterator[Update]:
         spans = pairwise(accumulate(self.counts, initial=0))
-        for id, (start, end), drafted, accepted in zip(self.ids, spans, self.drafted, self.accepted):
-            yield Update(id, self.tokens[start:end], drafted, accepted, **self.rare.get(id, {}))
+        for id, (start, end), drafted, accepted, sources in zip(
+            self.ids, spans, self.drafted, self.accepted, self.sources
+        ):
+            yield Update(id, self.tokens[start:end], drafted, accepted, sources, **self.rare.get(id, {}))
 
 
 class Ragged(NamedTuple):

@@ -1,5 +1,6 @@
 """Users' classes, named as `package.module:Class`: loading them, and keeping their faults apart from ours."""
 
+import operator
 import re
 import sys
 import traceback
@@ -58,6 +59,17 @@ def integers(what: str, answer: Any, count: int | None = None) -> np.ndarray:
     ):
         raise Illegal(f"{what} must be {'' if count is None else f'{count} '}integers, not {brief(answer)}")
     return values.astype(np.int64)
+
+
+def legal_count(answer: Any, most: int) -> int:
+    """A tensor or an array of one integer will do."""
+    try:
+        count = operator.index(answer)
+    except TypeError:
+        count = -1
+    if not 0 <= count <= most:
+        raise Illegal(f"accept must return an integer from 0 to {most}, not {brief(answer)}")
+    return count
 
 
 def legal_proposals(answer: Any, depth: Ints, vocab: int) -> Proposals:

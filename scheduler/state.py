@@ -110,7 +110,8 @@ class State:
     def fail(self, request: RequestState, error: str) -> None:
         id = request.id
         ending = {id: dict(finish="error", error=error)}
-        self.actions.updates.append(Updates(ids=[id], counts=[0], drafted=[0], accepted=[0], rare=ending))
+        updates = Updates(ids=[id], counts=[0], drafted=[0], accepted=[0], sources=[b""], rare=ending)
+        self.actions.updates.append(updates)
         self.finish(request)
 
     def unpin(self, stage: int, rows: np.ndarray) -> None:

@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from nebulasd.runtime.client import Client, EngineError
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Request, Sampling, Update
 from nebulasd.scheduler.records.metrics import Metrics, Timing, latencies, steady_window, summarize
+from nebulasd.scheduler.records.speculation import Speculation, Verdict, figures
 from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.sim.scenario import Traffic
 
@@ -24,8 +27,15 @@ class Served:
     timings: list[Timing]
     records: list[Record]
     devices: dict[int, object]  # of each worker
-    drafted: int = 0
-    accepted: int = 0
+    gains: list[int] = field(default_factory=list)  # the tokens of each step of each request, as they came
+    verdicts: Counter[Verdict] = field(default_factory=Counter)
+
+    @property
+    def speculation(self) -> Speculation:
+        rounds = len(self.gains) - len(self.outputs)
+        counts = Speculation(rounds, tokens_per_round=(sum(self.gains) - len(self.outputs)) / max(rounds, 1))
+        counts.count(self.verdicts.copy())
+        return counts
 
     @property
     def seconds(self) -> float:
@@ -39,8 +49,9 @@ class Served:
         requests = in_flight or len(self.timings)
         steady = summarize(self.records, steady_window(self.records), self.devices, requests)
         overall = sum(map(len, self.outputs)) / self.seconds
-        acceptance = self.accepted / self.drafted if self.drafted else None
-        return dict(overall_tokens_per_s=overall, acceptance=acceptance) | steady | latencies(self.timings)
+        shares = figures(self.speculation)
+        whole = {name: shares[name] for name in ("tokens_per_round", "acceptance")}
+        return dict(overall_tokens_per_s=overall) | whole | steady | latencies(self.timings)
 
 
 def random_prompts(lengths: np.ndarray, vocab: int, seed: int) -> list[list[int]]:
@@ -50,7 +61,7 @@ def random_prompts(lengths: np.ndarray, vocab: int, seed: int) -> list[list[int]
 
 
 class EngineRig:
-    """An engine that serves one load after another. Requests are greedy."""
+    """An engine that serves one load after another."""
 
     def __init__(self, options: Options, synthetic_acceptance: float | None = None) -> None:
         if synthetic_acceptance is not None and not 0 <= synthetic_acceptance <= 1:
@@ -77,8 +88,9 @@ class EngineRig:
                 i = self._index[update.id]
                 served.outputs[i] += update.tokens
                 served.timings[i].note(now, len(update.tokens))
-                served.drafted += update.drafted
-                served.accepted += update.accepted
+                if update.tokens:
+                    served.gains.append(len(update.tokens))
+                    served.verdicts[update.drafted, update.accepted, update.sources] += 1
                 if update.finish:
                     del self._index[update.id]
                     self._failure = self._failure or update.error
@@ -96,8 +108,12 @@ class EngineRig:
         stop_ids: frozenset[int] = frozenset(),
         lengths: Sequence[int] | None = None,
         grammars: Sequence[str] = (),
+        **given: Any,
     ) -> Served:
-        """`prompts` and the outputs' `lengths`, one for each request, replace the traffic's own."""
+        """`prompts` and the outputs' `lengths`, one for each request, replace the traffic's own.
+
+        `given` are fields of every `Request`, which is otherwise greedy.
+        """
         arrivals, inputs, drawn = traffic.draw()
         outputs = lengths or drawn.tolist()
         prompts = prompts or random_prompts(inputs, self.client.vocab, traffic.seed + next(self._ids))
@@ -113,6 +129,7 @@ class EngineRig:
                         break
                     id = next(self._ids)  # also its seed, from which synthetic acceptance is drawn
                     request = Request(id, prompts[i], int(outputs[i]), stop_ids, Sampling(seed=id))
+                    request = replace(request, **given)
                     due.append(replace(request, grammar=grammars[i]) if grammars else request)
                     self._index[id] = i
                     served.timings.append(Timing(now))

@@ -17,16 +17,21 @@ RESULT_VERSION = 1
 Row = dict[str, Any]
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return "-" if value is None else str(value)
+    if isinstance(value, list):
+        return " ".join(f"{item:.2f}" if isinstance(item, float) else cell(item) for item in value) or "-"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {cell(item)}" for key, item in value.items()) or "-"
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else repr(text)
 
 
 def table(rows: list[Row], title: str) -> None:
     """Printed as Markdown, so that it can be pasted."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [columns, *([_cell(row.get(column)) for column in columns] for row in rows)]
+    cells = [columns, *([cell(row.get(column)) for column in columns] for row in rows)]
     widths = [max(len(line[i]) for line in cells) for i in range(len(columns))]
     cells.insert(1, ["-" * width for width in widths])
     lines = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells]
@@ -127,7 +132,7 @@ def plot(
 
 
 TARGETS_TITLE = (
-    "Targets. Apart from the CPU's, they are set for Qwen3-0.6B and 8B in bfloat16 on an H100 or H200."
+    "Targets. A CPU's are set for the SmolLM2 pair, and a GPU's for Qwen3-0.6B and 8B in bfloat16 on an H100."
 )
 
 

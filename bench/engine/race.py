@@ -18,9 +18,11 @@ import aiohttp
 
 from nebulasd.bench.engine.turns import turns
 from nebulasd.bench.engine.workloads import RequestSet
+from nebulasd.results import RequestStats
 from nebulasd.runtime.setup.flags import to_flags
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.records.metrics import Timing
+from nebulasd.scheduler.records.speculation import Speculation
 
 # A server sends nothing while it prefills, which takes minutes for a wave of long prompts on a small CPU.
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=1800)
@@ -34,6 +36,7 @@ class Lap:
     texts: list[str] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     seconds: float = 0.0
+    speculation: list[Speculation] = field(default_factory=list)  # of each request, from a server of ours
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def race(
 
 def _take_turns(servers: Sequence[Server], load: RequestSet) -> dict[str, Lap]:
     laps = {server.name: Lap() for server in servers}
-    for server, wave in turns(servers, load):
+    for server, wave in turns(servers, len(load.prompts), load.concurrency):
         asyncio.run(_turn(server, load, range(len(load.prompts))[wave], laps[server.name]))
     return laps
 
@@ -120,7 +123,7 @@ async def _turn(server: Server, load: RequestSet, wave: range, lap: Lap) -> None
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT) as session:
         began = time.monotonic()
         try:
-            answers = await asyncio.gather(*(_ask(session, server, load, index) for index in wave))
+            answers = await asyncio.gather(*(_ask(session, server, load, index, lap) for index in wave))
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
             raise RuntimeError(f"{server.name} failed a request: {error!r}") from None
         lap.seconds += time.monotonic() - began
@@ -129,7 +132,7 @@ async def _turn(server: Server, load: RequestSet, wave: range, lap: Lap) -> None
 
 
 async def _ask(
-    session: aiohttp.ClientSession, server: Server, load: RequestSet, index: int
+    session: aiohttp.ClientSession, server: Server, load: RequestSet, index: int, lap: Lap
 ) -> tuple[str, Timing]:
     body = dict(
         model=server.model,
@@ -153,6 +156,8 @@ async def _ask(
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
                 text += choice["text"]
+                if "drafted_from" in (stats := choice.get("stats") or {}):
+                    lap.speculation.append(RequestStats(**stats))
                 timing.note(time.monotonic(), bool(choice["text"] or choice.get("finish_reason")))
     if usage is None:
         raise ValueError("its stream reported no usage")

@@ -2,19 +2,30 @@
 
 import argparse
 import json
+from collections.abc import Callable, Iterable
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")  # all else is MT-Bench's, the sixth
+Q = TypeVar("Q")
+
+MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 
 
-def draw(questions: list[dict[str, Any]], each: int) -> list[dict[str, Any]]:
-    """Evenly spaced within each task, and the tasks in turn, so that every wave has a mix."""
-    tasks: dict[str, list[dict[str, Any]]] = {}
+def task_of(category: str | None) -> str:
+    name = "_".join((category or "other").lower().replace("-", " ").split())
+    return "mt_bench" if name in MT_BENCH else name
+
+
+def by_task(questions: Iterable[Q], category: Callable[[Q], str | None]) -> dict[str, list[Q]]:
+    tasks: dict[str, list[Q]] = {}
     for question in questions:
-        task = question["category"] if question["category"] in TASKS else "mt_bench"
-        tasks.setdefault(task, []).append(question | dict(category=task))
+        tasks.setdefault(task_of(category(question)), []).append(question)
+    return tasks
+
+
+def draw(tasks: dict[str, list[Q]], each: int) -> list[Q]:
+    """Evenly spaced within each task, and the tasks in turn, so that every wave has a mix."""
     drawn = [own[:: max(1, len(own) // each)][:each] for own in tasks.values()]
     return [question for question in chain(*zip_longest(*drawn)) if question]
 
@@ -25,5 +36,6 @@ if __name__ == "__main__":
     parser.add_argument("each", type=int, choices=range(1, 81), metavar="N", help="questions from each task")
     args = parser.parse_args()
     with args.file.open("rb") as lines:
-        for question in draw([json.loads(line) for line in lines if line.strip()], args.each):
-            print(json.dumps(question))
+        tasks = by_task((json.loads(line) for line in lines if line.strip()), lambda own: own["category"])
+    for question in draw(tasks, args.each):
+        print(json.dumps(question | dict(category=task_of(question["category"]))))

@@ -19,13 +19,14 @@ from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.engine import hf, race, recorder, structured, turns
 from nebulasd.bench.engine.throughput_goals import EDITING, NOT_EDITING, JudgedRun, judge
 from nebulasd.bench.engine.turns import Measurement
-from nebulasd.bench.engine.variants import OURS, parse_variants
+from nebulasd.bench.engine.variants import OURS, add_variant_flag, parse_variants
 from nebulasd.bench.engine.workloads import RequestSet, make_loads
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.records import speculation
 from nebulasd.scheduler.records.metrics import decode_rate
 from nebulasd.scheduler.sim.scenario import Traffic
 
@@ -40,9 +41,10 @@ SERVICE = (
     *("ttft_median_ms", "ttft_p99_ms", "tpot_median_ms", "tpot_p99_ms", "agreement", "over_floor"),
 )
 INSIDE = (
-    *("acceptance", "target_depth", "draft_batch", "target_batch", "busy_share"),
+    *("target_depth", "draft_batch", "target_batch", "busy_share"),
     *("kv_wait_share", "fetched_mib", "written_mib", "start_s"),
 )
+SPECULATION = tuple(speculation.figures(speculation.Speculation()))
 CATEGORY_KEYS = ("category", "concurrency", "requests")
 
 # Not the workers' fork server: transformers and the floor get the user's own environment.
@@ -56,13 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of ours {', '.join(OURS)}; of transformers' {', '.join(THEIRS)} (default: engine, plain, "
         "and generate_batch on a GPU or the other two on a CPU)",
     )
-    parser.add_argument(
-        "--variant",
-        action="append",
-        default=[],
-        metavar="NAME=FLAGS",
-        help="also run the engine with these flags on top, as in 'fixed=--depth 4'; repeatable",
-    )
+    add_variant_flag(parser)
     parser.add_argument("--prompts", metavar="FILE", help="in place of random tokens; as for `generate`")
     parser.add_argument("--stop-at-end", action="store_true", help="end each output at the model's end token")
     parser.add_argument(
@@ -120,6 +116,8 @@ def run(args: argparse.Namespace) -> None:
     paced = bool(loads[0].traffic.request_rate)
     if "plain" in results and not paced:
         settings["machine"] = _add_floors(results["plain"], loads, setup, devices[TARGET])._asdict()
+    lossy = {system: own.verifier for system, own in ours.items() if own.own_verifier}
+    results = dict(sorted(results.items(), key=lambda item: item[0] in lossy))  # the first is the reference
     weights = {system: (ours.get(system) or options).rounding for system in results}
     for rounding in {*weights.values()}:
         _add_agreement(
@@ -131,6 +129,7 @@ def run(args: argparse.Namespace) -> None:
         for system, runs in results.items()
     ]
     label = f"; synthetic acceptance {synthetic:g}" if synthetic is not None else ""
+    label += "".join(f"; {system} is not exact: its verifier is {name}" for system, name in lossy.items())
     _show(rows, f"{describe(setup, used)}; {_traffic(args, loads)}{label}")
     by_category = _by_category(results, loads)
     if by_category:
@@ -150,9 +149,11 @@ def run(args: argparse.Namespace) -> None:
         by_category=by_category,
         structured=args.structured,
     )
-    if targets := judge(rows, judged):
+    if targets := judge([row for row in rows if row["system"] not in lossy], judged):
         report.table(targets, f"{report.TARGETS_TITLE} This run: depth {options.depth}{label}.")
-    settings |= dict(synthetic_acceptance=synthetic, targets=targets, by_category=by_category)
+    settings |= dict(
+        verifiers=lossy, synthetic_acceptance=synthetic, targets=targets, by_category=by_category
+    )
     report.save(args.out, "throughput", settings, rows)
     if args.out and not args.structured:
         _record(args, setup, devices[DRAFT], loads[-1], next((results[system][-1] for system in ours), None))
@@ -160,7 +161,7 @@ def run(args: argparse.Namespace) -> None:
     report.plot(args.out, "throughput", rows, x, "overall_tokens_per_s", by, True, f"throughput{label}")
     if setup.stages[TARGET].dtype == "float32":
         for row in rows:
-            if row.get("agreement", 1) < LEAST_AGREEMENT and row["system"] not in peers:
+            if row.get("agreement", 1) < LEAST_AGREEMENT and row["system"] not in (*peers, *lossy):
                 raise RuntimeError(f"in float32, {row['system']} gave other tokens than {row['against']}")
     for row in rows if not options.rounding else ():  # a peer rounds in a way of its own
         if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
@@ -175,9 +176,13 @@ def _record(
     if not (setup.drafter and setup.drafter.is_causal_lm) or not drafts:
         print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
     elif (
-        args.synthetic_acceptance is not None or args.peer or setup.options.load_format == "dummy" or not run
+        args.synthetic_acceptance is not None
+        or setup.options.own_verifier
+        or args.peer
+        or setup.options.load_format == "dummy"
+        or not run
     ):
-        needs = "one of our systems and real weights, and neither --peer nor --synthetic-acceptance"
+        needs = "one of our systems and real weights, and no --peer, --verifier or --synthetic-acceptance"
         print(f"nebulasd: no rounds.json: it needs {needs}", file=sys.stderr)
     else:
         made = isolated(_SPAWN, recorder.record, setup, drafts[0], load, run.outputs)
@@ -216,12 +221,7 @@ def _compete(
 ) -> dict[str, list[Measurement]]:
     """A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory."""
     if peers:
-        return {
-            system: [
-                Measurement(turns.service(lap.timings, lap.seconds), lap.texts, lap.timings) for lap in laps
-            ]
-            for system, laps in race.race(ours, peers, loads).items()
-        }
+        return {system: [*map(_of_lap, laps)] for system, laps in race.race(ours, peers, loads).items()}
     waves = sum(len(load.prompts) / load.concurrency for load in loads)
     if len(ours) > 1 and waves > 1 and not on_gpu and not loads[0].traffic.request_rate:
         return turns.in_turns(ours, loads, synthetic)
@@ -232,10 +232,22 @@ def _compete(
     return results
 
 
+def _of_lap(lap: race.Lap) -> Measurement:
+    figures = turns.service(lap.timings, lap.seconds) | speculation.figures(
+        speculation.total(lap.speculation)
+    )
+    return Measurement(figures, lap.texts, lap.timings)
+
+
 def _by_category(results: dict[str, list[Measurement]], loads: Sequence[RequestSet]) -> list[report.Row]:
-    """Edits would flatter a mean, so where there are some, the other requests also get a row together."""
+    """Only of requests that ran one at a time: in a shared batch, each one's speed is also the others'.
+
+    Edits would flatter a mean, so where there are some, the other requests also get a row together.
+    """
     rows = []
     for i, load in enumerate(loads):
+        if load.concurrency > 1:
+            continue
         groups: dict[str, list[int]] = {}
         for index, category in enumerate(load.categories):
             if category:
@@ -305,12 +317,8 @@ def _add_agreement(results: dict[str, list[Measurement]], synthetic: bool) -> No
         ]
         for _, run in exact[1:]:
             name, reference = exact[0]
-            same = sum(map(_common_length, run.outputs, reference.outputs))
+            same = sum(map(turns.common_length, run.outputs, reference.outputs))
             run.figures.update(agreement=same / max(1, sum(map(len, reference.outputs))), against=name)
-
-
-def _common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs)))
 
 
 def _traffic(args: argparse.Namespace, loads: Sequence[RequestSet]) -> str:
@@ -324,6 +332,7 @@ def _traffic(args: argparse.Namespace, loads: Sequence[RequestSet]) -> str:
 def _show(rows: list[report.Row], what: str) -> None:
     for title, columns, chosen in (
         ("Throughput", ("requests", *SERVICE), rows),
+        ("Speculation", SPECULATION, [row for row in rows if row.get("tokens_per_round")]),
         ("Inside the engine", INSIDE, [row for row in rows if "start_s" in row]),
     ):
         if chosen:

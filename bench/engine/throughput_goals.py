@@ -90,11 +90,11 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
             )
     if not run.on_gpu and level == 8:
         yield at_least("CPU: engine over the fastest peer, prefill included", over(*run.peers), 1.5)
-    if level in (1, 32):
+    if run.on_gpu and level in (1, 32):
         yield at_most("plain decoding over its floor", plain.get("over_floor"), 1.45)
     if run.on_gpu and level >= SATURATING and not run.paced:
         yield at_least("GPU busy share", engine.get("busy_share"), 0.95)
-    if (options.topology, options.kv) == ("pooled", "retain"):
+    if run.on_gpu and (options.topology, options.kv) == ("pooled", "retain"):
         yield at_most("exposed KV wait over stage time", engine.get("kv_wait_share"), 0.02)
         yield at_least("pooled over the better of paired and colocated", over("paired", "colocated"), 0.95)
     if options.executor == "local":

@@ -14,6 +14,7 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.engine.workloads import RequestSet
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import STAGES
+from nebulasd.scheduler.records import speculation
 from nebulasd.scheduler.records.metrics import Timing, decode_rate, latencies
 from nebulasd.scheduler.sim.scenario import Traffic
 
@@ -26,15 +27,17 @@ class Measurement(NamedTuple):
     timings: Sequence[Timing] = ()
 
 
-def turns(systems: Sequence[S], load: RequestSet) -> Iterator[tuple[S, slice]]:
+def turns(systems: Sequence[S], requests: int, concurrency: int) -> Iterator[tuple[S, slice]]:
     """A turn is one wave of `concurrency` requests. Each wave starts with another system."""
-    firsts = range(0, len(load.prompts), load.concurrency)
+    firsts = range(0, requests, concurrency)
     for number, first in enumerate(firsts):
-        print(
-            f"nebulasd: concurrency {load.concurrency}, wave {number + 1} of {len(firsts)}", file=sys.stderr
-        )
+        print(f"nebulasd: concurrency {concurrency}, wave {number + 1} of {len(firsts)}", file=sys.stderr)
         for place in range(len(systems)):
-            yield systems[(number + place) % len(systems)], slice(first, first + load.concurrency)
+            yield systems[(number + place) % len(systems)], slice(first, first + concurrency)
+
+
+def common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs)))
 
 
 def service(timings: Sequence[Timing], seconds: float) -> Row:
@@ -65,7 +68,7 @@ def in_turns(
             rigs[name], start_s[name] = _start(running, options, loads[0], synthetic)
         for load in loads:
             waves: dict[str, list[Served]] = {name: [] for name in systems}
-            for name, wave in turns(list(systems), load):
+            for name, wave in turns(list(systems), len(load.prompts), load.concurrency):
                 traffic = replace(load.traffic, requests=len(load.prompts[wave]))
                 waves[name].append(
                     rigs[name].run(
@@ -98,10 +101,10 @@ def _measure(waves: Sequence[Served], load: RequestSet, start_s: float) -> Measu
         values, weights = np.array(known, float).reshape(-1, 2).T
         figures[name] = float(values @ weights / weights.sum()) if known else None
     timings = [timing for served in waves for timing in served.timings]
-    drafted = sum(served.drafted for served in waves)
+    counts = speculation.total(served.speculation for served in waves)
     figures |= service(timings, sum(served.seconds for served in waves)) | _movement(waves)
-    figures["acceptance"] = sum(served.accepted for served in waves) / drafted if drafted else None
-    figures |= dict(start_s=start_s, speculated=drafted > 0)
+    figures |= speculation.figures(counts)
+    figures |= dict(start_s=start_s, speculated=counts.drafted > 0)
     return Measurement(figures, [output for served in waves for output in served.outputs], timings)
 
 

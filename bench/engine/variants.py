@@ -1,4 +1,4 @@
-"""The configurations of our own engine that `bench throughput` can compare."""
+"""The configurations of our own engine that a benchmark can compare."""
 
 import argparse
 import shlex
@@ -12,7 +12,8 @@ from nebulasd.runtime.setup.options import Options
 # What each built-in one changes in the engine options.
 OURS: dict[str, dict[str, Any]] = {
     "engine": {},
-    "plain": dict(draft="none", draft_config=None, lookup="none", depth=0, draft_workers=None, trace=None),
+    "plain": dict(draft="none", draft_config=None, lookup="none", depth=0, draft_workers=None, trace=None)
+    | dict(verifier="exact"),
     "paired": dict(topology="paired", policy=None, trace=None),
     "colocated": dict(topology="colocated", policy=None, cohorts=1, trace=None),
     "ray": dict(executor="ray", ray_address="local", trace=None),
@@ -23,6 +24,16 @@ FIXED = ("target", "load_format")  # every system runs the same weights
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
+
+
+def add_variant_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--variant",
+        action="append",
+        default=[],
+        metavar="NAME=FLAGS",
+        help="also run the engine with these flags on top, as in 'fixed=--depth 4'; repeatable",
+    )
 
 
 def parse_variants(flags: Sequence[str], base: Options, taken: Collection[str]) -> dict[str, Options]:
@@ -38,6 +49,8 @@ def parse_variants(flags: Sequence[str], base: Options, taken: Collection[str]) 
             raise ValueError(f"--variant: the name {name!r} is taken")
         try:
             changes: dict[str, Any] = dict(trace=None) | vars(parser.parse_args(shlex.split(words)))
+            if changes.get("draft", base.draft) != base.draft:  # those keywords were for another class
+                changes.setdefault("draft_config", None)
             variants[name] = replace(base, **changes)
         except ValueError as error:
             raise ValueError(f"--variant {name}: {error}") from None

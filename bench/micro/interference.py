@@ -85,8 +85,12 @@ def run(args: argparse.Namespace) -> None:
     report.table(targets, report.TARGETS_TITLE)
     transfer, chunk = favoured(rows, rates)
     chunks = f"chunks of {chunk} MiB" if chunk else "no chunks"
-    print(f"\nThese results favour --transfer {transfer}, and {chunks} for the DMA process's fetches.")
-    settings = asdict(setup.options) | asdict(plan) | dict(favoured=dict(transfer=transfer, chunk_mib=chunk))
+    where = "this GPU" if on_gpu else "this CPU"
+    print(f"\nOn {where}, these results favour --transfer {transfer}.")
+    if on_gpu:
+        print(f"The DMA process's fetches do best with {chunks}.")
+    best = dict(transfer=transfer, chunk_mib=chunk if on_gpu else None)
+    settings = asdict(setup.options) | asdict(plan) | dict(favoured=best)
     report.save(args.out, "interference", settings | dict(targets=targets), rows)
     report.save(args.out, "interference-rates", settings, rates)
     for stage_name, mode in dict.fromkeys((row["stage"], row["mode"]) for row in rows):

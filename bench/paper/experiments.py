@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
-from nebulasd.bench.paper import figures
+from nebulasd.bench.paper import figures, published
 from nebulasd.bench.paper.systems import SEARCHED, Study
 from nebulasd.bench.paper.trials import Simulator
 from nebulasd.scheduler.policies.operating_point import INTERVALS, SLACK
@@ -13,12 +13,22 @@ from nebulasd.scheduler.sim.profile import PAPER
 RATES = ["rounds_per_s", "tokens_per_s"]
 
 
+def _title(study: Study, name: str, rows: list[Row]) -> str:
+    """Gives the rows the paper's figures too."""
+    return f"{name}: {study.backend.label}" + f"; {published.NOTE}" * published.annotate(name, rows)
+
+
+def _beside(row: Row, key: str) -> object:
+    theirs = row.get(published.PREFIX + key)
+    return row[key] if theirs is None else f"{report.cell(row[key])} ({report.cell(float(theirs))})"
+
+
 def show(study: Study, name: str, rows: list[Row], x: str, ys: list[str], logx: bool = False) -> None:
-    title = f"{name}: {study.backend.label}"
+    title = _title(study, name, rows)
     for y in ys:
         by_system: dict[str, Row] = {row["system"]: dict(system=row["system"]) for row in rows}
         for row in rows:
-            by_system[row["system"]][str(row[x])] = row[y]
+            by_system[row["system"]][str(row[x])] = _beside(row, y)
         report.table(list(by_system.values()), f"{y} by {x}; {title}")
     figures.panels(study.out, f"paper-{name}", rows, x, ys, title, logx)
 
@@ -31,13 +41,17 @@ def compare(study: Study) -> list[Row]:
     others = [s for s in study.systems if s not in as_set]
     rows = study.sweep([({}, replace(study.base, paper_window=True))], as_set) if as_set else []
     rows += study.sweep([({}, study.base)], others) if others else []
-    title, shares = f"compare: {study.backend.label}", ["sm_activity", "service_fraction"]
+    title, shares = _title(study, "compare", rows), ["sm_activity", "service_fraction"]
     spread = ["rounds_per_s_sd"] * ("rounds_per_s_sd" in rows[0])
     stages = [
         f"{stage}_{key}" for key in ("batch", "ms", "gap_ms", "kv_wait_ms") for stage in ("draft", "target")
     ]
-    for heading, columns in {title: RATES + spread + shares, "Settings": SEARCHED, "Batches": stages}.items():
-        report.table([{name: row[name] for name in ("system", *columns)} for row in rows], heading)
+    for heading, columns in {
+        title: [*RATES, "tokens_per_round", *spread, *shares],
+        "Settings": SEARCHED,
+        "Batches": stages,
+    }.items():
+        report.table([{name: _beside(row, name) for name in ("system", *columns)} for row in rows], heading)
     figures.bars(study.out, "paper-compare", rows, RATES + shares, title)
     return rows
 
@@ -109,9 +123,8 @@ def scheduler(study: Study) -> list[Row]:
             slack_ms=slack * (base.settings.slack_ms or SLACK * round_ms),
         )
         label = "{draft_interval_ms:.0f}/{target_interval_ms:.0f}/{slack_ms:.0f}".format(**times)
-        points.append(
-            ({"intervals and slack, ms": label}, replace(base, settings=replace(base.settings, **times)))
-        )
+        labels = {"intervals and slack, ms": label, "multiples": (intervals, slack)}
+        points.append((labels, replace(base, settings=replace(base.settings, **times))))
     rows = study.sweep(points, systems)
     show(study, "scheduler", rows, "intervals and slack, ms", ["rounds_per_s"])
     return rows

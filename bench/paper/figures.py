@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nebulasd.bench.common.report import Row, canvas
+from nebulasd.bench.paper.published import NOTE, PREFIX
 from nebulasd.scheduler.messages import STAGES
 from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.records.trace import LANES, path, spans
@@ -19,6 +20,7 @@ COLOURS = {
     **dict.fromkeys(("retain", "dedicated-best"), "tab:green"),
     **dict(evict="tab:red", ideal="tab:pink", shared="tab:purple", plain="tab:gray"),
 }
+STAR: dict[str, Any] = dict(marker="*", s=90, edgecolor="black", linewidth=0.6, zorder=3)
 SPAN_COLOURS = dict(draft="tab:orange", target="tab:blue", fetch="tab:green", export="tab:red")
 SPAN_COLOURS |= dict(FILLING="#b5dfb0", READY="#e4e4e4", COMPUTING="#9a9a9a", EXPORTING="#f3b3b0")
 
@@ -37,10 +39,14 @@ def _legend(figure: Any, place: str = "outside right center", columns: int = 1) 
     figure.legend(handles.values(), handles, loc=place, ncols=columns, fontsize=9)
 
 
+def _starred(title: str) -> str:
+    return title.replace(NOTE, NOTE.replace("in parentheses", "stars"))
+
+
 def bars(out: Path | None, name: str, rows: list[Row], ys: list[str], title: str) -> None:
     """A panel for each metric, and a bar for each system."""
     ys = _known(rows, ys)
-    for figure in canvas(out, name, title, (2 + 2.4 * len(ys), 1.4 + 0.3 * len(rows))):
+    for figure in canvas(out, name, _starred(title), (2 + 2.4 * len(ys), 1.4 + 0.3 * len(rows))):
         for axes, y in zip(figure.subplots(1, len(ys), sharey=True, squeeze=False)[0], ys):
             for i, row in enumerate(rows):
                 if row[y] is not None:
@@ -48,6 +54,8 @@ def bars(out: Path | None, name: str, rows: list[Row], ys: list[str], title: str
                     axes.bar_label(
                         axes.barh(i, row[y], **_look(row["system"])), [text], padding=2, fontsize=8
                     )
+                if PREFIX + y in row:
+                    axes.scatter(row[PREFIX + y], i, color="white", **STAR)
             axes.set(xlabel=y, yticks=range(len(rows)), yticklabels=[row["system"] for row in rows])
             axes.set_ylim(len(rows) - 0.5, -0.5)
             axes.margins(x=0.25)
@@ -60,13 +68,19 @@ def panels(
     ys = _known(rows, ys)
     across, down = min(2, len(ys)), math.ceil(len(ys) / 2)
     systems, ticks = (list(dict.fromkeys(row[key] for row in rows)) for key in ("system", x))
-    for figure in canvas(out, name, title, (5 + 3 * across, 0.6 + 3.3 * down)):
+    for figure in canvas(out, name, _starred(title), (5 + 3 * across, 0.6 + 3.3 * down)):
         for panel, y in enumerate(ys):
             axes = figure.add_subplot(down, across, panel + 1, xlabel=x, ylabel=y)
             for i, system in enumerate(systems):
                 series = [(row[x], row[y]) for row in rows if row["system"] == system and row[y] is not None]
+                theirs = {
+                    row[x]: row[PREFIX + y] for row in rows if row["system"] == system and PREFIX + y in row
+                }
+                width = 0.85 / len(systems)
+                for tick, value in theirs.items():
+                    place = ticks.index(tick) - 0.425 + (i + 0.5) * width if isinstance(tick, str) else tick
+                    axes.scatter(place, value, color=_look(system)["color"], **STAR)
                 if series and isinstance(ticks[0], str):
-                    width = 0.85 / len(systems)
                     places = [ticks.index(tick) - 0.425 + (i + 0.5) * width for tick, _ in series]
                     axes.bar(places, [value for _, value in series], width, **_look(system))
                 elif series:

@@ -13,7 +13,14 @@ from tqdm import tqdm
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.sim.forecast import forecast
-from nebulasd.bench.sim.scenarios import add_machine_flags, in_flight, merit, read_load, read_machines
+from nebulasd.bench.sim.scenarios import (
+    add_machine_flags,
+    assumed,
+    in_flight,
+    merit,
+    read_load,
+    read_machines,
+)
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.policies.operating_point import Load, operating_point
@@ -27,6 +34,7 @@ COLOCATED, PLAIN = "co-location", "plain decoding"
 HEAD = "a head on every target"  # in place of the first three, where the profile's drafter is one
 # How many of each kind are simulated. A tie goes to the earlier kind, and the first is the engine's default.
 SHORTLIST = {SHARED: 2, HEAD: 2, PLAIN: 1, COLOCATED: 2, DEDICATED: 4}
+IN_JSON_ONLY = ("tokens_per_proposal", "acceptance", "acceptance_by_position", "acceptance_by_source")
 STEP = 0.85  # between the numbers of requests in flight that are tried
 
 
@@ -50,7 +58,7 @@ class Candidate:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_machine_flags(parser, gpus_required=True)
+    add_machine_flags(parser, gpus_required=True, profile="h100")
     add_flags(parser, LatencyLimits, "latency limit")
     add_flags(parser, Settings, "scheduling, except of co-location", only=["policy"])
     add_flags(parser, Settings, "every layout", only=["tensor_parallel_size"])
@@ -69,24 +77,23 @@ def run(args: argparse.Namespace) -> None:
     setup = asdict(traffic) | asdict(conditions) | asdict(limits)
     setup |= dict(profiles=[profile.name for profile in profiles], gpus=gpus, replay=args.replay)
     setup |= dict(tensor_parallel_size=settings.tensor_parallel_size, assumption=given.assumption)
+    setup |= dict(assumed=assumed(given))
     report.save(args.out, "plan", setup, rows)
     if args.json:
         print(json.dumps(dict(settings=setup, plans=rows)))
         return
-    if PAPER in profiles:
+    if not args.profile or PAPER in profiles:
         print(
-            "These are the paper's stage times: Qwen3-0.6B and 8B on RTX 4090s, with its slow draft.\n"
-            "For your own, run `nebulasd bench stages --out DIR` and pass `--profile DIR/profile.json`."
+            "--target, --draft and --gpu estimate other models and cards. To measure yours, run\n"
+            "`nebulasd bench stages --out DIR`, and pass `--profile DIR/profile.json`."
         )
-    hidden = {"flags", "placement"} | (set() if limit_ms < math.inf else {"within_limit"})
+    hidden = {"flags", "placement", *IN_JSON_ONLY} | (set() if limit_ms < math.inf else {"within_limit"})
     shown = [
         {"rank": i + 1} | {k: v for k, v in row.items() if k not in hidden} for i, row in enumerate(rows)
     ]
-    title = (
-        "Simulated: {requests} requests, {input_len} tokens in and {output_len} out, acceptance {acceptance}"
-    )
-    notes = [f"GPUs: {args.gpus}", replay.label if replay else None, given.assumption]
-    report.table(shown, "; ".join([title.format(**setup), *filter(None, notes)]))
+    title = "Simulated: {requests} requests, {input_len} tokens in and {output_len} out".format(**setup)
+    notes = [title, f"GPUs: {args.gpus}", given.assumption]
+    report.table(shown, "; ".join(filter(None, notes)) + f"\nAssumed: {assumed(given)}")
     print()
     for i, row in enumerate(rows):
         print(f"{i + 1}. {row['flags']}" + (f"\n   {row['placement']}" if len(gpus) > 1 else ""))
@@ -121,12 +128,18 @@ def plan(given: Scenario, limit_ms: float = math.inf) -> list[Row]:
     return sorted(rows, key=rank, reverse=True)
 
 
+def _possible(given: Scenario) -> tuple[str, ...]:
+    if not given.profiles[0].stages[DRAFT].weight_bytes and given.profiles[0].settings.get("depth") == 0:
+        return (PLAIN,)
+    return (HEAD, PLAIN) if given.profiles[0].head else (DEDICATED, SHARED, COLOCATED, PLAIN)
+
+
 def _layouts(given: Scenario) -> Iterator[Candidate]:
     """Targets fill the nodes in order, so where the kinds of GPU differ, each node comes first in turn."""
     count = len(given.gpus)
     for first in range(len(given.profiles)):
         nodes = tuple((first + i) % count for i in range(count))
-        if not given.profiles[0].head:
+        if DEDICATED in _possible(given):
             yield from _dedicated(given, nodes)
         yield from _undivided(given, nodes)
 
@@ -150,7 +163,7 @@ def _undivided(given: Scenario, nodes: tuple[int, ...]) -> Iterator[Candidate]:
     if not targets:
         return
     gpus = tuple(count * size for count in counts)
-    for kind in (HEAD, PLAIN) if profiles[0].head else (SHARED, COLOCATED, PLAIN):
+    for kind in (kind for kind in _possible(given) if kind != DEDICATED):
         settings = (
             Settings(topology="colocated", tensor_parallel_size=size) if kind == COLOCATED else given.settings
         )

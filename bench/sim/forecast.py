@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from nebulasd.bench.common.report import Row
 from nebulasd.bench.sim.scenarios import in_flight
 from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.records.metrics import steady_window
+from nebulasd.scheduler.records.speculation import figures
 from nebulasd.scheduler.sim.scenario import Scenario
 from nebulasd.scheduler.sim.simulator import Outcome, Simulation
 
@@ -12,7 +14,7 @@ STEPS = 30  # batches with no prompt in them, for each target, after which a clo
 MAX_BATCHES = 1200
 
 
-def forecast(scenario: Scenario) -> dict[str, float]:
+def forecast(scenario: Scenario) -> Row:
     """Every request that has begun is taken to finish at the pace of the steady window.
 
     So prompts count, though the window may hold none, and the emptying at a load's end does not.
@@ -35,7 +37,7 @@ def forecast(scenario: Scenario) -> dict[str, float]:
         sustained = total / max(end + (total - by_end) / rate, 1e-9)
         tpot_s, rate = tpot_s * rate / sustained, sustained  # others' prompts hold a request up
         request_s = in_flight(traffic) * traffic.output_len / rate
-    return dict(tokens_per_s=rate, tpot_ms=1e3 * tpot_s, request_ms=1e3 * request_s)
+    return dict(tokens_per_s=rate, tpot_ms=1e3 * tpot_s, request_ms=1e3 * request_s) | figures(outcome.stats)
 
 
 def _start_of(scenario: Scenario) -> Outcome:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nebulasd.bench.sim.h100 import H100
+from nebulasd.bench.sim.estimate import CARDS, NAMED, estimate, find_card, named_profile
 from nebulasd.runtime.setup.flags import from_args
 from nebulasd.scheduler.records.metrics import Metrics, Timing, latencies, steady_window, summarize
 from nebulasd.scheduler.records.stats import Record
@@ -24,15 +25,17 @@ T = TypeVar("T")
 
 PAPER_WINDOW = (1.0, 2.5)  # appendix H
 MAX_GPUS = 1024
-PROFILES = {"paper": PAPER} | H100
+PAPER_SETTING = "the paper's times for Qwen3-8B with its slow Qwen3-0.6B, on an RTX 4090"
 SMOLLM2 = Path(__file__).with_name("smollm2-rounds.json")  # a recording without its text
 
 
 def read_profile(source: str) -> Profile:
     """A built-in name, or a file that `bench stages` wrote."""
-    if source in PROFILES:
-        return PROFILES[source]
-    hint = f"give {', '.join(PROFILES)}, or the profile.json of `nebulasd bench stages --out DIR`"
+    if source == "paper":
+        return PAPER
+    if source in NAMED:
+        return named_profile(source)
+    hint = f"give paper, {', '.join(NAMED)}, or the profile.json of `nebulasd bench stages --out DIR`"
     return _read("profile", source, Profile.from_dict, hint)
 
 
@@ -57,12 +60,17 @@ def _integer(digits: str) -> float:
     return int(digits) if len(digits) < 100 else float(digits)
 
 
-def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool) -> None:
+def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool, profile: str) -> None:
+    """`profile` serves where no flag names models or times."""
+    parser.set_defaults(default_profile=profile)
+    parser.add_argument("--target", metavar="MODEL", help="estimate stage times for this model's shape")
+    parser.add_argument("--draft", metavar="MODEL", help="and for this draft model or head")
+    parser.add_argument("--gpu", metavar="NAME", help=f"on this card: {', '.join(CARDS)} (default: h100)")
     parser.add_argument(
         "--profile",
         action="append",
         metavar="NAME|FILE",
-        help="stage times: paper (default), h100 (estimated), or from `bench stages`; repeat per node",
+        help=f"times in place of an estimate: paper, h100 or a file; repeat per node (default: {profile})",
     )
     parser.add_argument(
         "--gpus", required=gpus_required, metavar="G[,G...]", help="GPUs of each node, as in 8 or 4,2"
@@ -76,7 +84,16 @@ def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool) -> N
 
 
 def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[int, ...]]:
-    profiles = tuple(map(read_profile, args.profile or ["paper"]))
+    asked = [f"--{name}" for name in ("target", "draft", "gpu") if getattr(args, name) is not None]
+    if asked and args.profile:
+        print(
+            f"nebulasd: --profile has the stage times, so {', '.join(asked)} changes nothing", file=sys.stderr
+        )
+    if asked and not args.profile:
+        card = find_card("h100" if args.gpu is None else args.gpu)
+        profiles: tuple[Profile, ...] = (estimate(args.target, args.draft, card),)
+    else:
+        profiles = tuple(map(read_profile, args.profile or [args.default_profile]))
     counts = [] if args.gpus is None else args.gpus.split(",")
     gpus = tuple(int(count) if count.strip().isdecimal() and len(count) < 100 else 0 for count in counts)
     if 0 in gpus or sum(gpus) > MAX_GPUS:
@@ -88,6 +105,14 @@ def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[
             f"gpus must have one count for each of the {len(profiles)} profiles, as in --gpus 4,2"
         )
     return profiles, gpus
+
+
+def assumed(scenario: Scenario) -> str:
+    """The models, the card and the acceptance on which an answer rests."""
+    names = dict.fromkeys(PAPER_SETTING if each is PAPER else each.name for each in scenario.profiles)
+    acceptance = f"acceptance {scenario.conditions.acceptance:g}"
+    rounds = f"{scenario.replay.label}, {acceptance}" if scenario.replay else f"{acceptance} (--acceptance)"
+    return "; ".join([*names, rounds])
 
 
 def read_load(args: argparse.Namespace, prefill: bool) -> tuple[Traffic, Conditions, Recording | None]:
@@ -141,6 +166,7 @@ def measure(scenario: Scenario, outcome: Outcome, window: Window) -> Metrics:
     requests = in_flight(scenario.traffic)
     metrics = summarize(outcome.records, window, devices, requests, sm_active if known else None)
     metrics["overall_tokens_per_s"] = outcome.stats.generated / max(outcome.seconds, 1e-9)
+    metrics["tokens_per_round"] = outcome.stats.tokens_per_round
     return metrics | latencies(outcome.timings) | {"request_ms": request_ms(outcome.timings)}
 
 

@@ -5,10 +5,11 @@ import json
 from dataclasses import asdict, replace
 
 from nebulasd.bench.common import report
-from nebulasd.bench.sim.scenarios import add_machine_flags, measure, read_load, read_machines, window
+from nebulasd.bench.sim.scenarios import add_machine_flags, assumed, measure, read_load, read_machines, window
 from nebulasd.files import replacing, writable
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.records.speculation import figures
 from nebulasd.scheduler.records.trace import timeline
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.profile import PAPER
@@ -17,7 +18,7 @@ from nebulasd.scheduler.sim.simulator import simulate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_machine_flags(parser, gpus_required=False)
+    add_machine_flags(parser, gpus_required=False, profile="paper")
     parser.add_argument("--trace", metavar="FILE", help="write a Perfetto timeline")
     parser.add_argument(
         "--engine-defaults", action="store_true", help="take the profile's times but not its settings"
@@ -30,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_scenario(args: argparse.Namespace) -> Scenario:
     profiles, gpus = read_machines(args)
-    defaults = {} if args.engine_defaults else profiles[0].settings
+    drafts = profiles[0].settings.get("depth") != 0
+    defaults = {} if args.engine_defaults and drafts else profiles[0].settings
     settings = from_args(args, Settings, **defaults | dict(tensor_parallel_size=measured_size(profiles[0])))
     if gpus and settings.target_workers is None:
         settings = replace(settings, target_workers=_targets(settings, gpus))
@@ -62,10 +64,8 @@ def run(args: argparse.Namespace) -> None:
     setup |= {f"{name}_workers": sum(place[0] == i for place in places) for i, name in enumerate(STAGES)}
     used = {*scenario.gpus_of(DRAFT), *scenario.gpus_of(TARGET)}
     setup |= dict(profiles=[p.name for p in scenario.profiles], gpus=len(used))
-    setup |= dict(replay=args.replay, assumption=scenario.assumption)
-    metrics["tokens_per_round"] = (outcome.stats.generated - len(outcome.timings)) / max(
-        outcome.stats.rounds, 1
-    )
+    setup |= dict(replay=args.replay, assumption=scenario.assumption, assumed=assumed(scenario))
+    metrics |= figures(outcome.stats)
     result = metrics | dict(window_s=[start, end], seconds=outcome.seconds)
     report.save(args.out, "simulate", setup, [result])
     if args.json:
@@ -73,10 +73,10 @@ def run(args: argparse.Namespace) -> None:
         return
     title = (
         "Simulated: {topology}, {draft_workers} draft and {target_workers} target workers, kv {kv}, "
-        "depth {depth}, {requests} requests; GPUs: {gpus}; profile: ".format(**setup)
+        "depth {depth}, {requests} requests; GPUs: {gpus}; ".format(**setup)
     )
-    title += f"{', '.join(setup['profiles'])}; window {start:.2f} to {end:.2f} s of {outcome.seconds:.2f} s"
-    title += f"; {scenario.replay.label}" if scenario.replay else ""
+    title += f"window {start:.2f} to {end:.2f} s of {outcome.seconds:.2f} s"
+    title += f"\nAssumed: {assumed(scenario)}"
     title += f"; {scenario.assumption}" if scenario.assumption else ""
     whole = {name: value for name, value in metrics.items() if not name.startswith(STAGES)}
     report.table([dict(metric=name, value=value) for name, value in whole.items()], title)

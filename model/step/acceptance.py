@@ -10,12 +10,13 @@ from torch import Tensor
 
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.noise import noise_keys
-from nebulasd.kernels.ragged import Ints
+from nebulasd.kernels.ragged import Ints, starts
 from nebulasd.kernels.rules import ANY, END
 from nebulasd.kernels.sampling import pick
 from nebulasd.model.step.limits import FLOAT_ROWS, Int32s
 from nebulasd.model.step.penalties import Edits
 from nebulasd.model.step.runner import Runner
+from nebulasd.scheduler.plugins import blaming, legal_count, load_class
 
 
 class Picks(NamedTuple):
@@ -54,6 +55,41 @@ class Synthetic(Exact):
         draws = (noise_keys(~picks.seeds, picks.positions) >> np.uint64(11)) * 2.0**-53
         stands = (draws < self._probability) & (picks.proposed != END)
         return super().judge(runner, picks._replace(proposed=np.where(stands, ANY, END).astype(np.int32)))
+
+
+class Plugged(Exact):
+    """A user's class says how many tokens of each proposal stand. The target's own pick follows them."""
+
+    def __init__(self, name: str) -> None:
+        self._who = "verifier", name
+        kind = load_class(*self._who, ["accept"])
+        with blaming(*self._who):
+            self._verifier = kind()
+
+    def judge(self, runner: Runner, picks: Picks) -> Ints:
+        if picks.counts.max() == 1:
+            return super().judge(runner, picks)
+        judged = np.full_like(picks.proposed, END)
+        firsts = starts(picks.counts)
+        for first, logits in pick_in_slabs(runner, picks):
+            picked = runner.picked[first : first + len(logits)].tolist()
+            inside = (firsts >= first) & (firsts < first + len(logits)) & (picks.counts > 1)
+            for start, size in zip(firsts[inside].tolist(), picks.counts[inside].tolist()):
+                own = slice(start - first, start - first + size)
+                proposal = picks.proposed[start : start + size - 1].tolist()
+                judged[start : start + self._standing(logits[own], proposal, picked[own])] = ANY
+        count(runner, judged)
+        return judged
+
+    def _standing(self, logits: Tensor, proposal: list[int], picked: list[int]) -> int:
+        """It is shown nothing from the first token that a grammar or `min_tokens` forbids."""
+        allowed = logits[range(len(proposal)), proposal].isfinite().tolist()
+        size = [*allowed, False].index(False)
+        if not size:
+            return 0
+        with blaming(*self._who):
+            answer = self._verifier.accept(logits[: size + 1], proposal[:size], picked[: size + 1])
+            return legal_count(answer, size)
 
 
 EXACT = Exact()

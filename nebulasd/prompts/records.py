@@ -38,6 +38,7 @@ class Prompt:
     category: str | None = None  # benchmarks report each one apart
     tools: list[Any] | None = None
     raw: bool = False  # the record itself asks for no chat template
+    later_turns: tuple[Any, ...] = ()  # of the user's, unchecked; each follows an answer that is yet to come
 
 
 def plain_key(name: str) -> str:
@@ -96,7 +97,8 @@ def to_prompt(where: str, record: Any, column: str | None) -> Prompt:
     if (earlier := _earlier_turns(beside)) or tools:
         content = _after(earlier, content)
     category = str(beside.get("category", "")).strip() or None
-    return Prompt(where, content, _id(fields), category, tools, raw=in_batch and key == "prompt")
+    raw = in_batch and key == "prompt"
+    return Prompt(where, content, _id(fields), category, tools, raw, _later_turns(key, fields))
 
 
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -134,6 +136,12 @@ def _prompt_value(key: str, fields: dict[str, Any]) -> Any:
     if key == "turns" and isinstance(value, list) and value and not is_conversation(value):
         return value if is_list_of(value, int) else value[0]  # later turns follow answers yet to be given
     return value
+
+
+def _later_turns(key: str, fields: dict[str, Any]) -> tuple[Any, ...]:
+    turns = _decoded(key, fields[key]) if key == "turns" else None
+    are_questions = isinstance(turns, list) and not is_conversation(turns) and not is_list_of(turns, int)
+    return tuple(turns[1:]) if turns and are_questions else ()
 
 
 def _with_inputs(content: Content, fields: dict[str, Any]) -> Content:

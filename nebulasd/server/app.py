@@ -15,6 +15,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nebulasd.llm import AsyncLLM
 from nebulasd.server import access
+from nebulasd.server.apis.messages import Message, anthropic_error, count_tokens
+from nebulasd.server.apis.messages_protocol import read_message
 from nebulasd.server.apis.protocol import read_chat_completion, read_completion
 from nebulasd.server.apis.replies import ChatCompletion, Completion
 from nebulasd.server.apis.responses import Response
@@ -33,10 +35,12 @@ from nebulasd.server.visits import CLIENT_LEFT, Visit
 Route = Callable[[web.Request, Visit], Awaitable[web.StreamResponse]]
 
 PLAIN = Api()
+ANTHROPIC = Api(error=anthropic_error, key_header="x-api-key", id_header="request-id")
 APIS = {
     "/v1/chat/completions": Api(read=read_chat_completion, reply=ChatCompletion, id_prefix="chatcmpl-"),
     "/v1/completions": Api(read=read_completion, reply=Completion, id_prefix="cmpl-"),
     "/v1/responses": Api(read=read_response, reply=Response, id_prefix="resp_"),
+    "/v1/messages": replace(ANTHROPIC, read=read_message, reply=Message, id_prefix="msg_"),
 }
 _POLLED = ("/health", "/metrics")  # these are logged only when they fail
 
@@ -87,6 +91,7 @@ class Server:
 
         for path, api in APIS.items():
             post(path, partial(self._generate, api), api)
+        post("/v1/messages/count_tokens", partial(self._convert, count_tokens), ANTHROPIC)
         post("/tokenize", partial(self._convert, tokenize))
         post("/detokenize", partial(self._convert, detokenize))
         get("/v1/models", self._models)
@@ -110,12 +115,14 @@ class Server:
     @web.middleware
     async def _unrouted(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.match_info.http_exception:
-            return await self._visit(_refuse_route, APIS.get(request.path, PLAIN), request)
+            api = ANTHROPIC if request.path.startswith("/v1/messages") else PLAIN
+            return await self._visit(_refuse_route, api, request)
         return await handler(request)
 
     async def _visit(self, route: Route, api: Api, request: web.Request) -> web.StreamResponse:
         resource = request.match_info.route.resource
         visit = Visit(resource.canonical if resource else "none", api.id_prefix, self._metrics)
+        visit.headers[api.id_header] = visit.id
         visit.headers |= access.cors_headers(request, self._service.origins)
         status = CLIENT_LEFT
         try:

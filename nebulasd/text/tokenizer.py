@@ -125,6 +125,11 @@ class Tokenizer:
             self._bytes[id] = self._spell(self._backend.id_to_token(id))
         return self._bytes[id]
 
+    def end_ids(self, of_the_model: Sequence[int], vocab: int) -> tuple[int, ...]:
+        """A checkpoint's config may leave out the token that ends a turn."""
+        own = [self.eos_id] if self.eos_id is not None and self.eos_id < vocab else []
+        return (*of_the_model, *own)
+
     def token_name(self, id: int) -> str:
         """As the vocabulary spells it."""
         return self._backend.id_to_token(id)

@@ -17,6 +17,7 @@ from nebulasd.runtime.setup.machine import gpus
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.plugins import load_class
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -219,6 +220,11 @@ def _check_options(options: Options, target: ModelConfig) -> None:
         target.shard(options.tensor_parallel_size)
     if make_lookup := lookup_maker(options, target.vocab_size):
         make_lookup()
+    if options.own_verifier:
+        load_class("verifier", options.verifier, ["accept"])
+        print(
+            f"nebulasd: warning: with verifier {options.verifier}, output may not be exact", file=sys.stderr
+        )
 
 
 def _fetch(

@@ -23,6 +23,9 @@ class Options(Settings):
         "auto",
         "tried first: none, suffix, ngram or package.module:Class; auto is suffix under depth auto",
     )
+    verifier: str = option(
+        "exact", "or package.module:Class, a rule of acceptance that may change the output"
+    )
     revision: str | None = option(None, "the target's branch, tag or commit on the Hub")
     hf_overrides: dict[str, Any] | None = option(None, "keys that replace those of the target's config", dict)
     quantization: str | None = option(
@@ -83,6 +86,8 @@ class Options(Settings):
             raise ValueError(
                 f"lookup must be auto, none, suffix, ngram or package.module:Class, not {self.lookup!r}"
             )
+        if self.own_verifier and not names_a_class(self.verifier):
+            raise ValueError(f"verifier must be exact or package.module:Class, not {self.verifier!r}")
         if self.draft_is_lookup and self.lookup not in ("auto", "none", self.draft):
             raise ValueError(f"draft {self.draft} is a lookup itself, so lookup cannot be {self.lookup}")
         window = self.draft == "ngram" and set(self.draft_config or ()) <= {"shortest", "longest"}
@@ -105,6 +110,10 @@ class Options(Settings):
                 "checkpoint, or have this one rounded as it loads, with int8 or int4"
             )
         return replace(config, rounding=self.rounding)
+
+    @property
+    def own_verifier(self) -> str | None:
+        return None if self.verifier == "exact" else self.verifier
 
     @property
     def rounding(self) -> Quantization | None:

@@ -8,7 +8,7 @@ from nebulasd.model.drafters.base import Drafter
 from nebulasd.model.drafters.steps import Step, draft_step, tapped_step, target_step
 from nebulasd.model.network.decoder import Decoder, load_decoder
 from nebulasd.model.network.shard import WHOLE, Shard
-from nebulasd.model.step.acceptance import EXACT, Synthetic
+from nebulasd.model.step.acceptance import EXACT, Exact, Plugged, Synthetic
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.verify import Verifier
 from nebulasd.runtime.setup.layout import Setup
@@ -47,10 +47,16 @@ def make_step(setup: Setup, loaded: Loaded, pool: torch.Tensor, limits: BufferLi
     if target is None:
         assert drafter is not None
         return draft_step(drafter, pool, limits)
-    rule = EXACT if setup.synthetic_acceptance is None else Synthetic(setup.synthetic_acceptance)
+    rule = _rule(setup)
     if drafter is None:
         return target_step(Verifier(target, pool, limits, rule))
     spec = setup.stages[TARGET].drafter
     assert spec is not None
     columns = pool.narrow(2, target.config.kv_width, spec.kv_width)
     return tapped_step(Verifier(target, pool, limits, rule, spec.taps), drafter, columns, limits)
+
+
+def _rule(setup: Setup) -> Exact:
+    if setup.synthetic_acceptance is not None:
+        return Synthetic(setup.synthetic_acceptance)
+    return Plugged(setup.options.verifier) if setup.options.own_verifier else EXACT

@@ -4,6 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Updates
+from nebulasd.scheduler.records.speculation import Speculation, Verdict
+
+MAX_VERDICTS = 4096  # of different kinds, that are kept until somebody asks
 
 
 @dataclass
@@ -22,22 +25,19 @@ class StageStats:
     host_blocks_used: int = 0  # by live requests; cached blocks count as free
 
 
-@dataclass
-class Stats:
+@dataclass(kw_only=True)
+class Stats(Speculation):
     """Totals since the start, and the present queue."""
 
     queued: int = 0
     running: int = 0
-    rounds: int = 0  # target steps of one request after its first token, at any depth
-    drafted: int = 0
-    accepted: int = 0
     drafts_saved: int = 0  # proposals that were drafted ahead, and taken
     generated: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
     lost_workers: int = 0
-    drafted_at: list[int] = field(default_factory=lambda: [0] * MAX_DEPTH)  # by position in a proposal
+    drafted_at: list[int] = field(default_factory=lambda: [0] * MAX_DEPTH)
     accepted_at: list[int] = field(default_factory=lambda: [0] * MAX_DEPTH)
     draft: StageStats = field(default_factory=StageStats)
     target: StageStats = field(default_factory=StageStats)
@@ -91,8 +91,8 @@ class Tally:
     def __init__(self) -> None:
         self.totals = Stats()
         self.stages = (self.totals.draft, self.totals.target)
-        self._drafted = Counter[int]()  # rounds, by the length of the proposal
-        self._accepted = Counter[int]()
+        self._verdicts = Counter[Verdict]()
+        self._first_tokens = 0
 
     def computed(self, record: Record, seconds: float) -> None:
         stage = self.stages[record.stage]
@@ -111,8 +111,10 @@ class Tally:
         self.totals.prompt_tokens += sum(prompts)
         for fields in updates.rare.values():
             self.totals.cached_tokens += fields.get("cached_tokens", 0)
-        self._drafted.update(updates.drafted)
-        self._accepted.update(updates.accepted)
+        self._first_tokens += len(prompts)
+        self._verdicts.update(zip(updates.drafted, updates.accepted, updates.sources))
+        if len(self._verdicts) > MAX_VERDICTS:
+            self.totals.count(self._verdicts)
 
     def freed(self, record: Record) -> None:
         self.stages[record.stage].fetched_bytes += record.fetched_bytes
@@ -120,12 +122,6 @@ class Tally:
 
     def read(self) -> Stats:
         totals = self.totals
-        totals.drafted_at = _longer_than(self._drafted)
-        totals.accepted_at = _longer_than(self._accepted)
-        totals.drafted = sum(totals.drafted_at)
-        totals.accepted = sum(totals.accepted_at)
+        totals.count(self._verdicts)
+        totals.tokens_per_round = (totals.generated - self._first_tokens) / max(totals.rounds, 1)
         return totals
-
-
-def _longer_than(lengths: Counter[int]) -> list[int]:
-    return [sum(count for length, count in lengths.items() if length > i) for i in range(MAX_DEPTH)]

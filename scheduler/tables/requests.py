@@ -85,6 +85,7 @@ class RequestTable(RequestColumns):
     guess = column(None, object)
     has_extras = column(False, bool)
     guided = column(False, bool)  # by a grammar
+    explained = column(False, bool)
     shareable = column(0)  # blocks that others may want: its prompt's, and all of them once it has ended
 
     def __init__(self, max_len: int, share_prefixes: bool) -> None:
@@ -159,6 +160,7 @@ class RequestTable(RequestColumns):
             self.greedy[row] = s.temperature == 0
             self.speculate[row] = request.speculate and state.draft_deaths < SUSPECT_AT
             self.suspect[row] = state.target_deaths >= SUSPECT_AT
+            self.explained[row] = request.explain
             self.guided[row] = bool(request.grammar)
             self.has_extras[row] = bool(
                 s.penalized or s.logit_bias or s.min_tokens or request.prompt_logprobs
@@ -317,10 +319,12 @@ class RequestTable(RequestColumns):
         tokens = verified.tokens.values.tolist()
         lengths = self.length[rows].tolist()
         end = 0
-        members = zip(
-            self.state[rows].tolist(), rows.tolist(), picks.tolist(), verified.tokens.counts.tolist()
-        )
-        for i, (state, row, picked, size) in enumerate(members):
+        if np.count_nonzero(explained := self.explained[rows]):
+            explained &= self.live[rows] & (verified.tokens.counts > 0)
+            self._explain(rows[explained], picks[explained] - 1)
+        sources = self.source[rows].view(f"S{MAX_DEPTH}").ravel()
+        columns = self.state[rows], rows, picks, verified.tokens.counts, sources
+        for i, (state, row, picked, size, source) in enumerate(zip(*[each.tolist() for each in columns])):
             new = tokens[end : end + size] if size > 0 else []
             end += len(new)
             if state.row != row or not (new or i in scores):
@@ -348,11 +352,18 @@ class RequestTable(RequestColumns):
             updates.tokens += new
             updates.drafted.append(drafted)
             updates.accepted.append(accepted)
+            updates.sources.append(source)
             if state.unreported:
                 updates.rare[state.id] = state.unreported
                 state.unreported = {}
         self.length[rows] = lengths
         return updates
+
+    def _explain(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        for row, length, size in zip(rows.tolist(), self.length[rows].tolist(), counts.tolist()):
+            state: RequestState = self.state[row]
+            state.unreported["proposed"] = state.tokens[length : length + size].tolist()
+            state.unreported["confidence"] = self.confidence[row, :size].tolist()
 
     def _score(self, state: RequestState, ids: Ints, values: np.ndarray, dropped: int) -> None:
         part = np.s_[: len(ids) - dropped, : 1 + (state.request.logprobs or 0)]

@@ -1,5 +1,6 @@
 """Reads the bodies of OpenAI's completion requests. Every fault is a ValueError that names its field."""
 
+import json
 from dataclasses import fields
 from reprlib import repr as brief
 from typing import Any
@@ -102,6 +103,17 @@ def read_sampling(body: Json) -> Json:
         del sampling["stop"]
     if isinstance(bias := sampling.get("logit_bias"), dict):  # JSON's keys are strings
         sampling["logit_bias"] = {int(id) if id.isdecimal() and len(id) < 20 else id: bias[id] for id in bias}
+    return sampling
+
+
+def read_one_sampling(body: Json) -> Json:
+    """For an API whose reply has one output, and no place for its rounds."""
+    sampling = read_sampling(body)
+    for name, only in dict(n=1, explain=False).items():
+        if sampling.get(name, only) != only:
+            raise checks.bad(
+                name, f"is supported only as {json.dumps(only)}: this API has one output, as text"
+            )
     return sampling
 
 

@@ -21,7 +21,7 @@ class Completion:
         self._job = job
         self._call = call = job.call
         self._choices = [self._choice_type(job, output) for output in job.outputs]
-        self._is_short = call.params.logprobs is None and not call.echo
+        self._is_short = call.params.logprobs is None and not (call.echo or call.params.explain)
         self._head: Json = {
             "id": id,
             "object": self._chunk_object if call.stream else self._whole_object,

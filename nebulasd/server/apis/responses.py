@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from nebulasd.results import Chunk
 from nebulasd.server.calls.body import Json
-from nebulasd.server.calls.choices import call_id
+from nebulasd.server.calls.choices import about_the_verifier, call_id
 from nebulasd.server.calls.encoding import at_once
 from nebulasd.server.calls.errors import Refusal
 from nebulasd.server.calls.parsing import Kind, joined
@@ -40,6 +40,7 @@ class Response:
             "store": False,
             "truncation": "disabled",
             **job.call.repeated,
+            **about_the_verifier(self._output),
         }
         self._events: list[Event] = []
         self._emit([(kind, {"response": self.whole()}) for kind in ("created", "in_progress")])

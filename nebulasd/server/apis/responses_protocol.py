@@ -5,7 +5,7 @@ from typing import Any
 
 from nebulasd import checks
 from nebulasd.params import SamplingParams
-from nebulasd.server.apis.protocol import EFFORTS, read_chat, read_sampling
+from nebulasd.server.apis.protocol import EFFORTS, read_chat, read_one_sampling
 from nebulasd.server.calls.body import (
     Json,
     fields_of,
@@ -83,11 +83,9 @@ def _refuse_state(given: Json, body: Json) -> None:
 
 
 def _sampling(body: Json) -> Json:
-    sampling = read_sampling(body)
+    sampling = read_one_sampling(body)
     if "max_output_tokens" in body:
         sampling["max_tokens"] = checks.integer("max_output_tokens", body.pop("max_output_tokens"), 1)
-    if sampling.get("n", 1) != 1:
-        raise checks.bad("n", "is supported only as 1: a Response has one output")
     return sampling
 
 

@@ -20,6 +20,11 @@ def call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
+def about_the_verifier(output: Output) -> Json:
+    """Every reply says so if its output may not be the target's own."""
+    return {"verifier": output.verifier} if output.verifier else {}
+
+
 class Choice:
     def __init__(self, job: Job, output: Output) -> None:
         output.lists_logprobs = False
@@ -39,7 +44,10 @@ class Choice:
                 "finish_reason": chunk.result.finish_reason,
                 "stop_reason": chunk.result.stop_reason,
                 "stats": asdict(chunk.result.stats),
+                **about_the_verifier(self._output),
             }
+            if chunk.result.rounds is not None:
+                self._ending["rounds"] = map(asdict, chunk.result.rounds)
 
     def render(self) -> Json:
         """Everything that was added since the last call."""

@@ -51,3 +51,4 @@ class Api:
     error: Callable[[Refusal], Json] = openai_error
     key_header: str | None = None  # that may hold the API key, beside `Authorization`
     id_prefix: str = "req-"
+    id_header: str = "X-Request-Id"

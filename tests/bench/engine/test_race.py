@@ -138,7 +138,9 @@ def test_the_engine_is_judged_against_the_fastest_peer():
 
 
 def test_spec_bench_is_drawn_evenly_from_its_six_tasks():
-    categories = ["writing"] * 2 + ["coding"] * 2 + [task for task in spec_bench.TASKS for _ in range(4)]
-    drawn = spec_bench.draw([dict(id=i, category=name) for i, name in enumerate(categories)], 2)
-    assert [question["category"] for question in drawn] == ["mt_bench", *spec_bench.TASKS] * 2
+    tasks = ["translation", "summarization", "qa", "math_reasoning", "rag"]
+    categories = ["writing"] * 2 + ["Coding"] * 2 + [task for task in tasks for _ in range(4)]
+    questions = [dict(id=i, category=name) for i, name in enumerate(categories)]
+    drawn = spec_bench.draw(spec_bench.by_task(questions, lambda question: question["category"]), 2)
+    assert [spec_bench.task_of(question["category"]) for question in drawn] == ["mt_bench", *tasks] * 2
     assert [question["id"] for question in drawn] == [*range(0, 24, 4), *range(2, 24, 4)]

@@ -75,7 +75,7 @@ def test_every_system_gives_the_same_tokens_at_every_concurrency(bench, capsys):
     # Eq. H.2 over the one request in flight, not over both of the run.
     assert rows[1]["service_fraction"] == pytest.approx(rows[1]["busy_share"])
     assert plain["acceptance"] is None and plain["over_floor"] > 1
-    assert "plain decoding over its floor" in capsys.readouterr().out
+    assert "plain decoding over its floor" not in capsys.readouterr().out
 
 
 def test_variants_take_turns_and_the_recording_predicts_their_rounds(bench, tmp_path, monkeypatch, capsys):

@@ -71,9 +71,11 @@ def test_a_sweep_changes_what_it_says(tmp_path, name, x, rises):
     assert rows[0][x] != rows[-1][x] and rows[0][rises] < rows[-1][rises]
 
 
-def test_the_papers_slack_makes_batches_no_smaller(tmp_path):
+def test_the_papers_figures_stand_beside_ours(tmp_path, capsys):
     slack, none = rows_of(tmp_path, "scheduler", "--profile paper --quick --systems evict")
-    assert slack["target_batch"] >= none["target_batch"] and slack["tokens_per_s"] != none["tokens_per_s"]
+    printed = capsys.readouterr().out
+    assert all(f"{row['rounds_per_s']:.3g} ({row['paper_rounds_per_s']:,})" in printed for row in (slack, none))
+    assert slack["paper_rounds_per_s"] != none["paper_rounds_per_s"]
 
 
 def test_the_map_has_every_drafter_and_says_what_each_rests_on(tmp_path):

@@ -51,7 +51,7 @@ def test_a_latency_limit_caps_the_requests_in_flight(capsys):
 def test_a_limit_that_nothing_meets_is_said_so_and_so_is_the_default_profile(capsys):
     assert main(["plan", "--gpus", "1", "--requests", "2", "--output-len", "8", "--max-tpot-ms", "1"]) == 0
     out = capsys.readouterr().out
-    assert "the paper's stage times" in out and "Nothing meets 1 ms" in out
+    assert "Assumed: H100, estimated: Qwen/Qwen3-8B" in out and "Nothing meets 1 ms" in out
 
 
 def test_arrivals_are_ranked_by_the_time_that_requests_take(capsys):

@@ -1,0 +1,131 @@
+"""Profiles that are estimated from models' shapes and a card's data sheet. No GPU has timed them.
+
+A forward reads its weights or does its arithmetic, whichever takes longer, and pays a little for each layer.
+The constants give 7.2 ms for a plain step of Qwen3-8B on an H100, where other engines publish 7.2 to 7.7.
+"""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from nebulasd.bench.common.floor import Floor, Machine
+from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.model.checkpoint.source import Source
+from nebulasd.model.drafters.spec import DrafterSpec, checkpoint_spec
+from nebulasd.runtime.setup.layout import LARGE_PAIR
+from nebulasd.runtime.setup.options import Options
+from nebulasd.scheduler.cost import Cost
+from nebulasd.scheduler.messages import MAX_DEPTH
+from nebulasd.scheduler.sim.profile import Profile, StageProfile
+
+
+class Card(NamedTuple):
+    name: str
+    memory_gib: int
+    tb_per_s: float
+    tflops: float  # dense, in bfloat16 with float32 sums
+    link_gb_per_s: float  # of its PCIe, one way
+
+
+CARDS = {
+    "h100": Card("H100", 80, 3.35, 989, 64),
+    "h100-pcie": Card("H100 PCIe", 80, 2.0, 756, 64),
+    "h200": Card("H200", 141, 4.8, 989, 64),
+    "b200": Card("B200", 180, 7.7, 2250, 64),
+    "a100": Card("A100 80GB", 80, 2.039, 312, 32),
+    "a100-40gb": Card("A100 40GB", 40, 1.555, 312, 32),
+    "l40s": Card("L40S", 48, 0.864, 362, 32),
+    "l4": Card("L4", 24, 0.3, 121, 32),
+    "a10": Card("A10", 24, 0.6, 125, 32),
+    "rtx-3090": Card("RTX 3090", 24, 0.936, 71, 32),
+    "rtx-4090": Card("RTX 4090", 24, 1.008, 165, 32),
+    "rtx-5090": Card("RTX 5090", 32, 1.792, 209, 64),
+}
+BANDWIDTH_SHARE, PEAK_SHARE, LINK_SHARE = 0.72, 0.57, 0.78  # of the data sheet's, that kernels reach
+MEMORY_SHARE, WORKSPACE_BYTES = 0.87, 3 * 10**9  # the engine's 90% of what a driver leaves, less its buffers
+LAYER_S = 25e-6
+ITEMSIZE = 2
+
+
+def find_card(name: str) -> Card:
+    """By our name or the driver's, such as `NVIDIA A100-SXM4-40GB`."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"nvidia|geforce|tesla|rtx|sxm\d?|hbm3e?|80gb|[\W_]", "", text.lower())
+
+    if card := next((card for key, card in CARDS.items() if plain(key) == plain(name)), None):
+        return card
+    raise ValueError(f"--gpu {name!r} is none of {', '.join(CARDS)}; `bench stages` measures any other")
+
+
+def estimate(target: str | None, draft: str | None, card: Card) -> Profile:
+    """Only config.json is read. With no target, the models are the engine's default pair."""
+    draft = draft or ("none" if target else LARGE_PAIR[0])
+    options = Options(target=target or LARGE_PAIR[1], draft=draft, load_format="dummy")
+    config = options.target_config()
+    if options.draft_is_class or options.draft_is_lookup:
+        raise ValueError(
+            f"--draft must be a checkpoint or `none` here, since {draft} has no shape to estimate from; "
+            "--replay with --lookup simulates a lookup"
+        )
+    drafter = checkpoint_spec(Source(model=draft, dummy=True), config) if options.has_drafter else None
+    return _profile(f"{options.target} with {draft if drafter else 'no draft'}", config, drafter, card)
+
+
+def _profile(models: str, target: ModelConfig, drafter: DrafterSpec | None, card: Card) -> Profile:
+    cost = _cost(target, card)
+    draft = StageProfile(cost, 0)
+    if drafter:
+        assert drafter.shape
+        own = _cost(drafter.shape, card, drafter.block or 1)
+        own = replace(own, token_bytes=drafter.kv_width * ITEMSIZE, one_pass=drafter.one_pass)
+        draft = StageProfile(own, drafter.weight_bytes(ITEMSIZE))
+        if drafter.taps:  # each forward of the target also maps its states to the drafter's KV
+            maps = drafter.shape.hidden * (len(drafter.taps) * target.hidden + drafter.shape.kv_width)
+            slower = 1 + maps / target.parameters
+            seconds = tuple(slower * each for each in cost.seconds)
+            cost = replace(cost, seconds=seconds, token_bytes=cost.token_bytes + own.token_bytes)
+    return Profile(
+        name=f"{card.name}, estimated: {models}",
+        stages=(draft, StageProfile(cost, target.weight_bytes(ITEMSIZE))),
+        device_bytes=int(MEMORY_SHARE * card.memory_gib * 2**30) - WORKSPACE_BYTES,
+        max_rows=512,
+        max_tokens=2048,
+        latency_s=1e-4,
+        settings={} if drafter else dict(depth=0, draft_workers=0),
+        head=bool(drafter and drafter.taps),
+        max_depth=drafter.max_depth if drafter else MAX_DEPTH,
+    )
+
+
+def _cost(config: ModelConfig, card: Card, width: int = 1) -> Cost:
+    """It runs `width` rows for each token."""
+    machine = Machine(BANDWIDTH_SHARE * card.tb_per_s * 1e12, PEAK_SHARE * card.tflops * 1e12)
+    floor = Floor(config, ITEMSIZE, machine)
+    knee = max(1, round(machine.flops_per_s / machine.bytes_per_s / width))
+    tokens = tuple(sorted({knee, *(2**power for power in range(14))}))
+    many = tokens[-1]
+    return Cost(
+        tokens=tokens,
+        seconds=tuple(
+            config.layers * LAYER_S + floor.forward(n * width, n * width, 0).seconds for n in tokens
+        ),
+        context_s=config.kv_width * ITEMSIZE / machine.bytes_per_s,
+        catch_up_s=floor.forward(many, 0, 0).seconds / many,
+        token_bytes=config.kv_width * ITEMSIZE,
+        fetch_bytes_per_s=LINK_SHARE * card.link_gb_per_s * 1e9,
+        write_bytes_per_s=LINK_SHARE * card.link_gb_per_s * 1e9,
+    )
+
+
+NAMED = {  # Qwen3-8B on an H100: the drafter, and the longest proposal that it was trained for
+    "h100": (LARGE_PAIR[0], MAX_DEPTH),
+    "h100-pard": ("amd/PARD-Qwen3-0.6B", 8),
+    "h100-eagle3": ("AngelSlim/Qwen3-8B_eagle3", MAX_DEPTH),
+    "h100-dflash": ("deepseek-ai/dspark_qwen3_8b_block7", 7),
+}
+
+
+def named_profile(name: str) -> Profile:
+    draft, depth = NAMED[name]
+    return replace(estimate(None, draft, CARDS["h100"]), max_depth=depth)

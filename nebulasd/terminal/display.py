@@ -1,0 +1,95 @@
+"""Answers on a terminal: as text, or explained token by token. A model's text never controls the terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from nebulasd.results import Chunk, Result, Round
+from nebulasd.scheduler.messages import SOURCES
+from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
+
+OWN = "target"
+COLOURS = dict(draft=32, lookup=36, grammar=35)
+FAINT, STRUCK = 2, 9
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Span(NamedTuple):
+    text: str
+    source: str  # one of SOURCES, or OWN
+    stood: bool = True
+
+
+LEGEND = [*(Span(name, name) for name in (*SOURCES, OWN)), Span("rejected", SOURCES[0], stood=False)]
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _in_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _marked(span: Span) -> str:
+    """Without colour, a span is `[d|text]`, by its source's first letter, or `[d-|text]` if rejected."""
+    text = printable(span.text if span.stood else span.text.replace("\n", "\\n"))
+    if not _in_colour():
+        text = re.sub(r"([\[\]])", r"\\\1", text)
+        return text if span.source == OWN else f"[{span.source[0]}{'' if span.stood else '-'}|{text}]"
+    if span.source == OWN:
+        return text
+    style = COLOURS[span.source] if span.stood else f"{COLOURS[span.source]};{FAINT};{STRUCK}"
+    return f"\x1b[{style}m{text}\x1b[0m"
+
+
+def legend() -> str:
+    return "legend: " + " ".join(map(_marked, LEGEND))
+
+
+class Display:
+    """Of one output, a part at a time."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = Utf8Decoder("replace")
+
+    def show(self, text: str, rounds: list[Round] | None, last: bool = True) -> str:
+        if rounds is not None:
+            return "".join(map(_marked, self.spans(rounds, last)))
+        return printable(text) if sys.stdout.isatty() else text
+
+    def spans(self, rounds: Iterable[Round], last: bool = True) -> Iterator[Span]:
+        """A character that tokens share goes with the last of them. Control tokens are spelled out."""
+        for each in rounds:
+            for (source, stood), run in groupby(_fates(each), lambda fate: fate[1:]):
+                data = b"".join(self._spelled(token) for token, *_ in run)
+                yield Span(
+                    self._decoder.decode(data) if stood else data.decode(errors="replace"), source, stood
+                )
+        if last and (rest := self._decoder.decode(b"", True)):
+            yield Span(rest, OWN)
+
+    def _spelled(self, token: int) -> bytes:
+        return (self._tokenizer and self._tokenizer.token_bytes(token)) or f"<{token}>".encode()
+
+
+def _fates(each: Round) -> Iterator[tuple[int, str, bool]]:
+    for place, (token, source) in enumerate(zip(each.proposed, each.sources)):
+        yield token, source, place < each.accepted
+    for token in each.token_ids[each.accepted :]:
+        yield token, OWN, True
+
+
+def print_answer(chunks: Iterable[Chunk], display: Display) -> Result:
+    """As it comes."""
+    try:
+        for chunk in chunks:
+            print(display.show(chunk.text, chunk.rounds, chunk.result is not None), end="", flush=True)
+    finally:
+        print(flush=True)
+    assert chunk.result
+    return chunk.result

@@ -1,0 +1,76 @@
+"""What speculation did, for a request, a run or an engine. Every report takes its definitions from here."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from nebulasd.scheduler.messages import SOURCES
+
+Verdict = tuple[int, int, bytes]  # of one round: tokens drafted, tokens accepted, and `Update.sources`
+
+
+@dataclass
+class Speculation:
+    rounds: int = 0  # target steps of one request after its first token, at any depth
+    drafted: int = 0  # proposed tokens that were verified, whoever proposed them
+    accepted: int = 0
+    _: KW_ONLY
+    tokens_per_round: float = 0.0  # output tokens after the first, over `rounds`; 0 if there were none
+    drafted_at: list[int] = field(default_factory=list)  # by position in a proposal
+    accepted_at: list[int] = field(default_factory=list)
+    drafted_from: dict[str, int] = field(default_factory=dict)  # by source
+    accepted_from: dict[str, int] = field(default_factory=dict)
+
+    def count(self, verdicts: Counter[Verdict]) -> None:
+        """Move these rounds' proposals into the totals."""
+        for (drafted, accepted, sources), times in verdicts.items():
+            self.drafted += drafted * times
+            self.accepted += accepted * times
+            for by_position in self.drafted_at, self.accepted_at:
+                by_position += [0] * (drafted - len(by_position))
+            for place, source in enumerate(source_names(sources, drafted)):
+                stood = times * (place < accepted)
+                self.drafted_at[place] += times
+                self.accepted_at[place] += stood
+                self.drafted_from[source] = self.drafted_from.get(source, 0) + times
+                self.accepted_from[source] = self.accepted_from.get(source, 0) + stood
+        verdicts.clear()
+
+
+def source_names(sources: bytes, count: int) -> list[str]:
+    return [SOURCES[source] for source in sources[:count].ljust(count, b"\0")]
+
+
+def total(parts: Iterable[Speculation]) -> Speculation:
+    whole = Speculation()
+    tokens = 0
+    for part in parts:
+        whole.rounds += part.rounds
+        whole.drafted += part.drafted
+        whole.accepted += part.accepted
+        tokens += round(part.tokens_per_round * part.rounds)
+        whole.drafted_at = [*map(sum, zip_longest(whole.drafted_at, part.drafted_at, fillvalue=0))]
+        whole.accepted_at = [*map(sum, zip_longest(whole.accepted_at, part.accepted_at, fillvalue=0))]
+        for source, drafted in part.drafted_from.items():
+            whole.drafted_from[source] = whole.drafted_from.get(source, 0) + drafted
+            whole.accepted_from[source] = whole.accepted_from.get(source, 0) + part.accepted_from[source]
+    whole.tokens_per_round = tokens / max(whole.rounds, 1)
+    return whole
+
+
+def figures(counts: Speculation) -> dict[str, Any]:
+    """As in vLLM, a position's share is of all rounds that had a proposal, however short that was."""
+    proposals = sum(counts.drafted_at[:1])
+    reached = [accepted for accepted, drafted in zip(counts.accepted_at, counts.drafted_at) if drafted]
+    sources = [source for source in SOURCES if source in counts.drafted_from]
+    return dict(
+        tokens_per_round=counts.tokens_per_round or None,
+        tokens_per_proposal=1 + counts.accepted / proposals if proposals else None,
+        acceptance=counts.accepted / counts.drafted if counts.drafted else None,
+        acceptance_by_position=[accepted / proposals for accepted in reached],
+        acceptance_by_source={
+            name: counts.accepted_from[name] / counts.drafted_from[name] for name in sources
+        },
+    )
