@@ -10,7 +10,7 @@ from torch import Tensor
 from nebulasd.kernels.cpu import fused as cpu
 from nebulasd.kernels.dispatch import with_twin
 
-SILU_TILE = 1024
+GATE_TILE = 1024
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -19,17 +19,21 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
 
-def add_rms_norm_twin(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _rms_norm(residual.add_(x), weight, eps).type_as(x)
+def add_rms_norm_twin(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, gain: float = 1.0
+) -> Tensor:
+    total = x if residual is None else residual.copy_(residual.float().add(x, alpha=gain))
+    return _rms_norm(total, weight, eps).type_as(x)
 
 
 @triton.jit
 def _add_rms_norm(
     x,  # [tokens, WIDTH]
-    residual,  # [tokens, WIDTH], updated in place
+    residual,  # [tokens, WIDTH], updated in place; or None
     weight,  # [WIDTH]
     out,  # [tokens, WIDTH]
     eps,
+    gain,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
@@ -39,21 +43,22 @@ def _add_rms_norm(
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     scale = tl.load(weight + column, mask=live).to(tl.float32)
     total = tl.load(x + at, mask=live, other=0.0).to(tl.float32)
-    total += tl.load(residual + at, mask=live, other=0.0).to(tl.float32)
-    rounded = total.to(residual.dtype.element_ty)
-    tl.store(residual + at, rounded, mask=live)
-    total = rounded.to(tl.float32)
+    if residual is not None:
+        total = total * gain + tl.load(residual + at, mask=live, other=0.0).to(tl.float32)
+        rounded = total.to(residual.dtype.element_ty)
+        tl.store(residual + at, rounded, mask=live)
+        total = rounded.to(tl.float32)
     normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale
     tl.store(out + at, normed.to(out.dtype.element_ty), mask=live)
 
 
 @with_twin(add_rms_norm_twin, cpu.add_rms_norm)
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Add `x` to `residual` in place, and return the RMSNorm of the sum."""
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, gain: float = 1.0) -> Tensor:
+    """Add `gain * x` to `residual` in place, and return the RMSNorm of the sum; with no residual, of `x`."""
     out = torch.empty_like(x)
     tile = triton.next_power_of_2(x.shape[1])
     _add_rms_norm[(len(x),)](
-        x, residual, weight, out, eps, x.shape[1], tile, num_warps=8 if tile > 2048 else 4
+        x, residual, weight, out, eps, gain, x.shape[1], tile, num_warps=8 if tile > 2048 else 4
     )
     return out
 
@@ -64,7 +69,7 @@ def rope_store_twin(
     kv_heads = kv.shape[2]
     qk = qkv[:, :-kv_heads]
     turned = qk.float() if norms is None else _rms_norm(qk, norms, eps)
-    low, high = turned.chunk(2, -1)
+    low, high = turned[:, :, : rotations.shape[1]].chunk(2, -1)
     cos, sin = rotations.unsqueeze(1).chunk(2, -1)
     low_sin = low * sin
     low.mul_(cos).addcmul_(high, sin, value=-1)
@@ -78,7 +83,7 @@ def rope_store_twin(
 def _rope_store(
     qkv,  # [tokens, HEADS + 2 * KV_HEADS, 2 * HALF]; Q and K are updated in place
     norms,  # [HEADS + KV_HEADS, 2 * HALF], or None
-    rotations,  # float32 [tokens, 2 * HALF]: cosines, then sines
+    rotations,  # float32 [tokens, 2 * PAIRS]: cosines, then sines
     slots,  # [tokens]
     kv,  # [slots, 2, KV_HEADS, 2 * HALF], with slots SLOT_STRIDE apart
     eps,
@@ -86,35 +91,43 @@ def _rope_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ):
-    """A program owns a few heads of one token. One pass over Q, K and V replaces three."""
+    """A program owns a few heads of one token. One pass over Q, K and V replaces three.
+
+    A head's first 2 * PAIRS elements turn. The others are paired up too, and turn by no angle.
+    """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     dim = tl.arange(0, TILE_HALF)[None, :]
     live = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
     turns = head < HEADS + KV_HEADS
     at = head * 2 * HALF + dim
+    apart = HALF
+    if PAIRS < HALF:
+        at += tl.where(dim < PAIRS, 0, PAIRS)
+        apart = tl.where(dim < PAIRS, PAIRS, HALF - PAIRS)
     row = qkv + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + at
     raw_low = tl.load(row, mask=live, other=0.0)
-    raw_high = tl.load(row + HALF, mask=live, other=0.0)
+    raw_high = tl.load(row + apart, mask=live, other=0.0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if norms is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         low = low * scale * tl.load(norms + at, mask=live & turns, other=0.0).to(tl.float32)
-        high = high * scale * tl.load(norms + at + HALF, mask=live & turns, other=0.0).to(tl.float32)
-    cos = tl.load(rotations + token * 2 * HALF + dim, mask=dim < HALF, other=0.0)
-    sin = tl.load(rotations + token * 2 * HALF + HALF + dim, mask=dim < HALF, other=0.0)
+        high = high * scale * tl.load(norms + at + apart, mask=live & turns, other=0.0).to(tl.float32)
+    cos = tl.load(rotations + token * 2 * PAIRS + dim, mask=dim < PAIRS, other=1.0)
+    sin = tl.load(rotations + token * 2 * PAIRS + PAIRS + dim, mask=dim < PAIRS, other=0.0)
     new_low = tl.where(turns, (low * cos - high * sin).to(raw_low.dtype), raw_low)
     new_high = tl.where(turns, (high * cos + low * sin).to(raw_low.dtype), raw_high)
     # Where the tile is smaller than the program, several warps hold one element: all must have read it.
     tl.debug_barrier()
     tl.store(row, new_low, mask=live & turns)
-    tl.store(row + HALF, new_high, mask=live & turns)
+    tl.store(row + apart, new_high, mask=live & turns)
     cached = kv + tl.load(slots + token).to(tl.int64) * SLOT_STRIDE + (at - HEADS * 2 * HALF)
     tl.store(cached, new_low, mask=live & (head >= HEADS))
-    tl.store(cached + HALF, new_high, mask=live & (head >= HEADS))
+    tl.store(cached + apart, new_high, mask=live & (head >= HEADS))
 
 
 @with_twin(rope_store_twin, cpu.rope_store)
@@ -127,35 +140,39 @@ def rope_store(
     tile_heads = 16
     _rope_store[(tokens, triton.cdiv(total, tile_heads))](
         qkv, norms, rotations, slots, kv, eps,
-        kv.stride(0), total - 2 * kv_heads, kv_heads, dim // 2, tile_heads, triton.next_power_of_2(dim // 2),
+        kv.stride(0), total - 2 * kv_heads, kv_heads, dim // 2, rotations.shape[1] // 2,
+        tile_heads, triton.next_power_of_2(dim // 2),
     )  # fmt: skip
 
 
-def silu_mul_twin(gate_up: Tensor) -> Tensor:
+def gate_mul_twin(gate_up: Tensor, gelu: bool = False) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate).mul_(up)
+    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
 
 
 @triton.jit
-def _silu_mul(
+def _gate_mul(
     gate_up,  # [tokens, 2 * WIDTH]
     out,  # [tokens, WIDTH]
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
 ):
-    """A program owns one tile of one token. It saves writing and reading SiLU's result."""
+    """A program owns one tile of one token. It saves writing and reading the activation's result."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     live = column < WIDTH
     gate = tl.load(gate_up + token * 2 * WIDTH + column, mask=live, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, mask=live, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=live)
+    opening = tl.sigmoid(gate * (LINEAR + CUBIC * gate * gate) if CUBIC != 0 else gate)
+    tl.store(out + token * WIDTH + column, (gate * opening * up).to(out.dtype.element_ty), mask=live)
 
 
-@with_twin(silu_mul_twin, cpu.silu_mul)
-def silu_mul(gate_up: Tensor) -> Tensor:
-    """SiLU of each row's first half, times its second half."""
+@with_twin(gate_mul_twin, cpu.gate_mul)
+def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
+    """SiLU, or GELU in its tanh form, of each row's first half, times its second half."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _silu_mul[(tokens, triton.cdiv(width, SILU_TILE))](gate_up, out, width, SILU_TILE)
+    _gate_mul[(tokens, triton.cdiv(width, GATE_TILE))](gate_up, out, width, GATE_TILE, *cpu.GATES[gelu])
     return out

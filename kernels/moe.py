@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu import moe as cpu
 from nebulasd.kernels.dispatch import with_twin
-from nebulasd.kernels.fused import silu_mul_twin
+from nebulasd.kernels.fused import gate_mul_twin
 from nebulasd.kernels.packed import Matrix, dequantize, load_tile, tile_arguments
 from nebulasd.kernels.routing import Routing, new_routing
 
@@ -119,7 +119,7 @@ def mix_twin(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> Tens
         return F.linear(rows.float(), dequantize(matrix, slice(index * outputs, (index + 1) * outputs)))
 
     def expert(index: int, rows: Tensor) -> Tensor:
-        return multiply(down, index, silu_mul_twin(multiply(gate_up, index, rows)).type_as(x)).type_as(x)
+        return multiply(down, index, gate_mul_twin(multiply(gate_up, index, rows)).type_as(x)).type_as(x)
 
     return mix_each(expert, x, routing)
 

@@ -225,27 +225,21 @@ def _check_names(options: dict[str, Any]) -> None:
 
 
 def _load_tokenizer(options: Options) -> Tokenizer | None:
-    def folder_of(name: str, revision: str | None = None) -> str | None:
-        try:
-            folder = fetch_tokenizer(name, revision)
-        except ValueError:
-            if options.load_format != "dummy" or name == options.tokenizer:
-                raise
-            return None
-        return folder if has_tokenizer(folder) else None
-
-    (name, revision), draft = options.tokenizer_source, str(options.draft)
+    name, revision = options.tokenizer_source
     template = options.chat_template and read_template(options.chat_template)
-    if (folder := folder_of(name, revision)) is None:
-        if options.tokenizer:
-            raise ValueError(f"tokenizer {name} has no tokenizer.json")
-        if options.load_format != "dummy":
-            log.warning("%s has no tokenizer: prompts must be token ids, and results have no text", name)
+    try:
+        folder = fetch_tokenizer(name, revision)
+    except ValueError:
+        if options.load_format != "dummy" or options.tokenizer:
+            raise
         return None
-    tokenizer = Tokenizer(name, folder, template)
-    if options.has_drafter and not options.draft_is_class and draft != name and (folder := folder_of(draft)):
-        tokenizer.check_draft(draft, folder)
-    return tokenizer
+    if has_tokenizer(folder):
+        return Tokenizer(name, folder, template)
+    if options.tokenizer:
+        raise ValueError(f"tokenizer {name} has no tokenizer.json")
+    if options.load_format != "dummy":
+        log.warning("%s has no tokenizer: prompts must be token ids, and results have no text", name)
+    return None
 
 
 def _plain(value: Any) -> Any:

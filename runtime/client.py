@@ -107,7 +107,7 @@ class Client:
         elif self.options.max_model_len:
             self.max_len_reason = "max_model_len"
         else:
-            self.max_len_reason = target.config.max_len_reason
+            self.max_len_reason = "the model's length"
 
     def submit(self, requests: list[Request]) -> None:
         self._check()

@@ -33,9 +33,10 @@ class Scheduler:
         max_len: int,
         network: Network | None = None,
         lookup: Callable[[], Lookup] | None = None,
+        switch_len: int | None = None,
     ) -> None:
-        """`lookup` makes one for each tenant."""
-        self.state = State(settings, max_len, network or Network(), lookup)
+        """`lookup` makes one for each tenant. A request that outgrows `switch_len` is prefilled again."""
+        self.state = State(settings, max_len, network or Network(), lookup, switch_len)
         self.max_len = max_len
         self.workers = self.state.view.workers
         self._planner = Planner(self.state)

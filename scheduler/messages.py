@@ -39,6 +39,7 @@ SAMPLING = np.dtype(
         ("min_len", "i4"),  # banned ids cannot be picked at positions below this
         ("score_from", "i4"),  # the first position whose logprob is wanted; -1 for none
         ("logprobs", "i4"),  # alternatives wanted for each scored position
+        ("admitted_len", "i4"),  # of its text then, which chooses its rotations under LongRoPE
     ],
     align=True,
 )

@@ -203,6 +203,9 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
     for id, fields in updates.rare.items():
         if "finish" in fields:
             state.finish(requests.by_id[id])
+    for row in cramped.tolist():
+        if requests.live[row] and requests.length[row] == requests.limit[row]:  # at LongRoPE's switch
+            requests.enqueue(state.retire(row).as_long())
     return kept, advanced[requests.live[advanced]]
 
 

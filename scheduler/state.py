@@ -34,9 +34,14 @@ class Actions:
 
 class State:
     def __init__(
-        self, settings: Settings, max_len: int, network: Network, lookup: Callable[[], Lookup] | None
+        self,
+        settings: Settings,
+        max_len: int,
+        network: Network,
+        lookup: Callable[[], Lookup] | None,
+        switch_len: int | None,
     ) -> None:
-        self.requests = RequestTable(max_len, settings.enable_prefix_caching)
+        self.requests = RequestTable(max_len, settings.enable_prefix_caching, switch_len)
         self.kv = [KvLedger(stage, self.requests, settings.retains) for stage in (DRAFT, TARGET)]
         self.tuner = DepthTuner(
             settings, self.requests.view, self.kv[DRAFT].view, looks_up=lookup is not None

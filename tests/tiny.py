@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, and its output on them. Nothing is downloaded."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,15 @@ SHAPES: dict[str, dict[str, Any]] = {
     "mistral": dict(hidden_size=64, num_attention_heads=12, num_key_value_heads=2, head_dim=16),
     "qwen3_moe": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=32)
     | dict(num_experts=12, num_experts_per_tok=3, moe_intermediate_size=64, norm_topk_prob=True),
+    "smollm3": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, no_rope_layer_interval=2),
+    "gemma3_text": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=256)
+    | dict(sliding_window=7, layer_types=["sliding_attention", "full_attention"], query_pre_attn_scalar=168)
+    | dict(rope_scaling=dict(rope_type="linear", factor=8.0)),
+    "phi3": dict(hidden_size=128, num_attention_heads=4, num_key_value_heads=2, partial_rotary_factor=0.75)
+    | dict(sliding_window=30, original_max_position_embeddings=40)
+    | dict(rope_scaling=dict(type="longrope", short_factor=[1.1] * 12, long_factor=[*range(2, 14)])),
+    "granite": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, attention_multiplier=0.1)
+    | dict(embedding_multiplier=3, residual_multiplier=0.4, logits_scaling=0.7),
 }
 PERTURBATION = 0.05  # of each matrix's own spread
 
@@ -57,9 +67,10 @@ def make_pair(folder: Path, arch: str, **config_overrides: Any) -> tuple[str, st
         max_position_embeddings=MAX_LEN,
         tie_word_embeddings=False,
         bos_token_id=None,
+        pad_token_id=None,
         eos_token_id=EOS,
     )
-    config = AutoConfig.for_model(arch, **(settings | SHAPES[arch] | config_overrides))
+    config = AutoConfig.for_model(arch, **copy.deepcopy(settings | SHAPES[arch] | config_overrides))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.generation_config = GenerationConfig(do_sample=False, eos_token_id=config.eos_token_id)
     generator = torch.Generator().manual_seed(0)

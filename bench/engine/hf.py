@@ -83,38 +83,15 @@ def _as_stored(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _config(ours: ModelConfig) -> Any:
-    """From our own reading of the shape, since the built-in shapes have no files."""
+    """From the keys that we read, since the built-in shapes have no files."""
     from transformers import AutoConfig
 
-    sparse = {}
-    if experts := ours.experts:
-        sparse = dict(
-            num_experts=experts.count,
-            num_experts_per_tok=experts.chosen,
-            moe_intermediate_size=experts.width,
-            norm_topk_prob=experts.normalized,
-            mlp_only_layers=sorted(set(range(ours.layers)) - experts.layers),
-        )
-    unscaled = {key: ours.rope[key] for key in ("rope_type", "rope_theta")}
-    return AutoConfig.for_model(
-        ours.architecture,
-        vocab_size=ours.vocab_size,
-        hidden_size=ours.hidden,
-        intermediate_size=ours.mlp,
-        num_hidden_layers=ours.layers,
-        num_attention_heads=ours.heads,
-        num_key_value_heads=ours.kv_heads,
-        head_dim=ours.head_dim,
-        max_position_embeddings=ours.max_len,
-        rms_norm_eps=ours.eps,
-        tie_word_embeddings=ours.tied,
-        attention_bias=ours.out_bias,
-        mlp_bias=ours.mlp_bias,
-        rope_parameters=unscaled if ours.rope["rope_type"] == "default" else ours.rope,
-        eos_token_id=None,
-        sliding_window=None,  # `max_len` lies within it
-        **sparse,
-    )
+    rope = ours.ropes[0]
+    scaling = None if rope["rope_type"] == "default" else {key: rope[key] for key in rope.keys() - {"pairs"}}
+    raw = ours.raw | dict(rope_scaling=scaling, rope_theta=rope["rope_theta"], eos_token_id=None)
+    raw.pop("rope_parameters", None)
+    raw.pop("quantization_config", None)
+    return AutoConfig.for_model(**raw)
 
 
 @contextmanager

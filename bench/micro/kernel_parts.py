@@ -178,7 +178,7 @@ def fusions(bench: Bench) -> Iterator[Row]:
                 (qkv, bench.randn(heads, dim), 1e-6, rotations, slots, kv),
                 2 * qkv.nbytes + kv.nbytes // 2,
             ),
-            "silu_mul": ((gate_up,), 3 * gate_up.nbytes // 2),
+            "gate_mul": ((gate_up,), 3 * gate_up.nbytes // 2),
         }
         for name, (arguments, moved) in cases.items():
             ours, twin = getattr(fused, name), getattr(fused, f"{name}_twin")

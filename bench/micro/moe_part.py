@@ -11,7 +11,7 @@ from torch import Tensor
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import Bench, agree, require
 from nebulasd.bench.micro.product_part import FORMS
-from nebulasd.kernels.fused import silu_mul
+from nebulasd.kernels.fused import gate_mul
 from nebulasd.kernels.moe import mix, mix_twin, route, route_twin
 from nebulasd.kernels.packed import Matrix
 from nebulasd.kernels.routing import Routing
@@ -73,7 +73,7 @@ def _batched_us(bench: Bench, routing: Routing, gate_up: Tensor, down: Tensor) -
     x = bench.randn(touched, -(-routing.shares.numel() // touched), gate_up.shape[1])
 
     def products() -> Tensor:
-        inner = silu_mul(torch.bmm(x, first).flatten(0, 1))
+        inner = gate_mul(torch.bmm(x, first).flatten(0, 1))
         return torch.bmm(inner.unflatten(0, x.shape[:2]), second)
 
     return bench.us(products)

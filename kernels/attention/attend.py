@@ -18,9 +18,9 @@ from nebulasd.kernels.dispatch import BLOCK, with_twin
 MERGE_PARTS = 8
 
 
-def attend_twin(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
+def attend_twin(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     """Two plain products: on a CPU, PyTorch's fused attention takes twice as long for a few rows."""
-    scale = q.shape[2] ** -0.5
+    scale = scale or q.shape[2] ** -0.5
     keys, values = kv.unbind(1)
     for group in plan.groups:
         scores = torch.baddbmm(group.mask, q[group.queries].float(), _gather(keys, group).mT, alpha=scale)
@@ -43,7 +43,7 @@ def _attend(
     items,  # [items, ITEM]
     partials,  # float32 [rows, HEADS, DIM]
     weights,  # float32 [rows, HEADS]
-    scale,  # log2(e) / sqrt(DIM)
+    scale,  # of the scores, times log2(e)
     q_stride,
     slot_stride,
     HEADS: tl.constexpr,
@@ -182,14 +182,15 @@ def attend_footprint(
 
 
 @with_twin(attend_twin, cpu.attend)
-def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
+def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
 
     The batch's own K and V are already in `kv`. Rows of `out` that belong to no member are left alone.
+    The scores' `scale` is by default 1 / sqrt(dim).
     """
     tokens, heads, dim = q.shape
     kv_heads = kv.shape[2]
-    scale = math.log2(math.e) / math.sqrt(dim)
+    scale = math.log2(math.e) * (scale or dim**-0.5)
     for tiling, lanes, items in plan.work:
         _attend[(kv_heads, len(lanes) - 1)](
             q, kv, out, plan.tables, lanes, items, plan.partials, plan.weights, scale,

@@ -31,7 +31,11 @@ def suits_flash(held: Ints, counts: Ints) -> bool:
 
 
 def flash_attention(
-    varlen: Callable[..., Tensor], counts: Ints, kv_heads: int, device: torch.device
+    varlen: Callable[..., Tensor],
+    counts: Ints,
+    kv_heads: int,
+    device: torch.device,
+    scale: float | None = None,
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """A layer's attention as a function of its `qkv` and its pool, which is not read."""
     bounds = torch.tensor([0, *counts.cumsum().tolist()], dtype=torch.int32, device=device)
@@ -39,6 +43,6 @@ def flash_attention(
 
     def attention(qkv: Tensor, kv: Tensor) -> Tensor:
         q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-        return varlen(q, k, v, bounds, bounds, longest, longest, causal=True)
+        return varlen(q, k, v, bounds, bounds, longest, longest, softmax_scale=scale, causal=True)
 
     return attention

@@ -29,6 +29,15 @@ TILINGS = {
     2: ([Tiling(64, 32, 4, 7), Tiling(32, 32, 4, 5)], [Tiling(128, 32, 8, 7)]),
     4: ([Tiling(32, 32, 4, 1)], [Tiling(64, 32, 8, 1)]),
 }
+WIDE_FROM = 129  # a head of so many elements would spill registers in those, or overflow shared memory
+WIDE_TILINGS = {
+    2: ([Tiling(32, 32, 8, 3)], [Tiling(64, 32, 8, 3)]),
+    4: ([Tiling(32, 16, 8, 1)], [Tiling(32, 16, 8, 2)]),
+}
+
+
+def tilings(dim: int, dtype: torch.dtype) -> tuple[list[Tiling], list[Tiling]]:
+    return (TILINGS if dim < WIDE_FROM else WIDE_TILINGS)[dtype.itemsize]
 
 
 def fit_lanes(
@@ -40,7 +49,7 @@ def fit_lanes(
     """
     gpu = torch.cuda.get_device_properties(device)
     lanes = {}
-    for candidates in TILINGS[dtype.itemsize]:
+    for candidates in tilings(dim, dtype):
         programs: dict[Tiling, int] = {}
         for tiling in candidates:
             footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling, sight)
@@ -75,7 +84,7 @@ class AttentionPlanner:
         if device.type == "cuda":
             self.lanes = fit_lanes(heads, kv_heads, dim, dtype, device, sight)
         elif INTERPRETED:
-            self.lanes = {candidates[0]: PROGRAMS_PER_SM for candidates in TILINGS[dtype.itemsize]}
+            self.lanes = {candidates[0]: PROGRAMS_PER_SM for candidates in tilings(dim, dtype)}
         if lanes:
             self.lanes = dict.fromkeys(self.lanes, lanes)
         # Each cut between lanes makes at most two partial tiles.

@@ -23,7 +23,7 @@ from nebulasd.kernels.dispatch import BLOCK
 QUERIES = 64  # of a tile: its tokens times the heads that share a KV head
 SPAN = 32  # positions
 STRIP = min(64, 8 * LANES)  # elements of a head that are mixed at once
-MAX_DIM = 128
+MAX_DIM = 256
 LOWEST = -1e30  # finite, because a query may see nothing of a span
 
 
@@ -97,6 +97,7 @@ def _attend(
     kv_heads: int,
     group: int,
     dim: int,
+    scale: float,
     causal: int,
     shifted: int,
     window: int,
@@ -114,13 +115,15 @@ def _attend(
     table, row = tables + member[2], member[3] + offset
 
     queries, mixed = scratch(QUERIES, MAX_DIM, np.float32), scratch(QUERIES, MAX_DIM, np.float32)
+    pitch = (dim + STRIP - 1) // STRIP * STRIP  # of their rows
     tops, totals = scratch(1, QUERIES, np.float32), scratch(QUERIES, SPAN, np.float32)
     firsts, ends = scratch(1, QUERIES, np.int32), scratch(1, QUERIES, np.int32)  # of what each query sees
     for query in range(count):
         token, head = divmod(query, group)
-        own = load_up_to(q + (row + token) * q_stride + (kv_head * group + head) * dim, MAX_DIM, dim, 0.0)
-        store(queries + query * MAX_DIM, own * (1 / math.sqrt(dim)))
-        store(mixed + query * MAX_DIM, full(1, MAX_DIM, 0.0))
+        own = q + (row + token) * q_stride + (kv_head * group + head) * dim
+        for at in range(0, dim, STRIP):
+            store(queries + query * pitch + at, load_up_to(own + at, STRIP, dim - at, 0.0) * scale)
+            store(mixed + query * pitch + at, full(1, STRIP, 0.0))
         store(totals + query * SPAN, full(1, SPAN, 0.0))
         tops[query] = LOWEST
         position = member[0] + offset + token
@@ -138,7 +141,7 @@ def _attend(
             _take(cached, cached + kv_heads * dim, dim, keys + key * LANES, values + key * STRIP)
         # A loop for each step lets the processor overlap the queries.
         for query in range(count):
-            _score(queries + query * MAX_DIM, keys, dim, shares + query * SPAN)
+            _score(queries + query * pitch, keys, dim, shares + query * SPAN)
         for query in range(count):
             first, end = firsts[query] - start, ends[query] - start
             store(
@@ -147,19 +150,22 @@ def _attend(
             )
         for query in range(count):
             first, end = max(firsts[query] - start, 0), min(ends[query] - start, SPAN)
-            _mix(mixed + query * MAX_DIM, decays[query], shares + query * SPAN, values, first, end, dim)
+            _mix(mixed + query * pitch, decays[query], shares + query * SPAN, values, first, end, dim)
 
     for query in range(count):
         token, head = divmod(query, group)
-        result = load(mixed + query * MAX_DIM, MAX_DIM) * (1 / sum_of(load(totals + query * SPAN, SPAN)))
-        store_up_to(out + (((row + token) * kv_heads + kv_head) * group + head) * dim, result, dim)
+        share = 1 / sum_of(load(totals + query * SPAN, SPAN))
+        result = out + (((row + token) * kv_heads + kv_head) * group + head) * dim
+        for at in range(0, dim, STRIP):
+            store_up_to(result + at, load(mixed + query * pitch + at, STRIP) * share, dim - at)
 
 
-def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor) -> None:
+def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
     assert dim <= MAX_DIM and heads // kv_heads <= QUERIES and len(plan.members) >= tokens
     sight = plan.sight
     _attend[kv_heads * tokens](
         q[0], kv[0], out, plan.tables, plan.members, tokens, q.stride(0), kv.stride(0),
-        kv_heads, heads // kv_heads, dim, sight.causal, sight.shifted, sight.window, sight.slides,
+        kv_heads, heads // kv_heads, dim, scale or dim**-0.5,
+        sight.causal, sight.shifted, sight.window, sight.slides,
     )  # fmt: skip

@@ -16,6 +16,8 @@ from nebulasd.kernels.cpu.pointers import Floats, Ints
 from nebulasd.kernels.cpu.tiles import fma, full, sum_of
 
 STEP = 2 * LANES
+# An activation is x * sigmoid(x * (a + b * x * x)). These are a and b for SiLU, and for GELU's tanh form.
+GATES = {False: (1.0, 0.0), True: (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
 
 @device
@@ -33,22 +35,25 @@ def _rms_norm(x, weight, out, width, eps):
 def _add_rms_norm(
     token: int,
     x: Floats,  # [tokens, width]
-    residual: Floats,  # [tokens, width], updated in place
+    residual: Floats,  # [tokens, width], updated in place; or null
     weight: Floats,  # [width]
     out: Floats,  # [tokens, width]
     width: int,
     eps: float,
+    gain: float,
 ) -> None:
     x += token * width
-    residual += token * width
-    for at in range(width):
-        residual[at] += x[at]
-    _rms_norm(residual, weight, out + token * width, width, eps)
+    if residual:
+        residual += token * width
+        for at in range(width):
+            residual[at] += np.float32(gain) * x[at]
+        x = residual
+    _rms_norm(x, weight, out + token * width, width, eps)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, gain: float = 1.0) -> Tensor:
     out = torch.empty_like(x)
-    _add_rms_norm[len(x)](x, residual, weight, out, x.shape[1], eps)
+    _add_rms_norm[len(x)](x, residual, weight, out, x.shape[1], eps, gain)
     return out
 
 
@@ -57,18 +62,18 @@ def _rope_store(
     token: int,
     qkv: Floats,  # [tokens, heads + 2 * kv_heads, dim]; Q and K are updated in place
     norms: Floats,  # [heads + kv_heads, dim], or null
-    rotations: Floats,  # [tokens, dim]: cosines, then sines
+    rotations: Floats,  # [tokens, 2 * half]: cosines, then sines
     slots: Ints,  # [tokens]
     kv: Floats,  # [slots, 2, kv_heads, dim], with slots slot_stride apart
     slot_stride: int,
     heads: int,
     kv_heads: int,
     dim: int,
+    half: int,  # of the elements of a head that turn
     eps: float,
 ) -> None:
     qkv += token * (heads + 2 * kv_heads) * dim
-    half = dim // 2
-    cosines = rotations + token * dim
+    cosines = rotations + token * 2 * half
     for head in range(heads + kv_heads):
         own = qkv + head * dim
         if norms:
@@ -90,25 +95,29 @@ def rope_store(
 ) -> None:
     (tokens, total, dim), kv_heads = qkv.shape, kv.shape[2]
     heads = total - 2 * kv_heads
-    _rope_store[tokens](qkv, norms, rotations, slots, kv[0], kv.stride(0), heads, kv_heads, dim, eps)
+    half = rotations.shape[1] // 2
+    _rope_store[tokens](qkv, norms, rotations, slots, kv[0], kv.stride(0), heads, kv_heads, dim, half, eps)
 
 
 @Kernel
-def _silu_mul(
+def _gate_mul(
     token: int,
     gate_up: Floats,  # [tokens, 2 * width]
     out: Floats,  # [tokens, width]
     width: int,
+    linear: float,
+    cubic: float,
 ) -> None:
     gate_up += 2 * token * width
     for at in range(0, width, STEP):
         gate = load_up_to(gate_up + at, STEP, width - at, 0.0)
         up = load_up_to(gate_up + width + at, STEP, width - at, 0.0)
-        store_up_to(out + token * width + at, gate / (1.0 + exp(0.0 - gate)) * up, width - at)
+        closing = exp(0.0 - gate * fma(gate * gate, cubic, linear))
+        store_up_to(out + token * width + at, gate / (1.0 + closing) * up, width - at)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _silu_mul[tokens](gate_up, out, width)
+    _gate_mul[tokens](gate_up, out, width, *GATES[gelu])
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu.access import load_up_to, store_up_to
 from nebulasd.kernels.cpu.functions import exp
-from nebulasd.kernels.cpu.fused import silu_mul
+from nebulasd.kernels.cpu.fused import gate_mul
 from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.panels import Panels
@@ -132,6 +132,6 @@ def mix(x: Tensor, routing: Routing, gate_up: Panels, down: Panels) -> Tensor:
     _gather[len(jobs)](
         x, routing.counts, routing.pairs, gathered, rows, jobs, tokens, experts, chosen, hidden
     )
-    outputs = multiply(silu_mul(multiply(gathered, gate_up, None, jobs)), down, None, jobs)
+    outputs = multiply(gate_mul(multiply(gathered, gate_up, None, jobs)), down, None, jobs)
     _combine[tokens](outputs, rows, routing.shares, out, chosen, hidden)
     return out

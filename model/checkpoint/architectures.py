@@ -1,13 +1,25 @@
 """How the supported architectures differ. Each is the one decoder, with a choice of layers."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nebulasd import checks
-from nebulasd.model.checkpoint.fields import Raw, read_size, read_switch
+from nebulasd.model.checkpoint.fields import Raw, read_number, read_size, read_switch
 
 # The routing kernel holds one token's scores in registers, and unrolls its choices.
 MAX_EXPERTS = 512
 MAX_CHOSEN = 16
+GELU = "gelu_pytorch_tanh"
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class Scales(NamedTuple):
+    embedding: float = 1.0
+    attention: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+    residual: float = 1.0  # of what attention and the MLP add
+    logits: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -15,41 +27,141 @@ class Architecture:
     class_name: str  # in transformers
     defaults: Raw  # of the keys that a config.json leaves out
     fixed: Raw = field(default_factory=dict)  # whatever a config.json says, as transformers ignores it
+    derive: Callable[[Raw], Raw] = lambda raw: {}  # the common keys, from the family's own
     qk_norm: bool = False
     qkv_bias: bool = False  # on Q, K and V even without `attention_bias`, which covers O too
     sparse: bool = False
+    fused: bool = False  # Q, K and V are stored as one matrix, and so are gate and up
+    partial_rope: bool = False
+    output_norms: bool = False  # on what attention and the MLP add
+    norm_offset: int = 0  # that is added to every norm's stored weights
+
+
+def _layers(raw: Raw) -> range:
+    return range(1, 1 + read_size(raw, "num_hidden_layers", high=2**12))
+
+
+def _smollm3(raw: Raw) -> Raw:
+    """Its `no_rope_layers` has 1 for a layer that does rotate."""
+    every = read_size(raw, "no_rope_layer_interval", 4)
+    turns = checks.items(
+        "config.json: no_rope_layers", raw.get("no_rope_layers") or [n % every for n in _layers(raw)]
+    )
+    slides = read_switch(raw, "use_sliding_window") and raw.get("sliding_window")
+    kinds = [SLIDING if slides and not own else FULL for own in turns]
+    return dict(_rotates=turns, layer_types=raw.get("layer_types") or kinds)
+
+
+def _gemma3(raw: Raw) -> Raw:
+    for key in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
+        if raw.get(key):
+            raise ValueError(f"{key} is not supported")
+    every = read_size(raw, "sliding_window_pattern", 6)
+    attention = read_number(raw, "query_pre_attn_scalar", 1e-3, 1e6, 256) ** -0.5
+    return dict(
+        hidden_act=raw.get("hidden_activation", GELU),
+        layer_types=raw.get("layer_types") or [SLIDING if n % every else FULL for n in _layers(raw)],
+        _local_base=read_number(raw, "rope_local_base_freq", 2, 1e15, 1e4),
+        _scales=Scales(embedding=read_size(raw, "hidden_size") ** 0.5, attention=attention),
+    )
+
+
+def _phi3(raw: Raw) -> Raw:
+    """Its first checkpoints have other names for LongRoPE."""
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    early = (rope.get("rope_type") or rope.get("type")) in ("su", "yarn")
+    return dict(rope_scaling=rope | dict(rope_type="longrope")) if early else {}
+
+
+def _granite(raw: Raw) -> Raw:
+    keys = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
+    embedding, attention, residual, divisor = (read_number(raw, key, 1e-6, 1e6, 1) for key in keys)
+    return dict(_scales=Scales(embedding, attention, residual, 1 / divisor))
 
 
 _QWEN = dict(max_position_embeddings=32768, sliding_window=4096, max_window_layers=28)
 _UNBIASED = dict(attention_bias=False, mlp_bias=False)
+_ALL_SLIDE = dict(use_sliding_window=True, max_window_layers=0)  # if there is a window
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", dict(max_position_embeddings=2048, use_sliding_window=True)),
     "mistral": Architecture(
         "MistralForCausalLM",
         dict(max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096),
-        _UNBIASED | dict(use_sliding_window=True, max_window_layers=0),
+        _UNBIASED | _ALL_SLIDE,
     ),
     "qwen2": Architecture("Qwen2ForCausalLM", _QWEN, _UNBIASED, qkv_bias=True),
     "qwen3": Architecture("Qwen3ForCausalLM", _QWEN | dict(head_dim=128), dict(mlp_bias=False), qk_norm=True),
     "qwen3_moe": Architecture(
         "Qwen3MoeForCausalLM",
         _QWEN | dict(num_key_value_heads=4),
-        dict(mlp_bias=False, max_window_layers=0),
+        dict(mlp_bias=False, max_window_layers=0, layer_types=None),
         qk_norm=True,
         sparse=True,
     ),
+    "smollm3": Architecture(
+        "SmolLM3ForCausalLM",
+        dict(max_position_embeddings=32768, num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True),
+        derive=_smollm3,
+    ),
+    "gemma3_text": Architecture(
+        "Gemma3ForCausalLM",
+        dict(vocab_size=262208, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, head_dim=256)
+        | dict(num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131072, eos_token_id=1)
+        | dict(sliding_window=4096, rope_theta=1e6, tie_word_embeddings=True),
+        dict(mlp_bias=False),
+        _gemma3,
+        qk_norm=True,
+        output_norms=True,
+        norm_offset=1,
+    ),
+    "phi3": Architecture(
+        "Phi3ForCausalLM",
+        dict(max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5),
+        _UNBIASED | _ALL_SLIDE | dict(layer_types=None),
+        _phi3,
+        fused=True,
+        partial_rope=True,
+    ),
+    "granite": Architecture("GraniteForCausalLM", dict(max_position_embeddings=2048), derive=_granite),
 }
+_REFUSED = {  # by a pattern of `model_type`
+    r"qwen3_(5|next)|mamba|jamba|hybrid|nemotron_h|falcon_h1|lfm2|rwkv|recurrent": (
+        "it has recurrent layers, whose state cannot be taken back when a proposal is rejected"
+    ),
+    r"gpt_oss": "gpt-oss needs attention sinks and MXFP4 experts",
+}
+
+
+def text_config(raw: Raw) -> Raw:
+    """Without the vision tower that Gemma 3 may have, and with its two RoPEs under their older names."""
+    if raw.get("model_type") == "gemma3":
+        own = checks.mapping("config.json: text_config", raw.get("text_config"))
+        shared = ("eos_token_id", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+        raw = (
+            own
+            | {key: raw[key] for key in shared if key in raw}
+            | dict(model_type="gemma3_text", architectures=None)
+        )
+    if (
+        FULL in (ropes := raw.get("rope_parameters") or {})
+        and raw.get("model_type", "gemma3_text") == "gemma3_text"
+    ):
+        local = ropes.get(SLIDING) or {}
+        if local.get("rope_type", "default") != "default":
+            raise ValueError("a scaled RoPE in the sliding layers is not supported")
+        base = local.get("rope_theta", raw.get("rope_local_base_freq"))
+        raw = raw | dict(rope_parameters=ropes[FULL], rope_local_base_freq=base)
+    return raw
 
 
 def find_architecture(raw: Raw) -> Architecture:
     kind, classes = raw.get("model_type"), raw.get("architectures")
     if kind not in ARCHITECTURES or (classes and ARCHITECTURES[kind].class_name not in classes):
         supported = ", ".join(each.class_name for each in ARCHITECTURES.values())
-        raise ValueError(f"architecture {classes or kind} is not supported; these are: {supported}")
+        cause = next((f": {why}" for pattern, why in _REFUSED.items() if re.search(pattern, str(kind))), "")
+        raise ValueError(f"architecture {classes or kind} is not supported{cause}; these are: {supported}")
     if kind == "mistral" and raw.get("layer_types"):
         raise ValueError("a Mistral with layer_types is a Ministral, which is not supported")
-    if raw.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"activation {raw['hidden_act']!r} is not supported")
     return ARCHITECTURES[kind]
 
 

@@ -7,13 +7,22 @@ from pathlib import Path
 from reprlib import repr as brief
 
 from nebulasd import checks
-from nebulasd.model.checkpoint.architectures import ARCHITECTURES, Experts, find_architecture, parse_experts
+from nebulasd.model.checkpoint.architectures import (
+    ARCHITECTURES,
+    GELU,
+    Architecture,
+    Experts,
+    Scales,
+    find_architecture,
+    parse_experts,
+    text_config,
+)
 from nebulasd.model.checkpoint.download import WEIGHTS
 from nebulasd.model.checkpoint.fields import Raw, named_errors, read_number, read_size, read_switch
 from nebulasd.model.checkpoint.headers import Header, check_headers
 from nebulasd.model.checkpoint.hub import fetch, read_json
 from nebulasd.model.checkpoint.lookalikes import refuse_head
-from nebulasd.model.checkpoint.positions import parse_rope, parse_window, rope_overrides, scaled_length
+from nebulasd.model.checkpoint.positions import parse_rope, parse_windows, rope_overrides, scaled_length
 from nebulasd.model.checkpoint.quantization import HEAD, Quantization, parse_quantization, rounding_of
 from nebulasd.model.checkpoint.shapes import MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
 from nebulasd.model.checkpoint.tensors import (
@@ -26,9 +35,19 @@ from nebulasd.model.checkpoint.tensors import (
 )
 
 DUMMY_MODELS = QWEN3_SHAPES | MOE_SHAPES | PARD_SHAPES
-MAX_HEAD_DIM = 128  # wider heads or larger groups do not fit the attention kernel's tiles
+MAX_HEAD_DIM = 256  # wider heads or larger groups do not fit the attention kernel's tiles
 MAX_GROUP = 32
 MAX_LAYERS = 1024
+UNTURNED: Raw = dict(rope_type="none", pairs=1)
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """What may differ between a model's layers."""
+
+    rope: int  # among the model's `ropes`
+    window: int  # the latest positions that a query sees; 0 for all
+    sparse: bool  # its MLP is a mixture of experts
 
 
 @dataclass(frozen=True)
@@ -37,7 +56,7 @@ class ModelConfig:
     vocab_size: int
     hidden: int
     mlp: int  # the width of a dense layer's
-    layers: int
+    specs: tuple[LayerSpec, ...]
     heads: int
     kv_heads: int
     head_dim: int
@@ -49,13 +68,15 @@ class ModelConfig:
     mlp_bias: bool
     dtype: str
     eos_ids: tuple[int, ...]
-    rope: Raw = field(hash=False)  # in transformers' new spelling
+    gelu: bool  # in place of SiLU
+    scales: Scales
+    ropes: tuple[Raw, ...] = field(hash=False)  # as `parse_rope` gives them; the first is the model's own
+    raw: Raw = field(compare=False, repr=False)  # that it was parsed from
     generation: Raw = field(hash=False)
     pard_token: int | None = None  # the mask of a draft that proposes in one forward
     experts: Experts | None = None
     quantization: Quantization | None = None
     rounding: Quantization | None = None  # of the products that the checkpoint holds dense, as they load
-    windowed: bool = False  # `max_len` is a sliding window, inside which full attention is the same
 
     @classmethod
     def load(
@@ -74,26 +95,27 @@ class ModelConfig:
             return parse_config(_overridden(raw, overrides or {}), generation)
 
     @property
-    def qk_norm(self) -> bool:
-        return ARCHITECTURES[self.architecture].qk_norm
+    def family(self) -> Architecture:
+        return ARCHITECTURES[self.architecture]
+
+    @property
+    def layers(self) -> int:
+        return len(self.specs)
+
+    @property
+    def switch_len(self) -> int | None:
+        """Under LongRoPE, a text that is longer than this has other rotations at all its positions."""
+        rope = self.ropes[0]
+        return rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
 
     @property
     def expert_count(self) -> int:
         return self.experts.count if self.experts else 0
 
-    def is_sparse(self, layer: int) -> bool:
-        return self.experts is not None and layer in self.experts.layers
-
-    @property
-    def max_len_reason(self) -> str:
-        if self.windowed:
-            return "the model's sliding window, past which attention is not supported"
-        return "the model's length"
-
     @property
     def kv_width(self) -> int:
         """Elements of KV per token: all layers, K and V."""
-        return self.layers * 2 * self.kv_heads * self.head_dim
+        return sum(2 * self.kv_heads * self.head_dim for _ in self.specs)
 
     @property
     def parameters(self) -> int:
@@ -126,7 +148,7 @@ class ModelConfig:
         tensors = (table_tensors(self, HEAD) if only_head else table_tensors(self)) | body_tensors(self)
         for index in range(self.expert_count):
             tensors |= expert_tensors(self, index)
-        check_headers(name, headers, tensors, self.quantization)
+        check_headers(name, headers, tensors, self.quantization, spare=table_tensors(self, EMBEDDING, HEAD))
 
     @property
     def tensor_parallel_sizes(self) -> tuple[int, ...]:
@@ -144,7 +166,7 @@ class ModelConfig:
 
     def _cut_problem(self, size: int) -> str | None:
         widths = {"columns of attention": self.heads * self.head_dim}
-        if not all(map(self.is_sparse, range(self.layers))):
+        if not all(spec.sparse for spec in self.specs):
             widths["columns of an MLP"] = self.mlp
         if self.experts:
             widths["columns of an expert"] = self.experts.width
@@ -160,6 +182,8 @@ class ModelConfig:
 
 def _overridden(raw: Raw, overrides: Raw) -> Raw:
     """An override replaces its setting under every name that the file may have for it."""
+    raw = text_config(raw)
+    overrides = text_config((overrides.get("text_config") or {}) | overrides)
     merged = raw | overrides | rope_overrides(raw, overrides)
     for names in ("dtype", "torch_dtype"), ("num_experts", "num_local_experts"):
         if given := [overrides[name] for name in names if name in overrides]:
@@ -169,14 +193,19 @@ def _overridden(raw: Raw, overrides: Raw) -> Raw:
 
 def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
     architecture = find_architecture(raw)
-    raw = architecture.defaults | raw | architecture.fixed
+    given = raw
+    raw = architecture.defaults | {key: value for key, value in raw.items() if not key.startswith("_")}
+    raw |= architecture.fixed
+    raw |= architecture.derive(raw)
+    if (activation := raw.get("hidden_act", "silu")) not in ("silu", GELU)[: 2 - architecture.sparse]:
+        raise ValueError(f"activation {brief(activation)} is not supported")
     hidden, layers = read_size(raw, "hidden_size"), read_size(raw, "num_hidden_layers", high=MAX_LAYERS)
     heads, kv_heads, head_dim = _parse_heads(raw, hidden)
     trained_len = read_size(raw, "max_position_embeddings")
-    rope = parse_rope(raw, trained_len)
+    rope = parse_rope(raw, trained_len, head_dim, architecture.partial_rope)
     max_len = scaled_length(rope, trained_len)
-    window = parse_window(raw, layers) or max_len
     experts = parse_experts(raw, layers) if architecture.sparse else None
+    specs, ropes = _parse_layers(raw, layers, rope, max_len, experts)
     quantization = parse_quantization(raw)
     if experts and quantization and quantization.reordered:
         raise ValueError("experts that are quantized with desc_act (actorder) are not supported")
@@ -187,11 +216,11 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
         vocab_size=vocab_size,
         hidden=hidden,
         mlp=read_size(raw, "intermediate_size"),
-        layers=layers,
+        specs=specs,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        max_len=min(max_len, window),
+        max_len=max_len,
         eps=read_number(raw, "rms_norm_eps", 1e-30, 1, default=1e-6),
         tied=read_switch(raw, "tie_word_embeddings"),
         qkv_bias=architecture.qkv_bias or read_switch(raw, "attention_bias"),
@@ -199,13 +228,34 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
         mlp_bias=read_switch(raw, "mlp_bias"),
         dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
         eos_ids=tuple(id for id in _parse_eos(generation, raw) if 0 <= id < vocab_size),
-        rope=rope,
+        gelu=activation == GELU,
+        scales=raw.get("_scales", Scales()),
+        ropes=ropes,
+        raw=given,
         generation=generation,
         pard_token=_parse_pard(raw, vocab_size),
         experts=experts,
         quantization=quantization,
-        windowed=window < max_len,
     )
+
+
+def _parse_layers(
+    raw: Raw, layers: int, rope: Raw, max_len: int, experts: Experts | None
+) -> tuple[tuple[LayerSpec, ...], tuple[Raw, ...]]:
+    """Each layer, and the RoPEs among them."""
+    rotates = raw.get("_rotates", [True] * layers)
+    if len(rotates) < layers:
+        raise ValueError(f"config.json: no_rope_layers names {len(rotates)} of its {layers} layers")
+    base = raw.get("_local_base")
+    local = dict(rope_type="default", rope_theta=base, pairs=rope["pairs"]) if base else rope
+    specs, ropes = [], [rope]
+    for index, window in enumerate(parse_windows(raw, layers)):
+        own = UNTURNED if not rotates[index] else local if window else rope
+        if own not in ropes:
+            ropes.append(own)
+        sparse = experts is not None and index in experts.layers
+        specs.append(LayerSpec(ropes.index(own), window * (window < max_len), sparse))
+    return tuple(specs), tuple(ropes)
 
 
 def _parse_heads(raw: Raw, hidden: int) -> tuple[int, int, int]:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from nebulasd.model.checkpoint.stored_names import separate
 Shape = tuple[int, ...]
 FLOATS = ("F32", "F16", "BF16")
 WORDS = ("I32",)
+MAX_LINES = 100  # of a refusal
 SCALES = dict(awq="scales", gptq="scales", packed="weight_scale", plain="weight_scale")
 QUANTIZED_PARTS = ("qweight", "weight_packed", *dict.fromkeys(SCALES.values()))
 
@@ -93,51 +95,92 @@ def group_index(quantization: Quantization) -> str:
     return "g_idx" if quantization.storage == "gptq" else "weight_g_idx"
 
 
-def check_part(name: str, headers: Mapping[str, Header], key: str, part: Part) -> None:
+def part_faults(headers: Mapping[str, Header], key: str, part: Part) -> Iterator[str]:
     if key not in headers:
-        raise ValueError(f"{name} lacks the tensor {key}")
+        yield f"it lacks the tensor {key}, of shape {list(part.shape)}"
+        return
     shape, dtype, *_ = headers[key]
     if dtype not in part.dtypes:
-        raise ValueError(f"{name}: {key} is {dtype}, but config.json implies {' or '.join(part.dtypes)}")
+        yield f"{key} is {dtype}, but config.json implies {' or '.join(part.dtypes)}"
     one_number = math.prod(shape) == math.prod(part.shape) == 1  # a whole tensor's scale has any rank
     if shape != part.shape and not one_number:
-        raise ValueError(f"{name}: {key} has shape {list(shape)}, but config.json implies {list(part.shape)}")
+        yield f"{key} has shape {list(shape)}, but config.json implies {list(part.shape)}"
 
 
-def check_matrix(
-    name: str, headers: Mapping[str, Header], module: str, shape: Shape, quantization: Quantization | None
-) -> bool:
-    """Refuse a module whose tensors are wrong, and tell whether it is quantized."""
-    found = next((part for part in QUANTIZED_PARTS if f"{module}.{part}" in headers), None)
-    if found is None:
-        check_part(name, headers, f"{module}.weight", Part(shape))
-        return False
-    if quantization is None:
-        raise ValueError(f"{name} has {module}.{found}, but its config.json has no quantization_config")
-    if not module.endswith(("_proj", "lm_head")):
-        raise ValueError(f"{name}: {module} is quantized; only projections and lm_head may be")
-    if shape[1] % INPUT_MULTIPLE:
-        raise ValueError(f"{name}: {module} has {shape[1]} inputs, which is no multiple of {INPUT_MULTIPLE}")
-    parts = quantized_parts(quantization, *shape)
-    if (
+def quantized_part(headers: Mapping[str, Header], module: str) -> str | None:
+    """One that shows that the module is stored quantized."""
+    return next((part for part in QUANTIZED_PARTS if f"{module}.{part}" in headers), None)
+
+
+def matrix_faults(
+    headers: Mapping[str, Header], module: str, shape: Shape, quantization: Quantization | None
+) -> Iterator[str]:
+    if (found := quantized_part(headers, module)) is None:
+        yield from part_faults(headers, f"{module}.weight", Part(shape))
+    elif quantization is None:
+        yield f"it has {module}.{found}, but its config.json has no quantization_config"
+    elif not module.endswith(("_proj", "lm_head")):
+        yield f"{module} is quantized; only projections and lm_head may be"
+    elif shape[1] % INPUT_MULTIPLE:
+        yield f"{module} has {shape[1]} inputs, which is no multiple of {INPUT_MULTIPLE}"
+    elif (
         found == "weight_scale"
         and headers[f"{module}.{found}"].fused
         and shape[0] % (quantization.block or 1)
     ):
-        raise ValueError(f"{name}: {module} shares a block of scales with the matrix that it is fused with")
-    if f"{module}.{group_index(quantization)}" in headers:
-        parts[group_index(quantization)] = Part((shape[1],), ("I32", "I64"))
-    for key, part in parts.items():
-        check_part(name, headers, f"{module}.{key}", part)
-    return True
+        yield f"{module} shares a block of scales with the matrix that it is fused with"
+    else:
+        parts = quantized_parts(quantization, *shape)
+        if f"{module}.{group_index(quantization)}" in headers:
+            parts[group_index(quantization)] = Part((shape[1],), ("I32", "I64"))
+        for key, part in parts.items():
+            yield from part_faults(headers, f"{module}.{key}", part)
+
+
+def surplus_faults(keys: Iterable[str]) -> list[str]:
+    return [f"it has the tensor {key}, which its config.json does not imply" for key in keys]
 
 
 def check_headers(
-    name: str, headers: Mapping[str, Header], tensors: Mapping[str, Shape], quantization: Quantization | None
+    name: str,
+    headers: Mapping[str, Header],
+    tensors: Mapping[str, Shape],
+    quantization: Quantization | None,
+    spare: Iterable[str] = (),
 ) -> None:
-    """`tensors` has the keys and shapes that the checkpoint would have if nothing were quantized."""
+    """`tensors` has the keys and shapes that the checkpoint would have if nothing were quantized.
+
+    As in transformers, others do no harm. They are named beside any fault, as they may be misnamed ones.
+    """
+    faults: list[str] = []
     for key, shape in tensors.items():
         if len(shape) == 2:
-            check_matrix(name, headers, key.removesuffix(".weight"), shape, quantization)
+            faults += matrix_faults(headers, key.removesuffix(".weight"), shape, quantization)
         else:
-            check_part(name, headers, key, Part(shape))
+            faults += part_faults(headers, key, Part(shape))
+    if faults:
+        modules = {key.rpartition(".")[0] for key in (*tensors, *spare)}
+        refuse(name, faults + surplus_faults(key for key in headers if key.rpartition(".")[0] not in modules))
+
+
+def refuse(name: str, faults: Iterable[str]) -> None:
+    """All at once, if there are any. Those that differ only in a layer's number share a line."""
+    alike: dict[str, list[str]] = {}
+    for fault in faults:
+        alike.setdefault(re.sub(r"\.\d+\.", ".N.", fault), []).append(fault)
+    lines = [_one_line(pattern, own) for pattern, own in alike.items()]
+    lines = [line if line.isprintable() else ascii(line) for line in lines]
+    if len(lines) > MAX_LINES:
+        lines[MAX_LINES:] = [f"and {len(lines) - MAX_LINES} more"]
+    if lines:
+        raise ValueError(
+            f"{name}: {lines[0]}" if len(lines) == 1 else "\n  ".join([f"{name} does not fit:", *lines])
+        )
+
+
+def _one_line(pattern: str, faults: list[str]) -> str:
+    if len(faults) == 1:
+        return faults[0]
+    numbers = ["/".join(re.findall(r"\.(\d+)(?=\.)", fault)) for fault in faults]
+    listed = numbers if len(numbers) <= MAX_LINES else [*numbers[:8], f"and {len(numbers) - 8} more"]
+    return f"{pattern}, for N = {', '.join(listed)}"

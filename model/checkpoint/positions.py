@@ -1,8 +1,9 @@
-"""What a config.json says of positions: RoPE's scaling, a sliding window, and so the longest context."""
+"""What a config.json says of positions: RoPE's scaling, sliding windows, and the longest context."""
 
 from reprlib import repr as brief
 
 from nebulasd import checks
+from nebulasd.model.checkpoint.architectures import FULL, SLIDING
 from nebulasd.model.checkpoint.fields import MAX_SIZE, Raw, read_number, read_size, read_switch
 
 ROPE_KEYS = {
@@ -10,6 +11,7 @@ ROPE_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
+    "longrope": ("factor",),
 }
 ROPE_RANGES = {
     "rope_theta": (2, 1e15),
@@ -30,27 +32,44 @@ def _base(raw: Raw) -> float | None:
     return next((each["rope_theta"] for each in places if each and each.get("rope_theta") is not None), None)
 
 
+def _share(raw: Raw) -> float | None:
+    """Of a head's elements, that turn."""
+    places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
+    return next(filter(None, (each.get("partial_rotary_factor") for each in places if each)), None)
+
+
 def rope_overrides(raw: Raw, overrides: Raw) -> Raw:
     """A scaling replaces the file's and keeps its base. A base replaces the file's and keeps its scaling."""
     source = overrides if overrides.keys() & {"rope_scaling", "rope_parameters"} else raw
     scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
     base = _base(raw) if _base(overrides) is None else _base(overrides)
-    return dict(rope_scaling=None, rope_parameters=scaling | dict(rope_theta=base))
+    share = _share(overrides) or _share(raw)
+    kept = dict(rope_theta=base) | (dict(partial_rotary_factor=share) if share else {})
+    return dict(rope_scaling=None, rope_parameters=scaling | kept)
 
 
-def parse_rope(raw: Raw, max_len: int) -> Raw:
-    """In transformers' new spelling."""
+def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> Raw:
+    """In transformers' new spelling, and with the `pairs` of a head's elements that turn."""
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     kind = rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ROPE_KEYS:
         raise ValueError(f"RoPE scaling {kind!r} is not supported; {', '.join(ROPE_KEYS)} are")
-    if (rope.get("partial_rotary_factor") or raw.get("partial_rotary_factor") or 1) != 1:
-        raise ValueError("partial_rotary_factor is not supported")
+    share = checks.number("config.json: partial_rotary_factor", _share(raw) or 1, 2 / head_dim, 1)
+    if share < 1 and not may_be_partial:
+        raise ValueError("partial_rotary_factor is not supported in this architecture")
+    rope["pairs"], odd = divmod(int(head_dim * share), 2)
+    if odd:
+        raise ValueError(f"config.json: partial_rotary_factor {share} turns an odd number of elements")
+    for key in ("short_factor", "long_factor") if kind == "longrope" else ():
+        name = f"config.json: longrope's {key}"
+        rope[key] = [checks.number(name, each, 1e-3, 1e6) for each in checks.items(name, rope.get(key))]
+        if len(rope[key]) != rope["pairs"]:
+            raise ValueError(f"{name} has {len(rope[key])} numbers, not {rope['pairs']}")
     # As in transformers, the top level has the last word on this length, but not on the base.
     key = "original_max_position_embeddings"
     rope[key] = read_size(raw, key, read_size(rope, key, max_len))
     rope["rope_theta"] = 10000.0 if (base := _base(raw)) is None else base
-    if kind == "yarn" and rope.get("factor") is None:
+    if kind in ("yarn", "longrope") and rope.get("factor") is None:
         rope["factor"] = max_len / rope[key]
     for key, bounds in ROPE_RANGES.items():
         if key in ("rope_theta", *ROPE_KEYS[kind]) or rope.get(key) is not None:
@@ -69,14 +88,16 @@ def scaled_length(rope: Raw, max_len: int) -> int:
     return max_len
 
 
-def parse_window(raw: Raw, layers: int) -> int | None:
-    """The positions that a query sees, if any layer has a sliding window."""
-    kinds = set(raw.get("layer_types") or ())
-    if unknown := kinds - {"full_attention", "sliding_attention"}:
+def parse_windows(raw: Raw, layers: int) -> list[int]:
+    """For each layer, the latest positions that a query sees, or 0 for all."""
+    kinds = checks.items("config.json: layer_types", raw.get("layer_types") or [])
+    if unknown := set(kinds) - {FULL, SLIDING}:
         raise ValueError(f"layer_types has {brief(unknown.pop())}, which is not supported")
-    if "sliding_attention" in kinds:
-        return read_size(raw, "sliding_window")
-    if not raw.get("sliding_window") or not read_switch(raw, "use_sliding_window"):
-        return None
+    if SLIDING in kinds:
+        if len(kinds) < layers:
+            raise ValueError(f"layer_types names {len(kinds)} of its {layers} layers")
+        return [read_size(raw, "sliding_window") * (kind == SLIDING) for kind in kinds[:layers]]
+    if kinds or not raw.get("sliding_window") or not read_switch(raw, "use_sliding_window"):
+        return [0] * layers
     first = checks.integer("config.json: max_window_layers", raw.get("max_window_layers") or 0, 0)
-    return read_size(raw, "sliding_window") if first < layers else None
+    return [read_size(raw, "sliding_window") * (layer >= first) for layer in range(layers)]

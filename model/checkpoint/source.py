@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from nebulasd.model.checkpoint.hub import fetch, stored_files
+from nebulasd.model.checkpoint.hub import fetch, fetch_tokenizer, stored_files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,9 @@ class Source:
     def stamped(self) -> Self:
         """With a note of what its folder holds now on this machine."""
         return self if self.dummy else replace(self, stamps=self._stamps())
+
+    def tokenizer_folder(self) -> str:
+        return fetch_tokenizer(self.model, self.revision)
 
     @contextmanager
     def loading(self, pickled: bool = False) -> Iterator[str]:

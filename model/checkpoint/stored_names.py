@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from nebulasd.model.checkpoint.headers import Header
 
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:[._](weight|(?:weight_)?scale(?:_inv)?))?")
-_RENAMED = {  # a draft head's, and then FP8's scale, which multiplies under either name
+_RENAMED = {  # beside a vision tower; in a draft head; and FP8's scale, which multiplies under either name
+    r"^(language_model\.model|model\.language_model)\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
     r"^midlayer\.": "layers.0.",
     r"^(markov_w[12]\.)": r"markov_head.\1",
     r"^confidence_proj\.": "confidence_head.proj.",

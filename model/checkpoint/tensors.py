@@ -1,7 +1,8 @@
-"""The tensors that a config implies, by their names in a checkpoint and before any quantization."""
+"""The modules that a config implies, by their names in a checkpoint. Checker and loader both walk these."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 from nebulasd.model.checkpoint.quantization import HEAD
 
@@ -13,8 +14,72 @@ Shapes = dict[str, tuple[int, ...]]
 EMBEDDING = "model.embed_tokens"
 
 
+class Module(NamedTuple):
+    """A norm or a product, before any quantization."""
+
+    name: str
+    outputs: tuple[int, ...]  # of each matrix that it holds; ranks share the outputs of each
+    inputs: int = 0  # none for a norm
+    biased: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(self.outputs), self.inputs) if self.inputs else self.outputs
+
+
+Roles = dict[str, list[Module]]  # the modules of one role run as one product
+
+
 def elements(tensors: Shapes) -> int:
     return sum(map(math.prod, tensors.values()))
+
+
+def layer_modules(
+    config: "ModelConfig", prefix: str, inputs: int | None = None, sparse: bool = False
+) -> Roles:
+    """`inputs` is the width that Q, K and V are made from, if that is not the hidden size."""
+    hidden, attention, family = config.hidden, f"{prefix}.self_attn", config.family
+    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    norms = dict(attention_norm="input", mlp_norm="post_attention")
+    if family.output_norms:
+        norms |= dict(
+            attended_norm="post_attention", mlp_norm="pre_feedforward", mixed_norm="post_feedforward"
+        )
+    roles = {role: [Module(f"{prefix}.{name}_layernorm", (hidden,))] for role, name in norms.items()}
+    outputs = dict(qkv=(q, kv, kv)) if family.fused else dict(q=(q,), k=(kv,), v=(kv,))
+    roles["qkv"] = _projections(attention, inputs or hidden, config.qkv_bias, outputs)
+    roles["out"] = _projections(attention, q, config.out_bias, dict(o=(hidden,)))
+    if family.qk_norm:
+        roles["qk_norms"] = [Module(f"{attention}.{name}_norm", (config.head_dim,)) for name in "qk"]
+    if sparse:
+        return roles | dict(router=[Module(f"{prefix}.mlp.gate", (config.expert_count,), hidden)])
+    return roles | _mlp(config, f"{prefix}.mlp", config.mlp)
+
+
+def expert_modules(config: "ModelConfig", prefix: str, index: int) -> Roles:
+    assert config.experts
+    return _mlp(config, f"{prefix}.mlp.experts.{index}", config.experts.width)
+
+
+def _mlp(config: "ModelConfig", module: str, width: int) -> Roles:
+    outputs = dict(gate_up=(width, width)) if config.family.fused else dict(gate=(width,), up=(width,))
+    return dict(
+        gate_up=_projections(module, config.hidden, config.mlp_bias, outputs),
+        down=_projections(module, width, config.mlp_bias, dict(down=(config.hidden,))),
+    )
+
+
+def _projections(module: str, inputs: int, biased: bool, outputs: dict) -> list[Module]:
+    return [Module(f"{module}.{name}_proj", rows, inputs, biased) for name, rows in outputs.items()]
+
+
+def tensors_of(layers: Iterable[Roles]) -> Shapes:
+    tensors: Shapes = {}
+    for module in (module for roles in layers for modules in roles.values() for module in modules):
+        tensors[f"{module.name}.weight"] = module.shape
+        if module.biased:
+            tensors[f"{module.name}.bias"] = module.shape[:1]
+    return tensors
 
 
 def table_tensors(config: "ModelConfig", *tables: str) -> Shapes:
@@ -25,44 +90,13 @@ def table_tensors(config: "ModelConfig", *tables: str) -> Shapes:
 
 def body_tensors(config: "ModelConfig") -> Shapes:
     """What every token runs: all but the tables and the experts."""
-    tensors: Shapes = {"model.norm.weight": (config.hidden,)}
-    for index in range(config.layers):
-        tensors |= layer_tensors(config, f"model.layers.{index}", sparse=config.is_sparse(index))
-    return tensors
+    layers = (
+        layer_modules(config, f"model.layers.{i}", None, own.sparse) for i, own in enumerate(config.specs)
+    )
+    return tensors_of(layers) | {"model.norm.weight": (config.hidden,)}
 
 
 def expert_tensors(config: "ModelConfig", index: int = 0) -> Shapes:
     """One expert of each sparse layer."""
-    tensors: Shapes = {}
-    if config.experts:
-        for layer in sorted(config.experts.layers):
-            tensors |= _mlp(config, f"model.layers.{layer}.mlp.experts.{index}", config.experts.width)
-    return tensors
-
-
-def layer_tensors(
-    config: "ModelConfig", prefix: str, inputs: int | None = None, sparse: bool = False
-) -> Shapes:
-    """`inputs` is the width that Q, K and V are made from, if that is not the hidden size."""
-    hidden, attention = config.hidden, f"{prefix}.self_attn"
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    tensors: Shapes = {f"{prefix}.{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
-    tensors |= _projections(attention, inputs or hidden, config.qkv_bias, q=q, k=kv, v=kv)
-    tensors |= _projections(attention, q, config.out_bias, o=hidden)
-    if config.qk_norm:
-        tensors |= {f"{attention}.{name}_norm.weight": (config.head_dim,) for name in "qk"}
-    if sparse:
-        return tensors | {f"{prefix}.mlp.gate.weight": (config.expert_count, hidden)}
-    return tensors | _mlp(config, f"{prefix}.mlp", config.mlp)
-
-
-def _mlp(config: "ModelConfig", module: str, width: int) -> Shapes:
-    gate_up = _projections(module, config.hidden, config.mlp_bias, gate=width, up=width)
-    return gate_up | _projections(module, width, config.mlp_bias, down=config.hidden)
-
-
-def _projections(module: str, inputs: int, biased: bool, **outputs: int) -> Shapes:
-    tensors: Shapes = {f"{module}.{name}_proj.weight": (rows, inputs) for name, rows in outputs.items()}
-    if biased:
-        tensors |= {f"{module}.{name}_proj.bias": (rows,) for name, rows in outputs.items()}
-    return tensors
+    sparse = (layer for layer, spec in enumerate(config.specs) if spec.sparse)
+    return tensors_of(expert_modules(config, f"model.layers.{layer}", index) for layer in sparse)

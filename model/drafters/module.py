@@ -10,11 +10,10 @@ from torch import Tensor
 from nebulasd.kernels.ragged import Ints
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter, DraftRun
-from nebulasd.model.drafters.texts import DIGITS, Memos, Texts, common_length
+from nebulasd.model.drafters.spec import DIGITS
+from nebulasd.model.drafters.texts import Memos, Texts, common_length
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.scheduler.messages import NO_INTS, Proposals, Ragged
-
-SPARE_MEMOS = 4  # beyond those of the requests that a worker seems to serve
 
 
 @dataclass
@@ -46,7 +45,6 @@ class ModuleDrafter(Drafter):
         self.__texts = Texts(pool, self.__target.vocab_size)
         self.__memos = Memos(_Memo)
         self.__device = pool.device
-        self.__largest_batch = 0
 
     @torch.inference_mode()
     def propose(self, run: DraftRun) -> Proposals:
@@ -64,14 +62,13 @@ class ModuleDrafter(Drafter):
                 text, states = self.__texts.read(run, member, lengths[member])
                 proposals[member], shares = self.__draft(run, member, np.append(text, latest[member]), states)
                 confidence += shares
-        self.__forget(run)
+        self.__memos.forget(run)
         return Proposals(Ragged.of(proposals), np.array(confidence, np.float32))
 
     def __draft(
         self, run: DraftRun, member: int, text: Ints, states: Tensor
     ) -> tuple[list[int], list[float]]:
-        id = int(run.ids[member])
-        memo = self.__memos.of(id) if id >= 0 else _Memo()
+        memo = self.__memos.of(int(run.ids[member]))
         states = states.view(len(states), len(self.taps), self.__target.hidden)
         proposal: list[int] = []
         shares: list[float] = []
@@ -88,9 +85,3 @@ class ModuleDrafter(Drafter):
             shares.append(float(share))
             text = np.append(text, proposal[-1])
         return proposal, shares
-
-    def __forget(self, run: DraftRun) -> None:
-        """A worker's requests may take turns in two batches."""
-        self.__largest_batch = max(self.__largest_batch, int((run.ids >= 0).sum()))
-        while len(self.__memos) > 2 * self.__largest_batch + SPARE_MEMOS:
-            self.__memos.drop_stalest()

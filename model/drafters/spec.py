@@ -13,11 +13,13 @@ from nebulasd.model.drafters.heads.config import HeadConfig
 from nebulasd.model.drafters.heads.formats import MAX_TAPS, load_head_config
 from nebulasd.scheduler.messages import MAX_DEPTH
 from nebulasd.scheduler.plugins import blaming, load_class
+from nebulasd.text.spelling import same_ids
 
 if TYPE_CHECKING:
     from nebulasd.model.drafters.base import Drafter
 
 MAX_KV_WIDTH = 2**24
+DIGITS = 3  # of a token id that lies in a pool, in base 256: a 16-bit float holds each exactly
 ALIGNMENT = 16  # of the columns that a drafter adds to a target's pool; the kernels' loads are that wide
 
 
@@ -57,6 +59,21 @@ class DrafterSpec:
     def rounded(self, rounding: Quantization) -> "DrafterSpec":
         assert isinstance(self.config, ModelConfig)
         return replace(self, config=replace(self.config, rounding=rounding))
+
+    def for_tokenizer(self, target: Source) -> "DrafterSpec":
+        """A draft model whose ids mean other text than the target's has to translate."""
+        if not isinstance(self.config, ModelConfig) or self.source.dummy:
+            return self
+        if same_ids(self.source.tokenizer_folder(), target.tokenizer_folder()):
+            return self
+        return replace(
+            self,
+            kind="translating:TranslatingDrafter",
+            keywords=dict(tokenizer=target),
+            kv_width=DIGITS,
+            one_pass=False,
+            stops_early=True,
+        )
 
     def weight_bytes(self, itemsize: int) -> int:
         return self.config.weight_bytes(itemsize) if self.config else 0

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.model.drafters.spec import DIGITS
 from nebulasd.model.step.limits import slots_of
 from nebulasd.scheduler.messages import Run
 
-DIGITS = 3  # of a token id, in base 256: a 16-bit float holds each exactly
 SHIFTS = 8 * np.arange(DIGITS)
+SPARE_MEMOS = 4  # beyond those of the requests that a worker seems to serve
 
 T = TypeVar("T")
 
@@ -53,18 +54,25 @@ class Memos(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._memos: OrderedDict[int, T] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._memos)
+        self._largest_batch = 0
 
     def of(self, id: int) -> T:
+        """A made-up member gets a new one, which is not kept."""
+        if id < 0:
+            return self._make()
         if id not in self._memos:
             self._memos[id] = self._make()
         self._memos.move_to_end(id)
         return self._memos[id]
 
-    def drop_stalest(self) -> T:
-        return self._memos.popitem(last=False)[1]
+    def stalest_first(self) -> list[T]:
+        return list(self._memos.values())
+
+    def forget(self, run: Run) -> list[T]:
+        """After a batch. A worker's requests may take turns in two, so it keeps twice as many."""
+        self._largest_batch = max(self._largest_batch, int((run.ids >= 0).sum()))
+        surplus = len(self._memos) - 2 * self._largest_batch - SPARE_MEMOS
+        return [self._memos.popitem(last=False)[1] for _ in range(surplus)]
 
 
 def common_length(ours: Ints, theirs: Ints) -> int:

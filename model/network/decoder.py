@@ -12,7 +12,7 @@ from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.fused import add_rms_norm
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import HEAD
-from nebulasd.model.checkpoint.tensors import EMBEDDING
+from nebulasd.model.checkpoint.tensors import EMBEDDING, Module
 from nebulasd.model.network.layers import Attention, Layer
 from nebulasd.model.network.linear import Linear, make_linear, narrowest, runs_cpu_kernels
 from nebulasd.model.network.loader import Loader
@@ -31,8 +31,7 @@ class Decoder:
         self.config = config = loader.config.shard(self.shard.size)
 
         def layer(index: int) -> Layer:
-            experts = loader.config.experts if config.is_sparse(index) else None
-            return loader.layer(f"model.layers.{index}", experts=experts)
+            return loader.layer(f"model.layers.{index}", sparse=config.specs[index].sparse)
 
         # Packing weights for a CPU takes longer than reading them, and runs on one core.
         with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_LOADERS)) as threads:
@@ -40,7 +39,7 @@ class Decoder:
             self.layers = list(threads.map(layer, range(config.layers)))
         self.embedding, self.output = tables.result()
         self.norm = loader.norm("model.norm")
-        self.rotations = rotation_table(config).to(self.device)
+        self.rotations = [rotation_table(rope, config.max_len).to(self.device) for rope in config.ropes]
 
     @torch.inference_mode()
     def forward(
@@ -56,20 +55,22 @@ class Decoder:
 
         Each of `taps` is a layer's number, and a tensor that gets the residual stream before that layer.
         The number after the last stands for the states that are returned.
-        Rows whose slots lie in the pool's last block are padding.
+        `positions` are rows of the rotation tables. Rows with slots in the pool's last block are padding.
         """
         eps = self.config.eps
-        rotations = self.rotations.index_select(0, positions)
+        rotations = [table.index_select(0, positions) for table in self.rotations]
         live = slots < len(kv[0]) - BLOCK if self.config.experts else None
         x = self.embed(tokens)
         residual = torch.zeros_like(x)
+        gain = 1.0
         for index, (layer, pool, attention) in enumerate(zip(self.layers, kv, attentions)):
-            x = add_rms_norm(x, residual, layer.attention_norm, eps)
+            x = add_rms_norm(x, residual, layer.attention_norm, eps, gain)
             for tapped, out in taps:
                 if tapped == index:
                     out.copy_(residual)
-            x = layer(x, residual, rotations, slots, pool, attention, live)
-        x = add_rms_norm(x, residual, self.norm, eps)
+            x = layer(x, residual, rotations[self.config.specs[index].rope], slots, pool, attention, live)
+            gain = layer.gain
+        x = add_rms_norm(x, residual, self.norm, eps, gain)
         for tapped, out in taps:
             if tapped == len(self.layers):
                 out.copy_(x)
@@ -78,15 +79,22 @@ class Decoder:
     def logits(self, states: Tensor) -> Tensor:
         """From [..., hidden] to [..., vocabulary]."""
         rows = states.to(self.dtype).reshape(-1, states.shape[-1]).contiguous()
-        return self.output(rows).view(*states.shape[:-1], -1)
+        return self.output(_scaled(rows, self.config.scales.logits)).view(*states.shape[:-1], -1)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        return _scaled(self._look_up(tokens), self.config.scales.embedding)
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
         if self.shard.size == 1:
             return self.embedding.index_select(0, tokens).to(self.dtype)
         rows = tokens - self.shard.own(self.config.vocab_size).start
         own = rows.clamp(0, len(self.embedding) - 1)
         x = self.embedding.index_select(0, own).to(self.dtype)
         return self.shard.all_reduce(x.masked_fill_((own != rows)[:, None], 0))
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 def _load_tables(loader: Loader) -> tuple[Tensor, Linear]:
@@ -100,7 +108,9 @@ def _load_tables(loader: Loader) -> tuple[Tensor, Linear]:
     embedding = loader.table(names[0], config.vocab_size, config.hidden, dtype)
     if narrows:
         embedding = narrowest(embedding)
-    head = loader.by_outputs(HEAD, config.vocab_size, config.hidden) if len(names) > 1 else embedding
+    (head,) = (
+        loader.by_outputs([Module(HEAD, (config.vocab_size,), config.hidden)]) if names[1:] else [embedding]
+    )
     if isinstance(head, Tensor) and torch.equal(head, embedding):
         head = embedding
     own = make_linear(loader.rounded(HEAD, head), loader.dtype)

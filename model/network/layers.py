@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nebulasd.kernels.fused import add_rms_norm, rope_store, silu_mul
+from nebulasd.kernels.fused import add_rms_norm, gate_mul, rope_store
 from nebulasd.kernels.moe import route
 from nebulasd.kernels.routing import Routing
 from nebulasd.model.checkpoint.architectures import Experts
@@ -19,9 +19,10 @@ Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and its par
 class Mlp:
     gate_up: Linear
     down: Linear
+    gelu: bool = False
 
     def __call__(self, x: Tensor, live: Tensor | None = None) -> Tensor:
-        return self.down(silu_mul(self.gate_up(x)))
+        return self.down(gate_mul(self.gate_up(x), self.gelu))
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Mixture:
 @dataclass(frozen=True)
 class Layer:
     eps: float
+    gain: float  # of what attention and the MLP add to the residual stream
     attention_norm: Tensor
     qkv: Linear
     qk_norms: Tensor | None  # one row for each Q and K head
@@ -46,6 +48,8 @@ class Layer:
     mlp_norm: Tensor
     mlp: Mlp | Mixture
     all_reduce: Callable[[Tensor], Tensor]  # adds the other ranks' parts
+    attended_norm: Tensor | None = None  # of attention's output
+    mixed_norm: Tensor | None = None  # of the MLP's
 
     def __call__(
         self,
@@ -63,9 +67,13 @@ class Layer:
         """
         qkv = self.qkv(x).view(len(x), -1, kv.shape[3])
         rope_store(qkv, self.qk_norms, self.eps, rotations, slots, kv)
-        x = self.all_reduce(self.out(attention(qkv, kv).flatten(1)))
-        x = add_rms_norm(x, residual, self.mlp_norm, self.eps)
-        return self.all_reduce(self.mlp(x, live))
+        x = self._whole(self.out(attention(qkv, kv).flatten(1)), self.attended_norm)
+        x = add_rms_norm(x, residual, self.mlp_norm, self.eps, self.gain)
+        return self._whole(self.mlp(x, live), self.mixed_norm)
+
+    def _whole(self, part: Tensor, norm: Tensor | None) -> Tensor:
+        x = self.all_reduce(part)
+        return x if norm is None else add_rms_norm(x, None, norm, self.eps)
 
 
 def layer_pools(columns: Tensor, config: ModelConfig) -> list[Tensor]:

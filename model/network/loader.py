@@ -1,7 +1,9 @@
 """From a checkpoint's modules to layers. A rank reads only its own part of each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,9 +14,9 @@ from nebulasd.kernels.cpu.tape import in_python
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.moe import mix, mix_each
 from nebulasd.kernels.packed import ALL, Matrix, stack, stackable
-from nebulasd.model.checkpoint.architectures import Experts
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import rounding_of
+from nebulasd.model.checkpoint.tensors import Module, expert_modules, layer_modules
 from nebulasd.model.network.layers import Layer, Mixture, Mlp
 from nebulasd.model.network.linear import Linear, make_linear, narrowest, runs_cpu_kernels, stacked_linear
 from nebulasd.model.network.rounding import round_matrix
@@ -33,7 +35,10 @@ class Loader:
     shard: Shard = WHOLE
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
-        return self._dense(f"{name}.weight", (width or self.config.hidden,))
+        """An offset is added in float32, since 16 bits would lose much of a small weight."""
+        offset = self.config.family.norm_offset
+        dtype = torch.float32 if offset else None
+        return self._dense(f"{name}.weight", (width or self.config.hidden,), dtype=dtype).add_(offset)
 
     def table(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """This rank's rows of a table that is looked up, and so is never quantized."""
@@ -45,58 +50,59 @@ class Loader:
             return round_matrix(matrix, rounding_of(name, self.config.rounding), inputs)
         return matrix
 
-    def by_outputs(self, name: str, outputs: int, inputs: int) -> Matrix:
-        return self._matrix(name, (outputs, inputs), (self.shard.own(outputs), ALL))
+    def by_outputs(self, modules: Sequence[Module]) -> list[Matrix]:
+        """This rank's part of the outputs of each matrix that they hold."""
+        return [self._matrix(module, rows, ALL) for module in modules for rows in self._own_rows(module)]
 
-    def linear(self, outputs: dict[str, int], inputs: int, biased: bool = False) -> Linear:
-        """The named modules as one product, which gives this rank's part of the outputs of each."""
-        matrices = [self.by_outputs(name, rows, inputs) for name, rows in outputs.items()]
-        biases = (
-            self._dense(f"{name}.bias", (rows,), self.shard.own(rows)) for name, rows in outputs.items()
-        )
-        return stacked_linear(matrices, self.dtype, torch.cat(list(biases)) if biased else None)
+    def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
+        return self.product([Module(name, (outputs,), inputs, biased)])
 
-    def projections(self, module: str, inputs: int, **outputs: int) -> Linear:
-        """Some of a layer's Q, K and V."""
-        named = {f"{module}.{name}_proj": rows for name, rows in outputs.items()}
-        return self.linear(named, inputs, self.config.qkv_bias)
+    def product(self, modules: Sequence[Module]) -> Linear:
+        """`by_outputs`, as one product."""
+        biases = [
+            self._dense(f"{module.name}.bias", module.shape[:1], rows)
+            for module in modules
+            for rows in self._own_rows(module)
+            if module.biased
+        ]
+        return stacked_linear(self.by_outputs(modules), self.dtype, torch.cat(biases) if biases else None)
 
-    def layer(self, prefix: str, inputs: int | None = None, experts: Experts | None = None) -> Layer:
+    def layer(self, prefix: str, inputs: int | None = None, sparse: bool = False) -> Layer:
         """`inputs` is the width that Q, K and V are made from, if that is not the hidden size."""
-        config, attention, mlp = self.config, f"{prefix}.self_attn", f"{prefix}.mlp"
-        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        config = self.config
+        roles = layer_modules(config, prefix, inputs, sparse)
+        if sparse:
+            mlp: Mlp | Mixture = self._mixture(prefix, *roles["router"])
+        else:
+            mlp = Mlp(self.product(roles["gate_up"]), self._summand(*roles["down"]), config.gelu)
         return Layer(
             eps=config.eps,
-            attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            qkv=self.projections(attention, inputs or config.hidden, q=q, k=kv, v=kv),
-            qk_norms=self._qk_norms(attention) if config.qk_norm else None,
-            out=self._summand(f"{attention}.o_proj", q, config.out_bias),
-            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
-            mlp=self._mixture(mlp, experts) if experts else self._mlp(mlp, config.mlp),
+            gain=config.scales.residual,
+            qkv=self.product(roles["qkv"]),
+            qk_norms=self._qk_norms(*roles["qk_norms"]) if "qk_norms" in roles else None,
+            out=self._summand(*roles["out"]),
+            mlp=mlp,
             all_reduce=self.shard.all_reduce,
+            **{role: self.norm(modules[0].name) for role, modules in roles.items() if role.endswith("_norm")},
         )
 
-    def _qk_norms(self, attention: str) -> Tensor:
+    def _own_rows(self, module: Module) -> list[slice]:
+        spans = zip(accumulate(module.outputs, initial=0), map(self.shard.own, module.outputs))
+        return [slice(first + own.start, first + own.stop) for first, own in spans]
+
+    def _qk_norms(self, q: Module, k: Module) -> Tensor:
         own = self.config.shard(self.shard.size)
-        q_norm, k_norm = (self.norm(f"{attention}.{name}_norm", own.head_dim) for name in "qk")
+        q_norm, k_norm = (self.norm(module.name, own.head_dim) for module in (q, k))
         return torch.cat([q_norm.expand(own.heads, -1), k_norm.expand(own.kv_heads, -1)])
 
-    def _mlp(self, module: str, width: int) -> Mlp:
-        config = self.config
-        outputs = {f"{module}.gate_proj": width, f"{module}.up_proj": width}
-        return Mlp(
-            gate_up=self.linear(outputs, config.hidden, config.mlp_bias),
-            down=self._summand(f"{module}.down_proj", width, config.mlp_bias),
-        )
-
-    def _mixture(self, module: str, experts: Experts) -> Mixture:
-        hidden, width, count = self.config.hidden, experts.width, experts.count
-        router = make_linear(self._dense(f"{module}.gate.weight", (count, hidden)), self.dtype)
-        names = [f"{module}.experts.{index}" for index in range(count)]
-        firsts = [
-            self.by_outputs(f"{name}.{part}_proj", width, hidden) for name in names for part in ("gate", "up")
-        ]
-        downs = [self._by_inputs(f"{name}.down_proj", width) for name in names]
+    def _mixture(self, prefix: str, scorer: Module) -> Mixture:
+        experts = self.config.experts
+        assert experts
+        count = experts.count
+        router = make_linear(self._dense(f"{scorer.name}.weight", scorer.shape), self.dtype)
+        each = [expert_modules(self.config, prefix, index) for index in range(count)]
+        firsts = [matrix for roles in each for matrix in self.by_outputs(roles["gate_up"])]
+        downs = [self._by_inputs(*roles["down"]) for roles in each]
         alike = stackable(firsts) and stackable(downs)
         if alike and runs_cpu_kernels(self.device, self.dtype):
             gate_up, down = (to_panels(narrowest(stack(matrices)), count) for matrices in (firsts, downs))
@@ -108,23 +114,24 @@ class Loader:
             ]
             return Mixture(experts, router, partial(in_python, mix_each, lambda index, x: mlps[index](x)))
         if not alike:
-            raise ValueError(f"the experts of {module} are not all quantized alike, which a GPU needs")
+            raise ValueError(f"the experts of {prefix}.mlp are not all quantized alike, which a GPU needs")
         return Mixture(experts, router, partial(mix, gate_up=stack(firsts), down=stack(downs)))
 
-    def _summand(self, name: str, inputs: int, biased: bool) -> Linear:
+    def _summand(self, module: Module) -> Linear:
         """The product of this rank's part of the inputs. The ranks' results add up, so one has the bias."""
-        bias = self._dense(f"{name}.bias", (self.config.hidden,)) if biased and self.shard.rank == 0 else None
-        return make_linear(self._by_inputs(name, inputs), self.dtype, bias)
+        biased = module.biased and self.shard.rank == 0
+        bias = self._dense(f"{module.name}.bias", module.outputs) if biased else None
+        return make_linear(self._by_inputs(module), self.dtype, bias)
 
-    def _by_inputs(self, name: str, inputs: int) -> Matrix:
-        return self._matrix(name, (self.config.hidden, inputs), (ALL, self.shard.own(inputs)))
+    def _by_inputs(self, module: Module) -> Matrix:
+        return self._matrix(module, ALL, self.shard.own(module.inputs))
 
-    def _matrix(self, name: str, shape: tuple[int, int], cut: tuple[slice, slice]) -> Matrix:
-        config, (outputs, inputs) = self.config, cut
+    def _matrix(self, module: Module, outputs: slice, inputs: slice) -> Matrix:
+        config, name = self.config, module.name
         as_stored = config.rounding or runs_cpu_kernels(self.device, self.dtype)
         matrix = self.weights.matrix(
             name,
-            shape,
+            (sum(module.outputs), module.inputs),
             (outputs, ALL if config.rounding else inputs),
             quantization=config.quantization,
             device=self.device,

@@ -1,4 +1,4 @@
-"""The table of rotary position embeddings, with linear, Llama 3 and YaRN scaling."""
+"""The table of rotary position embeddings, with linear, Llama 3, YaRN and LongRoPE scaling."""
 
 import math
 from typing import Any
@@ -6,19 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nebulasd.model.checkpoint.config import ModelConfig
 
+def rotation_table(rope: dict[str, Any], max_len: int) -> Tensor:
+    """float32 [max_len, 2 * pairs]: each position's cosines, then its sines.
 
-def rotation_table(config: ModelConfig) -> Tensor:
-    """float32 [max_len, head_dim]: each position's cosines, then its sines."""
-    rope, dim = config.rope, config.head_dim
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    if rope["rope_type"] != "default":
+    Under LongRoPE, as many rows follow for the positions of a long text.
+    """
+    kind, dim = rope["rope_type"], 2 * rope["pairs"]
+    if kind == "none":
+        return _table(torch.zeros(rope["pairs"]), max_len)
+    periods = rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    if kind == "longrope":
+        stretches = (torch.tensor(rope[key]) for key in ("short_factor", "long_factor"))
+        return torch.cat([_table(1.0 / (own * periods), max_len) for own in stretches]).mul_(_long_gain(rope))
+    frequencies = 1.0 / periods
+    if kind != "default":
         slowed = _slowed_share(rope, frequencies)
         frequencies = frequencies / rope["factor"] * slowed + frequencies * (1 - slowed)
-    angles = torch.arange(config.max_len, dtype=torch.float32)[:, None] * frequencies
-    table = torch.cat([angles.cos(), angles.sin()], 1)
-    return table.mul_(_yarn_gain(rope)) if rope["rope_type"] == "yarn" else table
+    table = _table(frequencies, max_len)
+    return table.mul_(_yarn_gain(rope)) if kind == "yarn" else table
+
+
+def _table(frequencies: Tensor, max_len: int) -> Tensor:
+    angles = torch.arange(max_len, dtype=torch.float32)[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def _long_gain(rope: dict[str, Any]) -> float:
+    growth = math.log(max(rope["factor"], 1)) / math.log(max(rope["original_max_position_embeddings"], 2))
+    return rope.get("attention_factor") or math.sqrt(1 + growth)
 
 
 def _slowed_share(rope: dict[str, Any], frequencies: Tensor) -> Tensor:

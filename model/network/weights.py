@@ -14,10 +14,12 @@ from nebulasd.model.checkpoint.headers import (
     Header,
     Part,
     Shape,
-    check_matrix,
-    check_part,
     group_index,
+    matrix_faults,
+    part_faults,
+    quantized_part,
     read_headers,
+    refuse,
 )
 from nebulasd.model.checkpoint.hub import fetch, stored_files
 from nebulasd.model.checkpoint.quantization import Quantization
@@ -56,7 +58,7 @@ class Checkpoint:
 
     def fill(self, key: str, out: Tensor, shape: Shape | None = None, cut: Cut = ()) -> None:
         """`out` is that `cut` of a tensor of `shape`, or else the whole tensor."""
-        check_part(self._name, self.headers, key, Part(shape or tuple(out.shape)))
+        refuse(self._name, part_faults(self.headers, key, Part(shape or tuple(out.shape))))
         out.copy_(self._read(key, cut))
 
     def matrix(
@@ -70,7 +72,8 @@ class Checkpoint:
         dtype: torch.dtype,
     ) -> Matrix:
         """Some outputs and inputs of a module. The tensors that it has decide whether it is quantized."""
-        if not check_matrix(self._name, self.headers, module, shape, quantization) or quantization is None:
+        refuse(self._name, matrix_faults(self.headers, module, shape, quantization))
+        if not quantized_part(self.headers, module) or quantization is None:
             return _dense(self, module, shape, cut, device, dtype)
 
         def read(part: str, rows: slice, columns: slice) -> Tensor:

@@ -54,7 +54,7 @@ class LayerPlanner:
 
         def under(plan: AttentionPlan) -> Attention:
             def attention(qkv: Tensor, kv: Tensor) -> Tensor:
-                attend(qkv[:, : config.heads], kv, plan, out)
+                attend(qkv[:, : config.heads], kv, plan, out, config.scales.attention)
                 return out
 
             return attention

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention.flash import flash_attention, load_flash, suits_flash
-from nebulasd.kernels.attention.sight import CAUSAL
+from nebulasd.kernels.attention.sight import Sight
 from nebulasd.kernels.cpu.tape import Buffers
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges, starts
@@ -54,8 +54,9 @@ class Runner:
         self.staging = graphs.Staging(device)
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
-        self._planner = LayerPlanner(config, [CAUSAL] * config.layers, pool.dtype, device)
-        self._flash = load_flash(device, pool.dtype)
+        sights = [Sight(window=spec.window) for spec in config.specs]
+        self._planner = LayerPlanner(config, sights, pool.dtype, device)
+        self._flash = None if any(sight.window for sight in sights) else load_flash(device, pool.dtype)
 
         def words(count: int) -> Tensor:
             return torch.zeros(count, dtype=torch.int32, device=device)
@@ -66,6 +67,7 @@ class Runner:
         self._pick_words = words((2 + RULE_WORDS) * aligned(picks))
         self._host_tables: Ints = NOTHING
         self._table_starts: Ints = NOTHING
+        self._is_long = np.zeros(0, bool)  # for each member, under LongRoPE
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=pool.dtype, device=device)
         self.hidden[0] = 0  # what the padding of a pick reads before any forward
         self._taps = taps
@@ -89,6 +91,8 @@ class Runner:
 
     def begin(self, run: Run) -> None:
         self._host_tables, self._table_starts = run.tables.values, starts(run.tables.counts)
+        if switch_len := self.decoder.config.switch_len:
+            self._is_long = run.sampling["admitted_len"] > switch_len
         self.staging.send(run.tables.values, self.tables)
 
     def forward(self, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
@@ -98,7 +102,8 @@ class Runner:
         """
         if self._flash and suits_flash(held, counts):
             self._send_forward(len(tokens), members, held, counts, tokens)
-            attention = flash_attention(self._flash, counts, self.decoder.config.kv_heads, self.hidden.device)
+            config, device = self.decoder.config, self.hidden.device
+            attention = flash_attention(self._flash, counts, config.kv_heads, device, config.scales.attention)
             self._run_forward(len(tokens), [attention] * len(self._kv))
         else:
             size = self._forward.padded(len(tokens))
@@ -134,6 +139,8 @@ class Runner:
         places = ranges(held, counts)  # in each member's table
         slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), places)
         positions[:count] = places  # for RoPE; the two are the same only because a proposal is a chain
+        if len(self._is_long):
+            positions[:count] += self._is_long[members].repeat(counts) * self.decoder.config.max_len
         slots[count:] = self._scratch_slot
         self._planner.write(words[3 * width :], size, held, counts, table_starts)
         self.staging.send(words, self._forward_words)

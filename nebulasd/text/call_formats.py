@@ -22,16 +22,21 @@ class CallFormat:
     def marks(self) -> tuple[str, ...]:
         return (self.opening, self.closing) if self.closing else (self.opening,)
 
-    def spelled(self, call: Message) -> str:
-        function = {"name": call["function"].get("name"), self.key: call["function"]["arguments"]}
-        text = json.dumps(function, ensure_ascii=False)
-        return f"{self.opening}\n{text}\n{self.closing}" if self.closing else f"{self.opening}[{text}]"
+    def spelled(self, calls: list[Message]) -> str:
+        functions = (
+            {"name": own["function"].get("name"), self.key: own["function"]["arguments"]} for own in calls
+        )
+        texts = [json.dumps(function, ensure_ascii=False) for function in functions]
+        if self.closing:
+            return "\n".join(f"{self.opening}\n{text}\n{self.closing}" for text in texts)
+        return f"{self.opening}[{', '.join(texts)}]"
 
 
 QWEN = CallFormat(sign="<tool_call>", opening="<tool_call>", closing="</tool_call>")
 MISTRAL = CallFormat(sign="[TOOL_CALLS]", opening="[TOOL_CALLS]", id_length=9)
 LLAMA = CallFormat(sign="ipython", opening="<|python_tag|>", bare=True, key="parameters", several=False)
-FORMATS = (QWEN, MISTRAL, LLAMA)
+GRANITE = CallFormat(sign="<|tool_call|>", opening="<|tool_call|>")
+FORMATS = (QWEN, MISTRAL, LLAMA, GRANITE)
 
 
 def call_format(template: str) -> CallFormat:
@@ -48,7 +53,7 @@ def as_the_template_wants(message: Message, template: str) -> Message:
     if "tool_calls" not in message:
         return message
     if "tool_calls" not in template:
-        texts = [message["content"], *map(form.spelled, message.pop("tool_calls"))]
+        texts = [message["content"], form.spelled(message.pop("tool_calls"))]
         message["content"] = "\n".join(filter(None, texts))
     elif form.id_length:
         calls = message["tool_calls"]

@@ -2,7 +2,6 @@
 
 import codecs
 import copy
-import filecmp
 import inspect
 import logging
 import re
@@ -31,6 +30,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message", "documents"}
+_TOOLS = re.compile(r"""(?<![\w.'"])tools\b(?!['"])""")  # the variable, and not a message's field
 _WINDOW_CHARS = 8192
 _SPARE_TOKENS = 256  # more than a cut through a word can change
 _CUT_TOKENS = 8  # more than cutting a text in two adds on average
@@ -79,7 +79,6 @@ class Tokenizer:
     def __init__(self, name: str, folder: str, template: str | None = None) -> None:
         """`template` replaces the tokenizer's own chat template."""
         self.name = name
-        self._file = Path(folder, "tokenizer.json")
         try:
             self._hf = _load(folder)
             self._backend = self._hf.backend_tokenizer
@@ -102,20 +101,11 @@ class Tokenizer:
         self.spelled_marks = sorted(self._all_marks - set(self.marks.values()))  # those with no token
         self.eos_id: int | None = self._hf.eos_token_id
 
-    def check_draft(self, name: str, folder: str) -> None:
-        """Refuses a draft to which some token id means other text. Either may have more tokens."""
-        file = Path(folder, "tokenizer.json")
-        if file.is_file() and self._file.is_file() and filecmp.cmp(file, self._file, shallow=False):
-            return
-        draft = Tokenizer(name, folder)
-        added = self._added | draft._added
-        for id in range(min(self._backend.get_vocab_size(), draft._backend.get_vocab_size())):
-            ours, theirs = self._backend.id_to_token(id), draft._backend.id_to_token(id)
-            if ours != theirs and id not in added:  # a family's models name these apart
-                raise ValueError(
-                    f"the tokenizers of target {self.name} and draft {name} disagree: token {id} is {ours!r} "
-                    f"in one and {theirs!r} in the other; choose a draft of the target's family, or `ngram`"
-                )
+    def shares_ids(self, other: "Tokenizer") -> bool:
+        """Whether each id means the same text to both. Either may have more tokens."""
+        added = self._added | other._added  # a family's models name these apart
+        ids = range(min(self._backend.get_vocab_size(), other._backend.get_vocab_size()))
+        return all(id in added or self.token_name(id) == other.token_name(id) for id in ids)
 
     def token_bytes(self, id: int, skip_special: bool = False) -> bytes:
         """What a token adds to the text before it. The rows that pad an embedding table add nothing."""
@@ -167,7 +157,7 @@ class Tokenizer:
     def encode_part(self, text: str, truncation: Truncation, add_special_tokens: bool) -> list[int]:
         """One end of a raw prompt, behind the beginning token if there is to be one."""
         ids = _ids(self._backend, self._enough_of(text, truncation))
-        return truncation.cut(ids, self._beginning if add_special_tokens else ())
+        return truncation.cut(ids, self.beginning if add_special_tokens else ())
 
     def _enough_of(self, text: str, truncation: Truncation, guard: str = "") -> str:
         """An end of the text that holds the tokens to keep, so that a long text is not tokenized whole."""
@@ -180,12 +170,12 @@ class Tokenizer:
         return text
 
     @cached_property
-    def _beginning(self) -> list[int]:
+    def beginning(self) -> list[int]:
         """What the tokenizer puts before a raw prompt."""
         return [id for id in self._backend.encode("").ids[:1] if id == self._hf.bos_token_id]
 
     def _warn_of_two_beginnings(self, ids: list[int]) -> None:
-        if self._beginning == ids[:1]:
+        if self.beginning == ids[:1]:
             self._warned = True
             log.warning(
                 "a prompt starts with %s and the tokenizer adds another; leave it out, or turn off "
@@ -215,7 +205,7 @@ class Tokenizer:
         thinking = turn.rfind(THINK) > turn.rfind(END_THINK)
         for mark in self._all_marks - set(self.special.values()):  # these are ordinary words to the tokenizer
             text = text.replace(mark[0] + guard + mark[1:], mark)
-        beginning = self._beginning if add_special_tokens else []
+        beginning = self.beginning if add_special_tokens else []
         if truncation:
             ids = self._encode_guarded(self._enough_of(text, truncation, guard), guard, sys.maxsize)
             prompt = ChatPrompt(truncation.cut(ids, beginning))
@@ -232,7 +222,7 @@ class Tokenizer:
         reserved = inspect.signature(self._hf.apply_chat_template).parameters.keys() - _TEMPLATE_SWITCHES
         if clash := reserved & variables.keys():
             raise checks.bad("chat_template_kwargs", f"may not set {min(clash)}")
-        if tools and "tools" not in self.template:
+        if tools and not _TOOLS.search(self.template):
             raise checks.bad("tools", f"were given, but the chat template of {self.name} does not use them")
         check_fields(messages, self.template, self.name)
         messages = [as_the_template_wants(each, self.template) for each in messages]

@@ -110,8 +110,11 @@ class Supervisor:
             if any(other.state != "ready" for other in joining):
                 return
             max_len = min(other.specs[role.id].max_len for other, role in self._wanted(TARGET))
-            lookup = lookup_maker(self.setup.options, self.setup.stages[TARGET].vocab)
-            self.scheduler = Scheduler(self.setup.options, max_len, lookup=lookup)
+            target = self.setup.stages[TARGET]
+            lookup = lookup_maker(self.setup.options, target.vocab)
+            self.scheduler = Scheduler(
+                self.setup.options, max_len, lookup=lookup, switch_len=target.config.switch_len
+            )
             specs = [spec for other in joining for spec in other.shown()]
             print(summarize(self.setup, specs, max_len), file=sys.stderr)
         if self._resize and slot in self._resize.new:

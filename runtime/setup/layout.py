@@ -175,8 +175,9 @@ def read_stages(options: Options) -> dict[int, StageModel]:
     if drafter is None or (drafter.taps and not options.max_depth):
         return {TARGET: target}
     if drafter.config:
-        source = _fetch(options, drafter.source.model, drafter.config, pickled=bool(drafter.taps))
-        drafter = replace(drafter, source=source)
+        own = _fetch(options, drafter.source.model, drafter.config, pickled=bool(drafter.taps))
+        tokenizer = Source(model=_located(options.tokenizer)) if options.tokenizer else source
+        drafter = replace(drafter, source=own).for_tokenizer(tokenizer)
     if drafter.taps:
         width = target.kv_width + -(-drafter.kv_width // ALIGNMENT) * ALIGNMENT
         return {TARGET: replace(target, kv_width=width, drafter=drafter)}
@@ -212,10 +213,7 @@ def _check_options(options: Options, target: ModelConfig) -> None:
     if options.draft == "none" and options.draft_workers:
         raise ValueError(f"draft_workers is {options.draft_workers}, but the draft is `none`; name a draft")
     if (options.max_model_len or 0) > target.max_len:
-        raise ValueError(
-            f"max_model_len is {options.max_model_len}, past the target's {target.max_len}: "
-            f"that limit is {target.max_len_reason}"
-        )
+        raise ValueError(f"max_model_len is {options.max_model_len}, past the target's {target.max_len}")
     with named_errors(str(options.target)):
         target.shard(options.tensor_parallel_size)
     if make_lookup := lookup_maker(options, target.vocab_size):
@@ -248,6 +246,11 @@ def _fetch(
         if not dummy and all(file.is_file() for file in weight_files(name)):
             config.check(given, read_headers(weight_files(name)))
     return Source(model=name, revision=revision, dummy=dummy)
+
+
+def _located(name: str) -> str:
+    folder = os.path.expanduser(name)
+    return os.path.abspath(folder) if os.path.isdir(folder) else name
 
 
 def _stage_model(options: Options, source: Source, config: ModelConfig) -> StageModel:

@@ -1,6 +1,6 @@
 """What is kept of one request outside the table's arrays: its tokens, their hashes, and a guess."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -48,6 +48,10 @@ class RequestState:
             block = self.tokens[i * BLOCK : (i + 1) * BLOCK].tobytes()
             keys.append(blake2b((keys[-1] if keys else self.salt) + block, digest_size=16).digest())
         return keys[:blocks]
+
+    def as_long(self) -> "RequestState":
+        """Past LongRoPE's switch its KV is another, and must not be found under the old hashes."""
+        return replace(self, tokens=self.tokens[:], salt=self.salt + b"long", _keys=[])
 
     def arrive(self, stage: int, worker: int, held: int) -> bool:
         """Says whether that is a migration."""

@@ -88,7 +88,8 @@ class RequestTable(RequestColumns):
     explained = column(False, bool)
     shareable = column(0)  # blocks that others may want: its prompt's, and all of them once it has ended
 
-    def __init__(self, max_len: int, share_prefixes: bool) -> None:
+    def __init__(self, max_len: int, share_prefixes: bool, switch_len: int | None = None) -> None:
+        """The KV of a text of up to `switch_len` tokens is of no use to a longer one."""
         super().__init__()
         self.view = RequestColumns()
         self.by_id: dict[int, RequestState] = {}  # queued or admitted
@@ -96,6 +97,7 @@ class RequestTable(RequestColumns):
         self.count = 0  # live rows
         self.unused: list[int] = []
         self._max_len = max_len
+        self._switch_len = switch_len or max_len
         self._share_prefixes = share_prefixes
         self._arrivals = count()
 
@@ -103,7 +105,7 @@ class RequestTable(RequestColumns):
         order = next(self._arrivals)
         prompt = len(request.prompt)
         assert 0 < prompt < self._max_len and request.max_tokens > 0
-        self.by_id[request.id] = RequestState(
+        state = RequestState(
             request=request,
             id=request.id,
             stop_ids=request.stop_ids,
@@ -113,9 +115,10 @@ class RequestTable(RequestColumns):
             salt=request.tenant if self._share_prefixes else order.to_bytes(16),
             score_from=NONE if request.logprobs is None else 1 if request.prompt_logprobs else prompt,
         )
-        self.enqueue(self.by_id[request.id])
+        self.enqueue(state.as_long() if prompt > self._switch_len else state)
 
     def enqueue(self, state: RequestState) -> None:
+        self.by_id[state.id] = state
         heapq.heappush(self.queue, (state.order, state))
 
     def offer(self, most: int) -> np.ndarray:
@@ -139,7 +142,8 @@ class RequestTable(RequestColumns):
         self.order[row] = state.order
         self.prompt_len[row] = len(state.request.prompt)
         self.length[row] = self.max_length[row] = len(state.tokens)
-        self.limit[row] = state.limit
+        is_short = len(state.tokens) <= self._switch_len
+        self.limit[row] = min(state.limit, self._switch_len + 1) if is_short else state.limit
         return row
 
     def admit(self, rows: np.ndarray, admitted: int, now: float) -> None:
@@ -169,6 +173,7 @@ class RequestTable(RequestColumns):
                 *(s.seed, s.temperature, s.top_k, s.top_p, s.min_p),
                 *(s.repetition_penalty, s.presence_penalty, s.frequency_penalty),
                 *(prompt, min(prompt + s.min_tokens, state.limit), state.score_from, request.logprobs or 0),
+                len(state.tokens),
             )
         self.count += admitted
 

@@ -31,9 +31,7 @@ GPUS = {  # an A100, an RTX 4090 and an H100
     89: SimpleNamespace(major=8, multi_processor_count=128, shared_memory_per_multiprocessor=100 * 1024),
     90: SimpleNamespace(major=9, multi_processor_count=132, shared_memory_per_multiprocessor=228 * 1024),
 }
-SMOL = SimpleNamespace(
-    hidden=960, mlp=2560, layers=32, heads=15, kv_heads=5, head_dim=64, vocab_size=49152, qk_norm=False
-)
+SMOL = SimpleNamespace(hidden=960, mlp=2560, layers=32, heads=15, kv_heads=5, head_dim=64, vocab_size=49152)
 # Between them, these use every tiling at its largest.
 COMMON = [*((arch, "Qwen/Qwen3-8B", "bfloat16") for arch in GPUS), (89, "Qwen/Qwen3-14B", "float32")]
 CASES = [
@@ -65,7 +63,8 @@ def compiled(arch, monkeypatch, tmp_path):
     def count_registers(kernel):
         (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "cubin"]
-        kernel.n_regs = int(re.search(r"REG:(\d+)", subprocess.check_output(command, text=True))[1])
+        usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+        kernel.n_regs, kernel.n_spills = map(int, usage.groups())
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(JITFunction, "run", compile_only)
@@ -93,13 +92,13 @@ def launch_all(config, dtype, lanes, counts):
 
     pool = floats(16, config.layers, 2, kv_heads, dim)
     qkv, x = floats(tokens, heads + 2 * kv_heads, dim), floats(tokens, config.hidden)
-    norms = floats(heads + kv_heads, dim) if config.qk_norm else None
+    norms = floats(heads + kv_heads, dim) if config is not SMOL else None
     plans = planner.AttentionPlanner(heads, kv_heads, dim, dtype, pool.device)
     plans.lanes = lanes
     fused.add_rms_norm(x, x, x[0], 1e-6)
     fused.rope_store(qkv, norms, 1e-6, torch.empty(tokens, dim), ints(tokens), pool[:, 1])
     attend(qkv[:, :heads], pool[:, 1], plans.plan(counts, counts, starts(counts), ints(1)), qkv)
-    fused.silu_mul(floats(tokens, 2 * config.mlp))
+    fused.gate_mul(floats(tokens, 2 * config.mlp))
     masks = ints(tokens, -(-config.vocab_size // 32))
     pick(floats(tokens, config.vocab_size), ints(tokens, RULE_WORDS), ints(tokens), None, masks)
     accept(ints(tokens), ints(tokens), ints(tokens))
@@ -127,6 +126,27 @@ def test_attention_in_a_window_compiles_and_fits(compiled):
     sight = Sight(causal=False, window=2048)
     assert planner.fit_lanes(32, 8, 128, torch.bfloat16, torch.device("cuda"), sight)
     assert compiled and all(kernel.metadata.shared <= SHARED_BYTES for kernel in compiled.values())
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str
+)
+@pytest.mark.parametrize("window", [1024, pytest.param(0, marks=pytest.mark.slow)])
+def test_heads_of_256_compile_with_no_spill(dtype, window, compiled):
+    assert len(planner.fit_lanes(8, 4, 256, dtype, torch.device("cuda"), Sight(window=window))) == 2
+    for kernel in compiled.values():
+        assert kernel.metadata.shared <= SHARED_BYTES and kernel.n_spills == 0
+
+
+@pytest.mark.parametrize("arch", [90])
+def test_the_other_families_fusions_compile(compiled):
+    x, qkv = torch.empty(2, 2560, dtype=torch.bfloat16), torch.empty(2, 16, 256, dtype=torch.bfloat16)
+    fused.add_rms_norm(x, None, x[0].float(), 1e-6)
+    fused.gate_mul(x, gelu=True)
+    for turned in 2, 192:
+        pool = qkv.view(4, 2, 4, 256)
+        fused.rope_store(qkv, qkv[0].float(), 1e-6, torch.empty(2, turned), torch.zeros(2).int(), pool)
+    assert len(compiled) == 4
 
 
 def test_the_plan_has_a_lane_for_each_program_that_fits(arch, compiled):

@@ -4,23 +4,28 @@ import torch
 from nebulasd.kernels import fused
 
 
-@pytest.mark.parametrize("width", [96, 1024, 2560])
-def test_add_rms_norm(width, device, dtype, assert_close):
+@pytest.mark.parametrize(("width", "gain"), [(96, 0.25), (1024, 1.0), (2560, 1.0)])
+def test_add_rms_norm(width, gain, device, dtype, assert_close):
     x, residual, weight = torch.randn(3, 3, width).to(device, dtype)
     x[0] = residual[0] = 0
     twin_residual = residual.clone()
     assert_close(
-        fused.add_rms_norm(x, residual, weight[0], 1e-6),
-        fused.add_rms_norm_twin(x, twin_residual, weight[0], 1e-6),
+        fused.add_rms_norm(x, residual, weight[0], 1e-6, gain),
+        fused.add_rms_norm_twin(x, twin_residual, weight[0], 1e-6, gain),
     )
     assert torch.equal(residual, twin_residual)
+    alone = x, None, weight[0].float(), 1e-6
+    assert_close(fused.add_rms_norm(*alone), fused.add_rms_norm_twin(*alone))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(16, 8, 128, True), (15, 5, 24, False)])
-def test_rope_store(heads, kv_heads, dim, normed, device, dtype, assert_close):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turned", "normed"),
+    [(16, 8, 128, 128, True), (15, 5, 24, 24, False), (3, 1, 40, 30, True), (2, 2, 256, 2, False)],
+)
+def test_rope_store(heads, kv_heads, dim, turned, normed, device, dtype, assert_close):
     qkv = torch.randn(3, heads + 2 * kv_heads, dim).to(device, dtype)
     norms = torch.randn(heads + kv_heads, dim).to(qkv) if normed else None
-    rotations = torch.rand(3, dim, device=device)
+    rotations = torch.rand(3, turned, device=device)
     slots = torch.tensor([31, 0, 16], dtype=torch.int32, device=device)
     pool = torch.full((32, 3, 2, kv_heads, dim), torch.nan).to(qkv)
     twin_qkv, twin_pool = qkv.clone(), pool.clone()
@@ -30,7 +35,7 @@ def test_rope_store(heads, kv_heads, dim, normed, device, dtype, assert_close):
     assert_close(pool, twin_pool)
 
 
-@pytest.mark.parametrize("width", [1023, 1024, 1025])
-def test_silu_mul(width, device, dtype, assert_close):
+@pytest.mark.parametrize(("width", "gelu"), [(1023, False), (1024, False), (1025, False), (1025, True)])
+def test_gate_mul(width, gelu, device, dtype, assert_close):
     gate_up = 3 * torch.randn(2, 2 * width).to(device, dtype)
-    assert_close(fused.silu_mul(gate_up), fused.silu_mul_twin(gate_up))
+    assert_close(fused.gate_mul(gate_up, gelu), fused.gate_mul_twin(gate_up, gelu))

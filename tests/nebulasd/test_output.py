@@ -39,7 +39,16 @@ def test_a_stop_string_cuts_at_each_position_of_an_accepted_run(output, kept):
     assert (result.text, result.finish_reason) == ("abcdef"[:kept], "stop")
     assert result.token_ids == [logprob.token_id for logprob in result.logprobs] == list(b"a" + run[:kept])
     drafted, accepted = (kept, kept) if kept <= 4 else (6, 4)
-    assert result.stats == RequestStats(1, drafted, accepted, migrations=1, cached_tokens=2)
+    assert result.stats == RequestStats(
+        *(1, drafted, accepted),
+        migrations=1,
+        cached_tokens=2,
+        tokens_per_round=kept,
+        drafted_at=[1] * drafted,
+        accepted_at=[1] * accepted + [0] * (drafted - accepted),
+        drafted_from=dict(draft=drafted),
+        accepted_from=dict(draft=accepted),
+    )
 
 
 @pytest.mark.parametrize(

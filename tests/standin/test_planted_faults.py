@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.kernels.fused import silu_mul
+from nebulasd.kernels.fused import gate_mul
 from nebulasd.kernels.transfer import copy_words
 from nebulasd.model.step import graphs
 from nebulasd.runtime.worker.movers import kernel_mover, memcpy_mover
@@ -20,7 +20,7 @@ GPU = torch.device("cuda:0")
 
 @pytest.mark.parametrize(
     "produce",
-    [lambda x: x + x, lambda x: x.mul_(2), lambda x: silu_mul(torch.cat([20 * x, x / 10], 1))],
+    [lambda x: x + x, lambda x: x.mul_(2), lambda x: gate_mul(torch.cat([20 * x, x / 10], 1))],
     ids=["operator", "in place", "kernel"],
 )
 @pytest.mark.parametrize("waits", [True, False])

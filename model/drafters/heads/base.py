@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nebulasd.kernels.fused import add_rms_norm, rope_store
 from nebulasd.kernels.sampling import pick
+from nebulasd.model.checkpoint.tensors import layer_modules
 from nebulasd.model.drafters.heads.config import HeadConfig
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.layers import Attention, Layer
@@ -30,8 +31,7 @@ class ContextWriter:
 
     def __init__(self, loader: Loader, layer: Layer, prefix: str, inputs: int) -> None:
         shape = loader.config
-        width = shape.kv_heads * shape.head_dim
-        self._kv = loader.projections(f"{prefix}.self_attn", inputs, k=width, v=width)
+        self._kv = loader.product(layer_modules(shape, prefix, inputs)["qkv"][1:])
         self._norms = None if layer.qk_norms is None else layer.qk_norms[shape.heads :].clone()
         self._eps = shape.eps
 
@@ -48,8 +48,8 @@ class Head:
         shape = config.shape
         self.config, self.target = config, target
         self.dtype = loader.dtype
-        self.rotations = rotation_table(shape).to(target.device)
-        self._fc = loader.linear({"fc": shape.hidden}, config.features)
+        self.rotations = rotation_table(shape.ropes[0], shape.max_len).to(target.device)
+        self._fc = loader.linear("fc", shape.hidden, config.features)
         self._norm = loader.norm("norm")
 
         def has(table: str) -> bool:
@@ -60,7 +60,7 @@ class Head:
         if has("embed_tokens"):
             self._embedding = loader.table("embed_tokens", shape.vocab_size, shape.hidden)
         if has("lm_head"):
-            self._lm_head = loader.linear({"lm_head": config.draft_vocab}, shape.hidden)
+            self._lm_head = loader.linear("lm_head", config.draft_vocab, shape.hidden)
         self._ids = None  # the target's id for each of a reduced vocabulary
         if config.draft_vocab < shape.vocab_size:
             self._ids = loader.weights.target_ids(config.draft_vocab, shape.vocab_size).to(target.device)
@@ -81,7 +81,7 @@ class Head:
         return self._embedding.index_select(0, tokens)
 
     def _rms(self, x: Tensor, weight: Tensor) -> Tensor:
-        return add_rms_norm(x, torch.zeros_like(x), weight, self.config.shape.eps)
+        return add_rms_norm(x, None, weight, self.config.shape.eps)
 
     def _pick(self, logits: Tensor, rules: Tensor) -> tuple[Tensor, Tensor]:
         """The shared noise goes by the target's ids, so a reduced vocabulary is spread out first."""

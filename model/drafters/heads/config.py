@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from nebulasd.kernels.attention.sight import Sight
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.checkpoint.headers import Header
-from nebulasd.model.checkpoint.tensors import Shapes, layer_tensors
+from nebulasd.model.checkpoint.headers import FLOATS, Header, Part, part_faults, refuse, surplus_faults
+from nebulasd.model.checkpoint.tensors import Shapes, layer_modules, tensors_of
 
 UNUSED = {"d2t", "t2d"}  # t2d serves only training, and d2t only a reduced vocabulary
 
@@ -55,17 +55,15 @@ class HeadConfig:
 
     def check(self, name: str, headers: Mapping[str, Header]) -> None:
         """Refuse a checkpoint whose tensors are not just those that its config implies."""
-        stored = {key: header.shape for key, header in headers.items()}
         needed = self.tensors()
         known = needed | self._tables(frozenset({"embed_tokens", "lm_head"}))
-        if unknown := sorted(stored.keys() - known.keys() - UNUSED):
-            raise ValueError(f"{name} has the tensor {unknown[0]}, which a head of its config does not use")
-        if missing := sorted(needed.keys() - stored.keys()):
-            raise ValueError(f"{name} lacks the tensor {missing[0]}")
-        for key in sorted(known.keys() & stored.keys()):
-            if stored[key] != known[key]:
-                shapes = f"{list(stored[key])}, but config.json and the target imply {list(known[key])}"
-                raise ValueError(f"{name}: {key} has shape {shapes}")
+        faults = surplus_faults(sorted(headers.keys() - known.keys() - UNUSED))
+        for key, shape in known.items():
+            if key in needed or key in headers:
+                faults += part_faults(
+                    headers, key, Part(shape, ("I32", "I64", *FLOATS) if key == "d2t" else FLOATS)
+                )
+        refuse(name, faults)
 
     def _tables(self, names: frozenset[str]) -> Shapes:
         rows = {"embed_tokens": self.shape.vocab_size, "lm_head": self.draft_vocab}
@@ -87,7 +85,7 @@ class Eagle3Config(HeadConfig):
 
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden
-        tensors = super().tensors() | layer_tensors(self.shape, "layers.0", 2 * hidden)
+        tensors = super().tensors() | tensors_of([layer_modules(self.shape, "layers.0", 2 * hidden)])
         tensors["layers.0.hidden_norm.weight"] = (hidden,)
         if self.norm_before_fc:
             tensors["input_norm.weight"] = (self.features,)
@@ -115,7 +113,7 @@ class DFlashConfig(HeadConfig):
         hidden = self.shape.hidden
         tensors = super().tensors() | {"hidden_norm.weight": (hidden,)}
         for index in range(self.shape.layers):
-            tensors |= layer_tensors(self.shape, f"layers.{index}")
+            tensors |= tensors_of([layer_modules(self.shape, f"layers.{index}")])
         if self.markov_rank:
             tensors["markov_head.markov_w1.weight"] = (self.shape.vocab_size, self.markov_rank)
             tensors["markov_head.markov_w2.weight"] = (self.draft_vocab, self.markov_rank)

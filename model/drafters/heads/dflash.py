@@ -30,11 +30,9 @@ class DFlash(Head):
         self._context_norm = loader.norm("hidden_norm")
         if rank:
             self._markov_in = loader.table("markov_head.markov_w1", shape.vocab_size, rank)
-            self._markov_out = loader.linear({"markov_head.markov_w2": config.draft_vocab}, rank)
+            self._markov_out = loader.linear("markov_head.markov_w2", config.draft_vocab, rank)
         if config.confidence_inputs:
-            self._confidence = loader.linear(
-                {"confidence_head.proj": 1}, config.confidence_inputs, biased=True
-            )
+            self._confidence = loader.linear("confidence_head.proj", 1, config.confidence_inputs, biased=True)
 
     def absorb(self, features: Tensor, rows: Rows, columns: Tensor) -> None:
         context = self._rms(self._fc(features), self._context_norm)

@@ -153,7 +153,10 @@ def _layer_shape(layer: Raw, kind: str, format: str) -> ModelConfig:
         )
     if family not in ("llama", "qwen3"):
         raise ValueError(f"a head with layers of {brief(family)} is not supported")
-    return parse_config(layer | dict(model_type=family, architectures=None), {})
+    shape = parse_config(layer | dict(model_type=family, architectures=None), {})
+    if shape.switch_len:
+        raise ValueError("a head with longrope is not supported")
+    return shape
 
 
 def _sights(raw: Raw, kind: str, format: str, layers: int) -> tuple[Sight, ...]:

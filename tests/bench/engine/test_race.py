@@ -3,6 +3,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -75,7 +76,7 @@ def test_our_server_races_peers_and_one_with_other_texts_fails_the_run(pairs, se
     (tmp_path / "p.json").write_text(json.dumps(records))
     peers = [f"--peer=honest={serve(honest)}/v1/", f"--peer=liar={serve(lambda body: stream(body, '?!'))}"]
     flags = (
-        f"--target {target} --draft none --target-devices cpu --systems engine --concurrency 2 --stop-at-end"
+        f"--target {target} --draft none --target-devices cpu --systems engine --concurrency 1 --stop-at-end"
     )
     flags += f" --prompts {tmp_path / 'p.json'} --output-len {TOKENS} --out {tmp_path}"
     with pytest.raises(RuntimeError, match="liar gave other texts"):
@@ -88,7 +89,8 @@ def test_our_server_races_peers_and_one_with_other_texts_fails_the_run(pairs, se
     ]
     categories = result["settings"]["by_category"]
     assert [(row["category"], row["requests"]) for row in categories] == [("a", 2), ("b", 1)]
-    assert all(row["honest"] > 0 for row in categories)
+    assert all(row["honest"] > 0 for row in categories) and result["rows"][0]["tokens_per_round"] == 1
+    assert throughput._by_category({}, [SimpleNamespace(concurrency=2, categories="ab")]) == []  # they blur
     assert sorted(body["prompt"] for body in bodies[1:]) == [record["prompt"] for record in records]
     assert {(body["model"], body["temperature"], body["ignore_eos"]) for body in bodies} == {
         ("theirs", 0, False)

@@ -74,7 +74,9 @@ def test_a_sweep_changes_what_it_says(tmp_path, name, x, rises):
 def test_the_papers_figures_stand_beside_ours(tmp_path, capsys):
     slack, none = rows_of(tmp_path, "scheduler", "--profile paper --quick --systems evict")
     printed = capsys.readouterr().out
-    assert all(f"{row['rounds_per_s']:.3g} ({row['paper_rounds_per_s']:,})" in printed for row in (slack, none))
+    assert all(
+        f"{row['rounds_per_s']:.3g} ({row['paper_rounds_per_s']:,})" in printed for row in (slack, none)
+    )
     assert slack["paper_rounds_per_s"] != none["paper_rounds_per_s"]
 
 

@@ -87,7 +87,7 @@ def test_the_other_sights(sight, device):
     torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=4e-3, rtol=4e-3)
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 64), (10, 2, 24), (14, 2, 16), (8, 1, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 2, 64), (10, 2, 24), (14, 2, 16), (8, 1, 128), (2, 1, 256)], ids=str)
 def test_groups_and_head_sizes(shape, device):
     q, kv, plan, _ = make_case([(90, 7), (2, 1)], *shape, torch.float32, device)
     torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=2e-5, rtol=2e-5)

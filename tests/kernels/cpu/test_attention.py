@@ -15,7 +15,9 @@ def test_kernel_matches_twin(batch, sight, device, dtype, assert_close):
     assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 2), (10, 2, 24), (14, 2, 66), (32, 1, 80), (2, 2, 128)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 2, 2), (10, 2, 24), (14, 2, 66), (32, 1, 80), (2, 2, 128), (4, 2, 256)], ids=str
+)
 def test_groups_and_head_sizes(shape, device, dtype, assert_close):
     q, kv, plan, _ = make_case([(90, 7), (2, 1), (0, 33)], *shape, dtype, device)
     assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))

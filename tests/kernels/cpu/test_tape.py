@@ -9,7 +9,7 @@ import torch
 from nebulasd.kernels.cpu import tape, team
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Floats, call
-from nebulasd.kernels.fused import silu_mul, silu_mul_twin
+from nebulasd.kernels.fused import gate_mul, gate_mul_twin
 
 
 def test_a_replay_sees_new_inputs_through_kernels_operators_and_python():
@@ -21,9 +21,9 @@ def test_a_replay_sees_new_inputs_through_kernels_operators_and_python():
         largest = tape.in_python(lambda values: values[values.sum(1).argmax().item()].clone(), first)
         return gate(gate(first - largest))
 
-    replay = tape.record(lambda: out.copy_(compute(silu_mul, x)), tape.Buffers())
+    replay = tape.record(lambda: out.copy_(compute(gate_mul, x)), tape.Buffers())
     for _ in range(3):
-        torch.testing.assert_close(out, compute(silu_mul_twin, x))
+        torch.testing.assert_close(out, compute(gate_mul_twin, x))
         x.normal_()
         replay()
 
@@ -34,8 +34,8 @@ def test_launches_in_a_row_are_one_native_call_over_a_few_buffers():
     def halve():
         own = x
         while own.shape[1] > 1:
-            own = silu_mul(own.view(2, -1))
-            places.add(silu_mul(x).data_ptr())
+            own = gate_mul(own.view(2, -1))
+            places.add(gate_mul(x).data_ptr())
 
     assert len(tape.record(halve, buffers).steps) == 1
     assert len(places) == 2  # the first half is as large

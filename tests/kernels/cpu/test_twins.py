@@ -13,7 +13,7 @@ from nebulasd.kernels.cpu.moe import mix
 from nebulasd.kernels.cpu.panels import to_panels
 from nebulasd.kernels.cpu.pointers import Floats
 from nebulasd.kernels.sampling import pick, pick_twin
-from tests.kernels.test_fused import test_add_rms_norm, test_rope_store, test_silu_mul
+from tests.kernels.test_fused import test_add_rms_norm, test_gate_mul, test_rope_store
 from tests.kernels.test_moe import dense_experts, test_routing
 from tests.kernels.test_sampling import (
     SETTINGS,
@@ -32,9 +32,9 @@ from tests.quantize import random_packed
 def test_float32_goes_to_the_kernel_and_16_bits_to_the_twin(monkeypatch):
     launches, run_launches = [], team.run
     monkeypatch.setattr(team, "run", lambda words: launches.append(run_launches(words)))
-    fused.silu_mul(torch.ones(1, 2, dtype=torch.bfloat16))
+    fused.gate_mul(torch.ones(1, 2, dtype=torch.bfloat16))
     assert not launches
-    fused.silu_mul(torch.ones(1, 2))
+    fused.gate_mul(torch.ones(1, 2))
     assert len(launches) == 1
 
 

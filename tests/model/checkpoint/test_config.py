@@ -28,7 +28,10 @@ def edited(target, folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(model_type="gemma3", architectures=["Gemma3ForCausalLM"]), "Gemma3ForCausalLM"),
+        (dict(model_type="gemma2", architectures=["Gemma2ForCausalLM"]), "Gemma2ForCausalLM"),
+        (dict(model_type="qwen3_5", architectures=["Qwen3_5ForCausalLM"]), "Qwen3_5.*recurrent layers"),
+        (dict(model_type="gpt_oss", architectures=None), "gpt-oss needs"),
+        (dict(model_type="gemma3_text", architectures=None, final_logit_softcapping=30), "softcapping"),
         (dict(architectures=["Qwen3ForSequenceClassification"]), "Qwen3ForSequenceClassification"),
         (dict(quantization_config={"quant_method": "bitsandbytes"}), "bitsandbytes"),
         (MOE | dict(quantization_config=FORMATS["gptq-desc-act"]), "experts .* desc_act"),
@@ -43,7 +46,7 @@ def edited(target, folder, **changes):
         (dict(rope_parameters={"rope_type": "llama3", "factor": 8}), "low_freq_factor"),
         (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         (dict(hidden_act="gelu"), "gelu"),
-        (dict(head_dim=256), "head_dim 256"),
+        (dict(head_dim=512), "head_dim 512"),
         (dict(num_key_value_heads=3), "3 KV heads"),
         (dict(hidden_size="64"), "hidden_size"),
         (dict(vocab_size=None), "vocab_size"),
@@ -95,7 +98,8 @@ def test_an_override_of_rope_changes_only_what_it_names(saved, overrides, meant,
     from transformers import AutoConfig
     from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-    ours = rotation_table(ModelConfig.load(edited(target, tmp_path, **saved), overrides=overrides))
+    config = ModelConfig.load(edited(target, tmp_path, **saved), overrides=overrides)
+    ours = rotation_table(config.ropes[0], config.max_len)
     rotate = Qwen3RotaryEmbedding(AutoConfig.from_pretrained(edited(target, tmp_path, rope_parameters=meant)))
     cos, sin = rotate(torch.zeros(1), torch.arange(len(ours))[None])
     torch.testing.assert_close(ours, torch.cat([cos[0, :, :16], sin[0, :, :16]], 1), atol=1e-4, rtol=0)
@@ -109,7 +113,7 @@ def test_an_override_may_use_a_settings_other_name(target, tmp_path):
 
 def test_a_scaling_added_to_the_file_by_hand_keeps_the_base(target, tmp_path):
     folder = edited(target, tmp_path, rope_parameters=dict(rope_theta=1e6), rope_scaling=YARN)
-    assert ModelConfig.load(folder).rope["rope_theta"] == 1e6
+    assert ModelConfig.load(folder).ropes[0]["rope_theta"] == 1e6
 
 
 def test_an_eagle_head_that_calls_itself_a_model_is_refused(target, tmp_path):
@@ -178,10 +182,9 @@ def test_sizes(pairs):
         (dict(sliding_window=64, use_sliding_window=True, layer_types=["sliding_attention"] * 28), 64),
     ],
 )
-def test_a_sliding_window_is_the_longest_context(changes, window):
+def test_a_sliding_window_is_read_and_caps_no_context(changes, window):
     config = parse_config(QWEN3_SHAPES["Qwen/Qwen3-0.6B"] | changes, {})
-    assert config.max_len == (window or 40960)
-    assert ("sliding window" in config.max_len_reason) == bool(window)
+    assert (config.max_len, config.specs[-1].window) == (40960, window or 0)
 
 
 def test_imports_from_the_repository_root():

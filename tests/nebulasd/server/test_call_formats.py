@@ -31,6 +31,7 @@ FAMILIES = {  # a template's calls, its mark's token, what the model writes, and
         1,
     ),
     "text only": ("{# write <tool_call> #}", "<tool_call>", f"<tool_call>{SKY}</tool_call>", 1),
+    "granite": ("{# write <|tool_call|> #}", "<|tool_call|>", f"<|tool_call|>[{SKY}, {SKY}]", 2),
     "llama": (
         "{# ipython #}" + ONE + EACH.replace("CALL", JSON),
         "<|python_tag|>",
@@ -147,6 +148,16 @@ def test_what_a_template_would_drop_is_refused(message, field, tool_model, engin
     template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
     with with_template(tool_model, tmp_path, template) as llm, serving(llm) as url:
         assert refusal_of(url, CHAT, dict(messages=[*HELLO, message]))[0] == f"messages[1].{field}"
+
+
+def test_tools_are_refused_where_a_template_reads_only_a_messages_own(tool_model, engines, tmp_path):
+    """As Phi-4-mini's does."""
+    template = "{% for m in messages %}{{ m.content }}{{ m['tools'] if 'tools' in m }}{% endfor %}"
+    with (
+        with_template(tool_model, tmp_path, template) as llm,
+        pytest.raises(ValueError, match="not use them"),
+    ):
+        llm.encode_chat(HELLO, tools=TOOLS)
 
 
 def test_harmless_fields_are_accepted_and_reasoning_can_be_left_out(scripted):

@@ -1,6 +1,7 @@
 """Anthropic's Messages API, through its own client."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_a_whole_tool_round_with_thinking(scripted, send):
     prompt = engine.next_request().prompt
     counted = client(url).count_tokens(**{key: value for key, value in body.items() if key != "max_tokens"})
     assert first.usage.input_tokens == counted.input_tokens == len(prompt)
-    assert first.usage.output_tokens == len(engine.answer) + 1 and first._request_id in (first.id, None)
+    assert first.usage.output_tokens == len(engine.answer) + 1
 
     results = [
         {"type": "tool_result", "tool_use_id": calls[0].id, "content": [{"type": "text", "text": "clear"}]},
@@ -72,16 +73,20 @@ def test_stops_prefill_and_forced_forms(scripted):
 
 def test_a_limit_and_a_failure_in_a_stream(scripted):
     url, engine = scripted
-    ending = {}
-    engine.submit = lambda requests: [
-        engine.send([Update(requests[0].id, [65], **own)]) for own in (dict(cached_tokens=16), ending)
-    ]
-    ending["finish"] = "length"
-    reply = streamed(client(url), **ASK)
+
+    def finish(**ending):
+        with ThreadPoolExecutor(1) as thread:
+            opening = thread.submit(client(url).stream(**ASK).__enter__)
+            engine.send([Update(id := engine.next_request().id, [65], cached_tokens=16)])
+            stream = opening.result()
+        engine.send([Update(id, [], **ending)])
+        return stream.get_final_message()
+
+    reply = finish(finish="length")
     assert (reply.stop_reason, reply.usage.cache_read_input_tokens) == ("max_tokens", 16)
-    ending.update(finish="error", error="it broke")
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*it broke"):
-        streamed(client(url), **ASK)
+    with pytest.raises(anthropic.APIStatusError, match="it broke") as failure:
+        finish(finish="error", error="it broke")
+    assert (failure.value.status_code, failure.value.body["error"]["type"]) == (200, "api_error")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from nebulasd import LLM, SamplingParams
 from nebulasd.model.checkpoint.hub import fetch
+from nebulasd.text.spelling import same_ids
 from nebulasd.text.tokenizer import Tokenizer
 from tests.tiny import VOCAB, make_tokenizer
 
@@ -153,25 +154,12 @@ def test_what_the_template_would_misuse_or_ignore_is_refused(tokenizer, tools, v
         tokenizer.encode_chat(HELLO, tools, variables, 100)
 
 
-def test_tokenizers_that_disagree_are_refused_naming_both(pairs, tmp_path, engines):
-    target, draft = pairs["qwen3"][0], shutil.copytree(pairs["qwen3"][1], tmp_path / "other")
-    spec = json.loads((draft / "tokenizer.json").read_text())
-    (draft / "tokenizer.json").write_text(json.dumps(spec))
-    LLM(target, draft).close()
-
-    vocab = spec["model"]["vocab"]
-    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
-    (draft / "tokenizer.json").write_text(json.dumps(spec))
-    with pytest.raises(ValueError, match=f"{target}.*{draft}.*token 97"):
-        LLM(target, draft)
-    assert engines[-1].closed
-
-
 def test_added_tokens_may_differ_from_the_drafts_and_outnumber_the_models(pairs, tmp_path, engines):
     folders = [shutil.copytree(folder, tmp_path / name) for folder, name in zip(pairs["qwen3"], "td")]
     for folder in folders:
         tokenizer = make_tokenizer()
         tokenizer.add_tokens([f"<{folder.name}{number}>" for number in range(60)])
         tokenizer.save_pretrained(folder)
+    assert same_ids(*map(str, folders))
     with LLM(*folders) as llm:
         assert llm.prepare("a", SamplingParams(structured_outputs=dict(regex="a")))[0].request.grammar

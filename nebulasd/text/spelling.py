@@ -1,0 +1,54 @@
+"""From bytes to a tokenizer's ids, so that text can pass between two vocabularies."""
+
+import filecmp
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from nebulasd.text.tokenizer import Tokenizer, has_tokenizer
+
+_BROKEN = re.compile("([\udc80-\udcff]+)")  # bytes that are no whole character, as `surrogateescape` has them
+
+
+def same_ids(ours: str, theirs: str) -> bool:
+    """Of the tokenizers in two folders. Where one has none, ids are all that there is."""
+    if not (has_tokenizer(ours) and has_tokenizer(theirs)):
+        return True
+    files = Path(ours, "tokenizer.json"), Path(theirs, "tokenizer.json")
+    if all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False):
+        return True  # without the seconds that loading them takes
+    return Tokenizer(ours, ours).shares_ids(Tokenizer(theirs, theirs))
+
+
+class Spelling:
+    def __init__(self, folder: str, vocab: int) -> None:
+        """`vocab` is the size of the model's table."""
+        self.tokenizer = Tokenizer(folder, folder)
+        self.tokens = [self.tokenizer.token_bytes(id) for id in range(vocab)]
+        # Of two that spell the same, the later is the ordinary one: tokens for single bytes come first.
+        self.ids = {data: id for id, data in enumerate(self.tokens) if data}
+        self._longest = max(map(len, self.ids))
+
+    def decode(self, ids: Iterable[int]) -> bytes:
+        return b"".join([self.tokens[id] for id in ids])
+
+    def encode(self, data: bytes) -> list[int]:
+        """As the tokenizer would, unless the bytes are no text, or it would change them, as by a space."""
+        ids: list[int] = []
+        for place, run in enumerate(_BROKEN.split(data.decode(errors="surrogateescape"))):
+            wanted = run.encode(errors="surrogateescape")
+            own = [] if place % 2 or not run else self.tokenizer.encode(run, sys.maxsize, False)
+            spells_it = max(own, default=0) < len(self.tokens) and self.decode(own) == wanted
+            ids += own if spells_it else self._longest_matches(wanted)
+        return ids
+
+    def _longest_matches(self, data: bytes) -> Iterator[int]:
+        """A byte that no token starts with is left out."""
+        at = 0
+        while at < len(data):
+            ends = range(min(at + self._longest, len(data)), at, -1)
+            end = next((end for end in ends if data[at:end] in self.ids), None)
+            if end:
+                yield self.ids[data[at:end]]
+            at = end or at + 1
