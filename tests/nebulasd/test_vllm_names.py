@@ -132,7 +132,12 @@ def test_an_unknown_flag_gets_the_nearest(capsys):
 
 def test_no_flag_of_ours_is_taken_for_one_of_theirs():
     theirs = {*vllm_names.ENGINE, *vllm_names.RENAMED, *vllm_names.SPECULATIVE}
-    for module in ["generate", "server.serve", *(f"bench.{name}" for name in MODULES.values())]:
+    for module in [
+        "terminal.generate",
+        "terminal.chat",
+        "server.serve",
+        *(f"bench.{name}" for name in MODULES.values()),
+    ]:
         parser = argparse.ArgumentParser()
         import_module(f"nebulasd.{module}").add_arguments(parser)
         flags = {flag[2:].replace("-", "_") for flag in parser._option_string_actions}

@@ -50,7 +50,7 @@ def test_a_drafter_that_equals_its_target_is_always_accepted(pairs, name, keywor
         assert any(worker.stage == "draft" for worker in llm.workers()) == (keyword == "name")
 
 
-@pytest.mark.parametrize("options", [{}, on_gpu({})], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("options", [{}, on_gpu({}, max_target_batch=3)], ids=["cpu", "gpu"])
 def test_the_example_that_reads_states_finds_repeats(pairs, options):
     batch = [[7, 8, 9] * 5, *prompts([1, 2])]
     with engine(pairs["llama"], draft="examples.modules:Recall", **options) as llm:

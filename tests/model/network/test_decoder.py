@@ -52,9 +52,8 @@ def test_variants_match_transformers(arch, overrides, tmp_path):
     assert ModelConfig.load(folder).parameters == load_reference(folder).num_parameters()
 
 
-def test_a_context_that_fills_the_sliding_window_matches_transformers(tmp_path):
-    folder = make_pair(tmp_path, "mistral", sliding_window=99)[0]
-    assert ModelConfig.load(folder).max_len == 99
+def test_a_context_past_the_sliding_window_matches_transformers(tmp_path):
+    folder = make_pair(tmp_path, "mistral", sliding_window=40)[0]
     assert_matches_transformers(folder)
 
 

@@ -118,10 +118,11 @@ def test_a_dropped_runner_is_destroyed_before_the_next_capture(target, monkeypat
 def test_flash_attention_takes_only_long_chunks_without_a_prefix(replays, target, device, monkeypatch):
     calls = []
 
-    def varlen(q, k, v, bounds, key_bounds, longest, longest_keys, *, causal):
+    def varlen(q, k, v, bounds, key_bounds, longest, longest_keys, *, softmax_scale, causal):
         calls.append(bounds.tolist())
         members = zip(*(x.transpose(0, 1).split(bounds.diff().tolist(), 1) for x in (q, k, v)))
-        mixed = [F.scaled_dot_product_attention(*own, is_causal=causal, enable_gqa=True) for own in members]
+        options = dict(is_causal=causal, scale=softmax_scale, enable_gqa=True)
+        mixed = [F.scaled_dot_product_attention(*own, **options) for own in members]
         return torch.cat(mixed, 1).transpose(0, 1)
 
     monkeypatch.setattr(runner, "load_flash", lambda device, dtype: varlen)

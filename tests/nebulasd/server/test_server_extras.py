@@ -119,7 +119,7 @@ def test_a_prompt_is_truncated_from_either_side(scripted):
 
 def test_a_chat_gets_the_beginning_token_only_when_it_asks(llm, engine):
     engine.answer = ""
-    llm.tokenizer._beginning = [256]
+    llm.tokenizer.beginning = [256]
     with serving(llm) as url:
         for body, first in ({}, 257), ({"add_special_tokens": True}, 256):
             answer_to(url, CHAT, {"messages": HELLO} | body)
