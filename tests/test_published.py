@@ -60,12 +60,13 @@ def test_granite_makes_a_tool_round():
         tool_round(openai_client(url).chat.completions, model=GRANITE, temperature=0, max_tokens=60)
 
 
-class TestSmolLM3:
-    @pytest.fixture(scope="class")
-    def url(self):
-        with serve_command("--target", SMOLLM3, "--draft", DRAFT) as (url, _):
-            yield url
+@pytest.fixture(scope="class")
+def url():
+    with serve_command("--target", SMOLLM3, "--draft", DRAFT) as (url, _):
+        yield url
 
+
+class TestSmolLM3:
     def test_a_tool_round_through_openais_client(self, url):
         tool_round(openai_client(url).chat.completions, model=SMOLLM3, **QUICK)
 
