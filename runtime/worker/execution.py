@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 import torch
+from tqdm import tqdm
 
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.runtime.fleet.links import Child, Link
@@ -36,6 +37,7 @@ def execution_main(
 ) -> None:
     gc.freeze()  # or each full collection walks all of torch, and copies pages shared with the fork server
     sys.setswitchinterval(2e-4)  # a lane that has work to launch gets the interpreter soon
+    tqdm.set_lock(threading.RLock())  # a drafter's progress bar would leave a semaphore behind
     Execution(Child(control, status, row), status, setup, group).start(links)
     threading.Event().wait()
 
