@@ -31,7 +31,7 @@ TILINGS = {
 }
 WIDE_FROM = 129  # a head of so many elements would spill registers in those, or overflow shared memory
 WIDE_TILINGS = {
-    2: ([Tiling(32, 32, 8, 3)], [Tiling(64, 32, 8, 3)]),
+    2: ([Tiling(32, 32, 8, 5)], [Tiling(64, 32, 8, 3)]),
     4: ([Tiling(32, 16, 8, 1)], [Tiling(32, 16, 8, 2)]),
 }
 
