@@ -143,6 +143,7 @@ def _multiply(
     words,  # the experts' matrices one below the other, as `load_tile` takes them
     scales,
     zeros,
+    grids,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     KIND: tl.constexpr,
@@ -177,7 +178,7 @@ def _multiply(
             at = start + tl.arange(0, TILE_INPUTS)[None, :]
             inputs = tl.load(sources + at, mask=live[:, None] & (at < INPUTS), other=0.0)
             weights = load_tile(
-                words, scales, zeros, rows, start, OUTPUTS, INPUTS, KIND, GROUP, TILE_INPUTS, DTYPE
+                words, scales, zeros, grids, rows, start, OUTPUTS, INPUTS, KIND, GROUP, TILE_INPUTS, DTYPE
             )
             total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
 

@@ -21,12 +21,18 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 RUN = 16
 ROW_MULTIPLE = 64  # inputs; a row is padded to whole runs
 BITS = {"int4": 4, "int8": 8, "fp8": 8}
+GRID = 32  # inputs that share a step and an offset, unless a group has fewer
+_GRID = tl.constexpr(GRID)
 ALL = slice(None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Packed:
-    """Weight [o, i] is (code - zero) * scale. An integer's code is unsigned, and FP8 has no zero."""
+    """Weight [o, i] is (code - zero) * scale. An integer's code is unsigned, and FP8 has no zero.
+
+    With `grids`, it is (code * step + offset - 128) * scale. The 16 codes then choose among evenly spaced
+    8-bit integers (offset + 15 * step < 256), so a CPU needs only one float multiplication for each group.
+    """
 
     kind: str  # a key of BITS
     inputs: int
@@ -34,6 +40,7 @@ class Packed:
     words: Tensor  # int32 [outputs, padded inputs * bits / 32]
     scales: Tensor  # float32 [groups, outputs]
     zeros: Tensor | None = None  # int32 [groups, outputs], since Triton prefetches nothing narrower
+    grids: Tensor | None = None  # int32 [inputs / GRID, outputs]: step | offset << 8
     order: Tensor | None = None  # int32 [inputs]: column i multiplies input order[i]
 
     @property
@@ -42,9 +49,13 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            part.nbytes for part in (self.words, self.scales, self.zeros, self.order) if part is not None
-        )
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, Tensor))
+
+    @property
+    def by_output(self) -> dict[str, Tensor]:
+        """Those of its tensors that have a column for each output."""
+        parts = dict(scales=self.scales, zeros=self.zeros, grids=self.grids)
+        return {name: part for name, part in parts.items() if part is not None}
 
     def codes(self, rows: slice = ALL) -> Tensor:
         """uint8 [rows, inputs]."""
@@ -62,17 +73,29 @@ class Packed:
         return self.zeros[:, rows].float()
 
     def __getitem__(self, rows: slice) -> "Packed":
-        zeros = None if self.zeros is None else self.zeros[:, rows].contiguous()
-        return replace(self, words=self.words[rows], scales=self.scales[:, rows].contiguous(), zeros=zeros)
+        parts: dict[str, Any] = {name: part[:, rows].contiguous() for name, part in self.by_output.items()}
+        return replace(self, words=self.words[rows], **parts)
+
+    def to(self, device: torch.device) -> "Packed":
+        parts: dict[str, Any] = {
+            name: own.to(device) for name, own in vars(self).items() if torch.is_tensor(own)
+        }
+        return replace(self, **parts)
 
 
 Matrix = Tensor | Packed  # [outputs, inputs]
 
 
 def pack(
-    kind: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int, order: Tensor | None = None
+    kind: str,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    group: int,
+    order: Tensor | None = None,
+    grids: Tensor | None = None,
 ) -> Packed:
-    """`codes` is uint8 [outputs, inputs]; `scales` and `zeros` are [outputs, groups]."""
+    """`codes` is uint8 [outputs, inputs]; `scales`, `zeros` and `grids` have a row for each output too."""
     bits, inputs = BITS[kind], codes.shape[1]
     fields = F.pad(codes, (0, -inputs % ROW_MULTIPLE)).unflatten(1, (-1, 16 // bits, RUN)).unbind(2)
     halves = fields[0].to(torch.int16).contiguous()
@@ -85,6 +108,7 @@ def pack(
         words=halves.flatten(1).view(torch.int32),
         scales=scales.T.float().contiguous(),
         zeros=None if zeros is None else zeros.T.int().contiguous(),
+        grids=None if grids is None else grids.T.int().contiguous(),
         order=order,
     )
 
@@ -96,7 +120,12 @@ def dequantize(matrix: Matrix, rows: slice = ALL) -> Tensor:
     codes = matrix.codes(rows)
     values = (codes.view(torch.float8_e4m3fn) if matrix.kind == "fp8" else codes).float()
     groups = values.unflatten(1, (len(matrix.scales), -1))
-    groups.sub_(matrix.zero_points(rows).T[..., None]).mul_(matrix.scales[:, rows].T[..., None])
+    if matrix.grids is None:
+        groups.sub_(matrix.zero_points(rows).T[..., None])
+    else:
+        grids = matrix.grids[:, rows].T[..., None]
+        values.unflatten(1, (len(matrix.grids), -1)).mul_(grids & 255).add_((grids >> 8) - 128)
+    groups.mul_(matrix.scales[:, rows].T[..., None])
     return values
 
 
@@ -107,7 +136,7 @@ def stackable(matrices: Sequence[Matrix]) -> bool:
         if isinstance(matrix, Tensor):
             return None
         order = None if matrix.order is None else matrix.order.tolist()
-        return matrix.kind, matrix.group, matrix.zeros is None, order
+        return matrix.kind, matrix.group, list(matrix.by_output), order
 
     first = form(matrices[0])
     return all(form(matrix) == first for matrix in matrices[1:])
@@ -122,24 +151,17 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     parts: Any = matrices
     if isinstance(matrices[0], Tensor):
         return torch.cat(parts)
-    return replace(
-        matrices[0],
-        words=torch.cat([part.words for part in parts]),
-        scales=torch.cat([part.scales for part in parts], 1),
-        zeros=None if matrices[0].zeros is None else torch.cat([part.zeros for part in parts], 1),
-    )
+    columns = {name: torch.cat([part.by_output[name] for part in parts], 1) for name in parts[0].by_output}
+    return replace(parts[0], words=torch.cat([part.words for part in parts]), **columns)
 
 
 def tile_arguments(matrix: Matrix) -> dict[str, Any]:
     """The keywords of a kernel that hands them on to `load_tile`."""
     outputs, inputs = matrix.shape
+    arguments = dict(scales=None, zeros=None, grids=None, OUTPUTS=outputs, INPUTS=inputs)
     if isinstance(matrix, Tensor):
-        own: dict[str, Any] = dict(words=matrix, scales=None, zeros=None, KIND="dense", GROUP=0)
-    else:
-        own = dict(
-            words=matrix.words, scales=matrix.scales, zeros=matrix.zeros, KIND=matrix.kind, GROUP=matrix.group
-        )
-    return own | dict(OUTPUTS=outputs, INPUTS=inputs)
+        return arguments | dict(words=matrix, KIND="dense", GROUP=0)
+    return arguments | matrix.by_output | dict(words=matrix.words, KIND=matrix.kind, GROUP=matrix.group)
 
 
 @triton.jit
@@ -147,6 +169,7 @@ def load_tile(
     words,  # as in `Packed`, or a dense [OUTPUTS, INPUTS]
     scales,
     zeros,
+    grids,
     rows,  # a vector of outputs, all below OUTPUTS
     first,  # the first input, a multiple of TILE
     OUTPUTS: tl.constexpr,
@@ -166,18 +189,22 @@ def load_tile(
         WIDTH: tl.constexpr = (INPUTS + 63) // 64 * 64 // PER_WORD
         word = tl.multiple_of(first // PER_WORD, TILE // PER_WORD) + tl.arange(0, TILE // PER_WORD)[None, :]
         packed = _load_columns(words + rows[:, None] * WIDTH + word, word, WIDTH, TILE // PER_WORD)
+        SPAN: tl.constexpr = GROUP if grids is None else min(GROUP, _GRID)  # inputs that decode alike
         if GROUP == 0:
-            group = tl.zeros((1,), tl.int32)
+            span = tl.zeros((1,), tl.int32)
         else:
-            group = tl.minimum(
-                first // GROUP + tl.arange(0, (TILE + GROUP - 1) // GROUP), INPUTS // GROUP - 1
+            span = tl.minimum(first // SPAN + tl.arange(0, (TILE + SPAN - 1) // SPAN), INPUTS // SPAN - 1)
+        at = span.to(tl.int64)[None, :] * OUTPUTS + rows[:, None]
+        if grids is not None:
+            scale = tl.load(
+                scales + (span // (GROUP // SPAN)).to(tl.int64)[None, :] * OUTPUTS + rows[:, None]
             )
-        at = group.to(tl.int64)[None, :] * OUTPUTS + rows[:, None]
-        scale = tl.load(scales + at)[:, :, None]
-        if zeros is None:
-            tile = _dequantize(packed, scale, None, KIND, DTYPE)
+            tile = _dequantize(packed, scale[:, :, None], None, tl.load(grids + at)[:, :, None], KIND, DTYPE)
+        elif zeros is not None:
+            zero = tl.load(zeros + at)[:, :, None]
+            tile = _dequantize(packed, tl.load(scales + at)[:, :, None], zero, None, KIND, DTYPE)
         else:
-            tile = _dequantize(packed, scale, tl.load(zeros + at)[:, :, None], KIND, DTYPE)
+            tile = _dequantize(packed, tl.load(scales + at)[:, :, None], None, None, KIND, DTYPE)
     return tl.reshape(tile, (rows.shape[0], TILE)).to(DTYPE)
 
 
@@ -187,7 +214,7 @@ def _load_columns(pointers, column, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _dequantize(packed, scale, zero, KIND: tl.constexpr, DTYPE: tl.constexpr):
+def _dequantize(packed, scale, zero, grid, KIND: tl.constexpr, DTYPE: tl.constexpr):
     """[rows, groups, inputs of a group]. No integer is converted: a code becomes bits of a 16-bit float.
 
     Every operand here is a load or a scalar. Given even an `arange`, Triton 3.6 would dequantize first, and
@@ -214,7 +241,12 @@ def _dequantize(packed, scale, zero, KIND: tl.constexpr, DTYPE: tl.constexpr):
             fields = tl.permute(fields, (0, 1, 3, 2))
         BASE: tl.constexpr = 0x4300 if BFLOAT else 0x6400  # 128 or 1024, whose last bit is worth 1
         values = _floats(fields, (2**BITS - 1) * 0x10001, BASE * 0x10001, SHAPE, HALF)
-        if zero is None:
+        if grid is not None:  # every term is an integer below 256, which either type holds exactly
+            values -= 128 if BFLOAT else 1024
+            values = values * (grid & 255).to(tl.float32).to(HALF) + ((grid >> 8) - 128).to(tl.float32).to(
+                HALF
+            )
+        elif zero is None:
             values -= (128 if BFLOAT else 1024) + 2 ** (BITS - 1)
         else:
             values -= (zero | BASE).to(tl.uint16).to(HALF, bitcast=True)

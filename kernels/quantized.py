@@ -77,9 +77,10 @@ def _multiply(
     out,  # [splits, rows, OUTPUTS]
     rows,
     steps,  # of one split
-    words,  # these seven are the matrix, as `load_tile` takes it
+    words,  # these eight are the matrix, as `load_tile` takes it
     scales,
     zeros,
+    grids,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     KIND: tl.constexpr,
@@ -108,7 +109,7 @@ def _multiply(
             live &= column < INPUTS
         inputs = tl.load(x + row[None, :] * INPUTS + column, mask=live, other=0.0)
         weights = load_tile(
-            words, scales, zeros, read, first, OUTPUTS, INPUTS, KIND, GROUP, TILE_INPUTS, inputs.dtype
+            words, scales, zeros, grids, read, first, OUTPUTS, INPUTS, KIND, GROUP, TILE_INPUTS, inputs.dtype
         )
         total = tl.dot(weights, inputs, total, input_precision="ieee")
     if bias is not None:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from nebulasd import checks, vllm_names
 from nebulasd.jobs import Router
-from nebulasd.model.checkpoint.hub import fetch_tokenizer
+from nebulasd.model.checkpoint.hub import fetch_tokenizer, has_tokenizer
 from nebulasd.output import Output
 from nebulasd.params import SamplingParams, model_defaults, tenant_of, to_sampling
 from nebulasd.results import Result
@@ -25,7 +25,7 @@ from nebulasd.scheduler.records.stats import Stats, WorkerInfo
 from nebulasd.structured.grammars import GrammarCompiler
 from nebulasd.structured.params import FIELD, read_structured, thinking_rules
 from nebulasd.text.chat import read_messages
-from nebulasd.text.tokenizer import ChatPrompt, Tokenizer, has_tokenizer, read_template
+from nebulasd.text.tokenizer import ChatPrompt, Tokenizer, read_template
 
 Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -161,6 +161,7 @@ def quantize_checkpoint(folder, out, form, chosen=lambda module: module.endswith
 
 
 # A held matrix's kind, its group, and whether it has zero points.
+GRIDDED = [("int4", 128, "grids"), ("int4", 32, "grids"), ("int4", 16, "grids")]  # as quantized at load
 LAYOUTS = [
     ("int4", 32, True),
     ("int4", 128, False),
@@ -180,5 +181,18 @@ def random_packed(kind, group, zeros, outputs, inputs, device="cpu"):
     if kind == "fp8":
         codes[codes & 127 == 127] = 0
     scales = torch.randint(128, 256, (outputs, groups)) * 2.0 ** (-15 if kind == "int4" else -19)
+    if zeros == "grids":
+        steps = torch.randint(1, 18, (outputs, inputs // min(group, 32)))
+        grids = steps | (torch.rand(steps.shape) * (256 - 15 * steps)).long() << 8
+        return pack(kind, codes.to(device), scales.to(device) / 16, None, group, grids=grids.to(device))
     points = torch.randint(top, scales.shape).to(device) if zeros else None
     return pack(kind, codes.to(device), scales.to(device), points, group)
+
+
+def int8_rows(x, span):
+    """What a CPU's integer matmul makes of its inputs: each `span` of a row has a scale of its own."""
+    spans = torch.nn.functional.pad(x, (0, -x.shape[-1] % span)).unflatten(-1, (-1, span))
+    peaks = spans.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    return ((spans * (torch.full_like(peaks, 127) / peaks)).round() * (peaks / 127)).flatten(-2)[
+        ..., : x.shape[-1]
+    ]

@@ -46,6 +46,7 @@ class Floor:
     touched: float | None = (
         None  # the experts that a sparse layer was seen to read; None assumes an even choice
     )
+    on_cpu: bool = False
 
     def forward(self, tokens: float, picks: float, context: float) -> Need:
         """`picks` of the tokens need logits. `context` is the positions held, summed over the members."""
@@ -76,4 +77,6 @@ class Floor:
         """The body, the head, and one expert of each sparse layer. An embedding is only looked up."""
         config, itemsize = self.config, self.weight_itemsize or self.itemsize
         parts = body_tensors(config), table_tensors(config, HEAD), expert_tensors(config)
-        return [Part(elements(tensors), config.held_bytes(tensors, itemsize)) for tensors in parts]
+        return [
+            Part(elements(tensors), config.held_bytes(tensors, itemsize, self.on_cpu)) for tensors in parts
+        ]

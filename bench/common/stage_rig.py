@@ -16,7 +16,7 @@ from nebulasd.model.network.layers import Layer, Mixture
 from nebulasd.runtime.fleet.node import CPU_KV_SHARE
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.runtime.setup.machine import gpus, usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads, gpus
 from nebulasd.runtime.worker.calibrate import link_rate
 from nebulasd.runtime.worker.memory import free_bytes, working_bytes
 from nebulasd.runtime.worker.movers import SideStream, kernel_mover, kv_tensor, pin
@@ -38,7 +38,7 @@ class StageRig:
 
     def __init__(self, setup: Setup, stage: int, device: str) -> None:
         sys.setswitchinterval(2e-4)
-        torch.set_num_threads(usable_cores())
+        torch.set_num_threads(cpu_threads(setup.options.threads))
         self.setup, self.stage, self.model = setup, stage, setup.stages[stage]
         self.device, self.dtype = torch.device(device), getattr(torch, self.model.dtype)
         self.weight_bytes = setup.weight_bytes(stage, device)

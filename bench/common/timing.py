@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from nebulasd.bench.common.streaming import reader
-from nebulasd.model.network.linear import make_linear
+from nebulasd.model.network.linear import activation_dtype, lay_out, make_linear
 from nebulasd.runtime.worker.calibrate import fastest
 
 Call = Callable[[], object]
@@ -88,7 +88,7 @@ def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cuda":  # many tiles for each multiprocessor
         size = min(8192, 64 * torch.cuda.get_device_properties(device).multi_processor_count)
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
-    product = make_linear(weight, dtype)
+    x, product = x.to(activation_dtype(device, dtype)), make_linear([lay_out(weight, device, dtype)])
     return 2 * size**3 / _limit_seconds(lambda: product(x), device)
 
 

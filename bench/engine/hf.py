@@ -14,7 +14,7 @@ from nebulasd.kernels.packed import Packed, dequantize
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.network.weights import DummyWeights
 from nebulasd.runtime.setup.layout import Setup, StageModel
-from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.scheduler.messages import DRAFT, TARGET
 
 Outputs = list[list[int]]
@@ -24,7 +24,7 @@ def serve(
     system: str, setup: Setup, device: str, loads: Sequence[RequestSet], graphs: bool = False
 ) -> list[tuple[Outputs, float]]:
     """Each load's outputs and seconds. Loading, cache set-up and warm-up are not timed."""
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(cpu_threads(setup.options.threads))
     on_gpu, dummy = device != "cpu", setup.options.load_format == "dummy"
     if on_gpu:
         torch.cuda.set_device(device)

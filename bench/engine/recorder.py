@@ -12,7 +12,7 @@ import torch
 from nebulasd.bench.engine.hf import load_model
 from nebulasd.bench.engine.workloads import RequestSet
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.sim.recording import Answer, Recording
 
@@ -22,7 +22,7 @@ SLAB_ROWS = 256  # of logits at once
 @torch.inference_mode()
 def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequence[int]]) -> Recording:
     """A prompt that the load repeats is recorded once, since a lookup would know its second answer."""
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(cpu_threads(setup.options.threads))
     model = load_model(setup.stages[DRAFT], device, dummy=False)
     vocab = min(setup.stages[DRAFT].vocab, setup.stages[TARGET].vocab)
     answers: dict[tuple[int, ...], Answer] = {}

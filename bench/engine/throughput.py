@@ -23,7 +23,7 @@ from nebulasd.bench.engine.variants import OURS, add_variant_flag, parse_variant
 from nebulasd.bench.engine.workloads import RequestSet, make_loads
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.records import speculation
@@ -282,8 +282,8 @@ def _theirs(system: str, setup: Setup, device: str, loads: Sequence[RequestSet])
     return [Measurement(dict(seconds=s, overall_tokens_per_s=sum(map(len, out)) / s), out) for out, s in best]
 
 
-def _machine(device: str, dtype: str) -> Machine:
-    torch.set_num_threads(usable_cores())
+def _machine(device: str, dtype: str, threads: int | None) -> Machine:
+    torch.set_num_threads(cpu_threads(threads))
     if device != "cpu":
         torch.cuda.set_device(device)
     return Machine(*measure_machine(torch.device(device), getattr(torch, dtype)))
@@ -295,8 +295,14 @@ def _add_floors(
     """Each load as full waves of requests of its mean lengths, shared evenly by the devices."""
     target = setup.stages[TARGET]
     config = target.config
-    machine = isolated(_SPAWN, _machine, devices[0], target.dtype)
-    floor = Floor(config, target.itemsize, machine, setup.weight_itemsize(TARGET, devices[0]))
+    machine = isolated(_SPAWN, _machine, devices[0], target.dtype, setup.options.threads)
+    floor = Floor(
+        config,
+        target.itemsize,
+        machine,
+        setup.weight_itemsize(TARGET, devices[0]),
+        on_cpu=devices[0] == "cpu",
+    )
     read_s = floor.forward(1, 1, 0).weight_bytes / machine.bytes_per_s
     for result, load in zip(plain, loads):
         rows = max(1, load.concurrency / len(set(devices)))

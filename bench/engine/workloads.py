@@ -10,12 +10,12 @@ from nebulasd import checks
 from nebulasd.bench.common.engine_rig import random_prompts
 from nebulasd.bench.common.flags import sizes
 from nebulasd.bench.sim.scenarios import in_flight
-from nebulasd.model.checkpoint.hub import fetch
+from nebulasd.model.checkpoint.hub import fetch, has_tokenizer
 from nebulasd.prompts.reading import Prompt, read_prompts
 from nebulasd.runtime.setup.flags import from_args
 from nebulasd.runtime.setup.layout import StageModel
 from nebulasd.scheduler.sim.scenario import Traffic
-from nebulasd.text.tokenizer import Tokenizer, has_tokenizer
+from nebulasd.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

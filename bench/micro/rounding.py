@@ -18,7 +18,7 @@ from nebulasd.model.checkpoint.quantization import ROUNDINGS
 from nebulasd.model.step.verify import Verifier
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.runtime.worker.steps import load_stage, stage_limits
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--target: {setup.options.target} is quantized already")
     size = min(2 * BLOCK if args.quick else CHUNK, target.max_len)
     chunks = _chunks(args.text, target.model, size, checks.integer("--chunks", args.chunks, 1, MOST_CHUNKS))
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(cpu_threads(setup.options.threads))
     exact, rows = _logprobs(setup, device, chunks), []
     for name, rounding in ROUNDINGS.items():
         config = replace(target.config, rounding=rounding)

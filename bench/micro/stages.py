@@ -28,7 +28,7 @@ from nebulasd.model.drafters.steps import Step
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.scheduler.cost import BatchShape
@@ -191,7 +191,7 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     works = [shape.workload(stage) for shape in shapes]
     rates, itemsize = rig.link_rates(pool), setup.weight_itemsize(stage, device)
     cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass)
-    floor = Floor(rig.decoder.config, model.itemsize, machine, itemsize)
+    floor = Floor(rig.decoder.config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
     rows = [
         _row(
             stage, shape, s, shape.need(stage, replace(floor, touched=touched.get(shape))), cost.batch_s(work)
@@ -295,7 +295,10 @@ def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int
     """How much faster two small rounds go side by side on half the cores each than one after the other."""
     shape = min(shapes, key=lambda s: (s.kind != "round", abs(s.batch - 4), abs(s.depth - 4), s.context))
     batch = shape.run(rig, len(pool) - 1)
-    steps, half = [rig.make_step(pool, graphs=False) for _ in range(2)], max(1, usable_cores() // 2)
+    steps, half = (
+        [rig.make_step(pool, graphs=False) for _ in range(2)],
+        max(1, cpu_threads(rig.setup.options.threads) // 2),
+    )
     with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as lanes:
         ratios = [
             timed(lambda: [step(batch) for step in steps])

@@ -18,7 +18,7 @@ from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
@@ -78,7 +78,7 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
 
 
 def measure(setup: Setup, weights: list[str], laps: int) -> list[Row]:
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(cpu_threads(setup.options.threads))
     usual = [(1, SHORT), (5, SHORT)]
     models = {STORED: _steps(setup, TARGET, [*usual, (1, LONG)]), "draft": _steps(setup, DRAFT, usual[:1])}
     models |= {name: _steps(_with_weights(setup, name), TARGET, usual) for name in weights}

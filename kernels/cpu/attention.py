@@ -1,74 +1,43 @@
 # mypy: allow-untyped-defs
 """Attention of a ragged batch over the paged pool, as in `kernels/attention/attend.py`.
 
-A query takes its context in spans that start at multiples of SPAN, with a running softmax. A span that it
-cannot see changes no bit, so its result is the same in a prefill, a verification and a plain step.
+A context is cut into segments, which are dealt in turn to PARTS partitions. Each partition has its own
+running softmax, and they are merged in order. All cuts lie at fixed positions, and a position that a query
+cannot see changes no bit. So a result is the same in a prefill, a verification and a plain step, and also
+when several threads share one context.
 """
 
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nebulasd.kernels.attention.plan import AttentionPlan
-from nebulasd.kernels.cpu.access import load, load_rows, load_up_to, store, store_rows, store_up_to
+from nebulasd.kernels.cpu.access import load, load_up_to, store, store_up_to
+from nebulasd.kernels.cpu.attention_span import (
+    MAX_DIM,
+    MIXED,
+    QUERIES,
+    SPAN,
+    STRIP,
+    TOP,
+    TOTAL,
+    attend_span,
+    pitch_of,
+)
 from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.float_types import FLOAT_ACCESS
 from nebulasd.kernels.cpu.functions import exp
-from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.pointers import Floats, Ints, scratch
-from nebulasd.kernels.cpu.tiles import arange, fma, fold, full, max_of, maximum, row_sums, sum_of, where
-from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.kernels.cpu.pointers import Bytes, Constant, Floats, Ints, scratch
+from nebulasd.kernels.cpu.tiles import fma, full
 
-QUERIES = 64  # of a tile: its tokens times the heads that share a KV head
-SPAN = 32  # positions
-STRIP = min(64, 8 * LANES)  # elements of a head that are mixed at once
-MAX_DIM = 256
+SEGMENT = 4 * SPAN
+PARTS = 8
+SPLIT_TOKENS = 32  # up to which a batch may have too few tiles for all threads
 LOWEST = -1e30  # finite, because a query may see nothing of a span
-
-
-@device
-def _take(key, value, dim, keys, values):
-    """Copy one position into `keys` [dim / LANES, SPAN, LANES] and `values` [dim / STRIP, SPAN, STRIP]."""
-    for at in range(0, dim, STRIP):
-        store_rows(keys + at * SPAN, SPAN * LANES, fold(load_up_to(key + at, STRIP, dim - at, 0.0), LANES))
-        store(values + at * SPAN, load_up_to(value + at, STRIP, dim - at, 0.0))
-
-
-@device
-def _score(query, keys, dim, scores):
-    for key in range(0, SPAN, LANES):
-        sums, at = full(LANES, LANES, 0.0), 0
-        while at < dim:
-            sums = fma(
-                load_rows(keys + at * SPAN + key * LANES, LANES, LANES, LANES), load(query + at, LANES), sums
-            )
-            at += LANES
-        store(scores + key, row_sums(sums))
-
-
-@device
-def _soften(shares, first, end, top, totals):
-    """From a span's scores to softmax numerators, within [first, end). Returns the older ones' decay."""
-    scores = where((arange(SPAN) >= first) & (arange(SPAN) < end), load(shares, SPAN), -math.inf)
-    old_top = top[0]
-    top[0] = max_of(maximum(scores, old_top))
-    decay = exp(full(1, 1, old_top - top[0]))
-    numerators = exp(scores - top[0])
-    store(shares, numerators)
-    store(totals, fma(load(totals, SPAN), decay, numerators))
-    return decay
-
-
-@device
-def _mix(mixed, decay, shares, values, first, end, dim):
-    """Hidden values are not read, as they may be NaN."""
-    for at in range(0, dim, STRIP):
-        sums, key = load(mixed + at, STRIP) * decay, first
-        while key < end:
-            sums = fma(shares[key], load(values + at * SPAN + key * STRIP, STRIP), sums)
-            key += 1
-        store(mixed + at, sums)
+STATES, MAX_STATE = PARTS * QUERIES, MIXED + MAX_DIM
 
 
 @device
@@ -83,18 +52,54 @@ def _find_tile(members, tokens, tile, width):
     return members, tile * width
 
 
+@device
+def _attend_part(kv, READ, layout, table, part, heads, count, queries, visible, states):
+    """Fill the states of one partition. The arguments are those of `attend_span`."""
+    dim, oldest, length = layout[3], visible[0][0], visible[1][count - 1]
+    for index in range(heads * count):
+        state = states + index * (MIXED + pitch_of(dim))
+        state[TOP], state[TOTAL] = LOWEST, 0
+        for at in range(0, dim if part * SEGMENT < length else 0, STRIP):
+            store(state + MIXED + at, full(1, STRIP, 0.0))
+    for segment in range(part * SEGMENT, length, PARTS * SEGMENT):
+        for start in range(max(segment, oldest // SPAN * SPAN), min(segment + SEGMENT, length), SPAN):
+            attend_span(kv, READ, layout, table, start, heads, count, queries, visible, states)
+
+
+@device
+def _merge_parts(state, apart, dim, out):
+    """`out` gets one query's attention, from its state in each partition. Those lie `apart`."""
+    top = np.float32(LOWEST)
+    for part in range(PARTS):
+        top = max(top, state[part * apart + TOP])
+    weights, total = scratch(1, PARTS, np.float32), full(1, 1, 0.0)
+    for part in range(PARTS):
+        if state[part * apart + TOTAL] != 0:
+            store(weights + part, exp(full(1, 1, state[part * apart + TOP] - top)))
+            total = fma(load(weights + part, 1), state[part * apart + TOTAL], total)
+    for at in range(0, dim, STRIP):
+        sums = full(1, STRIP, 0.0)
+        for part in range(PARTS):
+            if state[part * apart + TOTAL] != 0:
+                sums = fma(weights[part], load(state + part * apart + MIXED + at, STRIP), sums)
+        store_up_to(out + at, sums * (1.0 / total), dim - at)
+
+
 @Kernel
 def _attend(
     program: int,
     q: Floats,  # [tokens, kv_heads * group, dim], with tokens q_stride apart
-    kv: Floats,  # [slots, 2, kv_heads, dim], with slots slot_stride apart
+    kv: Bytes,  # [slots, 2, kv_heads, dim] elements of `itemsize`, with slots slot_stride apart
     out: Floats,  # [tokens, kv_heads * group, dim]
+    partials: Floats,  # [tokens, kv_heads * group, PARTS] states, or null
     tables: Ints,  # flat block ids
     members: Ints,  # [tokens, 4], as in `AttentionPlan`
     tokens: int,
     q_stride: int,
     slot_stride: int,
+    itemsize: int,
     kv_heads: int,
+    run: int,  # KV heads of a program
     group: int,
     dim: int,
     scale: float,
@@ -102,70 +107,82 @@ def _attend(
     shifted: int,
     window: int,
     slides: int,
+    READ: Constant,
 ) -> None:
-    """A program owns one KV head of one tile of tokens. There are as many as tokens, so most may find none.
+    """A program owns a run of KV heads for one tile of tokens. The grid has room for a tile for each token.
 
-    It copies each span to its stack first: slots lie a multiple of 4 KiB apart, and would evict each other.
+    With `partials`, it owns one partition of those heads for all tiles, and leaves the merging to `_merge`.
     """
-    kv_head, tile = divmod(program, tokens)
-    member, offset = _find_tile(members, tokens, tile, QUERIES // group)
-    count = min(QUERIES // group, member[1] - offset) * group
-    if count <= 0:
-        return
-    table, row = tables + member[2], member[3] + offset
-
-    queries, mixed = scratch(QUERIES, MAX_DIM, np.float32), scratch(QUERIES, MAX_DIM, np.float32)
-    pitch = (dim + STRIP - 1) // STRIP * STRIP  # of their rows
-    tops, totals = scratch(1, QUERIES, np.float32), scratch(QUERIES, SPAN, np.float32)
-    firsts, ends = scratch(1, QUERIES, np.int32), scratch(1, QUERIES, np.int32)  # of what each query sees
-    for query in range(count):
-        token, head = divmod(query, group)
-        own = q + (row + token) * q_stride + (kv_head * group + head) * dim
-        for at in range(0, dim, STRIP):
-            store(queries + query * pitch + at, load_up_to(own + at, STRIP, dim - at, 0.0) * scale)
-            store(mixed + query * pitch + at, full(1, STRIP, 0.0))
-        store(totals + query * SPAN, full(1, SPAN, 0.0))
-        tops[query] = LOWEST
-        position = member[0] + offset + token
-        oldest = (position if slides else member[0]) + 1 - window if window else 0
-        firsts[query] = max(oldest, min(shifted, position))
-        ends[query] = position + 1 if causal else member[0] + member[1]
-
-    keys, values = scratch(MAX_DIM, SPAN, np.float32), scratch(MAX_DIM, SPAN, np.float32)
-    shares, decays = scratch(QUERIES, SPAN, np.float32), scratch(1, QUERIES, np.float32)
-    length = ends[count - 1]
-    for start in range(firsts[0] // SPAN * SPAN, length, SPAN):
-        for key in range(SPAN):
-            position = min(start + key, length - 1)
-            cached = kv + (table[position // BLOCK] * BLOCK + position % BLOCK) * slot_stride + kv_head * dim
-            _take(cached, cached + kv_heads * dim, dim, keys + key * LANES, values + key * STRIP)
-        # A loop for each step lets the processor overlap the queries.
+    head_run, own = divmod(program, PARTS if partials else tokens)
+    tiles = range(tokens) if partials else range(own, own + 1)
+    parts = range(own, own + 1) if partials else range(PARTS)
+    pitch, size, width = pitch_of(dim), MIXED + pitch_of(dim), QUERIES // group
+    layout = slot_stride * itemsize, dim * itemsize, kv_heads * dim * itemsize, dim
+    queries, states = scratch(QUERIES, MAX_DIM, np.float32), scratch(STATES, MAX_STATE, np.float32)
+    firsts, ends = visible = scratch(1, QUERIES, np.int32), scratch(1, QUERIES, np.int32)
+    for tile in tiles:
+        member, offset = _find_tile(members, tokens, tile, width)
+        count = min(width, member[1] - offset) * group  # queries of one KV head
+        if count <= 0:
+            return
+        table, row = tables + member[2], member[3] + offset
         for query in range(count):
-            _score(queries + query * pitch, keys, dim, shares + query * SPAN)
-        for query in range(count):
-            first, end = firsts[query] - start, ends[query] - start
-            store(
-                decays + query,
-                _soften(shares + query * SPAN, first, end, tops + query, totals + query * SPAN),
-            )
-        for query in range(count):
-            first, end = max(firsts[query] - start, 0), min(ends[query] - start, SPAN)
-            _mix(mixed + query * pitch, decays[query], shares + query * SPAN, values, first, end, dim)
+            position = member[0] + offset + query // group
+            oldest = (position if slides else member[0]) + 1 - window if window else 0
+            firsts[query] = max(oldest, min(shifted, position))
+            ends[query] = position + 1 if causal else member[0] + member[1]
+        most = QUERIES // count  # heads at a time
+        for turn in range((run + most - 1) // most):
+            first_head, heads = head_run * run + turn * most, min(most, run - turn * most)
+            for index in range(heads * count):
+                token, head = _place(index, count, group, row, first_head)
+                source = q + token * q_stride + head * dim
+                for at in range(0, dim, STRIP):
+                    store(queries + index * pitch + at, load_up_to(source + at, STRIP, dim - at, 0.0) * scale)
+            keys, apart = kv + first_head * dim * itemsize, heads * count * size
+            for part in parts:
+                _attend_part(
+                    keys, READ, layout, table, part, heads, count, queries, visible, states + part * apart
+                )
+            for index in range(heads * count):
+                token, head = _place(index, count, group, row, first_head)
+                result = token * kv_heads * group + head
+                if partials:
+                    for at in range(size if states[own * apart + index * size + TOTAL] != 0 else MIXED):
+                        partials[(result * PARTS + own) * size + at] = states[own * apart + index * size + at]
+                else:
+                    _merge_parts(states + index * size, apart, dim, out + result * dim)
 
-    for query in range(count):
-        token, head = divmod(query, group)
-        share = 1 / sum_of(load(totals + query * SPAN, SPAN))
-        result = out + (((row + token) * kv_heads + kv_head) * group + head) * dim
-        for at in range(0, dim, STRIP):
-            store_up_to(result + at, load(mixed + query * pitch + at, STRIP) * share, dim - at)
+
+@device
+def _place(index, count, group, first_token, first_head):
+    """The token and the attention head of a program's query. It has `count` for each KV head."""
+    kv_head, query = divmod(index, count)
+    return first_token + query // group, (first_head + kv_head) * group + query % group
+
+
+@Kernel
+def _merge(_: int, partials: Floats, out: Floats, members: Ints, tokens: int, heads: int, dim: int) -> None:
+    """The one program merges what `_attend` left, for the rows that belong to a member."""
+    size = MIXED + pitch_of(dim)
+    for index in range(tokens):
+        member = members + 4 * index
+        for result in range(member[3] * heads, (member[3] + member[1]) * heads):
+            _merge_parts(partials + result * PARTS * size, size, dim, out + result * dim)
 
 
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
+    """Each thread gets a run of KV heads. If they do not divide evenly, threads also split each context."""
     (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
-    assert dim <= MAX_DIM and heads // kv_heads <= QUERIES and len(plan.members) >= tokens
-    sight = plan.sight
-    _attend[kv_heads * tokens](
-        q[0], kv[0], out, plan.tables, plan.members, tokens, q.stride(0), kv.stride(0),
-        kv_heads, heads // kv_heads, dim, scale or dim**-0.5,
-        sight.causal, sight.shifted, sight.window, sight.slides,
+    group, sight, threads = heads // kv_heads, plan.sight, torch.get_num_threads()
+    assert dim <= MAX_DIM and dim % 2 == 0 and group <= QUERIES and len(plan.members) >= tokens
+    runs = math.gcd(kv_heads, threads) if tokens <= SPLIT_TOKENS else math.gcd(kv_heads, 4 * threads)
+    splits = tokens <= SPLIT_TOKENS and runs < threads
+    partials = q.new_empty(tokens * heads, PARTS, MIXED + pitch_of.py_func(dim)) if splits else None
+    _attend[runs * (PARTS if splits else tokens)](
+        q[0], kv[0], out, partials, plan.tables, plan.members, tokens, q.stride(0), kv.stride(0), kv.itemsize,
+        kv_heads, kv_heads // runs, group, dim, scale or dim**-0.5,
+        sight.causal, sight.shifted, sight.window, sight.slides, FLOAT_ACCESS[kv.dtype].read,
     )  # fmt: skip
+    if splits:
+        _merge[1](partials, out, plan.members, tokens, heads, dim)

@@ -73,15 +73,16 @@ def machine() -> llvm.TargetMachine:
     return target.create_target_machine(host.NAME, host.FEATURES, opt=3, jit=True)
 
 
-def cache_folder() -> Path:
-    """Beside those of other programs, or else under NUMBA_CACHE_DIR."""
+def cache_folder(kind: str = "kernels") -> Path:
+    """Beside the caches of other programs, or else under NUMBA_CACHE_DIR."""
     shared = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(shared, "nebulasd", "kernels")
+    return Path(shared, "nebulasd", kind)
 
 
 @functools.cache
-def _sources() -> bytes:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+def source_digest(folder: Path = Path(__file__).parents[1]) -> bytes:
+    """Of the code and data in a folder of this package. What it made is kept only while this holds."""
+    files = sorted(file for pattern in ("*.py", "*.json") for file in folder.rglob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
@@ -91,7 +92,7 @@ def _file(function: Any, kinds: Sequence[types.Type]) -> Path:
     ]
     facts = function.__module__, names, host.NAME, host.FEATURES, numba.__version__, llvm.llvm_version_info
     own = Path(function.__code__.co_filename).read_bytes()  # it may lie outside this package
-    digest = hashlib.sha256(_sources() + own + repr(facts).encode()).hexdigest()
+    digest = hashlib.sha256(source_digest() + own + repr(facts).encode()).hexdigest()
     return cache_folder() / f"{function.__name__.strip('_')}-{digest[:32]}"
 
 

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu.access import load_up_to, store_up_to
 from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.float_types import FLOAT_ACCESS
 from nebulasd.kernels.cpu.functions import exp
 from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.pointers import Floats, Ints
+from nebulasd.kernels.cpu.pointers import Bytes, Constant, Floats, Ints
 from nebulasd.kernels.cpu.tiles import fma, full, sum_of
 
-STEP = 2 * LANES
+STEP = 32  # the same on every CPU, so that a norm's sum is too
 # An activation is x * sigmoid(x * (a + b * x * x)). These are a and b for SiLU, and for GELU's tanh form.
 GATES = {False: (1.0, 0.0), True: (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
@@ -64,13 +65,14 @@ def _rope_store(
     norms: Floats,  # [heads + kv_heads, dim], or null
     rotations: Floats,  # [tokens, 2 * half]: cosines, then sines
     slots: Ints,  # [tokens]
-    kv: Floats,  # [slots, 2, kv_heads, dim], with slots slot_stride apart
+    kv: Bytes,  # [slots, 2, kv_heads, dim], with slots slot_stride apart
     slot_stride: int,
     heads: int,
     kv_heads: int,
     dim: int,
     half: int,  # of the elements of a head that turn
     eps: float,
+    WRITE: Constant,
 ) -> None:
     qkv += token * (heads + 2 * kv_heads) * dim
     cosines = rotations + token * 2 * half
@@ -85,9 +87,10 @@ def _rope_store(
             sin = load_up_to(cosines + half + at, LANES, left, 0.0)
             store_up_to(own + at, low * cos - high * sin, left)
             store_up_to(own + half + at, high * cos + low * sin, left)
-    cached = kv + slots[token] * slot_stride
-    for at in range(2 * kv_heads * dim):
-        cached[at] = qkv[heads * dim + at]
+    width = 2 * kv_heads * dim
+    for at in range(0, width, LANES):
+        tile = load_up_to(qkv + heads * dim + at, LANES, width - at, 0.0)
+        WRITE(kv, slots[token] * slot_stride + at, tile, width - at)
 
 
 def rope_store(
@@ -96,7 +99,10 @@ def rope_store(
     (tokens, total, dim), kv_heads = qkv.shape, kv.shape[2]
     heads = total - 2 * kv_heads
     half = rotations.shape[1] // 2
-    _rope_store[tokens](qkv, norms, rotations, slots, kv[0], kv.stride(0), heads, kv_heads, dim, half, eps)
+    write = FLOAT_ACCESS[kv.dtype].write
+    _rope_store[tokens](
+        qkv, norms, rotations, slots, kv[0], kv.stride(0), heads, kv_heads, dim, half, eps, write
+    )
 
 
 @Kernel

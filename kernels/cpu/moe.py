@@ -10,13 +10,14 @@ from torch import Tensor
 from nebulasd.kernels.cpu.access import load_up_to, store_up_to
 from nebulasd.kernels.cpu.functions import exp
 from nebulasd.kernels.cpu.fused import gate_mul
-from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.panels import Panels
+from nebulasd.kernels.cpu.matrices import CpuMatrix, matmul
 from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints
-from nebulasd.kernels.cpu.product import JOB, multiply
+from nebulasd.kernels.cpu.product import JOB
 from nebulasd.kernels.cpu.tiles import full, sum_of
 from nebulasd.kernels.routing import Routing, new_routing
+
+STEP = 16  # the same on every CPU, so that a softmax's sum is too
 
 
 @Kernel
@@ -45,9 +46,9 @@ def _route(
         top = scores[0]
         for expert in range(experts):
             top = max(top, scores[expert])
-        sums = full(1, LANES, 0.0)
-        for at in range(0, experts, LANES):
-            numerators = exp(load_up_to(scores + at, LANES, experts - at, -math.inf) - top)
+        sums = full(1, STEP, 0.0)
+        for at in range(0, experts, STEP):
+            numerators = exp(load_up_to(scores + at, STEP, experts - at, -math.inf) - top)
             store_up_to(odds + at, numerators, experts - at)
             sums += numerators
         total, taken = sum_of(sums), np.float32(0)
@@ -123,7 +124,7 @@ def _combine(
                 out[at] += share * own[at]
 
 
-def mix(x: Tensor, routing: Routing, gate_up: Panels, down: Panels) -> Tensor:
+def mix(x: Tensor, routing: Routing, gate_up: CpuMatrix, down: CpuMatrix) -> Tensor:
     """Each of the two has a matrix for each expert."""
     (tokens, hidden), experts, chosen = x.shape, len(routing.counts), routing.shares.shape[1]
     gathered, out = x.new_empty(tokens * chosen, hidden), torch.empty_like(x)
@@ -132,6 +133,6 @@ def mix(x: Tensor, routing: Routing, gate_up: Panels, down: Panels) -> Tensor:
     _gather[len(jobs)](
         x, routing.counts, routing.pairs, gathered, rows, jobs, tokens, experts, chosen, hidden
     )
-    outputs = multiply(gate_mul(multiply(gathered, gate_up, None, jobs)), down, None, jobs)
+    outputs = matmul(gate_mul(matmul(gathered, gate_up, None, jobs)), down, None, jobs)
     _combine[tokens](outputs, rows, routing.shares, out, chosen, hidden)
     return out

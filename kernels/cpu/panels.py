@@ -18,10 +18,11 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu.access import load
 from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.halves import from_float16
 from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Bytes, Ints, cast
-from nebulasd.kernels.cpu.tiles import alternate, arange, convert, from_float16, half, repeat, view, where
+from nebulasd.kernels.cpu.tiles import alternate, arange, convert, half, repeat, view, where
 from nebulasd.kernels.packed import Matrix, Packed
 
 PANEL = 8 * LANES  # one register of 4-bit weights
@@ -148,6 +149,7 @@ class Panels:
     codes: Tensor  # [STREAMS, panels, inputs / STREAMS, the bits of PANEL weights]
     scales: Tensor | None = None  # float32 [panels, groups, PANEL]
     zeros: Tensor | None = None  # [1, panels, groups, the same]
+    order: Tensor | None = None  # as in `Packed`
 
     @property
     def nbytes(self) -> int:
@@ -170,6 +172,7 @@ def to_panels(matrix: Matrix, count: int = 1) -> Panels:
         kind = str(matrix.dtype).removeprefix("torch.")
         codes = FORMS[kind].lay_out(by_panel(matrix, padded - inputs), STREAMS)
         return Panels(kind=kind, outputs=outputs, inputs=padded, group=padded, codes=codes)
+    assert matrix.grids is None, "only the integer matmul reads grids"
     form = FORMS[matrix.kind]
     shifted = matrix.zeros is not None or matrix.kind == "int4"
     return Panels(
@@ -180,4 +183,5 @@ def to_panels(matrix: Matrix, count: int = 1) -> Panels:
         codes=form.lay_out(by_panel(matrix.codes(), padded - inputs), STREAMS),
         scales=(by_panel(matrix.scales.T).mT * form.factors).contiguous(),
         zeros=form.lay_out(by_panel(matrix.zero_points().T.byte()), 1) if shifted else None,
+        order=matrix.order,
     )

@@ -2,6 +2,7 @@
 """Memory inside a kernel. `pointer + n` moves by elements, `pointer[n]` is one, and null is false."""
 
 import operator
+import platform
 from typing import Annotated, Any
 
 from llvmlite import ir
@@ -112,6 +113,29 @@ def atomic_load(_, pointer):
 
 
 @intrinsic
+def atomic_store(_, pointer, value):
+    """Whoever sees the value also sees all that this thread has written."""
+
+    def build(context, builder, signature, args):
+        builder.store_atomic(args[1], args[0], "release", 8)
+
+    return types.void(pointer, types.int64), build
+
+
+@intrinsic
+def pause(_):
+    """Tell the core that this thread is spinning, so that it favours its other hardware thread."""
+
+    def build(context, builder, signature, args):
+        if platform.machine() == "x86_64":
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif platform.machine() == "aarch64":  # its `yield` takes no time
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+    return types.void(), build
+
+
+@intrinsic
 def call(_, address, arguments):
     """Call the C function at this address with a tuple of integers and pointers."""
 
@@ -126,3 +150,10 @@ def call(_, address, arguments):
 @intrinsic
 def address(_, pointer):
     return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], I64)
+
+
+@intrinsic
+def pointer_to(_, number):
+    """The 64-bit words at this address."""
+    result = types.CPointer(types.int64)
+    return result(types.int64), lambda context, builder, _, args: builder.inttoptr(args[0], I64.as_pointer())

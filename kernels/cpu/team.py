@@ -1,12 +1,16 @@
 # mypy: allow-untyped-defs
-"""Runs a list of launches on PyTorch's own OpenMP threads, with no Python between them.
+"""Runs a list of launches on a team of threads, with no Python between them.
 
-So a process has one team, whether a kernel or an operator is running, and Numba's is never started.
+The calling thread is the leader. It posts each launch on a board in memory, from which it and its helpers
+claim programs. It waits only for programs that were claimed, so a helper that the system is not running holds
+nobody up. OpenMP would wait for every thread at the end of each parallel region.
 """
 
 import ctypes
 import functools
+import mmap
 import threading
+import weakref
 
 import numpy as np
 import torch
@@ -14,81 +18,167 @@ from numba import types
 from numpy.typing import NDArray
 
 from nebulasd.kernels.cpu.compiler import address_of, device
-from nebulasd.kernels.cpu.pointers import address, atomic_add, atomic_load, call, scratch
+from nebulasd.kernels.cpu.pointers import (
+    address,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call,
+    pause,
+    pointer_to,
+)
 
 LAUNCH = 24  # words: a kernel's address, its programs, then its arguments
 STRETCH = 16  # launches, or about two layers, after which the cores are divided anew
 MAX_THREADS = 256
-COUNTERS = 2 + MAX_THREADS
-PATIENCE = 2000  # looks at a counter, after which a waiting thread offers its core to others
+PATIENCE = 8000  # pauses, or about 0.15 ms, after which a waiting thread sleeps
 
-_sharing = threading.local()
+# The board has two rows for the team, and then two for each thread. A row is two cache lines.
+ROW = 16
+POSTED, CURRENT, THREADS, CLOSED = range(4)  # launches so far; the latest, and its threads; whether to exit
+UNFINISHED = ROW  # programs of the current launch, plus LEADER_ASLEEP
+LEADER_ASLEEP = 1 << 40
+# Of a thread: its share of the programs, as `next << 32 | end`; whether it sleeps; a POSIX semaphore.
+SHARE, ASLEEP, SEMAPHORE = 0, ROW, ROW + 8
+
+_local = threading.local()
 
 
 @device
-def _work(_, launches, count, threads, counters, give_way):
-    """One thread's part. `counters` is [2 + threads, STRETCH], and starts as zeros.
+def _seat(board, thread):
+    return board + 2 * ROW * (thread + 1)
 
-    Row 0 numbers the threads, and row 1 has each launch's finished programs. A thread owns a run of programs,
-    which then read neighbouring memory, and its row counts those taken. It helps with the others' runs once
-    its own is done, so a slow or absent thread holds nobody up.
+
+@device
+def _run_programs(board, thread, sem_post):
+    """A thread starts with its own share, whose programs read neighbouring memory, then helps the others.
+
+    A claimed program keeps its launch from ending, so CURRENT is read only after the claim.
     """
-    own = atomic_add(counters, 1)
-    for index in range(count):
-        launch = launches + index * LAUNCH
-        programs = launch[1]
-        finished = counters + STRETCH + index
-        for turn in range(threads):
-            if atomic_load(finished) == programs:
+    threads, done = atomic_load(board + THREADS), 0
+    for turn in range(threads):
+        share = _seat(board, (thread + turn) % threads) + SHARE
+        while True:
+            claim = atomic_load(share)  # looking first spares the owner its cache line
+            if claim >> 32 < claim & 0xFFFFFFFF:
+                claim = atomic_add(share, 1 << 32)
+            if claim >> 32 >= claim & 0xFFFFFFFF:
                 break
-            owner = (own + turn) % threads
-            first = (programs * owner + threads - 1) // threads
-            last = (programs * (owner + 1) + threads - 1) // threads
-            taken = counters + (2 + owner) * STRETCH + index
-            done = 0
-            while first + atomic_load(taken) < last:  # looking first spares the owner its cache line
-                program = first + atomic_add(taken, 1)
-                if program < last:
-                    call(launch[0], (launch + 2, program))
-                    done += 1
-            if done:
-                atomic_add(finished, done)
-        looks = 0
-        while atomic_load(finished) < programs:
-            looks += 1
-            if looks > PATIENCE:
-                call(give_way, ())
+            launch = pointer_to(atomic_load(board + CURRENT))
+            call(launch[0], (launch + 2, claim >> 32))
+            done += 1
+    if done and atomic_add(board + UNFINISHED, -done) - done == LEADER_ASLEEP:
+        call(sem_post, (_seat(board, 0) + SEMAPHORE,))
 
 
 @device
-def _lead(_, launches, count, cores, busy, workers, parallel, work, give_way):
-    counters = scratch(COUNTERS, STRETCH, np.int64)
-    arguments = scratch(1, 5, np.int64)
-    for first in range(0, count, STRETCH):
-        computing = 0
-        for worker in range(workers):
-            computing += busy[worker] != 0
-        threads = min(max(cores // max(computing, 1), 1), MAX_THREADS)
-        for index in range((2 + threads) * STRETCH):
-            counters[index] = 0
-        arguments[0] = address(launches + first * LAUNCH)
-        arguments[1] = min(STRETCH, count - first)
-        arguments[2] = threads
-        arguments[3] = address(counters)
-        arguments[4] = give_way
-        call(parallel, (work, arguments, np.int32(threads), np.int32(0)))
+def _help(thread, board, sem_wait, sem_post):
+    seen = waited = 0
+    while not atomic_load(board + CLOSED):
+        posted = atomic_load(board + POSTED)
+        if posted != seen and thread < atomic_load(board + THREADS):
+            _run_programs(board, thread, sem_post)
+            seen, waited = posted, 0
+        elif waited < PATIENCE:
+            pause()
+            waited += 1
+        else:
+            atomic_store(_seat(board, thread) + ASLEEP, 1)
+            call(sem_wait, (_seat(board, thread) + SEMAPHORE,))
+            waited = 0
+
+
+@device
+def _post(board, launch, threads, sem_post):
+    programs = launch[1]
+    atomic_store(board + CURRENT, address(launch))
+    atomic_store(board + THREADS, threads)
+    atomic_store(board + UNFINISHED, programs)
+    for thread in range(threads):
+        first = (programs * thread + threads - 1) // threads
+        end = (programs * (thread + 1) + threads - 1) // threads
+        atomic_store(_seat(board, thread) + SHARE, first << 32 | end)
+    atomic_store(board + POSTED, board[POSTED] + 1)
+    for thread in range(1, threads):
+        if atomic_load(_seat(board, thread) + ASLEEP):
+            atomic_store(_seat(board, thread) + ASLEEP, 0)
+            call(sem_post, (_seat(board, thread) + SEMAPHORE,))
+
+
+@device
+def _await_helpers(board, sem_wait):
+    for _ in range(PATIENCE):
+        if not atomic_load(board + UNFINISHED):
+            return
+        pause()
+    atomic_add(board + UNFINISHED, LEADER_ASLEEP)
+    while atomic_load(board + UNFINISHED) != LEADER_ASLEEP:
+        call(sem_wait, (_seat(board, 0) + SEMAPHORE,))
+
+
+@device
+def _lead(_, board, sem_wait, sem_post, launches, count, cores, busy, workers):
+    threads = 1
+    for index in range(count):
+        if index % STRETCH == 0:
+            computing = 0
+            for worker in range(workers):
+                computing += busy[worker] != 0
+            threads = max(cores // max(computing, 1), 1)
+        launch = launches + index * LAUNCH
+        if min(threads, launch[1]) > 1:
+            _post(board, launch, threads, sem_post)
+            _run_programs(board, 0, sem_post)
+            _await_helpers(board, sem_wait)
+        else:
+            for program in range(launch[1]):
+                call(launch[0], (launch + 2, program))
+
+
+_libc = ctypes.CDLL(None)
+_SEMAPHORE_CALLS = [ctypes.cast(own, ctypes.c_void_p).value or 0 for own in (_libc.sem_wait, _libc.sem_post)]
 
 
 @functools.cache
-def _native():
-    def symbol(library, name):
-        return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value
-
+def _entries():
+    """`_lead` and `_help`. ctypes releases the interpreter lock while they run."""
     word, words = types.int64, types.CPointer(types.int64)
-    work = address_of(_work, (words, word, word, words, word))
-    lead = address_of(_lead, (words, word, word, words, word, word, word, word))
-    entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(lead)
-    return entry, (symbol(torch._C.__file__, "GOMP_parallel"), work, symbol(None, "sched_yield"))
+    entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+    lead = address_of(_lead, (words, word, word, words, word, word, words, word))
+    return entry(lead), entry(address_of(_help, (words, word, word)))
+
+
+def _semaphore(board: NDArray[np.int64], thread: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p(board[1 + thread, SEMAPHORE:].ctypes.data)
+
+
+class _Team:
+    """Each thread that launches kernels has its own, whose helpers exit when that thread does."""
+
+    def __init__(self) -> None:
+        memory = mmap.mmap(-1, (1 + MAX_THREADS) * 2 * ROW * 8, mmap.MAP_PRIVATE)  # zeroed, and aligned
+        self._board = np.frombuffer(memory, np.int64).reshape(-1, 2 * ROW)
+        for thread in range(MAX_THREADS):
+            _libc.sem_init(_semaphore(self._board, thread), 0, 0)
+        self._threads = 1
+        self.arguments = self._board.ctypes.data, *_SEMAPHORE_CALLS
+        weakref.finalize(self, _close, self._board).atexit = False
+
+    def grow(self, threads: int) -> None:
+        while self._threads < threads:
+            arguments = self._board, self._threads
+            threading.Thread(target=_helper_main, args=arguments, name="kernel helper", daemon=True).start()
+            self._threads += 1
+
+
+def _helper_main(board: NDArray[np.int64], thread: int) -> None:
+    _entries()[1]((ctypes.c_int64 * 3)(board.ctypes.data, *_SEMAPHORE_CALLS), thread)
+
+
+def _close(board: NDArray[np.int64]) -> None:
+    board[0, CLOSED] = 1
+    for thread in range(MAX_THREADS):
+        _libc.sem_post(_semaphore(board, thread))
 
 
 def share(cores: int, busy: NDArray[np.float64]) -> None:
@@ -97,12 +187,19 @@ def share(cores: int, busy: NDArray[np.float64]) -> None:
     `busy` is memory that they all map, with a word for each that is not 0 meanwhile.
     """
     assert busy.flags.c_contiguous
-    _sharing.busy = busy
-    _sharing.words = cores, busy.ctypes.data, len(busy)
+    _local.busy = busy
+    _local.sharing = cores, busy.ctypes.data, len(busy)
 
 
 def run(launches: NDArray[np.int64]) -> None:
-    """`launches` is [any, LAUNCH]. Each starts once the one before it has ended."""
-    entry, functions = _native()
-    cores = getattr(_sharing, "words", None) or (torch.get_num_threads(), 0, 0)
-    entry((ctypes.c_int64 * 8)(launches.ctypes.data, len(launches), *cores, *functions), 0)
+    """`launches` is [any, LAUNCH]. Each starts once the one before it has ended.
+
+    Without `share`, they get as many threads as PyTorch's operators do.
+    """
+    cores, *busy = getattr(_local, "sharing", None) or (torch.get_num_threads(), 0, 0)
+    cores = min(cores, MAX_THREADS)
+    if not hasattr(_local, "team"):
+        _local.team = _Team()
+    _local.team.grow(cores)
+    arguments = *_local.team.arguments, launches.ctypes.data, len(launches), cores, *busy
+    _entries()[0]((ctypes.c_int64 * 8)(*arguments), 0)

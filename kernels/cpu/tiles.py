@@ -70,7 +70,7 @@ def _shape(context, builder, tile, value, name):
     return I64(getattr(tile, name))
 
 
-def _shuffle(builder, first, second, places):
+def shuffle(builder, first, second, places):
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(places)), list(places)))
 
 
@@ -85,7 +85,7 @@ def broadcast_rows(context, builder, value, kind, tile):
     else:
         rows = [_single(builder, context.cast(builder, value, kind, tile.element))]
     if rows[0].type.count < tile.columns:
-        rows = [_shuffle(builder, row, row, [0] * tile.columns) for row in rows]
+        rows = [shuffle(builder, row, row, [0] * tile.columns) for row in rows]
     return rows * (tile.rows // len(rows))
 
 
@@ -99,7 +99,7 @@ def _broadcast(*kinds):
     return Tile(tiles[-1].element, rows, columns) if fits else None
 
 
-def _by_rows(make_row):
+def by_rows(make_row):
     """Builds a tile from `make_row(builder, tile, *rows)`, which gets one row of each argument."""
 
     def build(context, builder, signature, args):
@@ -118,7 +118,7 @@ def _define(functions, make_row, element=None):
     for function in functions:
         type_callable(function)(lambda _: typer)
         for kinds in (Tile, Tile), (Tile, types.Number), (types.Number, Tile):
-            lower_builtin(function, *kinds)(_by_rows(make_row))
+            lower_builtin(function, *kinds)(by_rows(make_row))
 
 
 def _arithmetic(on_floats, on_integers, builder, tile, left, right):
@@ -154,14 +154,14 @@ def fma(_, left, right, addend):
     def make_row(builder, tile, *rows):
         return call_llvm(builder, f"llvm.fmuladd.{tile.suffix}", tile.row, *rows)
 
-    return _broadcast(left, right, addend)(left, right, addend), _by_rows(make_row)
+    return _broadcast(left, right, addend)(left, right, addend), by_rows(make_row)
 
 
 @intrinsic
 def where(_, condition, chosen, other):
     """One of `chosen` and `other` must be a tile."""
     make_row = lambda builder, tile, *rows: builder.select(*rows)  # noqa: E731
-    return _broadcast(condition, chosen, other)(condition, chosen, other), _by_rows(make_row)
+    return _broadcast(condition, chosen, other)(condition, chosen, other), by_rows(make_row)
 
 
 def _larger(builder, tile, left, right):
@@ -175,13 +175,13 @@ def _smaller(builder, tile, left, right):
 @intrinsic
 def maximum(_, left, right):
     """`right`, if either is NaN."""
-    return _broadcast(left, right)(left, right), _by_rows(_larger)
+    return _broadcast(left, right)(left, right), by_rows(_larger)
 
 
 @intrinsic
 def minimum(_, left, right):
     """`right`, if either is NaN."""
-    return _broadcast(left, right)(left, right), _by_rows(_smaller)
+    return _broadcast(left, right)(left, right), by_rows(_smaller)
 
 
 def _reduction(combine):
@@ -192,7 +192,7 @@ def _reduction(combine):
         def build(context, builder, signature, args):
             row = builder.extract_value(args[0], 0)
             while half := row.type.count // 2:
-                halves = (_shuffle(builder, row, row, range(first, first + half)) for first in (0, half))
+                halves = (shuffle(builder, row, row, range(first, first + half)) for first in (0, half))
                 row = combine(builder, tile, *halves)
             return builder.extract_element(row, I32(0))
 
@@ -207,23 +207,21 @@ min_of = _reduction(_smaller)
 
 
 @intrinsic
-def row_sums(_, tile):
-    """One row, with the sum of each row of a square tile. Each round merges rows in pairs."""
+def transpose(_, tile):
+    """Of a square tile. Each round swaps one bit of an element's row with the same bit of its column."""
     size = tile.columns
 
     def build(context, builder, signature, args):
         rows = cgutils.unpack_tuple(builder, args[0], size)
-        while bit := len(rows) // 2:
-            kept = [lane + size * bool(lane & bit) for lane in range(size)]
-            crossed = [place ^ bit for place in kept]
-            pairs = zip(rows[:bit], rows[bit:])
-            rows = [
-                builder.fadd(_shuffle(builder, *pair, kept), _shuffle(builder, *pair, crossed))
-                for pair in pairs
-            ]
+        for bit in (1 << shift for shift in range(size.bit_length() - 1)):
+            upper = [size + (lane ^ bit) if lane & bit else lane for lane in range(size)]
+            lower = [place ^ bit for place in upper]
+            for row in (row for row in range(size) if not row & bit):
+                pair = rows[row], rows[row | bit]
+                rows[row], rows[row | bit] = shuffle(builder, *pair, upper), shuffle(builder, *pair, lower)
         return cgutils.pack_array(builder, rows)
 
-    return Tile(tile.element, 1, size)(tile), build
+    return tile(tile), build
 
 
 def _each_row(result, make_row):
@@ -236,10 +234,14 @@ def _each_row(result, make_row):
 
 @intrinsic
 def convert(_, tile, element):
-    """Integers as a NumPy type that is wider, or is float32."""
+    """Integers as float32, or as integers of another width. Narrowing keeps the low bits."""
     result = tile.of(element.dtype)
-    names = ("uitofp", "sitofp") if result.element == types.float32 else ("zext", "sext")
-    name = names[tile.element.signed]
+    if result.element == types.float32:
+        name = "sitofp" if tile.element.signed else "uitofp"
+    elif _bits(result.element) < _bits(tile.element):
+        name = "trunc"
+    else:
+        name = "sext" if tile.element.signed else "zext"
     return result(tile, element), _each_row(
         result, lambda builder, row: getattr(builder, name)(row, result.row)
     )
@@ -247,16 +249,23 @@ def convert(_, tile, element):
 
 @intrinsic
 def view(_, tile, element):
-    """The same bits, as a NumPy type of the same width."""
-    result = tile.of(element.dtype)
+    """The same bits, as another NumPy type. As in NumPy, a narrower type makes more columns."""
+    result = Tile(element.dtype, tile.rows, tile.columns * _bits(tile.element) // _bits(element.dtype))
     return result(tile, element), _each_row(result, lambda builder, row: builder.bitcast(row, result.row))
 
 
 @intrinsic
-def from_float16(_, bits):
-    """float32, from 16-bit integers that hold the bits of float16s."""
+def extend_half(_, bits):
+    """float32, from 16-bit integers that hold the bits of float16s. The CPU must have this conversion."""
     result, halves = bits.of(types.float32), ir.VectorType(ir.HalfType(), bits.columns)
     return result(bits), _each_row(result, lambda b, row: b.fpext(b.bitcast(row, halves), result.row))
+
+
+@intrinsic
+def truncate_to_half(_, tile):
+    """The inverse of `extend_half`, rounding to even."""
+    result, halves = tile.of(types.int16), ir.VectorType(ir.HalfType(), tile.columns)
+    return result(tile), _each_row(result, lambda b, row: b.bitcast(b.fptrunc(row, halves), result.row))
 
 
 @shaped
@@ -264,7 +273,7 @@ def repeat(_, tile, columns):
     """Each row over and over, until it has this many columns."""
     result = Tile(tile.element, tile.rows, columns.literal_value)
     places = [column % tile.columns for column in range(result.columns)]
-    return result(tile, columns), _each_row(result, lambda builder, row: _shuffle(builder, row, row, places))
+    return result(tile, columns), _each_row(result, lambda builder, row: shuffle(builder, row, row, places))
 
 
 @shaped
@@ -275,7 +284,7 @@ def fold(_, tile, columns):
     def build(context, builder, signature, args):
         row = builder.extract_value(args[0], 0)
         parts = [range(first, first + width) for first in range(0, tile.columns, width)]
-        return cgutils.pack_array(builder, [_shuffle(builder, row, row, part) for part in parts])
+        return cgutils.pack_array(builder, [shuffle(builder, row, row, part) for part in parts])
 
     return Tile(tile.element, tile.columns // width, width)(tile, columns), build
 
@@ -286,8 +295,8 @@ def alternate(_, first, second):
     width = first.columns
     starts = [side + start for start in range(0, width, LANES) for side in (0, width)]
     places = [start + lane for start in starts for lane in range(LANES)]
-    make_row = lambda builder, tile, *rows: _shuffle(builder, *rows, places)  # noqa: E731
-    return Tile(first.element, 1, 2 * width)(first, second), _by_rows(make_row)
+    make_row = lambda builder, tile, *rows: shuffle(builder, *rows, places)  # noqa: E731
+    return Tile(first.element, 1, 2 * width)(first, second), by_rows(make_row)
 
 
 @shaped

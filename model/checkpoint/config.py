@@ -77,6 +77,7 @@ class ModelConfig:
     experts: Experts | None = None
     quantization: Quantization | None = None
     rounding: Quantization | None = None  # of the products that the checkpoint holds dense, as they load
+    asks_int8_activations: bool = False  # for the matrices that the checkpoint holds quantized
 
     @classmethod
     def load(
@@ -97,6 +98,11 @@ class ModelConfig:
     @property
     def family(self) -> Architecture:
         return ARCHITECTURES[self.architecture]
+
+    @property
+    def int8_activations(self) -> bool:
+        """Whether a CPU quantizes the inputs of matmuls with integer weights."""
+        return self.asks_int8_activations or self.rounding is not None
 
     @property
     def layers(self) -> int:
@@ -122,14 +128,16 @@ class ModelConfig:
         shared = body_tensors(self) | table_tensors(self)
         return elements(shared) + self.expert_count * elements(expert_tensors(self))
 
-    def weight_bytes(self, itemsize: int, ranks: int = 1) -> int:
+    def weight_bytes(self, itemsize: int, ranks: int = 1, on_cpu: bool = False) -> int:
         """What one rank holds, if a dense weight takes `itemsize`."""
         own = replace(self.shard(ranks), vocab_size=-(-self.vocab_size // ranks))
-        own = replace(own, tied=self.tied and not self.rounding)  # a rounded head is a second table
-        shared = own.held_bytes(body_tensors(own) | table_tensors(own), itemsize)
-        return shared + own.expert_count * own.held_bytes(expert_tensors(own), itemsize)
+        tables = table_tensors(own)
+        if self.tied and self.rounding:  # a CPU looks tokens up in the quantized lm_head, and a GPU in a copy
+            tables = table_tensors(own, HEAD) if on_cpu else table_tensors(own, EMBEDDING, HEAD)
+        shared = own.held_bytes(body_tensors(own) | tables, itemsize, on_cpu)
+        return shared + own.expert_count * own.held_bytes(expert_tensors(own), itemsize, on_cpu)
 
-    def held_bytes(self, tensors: Shapes, itemsize: int) -> int:
+    def held_bytes(self, tensors: Shapes, itemsize: int, on_cpu: bool = False) -> int:
         total = 0
         for key, shape in tensors.items():
             module = key.removesuffix(".weight")
@@ -137,7 +145,7 @@ class ModelConfig:
             if is_product and self.quantization and self.quantization.covers(module):
                 total += self.quantization.matrix_bytes(*shape)
             elif is_product and self.rounding:
-                total += rounding_of(module, self.rounding).matrix_bytes(*shape)
+                total += rounding_of(module, self.rounding).matrix_bytes(*shape, on_cpu=on_cpu)
             else:
                 total += math.prod(shape) * itemsize
         return total

@@ -78,6 +78,11 @@ def fetch_tokenizer(name: str, revision: str | None = None) -> str:
     return str(copy.folder)
 
 
+def has_tokenizer(folder: str) -> bool:
+    # Given a config alone, transformers builds an empty tokenizer rather than fail.
+    return any(Path(folder, name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
 def stored_files(folder: str) -> list[Path]:
     """What a fetched folder's weights are read from: safetensors, or else PyTorch's own file."""
     files = weight_files(folder)

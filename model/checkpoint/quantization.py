@@ -12,6 +12,7 @@ from nebulasd import checks
 PREFIX = "quantization_config"
 INPUT_MULTIPLE = 16  # of a quantized matrix's inputs, of its groups, and of any cut through it
 ROW_MULTIPLE = 64  # inputs to which a held row is padded, as in kernels/packed.py
+GRID = 32  # as there too
 MAX_GROUP = 2**24
 HEAD = "lm_head"
 ANY_PARENT = r"(?:.*\.)?"
@@ -43,6 +44,8 @@ class Quantization:
     block: int | None = 1  # outputs that share a scale; None is all
     zero_offset: int = 0  # GPTQ's first format takes this from every field of a word of zero points
     reordered: bool = False  # groups are not runs of inputs (desc_act)
+    calibrated: bool = False  # at load, errors count by the size of their inputs on a calibration text
+    gridded: bool = False  # each 32 inputs also have a step and an offset, as in kernels/packed.py
     targets: tuple[str, ...] = (r".*_proj$",)  # patterns of the modules that the config says are quantized
     ignored: tuple[str, ...] = ()
 
@@ -62,18 +65,20 @@ class Quantization:
         """A power of two that divides the stored group and `inputs`, so that a cut splits none. 0 is all."""
         return math.gcd(self.group, inputs, MAX_GROUP) if self.group and inputs % INPUT_MULTIPLE == 0 else 0
 
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+    def matrix_bytes(self, outputs: int, inputs: int, *, on_cpu: bool = False) -> int:
         """Held for a matrix, or for a rank's part of one."""
         groups = inputs // (self.held_group(inputs) or inputs)
         words = math.ceil(inputs / ROW_MULTIPLE) * ROW_MULTIPLE * self.bits // 32
         zeros = 0 if self.symmetric else groups
-        return 4 * (outputs * (words + groups + zeros) + self.reordered * inputs)
+        grids = max(inputs // GRID, groups) if self.gridded else 0
+        row_bytes = 4 * (words + groups + zeros) + grids * (2 if on_cpu else 4)
+        return outputs * row_bytes + (4 * inputs if self.reordered else 0)
 
 
 # What dense matrices may be rounded to as they load.
 ROUNDINGS = {
-    "int8": Quantization(storage="plain", bits=8, group=128),
-    "int4": Quantization(storage="plain", bits=4, group=64, symmetric=False),
+    "int8": Quantization(storage="plain", bits=8, group=128, calibrated=True),
+    "int4": Quantization(storage="plain", bits=4, group=128, calibrated=True, gridded=True),
 }
 INT8_DRAFT = Quantization(storage="plain", bits=8)  # with a scale for each output
 

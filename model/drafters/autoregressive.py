@@ -12,7 +12,7 @@ from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.drafters.spec import DrafterSpec
-from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.masks import Matchers
 from nebulasd.model.step.runner import Runner

@@ -1,6 +1,6 @@
 """One decoder for every architecture. It holds only weights, so the workers of a device share it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -8,17 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nebulasd.kernels.cpu.matrices import look_up
+from nebulasd.kernels.cpu.word_panels import WordPanels
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.fused import add_rms_norm
-from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.kernels.packed import Packed, dequantize
 from nebulasd.model.checkpoint.quantization import HEAD
 from nebulasd.model.checkpoint.tensors import EMBEDDING, Module
 from nebulasd.model.network.layers import Attention, Layer
-from nebulasd.model.network.linear import Linear, make_linear, narrowest, runs_cpu_kernels
+from nebulasd.model.network.linear import Linear, narrowest, runs_cpu_kernels
 from nebulasd.model.network.loader import Loader
 from nebulasd.model.network.rope import rotation_table
-from nebulasd.model.network.shard import WHOLE, Shard
-from nebulasd.model.network.weights import Checkpoint, DummyWeights
+from nebulasd.model.network.shard import Shard
 
 MAX_LOADERS = 4  # threads; each holds two copies of a matrix while it packs it
 
@@ -33,13 +34,16 @@ class Decoder:
         def layer(index: int) -> Layer:
             return loader.layer(f"model.layers.{index}", sparse=config.specs[index].sparse)
 
-        # Packing weights for a CPU takes longer than reading them, and runs on one core.
-        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_LOADERS)) as threads:
-            tables = threads.submit(_load_tables, loader)
-            self.layers = list(threads.map(layer, range(config.layers)))
-        self.embedding, self.output = tables.result()
+        self.activation_dtype = loader.activation_dtype
+        self.embedding, self.output = _load_tables(loader)
+        self.layers = self._load_layers(layer)
         self.norm = loader.norm("model.norm")
         self.rotations = [rotation_table(rope, config.max_len).to(self.device) for rope in config.ropes]
+
+    def _load_layers(self, load: Callable[[int], Layer]) -> list[Layer]:
+        # Packing weights for a CPU takes longer than reading them, and much of it runs on one core.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_LOADERS)) as threads:
+            return list(threads.map(load, range(self.config.layers)))
 
     @torch.inference_mode()
     def forward(
@@ -60,7 +64,7 @@ class Decoder:
         eps = self.config.eps
         rotations = [table.index_select(0, positions) for table in self.rotations]
         live = slots < len(kv[0]) - BLOCK if self.config.experts else None
-        x = self.embed(tokens)
+        x = self._embed(tokens)
         residual = torch.zeros_like(x)
         gain = 1.0
         for index, (layer, pool, attention) in enumerate(zip(self.layers, kv, attentions)):
@@ -72,51 +76,70 @@ class Decoder:
             gain = layer.gain
         x = add_rms_norm(x, residual, self.norm, eps, gain)
         for tapped, out in taps:
-            if tapped == len(self.layers):
+            if tapped == self.config.layers:
                 out.copy_(x)
         return x
 
     def logits(self, states: Tensor) -> Tensor:
         """From [..., hidden] to [..., vocabulary]."""
-        rows = states.to(self.dtype).reshape(-1, states.shape[-1]).contiguous()
+        rows = states.to(self.activation_dtype).reshape(-1, states.shape[-1]).contiguous()
         return self.output(_scaled(rows, self.config.scales.logits)).view(*states.shape[:-1], -1)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return _scaled(self._look_up(tokens), self.config.scales.embedding)
+        """For drafters, in the model's dtype."""
+        return self._embed(tokens).to(self.dtype)
 
-    def _look_up(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor) -> Tensor:
         if self.shard.size == 1:
-            return self.embedding.index_select(0, tokens).to(self.dtype)
-        rows = tokens - self.shard.own(self.config.vocab_size).start
-        own = rows.clamp(0, len(self.embedding) - 1)
-        x = self.embedding.index_select(0, own).to(self.dtype)
-        return self.shard.all_reduce(x.masked_fill_((own != rows)[:, None], 0))
+            x = self._look_up(tokens)
+        else:
+            mine = self.shard.own(self.config.vocab_size)
+            rows = tokens - mine.start
+            inside = rows.clamp(0, mine.stop - mine.start - 1)
+            x = self.shard.all_reduce(self._look_up(inside).masked_fill_((inside != rows)[:, None], 0))
+        return _scaled(x, self.config.scales.embedding)
+
+    def _look_up(self, rows: Tensor) -> Tensor:
+        if isinstance(self.embedding, WordPanels):
+            return look_up(self.embedding, rows.int().contiguous())
+        return self.embedding.index_select(0, rows).to(self.activation_dtype)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-def _load_tables(loader: Loader) -> tuple[Tensor, Linear]:
+def _load_tables(loader: Loader) -> tuple[Tensor | WordPanels, Linear]:
     """As in transformers, tying supplies whichever table the checkpoint lacks, and replaces neither."""
     config = loader.config
     names = [EMBEDDING, HEAD]
     if config.tied:
         names = [name for name in names if loader.weights.stores(f"{name}.weight")] or [EMBEDDING]
-    narrows = runs_cpu_kernels(loader.device, loader.dtype)
-    dtype = loader.weights.dtype_of(f"{names[0]}.weight") if narrows else None
-    embedding = loader.table(names[0], config.vocab_size, config.hidden, dtype)
-    if narrows:
-        embedding = narrowest(embedding)
-    (head,) = (
-        loader.by_outputs([Module(HEAD, (config.vocab_size,), config.hidden)]) if names[1:] else [embedding]
-    )
-    if isinstance(head, Tensor) and torch.equal(head, embedding):
-        head = embedding
-    own = make_linear(loader.rounded(HEAD, head), loader.dtype)
-    return embedding, own if loader.shard.size == 1 else partial(
-        _all_logits, own, loader.shard, config.vocab_size
-    )
+    head_module = Module(names[-1], (config.vocab_size,), config.hidden)
+    [head] = loader.laid_out(HEAD, partial(loader.by_outputs, [head_module], HEAD))
+    embedding: Tensor | WordPanels
+    if len(names) == 1 and config.rounding:  # the quantized lm_head is the embedding too
+        assert isinstance(head, WordPanels | Packed)
+        embedding = head if isinstance(head, WordPanels) else _dense_copy(head, loader.dtype)
+    elif len(names) == 1 and isinstance(head, Tensor):
+        embedding = head
+    elif runs_cpu_kernels(loader.device):
+        stored = loader.weights.dtype_of(f"{names[0]}.weight")
+        embedding = narrowest(loader.table(names[0], config.vocab_size, config.hidden, stored), loader.dtype)
+    else:
+        embedding = loader.table(names[0], config.vocab_size, config.hidden)
+        if isinstance(head, Tensor) and torch.equal(head, embedding):
+            head = embedding
+    output = loader.linear_of(HEAD, [head])
+    if loader.shard.size > 1:
+        output = partial(_all_logits, output, loader.shard, config.vocab_size)
+    return embedding, output
+
+
+def _dense_copy(matrix: Packed, dtype: torch.dtype) -> Tensor:
+    """A few rows at a time, since all of them in float32 could take gigabytes."""
+    firsts = range(0, matrix.shape[0], 4096)
+    return torch.cat([dequantize(matrix, slice(first, first + 4096)).to(dtype) for first in firsts])
 
 
 def _all_logits(own: Linear, shard: Shard, vocab: int, x: Tensor) -> Tensor:
@@ -124,23 +147,3 @@ def _all_logits(own: Linear, shard: Shard, vocab: int, x: Tensor) -> Tensor:
     if logits.shape[1] < max(widths):
         logits = F.pad(logits, (0, 1))
     return torch.cat([part[:, :width] for part, width in zip(shard.all_gather(logits), widths)], 1)
-
-
-def load_decoder(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    dummy: bool,
-    config: ModelConfig | None = None,
-    shard: Shard = WHOLE,
-) -> Decoder:
-    """`config` replaces the checkpoint's own."""
-    weights = DummyWeights(device) if dummy else Checkpoint(name)
-    config = config or ModelConfig.load(name, dummy=dummy)
-    if isinstance(weights, Checkpoint):
-        config.check(name, weights.headers)
-    decoder = Decoder(Loader(config, weights, device, dtype, shard))
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # workers read the weights on streams of their own
-    return decoder

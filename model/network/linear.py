@@ -1,4 +1,4 @@
-"""A linear layer: the product that suits a matrix, its device and the model's dtype.
+"""A linear layer: the layout and the matmul that suit a matrix, its device and the model's dtype.
 
 Decoding reads every weight for a few rows of input, so its time is the weights' bytes. On a CPU a float32
 model therefore keeps 16 bits for each weight where that loses nothing.
@@ -6,59 +6,71 @@ model therefore keeps 16 bits for each weight where that loses nothing.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nebulasd.kernels.cpu import product
+from nebulasd.kernels.cpu.dots import HAS_BFLOAT16_DOT
+from nebulasd.kernels.cpu.matrices import CpuMatrix, matmul
 from nebulasd.kernels.cpu.panels import to_panels
+from nebulasd.kernels.cpu.word_panels import to_word_panels
 from nebulasd.kernels.dispatch import INTERPRETED
-from nebulasd.kernels.packed import Matrix, Packed, stack, stackable
+from nebulasd.kernels.packed import Matrix, Packed
 from nebulasd.kernels.quantized import multiply
 
 Linear = Callable[[Tensor], Tensor]  # from [rows, inputs] to [rows, outputs]
+LaidOut = Matrix | CpuMatrix  # a matrix in the layout that its matmul reads
 
-M = TypeVar("M", bound=Matrix)
 CHECK_ROWS = 128  # converted at a time, so that the temporaries stay in a cache
 
 
-def runs_cpu_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+def runs_cpu_kernels(device: torch.device) -> bool:
     """Whether all of a model's steps are those of `kernels/cpu`."""
-    return device.type == "cpu" and dtype == torch.float32 and not INTERPRETED
+    return device.type == "cpu" and not INTERPRETED
 
 
-def make_linear(weight: Matrix, dtype: torch.dtype, bias: Tensor | None = None) -> Linear:
-    """`dtype` is that of its inputs, its outputs and the bias."""
-    if isinstance(weight, Packed):
-        ordered, order = _packed_linear(weight, dtype, bias), weight.order
-        return ordered if order is None else lambda x: ordered(x.index_select(1, order))
-    if runs_cpu_kernels(weight.device, dtype):
-        return partial(product.multiply, matrix=to_panels(narrowest(weight)), bias=bias)
-    return partial(F.linear, weight=weight.to(dtype), bias=bias)
+def activation_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The CPU's kernels pass float32 to each other. There, a model's dtype is that of its KV and weights."""
+    return torch.float32 if runs_cpu_kernels(device) else dtype
 
 
-def _packed_linear(weight: Packed, dtype: torch.dtype, bias: Tensor | None) -> Linear:
-    if not weight.words.is_cpu or INTERPRETED:
-        return partial(multiply, matrix=weight, bias=bias)
-    linear = partial(product.multiply, matrix=to_panels(weight), bias=None if bias is None else bias.float())
-    return linear if dtype == torch.float32 else lambda x: linear(x.float()).to(dtype)
+def lay_out(
+    matrix: Matrix, device: torch.device, dtype: torch.dtype, int8_activations: bool = False, count: int = 1
+) -> LaidOut:
+    """`matrix` is `count` matrices, one below the other. It stays where it is, which need not be `device`."""
+    if not runs_cpu_kernels(device):
+        return matrix if isinstance(matrix, Packed) else matrix.to(dtype)
+    if isinstance(matrix, Packed):
+        integers = int8_activations and matrix.kind != "fp8"
+        return to_word_panels(matrix, count) if integers else to_panels(matrix, count)
+    if dtype == torch.bfloat16 and HAS_BFLOAT16_DOT:
+        return to_word_panels(matrix, count)
+    return to_panels(narrowest(matrix, dtype), count)
 
 
-def stacked_linear(weights: Sequence[Matrix], dtype: torch.dtype, bias: Tensor | None = None) -> Linear:
-    """The outputs of all `weights` side by side: in one product, unless they are quantized differently."""
-    if stackable(weights):
-        return make_linear(stack(weights), dtype, bias)
-    biases = [None] * len(weights) if bias is None else bias.split([weight.shape[0] for weight in weights])
-    parts = [make_linear(weight, dtype, own) for weight, own in zip(weights, biases)]
-    return lambda x: torch.cat([part(x) for part in parts], 1)
+def make_linear(parts: Sequence[LaidOut], bias: Tensor | None = None) -> Linear:
+    """The outputs of all `parts` side by side. There are several only if they are quantized differently."""
+    if len(parts) == 1:
+        return _linear(parts[0], bias)
+    widths = [part.outputs if isinstance(part, CpuMatrix) else part.shape[0] for part in parts]
+    linears = list(map(_linear, parts, [None] * len(parts) if bias is None else bias.split(widths)))
+    return lambda x: torch.cat([linear(x) for linear in linears], 1)
 
 
-def narrowest(weight: M) -> M:
-    """A float32 matrix in 16 bits, if that changes no weight."""
-    if isinstance(weight, Tensor) and weight.dtype == torch.float32:
-        for dtype in (torch.bfloat16, torch.float16):
-            if all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(CHECK_ROWS)):
-                return cast(M, weight.to(dtype))
-    return weight
+def _linear(matrix: LaidOut, bias: Tensor | None) -> Linear:
+    if isinstance(matrix, Tensor):
+        return partial(F.linear, weight=matrix, bias=bias)
+    function: Callable[..., Tensor] = multiply if isinstance(matrix, Packed) else matmul
+    ordered, order = partial(function, matrix=matrix, bias=bias), matrix.order
+    return ordered if order is None else lambda x: ordered(x.index_select(1, order))
+
+
+def narrowest(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A float32 matrix in 16 bits if that changes no weight, and otherwise in `dtype`."""
+    if weight.dtype != torch.float32:
+        return weight
+    for narrow in (torch.bfloat16, torch.float16):
+        if all(torch.equal(rows.to(narrow).float(), rows) for rows in weight.split(CHECK_ROWS)):
+            return weight.to(narrow)
+    return weight.to(dtype)

@@ -1,27 +1,52 @@
 """From a checkpoint's modules to layers. A rank reads only its own part of each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nebulasd.kernels.cpu import moe as cpu
-from nebulasd.kernels.cpu.panels import to_panels
 from nebulasd.kernels.cpu.tape import in_python
-from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.moe import mix, mix_each
-from nebulasd.kernels.packed import ALL, Matrix, stack, stackable
+from nebulasd.kernels.packed import ALL, Matrix, Packed, stack, stackable
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import rounding_of
 from nebulasd.model.checkpoint.tensors import Module, expert_modules, layer_modules
 from nebulasd.model.network.layers import Layer, Mixture, Mlp
-from nebulasd.model.network.linear import Linear, make_linear, narrowest, runs_cpu_kernels, stacked_linear
-from nebulasd.model.network.rounding import round_matrix
+from nebulasd.model.network.linear import (
+    LaidOut,
+    Linear,
+    activation_dtype,
+    lay_out,
+    make_linear,
+    runs_cpu_kernels,
+)
+from nebulasd.model.network.quantize import quantize_matrix
 from nebulasd.model.network.shard import WHOLE, Shard
 from nebulasd.model.network.weights import Weights
+
+CPU = torch.device("cpu")
+
+Read = Callable[[], Sequence[Matrix]]
+
+
+class Preparation:
+    """What quantizing at load needs beside the weights. This one has no cache and no calibration."""
+
+    def matrices(self, name: str, build: Callable[[], Sequence[LaidOut]]) -> Sequence[LaidOut]:
+        return build()
+
+    def importance(self, name: str) -> Tensor | None:
+        """Of each input of the matmul whose first module has this name."""
+        return None
+
+
+class _UnlikeExperts(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -33,6 +58,16 @@ class Loader:
     device: torch.device
     dtype: torch.dtype
     shard: Shard = WHOLE
+    preparation: Preparation = field(default_factory=Preparation)
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return activation_dtype(self.device, self.dtype)
+
+    @property
+    def prepares_on_cpu(self) -> bool:
+        """Otherwise, matrices are read straight onto their GPU."""
+        return runs_cpu_kernels(self.device) or self.config.rounding is not None
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
         """An offset is added in float32, since 16 bits would lose much of a small weight."""
@@ -41,40 +76,53 @@ class Loader:
         return self._dense(f"{name}.weight", (width or self.config.hidden,), dtype=dtype).add_(offset)
 
     def table(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
-        """This rank's rows of a table that is looked up, and so is never quantized."""
+        """This rank's rows of a table that is looked up, as the checkpoint has them."""
         return self._dense(f"{name}.weight", (rows, columns), self.shard.own(rows), dtype)
-
-    def rounded(self, name: str, matrix: Matrix, inputs: slice = ALL) -> Matrix:
-        """Those inputs of a module's matrix, rounded if it is dense and the config says so."""
-        if self.config.rounding and isinstance(matrix, Tensor):
-            return round_matrix(matrix, rounding_of(name, self.config.rounding), inputs)
-        return matrix
-
-    def by_outputs(self, modules: Sequence[Module]) -> list[Matrix]:
-        """This rank's part of the outputs of each matrix that they hold."""
-        return [self._matrix(module, rows, ALL) for module in modules for rows in self._own_rows(module)]
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
         return self.product([Module(name, (outputs,), inputs, biased)])
 
     def product(self, modules: Sequence[Module]) -> Linear:
-        """`by_outputs`, as one product."""
+        """This rank's part of the outputs of all their matrices, as one matmul."""
         biases = [
             self._dense(f"{module.name}.bias", module.shape[:1], rows)
             for module in modules
             for rows in self._own_rows(module)
             if module.biased
         ]
-        return stacked_linear(self.by_outputs(modules), self.dtype, torch.cat(biases) if biases else None)
+        name = modules[0].name
+        parts = self.laid_out(name, partial(self.by_outputs, modules, name))
+        return self.linear_of(name, parts, torch.cat(biases) if biases else None)
+
+    def linear_of(self, name: str, parts: Sequence[LaidOut], bias: Tensor | None = None) -> Linear:
+        """Every matmul but an expert's is made here, so that calibration can watch their inputs by name."""
+        return make_linear(parts, bias)
+
+    def laid_out(self, name: str, read: Read, count: int = 1) -> list[LaidOut]:
+        """The matrices that `read` gives, on the device, and as one unless they are quantized differently."""
+
+        def build() -> list[LaidOut]:
+            matrices = read()
+            if stackable(matrices):
+                matrices = [stack(matrices)]
+            elif count > 1:
+                raise _UnlikeExperts(f"the experts of {name} are not all quantized alike, which a GPU needs")
+            return [self._lay_out(matrix, count) for matrix in matrices]
+
+        parts = self.preparation.matrices(name, build)
+        return [part.to(self.device) if isinstance(part, Tensor | Packed) else part for part in parts]
+
+    def by_outputs(self, modules: Sequence[Module], matmul: str) -> list[Matrix]:
+        """This rank's part of the outputs of each matrix that they hold. They take the inputs of `matmul`."""
+        return [
+            self._matrix(module, rows, ALL, matmul) for module in modules for rows in self._own_rows(module)
+        ]
 
     def layer(self, prefix: str, inputs: int | None = None, sparse: bool = False) -> Layer:
         """`inputs` is the width that Q, K and V are made from, if that is not the hidden size."""
         config = self.config
         roles = layer_modules(config, prefix, inputs, sparse)
-        if sparse:
-            mlp: Mlp | Mixture = self._mixture(prefix, *roles["router"])
-        else:
-            mlp = Mlp(self.product(roles["gate_up"]), self._summand(*roles["down"]), config.gelu)
+        mlp = self._mixture(prefix, *roles["router"]) if sparse else self._mlp(roles)
         return Layer(
             eps=config.eps,
             gain=config.scales.residual,
@@ -86,6 +134,9 @@ class Loader:
             **{role: self.norm(modules[0].name) for role, modules in roles.items() if role.endswith("_norm")},
         )
 
+    def _lay_out(self, matrix: Matrix, count: int = 1) -> LaidOut:
+        return lay_out(matrix, self.device, self.dtype, self.config.int8_activations, count)
+
     def _own_rows(self, module: Module) -> list[slice]:
         spans = zip(accumulate(module.outputs, initial=0), map(self.shard.own, module.outputs))
         return [slice(first + own.start, first + own.stop) for first, own in spans]
@@ -95,55 +146,65 @@ class Loader:
         q_norm, k_norm = (self.norm(module.name, own.head_dim) for module in (q, k))
         return torch.cat([q_norm.expand(own.heads, -1), k_norm.expand(own.kv_heads, -1)])
 
+    def _mlp(self, roles: dict[str, list[Module]]) -> Mlp:
+        return Mlp(self.product(roles["gate_up"]), self._summand(*roles["down"]), self.config.gelu)
+
     def _mixture(self, prefix: str, scorer: Module) -> Mixture:
+        """Experts take the router's inputs. Their hidden units see too few tokens to be calibrated."""
         experts = self.config.experts
         assert experts
-        count = experts.count
-        router = make_linear(self._dense(f"{scorer.name}.weight", scorer.shape), self.dtype)
-        each = [expert_modules(self.config, prefix, index) for index in range(count)]
-        firsts = [matrix for roles in each for matrix in self.by_outputs(roles["gate_up"])]
-        downs = [self._by_inputs(*roles["down"]) for roles in each]
-        alike = stackable(firsts) and stackable(downs)
-        if alike and runs_cpu_kernels(self.device, self.dtype):
-            gate_up, down = (to_panels(narrowest(stack(matrices)), count) for matrices in (firsts, downs))
-            return Mixture(experts, router, partial(cpu.mix, gate_up=gate_up, down=down))
-        if self.device.type == "cpu" and not INTERPRETED:
-            mlps = [
-                Mlp(stacked_linear(pair, self.dtype), make_linear(down, self.dtype))
-                for *pair, down in zip(firsts[::2], firsts[1::2], downs)
-            ]
+        router = self.linear_of(
+            scorer.name, [self._lay_out(self._dense(f"{scorer.name}.weight", scorer.shape))]
+        )
+        each = [expert_modules(self.config, prefix, index) for index in range(experts.count)]
+        firsts = [module for roles in each for module in roles["gate_up"]]
+        reads: dict[str, Read] = dict(
+            gate_up=partial(self.by_outputs, firsts, scorer.name),
+            down=lambda: [self._by_inputs(*roles["down"]) for roles in each],
+        )
+        on_cpu = runs_cpu_kernels(self.device)
+        try:
+            matrices: dict[str, Any] = {
+                role: self.laid_out(f"{prefix}.mlp.{role}", read, experts.count)[0]
+                for role, read in reads.items()
+            }
+        except _UnlikeExperts as error:
+            if not on_cpu:
+                raise ValueError(str(error)) from None
+            mlps = [self._mlp(roles) for roles in each]
             return Mixture(experts, router, partial(in_python, mix_each, lambda index, x: mlps[index](x)))
-        if not alike:
-            raise ValueError(f"the experts of {prefix}.mlp are not all quantized alike, which a GPU needs")
-        return Mixture(experts, router, partial(mix, gate_up=stack(firsts), down=stack(downs)))
+        return Mixture(experts, router, partial(cpu.mix if on_cpu else mix, **matrices))
 
     def _summand(self, module: Module) -> Linear:
         """The product of this rank's part of the inputs. The ranks' results add up, so one has the bias."""
         biased = module.biased and self.shard.rank == 0
         bias = self._dense(f"{module.name}.bias", module.outputs) if biased else None
-        return make_linear(self._by_inputs(module), self.dtype, bias)
+        return self.linear_of(
+            module.name, self.laid_out(module.name, lambda: [self._by_inputs(module)]), bias
+        )
 
     def _by_inputs(self, module: Module) -> Matrix:
-        return self._matrix(module, ALL, self.shard.own(module.inputs))
+        return self._matrix(module, ALL, self.shard.own(module.inputs), module.name)
 
-    def _matrix(self, module: Module, outputs: slice, inputs: slice) -> Matrix:
+    def _matrix(self, module: Module, outputs: slice, inputs: slice, matmul: str) -> Matrix:
         config, name = self.config, module.name
-        as_stored = config.rounding or runs_cpu_kernels(self.device, self.dtype)
         matrix = self.weights.matrix(
             name,
             (sum(module.outputs), module.inputs),
             (outputs, ALL if config.rounding else inputs),
             quantization=config.quantization,
-            device=self.device,
-            dtype=self.weights.dtype_of(f"{name}.weight") if as_stored else self.dtype,
+            device=CPU if self.prepares_on_cpu else self.device,
+            dtype=self.weights.dtype_of(f"{name}.weight") if self.prepares_on_cpu else self.dtype,
         )
-        return self.rounded(name, matrix, inputs)
+        if config.rounding and isinstance(matrix, Tensor):
+            importance = self.preparation.importance(matmul)
+            return quantize_matrix(matrix, rounding_of(matmul, config.rounding), importance, inputs)
+        return matrix
 
     def _dense(
         self, key: str, shape: tuple[int, ...], rows: slice = ALL, dtype: torch.dtype | None = None
     ) -> Tensor:
-        out = torch.empty(
-            len(range(shape[0])[rows]), *shape[1:], device=self.device, dtype=dtype or self.dtype
-        )
+        size = len(range(shape[0])[rows]), *shape[1:]
+        out = torch.empty(size, device=self.device, dtype=dtype or self.activation_dtype)
         self.weights.fill(key, out, shape, (rows,))
         return out

@@ -28,8 +28,9 @@ def rotation_table(rope: dict[str, Any], max_len: int) -> Tensor:
 
 
 def _table(frequencies: Tensor, max_len: int) -> Tensor:
-    angles = torch.arange(max_len, dtype=torch.float32)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], 1)
+    """Cosines are rounded from float64, so that they do not depend on the CPU's math library."""
+    angles = (torch.arange(max_len, dtype=torch.float32)[:, None] * frequencies).double()
+    return torch.cat([angles.cos().float(), angles.sin().float()], 1)
 
 
 def _long_gain(rope: dict[str, Any]) -> float:

@@ -37,7 +37,8 @@ Cut = tuple[slice, ...]  # of a tensor's first dimensions
 class Checkpoint:
     def __init__(self, name: str, pickled: bool = False) -> None:
         self._name = name
-        files = stored_files(fetch(name, weights=True, pickled=pickled))
+        self.folder = fetch(name, weights=True, pickled=pickled)
+        files = stored_files(self.folder)
         if files[0].name == PICKLE:
             self._unpickled = {plain_name(key): tensor for key, tensor in _unpickle(files[0]).items()}
             names = {dtype: name for name, dtype in DTYPES.items()}

@@ -55,7 +55,7 @@ class Runner:
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
         sights = [Sight(window=spec.window) for spec in config.specs]
-        self._planner = LayerPlanner(config, sights, pool.dtype, device)
+        self._planner = LayerPlanner(config, sights, decoder.activation_dtype, device)
         self._flash = None if any(sight.window for sight in sights) else load_flash(device, pool.dtype)
 
         def words(count: int) -> Tensor:
@@ -68,7 +68,7 @@ class Runner:
         self._host_tables: Ints = NOTHING
         self._table_starts: Ints = NOTHING
         self._is_long = np.zeros(0, bool)  # for each member, under LongRoPE
-        self.hidden = torch.empty(limits.tokens, config.hidden, dtype=pool.dtype, device=device)
+        self.hidden = torch.empty(limits.tokens, config.hidden, dtype=decoder.activation_dtype, device=device)
         self.hidden[0] = 0  # what the padding of a pick reads before any forward
         self._taps = taps
         self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
@@ -77,7 +77,7 @@ class Runner:
         self.masks = torch.empty(picks, -(-vocab // 32), dtype=torch.int32, device=device)
 
         # A collective cannot be taped.
-        tapes = limits.graphs and runs_cpu_kernels(device, pool.dtype) and decoder.shard.size == 1
+        tapes = limits.graphs and runs_cpu_kernels(device) and decoder.shard.size == 1
         self.buffers = Buffers() if tapes else None
         self._forward = graphs.Bucketed(self._run_forward, self.buffers)
         self._pick = graphs.Bucketed(self._run_pick, self.buffers)

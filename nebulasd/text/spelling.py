@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nebulasd.text.tokenizer import Tokenizer, has_tokenizer
+from nebulasd.model.checkpoint.hub import has_tokenizer
+from nebulasd.text.tokenizer import Tokenizer
 
 _BROKEN = re.compile("([\udc80-\udcff]+)")  # bytes that are no whole character, as `surrogateescape` has them
 

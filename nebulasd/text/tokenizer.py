@@ -53,11 +53,6 @@ class Truncation(NamedTuple):
         return [*beginning, *ids[max(0, len(ids) + len(beginning) - self.keep) :]][-self.keep :]
 
 
-def has_tokenizer(folder: str) -> bool:
-    # Given a config alone, transformers builds an empty tokenizer rather than fail.
-    return any(Path(folder, name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-
 def read_template(given: str) -> str:
     """The chat template that an option holds, or whose file it names."""
     from transformers.utils.chat_template_utils import render_jinja_template

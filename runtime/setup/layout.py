@@ -100,7 +100,7 @@ class Setup:
         model, asked = self.stages[stage], self.options.draft_quantization
         if not model.drafter or not model.drafter.can_round or asked == "none":
             return model.drafter
-        pays = (device, model.dtype) == ("cpu", "float32") and model.config.parameters > LARGE_FROM
+        pays = device == "cpu" and model.config.parameters > LARGE_FROM
         rounds = asked == "int8" or (pays and model.model != self.stages[TARGET].model)
         return model.drafter.rounded(INT8_DRAFT) if rounds else model.drafter
 
@@ -117,7 +117,7 @@ class Setup:
         """On one rank. Each rank of a target holds all of its drafter."""
         model, itemsize = self.stages[stage], self.weight_itemsize(stage, device)
         drafter = self.drafter_on(stage, device)
-        own = model.config.weight_bytes(itemsize, model.ranks) if stage == TARGET else 0
+        own = model.config.weight_bytes(itemsize, model.ranks, device == "cpu") if stage == TARGET else 0
         return own + (drafter.weight_bytes(itemsize) if drafter else 0)
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
@@ -207,7 +207,7 @@ def _check_options(options: Options, target: ModelConfig) -> None:
     if target.quantization and options.rounding:
         print(
             f"nebulasd: warning: {options.target} is quantized already, and keeps its "
-            f"{target.quantization.bits} bits; --quantization rounds only a dense target",
+            f"{target.quantization.bits} bits; on a CPU, --quantization gives it int8 activations",
             file=sys.stderr,
         )
     if options.draft == "none" and options.draft_workers:
@@ -276,4 +276,11 @@ def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Se
 def _dtype(setup: Setup, stage: int, devices: Sequence[Device]) -> str:
     if setup.options.dtype != "auto":
         return setup.options.dtype
-    return "float32" if any(device.on_cpu for device in devices) else setup.stages[stage].dtype
+    model, on_cpu = setup.stages[stage], [device.on_cpu for device in devices]
+    if not any(on_cpu):
+        return model.dtype
+    # Beside int8 activations, float16 KV loses next to nothing, and halves what attention reads. Draft heads
+    # and plug-ins may store states in the pool, which need a wider range.
+    only_kv = model.drafter is None or model.drafter.can_round
+    quantized = setup.config_on(stage, "cpu").int8_activations
+    return "float16" if all(on_cpu) and quantized and only_kv else "float32"

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
@@ -88,8 +89,29 @@ def _words(folder: Path, *names: str) -> list[str]:
     ]
 
 
+def _physical_cores() -> int:
+    """Of those that this process may use. A core's second hardware thread adds no bandwidth or arithmetic."""
+    siblings = {
+        cpu: _words(CPUS / f"cpu{cpu}" / "topology", "thread_siblings_list")
+        for cpu in os.sched_getaffinity(0)
+    }
+    return len({words[0] if words else cpu for cpu, words in siblings.items()})
+
+
+def cpu_threads(asked: int | None = None) -> int:
+    """The threads that CPU workers share: the `threads` option, else OMP_NUM_THREADS, else the cores."""
+    if asked:
+        return asked
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if not outermost:
+        return usable_cores()
+    if not outermost.isdecimal() or int(outermost) < 1:
+        raise ValueError(f"OMP_NUM_THREADS must be a positive whole number, not {outermost!r}")
+    return int(outermost)
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
+    cores = _physical_cores()
     for folder in _cgroups("cpu"):
         quota = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():

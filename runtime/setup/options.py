@@ -29,7 +29,8 @@ class Options(Settings):
     revision: str | None = option(None, "the target's branch, tag or commit on the Hub")
     hf_overrides: dict[str, Any] | None = option(None, "keys that replace those of the target's config", dict)
     quantization: str | None = option(
-        None, "int8 or int4 rounds a dense target as it loads; any other name promises a quantized checkpoint"
+        None,
+        "int8 or int4 quantizes a dense target at load; any other name promises a quantized checkpoint",
     )
     tokenizer: str | None = option(None, "Hub name or folder of a tokenizer to use instead of the target's")
     chat_template: str | None = option(
@@ -41,8 +42,17 @@ class Options(Settings):
     transfer: str | None = option(
         None, "KV mover; by default stream under retain, process under evict", choices=("process", "stream")
     )
+    threads: int | None = option(
+        None,
+        "CPU threads that the workers share; by default OMP_NUM_THREADS, else the physical cores",
+        int,
+        low=1,
+        high=256,
+    )
     dtype: str = option(
-        "auto", "auto is float32 on a CPU", choices=("auto", "bfloat16", "float16", "float32")
+        "auto",
+        "on a CPU, auto is float32, with float16 KV under --quantization",
+        choices=("auto", "bfloat16", "float16", "float32"),
     )
     draft_quantization: str = option(
         "auto", "the draft's weights; auto is int8 where that is faster", choices=("auto", "none", "int8")
@@ -102,7 +112,9 @@ class Options(Settings):
         config = ModelConfig.load(
             str(self.target), dummy=dummy, revision=self.revision, overrides=self.hf_overrides
         )
-        if not self.quantization or config.quantization:
+        if config.quantization:
+            return replace(config, asks_int8_activations=self.rounding is not None)
+        if not self.quantization:
             return config
         if not self.rounding:
             raise ValueError(

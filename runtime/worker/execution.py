@@ -18,7 +18,7 @@ from nebulasd.model.step.limits import BufferLimits
 from nebulasd.runtime.fleet.links import Child, Link
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import LARGE_FROM, Group, Setup
-from nebulasd.runtime.setup.machine import usable_cores
+from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.worker.calibrate import calibrate, calibrate_head, link_rate, warm_up
 from nebulasd.runtime.worker.collectives import ALONE, Ranks
 from nebulasd.runtime.worker.memory import Pool, load_group
@@ -48,6 +48,7 @@ class Execution:
         self._device = torch.device(group.device.name)
         self._on_cpu = self._device.type == "cpu"
         self._threaded = self._on_cpu and setup.stages[group.roles[0].stage].config.parameters > LARGE_FROM
+        self._threads = cpu_threads(setup.options.threads)
         self._loaded: SimpleQueue[tuple[dict[int, Loaded], list[Pool]]] = SimpleQueue()
         self._ranks = ALONE  # of its target
         self._specs: SimpleQueue[WorkerSpec] = SimpleQueue()
@@ -68,7 +69,7 @@ class Execution:
     @contextmanager
     def _starting(self, *, timed: bool) -> Iterator[None]:
         """Ready this thread for the device. A CPU worker is timed only while no other loads or is timed."""
-        cores = max(1, usable_cores() // self._setup.stages[self._group.roles[-1].stage].ranks)
+        cores = max(1, self._threads // self._setup.stages[self._group.roles[-1].stage].ranks)
         torch.set_num_threads(cores if self._threaded or not self._on_cpu else 1)
         if self._on_cpu:
             if not timed or self._ranks.shard.rank == 0:  # ranks are timed together, under the first's lock
@@ -114,7 +115,7 @@ class Execution:
                 head_cost = calibrate_head(step, tapped, *timing, ranks.slowest) if tapped else None
                 if os.environ.get(POISON):
                     pool.tensor.fill_(float("nan"))
-        worker = Worker(self._child, link, step, stream, movers, self._threaded)
+        worker = Worker(self._child, link, step, stream, movers, self._threads if self._threaded else 0)
         spec = WorkerSpec(
             id=role.id,
             stage=role.stage,

@@ -6,7 +6,8 @@ import torch
 
 from nebulasd.model.drafters.base import Drafter
 from nebulasd.model.drafters.steps import Step, draft_step, tapped_step, target_step
-from nebulasd.model.network.decoder import Decoder, load_decoder
+from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.network.shard import WHOLE, Shard
 from nebulasd.model.step.acceptance import EXACT, Exact, Plugged, Synthetic
 from nebulasd.model.step.limits import BufferLimits

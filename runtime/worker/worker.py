@@ -16,7 +16,6 @@ import torch
 from nebulasd.kernels.cpu import team
 from nebulasd.model.drafters.steps import Step
 from nebulasd.runtime.fleet.links import COMPUTE, EXPORT, FETCH, USES_CORES, Child, Link
-from nebulasd.runtime.setup.machine import usable_cores
 from nebulasd.runtime.worker.movers import Mover, SideStream
 from nebulasd.runtime.worker.ranges import annotate
 from nebulasd.scheduler.messages import (
@@ -39,11 +38,12 @@ class Worker:
         step: Step,
         stream: SideStream,
         movers: tuple[Mover, ...],
-        threaded: bool,
+        threads: int,
     ) -> None:
+        """It shares `threads` with the other CPU workers. With 0, it takes one and is not counted."""
         self._child, self._link, self._step, self._stream, self._movers = child, link, step, stream, movers
         self._status = child.status[link.row]
-        self._threaded = threaded
+        self._threads = threads
         self._lanes: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in (Run, Prepare, Export)}
         self._fetching: dict[int, threading.Event] = {}
         self._sending = threading.Lock()
@@ -65,10 +65,10 @@ class Worker:
 
     def _compute(self) -> None:
         name = "draft" if self._link.role.stage == DRAFT else "verify"
-        cores, busy = usable_cores(), self._child.status[:, USES_CORES]
+        cores, busy = self._threads, self._child.status[:, USES_CORES]
         torch.set_num_threads(1)
         # CPU workers that are computing divide the cores, so an idle pool's go to the busy one.
-        if self._threaded:
+        if self._threads:
             team.share(cores, busy)
         with self._stream.awaited():
             while run := self._lanes[Run].get():  # InputReady and WorkerReady
@@ -76,7 +76,7 @@ class Worker:
                     fetch.wait()  # KVReady
                 began = self._status[COMPUTE] = time.monotonic()
                 self._emit(Started(run.batch, began))
-                if self._threaded:
+                if self._threads:
                     self._status[USES_CORES] = 1
                     torch.set_num_threads(max(1, cores // int(np.count_nonzero(busy))))
                 with annotate(name):

@@ -11,7 +11,7 @@ from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.engine import hf
 from nebulasd.kernels.moe import route_twin
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.runtime.worker import calibrate
 from nebulasd.scheduler.messages import BLOCK, TARGET

@@ -14,7 +14,8 @@ from tests.kernels.test_compile import GPUS, arch, compiled  # noqa: F401
 
 SIZE = 4096
 FORMS = {"int4": (128, True), "int8": (0, False), "fp8": (128, False)}  # a group, and whether it has zeros
-COMMON = [("int4", "bfloat16", 1), ("fp8", "bfloat16", 256)]
+FORMS["int4-grids"] = (128, False)
+COMMON = [("int4-grids", "bfloat16", 1), ("int4", "bfloat16", 1), ("fp8", "bfloat16", 256)]
 CASES = [
     pytest.param(kind, dtype, rows, marks=[] if (kind, dtype, rows) in COMMON else [pytest.mark.slow])
     for kind in FORMS
@@ -23,12 +24,13 @@ CASES = [
 ]
 
 
-def empty_matrix(kind):
-    group, has_zeros = FORMS[kind]
+def empty_matrix(form):
+    (group, has_zeros), (kind, _, gridded) = FORMS[form], form.partition("-")
+    grids = torch.empty(SIZE // 32, SIZE, dtype=torch.int32) if gridded else None
     scales = torch.empty(SIZE // (group or SIZE), SIZE)
     words = torch.empty(SIZE, SIZE * BITS[kind] // 32, dtype=torch.int32)
     zeros = scales.int() if has_zeros else None
-    return Packed(kind=kind, inputs=SIZE, group=group, words=words, scales=scales, zeros=zeros)
+    return Packed(kind=kind, inputs=SIZE, group=group, words=words, scales=scales, zeros=zeros, grids=grids)
 
 
 def main_loop(ptx):

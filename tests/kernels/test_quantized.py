@@ -7,17 +7,17 @@ import triton.language as tl
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.packed import dequantize, load_tile, tile_arguments
 from nebulasd.kernels.quantized import Tiling, multiply, multiply_twin
-from tests.quantize import LAYOUTS, random_packed
+from tests.quantize import GRIDDED, LAYOUTS, random_packed
 
 
 @triton.jit
 def _widen(
-    out, words, scales, zeros,
+    out, words, scales, zeros, grids,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     rows, first = tl.arange(0, OUTPUTS), tl.program_id(0) * 128
     tile = load_tile(
-        words, scales, zeros, rows, first, OUTPUTS, INPUTS, KIND, GROUP, 128, out.dtype.element_ty
+        words, scales, zeros, grids, rows, first, OUTPUTS, INPUTS, KIND, GROUP, 128, out.dtype.element_ty
     )
     column = first + tl.arange(0, 128)[None, :]
     tl.store(out + rows[:, None] * INPUTS + column, tile, mask=column < INPUTS)
@@ -52,7 +52,7 @@ def bfloat16_arithmetic(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("kind", "group", "zeros"), LAYOUTS)
+@pytest.mark.parametrize(("kind", "group", "zeros"), LAYOUTS + GRIDDED)
 def test_every_code_becomes_its_weight_rounded_once(kind, group, zeros, dtype, device, bfloat16_arithmetic):
     matrix = random_packed(kind, group, zeros, 16, 512 if group > 32 else 160, device)
     out = torch.empty(matrix.shape, dtype=dtype, device=device)

@@ -12,7 +12,8 @@ from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.base import Drafter
 from nebulasd.model.drafters.spec import checkpoint_spec
-from nebulasd.model.network.decoder import Decoder, load_decoder
+from nebulasd.model.network.decoder import Decoder
+from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.acceptance import EXACT, Synthetic
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.verify import Verifier
@@ -152,3 +153,9 @@ def generate(
             member.accepted.append(len(new) - 1)
             member.tokens += new
     return [member.output for member in members]
+
+
+def without_cpu_kernels(monkeypatch):
+    """Load models as for a GPU. On the CPU they then run on the PyTorch references of its kernels."""
+    for module in "network.linear", "network.loader", "network.decoder", "network.loading", "step.runner":
+        monkeypatch.setattr(f"nebulasd.model.{module}.runs_cpu_kernels", lambda device: False)

@@ -47,7 +47,7 @@ class Head:
     def __init__(self, config: HeadConfig, loader: Loader, target: Decoder) -> None:
         shape = config.shape
         self.config, self.target = config, target
-        self.dtype = loader.dtype
+        self.dtype, self.pool_dtype = loader.activation_dtype, loader.dtype
         self.rotations = rotation_table(shape.ropes[0], shape.max_len).to(target.device)
         self._fc = loader.linear("fc", shape.hidden, config.features)
         self._norm = loader.norm("norm")

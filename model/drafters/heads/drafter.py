@@ -66,7 +66,7 @@ class HeadDrafter(Drafter):
         config, shape = head.config, head.config.shape
         self._depth = limits.depth
         self._target = limits.target
-        self._columns = pool.view(head.dtype)
+        self._columns = pool.view(head.pool_dtype)
         self._scratch_slot = (len(pool) - 1) * BLOCK
         self._planner = LayerPlanner(shape, config.sights, head.dtype, device, slack=2 * limits.depth)
         self._picks = min(head.width - head.first_row, limits.depth)  # for each member in a pass

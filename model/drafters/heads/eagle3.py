@@ -36,7 +36,7 @@ class Eagle3(Head):
         if self._part_norms:
             parts = zip(features.split(self.config.target_hidden, 1), self._part_norms)
             features = torch.cat([self._rms(part.contiguous(), norm) for part, norm in parts], 1)
-        states.index_copy_(0, rows.slots.long(), self._fc(features))
+        states.index_copy_(0, rows.slots.long(), self._fc(features).to(states.dtype))
         self._context(self._inputs(rows, states)[0], rows, kv)
 
     def draft(
@@ -47,7 +47,8 @@ class Eagle3(Head):
         x, residual = self._inputs(rows, states)
         x = self._layer(x, residual, rows.rotations, rows.slots, kv, attentions[0])
         x = add_rms_norm(x, residual, self._norm, self.config.shape.eps)
-        states.index_copy_(0, rows.slots.long(), x if self.config.norm_output else residual)
+        state = x if self.config.norm_output else residual
+        states.index_copy_(0, rows.slots.long(), state.to(states.dtype))
         tokens, confidence = self._pick(self._lm_head(x), rules.flatten(0, 1))
         return tokens[:, None], confidence[:, None]
 
@@ -57,7 +58,7 @@ class Eagle3(Head):
 
     def _inputs(self, rows: Rows, states: Tensor) -> tuple[Tensor, Tensor]:
         """What Q, K and V are made from, and the start of the residual stream."""
-        state = states.index_select(0, rows.previous)
+        state = states.index_select(0, rows.previous).to(self.dtype)
         normed = self._rms(state, self._state_norm)
         x = torch.cat([self._rms(self._embed(rows.tokens), self._layer.attention_norm), normed], 1)
         return x, normed if self.config.norm_before_residual else state

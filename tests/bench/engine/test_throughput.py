@@ -11,7 +11,7 @@ from nebulasd.bench.engine.throughput_goals import JudgedRun, judge
 from nebulasd.bench.engine.turns import Measurement
 from nebulasd.bench.engine.workloads import make_loads
 from nebulasd.bench.sim.scenarios import read_recording
-from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.network.loading import load_decoder
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import TARGET
 from tests.tiny import EOS, reference

@@ -34,6 +34,22 @@ def test_a_querys_bits_are_the_same_in_any_chunk(chunk, device, dtype, threads):
         assert torch.equal(run(attend, part, kv, own), whole[held : held + chunk])
 
 
+@pytest.mark.parametrize("sight", SIGHTS)
+def test_threads_that_split_a_context_keep_its_bits(sight, device, dtype, threads, assert_close):
+    q, kv, plan, _ = make_case([(2600, 5), (3, 1), (255, 2)], 6, 3, 16, dtype, device, sight=sight)
+    whole = run(attend, q, kv, plan)
+    assert_close(whole, run(attend_twin, q, kv, plan))
+    for count in 2, 3, 7:
+        threads(count)
+        assert torch.equal(run(attend, q, kv, plan), whole)
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_kv_of_16_bits_gives_the_bits_of_the_same_values_in_float32(narrow, device, dtype):
+    q, kv, plan, _ = make_case([(90, 7), (2, 1), (0, 33)], 6, 2, 24, dtype, device)
+    assert torch.equal(run(attend, q, kv.to(narrow), plan), run(attend, q, kv.to(narrow).float(), plan))
+
+
 def test_nan_at_a_later_position_spoils_no_earlier_query(device, dtype):
     q, kv, plan, [slots] = make_case([(40, 5)], 2, 1, 16, dtype, device)
     sound, out = run(attend, q, kv, plan), torch.empty(q.shape)

@@ -1,4 +1,6 @@
 import ctypes
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -73,20 +75,49 @@ def _call(_: int, function: int) -> None:
 
 def test_a_replay_takes_its_share_of_the_cores_and_takes_them_back():
     """Another worker starts during the first stretch of launches, and ends during the second."""
-    team_size, busy, sizes = ctypes.CDLL(torch._C.__file__).omp_get_num_threads, np.array([0, 1.0, 0]), []
+    busy, sizes, boards = np.array([0, 1.0, 0]), [], []
 
     @ctypes.CFUNCTYPE(None)
     def note():
-        sizes.append(team_size())
-        busy[2] = len(sizes) <= team.STRETCH
+        sizes.append(int(boards[0][0, team.THREADS]) if boards else 0)
+        busy[2] = len(sizes) <= 2 * team.STRETCH
 
     def work():
         team.share(4, busy)
         address = ctypes.cast(note, ctypes.c_void_p).value
-        replay = tape.record(lambda: [_call[1](address) for _ in range(3 * team.STRETCH)], tape.Buffers())
+        replay = tape.record(lambda: [_call[2](address) for _ in range(3 * team.STRETCH)], tape.Buffers())
+        boards.append(team._local.team._board)
         sizes.clear()
         replay()
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(work).result()
-    assert sizes == np.repeat([4, 2, 4], team.STRETCH).tolist()
+    assert sizes == np.repeat([4, 2, 4], 2 * team.STRETCH).tolist()
+
+
+def test_a_helper_that_never_runs_holds_nobody_up(monkeypatch):
+    monkeypatch.setattr(team, "_helper_main", lambda *_: None)
+    values = torch.zeros(2, 9)
+    with ThreadPoolExecutor(1, initializer=team.share, initargs=(4, np.ones(1))) as thread:
+        thread.submit(_add_neighbour[9], *values, 9).result()
+    assert (values[1] == 1).all()
+
+
+def test_a_leader_sleeps_until_a_slow_helper_ends_and_helpers_exit_with_it():
+    helpers, claimed, ended = set(), threading.Event(), []
+
+    @ctypes.CFUNCTYPE(None)
+    def program():
+        if threading.current_thread().name == "kernel helper":
+            helpers.add(threading.current_thread())
+            claimed.set()
+            time.sleep(0.05)
+        claimed.wait()
+        ended.append(True)
+
+    with ThreadPoolExecutor(1, initializer=team.share, initargs=(2, np.ones(1))) as thread:
+        thread.submit(_call[2], ctypes.cast(program, ctypes.c_void_p).value).result()
+        assert len(ended) == 2
+    [helper] = helpers
+    helper.join(30)
+    assert not helper.is_alive()

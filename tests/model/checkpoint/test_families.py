@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nebulasd.model.checkpoint.config import ModelConfig, parse_config
-from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.network.loading import load_decoder
 from tests.model.driver import generate, load, make_drafter, make_run, make_verifier, prompts
 from tests.model.ranks import on_ranks
 from tests.runtime.support import TWO_AND_TWO, engine, greedy, tokens

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.network.loading import load_decoder
 from tests.model.driver import CPU, generate, load, make_run, make_verifier, prompts
 from tests.tiny import load_reference, make_pair, reference
 

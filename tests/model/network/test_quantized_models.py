@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from nebulasd.kernels.packed import Packed
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import INT8_DRAFT
-from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.network.weights import Checkpoint
-from tests.model.driver import CPU, generate, load, make_drafter, make_verifier, prompts
+from tests.model.driver import CPU, generate, load, make_drafter, make_verifier, prompts, without_cpu_kernels
 from tests.model.network.test_decoder import prompt_scores, reference_scores
 from tests.model.ranks import on_ranks
 from tests.quantize import FORMATS, quantize_checkpoint
@@ -71,6 +71,7 @@ def test_two_formats_draft_and_verify_in_graphs(sparse, device, tmp_path):
 @pytest.mark.parametrize("form", ["awq", "float-channel"])
 def test_weight_bytes_are_those_that_a_rank_reads(form, ranks, sparse, tmp_path, monkeypatch):
     folder, read = quantize_checkpoint(sparse, tmp_path, form)[0], []
+    without_cpu_kernels(monkeypatch)
     matrix, fill = Checkpoint.matrix, Checkpoint.fill
 
     def counted_matrix(*args, **kwargs):

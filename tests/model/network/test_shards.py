@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.network.decoder import load_decoder
+from nebulasd.model.network.loading import load_decoder
 from tests.heads import LAYERS, Oracle
 from tests.model.drafters.test_heads import Rig, load_head, three_members
 from tests.model.driver import CPU, generate, load, make_drafter, make_verifier, prompts

@@ -127,3 +127,19 @@ def test_what_a_group_above_already_uses_is_not_free(
     for name, content in (limit, 9000), (used, 7000), ("memory.stat", f"anon 6000\n{cached} 1000"):
         (tmp_path / folder / name).write_text(f"{content}\n")
     assert machine.usable_memory() == 3000
+
+
+def test_threads_are_the_option_else_omp_num_threads_else_the_physical_cores(monkeypatch, tmp_path):
+    for cpu, siblings in enumerate(["0,2", "1,3", "0,2", "1,3", "4"]):
+        (tmp_path / f"cpu{cpu}" / "topology").mkdir(parents=True)
+        (tmp_path / f"cpu{cpu}" / "topology" / "thread_siblings_list").write_text(siblings + "\n")
+    monkeypatch.setattr(machine, "CPUS", tmp_path)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 2, 3, 4, 9})
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert machine.cpu_threads() == 4
+    monkeypatch.setenv("OMP_NUM_THREADS", "6,2")
+    assert (machine.cpu_threads(), machine.cpu_threads(3)) == (6, 3)
+    monkeypatch.setenv("OMP_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="OMP_NUM_THREADS must be a positive whole number, not 'many'"):
+        machine.cpu_threads()

@@ -175,6 +175,7 @@ def test_the_warm_up_launches_every_variant_of_the_pick(pairs, monkeypatch):
         launched.add(logits.dtype)
         sampling.pick(logits, *rest)
 
+    driver.without_cpu_kernels(monkeypatch)
     monkeypatch.setattr("nebulasd.model.step.acceptance.pick", pick)
     monkeypatch.setattr("nebulasd.model.step.runner.pick", pick)
     setup, decoder = setup_of(pairs["llama"]), driver.load(pairs["llama"][0], dtype=torch.float16)

@@ -70,8 +70,7 @@ def test_a_bad_option_is_named(options):
     [
         (LARGE_PAIR[::-1], "cpu", {}, True),
         (LARGE_PAIR[::-1], "cpu", dict(draft_quantization="none"), False),
-        (LARGE_PAIR[::-1], "cpu", dict(dtype="bfloat16"), False),
-        (LARGE_PAIR[::-1], "cpu", dict(dtype="bfloat16", draft_quantization="int8"), True),
+        (LARGE_PAIR[::-1], "cpu", dict(dtype="bfloat16"), True),
         (LARGE_PAIR[::-1], "cuda:0", {}, False),
         (LARGE_PAIR[::-1], "cuda:0", dict(draft_quantization="int8"), True),
         (LARGE_PAIR[:1] * 2, "cpu", {}, False),
@@ -84,7 +83,7 @@ def test_only_a_draft_is_quantized_and_only_where_it_pays_or_is_asked(pair, devi
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
-@pytest.mark.parametrize(("name", "bits", "most"), [("int8", 8, 0.56), ("INT4", 4, 0.39)])
+@pytest.mark.parametrize(("name", "bits", "most"), [("int8", 8, 0.56), ("INT4", 4, 0.4)])
 def test_a_target_is_rounded_when_asked_and_its_memory_is_counted_so(device, name, bits, most):
     dense, rounded = (setup_of(LARGE_PAIR[::-1], [device], quantization=own) for own in (None, name))
     assert rounded.config_on(TARGET, device).rounding.bits == bits
@@ -95,6 +94,8 @@ def test_a_quantized_target_keeps_its_bits_and_says_so(capsys):
     awq = dict(quantization_config=dict(quant_method="awq"))
     setup = setup_of(LARGE_PAIR[::-1], ["cpu"], quantization="int8", hf_overrides=awq)
     assert setup.config_on(TARGET, "cpu").rounding is None
+    assert setup.config_on(TARGET, "cpu").int8_activations
+    assert not setup_of(LARGE_PAIR[::-1], ["cpu"], hf_overrides=awq).config_on(TARGET, "cpu").int8_activations
     assert "keeps its 4 bits" in capsys.readouterr().err
 
 
@@ -139,3 +140,16 @@ def test_a_gpus_calibration_fits_the_workers_limits(pairs, stage, options):
     step = make_step(setup, load_stage(setup, stage, pool.device), pool, limits)
     cost = calibrate(step, stage, limits, pool.as_subclass(OnGpu), 1e9)
     assert cost.tokens[-1] > (limits.rows if stage == DRAFT else limits.tokens) // 2
+
+
+@pytest.mark.parametrize(
+    ("options", "dtypes"),
+    [
+        ({}, ["float16", "float32"]),
+        (dict(draft_quantization="none", quantization="int4"), ["float32", "float16"]),
+        (dict(quantization="int8", dtype="float32"), ["float32", "float32"]),
+    ],
+)
+def test_on_a_cpu_only_a_model_with_int8_activations_gets_16_bit_kv_unasked(options, dtypes):
+    setup = setup_of(LARGE_PAIR[::-1], ["cpu"], **options)
+    assert [setup.stages[stage].dtype for stage in (DRAFT, TARGET)] == dtypes

@@ -1,0 +1,170 @@
+# mypy: allow-untyped-defs
+"""The inner loop of `attention.py`: one span of positions, for some queries of several neighbouring KV heads.
+
+It takes the keys, and later the values, a block at a time for all those heads. That reads 16 streams of
+neighbouring memory, which the processor prefetches. One head at a time is three times as slow.
+"""
+
+import math
+
+import numpy as np
+
+from nebulasd.kernels.cpu.access import load, load_rows, store, store_rows
+from nebulasd.kernels.cpu.compiler import device
+from nebulasd.kernels.cpu.functions import exp
+from nebulasd.kernels.cpu.heights import call_with_height
+from nebulasd.kernels.cpu.host import LANES
+from nebulasd.kernels.cpu.pointers import prefetch, scratch
+from nebulasd.kernels.cpu.tiles import arange, fma, full, max_of, maximum, sum_of, transpose, where
+from nebulasd.kernels.dispatch import BLOCK
+
+SPAN = 4 * BLOCK  # positions for each update of the running softmax
+QUERIES = 96  # the most, over all the heads
+MAX_DIM = 256
+ROWS = 6 if LANES == 16 else 3  # queries whose sums stay in registers
+STRIP = 4 * LANES  # elements of a value that they take at once
+AHEAD = 2  # heads by which prefetches run ahead
+
+
+# A query's state is a row of floats: its top score, the sum of its softmax numerators, and from MIXED on the
+# sum of its values, each times its numerator.
+TOP, TOTAL, MIXED = 0, 1, 16
+
+
+@device
+def pitch_of(dim):
+    """The floats that a head takes in scratch memory."""
+    return (dim + 63) // 64 * 64
+
+
+@device
+def _prefetch_head(block, slot_bytes, head_bytes):
+    for row in range(BLOCK):
+        prefetch(block + row * slot_bytes, head_bytes)
+
+
+@device
+def _read_keys(block, READ, slot_bytes, dim, keys):
+    """`keys` [dim, BLOCK] gets a block's keys, transposed. Unwritten slots spoil only their own columns."""
+    square = scratch(LANES, LANES, np.float32)
+    for first in range(0, BLOCK, LANES):
+        for at in range(0, dim, LANES):
+            if at + LANES <= dim:  # the usual case, which the compiler keeps in registers
+                for row in range(LANES):
+                    store(square + row * LANES, READ(block + (first + row) * slot_bytes, at, LANES))
+            else:
+                for row in range(LANES):
+                    store(square + row * LANES, READ(block + (first + row) * slot_bytes, at, dim - at))
+            store_rows(keys + at * BLOCK + first, BLOCK, transpose(load_rows(square, LANES, LANES, LANES)))
+
+
+@device
+def _read_values(block, READ, slot_bytes, dim, count, values):
+    """`values` [BLOCK, pitch] gets a block's first `count`. In the pool they would share one set of L1."""
+    pitch = pitch_of(dim)
+    for row in range(count):
+        source, out = block + row * slot_bytes, values + row * pitch
+        for first in range(0, dim, STRIP):
+            if first + STRIP <= dim:
+                for at in range(0, STRIP, LANES):
+                    store(out + first + at, READ(source, first + at, LANES))
+            else:
+                for at in range(first, first + STRIP, LANES):
+                    store(out + at, READ(source, at, dim - at))
+
+
+@device
+def _score(shape, queries, keys, dim, scores):
+    """Even and odd elements have sums of their own, so that a lone query waits less for each addition."""
+    even = odd = full(shape.rows, BLOCK, 0.0)
+    pitch = pitch_of(dim)
+    for at in range(0, dim, 2):
+        even = fma(load_rows(queries + at, pitch, shape.rows, 1), load(keys + at * BLOCK, BLOCK), even)
+        odd = fma(
+            load_rows(queries + at + 1, pitch, shape.rows, 1), load(keys + (at + 1) * BLOCK, BLOCK), odd
+        )
+    store_rows(scores, SPAN, even + odd)
+
+
+@device
+def _soften(shares, first, end, dim, state):
+    """From a span's scores to softmax numerators, within [first, end). It rescales the state to a new top."""
+    scores = where((arange(SPAN) >= first) & (arange(SPAN) < end), load(shares, SPAN), -math.inf)
+    old_top = state[TOP]
+    state[TOP] = max_of(maximum(scores, old_top))
+    numerators = exp(scores - state[TOP])
+    store(shares, numerators)
+    if state[TOP] != old_top:
+        decay = exp(full(1, 1, old_top - state[TOP]))
+        store(state + TOTAL, load(state + TOTAL, 1) * decay)
+        for at in range(MIXED, MIXED + dim, STRIP):
+            store(state + at, load(state + at, STRIP) * decay)
+    state[TOTAL] += sum_of(numerators)
+
+
+@device
+def _mix(shape, states, shares, values, first, end, dim):
+    """Add a block's values in [first, end) to the states of `shape.rows` queries. The others may be NaN."""
+    pitch = pitch_of(dim)
+    for at in range(0, dim, STRIP):
+        sums = load_rows(states + MIXED + at, MIXED + pitch, shape.rows, STRIP)
+        for key in range(first, end):
+            sums = fma(
+                load_rows(shares + key, SPAN, shape.rows, 1), load(values + key * pitch + at, STRIP), sums
+            )
+        store_rows(states + MIXED + at, MIXED + pitch, sums)
+
+
+@device
+def _seen(visible, query, start):
+    """The range of the block at `start` that a query sees."""
+    firsts, ends = visible
+    return min(max(firsts[query] - start, 0), BLOCK), max(min(ends[query] - start, BLOCK), 0)
+
+
+@device
+def attend_span(kv, READ, layout, table, start, heads, count, queries, visible, states):
+    """Update the states of `count` queries for each of `heads`, with the SPAN positions from `start` on.
+
+    `kv` points to the first head's key in slot 0. `visible` holds where each query's positions start, and
+    where they end. `queries` is [heads, count, pitch], and `states` is [heads, count] rows.
+    """
+    slot_bytes, head_bytes, to_values, dim = layout
+    firsts, ends = visible
+    pitch, size = pitch_of(dim), MIXED + pitch_of(dim)
+    shares, cached = scratch(QUERIES, SPAN, np.float32), scratch(BLOCK, MAX_DIM, np.float32)
+    blocks = range(max(firsts[0] - start, 0) // BLOCK * BLOCK, min(ends[count - 1] - start, SPAN), BLOCK)
+    for at in blocks:
+        block = kv + table[(start + at) // BLOCK] * BLOCK * slot_bytes
+        for head in range(heads):
+            if head + AHEAD < heads:
+                _prefetch_head(block + (head + AHEAD) * head_bytes, slot_bytes, head_bytes)
+            _read_keys(block + head * head_bytes, READ, slot_bytes, dim, cached)
+            for query in range(0, count, ROWS):
+                rows, index = min(ROWS, count - query), head * count + query
+                if ends[query + rows - 1] > start + at:
+                    arguments = queries + index * pitch, cached, dim, shares + index * SPAN + at
+                    call_with_height(rows, ROWS, _score, arguments)
+    for head in range(heads):
+        for query in range(count):
+            index = head * count + query
+            _soften(
+                shares + index * SPAN, firsts[query] - start, ends[query] - start, dim, states + index * size
+            )
+    for at in blocks:
+        block = kv + to_values + table[(start + at) // BLOCK] * BLOCK * slot_bytes
+        written = _seen(visible, count - 1, start + at)[1]
+        for head in range(heads):
+            if head + AHEAD < heads:
+                _prefetch_head(block + (head + AHEAD) * head_bytes, slot_bytes, head_bytes)
+            _read_values(block + head * head_bytes, READ, slot_bytes, dim, written, cached)
+            query = 0
+            while query < count:
+                rows, index = min(ROWS, count - query), head * count + query
+                first, end = _seen(visible, query, start + at)
+                if _seen(visible, query + rows - 1, start + at) != (first, end):
+                    rows = 1
+                if first < end:
+                    operands = states + index * size, shares + index * SPAN + at, cached, first, end, dim
+                    call_with_height(rows, ROWS, _mix, operands)
+                query += rows
