@@ -155,7 +155,7 @@ def test_the_kernels_compile_for(triple, name, features, instruction, forms):
 def compile_for(triple, instruction, forms):
     # Numba would also emit code for this machine, which lacks the other's instructions.
     JITCodeLibrary._finalize_specific = lambda self: None
-    JITCodeLibrary.get_pointer_to_function = lambda self, name: id(self)
+    JITCodeLibrary.get_pointer_to_function = lambda self, name: self._ensure_finalized() or 1
     JITCPUCodegen.set_env = lambda *_: None
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
