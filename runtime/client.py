@@ -24,6 +24,7 @@ from nebulasd.runtime.fleet.fleet import STARTING, TICK_S, EngineError
 from nebulasd.runtime.setup.layout import Setup, read_stages, with_models
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.preflight import check_machine
+from nebulasd.runtime.setup.summary import announce
 from nebulasd.scheduler.messages import TARGET, Request, Update
 from nebulasd.scheduler.policies import make_policy
 from nebulasd.scheduler.records.stats import Record, Stats, WorkerInfo
@@ -63,6 +64,7 @@ class Client:
         self._setup = Setup(
             self.options, read_stages(self.options), synthetic_acceptance, record or bool(self._trace)
         )
+        print(announce(self._setup), file=sys.stderr)
         self.vocab = self._setup.stages[TARGET].vocab
         self._on_updates, self._on_death = on_updates, on_death
         self.error: EngineError | None = None

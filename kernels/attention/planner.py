@@ -100,14 +100,12 @@ class AttentionPlanner:
         self, words: NDArray[np.int32], size: int, held: Ints, counts: Ints, table_starts: Ints
     ) -> None:
         """Fill `words`, which start as zeros."""
-        members, merges, *work = np.split(words, np.cumsum(self._lengths(size))[:-1])
-        members = members.reshape(-1, 4)[: len(held)]
-        members[:, 0], members[:, 1], members[:, 2], members[:, 3] = (
-            held,
-            counts,
-            table_starts,
-            starts(counts),
-        )
+        members = words[: 4 * len(held)].reshape(-1, 4)
+        for column, values in enumerate((held, counts, table_starts, starts(counts))):
+            members[:, column] = values
+        if not self.lanes:
+            return
+        _, merges, *work = np.split(words, np.cumsum(self._lengths(size))[:-1])
         long = (counts >= LONG_CHUNK) & (size >= LONG_BATCH)
         used = 0
         for tiling, chosen, lanes, items in zip(self.lanes, (~long, long), work[::2], work[1::2]):

@@ -1,13 +1,15 @@
 """What a CUDA graph is on a GPU: a function's launches, recorded once and replayed with no Python.
 
 The function must read and write only buffers that stay where they are, and decide nothing by their values.
-Any PyTorch operator in it is recorded too, and is replayed from Python between two runs of launches.
+Any PyTorch operator in it is recorded too. Unless a kernel can take its place, it is replayed from Python
+between two runs of launches.
 """
 
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -22,6 +24,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nebulasd.kernels.cpu import team
 
 Call = Callable[[], None]
+# By operator, a function of its result and its arguments. It launches a kernel that does the same, if it can.
+Lowerings = Mapping[Any, Callable[..., bool]]
 
 _aten = torch.ops.aten
 ALLOCATORS = (_aten.empty.memory_format, _aten.empty_like.default, _aten.new_empty.default)
@@ -66,9 +70,10 @@ class Buffers:
 
 
 class _Tape(TorchDispatchMode):
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, buffers: Buffers, lowerings: Lowerings) -> None:
         super().__init__()
         self.buffers = buffers
+        self._lowerings = lowerings
         self.steps: list[NDArray[np.int64] | Call] = []
         self.kept: list[Tensor] = []  # launches have only their addresses
 
@@ -87,7 +92,11 @@ class _Tape(TorchDispatchMode):
             result = operator(*args, **kwargs)
             if _storage(result if isinstance(result, Tensor) else result[0]) == _storage(args[0]):
                 return result
-        return self.step(operator, args, kwargs)
+        result, last = self.step(operator, args, kwargs), len(self.steps) - 1
+        lower = self._lowerings.get(operator)
+        if lower and result.is_contiguous() and lower(result, *args):
+            del self.steps[last]
+        return result
 
     def step(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call it now, and in every replay. Its new tensors are copied to where the recording had them."""
@@ -123,20 +132,21 @@ def _call_again(call: Callable[[], Any], places: Sequence[tuple[int, Tensor]]) -
 class Replay:
     def __init__(self, tape: _Tape) -> None:
         self._memory = tape.buffers, tape.kept
+        self._has_operators = not all(isinstance(step, np.ndarray) for step in tape.steps)
         self.steps: list[Any] = []
         for native, run in groupby(tape.steps, lambda step: isinstance(step, np.ndarray)):
             steps: list[Any] = list(run)
             self.steps += [partial(team.run, np.concatenate(steps))] if native else steps
 
-    @torch.inference_mode()
     def __call__(self) -> None:
-        for step in self.steps:
-            step()
+        with torch.inference_mode() if self._has_operators else nullcontext():
+            for step in self.steps:
+                step()
 
 
-def record(call: Call, buffers: Buffers) -> Replay:
+def record(call: Call, buffers: Buffers, lowerings: Lowerings | None = None) -> Replay:
     """It is also run, once."""
-    tape = _current.tape = _Tape(buffers)
+    tape = _current.tape = _Tape(buffers, lowerings or {})
     try:
         with tape:
             call()

@@ -31,11 +31,13 @@ from nebulasd.kernels.cpu.pointers import (
 LAUNCH = 24  # words: a kernel's address, its programs, then its arguments
 STRETCH = 16  # launches, or about two layers, after which the cores are divided anew
 MAX_THREADS = 256
-PATIENCE = 8000  # pauses, or about 0.15 ms, after which a waiting thread sleeps
+# Pauses of about 20 ns, after which a waiting thread sleeps. A helper outlasts the gap between forwards.
+LEADER_PATIENCE, HELPER_PATIENCE = 8_000, 50_000
 
 # The board has two rows for the team, and then two for each thread. A row is two cache lines.
 ROW = 16
-POSTED, CURRENT, THREADS, CLOSED = range(4)  # launches so far; the latest, and its threads; whether to exit
+POSTED, CURRENT, THREADS = range(3)  # the launches so far, the latest one, and its threads
+RESTING, CLOSED = 3, 4  # whether helpers should sleep at once, or exit
 UNFINISHED = ROW  # programs of the current launch, plus LEADER_ASLEEP
 LEADER_ASLEEP = 1 << 40
 # Of a thread: its share of the programs, as `next << 32 | end`; whether it sleeps; a POSIX semaphore.
@@ -79,7 +81,7 @@ def _help(thread, board, sem_wait, sem_post):
         if posted != seen and thread < atomic_load(board + THREADS):
             _run_programs(board, thread, sem_post)
             seen, waited = posted, 0
-        elif waited < PATIENCE:
+        elif waited < HELPER_PATIENCE and not atomic_load(board + RESTING):
             pause()
             waited += 1
         else:
@@ -93,6 +95,7 @@ def _post(board, launch, threads, sem_post):
     programs = launch[1]
     atomic_store(board + CURRENT, address(launch))
     atomic_store(board + THREADS, threads)
+    atomic_store(board + RESTING, 0)
     atomic_store(board + UNFINISHED, programs)
     for thread in range(threads):
         first = (programs * thread + threads - 1) // threads
@@ -107,7 +110,7 @@ def _post(board, launch, threads, sem_post):
 
 @device
 def _await_helpers(board, sem_wait):
-    for _ in range(PATIENCE):
+    for _ in range(LEADER_PATIENCE):
         if not atomic_load(board + UNFINISHED):
             return
         pause()
@@ -164,6 +167,9 @@ class _Team:
         self.arguments = self._board.ctypes.data, *_SEMAPHORE_CALLS
         weakref.finalize(self, _close, self._board).atexit = False
 
+    def rest(self) -> None:
+        self._board[0, RESTING] = 1
+
     def grow(self, threads: int) -> None:
         while self._threads < threads:
             arguments = self._board, self._threads
@@ -189,6 +195,12 @@ def share(cores: int, busy: NDArray[np.float64]) -> None:
     assert busy.flags.c_contiguous
     _local.busy = busy
     _local.sharing = cores, busy.ctypes.data, len(busy)
+
+
+def rest() -> None:
+    """No launch follows soon, so this thread's helpers leave their cores to other processes."""
+    if hasattr(_local, "team"):
+        _local.team.rest()
 
 
 def run(launches: NDArray[np.int64]) -> None:

@@ -79,7 +79,8 @@ def to_word_panels(matrix: Matrix, count: int = 1) -> WordPanels:
         elif matrix.zeros is not None:
             zeros = by_panel(each(group, matrix.zero_points() - 128)).flatten(2).contiguous()
         parts.append(by_panel(codes))
-    records = torch.cat([part.flatten(2) for part in parts], 2).contiguous()
+    flat = [part.flatten(2) for part in parts]
+    records = (torch.cat(flat, 2) if len(flat) > 1 else flat[0]).contiguous()
     return WordPanels(
         bits=bits, outputs=outputs, inputs=inputs, group=group, records=records, zeros=zeros, order=order
     )

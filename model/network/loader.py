@@ -194,7 +194,7 @@ class Loader:
             (outputs, ALL if config.rounding else inputs),
             quantization=config.quantization,
             device=CPU if self.prepares_on_cpu else self.device,
-            dtype=self.weights.dtype_of(f"{name}.weight") if self.prepares_on_cpu else self.dtype,
+            dtype=None if self.prepares_on_cpu else self.dtype,
         )
         if config.rounding and isinstance(matrix, Tensor):
             importance = self.preparation.importance(matmul)

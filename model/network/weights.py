@@ -70,11 +70,16 @@ class Checkpoint:
         *,
         quantization: Quantization | None,
         device: torch.device,
-        dtype: torch.dtype,
+        dtype: torch.dtype | None,
     ) -> Matrix:
-        """Some outputs and inputs of a module. The tensors that it has decide whether it is quantized."""
+        """Some outputs and inputs of a module. The tensors that it has decide whether it is quantized.
+
+        With no `dtype`, a dense one is a view of the file, which the caller must copy and not keep.
+        """
         refuse(self._name, matrix_faults(self.headers, module, shape, quantization))
         if not quantized_part(self.headers, module) or quantization is None:
+            if dtype is None:
+                return self._read(f"{module}.weight", cut)
             return _dense(self, module, shape, cut, device, dtype)
 
         def read(part: str, rows: slice, columns: slice) -> Tensor:
@@ -161,10 +166,10 @@ class DummyWeights:
         *,
         quantization: Quantization | None,
         device: torch.device,
-        dtype: torch.dtype,
+        dtype: torch.dtype | None,
     ) -> Matrix:
         if quantization is None or not quantization.covers(module):
-            return _dense(self, module, shape, cut, device, dtype)
+            return _dense(self, module, shape, cut, device, dtype or self._period.dtype)
         outputs, inputs = _spans(module, shape, cut, quantization)
         kind = kind_of(quantization)
         if kind not in self._codes:

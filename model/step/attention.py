@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,8 +38,9 @@ class LayerPlanner:
         return sum(self._lengths(size))
 
     def write(self, words: Int32s, size: int, held: Ints, counts: Ints, table_starts: Ints) -> None:
-        for planner, own in zip(self._planners, np.split(words, np.cumsum(self._lengths(size)))):
-            planner.write(own, size, held, counts, table_starts)
+        for planner, length in zip(self._planners, self._lengths(size)):
+            planner.write(words[:length], size, held, counts, table_starts)
+            words = words[length:]
 
     def read(self, words: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:
         parts = words.split(self._lengths(size))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.cpu import tape
+from nebulasd.kernels.cpu.copies import LOWERINGS
 from nebulasd.kernels.transfer import copy_words
 from nebulasd.model.step.limits import Int32s
 
@@ -77,7 +78,7 @@ class Bucketed:
         if size in self._replays:
             self._replays[size]()
         elif self._buffers and size <= MAX_TAPE:
-            self._replays[size] = tape.record(partial(self._function, size), self._buffers)
+            self._replays[size] = tape.record(partial(self._function, size), self._buffers, LOWERINGS)
         else:
             self._function(size)
 
@@ -91,12 +92,17 @@ class Staging:
         self._in_flight: list[Tensor] = []  # the allocator cannot see that a kernel still uses these
 
     def send(self, words: Int32s, buffer: Tensor) -> None:
+        if not self._pinned:
+            buffer.numpy()[: len(words)] = words
+            return
         staged = self._stage(len(words))
         staged.numpy()[:] = words
         copy_words(buffer, staged, to_host=False)
 
     def receive(self, buffer: Tensor, count: int) -> Int32s:
         """The buffer's first words as they are at this point of the stream; readable after `wait`."""
+        if not self._pinned:
+            return buffer.numpy()[:count].copy()
         staged = self._stage(count)
         copy_words(buffer, staged, to_host=True)
         return staged.numpy()
@@ -107,5 +113,5 @@ class Staging:
         self._in_flight.clear()
 
     def _stage(self, count: int) -> Tensor:
-        self._in_flight.append(torch.empty(count, dtype=torch.int32, pin_memory=self._pinned))
+        self._in_flight.append(torch.empty(count, dtype=torch.int32, pin_memory=True))
         return self._in_flight[-1]

@@ -51,6 +51,7 @@ class Runner:
         """
         config, device = decoder.config, pool.device
         self.decoder, self.vocab, self.verifies = decoder, vocab, verifies
+        self._on_cpu = device.type == "cpu"
         self.staging = graphs.Staging(device)
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
@@ -74,6 +75,7 @@ class Runner:
         self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
         self.picked, self.emitted = words(picks), words(picks)
         self.confidence = torch.zeros(picks, device=device)  # a draft's, in each pick
+        self._confidence_bits = self.confidence.view(torch.int32)
         self.masks = torch.empty(picks, -(-vocab // 32), dtype=torch.int32, device=device)
 
         # A collective cannot be taped.
@@ -124,7 +126,7 @@ class Runner:
 
     def receive(self, count: int) -> tuple[Int32s, Floats]:
         """A draft's last picks and its confidence in them, readable after `staging.wait`."""
-        confidence = self.staging.receive(self.confidence.view(torch.int32), count)
+        confidence = self.staging.receive(self._confidence_bits, count)
         return self.staging.receive(self.picked, count), confidence.view(np.float32)
 
     def logits(self, rows: Tensor) -> Tensor:
@@ -136,6 +138,10 @@ class Runner:
         ids, positions, slots = words[: 3 * width].reshape(3, width)
         table_starts = self._table_starts[members]
         ids[:count] = tokens
+        if not self.verifies and self._on_cpu:  # what `_run_forward` has a GPU do
+            if tokens.min(initial=0) < 0:
+                ids[ids < 0] = self.picked.numpy()[~ids[ids < 0]]
+            np.minimum(np.maximum(ids, 0), self.decoder.config.vocab_size - 1, out=ids)
         places = ranges(held, counts)  # in each member's table
         slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), places)
         positions[:count] = places  # for RoPE; the two are the same only because a proposal is a chain
@@ -148,7 +154,7 @@ class Runner:
     def _run_forward(self, size: int, attentions: list[Attention] | None = None) -> None:
         width, config = aligned(size), self.decoder.config
         ids, positions, slots = self._forward_words[: 3 * width].view(3, width)[:, :size]
-        if not self.verifies:
+        if not self.verifies and not self._on_cpu:
             ids = torch.where(ids < 0, self.picked.index_select(0, (~ids).clamp_(min=0)), ids)
             # A failed pick is -1, and the target's table may be longer than this one.
             ids.clamp_(0, config.vocab_size - 1)

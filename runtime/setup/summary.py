@@ -1,4 +1,4 @@
-"""What an engine says of its memory once it has started."""
+"""What an engine says while it starts, and of its memory once it has."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,6 +6,14 @@ from collections.abc import Sequence
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET
 from nebulasd.scheduler.tables.workers import WorkerSpec
+
+
+def announce(setup: Setup) -> str:
+    """What the user is waiting for."""
+    options = setup.options
+    form = f" in {str(options.quantization).lower()}" if setup.stages[TARGET].config.rounding else ""
+    draft = f", and {options.draft} as its draft" if setup.drafter else ""
+    return f"nebulasd: loading {options.target}{form}{draft}"
 
 
 def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:

@@ -1,5 +1,6 @@
 """Made-up batches that warm a worker up and time it, so that nobody has to profile first."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -145,6 +146,11 @@ def calibrate(
     context_s = max(0.0, forward_s[long] - forward_s[short]) / (rows * context)
     catch_up_s = max(0.0, forward_s[1, chunk, 0] - seconds[0]) * steps / chunk
     return Cost(tokens, seconds, context_s, catch_up_s, pool[0, 0].nbytes, rate, rate, one_pass)
+
+
+def smallest_batch_s(step: Step, stage: int, pool: torch.Tensor) -> float:
+    pool[:1] = 0
+    return fastest(partial(step, synthetic_run(stage, 1, 1, 0, 1, 1)), budget_s=math.inf, most=2)
 
 
 def calibrate_head(

@@ -1,5 +1,6 @@
 """The execution process of one device of a group: it loads the models, and sets up and runs the workers."""
 
+import ctypes
 import fcntl
 import gc
 import os
@@ -7,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -19,11 +21,12 @@ from nebulasd.runtime.fleet.links import Child, Link
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import LARGE_FROM, Group, Setup
 from nebulasd.runtime.setup.machine import cpu_threads
-from nebulasd.runtime.worker.calibrate import calibrate, calibrate_head, link_rate, warm_up
+from nebulasd.runtime.worker.calibrate import calibrate, calibrate_head, link_rate, smallest_batch_s, warm_up
 from nebulasd.runtime.worker.collectives import ALONE, Ranks
 from nebulasd.runtime.worker.memory import Pool, load_group
 from nebulasd.runtime.worker.movers import SideStream, connect
 from nebulasd.runtime.worker.steps import Loaded, make_step, stage_limits
+from nebulasd.runtime.worker.timings import remembered_cost
 from nebulasd.runtime.worker.worker import Worker
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from nebulasd.scheduler.tables.workers import WorkerSpec
@@ -93,6 +96,7 @@ class Execution:
                 size = self._setup.stages[TARGET].ranks
                 self._ranks = Ranks(target, size, self._device, self._child.own_status)
             loaded = load_group(self._setup, self._group, self._ranks)
+        ctypes.CDLL(None).malloc_trim(0)  # or the allocator keeps what repacking the weights took
         self._loaded.put(loaded)
 
     def _work(self, link: Link, loaded: Loaded, pool: Pool, stage_blocks: int) -> None:
@@ -111,7 +115,12 @@ class Execution:
                     warm_up(step, role.stage, limits, own)
                 timing = limits, own, rate
                 one_pass = bool(draft and draft.one_pass)
-                cost = calibrate(step, role.stage, *timing, one_pass, ranks.slowest, model.config)
+                measure = partial(calibrate, step, role.stage, *timing, one_pass, ranks.slowest, model.config)
+                if variant := self._timing_variant(role.stage, limits):
+                    cost = remembered_cost(variant, smallest_batch_s(step, role.stage, own), measure)
+                    cost = replace(cost, fetch_bytes_per_s=rate, write_bytes_per_s=rate)
+                else:
+                    cost = measure()
                 head_cost = calibrate_head(step, tapped, *timing, ranks.slowest) if tapped else None
                 if os.environ.get(POISON):
                     pool.tensor.fill_(float("nan"))
@@ -135,6 +144,18 @@ class Execution:
         )
         self._specs.put(spec)
         worker.run()
+
+    def _timing_variant(self, stage: int, limits: BufferLimits) -> object:
+        """What tells this worker's times from another's, or None if they must be measured at every start.
+
+        A GPU times its batches quickly. Ranks time theirs together, and a plug-in's code may have changed.
+        """
+        model, options = self._setup.stages[stage], self._setup.options
+        if not self._threaded or model.ranks > 1 or options.draft_is_class or options.own_verifier:
+            return None
+        drafter = model.drafter and (model.drafter.kind, model.drafter.config)
+        config = self._setup.config_on(stage, "cpu")
+        return config, drafter, model.dtype, self._threads, limits.rows, limits.tokens, limits.graphs
 
     def _limits(self, stage: int, pool: Pool) -> BufferLimits:
         limits = stage_limits(self._setup, stage, self._group.device.name, pool.blocks * BLOCK)

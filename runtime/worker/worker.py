@@ -81,6 +81,7 @@ class Worker:
                     torch.set_num_threads(max(1, cores // int(np.count_nonzero(busy))))
                 with annotate(name):
                     result = self._step(run)
+                team.rest()
                 self._status[COMPUTE] = self._status[USES_CORES] = 0
                 self._emit(Done(batch=run.batch, began=began, at=time.monotonic(), **result._asdict()))
 

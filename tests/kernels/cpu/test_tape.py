@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from nebulasd.kernels.cpu import tape, team
+from nebulasd.kernels.cpu.copies import LOWERINGS
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Floats, call
 from nebulasd.kernels.fused import gate_mul, gate_mul_twin
@@ -41,6 +42,24 @@ def test_launches_in_a_row_are_one_native_call_over_a_few_buffers():
 
     assert len(tape.record(halve, buffers).steps) == 1
     assert len(places) == 2  # the first half is as large
+
+
+def test_zeroing_copying_and_selecting_rows_become_launches():
+    table, ids, out = torch.randn(9, 4), torch.tensor([8, 0, 3], dtype=torch.int32), torch.empty(2, 3, 2)
+
+    def compute():
+        rows = table.index_select(0, ids)
+        out[0] = gate_mul(rows)
+        out[1] = gate_mul(torch.zeros_like(rows).copy_(rows))
+        out[1, 0] = torch.zeros(2)
+
+    replay = tape.record(compute, tape.Buffers(), LOWERINGS)
+    table.normal_()
+    ids[1] = 5
+    replay()
+    expected = gate_mul(table[ids]).repeat(2, 1, 1)
+    expected[1, 0] = 0
+    assert torch.equal(out, expected) and len(replay.steps) == 1
 
 
 def test_a_decision_by_a_value_is_refused():

@@ -12,9 +12,11 @@ from nebulasd.runtime.setup.flags import add_flags, from_args, to_flags
 from nebulasd.runtime.setup.layout import LARGE_PAIR, SMALL_PAIR, StageModel, with_models
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Placement
+from nebulasd.runtime.worker import timings
 from nebulasd.runtime.worker.calibrate import calibrate
 from nebulasd.runtime.worker.movers import copy_plan, kernel_mover, kv_tensor, memcpy_mover, pin
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
+from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
 from tests.runtime.support import setup_of
 
@@ -153,3 +155,18 @@ def test_a_gpus_calibration_fits_the_workers_limits(pairs, stage, options):
 def test_on_a_cpu_only_a_model_with_int8_activations_gets_16_bit_kv_unasked(options, dtypes):
     setup = setup_of(LARGE_PAIR[::-1], ["cpu"], **options)
     assert [setup.stages[stage].dtype for stage in (DRAFT, TARGET)] == dtypes
+
+
+def test_timings_are_reused_unless_they_are_damaged_or_were_taken_on_a_busy_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(timings, "cache_folder", lambda kind: tmp_path / kind)
+
+    def cost(seconds):
+        return Cost((1, 8), (seconds, 2 * seconds), 1e-6, 0.0, 64, float("inf"), float("inf"))
+
+    def start(seconds, variant="a"):
+        return timings.remembered_cost(variant, seconds, lambda: cost(seconds))
+
+    assert [start(seconds) for seconds in (4, 9, 3, 2, 4)] == [cost(seconds) for seconds in (4, 4, 4, 2, 2)]
+    [file] = (tmp_path / "timings").iterdir()
+    file.write_bytes(file.read_bytes().replace(b"[2, 4]", b"[2, 5]"))
+    assert (start(3), start(7, "b")) == (cost(3), cost(7))

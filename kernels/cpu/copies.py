@@ -1,0 +1,64 @@
+# mypy: allow-untyped-defs
+"""A kernel that takes the place of PyTorch's zeroing, copying and row selection on a tape.
+
+A forward streams its weights through all the caches, so each PyTorch operator after it starts cold, and takes
+about 50 microseconds. A draft's step has several.
+"""
+
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.cpu import tape
+from nebulasd.kernels.cpu.launch import Kernel
+from nebulasd.kernels.cpu.pointers import Bytes, Ints
+
+_aten = torch.ops.aten
+
+
+@Kernel
+def _copy_rows(
+    _: int,
+    source: Bytes,  # [source_rows, size], or null for zeros
+    ids: Ints,  # [rows]: the source of each, or null for the same row
+    out: Bytes,  # [rows, size]
+    rows: int,
+    source_rows: int,
+    size: int,
+) -> None:
+    """There is one program. An id that has no row gets the nearest, so nothing is read out of bounds."""
+    for row in range(rows):
+        target = out + row * size
+        if source:
+            chosen = source + (min(max(ids[row], 0), source_rows - 1) if ids else row) * size
+            for at in range(size):
+                target[at] = chosen[at]
+        else:
+            for at in range(size):
+                target[at] = 0
+
+
+def _zero(out: Tensor, *_: object) -> bool:
+    _copy_rows[1](None, None, out, 1, 0, out.nbytes)
+    return True
+
+
+def _copy(out: Tensor, _: Tensor, source: Tensor, *rest: object) -> bool:
+    if (source.shape, source.dtype) != (out.shape, out.dtype) or not source.is_contiguous():
+        return False
+    _copy_rows[1](source, None, out, 1, 1, out.nbytes)
+    return True
+
+
+def _select(out: Tensor, source: Tensor, dim: int, ids: Tensor) -> bool:
+    if dim or ids.dtype != torch.int32 or not (source.is_contiguous() and ids.is_contiguous()):
+        return False
+    _copy_rows[1](source, ids, out, len(ids), len(source), source.nbytes // len(source))
+    return True
+
+
+LOWERINGS: tape.Lowerings = {
+    _aten.zeros.default: _zero,
+    _aten.zeros_like.default: _zero,
+    _aten.copy_.default: _copy,
+    _aten.index_select.default: _select,
+}
