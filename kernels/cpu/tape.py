@@ -70,8 +70,10 @@ class Buffers:
 
 
 class _Tape(TorchDispatchMode):
-    def __init__(self, buffers: Buffers, lowerings: Lowerings) -> None:
+    def __init__(self, buffers: Buffers, lowerings: Lowerings, run: bool) -> None:
         super().__init__()
+        self.run = run
+        self.skipped: list[NDArray[np.int64]] = []  # launches that were recorded and have not run
         self.buffers = buffers
         self._lowerings = lowerings
         self.steps: list[NDArray[np.int64] | Call] = []
@@ -144,9 +146,9 @@ class Replay:
                 step()
 
 
-def record(call: Call, buffers: Buffers, lowerings: Lowerings | None = None) -> Replay:
-    """It is also run, once."""
-    tape = _current.tape = _Tape(buffers, lowerings or {})
+def record(call: Call, buffers: Buffers, lowerings: Lowerings | None = None, run: bool = True) -> Replay:
+    """It is also run, once. Without `run`, kernels are skipped unless `in_python` needs their results."""
+    tape = _current.tape = _Tape(buffers, lowerings or {}, run)
     try:
         with tape:
             call()
@@ -160,9 +162,16 @@ def launch(words: NDArray[np.int64], tensors: Sequence[Tensor]) -> None:
     if tape := _current.tape:
         tape.steps.append(words)
         tape.kept += [tensor for tensor in tensors if not tape.buffers.holds(tensor)]
+        if not tape.run:
+            tape.skipped.append(words)
+            return
     team.run(words)
 
 
 def in_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function that looks at values. Each replay calls it again, with the same arguments."""
-    return _current.tape.step(function, args, kwargs) if _current.tape else function(*args, **kwargs)
+    if not (tape := _current.tape):
+        return function(*args, **kwargs)
+    while tape.skipped:
+        team.run(tape.skipped.pop(0))
+    return tape.step(function, args, kwargs)

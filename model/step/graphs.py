@@ -70,6 +70,15 @@ class Bucketed:
             blank(size)
             self._replays[size] = record(partial(self._function, size))
 
+    def tape_ahead(self, most: int, blank: Callable[[int], None]) -> None:
+        """Record the small sizes now. Each would slow the first batch of its size by 10 to 20 ms."""
+        assert self._buffers and most <= MAX_TAPE
+        for size in range(1, most + 1):
+            blank(size)
+            self._replays[size] = tape.record(
+                partial(self._function, size), self._buffers, LOWERINGS, run=False
+            )
+
     def padded(self, count: int) -> int:
         index = bisect_left(self._sizes, count)
         return self._sizes[index] if index < len(self._sizes) else count

@@ -1,6 +1,6 @@
 """The limits that size a worker's buffers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ class BufferLimits:
     length: int  # the longest request
     depth: int  # the deepest proposal
     graphs: bool
+    taped_ahead: int = field(default=0, kw_only=True)  # on a CPU, the sizes up to this are taped at start-up
 
     @property
     def table_entries(self) -> int:

@@ -83,11 +83,19 @@ class Runner:
         self.buffers = Buffers() if tapes else None
         self._forward = graphs.Bucketed(self._run_forward, self.buffers)
         self._pick = graphs.Bucketed(self._run_pick, self.buffers)
+
+        def blank_forward(size: int) -> None:
+            self._send_forward(size, *[NOTHING] * 4)
+
+        def blank_pick(size: int) -> None:
+            self._send_pick(size, *[NOTHING] * 3)
+
+        if tapes:
+            self._forward.tape_ahead(min(limits.taped_ahead, limits.tokens), blank_forward)
+            self._pick.tape_ahead(min(limits.taped_ahead, picks), blank_pick)
         if limits.graphs and (record := graphs.recorder(device)):
-            self._forward.capture(
-                record, limits.tokens, lambda size: self._send_forward(size, *[NOTHING] * 4)
-            )
-            self._pick.capture(record, picks, lambda size: self._send_pick(size, *[NOTHING] * 3))
+            self._forward.capture(record, limits.tokens, blank_forward)
+            self._pick.capture(record, picks, blank_pick)
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self.staging.wait()
 

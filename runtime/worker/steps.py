@@ -12,8 +12,11 @@ from nebulasd.model.network.shard import WHOLE, Shard
 from nebulasd.model.step.acceptance import EXACT, Exact, Plugged, Synthetic
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.verify import Verifier
-from nebulasd.runtime.setup.layout import Setup
-from nebulasd.scheduler.messages import BLOCK, TARGET
+from nebulasd.runtime.setup.layout import LARGE_FROM, Setup
+from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+
+# Speculation on a CPU pays for a few requests, whose batches come in all sizes up to these.
+TAPED_AHEAD = {DRAFT: 10, TARGET: 20}
 
 
 class Loaded(NamedTuple):
@@ -38,8 +41,13 @@ def load_stage(setup: Setup, stage: int, device: torch.device, shard: Shard = WH
 
 def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> BufferLimits:
     length = min(setup.stages[stage].max_len, kv_tokens // BLOCK * BLOCK)
+    large = setup.stages[stage].config.parameters > LARGE_FROM
     return BufferLimits(
-        *setup.batch_limits(stage, device), length, setup.depth, not setup.options.enforce_eager
+        *setup.batch_limits(stage, device),
+        length,
+        setup.depth,
+        not setup.options.enforce_eager,
+        taped_ahead=TAPED_AHEAD[stage] if large and setup.depth else 0,
     )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, LOOKED_UP, TARGET
 from nebulasd.scheduler.policies.algorithm1 import first
 from nebulasd.scheduler.policies.places import Place
 from nebulasd.scheduler.policies.pooled import NO_ROWS, Policy
@@ -20,9 +20,14 @@ def partner(view: View, target: WorkerState) -> WorkerState | None:
 
 
 def away_from(view: View, draft: WorkerState) -> np.ndarray:
-    """Which rows have this draft for their home, and have not yet come back to it."""
+    """Which rows have this draft for their home, and have not yet come back to it.
+
+    Those that have just skipped it for a lookup's hit do not count. They wait for the draft, to be verified
+    together with its batch.
+    """
     requests = view.requests
-    returning = requests.live & requests.uses_draft & (requests.depth > 0)
+    skipped = (requests.proposed > 0) & (requests.source[:, 0] == LOOKED_UP) & ~requests.running
+    returning = requests.live & requests.uses_draft & (requests.depth > 0) & ~skipped
     return returning & (view.kv[DRAFT].home == draft.id) & (requests.phase != DRAFT)
 
 

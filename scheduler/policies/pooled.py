@@ -143,5 +143,12 @@ def _outruns_a_draft(view: View, members: np.ndarray) -> bool:
     if not len(hits):
         return False
     hits = hits[requests.uses_draft[hits] & ~requests.running[hits]]
-    batches = [draft.prepared for draft in view.serving[DRAFT] if draft.prepared and not draft.computing]
-    return any(not {*hits.tolist()}.isdisjoint(batch.pinned.tolist()) for batch in batches)
+    homes = {*view.kv[DRAFT].home[hits].tolist()}
+    for draft in view.serving[DRAFT]:
+        batch = draft.prepared
+        if batch and not draft.computing:
+            # A batch that was planned before the hits came still lists them. A later one is about to start.
+            left_it = not {*hits.tolist()}.isdisjoint(batch.pinned.tolist())
+            if left_it or (draft.id in homes and not np.count_nonzero(requests.running[batch.pinned])):
+                return True
+    return False

@@ -15,7 +15,8 @@ from nebulasd.kernels.cpu.pointers import Floats, call
 from nebulasd.kernels.fused import gate_mul, gate_mul_twin
 
 
-def test_a_replay_sees_new_inputs_through_kernels_operators_and_python():
+@pytest.mark.parametrize("run", [True, False])
+def test_a_replay_sees_new_inputs_through_kernels_operators_and_python(run):
     x, out = torch.randn(3, 32), torch.empty(3, 4)
 
     def compute(gate, x):
@@ -24,7 +25,9 @@ def test_a_replay_sees_new_inputs_through_kernels_operators_and_python():
         largest = tape.in_python(lambda values: values[values.sum(1).argmax().item()].clone(), first)
         return gate(gate(first - largest))
 
-    replay = tape.record(lambda: out.copy_(compute(gate_mul, x)), tape.Buffers())
+    replay = tape.record(lambda: out.copy_(compute(gate_mul, x)), tape.Buffers(), run=run)
+    if not run:
+        replay()
     for _ in range(3):
         torch.testing.assert_close(out, compute(gate_mul_twin, x))
         x.normal_()

@@ -130,12 +130,23 @@ def test_a_hit_replaces_only_a_worse_proposal_of_a_head(confidence, verified):
     assert s.start(T).tokens.values.tolist() == [50, *verified]
 
 
-def test_a_hit_waits_for_its_cohorts_draft_to_start_and_is_verified_with_it():
-    class OnlyTheFirst:
-        def propose(self, ids, tokens, depth):
-            return m.Proposals(m.Ragged.of([[7] * (id == 0) for id in ids.tolist()]))
+class OnlyTheFirst:
+    def propose(self, ids, tokens, depth):
+        return m.Proposals(m.Ragged.of([[7] * (id == 0) for id in ids.tolist()]))
 
+
+def test_a_hit_waits_for_its_cohorts_draft_to_start_and_is_verified_with_it():
     s = Script(lookup=OnlyTheFirst(), max_draft_batch=8, max_target_batch=8, slack_ms=1e6)
+    s.submit(request(0), request(1))
+    s.run(T, [50], [60])
+    assert s.take(m.Run, T) is None
+    s.run(D, [61])
+    assert s.start(T).tokens.values.tolist() == [50, 7, 60, 61]
+
+
+def test_a_hit_waits_too_if_its_verification_ended_before_the_draft_batch_was_planned():
+    slow = [replace(cost, seconds=tuple(1000 * each for each in cost.seconds)) for cost in CPU_COSTS]
+    s = on_a_cpu(slow, depth=3, lookup=OnlyTheFirst())
     s.submit(request(0), request(1))
     s.run(T, [50], [60])
     assert s.take(m.Run, T) is None
