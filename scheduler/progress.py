@@ -59,11 +59,6 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         if batch.ahead:
             held, intake, depth = ahead.step(state, rows)
             requests.run_ahead(rows)
-        elif min(intake.tolist()) > state.tuner.long_read:
-            batch.ahead = True
-            grants = np.minimum(grants, intake - 1)
-            requests.read_ahead(rows)
-            state.actions.wake = state.view.now
         counts = intake.copy()
         picks = np.zeros(len(rows), np.int32)
     else:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape, Cost
+from nebulasd.scheduler.cost import BatchShape, Cost
 from nebulasd.scheduler.messages import DRAFT, DRAFTED, FORCED, TARGET
 from nebulasd.scheduler.policies.budget import likeliest, with_confidence
 from nebulasd.scheduler.policies.confidence import PLACES, Calibration, kinds
+from nebulasd.scheduler.policies.lookup_prices import LookupPrices, auto_prices, fixed_prices
 from nebulasd.scheduler.policies.operating_point import (
     INTERVALS,
     SLACK,
@@ -19,6 +20,7 @@ from nebulasd.scheduler.policies.operating_point import (
     drafting_ahead,
     operating_point,
 )
+from nebulasd.scheduler.policies.probes import Probes
 from nebulasd.scheduler.policies.tuning import TUNING
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, Settings
 from nebulasd.scheduler.tables.kv import KvColumns
@@ -42,21 +44,13 @@ class DepthTuner:
         self._rate = 0.0  # the acceptance that `point` is for
         self._stale_at = 0.0
         self._handoff_s = 0.0
-        self._hoped_per_s = 0.0  # tokens a second, while probes find out whether drafting wins as expected
-        self._probe_share = 0.0
-        self._probe_credit_s = 0.0
-        self._probe_s = 0.0  # what the next probe is thought to cost
-        self._routed_at = math.inf
+        self._probing = False
+        self._probes = Probes()
         self.calibration = Calibration()
         self.point = OperatingPoint()
         # Whether a draft does best to take all its requests at once: small cohorts never merge unaided.
         self.drafts_all_at_once = False
-        self.token_s = 0.0  # in which a target makes a token
-        self.price = 0.0  # the tokens that it makes in the time of verifying one more
-        self.draft_worth = 0.0  # the tokens that a request loses by skipping its draft
-        self.lookup_depth = 0
-        self.long_read = math.inf  # the tokens that a draft takes in during the rounds of a long read
-        self._read_price = 0.0  # the tokens of output that pay for its reading one of a prompt
+        self.lookup_prices = LookupPrices()
 
     @property
     def acceptance(self) -> float:
@@ -120,7 +114,7 @@ class DepthTuner:
             requests=count,
             context=int(requests.length[requests.live].mean()),
             prompt_share=prompts.sum() / outputs.sum(),
-            handoff_s=self._handoff_s * self._auto,
+            handoff_s=self._handoff_s if self._auto else 0.0,
         )
         self._rate = self.acceptance
         if isinstance(depth := self._settings.depth, int):
@@ -129,11 +123,10 @@ class DepthTuner:
             self.point = max(points[: depth + 1] + self._ahead(points[:1], self._rate), key=_merit)
         else:
             self.point = self._choose()
-            self._price_reads()
         fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= count
         self.drafts_all_at_once = self.point.depth > 0 and fits
         if self._looks_up:
-            self._price_lookups()
+            self.lookup_prices = self._price_lookups()
         self._stale_at = now + max(TUNING.retune_rounds * self.point.round_s, TUNING.retune_s * self._auto)
 
     @property
@@ -143,8 +136,7 @@ class DepthTuner:
 
     def _choose(self) -> OperatingPoint:
         plain = operating_point(self._pools, self._load, 0, 1, 0.0)
-        self._probe_share = 0.0
-        self._hoped_per_s = 0.0
+        self._probing = False
         if not self._drafter:
             return plain
         if self.point.depth:
@@ -154,31 +146,20 @@ class DepthTuner:
         return self._begin(plain)
 
     def _begin(self, plain: OperatingPoint) -> OperatingPoint:
-        """Drafting opens with a prefill of every request. Where a mistake would be dear, probes go first."""
+        """Drafting opens with the draft's prefill of every request, so it begins only if it clearly wins."""
         live = self._requests.live.nonzero()[0]
         left = np.minimum(self._requests.limit[live] - self._requests.length[live], TUNING.far_tokens)
         share = max(self._load.prompt_share, self._backlog(live).sum() / left.sum())
         load = replace(self._load, prompt_share=share)
-        rate = self._rate
 
         def wins_at(rate: float) -> bool:
-            return _merit(self._drafting(load, max(rate, 1e-3))) / plain.tokens_per_s > TUNING.margin
+            return _merit(self._drafting(load, max(rate, 1e-3))) > TUNING.margin * plain.tokens_per_s
 
-        point = self._drafting(load, rate)
-        gain = _merit(point) / plain.tokens_per_s - TUNING.margin
-        if gain <= 0:
-            self._probe_share = TUNING.probe_share * wins_at(TUNING.easy_rate)
-            return plain
-        # A mistake costs that prefill, and the rounds that show it.
-        stake = TUNING.mistake_rounds * (point.round_s / plain.round_s - 1) / left.mean()
-        if drafts := self._pools[DRAFT]:
-            stake += share * drafts[0].read_s / len(drafts) * plain.tokens_per_s
-        doubt = TUNING.caution * math.sqrt(rate * (1 - rate) / (self._tried + TUNING.prior_tokens))
-        doubt *= 1 - 1 / load.requests  # a probe of the only request would risk no less
-        if gain > TUNING.odds * stake or wins_at(rate - doubt):
-            return point
-        self._probe_share = TUNING.probe_share + TUNING.probe_gain_share * gain
-        self._hoped_per_s = point.tokens_per_s
+        error = math.sqrt(self._rate * (1 - self._rate) / (self._tried + TUNING.prior_tokens))
+        error *= 1 - 1 / load.requests  # a probe of the only request would risk no less
+        if wins_at(self._rate - TUNING.caution * error):
+            return self._drafting(load, self._rate)
+        self._probing = wins_at(TUNING.easy_rate)
         return plain
 
     def _drafting(self, load: Load, rate: float) -> OperatingPoint:
@@ -222,85 +203,42 @@ class DepthTuner:
         known = np.maximum(self._drafts.held[rows], self._drafts.stored[rows])
         return (self._requests.length[rows] - known) * bool(self._pools[DRAFT])
 
-    def _price_reads(self) -> None:
-        """A read on a device of its own holds nobody up. On a target's, it delays all of its requests."""
-        drafts, targets = self._pools
+    def _price_lookups(self) -> LookupPrices:
         point = self.point
-        self.long_read = math.inf
-        self._read_price = 0.0
-        if not drafts or not point.depth or not (token_s := drafts[0].read_s):
-            return
-        self.long_read = max(TUNING.long_read_rounds * point.round_s / token_s, MAX_ROUND_TOKENS)
-        if not devices(drafts).isdisjoint(devices(targets)):
-            plain = operating_point(self._pools, self._load, 0, 1, 0.0)
-            saved_s = max(plain.round_s - point.round_s / (1 + point.accepted), 1e-9)
-            delay_s = token_s * max(self._load.requests / len(targets), 1)
-            self._read_price = delay_s / saved_s / (1 - TUNING.lookup_share * self._looks_up)
-
-    def pays_to_read(self, row: int, tokens: int) -> bool:
-        """An answer is taken to use half of its room, or to go on for as long as it has so far."""
-        requests = self._requests
-        length = requests.length.item(row)
-        room = requests.limit.item(row) - length
-        left = min(room, max(min(room, TUNING.far_tokens) / 2, length - requests.prompt_len.item(row)))
-        return tokens <= self.long_read or tokens * self._read_price < left
-
-    def _price_lookups(self) -> None:
-        point = self.point
-        if not self._auto:  # nothing is learnt, so no request's proposals depend on another's
-            self.draft_worth = sum(
-                TUNING.rival_rate**place for place in range(1, 1 + point.depth * bool(self._drafter))
-            )
-            return
-        targets = self._pools[TARGET]
-        rows = point.rows[TARGET]
-        tokens = rows * (1 + point.verified) + np.array([0, rows])
-        before, after = targets[0].cost.curve(tokens, rows * self._load.context).tolist()
-        self.token_s = len(targets) / point.tokens_per_s
-        self.price = max(after - before, 0.0) / rows / self.token_s
-        self.draft_worth = 0.0
-        if point.depth and self._drafter:
-            saved_s = point.beside_s * ((1 - self._shared(point)) / rows if rows > 1 else 1)
-            self.draft_worth = max(point.accepted - self.price * point.verified - saved_s / self.token_s, 0.0)
-        # Most of the room that it is granted goes unused, so it gets half a batch at most.
-        room = targets[0].spec.max_tokens // (2 * rows) - 1
-        self.lookup_depth = max(min(self._settings.max_depth, room), 0) * (self.price < TUNING.easy_rate)
+        if not self._auto:
+            return fixed_prices(point.depth if self._drafter else 0)
+        rows, skipped_s = point.rows[TARGET], point.beside_s
+        if point.depth and rows > 1:
+            skipped_s *= (1 - self._shared(point)) / rows
+        return auto_prices(
+            point, self._pools[TARGET], self._load.context, skipped_s, self._settings.max_depth
+        )
 
     def plain_wins(self, targets: list[WorkerState], growth: float) -> bool:
         """Whether decoding plainly would be as fast as drafting, if the load grew by this factor."""
-        if not (self.point.depth or self._hoped_per_s) or not targets:
+        if not self.point.depth or not targets:
             return True
         load = replace(self._load, requests=int(growth * self._load.requests))
-        return operating_point(([], targets), load, 0, 1, 0.0).tokens_per_s >= max(
-            self.point.tokens_per_s, self._hoped_per_s
-        )
+        return operating_point(([], targets), load, 0, 1, 0.0).tokens_per_s >= self.point.tokens_per_s
 
     def depths(self, rows: np.ndarray, now: float) -> np.ndarray:
-        """The next proposal's depth for each member of a target batch."""
+        """The next proposal's depth for each request of a target batch."""
         depths = np.full(len(rows), self.point.depth, np.int32)
-        self._probe_credit_s += self._probe_share * min(max(now - self._routed_at, 0), 2 * self.point.round_s)
-        self._routed_at = now
-        if self._probe_share and len(rows) and self._probe_credit_s >= self._probe_s:
-            depths[self._probe(rows)] = TUNING.probe_depth
+        if not (self._probing and len(rows) and self._drafter):
+            return depths
+        round_s = self.point.round_s
+        apart = any(
+            draft.sibling is None for draft in self._pools[DRAFT]
+        )  # a probe then misses a verification
+        waits_s = self._handoff_s + (round_s if apart else 0.0)
+        self._probes.save(round_s, now)
+        probed = self._probes.choose(self._backlog(rows), self._drafter, self._load.context, waits_s)
+        if probed is not None:
+            depths[probed] = TUNING.probe_depth
+            keep = min(1.0, TUNING.probe_memory / max(self._tried, 1))
+            self._accepted *= keep
+            self._tried *= keep
         return depths
-
-    def _probe(self, rows: np.ndarray) -> np.ndarray:
-        """Plain decoding shows no acceptance, so the members that are cheapest to draft keep trying."""
-        assert self._drafter
-        backlog = self._backlog(rows).clip(min=1)
-        chosen = backlog.argsort(kind="stable")[: 1 + len(rows) // TUNING.probe_one_in]
-        count = len(chosen)
-        shape = BatchShape(count, int(backlog[chosen].sum()), count * self._load.context, TUNING.probe_depth)
-        apart = any(draft.sibling is None for draft in self._pools[DRAFT])  # they then miss a verification
-        self._probe_s = self._drafter.batch_s(shape) + self._handoff_s + apart * self.point.round_s
-        if self._probe_credit_s < self._probe_s:
-            return chosen[:0]
-        self._probe_credit_s -= self._probe_s
-        self._probe_s = 0.0
-        keep = min(1.0, TUNING.probe_memory / max(self._tried, 1))  # old evidence fades
-        self._accepted *= keep
-        self._tried *= keep
-        return chosen
 
     def cut(self, worker: WorkerState, rows: np.ndarray, budget: int) -> np.ndarray:
         """The likeliest tokens of the rows' proposals, as many as make this batch's rounds fastest."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tuning:
-    # The acceptance of drafted tokens.
-    prior_rate: float = 0.75  # taken before any is seen, since a draft that was named is probably good
+    # The acceptance rate of draft tokens.
+    prior_rate: float = 0.75  # assumed before any is seen, since a draft that was named is probably good
     prior_tokens: int = 4  # its weight, which one round outweighs
     acceptance_memory: float = 0.997  # for each token, so that about 300 count: several answers' worth
     easy_rate: float = 0.9  # on text that a draft finds easy; if drafting loses even then, nothing is probed
@@ -21,25 +21,17 @@ class Tuning:
     # When to change.
     margin: float = 1.04  # by which drafting, or a second batch, must be predicted to win, as times are noisy
     stay_margin: float = 1.02  # for drafting that has begun, so that a tie does not flip back and forth
-    caution: float = 2  # standard errors of the acceptance, by which drafting must win before it begins
-    odds: float = 4  # a gain of this many times what a mistake would cost needs no caution
-    mistake_rounds: int = 3  # that it takes to see that drafting does not pay
+    caution: float = 0.5  # standard errors of the acceptance, by which drafting must win before it begins
     far_tokens: int = 256  # a limit further off than this is seldom reached
 
-    # Probes: a few members keep drafting while the others decode plainly.
+    # Probes: one request keeps drafting while the others decode plainly.
     probe_depth: int = 2  # the second token costs little more, and doubles the evidence
-    probe_one_in: int = 16  # of a batch's members
-    probe_share: float = 0.005  # of the time, which nobody misses ...
-    probe_gain_share: float = 0.25  # ... and this much of what drafting is thought to gain
+    probe_share: float = 0.005  # of the time, which nobody misses
     probe_memory: int = 64  # tokens of older evidence that are kept, so that probes can overturn it
 
     # The wait between a batch's inputs and its start.
     handoff_gain: float = 0.1  # of each new observation
     handoff_floor_s: float = 1e-3  # an observation counts up to twice the mean and this, as stalls are rare
-
-    # Long prompts.
-    long_read_rounds: float = 2  # a request that would wait longer for a draft is decoded meanwhile
-    lookup_share: float = 0.5  # of what a draft would gain, that a lookup gains without it from such a prompt
 
 
 TUNING = Tuning()

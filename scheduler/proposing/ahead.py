@@ -3,8 +3,6 @@
 A draft batch that runs ahead takes in the proposal under verification, guesses the target's own token, and
 proposes from there. Its members keep waiting for their draft. Once both batches have ended, those whose
 committed tokens are just what was guessed take the proposal and skip it.
-
-A batch that only *reads* a long prompt runs ahead too. It guesses nothing, and nobody waits for it.
 """
 
 import numpy as np
@@ -14,18 +12,6 @@ from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.request_state import Guess
 from nebulasd.scheduler.tables.requests import Offer
 from nebulasd.scheduler.tables.workers import WorkerState
-
-
-def worth_reading(state: State, rows: np.ndarray) -> np.ndarray:
-    """Which of these rows are not too far behind in the draft stage for what is left of their answers."""
-    kv = state.kv[DRAFT]
-    worth = state.requests.length[rows] - kv.held[rows] <= state.tuner.long_read
-    for index in np.flatnonzero(~worth).tolist():
-        row = rows[index : index + 1]
-        worker = kv.workers.get(kv.home.item(row[0])) or state.view.serving[DRAFT][0]
-        kv.peek(worker, row)
-        worth[index] = state.tuner.pays_to_read(row.item(), kv.estimate(worker, row)[1].item())
-    return worth
 
 
 def is_due(state: State, worker: WorkerState, rows: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ def tell(state: State, worker: WorkerState, rows: np.ndarray, firsts: np.ndarray
     """A target looks for forced tokens unless a draft is likely to, which keeps no verification waiting."""
     requests = state.requests
     asked = requests.may_propose(rows) & ~requests.uses_draft[rows] & (worker.stage == TARGET)
-    most = max(state.tuner.point.depth, state.tuner.lookup_depth)
+    most = max(state.tuner.point.depth, state.tuner.lookup_prices.depth)
     return worker.matchers.tell(requests, rows, firsts, most * asked)
 
 

@@ -34,7 +34,7 @@ class LookupCaller:
         """The most to look up for each member of a target batch that starts now, given its draft's depth."""
         if not self._auto:
             return drafted
-        depth = np.maximum(drafted, self._tuner.lookup_depth)
+        depth = np.maximum(drafted, self._tuner.lookup_prices.depth)
         self._credit_s = min(self._credit_s + SEARCH_SHARE * batch_s, SAVINGS_S)
         if self._credit_s < 0:  # only those whose last hit was worth asking again
             gain_s = self._requests.lookup_gain_s[rows] - MEMBER_S
@@ -54,8 +54,8 @@ class LookupCaller:
         gain = np.zeros(len(rows))
         if np.count_nonzero(hit):
             gain = self._gain(rows, proposals)
-            self._credit_s += self._tuner.token_s * gain.sum() / 2
-        requests.note_lookup(rows, self._tuner.token_s * gain)
+            self._credit_s += self._tuner.lookup_prices.token_s * gain.sum() / 2
+        requests.note_lookup(rows, self._tuner.lookup_prices.token_s * gain)
         if len(proposals.confidence):  # a weak hit displaces no drafter
             weak = hit & (gain <= 0) & (requests.depth[rows] > 0)
             if passed := int(weak.sum()):
@@ -65,13 +65,14 @@ class LookupCaller:
 
     def _gain(self, rows: np.ndarray, proposals: Proposals) -> np.ndarray:
         """The tokens by which each hit should beat the draft to come, or the proposal of a head."""
-        requests, tuner = self._requests, self._tuner
+        requests, tuner, prices = self._requests, self._tuner, self._tuner.lookup_prices
         kind = kinds(LOOKED_UP, requests.greedy[rows])
         gain = worth(
-            tuner.calibration.chances(kind, by_place(proposals), proposals.tokens.counts), tuner.price
+            tuner.calibration.chances(kind, by_place(proposals), proposals.tokens.counts),
+            prices.verified_token,
         )
         if np.count_nonzero(requests.proposed[rows]):
-            gain -= worth(tuner.chances(rows), tuner.price)
+            gain -= worth(tuner.chances(rows), prices.verified_token)
         else:
-            gain -= tuner.draft_worth * (requests.depth[rows] > 0)
+            gain -= prices.draft_worth * (requests.depth[rows] > 0)
         return gain.clip(min=0)

@@ -4,7 +4,6 @@ As a target batch starts, `plan` decides where each member's next proposal will 
 it. As any batch ends, `collect` asks the sources. They only make offers, and `collect` alone takes them.
 """
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -37,7 +36,7 @@ def plan(state: State, batch: Batch, picking: np.ndarray, now: float) -> None:
         depth = run.depth[proposing]
         requests.make_room(rows, depth)
     else:
-        depth = state.policy.depths(state.view, rows) * ~requests.reading[rows]
+        depth = state.policy.depths(state.view, rows)
     if state.lookup:
         requests.route_to_lookup(rows, state.lookup.depths(rows, depth, batch.ends - now))
     if len(guided := batch.rows[run.guided.members]):
@@ -52,8 +51,6 @@ def _route_to_drafts(state: State, rows: np.ndarray, depth: np.ndarray) -> None:
     kv = state.kv[DRAFT]
     depth = np.minimum(depth, view.draft_max_len - state.requests.max_length[rows])
     drafted = depth > 0
-    if state.tuner.long_read < math.inf:
-        drafted[drafted] = ahead.worth_reading(state, rows[drafted])
     rows = rows[drafted]
     if not len(rows):
         return

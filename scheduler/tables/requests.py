@@ -4,7 +4,7 @@ A phase describes a request's next step, so it can be running in one batch and p
 
     QUEUED -admit-> TARGET        stage -plan-> PLANNED + stage -start-> the next stage, and running
     skip_draft: DRAFT or PLANNED + DRAFT -> TARGET        retire: any -> ENDED
-    run_ahead: PLANNED + DRAFT -> DRAFT                   read_ahead: PLANNED + DRAFT -> TARGET
+    run_ahead: PLANNED + DRAFT -> DRAFT
 """
 
 import heapq
@@ -80,7 +80,6 @@ class RequestTable(RequestColumns):
     lookup_depth = column(0)  # the most to look up after the running verification
     lookup_gain_s = column(0.0, np.float64)  # the time that its latest lookup was expected to save
     running_ahead = column(False, bool)  # in a draft batch, whatever else it is running in
-    reading = column(False, bool)  # that batch only takes in its prompt, and is not waited for
     went_ahead = column(False, bool)  # from that batch's RUN until its `guess` is judged
     guess = column(None, object)
     has_extras = column(False, bool)
@@ -234,12 +233,8 @@ class RequestTable(RequestColumns):
         self.batch[rows] = NONE
         self.running_ahead[rows] = self.went_ahead[rows] = True
 
-    def read_ahead(self, rows: np.ndarray) -> None:
-        self.skip_draft(rows)
-        self.running_ahead[rows] = self.reading[rows] = True
-
     def stop_ahead(self, rows: np.ndarray, guesses: list[Guess | None]) -> None:
-        self.running_ahead[rows] = self.reading[rows] = False
+        self.running_ahead[rows] = False
         for row, guess in zip(rows.tolist(), guesses):
             self.guess[row] = guess
 

@@ -24,7 +24,7 @@ def test_seeded_faults():
             migrations=stats.target.migrations, reused=stats.cached_tokens, ahead=stats.drafts_saved
         )
     assert seen.keys() >= {"cancellations", "failures", "deaths", "preemptions", "migrations", "reused"}
-    assert seen.keys() >= {*Loan, "head proposals", "ahead", "reads"}
+    assert seen.keys() >= {*Loan, "head proposals", "ahead"}
 
 
 def test_seeded_faults_with_a_policy_and_a_lookup_that_choose_at_random():

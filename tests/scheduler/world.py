@@ -16,7 +16,6 @@ from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from unittest import mock
 
 import numpy as np
 
@@ -24,7 +23,6 @@ from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost, Network
 from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Request
-from nebulasd.scheduler.policies import tuner
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.tables.workers import WorkerSpec
 from tests.scheduler import chaos
@@ -364,8 +362,7 @@ class World:
             elif command.batch in state.batches:
                 self.workers[command.worker].inbox.append(command)
                 if isinstance(command, m.Run):
-                    self.premises[command.batch] = self.premises_of(batch := state.batches[command.batch])
-                    self.seen["reads"] += int(state.requests.reading[batch.rows].any())
+                    self.premises[command.batch] = self.premises_of(state.batches[command.batch])
         for update in [update for updates in work.updates for update in updates]:
             output, wanted = self.outputs[update.id], self.wanted[update.id]
             output += update.tokens
@@ -405,7 +402,6 @@ class World:
                 private = [block for block in owned if block not in blocks._references]
                 assert len(private) == len(set(private)), "a writable block has two owners"
 
-    @mock.patch.object(tuner, "TUNING", replace(tuner.TUNING, long_read_rounds=0.1))  # its prompts are short
     def run(self):
         rng, quiet = self.rng, 0
         for _ in range(20_000):

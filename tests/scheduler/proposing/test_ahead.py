@@ -161,20 +161,9 @@ def test_auto_does_not_where_it_would_hold_the_target_up(case):
     assert run(Traffic(requests=1, output_len=100), depth=4, **case).stats.drafts_saved == 0
 
 
-def test_a_long_prompt_is_read_while_the_first_tokens_are_decoded():
-    traffic = Traffic(requests=1, input_len=1200, output_len=200)
-    records = run(
-        traffic, 0.8, gpus=(2,), profiles=(CPU,), draft_workers=1, target_workers=1, draft_ahead="off"
-    ).records
-    reads = [record.compute for record in records if record.stage == DRAFT and record.tokens > 100]
-    steps = [record for record in records if record.generated]
-    first, second = (record.compute for record in steps[:2])
-    assert len(reads) == 3 and reads[0][0] >= first[1] and second[1] - first[1] < 0.2
-    assert all(record.depth == 0 for record in steps if record.compute[0] < reads[1][1])
-    assert sum(record.generated for record in steps) > 2 * len(steps)
-
-
-@pytest.mark.parametrize(("output_len", "read"), [(8, False), (48, False), (256, True)])
-def test_a_long_prompt_is_read_on_the_targets_device_only_for_a_long_answer(output_len, read):
-    records = run(Traffic(requests=1, input_len=2000, output_len=output_len), 0.8, profiles=(CPU,)).records
-    assert any(record.stage == DRAFT for record in records) == read
+@pytest.mark.parametrize(("output_len", "drafts"), [(8, False), (24, False), (48, True), (256, True)])
+def test_a_draft_prefills_a_long_prompt_only_for_an_answer_that_repays_it(output_len, drafts):
+    traffic = Traffic(requests=1, input_len=2000, output_len=output_len)
+    auto, plain = (run(traffic, 0.8, profiles=(CPU,), depth=depth) for depth in ("auto", 0))
+    assert any(record.stage == DRAFT for record in auto.records) == drafts
+    assert plain.seconds / auto.seconds > (1.03 if drafts else 0.99)

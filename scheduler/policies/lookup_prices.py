@@ -1,0 +1,43 @@
+"""What a lookup's hit is worth at an operating point, in tokens, beside the draft that it would replace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nebulasd.scheduler.messages import TARGET
+from nebulasd.scheduler.policies.operating_point import OperatingPoint
+from nebulasd.scheduler.policies.tuning import TUNING
+from nebulasd.scheduler.tables.workers import WorkerState
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookupPrices:
+    token_s: float = 0.0  # the time in which a target makes a token
+    verified_token: float = 0.0  # the tokens that it makes in the time of verifying one more
+    draft_worth: float = 0.0  # the tokens that a request loses by skipping its draft
+    depth: int = 0  # the most to look up, whatever the draft's depth
+
+
+def fixed_prices(draft_depth: int) -> LookupPrices:
+    """At a fixed depth nothing is learnt, so no request's proposals depend on another's."""
+    return LookupPrices(draft_worth=sum(TUNING.rival_rate**place for place in range(1, 1 + draft_depth)))
+
+
+def auto_prices(
+    point: OperatingPoint, targets: Sequence[WorkerState], context: int, skipped_s: float, max_depth: int
+) -> LookupPrices:
+    """`skipped_s` is the time that a round saves if one request skips its draft."""
+    rows = point.rows[TARGET]
+    tokens = rows * (1 + point.verified) + np.array([0, rows])
+    before, after = targets[0].cost.curve(tokens, rows * context).tolist()
+    token_s = len(targets) / point.tokens_per_s
+    price = max(after - before, 0.0) / rows / token_s
+    # Most of the room that is reserved for lookups goes unused, so they get half a batch at most.
+    room = targets[0].spec.max_tokens // (2 * rows) - 1
+    return LookupPrices(
+        token_s=token_s,
+        verified_token=price,
+        draft_worth=max(point.accepted - price * point.verified - skipped_s / token_s, 0.0),
+        depth=max(min(max_depth, room), 0) if price < TUNING.easy_rate else 0,
+    )
