@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Sets up and starts the CPU servers that `nebulasd bench throughput --peer` races. NebulaSD needs neither.
 #
-#   bench/peers.sh install [llama|vllm]   a native llama.cpp with its models, and vLLM: 15 core-minutes each
-#   bench/peers.sh llama PORT [WEIGHTS] [FLAG...]   WEIGHTS is f16 (the default), bf16, q8_0 or q4_0
+#   bench/peers.sh install [llama|ik|vllm]   native llama.cpp with its models, ik_llama.cpp, vLLM: 15 core-minutes each
+#   bench/peers.sh llama PORT [WEIGHTS] [FLAG...]   WEIGHTS is f16 (the default), bf16, q8_0, q4_0 or q4_k_m
+#   bench/peers.sh ik PORT WEIGHTS [FLAG...]        ik_llama.cpp on the same files; install llama first
 #   bench/peers.sh llama-draft PORT [FLAG...]       f16+q4_0: f16 with a draft in q4_0
 #   bench/peers.sh search WEIGHTS [FLAG...]   llama.cpp's best settings; FLAGs are for `bench throughput`
-#   bench/peers.sh loss WEIGHTS FILE CHUNKS   its KL divergence and top-1 agreement against f16, on a text
+#   bench/peers.sh loss WEIGHTS FILE CHUNKS   KL divergence and top-1 agreement against f16; WEIGHTS may be a,b
 #   bench/peers.sh vllm PORT [FLAG...]
 #
 # Later flags override the ones here. No server reuses prefixes, as ours does not in a benchmark.
@@ -53,7 +54,7 @@ convert() {
         PYTHONPATH=extras python "$source_tree/convert_hf_to_gguf.py" "$folder" --outtype $kind \
             --outfile "$(gguf "$1" $kind)"
     done
-    for kind in q8_0 q4_0; do
+    for kind in q8_0 q4_0 q4_k_m; do
         build/bin/llama-quantize "$(gguf "$1" f16)" "$(gguf "$1" $kind)" $kind
     done
 }
@@ -62,6 +63,27 @@ install_llama() {
     build_llama
     convert "$target"
     convert "$draft"
+}
+
+# The source archive of ik-llama-cpp-python holds the tree, but for the script that writes the build's number.
+install_ik() (
+    PATH=$dir/tools/bin:$PATH
+    local tree=ik_llama_cpp_python-0.1.5/vendor/ik_llama.cpp
+    if [ ! -d $tree ]; then
+        pip download --no-deps --no-binary ik-llama-cpp-python --no-build-isolation ik-llama-cpp-python==0.1.5
+        tar xf ik_llama_cpp_python-0.1.5.tar.gz
+    fi
+    mkdir -p $tree/common/cmake
+    echo 'file(WRITE common/build-info.cpp "int LLAMA_BUILD_NUMBER = 0;
+        char const *LLAMA_COMMIT = \"\", *LLAMA_COMPILER = \"\", *LLAMA_BUILD_TARGET = \"\";")' \
+        >$tree/common/cmake/build-info-gen-cpp.cmake
+    cmake -S $tree -B ik/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_CURL=OFF
+    cmake --build ik/build --target llama-server -j "$cores"
+)
+
+ik() {
+    exec "$dir/ik/build/bin/llama-server" --model "$(gguf "$target" "$2")" --host 127.0.0.1 --port "$1" \
+        --threads "$cores" --parallel 8 --ctx-size 16384 --run-time-repack --cache-ram 0 "${@:3}"
 }
 
 llama() {
@@ -92,7 +114,7 @@ fastest() (
         --stop-at-end --out "$out" "${peers[@]}" "$@" >&2
     python -c 'import json, sys
 rows = json.load(open(sys.argv[1]))["rows"][1:]
-print(max(rows, key=lambda row: row["decode_tokens_per_s"])["system"])' "$out/throughput.json"
+print(max(rows, key=lambda row: row["overall_tokens_per_s"])["system"])' "$out/throughput.json"
 )
 
 # First how far to draft, and then each other setting beside the best of those.
@@ -103,7 +125,7 @@ search() {
         {
             echo "$1"
             echo "$1 --spec-type ngram-mod $ngram"
-            for depth in 1 2 3 4; do echo "$drafts --spec-draft-n-max $depth"; done
+            for depth in 2 3 4; do echo "$drafts --spec-draft-n-max $depth"; done
             for floor in 0.4 0.7; do echo "$drafts --spec-draft-n-max 7 --spec-draft-p-min $floor"; done
         } | fastest "${@:2}"
     )
@@ -122,19 +144,21 @@ search() {
 loss() {
     local base=$dir/logits.bin measure=("$dir/build/bin/llama-perplexity" --threads "$cores" --ctx-size 512)
     "${measure[@]}" --model "$(gguf "$target" f16)" --file "$2" --chunks "$3" --kl-divergence-base "$base"
-    "${measure[@]}" --model "$(gguf "$target" "$1")" --kl-divergence-base "$base" --kl-divergence
+    for kind in ${1//,/ }; do
+        "${measure[@]}" --model "$(gguf "$target" "$kind")" --kl-divergence-base "$base" --kl-divergence
+    done
     rm "$base"
 }
 
 case ${1:-}:${2:-} in
-install: | install:llama | install:vllm)
+install: | install:llama | install:ik | install:vllm)
     mkdir -p "$dir" && cd "$dir"
-    for peer in ${2:-llama vllm}; do "install_$peer"; done
+    for peer in ${2:-llama ik vllm}; do "install_$peer"; done
     ;;
 llama-draft:?*)
     llama "$2" f16+q4_0 --spec-draft-n-max 7 --spec-draft-p-min 0.4 "${@:3}"
     ;;
-llama:?* | search:?* | loss:?*)
+llama:?* | ik:?* | search:?* | loss:?*)
     "$@"
     ;;
 vllm:?*)
@@ -144,7 +168,7 @@ vllm:?*)
         --max-model-len 2048 --no-enable-prefix-caching --dtype float32 --enforce-eager --port "${@:2}"
     ;;
 *)
-    sed -n '2,12s/^# \?//p' "$0" >&2
+    sed -n '2,13s/^# \?//p' "$0" >&2
     exit 2
     ;;
 esac

@@ -1,7 +1,9 @@
 """From a benchmark's flags to models, devices and lists of sizes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from nebulasd.model.checkpoint.quantization import ROUNDINGS
 from nebulasd.runtime.setup.layout import Setup, first_workers, read_stages, with_models
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device
@@ -41,9 +43,17 @@ def resolve_pair(options: Options, heads: bool = False) -> tuple[Setup, list[str
     return setup, [(names or devices[TARGET])[0] for names in devices]
 
 
+def with_quantization(setup: Setup, name: str, device: str) -> Setup:
+    """The same models on a device, with the target as `--quantization name` makes it."""
+    model = setup.stages[TARGET]
+    model = replace(model, config=replace(model.config, rounding=ROUNDINGS[name]), dtype=model.config.dtype)
+    changed = replace(setup, stages=setup.stages | {TARGET: model})
+    return first_workers(changed, [[Device(0, device)]] * 2)[0]
+
+
 def describe(setup: Setup, devices: Sequence[str]) -> str:
     options = setup.options
     weights = ", random weights" * (options.load_format == "dummy")
-    weights += f", target rounded to {options.quantization}" * bool(setup.stages[TARGET].config.rounding)
+    weights += f", target quantized to {options.quantization}" * bool(setup.stages[TARGET].config.rounding)
     where = f"in {setup.stages[TARGET].dtype} on {', '.join(dict.fromkeys(devices))}"
     return f"target {options.target}, draft {options.draft}{weights}, {where}"

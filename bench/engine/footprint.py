@@ -1,6 +1,8 @@
 """What an engine costs apart from speed: start-up time, memory, idle CPU, and how a long queue scales."""
 
 import argparse
+import subprocess
+import sys
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,11 +10,13 @@ from pathlib import Path
 import psutil
 
 from nebulasd import LLM, SamplingParams
-from nebulasd.bench.common.report import Row, save, table
+from nebulasd.bench.common.flags import resolve
+from nebulasd.bench.common.report import TARGETS_TITLE, Row, at_most, save, table
 from nebulasd.model.checkpoint.download import PICKLE
-from nebulasd.model.checkpoint.hub import fetch, weight_files
+from nebulasd.model.checkpoint.hub import fetch, fetch_tokenizer, weight_files
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.options import Options
+from nebulasd.scheduler.messages import TARGET
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +49,14 @@ def checkpoint_bytes(options: Options) -> int:
     return total
 
 
+def tokenizer_s(folder: str) -> float:
+    """What a new Python takes to import transformers and load the tokenizer. No start can take less."""
+    program = "import sys, transformers; transformers.AutoTokenizer.from_pretrained(sys.argv[1])"
+    began = time.monotonic()
+    subprocess.run([sys.executable, "-c", program, folder], check=True)
+    return time.monotonic() - began
+
+
 def cpu_s() -> float:
     return sum(sum(process.cpu_times()[:2]) for process in family())
 
@@ -62,6 +74,8 @@ def run(args: argparse.Namespace) -> None:
         row: Row = dict(first_token_s=first_token_s, memory_gb=memory_gb())
         if size := checkpoint_bytes(llm.options):
             row |= dict(over_checkpoints=1e9 * row["memory_gb"] / size)
+        setup, devices = resolve(llm.options)
+        weights = sum(setup.weight_bytes(stage, names[0]) for stage, names in enumerate(devices) if names)
         before = cpu_s()
         time.sleep(idle_s)
         rows = [row | dict(idle_share_of_a_core=(cpu_s() - before) / idle_s)]
@@ -72,6 +86,21 @@ def run(args: argparse.Namespace) -> None:
             seconds = time.monotonic() - began
             row = dict(queued=count, seconds=seconds, ms_per_request=1e3 * seconds / count)
             rows.append(row | dict(memory_gb=memory_gb()))
+    if devices[TARGET][0] == "cpu" and llm.tokenizer and not args.quick:
+        import_s = tokenizer_s(fetch_tokenizer(*llm.options.tokenizer_source))
+        targets = [
+            at_most(
+                f"to the first token, over the {import_s:.1f} s of loading a tokenizer",
+                first_token_s / import_s,
+                2,
+            ),
+            at_most(
+                f"memory in GB, with {weights / 1e9:.2f} of weights",
+                rows[0]["memory_gb"],
+                round(1.1 * weights / 1e9 + 1.2, 2),
+            ),
+        ]
+        table(targets, TARGETS_TITLE)
     if args.queue:
         table(rows[1:], "Requests of 8 tokens in and 8 out, submitted at once")
     save(args.out, "footprint", asdict(options), rows)

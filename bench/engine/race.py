@@ -140,6 +140,7 @@ async def _ask(
         max_tokens=load.lengths[index],
         temperature=0,
         ignore_eos=not load.stop_ids,
+        cache_prompt=False,  # which ik_llama.cpp has no flag for
         stream=True,
         stream_options=dict(include_usage=True),
     )

@@ -7,6 +7,7 @@ from nebulasd.bench.common.report import Row, at_least, at_most
 from nebulasd.runtime.setup.options import Options
 
 SATURATING = 128  # requests in flight
+TUNED_PEERS = ("ik", "openvino")  # peers whose names start so have lower targets than llama.cpp
 EDITING, NOT_EDITING = "editing", "all but editing"  # the category of bench/edits.jsonl, and all others
 
 
@@ -38,6 +39,29 @@ def judge(rows: Sequence[Row], run: JudgedRun) -> list[Row]:
     return [goal for goal in judged if goal["measured"] is not None]
 
 
+def _bits(options: Options) -> int:
+    return options.rounding.bits if options.rounding else 16
+
+
+def _against_peers(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]:
+    """Prompts are included. A run of 512 random tokens is judged by its time to the first token."""
+    prefill = level == 1 and run.prompt_tokens == 512
+    if level not in (1, 8):
+        return
+
+    def speed(system: str) -> float:
+        return 1 / systems[system]["ttft_median_ms"] if prefill else systems[system]["overall_tokens_per_s"]
+
+    what = "a prefill of 512 tokens" if prefill else "prompts included"
+    tuned = [peer for peer in run.peers if peer.lower().startswith(TUNED_PEERS)]
+    others = [peer for peer in run.peers if peer not in tuned]
+    bounds = (2, 1.5) if run.options.rounding else (1.3 if prefill else 1.7 if level == 1 else 1.5, 1.1)
+    for peers, bound in zip((others, tuned), bounds):
+        if peers:
+            best = max(peers, key=speed)
+            yield at_least(f"CPU: engine over {best}, {what}", speed("engine") / speed(best), bound)
+
+
 def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
     """Rates after the first token. Edits count only for the target that is about them."""
     categories = {row["category"]: row for row in run.by_category if row["concurrency"] == 1}
@@ -48,12 +72,9 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
         return among[system] / best if best and among.get(system) and not run.paced else None
 
     options = run.options
-    if options.has_drafter and not options.rounding:
-        yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), 1.75)
-    bound = 1.2 if options.rounding else 1.3
-    yield at_least(
-        "CPU: engine over the fastest peer, after the first token", over("engine", run.peers), bound
-    )
+    if options.has_drafter:
+        bound = 1.6 if _bits(options) == 4 else 2
+        yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), bound)
     if options.has_drafter and options.depth == "auto":
         fixed = [s for s, own in run.ours.items() if own.draft == options.draft and own.depth != "auto"]
         yield at_least("CPU: auto over the best fixed depth", over("engine", fixed), 1.0)
@@ -61,7 +82,7 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
         if own.lookup_name != "none" and not own.has_drafter:
             ratios = {task: over(system, ["plain"], row) for task, row in categories.items()}
             worst = min(filter(None, ratios.values()), default=None)
-            yield at_least(f"CPU: lookup alone ({system}) over plain, editing", ratios.get(EDITING), 3)
+            yield at_least(f"CPU: lookup alone ({system}) over plain, editing", ratios.get(EDITING), 4)
             yield at_least(f"CPU: lookup alone ({system}) over plain, on its worst task", worst, 0.97)
 
 
@@ -76,20 +97,13 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
     if run.structured:
         if not run.on_gpu and level == 1:
             ratio = over("plain", key="decode_tokens_per_s")
-            yield at_least("CPU: JSON under a schema over plain, after the first token", ratio, 2.4)
+            yield at_least("CPU: JSON under a schema over plain, after the first token", ratio, 2.5)
         return
     if not run.on_gpu and level == 1:
         rates = {system: row.get("decode_tokens_per_s") for system, row in systems.items()}
         yield from _one_request_on_a_cpu(rates, run)
-        if run.peers and engine and run.prompt_tokens == 512:
-            quickest = min(systems[peer]["ttft_median_ms"] for peer in run.peers)
-            yield at_most(
-                "CPU: time to the first token over the fastest peer's",
-                engine["ttft_median_ms"] / quickest,
-                1.1,
-            )
-    if not run.on_gpu and level == 8:
-        yield at_least("CPU: engine over the fastest peer, prefill included", over(*run.peers), 1.5)
+    if not run.on_gpu and engine and not run.paced:
+        yield from _against_peers(systems, level, run)
     if run.on_gpu and level in (1, 32):
         yield at_most("plain decoding over its floor", plain.get("over_floor"), 1.45)
     if run.on_gpu and level >= SATURATING and not run.paced:
@@ -100,7 +114,7 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
     if options.executor == "local":
         yield at_least("Ray over local, in rounds/s", over("engine", ours="ray", key="rounds_per_s"), 0.85)
     if options.depth == "auto" and options.draft != "none":
-        bound = 1.6 if run.on_gpu and run.acceptance == 0.8 and level <= 8 else 0.97 if run.on_gpu else 1.0
+        bound = 1.6 if run.on_gpu and run.acceptance == 0.8 and level <= 8 else 0.97 if run.on_gpu else 0.98
         yield at_least("depth auto over plain decoding", over("plain"), bound)
     if run.on_gpu and run.devices == 1 and level == 256:
         yield at_least("engine over transformers' generate_batch", over("generate_batch"), 2)

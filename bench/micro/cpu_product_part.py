@@ -13,9 +13,13 @@ from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import in_turns
 from nebulasd.bench.micro.kernel_parts import Bench, agree, require
 from nebulasd.bench.micro.product_part import FORMS
-from nebulasd.kernels.cpu.panels import Panels, to_panels
-from nebulasd.kernels.cpu.product import multiply
+from nebulasd.kernels.cpu.dots import HAS_BFLOAT16_DOT
+from nebulasd.kernels.cpu.matrices import CpuMatrix, matmul
+from nebulasd.kernels.cpu.panels import to_panels
+from nebulasd.kernels.cpu.word_panels import to_word_panels
 from nebulasd.kernels.packed import Matrix, dequantize
+from nebulasd.model.checkpoint.quantization import ROUNDINGS
+from nebulasd.model.network.quantize import quantize_matrix
 from nebulasd.model.network.weights import DummyWeights
 
 CPU = torch.device("cpu")
@@ -26,21 +30,29 @@ COLD_BYTES = 2**28  # a matrix is copied until its copies fill this much, so tha
 
 def products(bench: Bench) -> Iterator[Row]:
     """PyTorch multiplies the same weights in float32, and also in bfloat16, which rounds the inputs."""
-    weights = DummyWeights(CPU)
+    sizes, cold_bytes = ([5], 1) if bench.quick else ([1, 5, 16, 128], COLD_BYTES)
     for name, shape in ({"small": (64, 256)} if bench.quick else SHAPES).items():
-        for form in (*DENSE, *FORMS):
-            dtype = DENSE.get(form, torch.bfloat16)
-            matrix = weights.matrix(
-                f"{name}_proj", shape, quantization=FORMS.get(form), device=CPU, dtype=dtype
-            )
-            for row in _rows(
-                matrix, [5] if bench.quick else [1, 5, 16, 128], 1 if bench.quick else COLD_BYTES
-            ):
-                yield dict(weights=form, matrix=name) | row
+        for form, activations, matrix in _matrices(name, shape):
+            panels = to_panels(matrix) if activations == "float32" else to_word_panels(matrix)
+            for row in _rows(form, matrix, panels, sizes, cold_bytes):
+                yield dict(weights=form, activations=activations, matrix=name) | row
 
 
-def _rows(matrix: Matrix, sizes: list[int], cold_bytes: int) -> Iterator[Row]:
-    dense, panels = dequantize(matrix), to_panels(matrix)
+def _matrices(name: str, shape: tuple[int, int]) -> Iterator[tuple[str, str, Matrix]]:
+    """The weights' form, the activations' type, and a matrix."""
+    make = partial(DummyWeights(CPU).matrix, f"{name}_proj", shape, device=CPU)
+    for form in (*DENSE, *FORMS):
+        yield form, "float32", make(quantization=FORMS.get(form), dtype=DENSE.get(form))
+    dense = make(quantization=None, dtype=torch.bfloat16)
+    assert isinstance(dense, Tensor)
+    if HAS_BFLOAT16_DOT:
+        yield "bfloat16", "bfloat16", dense
+    for form, quantization in ROUNDINGS.items():
+        yield form, "int8", quantize_matrix(dense, quantization)
+
+
+def _rows(form: str, matrix: Matrix, panels: CpuMatrix, sizes: list[int], cold_bytes: int) -> Iterator[Row]:
+    dense = dequantize(matrix)
 
     def copies(size: int) -> range:
         return range(-(-cold_bytes // size))
@@ -51,10 +63,10 @@ def _rows(matrix: Matrix, sizes: list[int], cold_bytes: int) -> Iterator[Row]:
     read = reader(len(ours) * panels.nbytes)
     for rows in sizes:
         x = torch.randn(rows, dense.shape[1])
-        require(agree(multiply(x, panels), F.linear(x, dense)), f"the CPU's {panels.kind} product")
+        require(agree(matmul(x, panels), F.linear(x, dense)), f"the CPU's {form} matmul")
         seconds = in_turns(
             dict(
-                ours=partial(_each, partial(multiply, x), ours),
+                ours=partial(_each, partial(matmul, x), ours),
                 read=read,
                 wide=partial(_each, partial(F.linear, x), wide),
                 narrow=partial(_each, partial(F.linear, x.bfloat16()), narrow),
@@ -73,6 +85,6 @@ def _rows(matrix: Matrix, sizes: list[int], cold_bytes: int) -> Iterator[Row]:
         )
 
 
-def _each(product: Callable[..., object], matrices: list[Panels] | list[Tensor]) -> None:
+def _each(product: Callable[..., object], matrices: list[CpuMatrix] | list[Tensor]) -> None:
     for matrix in matrices:
         product(matrix)

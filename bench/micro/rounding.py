@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nebulasd import checks
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import describe, resolve
+from nebulasd.bench.common.flags import describe, resolve, with_quantization
 from nebulasd.bench.engine.workloads import tokenizer_of
 from nebulasd.model.checkpoint.quantization import ROUNDINGS
 from nebulasd.model.step.verify import Verifier
@@ -45,12 +45,12 @@ def run(args: argparse.Namespace) -> None:
     chunks = _chunks(args.text, target.model, size, checks.integer("--chunks", args.chunks, 1, MOST_CHUNKS))
     torch.set_num_threads(cpu_threads(setup.options.threads))
     exact, rows = _logprobs(setup, device, chunks), []
-    for name, rounding in ROUNDINGS.items():
-        config = replace(target.config, rounding=rounding)
-        ours = _logprobs(replace(setup, stages={TARGET: replace(target, config=config)}), device, chunks)
+    for name in ROUNDINGS:
+        quantized = with_quantization(setup, name, str(device))
+        ours = _logprobs(quantized, device, chunks)
         divergence = torch.cat([(p.exp() * (p - q)).sum(1) for p, q in zip(exact, ours)])
         same = torch.cat([p.argmax(1) == q.argmax(1) for p, q in zip(exact, ours)]).float()
-        row = dict(weights=name, positions=len(same))
+        row = dict(weights=name, gb=quantized.weight_bytes(TARGET, str(device)) / 1e9, positions=len(same))
         for key, values in dict(top_1_agreement=same, kl_divergence=divergence).items():
             row |= {key: values.mean().item(), f"{key}_error": values.std().item() / len(values) ** 0.5}
         rows.append(row)

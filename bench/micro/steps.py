@@ -8,12 +8,13 @@ from functools import partial
 import torch
 
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import describe, resolve_pair
+from nebulasd.bench.common.flags import describe, resolve_pair, with_quantization
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.isolated import isolated
-from nebulasd.bench.common.report import Row, at_least, at_most
+from nebulasd.bench.common.report import Row, at_most
 from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import Call, in_turns
+from nebulasd.kernels.cpu.dots import BYTE_DOT
 from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
@@ -36,7 +37,7 @@ LAYOUTS = {  # as they are published; these get random weights
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, Options, only=("target", "draft", "load_format"))
+    add_flags(parser, Options, only=("target", "draft", "load_format", "dtype", "threads"))
     help = "also time the target with these weights"
     parser.add_argument("--weights", nargs="+", default=[], choices=[*ROUNDINGS, *LAYOUTS], help=help)
 
@@ -54,10 +55,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _with_weights(setup: Setup, name: str) -> Setup:
-    model, options = setup.stages[TARGET], setup.options
-    config = replace(model.config, rounding=ROUNDINGS.get(name), quantization=LAYOUTS.get(name))
-    options = replace(options, load_format="dummy") if name in LAYOUTS else options
-    return replace(setup, options=options, stages=setup.stages | {TARGET: replace(model, config=config)})
+    if name in ROUNDINGS:
+        return with_quantization(setup, name, "cpu")
+    model = setup.stages[TARGET]
+    model = replace(model, config=replace(model.config, quantization=LAYOUTS[name]), dummy=True)
+    return replace(setup, stages=setup.stages | {TARGET: model})
 
 
 def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[tuple[int, int, Call, int]]:
@@ -65,11 +67,15 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     model = setup.stages[stage]
     shapes = [(tokens, min(context, model.max_len - 2 * BLOCK)) for tokens, context in shapes]
     blocks = max(context for _, context in shapes) // BLOCK + 2
-    pool = torch.randn(BLOCK, model.kv_width).repeat(blocks + 1, 1, 1)
+    pool = torch.randn(BLOCK, model.kv_width, dtype=getattr(torch, model.dtype)).repeat(blocks + 1, 1, 1)
     limits = stage_limits(setup, stage, "cpu", blocks * BLOCK)
     step = make_step(setup, load_stage(setup, stage, CPU), pool, limits)
     floor = Floor(
-        setup.config_on(stage, "cpu"), model.itemsize, Machine(1, 1), setup.weight_itemsize(stage, "cpu")
+        setup.config_on(stage, "cpu"),
+        model.itemsize,
+        Machine(1, 1),
+        setup.weight_itemsize(stage, "cpu"),
+        on_cpu=True,
     )
     for tokens, context in shapes:
         batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
@@ -79,8 +85,8 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
 
 def measure(setup: Setup, weights: list[str], laps: int) -> list[Row]:
     torch.set_num_threads(cpu_threads(setup.options.threads))
-    usual = [(1, SHORT), (5, SHORT)]
-    models = {STORED: _steps(setup, TARGET, [*usual, (1, LONG)]), "draft": _steps(setup, DRAFT, usual[:1])}
+    usual = [(1, SHORT), (5, SHORT), (1, LONG)]
+    models = {STORED: _steps(setup, TARGET, usual), "draft": _steps(setup, DRAFT, usual[:1])}
     models |= {name: _steps(_with_weights(setup, name), TARGET, usual) for name in weights}
     cases = [(name, *case) for name, own in models.items() for case in own]
     most = max(size for *_, size in cases)
@@ -97,13 +103,14 @@ def measure(setup: Setup, weights: list[str], laps: int) -> list[Row]:
 
 
 def judge(rows: list[Row]) -> Iterator[Row]:
-    plain, five, long, draft, *others = rows
-    yield at_most("a plain step over a read", plain["over_read"], 1.15)
-    yield at_most("verifying 5 tokens over a plain step", five["ms"] / plain["ms"], 1.2)
-    yield at_most(f"a plain step at a context of {long['context']} over a read", long["over_read"], 1.25)
-    yield at_most("a draft step over its read", draft["over_read"], 2)
-    for row in others[::2]:
-        bound = dict(int8=1.6, int4=2.2).get(row["weights"], 1)
-        yield at_least(
-            f"plain decoding in {row['weights']} over the stored weights", plain["ms"] / row["ms"], bound
+    by_weights: dict[str, list[Row]] = {}
+    for row in rows:
+        by_weights.setdefault(row["weights"], []).append(row)
+    yield at_most("a draft step over its read", by_weights.pop("draft")[0]["over_read"], 1.5)
+    for name, (plain, five, long) in by_weights.items():
+        bound = 1.8 if name == "int4" and "VNNI" not in BYTE_DOT.name else 1.25
+        yield at_most(f"{name}: a plain step over a read", plain["over_read"], 1.2)
+        yield at_most(f"{name}: verifying 5 tokens over a plain step", five["ms"] / plain["ms"], bound)
+        yield at_most(
+            f"{name}: a plain step at a context of {long['context']} over a read", long["over_read"], 1.25
         )

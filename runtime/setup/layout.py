@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from nebulasd.model.checkpoint.config import ModelConfig, named_errors
 from nebulasd.model.checkpoint.headers import read_headers
 from nebulasd.model.checkpoint.hub import fetch, weight_files
-from nebulasd.model.checkpoint.quantization import INT8_DRAFT
+from nebulasd.model.checkpoint.quantization import INT8_DRAFT, ROUNDINGS
 from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.heads.config import HeadConfig
 from nebulasd.model.drafters.spec import ALIGNMENT, DrafterSpec, checkpoint_spec, class_spec
@@ -100,9 +100,15 @@ class Setup:
         model, asked = self.stages[stage], self.options.draft_quantization
         if not model.drafter or not model.drafter.can_round or asked == "none":
             return model.drafter
-        pays = device == "cpu" and model.config.parameters > LARGE_FROM
-        rounds = asked == "int8" or (pays and model.model != self.stages[TARGET].model)
-        return model.drafter.rounded(INT8_DRAFT) if rounds else model.drafter
+        if asked == "auto":
+            if (
+                device != "cpu"
+                or model.config.parameters <= LARGE_FROM
+                or model.model == self.stages[TARGET].model
+            ):
+                return model.drafter
+            asked = "int8" if model.drafter.one_pass else "int4"  # the calibration text has no mask tokens
+        return model.drafter.rounded(INT8_DRAFT if asked == "int8" else ROUNDINGS["int4"])
 
     def config_on(self, stage: int, device: str) -> ModelConfig:
         drafter = self.drafter_on(stage, device)
@@ -192,8 +198,10 @@ def _read_drafter(options: Options, target: ModelConfig) -> DrafterSpec | None:
     if options.draft_is_class:
         return class_spec(name, options.draft_config or {}, target)
     drafter = checkpoint_spec(Source(model=name, dummy=options.load_format == "dummy"), target)
-    if options.draft_quantization == "int8" and not drafter.can_round:
-        raise ValueError(f"draft_quantization int8 is for a draft model, and {name} is a head")
+    if options.draft_quantization in ROUNDINGS and not drafter.can_round:
+        raise ValueError(
+            f"draft_quantization {options.draft_quantization} is for a draft model, and {name} is a head"
+        )
     return drafter
 
 

@@ -55,7 +55,7 @@ class Options(Settings):
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     draft_quantization: str = option(
-        "auto", "the draft's weights; auto is int8 where that is faster", choices=("auto", "none", "int8")
+        "auto", "the draft's weights; auto is int4 on a CPU", choices=("auto", "none", "int8", "int4")
     )
     load_format: str = option("auto", "dummy is random weights at the real shapes", choices=("auto", "dummy"))
     max_model_len: int | None = option(None, "longest prompt plus output", int, low=2)

@@ -48,7 +48,7 @@ def test_footprint(tmp_path, pairs):
 
 
 def test_steps_are_set_beside_the_bytes_that_each_reads(tmp_path, pairs):
-    plain, five, long, draft, rounded, _ = rows(tmp_path, "steps", *models(pairs)[:4], "--weights", "int4")
+    plain, five, long, draft, rounded, *_ = rows(tmp_path, "steps", *models(pairs)[:4], "--weights", "int4")
     assert [row["tokens"] for row in (plain, five, draft, rounded)] == [1, 5, 1, 1]
     assert rounded["read_ms"] < plain["read_ms"] == five["read_ms"] < long["read_ms"]
 

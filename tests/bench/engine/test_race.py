@@ -120,23 +120,27 @@ def test_a_peer_that_answers_something_else_is_named(serve, answer, cause):
         race.race({}, dict(odd=serve(answer) + "/v1"), [load([[1]], 1)])
 
 
-def test_the_engine_is_judged_against_the_fastest_peer():
-    figures = dict(engine=(12, 9, 100), plain=(6, 5, 100), slow=(5, 10, 80), quick=(8, 3, 200))
+@pytest.mark.parametrize(
+    ("quantization", "prompt_tokens", "expected"),
+    [
+        (None, 512, [(0.8, ">= 1.3"), (0.5, ">= 1.1"), (0.9, ">= 1.5"), (2.25, ">= 1.1")]),
+        (None, 40, [(0.9, ">= 1.7"), (2.25, ">= 1.1"), (0.9, ">= 1.5"), (2.25, ">= 1.1")]),
+        ("int4", 40, [(0.9, ">= 2"), (2.25, ">= 1.5")] * 2),
+    ],
+)
+def test_the_engine_is_judged_against_the_fastest_peer_of_each_kind(quantization, prompt_tokens, expected):
+    figures = dict(engine=(9, 100), slow=(10, 80), quick=(3, 200), ik=(4, 50))
     rows = [
-        dict(system=system, concurrency=level, decode_tokens_per_s=decode, overall_tokens_per_s=overall)
-        | dict(ttft_median_ms=ttft)
-        for level in (1, 8)
-        for system, (decode, overall, ttft) in figures.items()
+        dict(system=system, concurrency=level, overall_tokens_per_s=overall, ttft_median_ms=ttft)
+        for level in (1, 4, 8)
+        for system, (overall, ttft) in figures.items()
     ]
+    options = Options(quantization=quantization)
     judged = judge(
-        rows, JudgedRun(options=Options(), on_gpu=False, peers=("slow", "quick"), prompt_tokens=512)
+        rows,
+        JudgedRun(options=options, on_gpu=False, peers=("slow", "quick", "ik"), prompt_tokens=prompt_tokens),
     )
-    assert [(row["measured"], row["verdict"]) for row in judged if row["what"].startswith("CPU")] == [
-        (2, "met"),
-        (1.5, "met"),
-        (1.25, "missed"),
-        (0.9, "missed"),
-    ]
+    assert [(round(row["measured"], 6), row["target"]) for row in judged] == expected
 
 
 def test_spec_bench_is_drawn_evenly_from_its_six_tasks():

@@ -125,9 +125,9 @@ def test_the_drafting_targets_keep_edits_apart():
     rows = [dict(system=system, concurrency=1, decode_tokens_per_s=1) for system in ours]
     judged = judge(rows, JudgedRun(options=auto, on_gpu=False, ours=ours, by_category=by_category))
     assert [(row["measured"], row["target"]) for row in judged] == [
-        (1.8, ">= 1.75"),
+        (1.8, ">= 2"),
         (1.2, ">= 1"),
-        (2.5, ">= 3"),
+        (2.5, ">= 4"),
         (0.9, ">= 0.97"),
     ]
 

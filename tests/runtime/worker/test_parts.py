@@ -92,6 +92,15 @@ def test_a_target_is_rounded_when_asked_and_its_memory_is_counted_so(device, nam
     assert bits / 16 < rounded.weight_bytes(TARGET, device) / dense.weight_bytes(TARGET, device) < most
 
 
+@pytest.mark.parametrize(
+    ("draft", "asked", "bits"),
+    [(LARGE_PAIR[0], "auto", 4), (LARGE_PAIR[0], "int8", 8), ("amd/PARD-Qwen3-0.6B", "auto", 8)],
+)
+def test_a_cpus_draft_has_4_bits_unless_it_fills_masks(draft, asked, bits):
+    setup = setup_of((LARGE_PAIR[1], draft), ["cpu"], draft_quantization=asked)
+    assert setup.config_on(DRAFT, "cpu").rounding.bits == bits
+
+
 def test_a_quantized_target_keeps_its_bits_and_says_so(capsys):
     awq = dict(quantization_config=dict(quant_method="awq"))
     setup = setup_of(LARGE_PAIR[::-1], ["cpu"], quantization="int8", hf_overrides=awq)
