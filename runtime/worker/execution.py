@@ -1,6 +1,5 @@
 """The execution process of one device of a group: it loads the models, and sets up and runs the workers."""
 
-import ctypes
 import fcntl
 import gc
 import os
@@ -21,6 +20,7 @@ from nebulasd.runtime.fleet.links import Child, Link
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import LARGE_FROM, Group, Setup
 from nebulasd.runtime.setup.machine import cpu_threads
+from nebulasd.runtime.worker.allocator import keep_freed_memory, return_freed_memory
 from nebulasd.runtime.worker.calibrate import calibrate, calibrate_head, link_rate, smallest_batch_s, warm_up
 from nebulasd.runtime.worker.collectives import ALONE, Ranks
 from nebulasd.runtime.worker.memory import Pool, load_group
@@ -96,7 +96,9 @@ class Execution:
                 size = self._setup.stages[TARGET].ranks
                 self._ranks = Ranks(target, size, self._device, self._child.own_status)
             loaded = load_group(self._setup, self._group, self._ranks)
-        ctypes.CDLL(None).malloc_trim(0)  # or the allocator keeps what repacking the weights took
+        return_freed_memory()  # that repacking the weights took
+        if self._on_cpu:
+            keep_freed_memory()
         self._loaded.put(loaded)
 
     def _work(self, link: Link, loaded: Loaded, pool: Pool, stage_blocks: int) -> None:
