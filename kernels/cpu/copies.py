@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A kernel that takes the place of PyTorch's zeroing, copying and row selection on a tape.
+"""Kernels that take the place of PyTorch's zeroing, copying, row selection and comparison on a tape.
 
 A forward streams its weights through all the caches, so each PyTorch operator after it starts cold, and takes
 about 50 microseconds. A draft's step has several.
@@ -37,6 +37,12 @@ def _copy_rows(
                 target[at] = 0
 
 
+@Kernel
+def _mark_below(_: int, values: Ints, out: Bytes, count: int, bound: int) -> None:
+    for at in range(count):
+        out[at] = values[at] < bound
+
+
 def _zero(out: Tensor, *_: object) -> bool:
     _copy_rows[1](None, None, out, 1, 0, out.nbytes)
     return True
@@ -56,9 +62,17 @@ def _select(out: Tensor, source: Tensor, dim: int, ids: Tensor) -> bool:
     return True
 
 
+def _less_than(out: Tensor, values: Tensor, bound: object) -> bool:
+    if values.dtype != torch.int32 or not values.is_contiguous() or not isinstance(bound, int):
+        return False
+    _mark_below[1](values, out, values.numel(), bound)
+    return True
+
+
 LOWERINGS: tape.Lowerings = {
     _aten.zeros.default: _zero,
     _aten.zeros_like.default: _zero,
     _aten.copy_.default: _copy,
     _aten.index_select.default: _select,
+    _aten.lt.Scalar: _less_than,
 }
