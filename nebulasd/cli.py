@@ -49,12 +49,12 @@ def _dispatch(argv: list[str]) -> None:
     module = import_module(f"nebulasd.{_MODULES[command]}")
     parser = argparse.ArgumentParser(f"nebulasd {command}", description=COMMANDS[command], allow_abbrev=False)
     module.add_arguments(parser)
+    known = re.findall(r"--[\w-]+", parser.format_usage())
+    parser.usage = f"%(prog)s {module.USAGE}"  # in place of a screen of flags
     args, unknown = parser.parse_known_intermixed_args(argv[1:])
     if unknown:  # the value of a misspelled flag may be an API key
         flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
-        near = difflib.get_close_matches(
-            (flags or [""])[0], re.findall(r"--[\w-]+", parser.format_usage()), 1
-        )
+        near = difflib.get_close_matches((flags or [""])[0], known, 1)
         hint = f"; the nearest flag is {near[0]}" if near else ""
         parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}{hint}")
     module.run(args)

@@ -2,8 +2,9 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -37,7 +38,23 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     partial = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
     try:
+        if path.exists():
+            _create_like(partial, path)
         yield partial
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _create_like(new: Path, old: Path) -> None:
+    """Before anything is written, so that the content is never open to more readers than it was."""
+    new.touch(0o600)
+    status = old.stat()
+    with suppress(PermissionError):  # only root can give a file away
+        os.chown(new, status.st_uid, -1)
+    try:
+        os.chown(new, -1, status.st_gid)
+    except PermissionError:  # the group's rights would go to another group
+        new.chmod(status.st_mode & 0o707)
+    else:
+        shutil.copystat(old, new)  # the mode, and any access control list

@@ -5,7 +5,7 @@ import itertools
 import logging
 import random
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from numbers import Integral
@@ -15,7 +15,8 @@ from typing import Any, Self
 from nebulasd import checks, vllm_names
 from nebulasd.jobs import Router
 from nebulasd.model.checkpoint.hub import fetch_tokenizer, has_tokenizer
-from nebulasd.output import Output
+from nebulasd.model.step.grammar import with_stop_ids
+from nebulasd.output import Output, Sequel
 from nebulasd.params import SamplingParams, model_defaults, tenant_of, to_sampling
 from nebulasd.results import Result
 from nebulasd.runtime.client import EngineError
@@ -25,7 +26,8 @@ from nebulasd.scheduler.records.stats import Stats, WorkerInfo
 from nebulasd.structured.grammars import GrammarCompiler
 from nebulasd.structured.params import FIELD, read_structured, thinking_rules
 from nebulasd.text.chat import read_messages
-from nebulasd.text.tokenizer import ChatPrompt, Tokenizer, read_template
+from nebulasd.text.template import read_template
+from nebulasd.text.tokenizer import ChatPrompt, Tokenizer
 
 Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -118,8 +120,13 @@ class Frontend:
         self._check_ids("messages", ids, "at least ")
         return ids
 
-    def prepare(self, prompts: Prompts, params: Params, add_special_tokens: bool = True) -> list[Output]:
-        """One output for each choice of each prompt. The engine has seen none of them yet."""
+    def prepare(
+        self, prompts: Prompts, params: Params, add_special_tokens: bool = True, *, account: int = 0
+    ) -> list[Output]:
+        """One output for each choice of each prompt. The engine has seen none of them yet.
+
+        Under load, each `account` gets an equal share of the engine.
+        """
         checks.boolean("add_special_tokens", add_special_tokens)
         batch = _as_batch(prompts)
         if params is None or isinstance(params, SamplingParams):
@@ -130,16 +137,9 @@ class Frontend:
             raise ValueError(f"there are {len(batch)} prompts but {len(params)} SamplingParams")
         outputs: list[Output] = []
         for place, (prompt, each) in enumerate(zip(batch, params)):
-            thinking = prompt.thinking if isinstance(prompt, ChatPrompt) else None
-            text = prompt if isinstance(prompt, str) else None
             try:
                 ids = self.encode(prompt, add_special_tokens=add_special_tokens)
-                if grammar := self._grammar(prompt, each):  # a stop could only cut it short of a match
-                    each = replace(each, stop=None, stop_token_ids=None)
-                for choice in range(each.n):
-                    request = self._request(ids, each, choice, grammar)
-                    about = thinking, text, self.options.own_verifier
-                    outputs.append(Output(len(outputs), request, each, self.tokenizer, *about))
+                outputs += self._outputs(len(outputs), prompt, ids, each, account)
             except checks.BadField as error:
                 where = f" (at index {place})" if len(batch) > 1 else ""
                 raise type(error)(error.field, f"{error}{where}") from None
@@ -158,31 +158,75 @@ class Frontend:
             for result in results
         ]
 
-    def _grammar(self, prompt: object, params: SamplingParams) -> str:
+    def _outputs(
+        self, first: int, prompt: object, ids: list[int], params: SamplingParams, account: int
+    ) -> Iterator[Output]:
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
+        if grammar := self._grammar(params, chat):  # a stop string could only cut it short of a match
+            params = replace(params, stop=None)
+        if chat:
+            starts_text = not chat.continues
+        else:
+            starts_text = self.tokenizer is not None and all(id in self.tokenizer.special for id in ids)
+        for choice in range(params.n):
+            request = replace(self._request(ids, params, choice, grammar), account=account)
+            yield Output(
+                first + choice,
+                request,
+                params,
+                self.tokenizer,
+                thinking=chat.thinking if chat else None,
+                prompt=prompt if isinstance(prompt, str) else None,
+                verifier=self.options.own_verifier,
+                starts_text=starts_text and not grammar,
+                sequel=self._sequel(request, params, chat),
+            )
+
+    def _sequel(self, request: Request, params: SamplingParams, chat: ChatPrompt | None) -> Sequel | None:
+        if params.thinking_token_budget is None:
+            return None
+        if chat is None:
+            raise checks.bad("thinking_token_budget", "is for a chat, since a raw prompt has no reasoning")
+        tokenizer = self._need_tokenizer("chat")
+        closing = tokenizer.encode(
+            f"\n{tokenizer.reasoning_format.closings[0]}\n\n", self.max_model_len, False
+        )
+        return Sequel(closing, replace(request, id=self._next_id(), grammar=self._grammar(params, None)))
+
+    def _next_id(self) -> int:
+        return next(self._ids) % 2**31
+
+    def _grammar(self, params: SamplingParams, chat: ChatPrompt | None) -> str:
+        """After a `chat` that leaves room for reasoning, the grammar starts with that."""
         if params.structured_outputs is None:
             return ""
         with checks.blaming(FIELD):
-            thinking = thinking_rules(self._need_tokenizer(FIELD), prompt)
-        return self._grammars.compile(read_structured(params.structured_outputs), thinking, tenant_of(params))
+            thinking = thinking_rules(self._need_tokenizer(FIELD), chat)
+        grammar = self._grammars.compile(
+            read_structured(params.structured_outputs), thinking, tenant_of(params)
+        )
+        return with_stop_ids(grammar, params.stop_token_ids or (), params.min_tokens)
 
     def _request(self, ids: list[int], params: SamplingParams, choice: int, grammar: str) -> Request:
         if params.stop:
             self._need_tokenizer("stop")
         room = self.max_model_len - len(ids)
         wanted = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
-        end_ids = () if params.ignore_eos and not grammar else self._end_ids
+        stop_ids = set(self._end_ids if grammar or not params.ignore_eos else ())
+        if not grammar:  # which has them itself, since they count only where it may end
+            stop_ids.update(params.stop_token_ids or ())
         sampling = to_sampling(params, self._defaults, choice, self._config.vocab_size, self.max_model_len)
         if params.seed is None and self.options.seed is not None:
             sampling = replace(sampling, seed=self._seeds.getrandbits(64))
         if params.ignore_eos and grammar:  # it goes on for as long as the grammar can
             sampling = replace(sampling, min_tokens=room)
         return Request(
-            id=next(self._ids) % 2**31,
+            id=self._next_id(),
             prompt=ids,
             max_tokens=min(
                 params.max_tokens or max(self._defaults.max_tokens or room, params.min_tokens), room
             ),
-            stop_ids=frozenset((*end_ids, *(params.stop_token_ids or ()))),
+            stop_ids=frozenset(stop_ids),
             sampling=sampling,
             speculate=params.speculate,
             logprobs=max(wanted, default=None),

@@ -9,7 +9,7 @@ from nebulasd.output import Output
 from nebulasd.results import Chunk
 from nebulasd.runtime.client import Client, EngineError, check_owner
 from nebulasd.runtime.setup.options import Options
-from nebulasd.scheduler.messages import Update
+from nebulasd.scheduler.messages import Request, Update
 
 Post = Callable[[Callable[[], None]], object]  # has a function called on the caller's thread
 
@@ -28,18 +28,21 @@ class PendingCall:
     def done(self) -> bool:
         return not self.open and not self._fresh
 
-    def feed(self, update: Update) -> bool:
-        """Says whether a stop string ended the request while the engine still runs it."""
+    def feed(self, update: Update) -> tuple[bool, Request | None]:
+        """Returns whether the engine should drop this request, and any that it should run in its place."""
         output = self.open.get(update.id)
         if output is None:
-            return False
+            return False, None
         output.feed(update)
-        if output.result:
-            del self.open[update.id]
         if update.tokens or output.result:
-            self._fresh[update.id] = output
+            self._fresh[output.index] = output
             self._wake()
-        return output.result is not None and update.finish is None
+        if not output.result and output.running.id == update.id:
+            return False, None
+        del self.open[update.id]
+        if not output.result:
+            self.open[output.running.id] = output
+        return update.finish is None, None if output.result else output.running
 
     def fail(self, error: EngineError) -> None:
         self._error = error
@@ -48,8 +51,8 @@ class PendingCall:
     def chunks(self) -> Iterator[Chunk]:
         """What has arrived so far, one chunk an output."""
         while self._fresh:
-            for id in list(self._fresh):
-                yield self._fresh.pop(id).take()
+            for index in list(self._fresh):
+                yield self._fresh.pop(index).take()
         if self._error and self.open:
             raise EngineError(*self._error.args)  # a copy each, or all callers would share one traceback
 
@@ -69,7 +72,7 @@ class Router:
     def running(self, job: PendingCall) -> Iterator[None]:
         """Submits a job, and cancels whatever is left of it however the block ends."""
         self.check_process()
-        ids = list(job.open)
+        ids = [*job.open, *(output.sequel.request.id for output in job.open.values() if output.sequel)]
         try:
             self._jobs.update(dict.fromkeys(ids, job))
             self.client.submit([output.request for output in job.open.values()])
@@ -96,7 +99,17 @@ class Router:
             _send(post, self._feed, batch)
 
     def _feed(self, batch: list[tuple[PendingCall, Update]]) -> None:
-        self._cancel([update.id for job, update in batch if job.feed(update)])
+        dropped, sequels = [], []
+        for job, update in batch:
+            drop, sequel = job.feed(update)
+            if drop:
+                dropped.append(update.id)
+            if sequel:
+                sequels.append(sequel)
+        self._cancel(dropped)
+        if sequels:
+            with suppress(EngineError):  # `_fail` tells the callers
+                self.client.submit(sequels)
 
     def _cancel(self, ids: list[int]) -> None:
         if ids:

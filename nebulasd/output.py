@@ -2,14 +2,24 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
 
 from nebulasd.params import SamplingParams
 from nebulasd.results import Chunk, Logprob, RequestStats, Result, Round
-from nebulasd.scheduler.messages import Request, Update
+from nebulasd.scheduler.messages import Finish, Request, Update
 from nebulasd.scheduler.records.speculation import Verdict, source_names
 from nebulasd.scores import Scores
+from nebulasd.text.detokenizer import Detokenizer
 from nebulasd.text.pieces import MarkFinder, Piece, Sections, StopScanner
-from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
+from nebulasd.text.tokenizer import Tokenizer
+
+
+class Sequel(NamedTuple):
+    """How an output goes on once its reasoning has used up `thinking_token_budget`."""
+
+    closing: list[int]  # tokens that end the reasoning
+    request: Request  # for the answer; its prompt and its lengths are not final
 
 
 class Output:
@@ -21,11 +31,16 @@ class Output:
         tokenizer: Tokenizer | None,
         thinking: bool | None = None,
         prompt: str | None = None,
+        *,
         verifier: str | None = None,
+        starts_text: bool = False,
+        sequel: Sequel | None = None,
     ) -> None:
         """`thinking` is None for a raw prompt. For a chat it says whether the prompt left reasoning open."""
         self.index = index
         self.request = request
+        self.running = request  # what the engine runs for it now
+        self.sequel = sequel
         self.params = params
         self.verifier = verifier
         self._prompt = prompt
@@ -34,12 +49,15 @@ class Output:
         self.lists_logprobs = True  # in chunks and the result; a reader of the arrays turns this off
         self.taken: list[Piece] = []  # the latest chunk's text, with its hidden tokens and its sections
         self.result: Result | None = None
-        self._tokenizer = tokenizer
-        self._decoder = Utf8Decoder("replace")
-        self._chat_steps: list[MarkFinder | Sections] = []
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, starts_text)
+        self._chat_steps: tuple[MarkFinder, Sections] | None = None
         if tokenizer and thinking is not None:
-            self._chat_steps = [MarkFinder(tokenizer.spelled_marks), Sections(thinking)]
-        self.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
+            self._chat_steps = (
+                MarkFinder(tokenizer.spelled_marks),
+                Sections(tokenizer.reasoning_format, thinking),
+            )
+        reasoning_marks = tokenizer.reasoning_format.marks if tokenizer else ()
+        self.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output, reasoning_marks)
         self._stats = RequestStats()
         self._verdicts = Counter[Verdict]()
         self._rounds: list[Round] = []
@@ -55,7 +73,7 @@ class Output:
         kept = len(self._tokens) - before
         self._score(update, kept)
 
-        cut_in_run = self.scanner.stopped and kept <= update.accepted
+        cut_in_run = (self.scanner.stopped or self._is_over_budget()) and kept <= update.accepted
         stats = self._stats
         stats.rounds += bool(before and kept)
         drafted, accepted = (kept, kept) if cut_in_run else (update.drafted, update.accepted)
@@ -63,13 +81,17 @@ class Output:
         if self.params.explain and kept:
             self._rounds.append(_round(update, drafted, accepted, kept))
         stats.migrations += update.migrations
-        stats.cached_tokens += update.cached_tokens
+        if self.running is self.request:
+            stats.cached_tokens += update.cached_tokens
+        finish = update.finish
+        if self._is_over_budget() and not (finish and kept == len(update.tokens)):
+            finish = self._end_reasoning()
         if self.scanner.stopped:
             self._finish("stop", None)
-        elif update.finish:
-            self._pass_on([Piece(self._decoder.decode(b"", True))], last=True)
-            stopped = self.scanner.stopped and update.finish != "error"
-            self._finish("stop" if stopped else update.finish, update.error)
+        elif finish:
+            self._pass_on(self._detokenizer.flush() if self._detokenizer else [], last=True)
+            stopped = self.scanner.stopped and finish != "error"
+            self._finish("stop" if stopped else finish, update.error)
 
     def take(self) -> Chunk:
         """Everything since the last call, so a slow reader gets fewer chunks rather than a queue of them."""
@@ -82,26 +104,48 @@ class Output:
         return Chunk(self.index, self._texts[-1], tokens, self._logprobs(start), self.result, rounds)
 
     def _append(self, update: Update) -> None:
-        """Adds the update's tokens, up to the one that completes a stop string."""
+        """Adds the update's tokens, up to one that completes a stop string or uses up the budget."""
         shows_stop = self.params.include_stop_str_in_output and not self.request.grammar
         hide_last = update.finish == "stop" and not shows_stop
         for place, token in enumerate(update.tokens, 1):
             self._tokens.append(token)
-            if self._tokenizer and not (hide_last and place == len(update.tokens)):
-                self._pass_on(self._decode(self._tokenizer, token), last=False)
-            if self.scanner.stopped:
+            if not (hide_last and place == len(update.tokens)):
+                self._decode(token)
+            if self.scanner.stopped or self._is_over_budget():
                 return
 
-    def _decode(self, tokenizer: Tokenizer, token: int) -> list[Piece]:
-        data, is_mark = tokenizer.token_bytes(token), token in tokenizer.marks
-        if self.params.skip_special_tokens and token in tokenizer.special:
-            return [Piece(data.decode(), hidden=True, is_mark=is_mark)]
-        if is_mark:
-            return [Piece(self._decoder.decode(b"", True)), Piece(data.decode(), is_mark=True)]
-        return [Piece(self._decoder.decode(data))]
+    def _decode(self, token: int) -> None:
+        if detokenizer := self._detokenizer:
+            self._pass_on(detokenizer.feed(token), last=False)
+            if detokenizer.waiting and self.scanner.would_complete(detokenizer.waiting):
+                self._pass_on(detokenizer.flush(), last=False)
+
+    def _is_over_budget(self) -> bool:
+        if not self.sequel or not self._chat_steps or not self._chat_steps[1].is_reasoning:
+            return False
+        return len(self._tokens) >= (self.params.thinking_token_budget or 0)
+
+    def _end_reasoning(self) -> Finish | None:
+        """Writes the closing mark for the model, and makes the request for the answer, if there is room."""
+        assert self.sequel
+        (closing, request), self.sequel = self.sequel, None
+        for token in closing[: request.max_tokens - len(self._tokens)]:
+            if not self.scanner.stopped:
+                self._tokens.append(token)
+                self._decode(token)
+        used = len(self._tokens)
+        if used == request.max_tokens:
+            return "length"
+        self.running = replace(
+            request,
+            prompt=[*request.prompt, *self._tokens],
+            max_tokens=request.max_tokens - used,
+            sampling=replace(request.sampling, min_tokens=max(request.sampling.min_tokens - used, 0)),
+        )
+        return None
 
     def _pass_on(self, pieces: list[Piece], last: bool) -> None:
-        for step in self._chat_steps:
+        for step in self._chat_steps or ():
             pieces = step.feed(pieces, last)
         self._pieces += self.scanner.feed(pieces, len(self._tokens) > self.params.min_tokens, last)
 

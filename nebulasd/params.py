@@ -20,6 +20,7 @@ GREEDY_BELOW = 1e-5  # a smaller temperature would drown the noise in float32 ro
 INTEGERS = {
     "max_tokens": (1, math.inf),
     "min_tokens": (0, math.inf),
+    "thinking_token_budget": (0, math.inf),
     "top_k": (-1, math.inf),
     "seed": (-math.inf, math.inf),
     "n": (1, MAX_N),
@@ -53,6 +54,7 @@ class SamplingParams:
     seed: int | None = None
     n: int = 1
     min_tokens: int = 0
+    thinking_token_budget: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -76,6 +78,8 @@ class SamplingParams:
                 object.__setattr__(self, name, spec.default if value is None else _checked(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise checks.bad("min_tokens", f"({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        if self.thinking_token_budget is not None and (self.logprobs, self.prompt_logprobs) != (None, None):
+            raise checks.bad("thinking_token_budget", "cannot be used with logprobs, since it inserts tokens")
 
 
 def _checked(name: str, value: Any) -> Any:

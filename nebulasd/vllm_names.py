@@ -128,7 +128,6 @@ SAMPLING = {
     "detokenize": "read token_ids, and leave the text",
     "output_kind": "LLM.stream yields what is new",
     "truncate_prompt_tokens": "cut what LLM.encode returns",
-    "thinking_token_budget": "max_tokens counts the reasoning too",
 }
 SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",

@@ -20,6 +20,7 @@ from nebulasd.runtime.fleet.supervisor import Supervisor
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.worker.ranges import annotate
 from nebulasd.scheduler.core import Scheduler
+from nebulasd.scheduler.plugins import PluginError
 from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.state import Actions
 
@@ -140,7 +141,7 @@ def main(client: Connection, pulse: Connection) -> None:
     except (EOFError, ConnectionError):
         pass
     except Exception as error:
-        expected = type(error) in (ValueError, EngineError)
+        expected = type(error) in (ValueError, PluginError, EngineError)
         failure = error if expected else EngineError(f"the engine failed:\n{traceback.format_exc()}")
     if failure:
         with suppress(OSError):

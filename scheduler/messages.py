@@ -78,6 +78,7 @@ class Request:
     grammar: str = ""  # that the output must match, as `model/step/grammar.py` reads it
     explain: bool = False  # report each round's proposal
     tenant: bytes = b""  # requests share KV and what a lookup has learnt only within one
+    account: int = 0  # under load, each account gets an equal share of the engine
 
 
 class Update(NamedTuple):
@@ -184,6 +185,7 @@ class Verified(NamedTuple):
     scores: Floats = NO_FLOATS
     forced: Ragged = Ragged()  # for each guided member, the only tokens that can follow its new ones
     faults: Ragged = Ragged()  # if any, a text for each guided member: why its grammar cannot go on
+    stop_after: Ints = NO_INTS  # if any, for each member the new tokens up to its grammar's stop id, or 0
 
 
 NO_EXTRAS, NO_GUIDED, NO_PROPOSALS, NO_VERIFIED = Extras(), Guided(), Proposals(), Verified()

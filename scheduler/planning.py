@@ -10,7 +10,9 @@ from nebulasd.scheduler.policies.view import Choice
 from nebulasd.scheduler.proposing import ahead
 from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.state import State
+from nebulasd.scheduler.tables.accounts import fair_share
 from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.request_state import RequestState
 from nebulasd.scheduler.tables.workers import Bank, Batch, WorkerState
 
 
@@ -26,12 +28,28 @@ class Planner:
         while state.requests.queue and len(rows := state.offer(most)):
             homes = state.policy.place(state.view, TARGET, rows).tolist()
             admitted = homes.index(NONE) if NONE in homes else len(rows)
+            blocked = state.requests.state[rows[admitted]] if admitted < len(rows) else None
             state.requests.admit(rows, admitted, now)
             for row, home in zip(rows[:admitted].tolist(), homes):
                 state.kv[TARGET].assign(row, state.view.workers[home])
-            if admitted < len(rows):
+            if blocked is None:
+                most *= 2
+            elif not self._preempt_for(blocked):
                 return
-            most *= 2
+
+    def _preempt_for(self, blocked: RequestState) -> bool:
+        """Preempt one request of an account that runs more than its share. Returns whether there was one."""
+        requests = self._state.requests
+        # A request that has left keeps its blocks until its batches end, and those blocks may be enough.
+        if not requests.accounts.are_several or self._state.kv[TARGET].pins[~requests.live].any():
+            return False
+        running = np.bincount(requests.account[requests.live], minlength=requests.account.max() + 1)
+        its_own = np.count_nonzero(requests.live & (requests.account == blocked.request.account))
+        is_over_its_share = running[requests.account] > its_own + 1
+        rows = np.flatnonzero(requests.live & is_over_its_share & (requests.order > blocked.order))
+        if len(rows):
+            self._evict_youngest(TARGET, rows)
+        return len(rows) > 0
 
     def plan(self, stage: int, now: float) -> bool:
         """Serve each free bank (appendix F.2), earliest worker first. True if a retry may do more."""
@@ -44,6 +62,8 @@ class Planner:
             rows = waiting.nonzero()[0]
             if not len(rows):
                 break
+            if state.requests.accounts.are_several and len(rows) > worker.spec.max_rows:
+                rows = self._fair_share(worker, rows)
             self._peek(worker, rows)
             choice = state.policy.batch(state.view, worker, rows)
             if choice is None:
@@ -58,6 +78,11 @@ class Planner:
                 self._make_room(worker, int(choice.members[0]))
                 return True
         return False
+
+    def _fair_share(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
+        """The rows that a policy may choose among, when more wait than a batch holds."""
+        requests, homes = self._state.requests, self._state.kv[worker.stage].home[rows]
+        return rows[fair_share(requests.account[rows], homes, requests.ready_at[rows], worker.spec.max_rows)]
 
     def _peek(self, worker: WorkerState, rows: np.ndarray) -> None:
         """So that the policy's estimates know the cached prefixes of the new rows that have this home."""
@@ -115,15 +140,16 @@ class Planner:
         younger = requests.live & (requests.order > requests.order[rows].min())
         rivals = np.flatnonzero(younger & (kv.resident_on == worker.id) & (kv.pins == 0))
         if len(rivals):
-            self._evict_youngest(worker, rivals)
+            self._evict_youngest(worker.stage, rivals)
         return len(rivals) > 0
 
     def _make_room(self, worker: WorkerState, row: int) -> None:
         """An idle worker cannot fit `row`. Drafting is optional, so on a draft it gives way itself."""
         holders = self._state.requests.live & (self._state.kv[worker.stage].resident_on == worker.id)
-        self._evict_youngest(worker, np.append(np.flatnonzero(holders & (worker.stage == TARGET)), row))
+        self._evict_youngest(worker.stage, np.append(np.flatnonzero(holders & (worker.stage == TARGET)), row))
 
-    def _evict_youngest(self, worker: WorkerState, rows: np.ndarray) -> None:
+    def _evict_youngest(self, stage: int, rows: np.ndarray) -> None:
         """The youngest, so that the oldest request always advances."""
-        self._state.evacuate(worker.stage, rows[[np.argmax(self._state.requests.order[rows])]])
-        self._state.tally.totals.preemptions += worker.stage == TARGET
+        requests = self._state.requests
+        self._state.evacuate(stage, rows[np.lexsort((requests.id[rows], requests.order[rows]))[-1:]])
+        self._state.tally.totals.preemptions += stage == TARGET

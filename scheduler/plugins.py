@@ -37,16 +37,20 @@ class Illegal(Exception):
     """An answer that breaks the rules of its interface."""
 
 
+class PluginError(ValueError):
+    """A user's class raised, or answered illegally. Starting its worker again would only repeat that."""
+
+
 @contextmanager
 def blaming(option: str, name: str) -> Iterator[None]:
     try:
         yield
     except Illegal as error:
-        raise ValueError(f"{option} {name} answered illegally: {error}") from None
+        raise PluginError(f"{option} {name} answered illegally: {error}") from None
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__)[2:] if "importlib" not in f.filename]
         where = "".join(traceback.format_list(frames))
-        raise ValueError(f"{option} {name} raised {error!r}\n{where}".rstrip()) from None
+        raise PluginError(f"{option} {name} raised {error!r}\n{where}".rstrip()) from None
 
 
 def integers(what: str, answer: Any, count: int | None = None) -> np.ndarray:

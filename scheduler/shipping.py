@@ -28,7 +28,7 @@ class Shipment:
 class Shipper:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._leaving: list[tuple[int, int, WorkerState]] = []  # a row, its request's order, its new worker
+        self._leaving: list[tuple[int, int, WorkerState]] = []  # a row, its request's id, its new worker
         self.shipments: dict[int, Shipment] = {}
         self._ids = count()
 
@@ -52,15 +52,15 @@ class Shipper:
         kv.assign(rows[near], worker)
         far = rows[~near]
         kv.assign(far, None)
-        self._leaving += [(row, requests.order[row], worker) for row in far.tolist()]
+        self._leaving += [(row, requests.id[row], worker) for row in far.tolist()]
         if worker.stage == DRAFT:
             self._state.skip_draft(far[requests.phase[far] == DRAFT])
 
-    def _depart(self, row: int, order: int, worker: WorkerState) -> bool:
+    def _depart(self, row: int, id: int, worker: WorkerState) -> bool:
         """False while a bank still holds the row."""
         state = self._state
         kv = state.kv[worker.stage]
-        if not state.requests.live[row] or state.requests.order[row] != order or kv.node[row] != NONE:
+        if not state.requests.live[row] or state.requests.id[row] != id or kv.node[row] != NONE:
             return True
         if kv.pins[row]:
             return False

@@ -84,7 +84,7 @@ class State:
         return request
 
     def evacuate(self, stage: int, rows: np.ndarray) -> None:
-        """These live, unpinned rows have lost their place in a stage. Their KV stays cached for now."""
+        """These live rows have lost their place in a stage. Their KV stays cached for now."""
         if stage == DRAFT:  # they get a new one when they are next drafted
             self.skip_draft(rows[self.requests.phase[rows] == DRAFT])
         for row in rows.tolist():

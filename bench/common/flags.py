@@ -51,9 +51,25 @@ def with_quantization(setup: Setup, name: str, device: str) -> Setup:
     return first_workers(changed, [[Device(0, device)]] * 2)[0]
 
 
-def describe(setup: Setup, devices: Sequence[str]) -> str:
+def is_exact(setup: Setup, device: str) -> bool:
+    """Whether speculation must give plain decoding's tokens. On a GPU in 16 bits, a near tie may differ."""
+    return device == "cpu" or setup.stages[TARGET].dtype == "float32"
+
+
+def proposers(options: Options) -> str:
+    """All that propose tokens."""
+    names = [f"draft {options.draft}"] if options.has_drafter else []
+    if options.lookup_name != "none":
+        names.append(f"lookup {options.lookup_name}")
+    return " and ".join(names) or "draft none"
+
+
+def describe(setup: Setup, devices: Sequence[str], with_lookup: bool = False) -> str:
+    """A benchmark of a whole engine runs its lookup too."""
     options = setup.options
-    weights = ", random weights" * (options.load_format == "dummy")
-    weights += f", target quantized to {options.quantization}" * bool(setup.stages[TARGET].config.rounding)
-    where = f"in {setup.stages[TARGET].dtype} on {', '.join(dict.fromkeys(devices))}"
-    return f"target {options.target}, draft {options.draft}{weights}, {where}"
+    parts = [f"target {options.target}", proposers(options) if with_lookup else f"draft {options.draft}"]
+    if options.load_format == "dummy":
+        parts.append("random weights")
+    if setup.stages[TARGET].config.rounding:
+        parts.append(f"target quantized to {options.quantization}")
+    return f"{', '.join(parts)}, in {setup.stages[TARGET].dtype} on {', '.join(dict.fromkeys(devices))}"

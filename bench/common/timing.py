@@ -35,8 +35,15 @@ def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
 
 def in_turns(calls: Mapping[K, Call], laps: int = SAMPLES) -> dict[K, float]:
     """The median time of each on a CPU, after a first call. They take turns, since its speed drifts."""
-    times = [[_host_seconds(call) for call in calls.values()] for _ in range(1 + laps)]
-    return dict(zip(calls, map(statistics.median, zip(*times[1:]))))
+    return medians(timed_laps(calls, laps))
+
+
+def timed_laps(calls: Mapping[K, Call], laps: int) -> list[dict[K, float]]:
+    return [{key: _host_seconds(call) for key, call in calls.items()} for _ in range(1 + laps)][1:]
+
+
+def medians(laps: list[dict[K, float]]) -> dict[K, float]:
+    return {key: statistics.median(lap[key] for lap in laps) for key in laps[0]}
 
 
 def _host_seconds(call: Call) -> float:

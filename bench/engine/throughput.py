@@ -5,21 +5,24 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from statistics import fmean
 
+import numpy as np
 import torch
 
 from nebulasd import checks
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import describe, resolve
+from nebulasd.bench.common.flags import describe, is_exact, resolve
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.isolated import isolated
+from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.engine import hf, race, recorder, structured, turns
 from nebulasd.bench.engine.throughput_goals import EDITING, NOT_EDITING, JudgedRun, judge
 from nebulasd.bench.engine.turns import Measurement
-from nebulasd.bench.engine.variants import OURS, add_variant_flag, parse_variants
+from nebulasd.bench.engine.variants import OURS, add_variant_flag, describe_variants, parse_variants
 from nebulasd.bench.engine.workloads import RequestSet, make_loads
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
@@ -130,7 +133,10 @@ def run(args: argparse.Namespace) -> None:
     ]
     label = f"; synthetic acceptance {synthetic:g}" if synthetic is not None else ""
     label += "".join(f"; {system} is not exact: its verifier is {name}" for system, name in lossy.items())
-    _show(rows, f"{describe(setup, used)}; {_traffic(args, loads)}{label}")
+    _show(
+        rows,
+        f"{describe(setup, used, with_lookup=True)}{describe_variants(ours)}; {_traffic(args, loads)}{label}",
+    )
     by_category = _by_category(results, loads)
     if by_category:
         report.table(by_category, f"By category, tokens/s after each request's first{label}")
@@ -150,6 +156,8 @@ def run(args: argparse.Namespace) -> None:
         structured=args.structured,
     )
     if targets := judge([row for row in rows if row["system"] not in lossy], judged):
+        exact = {system: runs for system, runs in results.items() if system not in lossy}
+        targets = with_intervals(targets, partial(_judge_resampled, exact, loads, judged))
         report.table(targets, f"{report.TARGETS_TITLE} This run: depth {options.depth}{label}.")
     settings |= dict(
         verifiers=lossy, synthetic_acceptance=synthetic, targets=targets, by_category=by_category
@@ -159,15 +167,40 @@ def run(args: argparse.Namespace) -> None:
         _record(args, setup, devices[DRAFT], loads[-1], next((results[system][-1] for system in ours), None))
     x, by = ("concurrency", "system") if len(loads) > 1 else ("system", None)
     report.plot(args.out, "throughput", rows, x, "overall_tokens_per_s", by, True, f"throughput{label}")
-    if setup.stages[TARGET].dtype == "float32":
-        for row in rows:
-            if row.get("agreement", 1) < LEAST_AGREEMENT and row["system"] not in (*peers, *lossy):
-                raise RuntimeError(f"in float32, {row['system']} gave other tokens than {row['against']}")
+    for row in rows:
+        if row.get("agreement", 1) < LEAST_AGREEMENT and row["system"] not in (*peers, *lossy):
+            pair = [ours.get(row[key]) for key in ("system", "against")]
+            same_dtype = all((each or options).dtype == options.dtype for each in pair)
+            must_agree = is_exact(setup, device) if all(pair) else setup.stages[TARGET].dtype == "float32"
+            if same_dtype and must_agree:
+                raise RuntimeError(f"{row['system']} gave other tokens than {row['against']}")
     for row in rows if not options.rounding else ():  # a peer rounds in a way of its own
         if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
             raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
     if args.structured:
         structured.validate(target, results)
+
+
+def _judge_resampled(
+    results: dict[str, list[Measurement]],
+    loads: Sequence[RequestSet],
+    run: JudgedRun,
+    random: np.random.Generator,
+) -> list[report.Row]:
+    """Only requests that ran one at a time are samples of their own."""
+    place = next((place for place, load in enumerate(loads) if load.concurrency == 1), None)
+    if place is None or run.paced or len(loads[place].prompts) < LEAST_SAMPLES:
+        return []
+    chosen = resampled(range(len(loads[place].prompts)), random)
+    load = replace(loads[place], categories=[loads[place].categories[index] for index in chosen])
+    again = {}
+    for system, runs in results.items():
+        if runs[place].timings:
+            timings = [runs[place].timings[index] for index in chosen]
+            seconds = sum(timing.last - timing.arrived for timing in timings)
+            again[system] = [Measurement(turns.service(timings, seconds), [], timings)]
+    rows = [dict(system=system, concurrency=1, **runs[0].figures) for system, runs in again.items()]
+    return judge(rows, replace(run, by_category=_by_category(again, [load])))
 
 
 def _record(

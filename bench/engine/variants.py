@@ -2,10 +2,11 @@
 
 import argparse
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from nebulasd.bench.common.flags import proposers
 from nebulasd.runtime.setup.flags import add_flags
 from nebulasd.runtime.setup.options import Options
 
@@ -33,6 +34,13 @@ def add_variant_flag(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=FLAGS",
         help="also run the engine with these flags on top, as in 'fixed=--depth 4'; repeatable",
+    )
+
+
+def describe_variants(systems: Mapping[str, Options]) -> str:
+    """For the end of a title."""
+    return "".join(
+        f"; {name} has {proposers(options)}" for name, options in systems.items() if name not in OURS
     )
 
 

@@ -83,7 +83,7 @@ def _encode(prompts: Sequence[Prompt], target: StageModel) -> list[list[int]]:
             encoded.append(content)
             continue
         tokenizer = tokenizer or tokenizer_of(target.model)
-        if isinstance(content, str) and (prompt.raw or not tokenizer.template):
+        if isinstance(content, str) and (prompt.raw or not tokenizer.template.source):
             encoded.append(tokenizer.encode(content, target.max_len))
         else:
             messages = [dict(role="user", content=content)] if isinstance(content, str) else content

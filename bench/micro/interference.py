@@ -10,11 +10,13 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
 
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.common.isolated import isolated
+from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.stage_rig import StageRig, timed
 from nebulasd.bench.micro import copies
 from nebulasd.bench.micro.copies import MIB, Way
@@ -39,10 +41,9 @@ class Plan:
 
 
 GPU = Plan([2, 8, 32, 128, 512, 1024], [8, 32, 128], (128, 32), context=128, samples=9)
-CPU = Plan([2, 64], [32], (4, 2), context=32, samples=3)
+CPU = Plan([2, 64], [32], (4, 2), context=32, samples=7)
 QUICK = Plan([2], [1], (2, 2), context=16, samples=1)
 DEPTH = 4
-TIE = 0.01  # slowdowns closer than this count as equal, and then the faster copy wins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,13 +83,19 @@ def run(args: argparse.Namespace) -> None:
         _wide(rates, "of_one_copy", 1), "Rate as a share of one contiguous pinned copy, by MiB copied"
     )
     targets = judge(rows, rates) if on_gpu else judge([], [])
+    if on_gpu and plan.samples >= LEAST_SAMPLES:
+        targets = with_intervals(targets, lambda random: judge(_resampled(rows, random), []))
     report.table(targets, report.TARGETS_TITLE)
-    transfer, chunk = favoured(rows, rates)
-    chunks = f"chunks of {chunk} MiB" if chunk else "no chunks"
+    transfer, chunk = favoured(rows)
     where = "this GPU" if on_gpu else "this CPU"
-    print(f"\nOn {where}, these results favour --transfer {transfer}.")
-    if on_gpu:
-        print(f"The DMA process's fetches do best with {chunks}.")
+    if transfer:
+        print(f"\nOn {where}, these results favour --transfer {transfer}.")
+    else:
+        print(
+            f"\nOn {where}, these results favour neither --transfer: any difference is within their spread."
+        )
+    if on_gpu and chunk is not None:
+        print(f"The DMA process's fetches do best with {f'chunks of {chunk} MiB' if chunk else 'no chunks'}.")
     best = dict(transfer=transfer, chunk_mib=chunk if on_gpu else None)
     settings = asdict(setup.options) | asdict(plan) | dict(favoured=best)
     report.save(args.out, "interference", settings | dict(targets=targets), rows)
@@ -202,12 +209,13 @@ def _slowdown(
             copying = lane.submit(background)
             overlapped.append(timed(step))
             copying.result()
-    base, slowed = statistics.median(alone), statistics.median(overlapped)
-    return dict(alone_ms=1e3 * base, overlapped_ms=1e3 * slowed, slowdown=slowed / base - 1)
+    slowdowns = [slowed / base - 1 for base, slowed in zip(alone, overlapped)]
+    times = dict(alone_ms=1e3 * statistics.median(alone), overlapped_ms=1e3 * statistics.median(overlapped))
+    return times | dict(slowdown=statistics.median(slowdowns), slowdowns=slowdowns)
 
 
-def _way(row: report.Row) -> Way:
-    return Way(row["mover"], row["direction"], row["chunk_mib"])
+def _resampled(rows: list[report.Row], random: np.random.Generator) -> list[report.Row]:
+    return [row | dict(slowdown=statistics.median(resampled(row["slowdowns"], random))) for row in rows]
 
 
 def _wide(rows: list[report.Row], figure: str, scale: float) -> list[report.Row]:
@@ -245,16 +253,28 @@ def _shipped(row: report.Row) -> bool:
     return row["chunk_mib"] == (CHUNK_BYTES // MIB if chunked else None)
 
 
-def favoured(rows: list[report.Row], rates: list[report.Row]) -> tuple[str, int | None]:
-    """The `--transfer`, and the chunk size of the DMA process's fetches, that do best at the largest size."""
+def favoured(rows: list[report.Row]) -> tuple[str | None, int | None]:
+    """The `--transfer`, and the DMA process's chunk size (0 for none), that slow a stage least.
+
+    Each is None unless, at the largest size, all of its samples are below all of every rival's worst case.
+    """
     largest = max(row["mib"] for row in rows)
-    slow, fast = ([row for row in part if row["mib"] == largest] for part in (_as_served(rows), rates))
+    rows = [row for row in _as_served(rows) if row["mib"] == largest]
 
-    def best(choices: list[tuple[Way, ...]]) -> tuple[Way, ...]:
-        worst = {ways: max(row["slowdown"] for row in slow if _way(row) in ways) for ways in choices}
-        gentle = [ways for ways in choices if worst[ways] <= min(worst.values()) + TIE]
-        return max(gentle, key=lambda ways: min(row["gb_per_s"] for row in fast if _way(row) in ways))
+    def clear_winner(choices: dict[Any, list[report.Row]]) -> Any:
+        if len(choices) < 2 or len(rows[0]["slowdowns"]) < LEAST_SAMPLES:
+            return None
+        high = {name: max(max(row["slowdowns"]) for row in cases) for name, cases in choices.items()}
+        low = {name: max(min(row["slowdowns"]) for row in cases) for name, cases in choices.items()}
+        best = min(high, key=high.__getitem__)
+        return best if all(high[best] < low[name] for name in choices if name != best) else None
 
-    (fetch,) = best([(way,) for way in dict.fromkeys(map(_way, slow)) if way[:2] == ("process", "h2d")])
-    winner = best([(Way("stream", "h2d"), Way("stream", "d2h")), (fetch, Way("process", "d2h"))])
-    return winner[0].mover, fetch.chunk_mib
+    movers = {
+        name: [row for row in rows if row["mover"] == name and _shipped(row)]
+        for name in ("stream", "process")
+    }
+    chunks: dict[int, list[report.Row]] = {}
+    for row in rows:
+        if (row["mover"], row["direction"]) == ("process", "h2d"):
+            chunks.setdefault(row["chunk_mib"] or 0, []).append(row)
+    return clear_winner(movers), clear_winner(chunks)

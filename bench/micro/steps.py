@@ -12,8 +12,9 @@ from nebulasd.bench.common.flags import describe, resolve_pair, with_quantizatio
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.report import Row, at_most
+from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.streaming import reader
-from nebulasd.bench.common.timing import Call, in_turns
+from nebulasd.bench.common.timing import Call, medians, timed_laps
 from nebulasd.kernels.cpu.dots import BYTE_DOT
 from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
 from nebulasd.runtime.fleet.forks import start_forkserver
@@ -44,12 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     setup, _ = resolve_pair(from_args(args, Options, target_devices="cpu", draft_devices="cpu"))
-    rows = isolated(
+    rows, targets = isolated(
         start_forkserver(), measure, setup, [*dict.fromkeys(args.weights)], 1 if args.quick else 25
     )
     random = [name for name in args.weights if name in LAYOUTS]
     report.table(rows, describe(setup, ["cpu"]) + f"; random weights in {', '.join(random)}" * bool(random))
-    targets = list(judge(rows))
     report.table(targets, report.TARGETS_TITLE)
     report.save(args.out, "steps", asdict(setup.options) | dict(targets=targets), rows)
 
@@ -83,7 +83,8 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
         yield tokens, context, partial(step, batch), int(need.weight_bytes + need.kv_read_bytes)
 
 
-def measure(setup: Setup, weights: list[str], laps: int) -> list[Row]:
+def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], list[Row]]:
+    """The steps, and the targets that they meet or miss."""
     torch.set_num_threads(cpu_threads(setup.options.threads))
     usual = [(1, SHORT), (5, SHORT), (1, LONG)]
     models = {STORED: _steps(setup, TARGET, usual), "draft": _steps(setup, DRAFT, usual[:1])}
@@ -91,15 +92,22 @@ def measure(setup: Setup, weights: list[str], laps: int) -> list[Row]:
     cases = [(name, *case) for name, own in models.items() for case in own]
     most = max(size for *_, size in cases)
     calls: dict[object, Call] = {index: case[3] for index, case in enumerate(cases)}
-    seconds = in_turns(calls | {"read": reader(most)}, laps)
-    rows = []
-    for index, (name, tokens, context, _, size) in enumerate(cases):
-        ms = 1e3 * seconds[index] / (DRAFT_STEPS if name == "draft" else 1)
-        read_ms = 1e3 * seconds["read"] * size / most
-        rows.append(
-            dict(weights=name, tokens=tokens, context=context, ms=ms, read_ms=read_ms, over_read=ms / read_ms)
-        )
-    return rows
+    times = timed_laps(calls | {"read": reader(most)}, laps)
+
+    def rows_of(seconds: dict[object, float]) -> list[Row]:
+        rows = []
+        for index, (name, tokens, context, _, size) in enumerate(cases):
+            ms = 1e3 * seconds[index] / (DRAFT_STEPS if name == "draft" else 1)
+            read_ms = 1e3 * seconds["read"] * size / most
+            case = dict(weights=name, tokens=tokens, context=context)
+            rows.append(case | dict(ms=ms, read_ms=read_ms, over_read=ms / read_ms))
+        return rows
+
+    rows = rows_of(medians(times))
+    targets = list(judge(rows))
+    if laps >= LEAST_SAMPLES:
+        targets = with_intervals(targets, lambda random: [*judge(rows_of(medians(resampled(times, random))))])
+    return rows, targets
 
 
 def judge(rows: list[Row]) -> Iterator[Row]:

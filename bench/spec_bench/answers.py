@@ -31,6 +31,11 @@ class Answer:
         return [turn.outputs[0] for turn in self.turns]
 
     @property
+    def accept_lengths(self) -> list[int]:
+        """The tokens of each round. As in Spec-Bench's loops, the prefill is no step."""
+        return [gain for turn in self.turns for gain in turn.gains[1:]]
+
+    @property
     def tokens_per_s(self) -> float:
         """As the leaderboard has it, with the time of the prompts."""
         return sum(map(len, self.outputs)) / sum(turn.seconds for turn in self.turns)
@@ -99,10 +104,10 @@ def _record(model_id: str, number: int, answer: Answer) -> dict[str, Any]:
     choice = dict(
         index=0,
         turns=answer.texts,
-        decoding_steps=[len(turn.gains) for turn in answer.turns],
+        decoding_steps=[len(turn.gains[1:]) for turn in answer.turns],
         new_tokens=[len(output) for output in answer.outputs],
         wall_time=[turn.seconds for turn in answer.turns],
-        accept_lengths=[gain for turn in answer.turns for gain in turn.gains],
+        accept_lengths=answer.accept_lengths,
     )
     return dict(
         version=1,

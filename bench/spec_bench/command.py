@@ -10,21 +10,22 @@ from urllib.parse import quote
 from nebulasd import checks
 from nebulasd.bench.common import report
 from nebulasd.bench.common.engine_rig import EngineRig
-from nebulasd.bench.common.flags import describe, resolve
+from nebulasd.bench.common.flags import describe, is_exact, resolve
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.engine.spec_bench import by_task, draw
 from nebulasd.bench.engine.turns import turns
-from nebulasd.bench.engine.variants import OURS, add_variant_flag, parse_variants
+from nebulasd.bench.engine.variants import OURS, add_variant_flag, describe_variants, parse_variants
 from nebulasd.bench.spec_bench import scores
 from nebulasd.bench.spec_bench.answers import Answer, Examiner, write_answers
 from nebulasd.model.checkpoint.hub import fetch_tokenizer
 from nebulasd.prompts.reading import Prompt, read_prompts
 from nebulasd.runtime.setup.flags import add_flags, from_args
-from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.layout import Setup, with_models
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.terminal.flags import read_template_kwargs
-from nebulasd.text.tokenizer import Tokenizer, read_template
+from nebulasd.text.template import read_template
+from nebulasd.text.tokenizer import Tokenizer
 
 PLAIN = "plain"
 WARM_UP = Prompt("the warm-up", "Count from one to twenty, in words.")
@@ -58,9 +59,12 @@ def run(args: argparse.Namespace) -> None:
     temperatures = [
         checks.number("--temperatures", each, 0, 100) for each in dict.fromkeys(args.temperatures)
     ]
-    setup, devices = resolve(from_args(args, Options, enable_prefix_caching=False))
+    # Only the proposers that are named run, or the default lookup's work would be credited to a drafter.
+    given = from_args(args, Options, enable_prefix_caching=False)
+    setup, devices = resolve(with_models(given).without_default_lookup())
     options = setup.options
-    systems = {"engine": options} | parse_variants(args.variant, options, ("engine", PLAIN))
+    variants = parse_variants(args.variant, options, ("engine", PLAIN))
+    systems = {"engine": options} | variants
     for own in list(systems.values())[1:]:  # refuse what cannot start before anything runs
         resolve(own)
     systems[PLAIN] = replace(options, **OURS[PLAIN])
@@ -82,13 +86,14 @@ def run(args: argparse.Namespace) -> None:
                 model_id = f"{quote(name, safe='')}-temperature-{temperature:g}"
                 write_answers(args.out / f"spec-bench-{model_id}.jsonl", model_id, answers[name])
 
-    title = f"{describe(setup, devices[DRAFT] + devices[TARGET])}; up to {examiner.max_tokens} tokens a turn"
+    title = describe(setup, devices[DRAFT] + devices[TARGET], with_lookup=True) + describe_variants(variants)
+    title += f"; up to {examiner.max_tokens} tokens a turn"
     _show(rows, title)
     settings = dict(prompts=args.prompts, variants=args.variant, max_tokens=examiner.max_tokens)
     settings |= dict(questions=len(questions), chat_template_kwargs=examiner.template_kwargs)
     report.save(args.out, "spec-bench", asdict(options) | settings, rows)
     scores.draw(args.out, [row for row in rows if row["system"] != PLAIN], f"Spec-Bench: {title}")
-    _check_equal(rows, systems, setup)
+    _check_equal(rows, systems, is_exact(setup, devices[TARGET][0]))
 
 
 def _questions(args: argparse.Namespace) -> list[Prompt]:
@@ -143,8 +148,7 @@ def _show(rows: list[Row], title: str) -> None:
         report.table(cells, f"{heading}: {title}")
 
 
-def _check_equal(rows: list[Row], systems: Mapping[str, Options], setup: Setup) -> None:
-    """In 16 bits, or with other weights, a near tie of two logits may part two exact systems."""
+def _check_equal(rows: list[Row], systems: Mapping[str, Options], must_be_equal: bool) -> None:
     base = systems[PLAIN]
     for row in rows:
         name, own = row["system"], systems[row["system"]]
@@ -152,5 +156,5 @@ def _check_equal(rows: list[Row], systems: Mapping[str, Options], setup: Setup) 
             continue
         print(f"\n{name}: {row['same_answers']:.1%} of the greedy answers equal plain decoding's")
         alike = all(getattr(own, key) == getattr(base, key) for key in SHAPING)
-        if row["same_answers"] < 1 and alike and setup.stages[TARGET].dtype == "float32":
-            raise RuntimeError(f"in float32, {name} gave other greedy tokens than plain decoding")
+        if row["same_answers"] < 1 and alike and must_be_equal:
+            raise RuntimeError(f"{name} gave other greedy tokens than plain decoding")

@@ -40,7 +40,7 @@ def _speed(pairs: list[Pair]) -> Row:
     )
     return figures(total(map(_counts, ours))) | dict(
         tokens_per_round_sd=_spread([own.tokens_per_round for own in map(_counts, ours) if own.rounds]),
-        mean_accepted_tokens=fmean(gain for answer in ours for turn in answer.turns for gain in turn.gains),
+        mean_accepted_tokens=fmean([gain for answer in ours for gain in answer.accept_lengths] or [0]),
         tokens_per_s=rate,
         speed_up=rate / plain_rate,
         speed_up_sd=_spread([own.tokens_per_s / other.tokens_per_s for own, other in pairs]),

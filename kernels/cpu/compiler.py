@@ -28,6 +28,9 @@ OPTIONS = dict(error_model="numpy", _nrt=False)  # nothing raises or allocates, 
 
 _compiling = threading.Lock()
 
+if numba.config.DISABLE_JIT:
+    raise ValueError("the CPU's kernels must be compiled, and Numba is told not to; unset NUMBA_DISABLE_JIT")
+
 
 def device(function: Callable[..., Any]) -> Any:
     """A function that kernels call. It is inlined, for the types and constants of each call."""

@@ -35,6 +35,7 @@ class Architecture:
     partial_rope: bool = False
     output_norms: bool = False  # on what attention and the MLP add
     norm_offset: int = 0  # that is added to every norm's stored weights
+    overflows_float16: bool = False
 
 
 def _layers(raw: Raw) -> range:
@@ -113,6 +114,7 @@ ARCHITECTURES = {
         qk_norm=True,
         output_norms=True,
         norm_offset=1,
+        overflows_float16=True,
     ),
     "phi3": Architecture(
         "Phi3ForCausalLM",

@@ -160,8 +160,7 @@ class ModelConfig:
 
     @property
     def tensor_parallel_sizes(self) -> tuple[int, ...]:
-        divisors = (size for size in range(1, self.kv_heads + 1) if self.kv_heads % size == 0)
-        return tuple(size for size in divisors if not self._cut_problem(size))
+        return tuple(size for size in range(1, self.heads + 1) if not self._cut_problem(size))
 
     def shard(self, size: int) -> "ModelConfig":
         """The layers of one of `size` ranks. The vocabulary is left whole, as every rank gets all logits."""
@@ -169,7 +168,7 @@ class ModelConfig:
             sizes = ", ".join(map(str, self.tensor_parallel_sizes))
             raise ValueError(f"tensor_parallel_size {size} {problem}; the sizes that work are {sizes}")
         experts = self.experts and replace(self.experts, width=self.experts.width // size)
-        heads, kv_heads = self.heads // size, self.kv_heads // size
+        heads, kv_heads = self.heads // size, max(self.kv_heads // size, 1)  # ranks may share a KV head
         return replace(self, heads=heads, kv_heads=kv_heads, mlp=self.mlp // size, experts=experts)
 
     def _cut_problem(self, size: int) -> str | None:
@@ -178,7 +177,9 @@ class ModelConfig:
             widths["columns of an MLP"] = self.mlp
         if self.experts:
             widths["columns of an expert"] = self.experts.width
-        for what, count in ({"heads": self.heads, "KV heads": self.kv_heads} | widths).items():
+        if self.kv_heads % size and size % self.kv_heads:
+            return f"neither divides the model's {self.kv_heads} KV heads nor is a multiple of them"
+        for what, count in ({"heads": self.heads} | widths).items():
             if count % size:
                 return f"does not divide the model's {count} {what}"
         quantization = self.quantization or self.rounding

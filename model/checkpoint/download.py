@@ -70,7 +70,16 @@ def snapshot(name: str, revision: str | None) -> Snapshot:
 def _folder(name: str, revision: str | None) -> Path:
     """If the Hub does not answer, its library takes the commit that it last saw under this revision."""
     from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.utils import validate_repo_id
 
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        path = Path(name).expanduser().absolute()
+        problem = "is a file" if path.exists() else "does not exist"
+        raise ValueError(
+            f"{name} is not a folder: {path} {problem}. Nor is it a Hub name like Qwen/Qwen3-8B"
+        ) from None
     failures: list[Exception] = []
     for file in ANCHORS:
         with suppress(ValueError):

@@ -21,6 +21,7 @@ class Module(NamedTuple):
     outputs: tuple[int, ...]  # of each matrix that it holds; ranks share the outputs of each
     inputs: int = 0  # none for a norm
     biased: bool = False
+    head_dim: int = 1  # a rank's outputs are whole heads of this size
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,7 +48,8 @@ def layer_modules(
         )
     roles = {role: [Module(f"{prefix}.{name}_layernorm", (hidden,))] for role, name in norms.items()}
     outputs = dict(qkv=(q, kv, kv)) if family.fused else dict(q=(q,), k=(kv,), v=(kv,))
-    roles["qkv"] = _projections(attention, inputs or hidden, config.qkv_bias, outputs)
+    projections = _projections(attention, inputs or hidden, config.qkv_bias, outputs)
+    roles["qkv"] = [module._replace(head_dim=config.head_dim) for module in projections]
     roles["out"] = _projections(attention, q, config.out_bias, dict(o=(hidden,)))
     if family.qk_norm:
         roles["qk_norms"] = [Module(f"{attention}.{name}_norm", (config.head_dim,)) for name in "qk"]

@@ -138,7 +138,8 @@ class Loader:
         return lay_out(matrix, self.device, self.dtype, self.config.int8_activations, count)
 
     def _own_rows(self, module: Module) -> list[slice]:
-        spans = zip(accumulate(module.outputs, initial=0), map(self.shard.own, module.outputs))
+        parts = [self.shard.own(outputs, module.head_dim) for outputs in module.outputs]
+        spans = zip(accumulate(module.outputs, initial=0), parts)
         return [slice(first + own.start, first + own.stop) for first, own in spans]
 
     def _qk_norms(self, q: Module, k: Module) -> Tensor:

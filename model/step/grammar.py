@@ -24,6 +24,7 @@ from nebulasd.model.checkpoint.hub import fetch_tokenizer
 TOKEN_S, MAX_DEBT_S = 0.02, 1.0
 MAX_FORCED_BYTES = 8192  # in a row; llguidance tokenizes all of them again for every token
 NO_FORCING = '\n%llguidance {"no_forcing": true}'  # the end of a grammar whose text is never to be forced
+STOPS = "\0"  # between a grammar, which is JSON and so has none, and its stop ids
 DISTINCT = "nebulasd_distinct"  # a grammar's capture of JSON whose items or keys must all differ
 
 
@@ -38,6 +39,11 @@ class Vocabulary(NamedTuple):
 
     def heading(self) -> str:
         return json.dumps(self)
+
+
+def with_stop_ids(grammar: str, ids: Sequence[int], min_tokens: int) -> str:
+    """Past `min_tokens`, each of the ids ends the output wherever the grammar may end."""
+    return f"{grammar}{STOPS}{json.dumps([ids, min_tokens])}" if ids else grammar
 
 
 def digest_of(data: bytes) -> str:
@@ -101,6 +107,9 @@ class Matcher:
     """llguidance raises nothing: a parser that meets an error is broken for good, and allows only the end."""
 
     def __init__(self, grammar: str) -> None:
+        grammar, _, stops = grammar.partition(STOPS)
+        self.stop_ids, self.min_tokens = json.loads(stops or "[[], 0]")
+        self.may_stop: list[bool] = []  # at each position of the running verification, if it has stop ids
         self.vocabulary = Vocabulary(*json.loads(grammar.partition("\n")[0]))
         self.output: list[int] = []
         self.parser: Any = None  # None where it is broken
@@ -145,6 +154,11 @@ class Matcher:
     def before_end(self, tokens: list[int]) -> list[int]:
         """A stopped parser takes an end token without counting it, which would upset a rollback."""
         return [*takewhile(lambda token: token not in self.vocabulary.ends, tokens)]
+
+    def length_to_stop(self, tokens: list[int]) -> int:
+        """How many tokens of the running verification lead up to and include a stop id, or else 0."""
+        stops = (allowed and token in self.stop_ids for allowed, token in zip(self.may_stop, tokens))
+        return next((length for length, is_stop in enumerate(stops, 1) if is_stop), 0)
 
     def forced(self, most: int) -> list[int]:
         """The next tokens for which the mask leaves no choice."""

@@ -10,7 +10,7 @@ import numpy as np
 from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.model.step.grammar import MAX_DEBT_S, TOKEN_S, Matcher
 from nebulasd.model.step.limits import Int32s
-from nebulasd.scheduler.messages import Ragged, Run, Verified
+from nebulasd.scheduler.messages import NO_INTS, Ragged, Run, Verified
 
 TOO_SLOW = f"it takes more than {TOKEN_S * 1e3:g} ms a token"
 
@@ -83,12 +83,27 @@ class Matchers:
         proposals = [matcher.before_end(tokens[start:end]) for matcher, start, end in spans]
         counts = np.array([len(proposal) + 1 for proposal in proposals])
         masks = self.masks([*matchers.values()], proposals)
+        for matcher, first, proposal in zip(matchers.values(), starts(counts).tolist(), proposals):
+            if matcher.stop_ids:
+                _allow_stops(masks[first : first + len(proposal) + 1], matcher, proposal)
         if len(run.extras.banned.values):
             early = run.sampling["min_len"] - (run.held + run.tokens.counts - run.picks + 1)
             banned = run.extras.banned.split()
             for member, first, count in zip(members, starts(counts), counts):
                 _ban(masks[first : first + np.clip(early[member], 0, count)], banned[member])
         return ranges(starts(run.picks)[members], counts), masks
+
+
+def _allow_stops(masks: Int32s, matcher: Matcher, proposal: list[int]) -> None:
+    """Allows a request's stop ids wherever its masks allow an end token."""
+    bits, end = masks.view(np.uint32), matcher.vocabulary.ends[0]
+    may_stop = (bits[:, end // 32] >> end % 32 & 1).astype(bool)
+    may_stop[: max(matcher.min_tokens - len(matcher.output), 0)] = False
+    matcher.may_stop = may_stop.tolist()
+    for id in matcher.stop_ids:
+        bits[may_stop, id // 32] |= np.uint32(1 << id % 32)
+    if length := matcher.length_to_stop(proposal):
+        masks[length:] = -1  # whatever follows a stop is dropped, but an empty mask would count as a fault
 
 
 def _ban(masks: Int32s, ids: Ints) -> None:
@@ -101,12 +116,16 @@ def _ban(masks: Int32s, ids: Ints) -> None:
 
 
 def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verified:
-    """Add what each grammar forces after the new tokens, and why any cannot go on."""
+    """Add what each grammar forces next, where a stop id ends it, and why any cannot go on."""
     counts, values = verified.tokens
     firsts = starts(counts.clip(min=0))
     forced, faults = [], []
+    stop_after = np.zeros_like(counts)
     for (member, matcher), most in zip(matchers.items(), run.guided.forced.tolist()):
         new = values[firsts[member] : firsts[member] + max(counts[member], 0)].tolist()
+        if length := matcher.length_to_stop(new):
+            stop_after[member] = length
+            new = [*new[: length - 1], matcher.vocabulary.ends[0]]
         repeats = matcher.before_end(new) != new and matcher.repeats(new)
         if most and new:
             matcher.extend(new)
@@ -114,5 +133,7 @@ def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verifi
         slow = TOO_SLOW if matcher.debt_s > MAX_DEBT_S else ""
         faults.append(REPEATS if repeats else slow if new or matcher.parser is not None else matcher.fault)
     return verified._replace(
-        forced=Ragged.of(forced), faults=Ragged.of_texts(faults) if any(faults) else Ragged()
+        forced=Ragged.of(forced),
+        faults=Ragged.of_texts(faults) if any(faults) else Ragged(),
+        stop_after=stop_after if stop_after.any() else NO_INTS,
     )

@@ -6,6 +6,7 @@ import ipaddress
 import re
 from collections.abc import Collection, Sequence
 from reprlib import repr as brief
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -13,34 +14,40 @@ from aiohttp import web
 from nebulasd import checks
 from nebulasd.server.calls.errors import Refusal
 
-OPEN_PATHS = ("/health", "/metrics", "/version")
+OPEN_PATHS = ("/health", "/version")
 PREFLIGHT_KEPT_S = 600
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^\s/?#@*,]+", re.ASCII)
 _HEADER_NAMES = re.compile(r"[\w!#$%&'*+.^`|~, -]*", re.ASCII)
 
 
-def given_key(request: web.Request, own_header: str | None) -> bytes:
-    """An API's own header goes before `Authorization`."""
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    bearer = key if scheme.lower() == "bearer" else ""
-    return (
-        ((own_header and request.headers.get(own_header)) or bearer).strip().encode(errors="surrogateescape")
-    )
+class Caller(NamedTuple):
+    key: bytes = b""
+    account: int = 0  # which of the server's keys that is
+
+    def salt(self, given: str | None) -> str:
+        """The `cache_salt` that the engine gets: the client's, within its key."""
+        return hashlib.sha256(self.key).hexdigest() + (given or "")
 
 
-def check_key(request: web.Request, own_header: str | None, keys: Collection[str]) -> None:
-    given = given_key(request, own_header)
-    matches = sum(hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys)
+def identify(request: web.Request, keys: Sequence[str]) -> Caller:
+    """A key may come in any of the usual headers. Routers send their own in another, so any match will do."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    texts = [request.headers.get(name, "") for name in ("x-api-key", "api-key")]
+    texts.append(token if scheme.lower() == "bearer" else "")
+    given = [text.strip().encode(errors="surrogateescape") for text in texts if text.strip()]
+    if not keys:
+        return Caller(given[0] if given else b"")
+    matches = [
+        Caller(candidate, account)
+        for candidate in given
+        for account, key in enumerate(keys)
+        if hmac.compare_digest(candidate, key.encode(errors="surrogateescape"))
+    ]
     if not matches and request.path not in OPEN_PATHS:
-        form = f"{own_header}: KEY" if own_header else "Authorization: Bearer KEY"
-        message = f"send the API key as `{form}`"
+        message = "send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-
-
-def salt(key: bytes, given: str | None) -> str:
-    """The `cache_salt` that the engine gets: the client's, within its key."""
-    return hashlib.sha256(key).hexdigest() + (given or "")
+    return matches[0] if matches else Caller()
 
 
 def refuse_foreign_pages(request: web.Request, origins: Collection[str], hosts: Collection[str]) -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
 from reprlib import repr as brief
@@ -28,6 +29,7 @@ from nebulasd.server.calls.preparing import Job, Preparer
 from nebulasd.server.calls.reply import Api, Reply
 from nebulasd.server.intake import Intake, TooSlowHere
 from nebulasd.server.metrics import Metrics
+from nebulasd.server.places import Places
 from nebulasd.server.sending import Sender
 from nebulasd.server.tracing import Tracer
 from nebulasd.server.visits import CLIENT_LEFT, Visit
@@ -35,7 +37,7 @@ from nebulasd.server.visits import CLIENT_LEFT, Visit
 Route = Callable[[web.Request, Visit], Awaitable[web.StreamResponse]]
 
 PLAIN = Api()
-ANTHROPIC = Api(error=anthropic_error, key_header="x-api-key", id_header="request-id")
+ANTHROPIC = Api(error=anthropic_error, id_header="request-id")
 APIS = {
     "/v1/chat/completions": Api(read=read_chat_completion, reply=ChatCompletion, id_prefix="chatcmpl-"),
     "/v1/completions": Api(read=read_completion, reply=Completion, id_prefix="cmpl-"),
@@ -51,6 +53,7 @@ class Limits:
     max_body_bytes: int = 8 * 2**20
     max_pending_bytes: int = 256 * 2**20  # of all the bodies that are arriving or waiting to be parsed
     client_timeout_s: float = 60.0  # to send a body, or to take what was written
+    keep_alive_s: float = 5.0  # between signs of life on a silent stream
 
 
 @dataclass(frozen=True)
@@ -67,18 +70,16 @@ class Server:
     def __init__(self, llm: AsyncLLM, service: Service, limits: Limits) -> None:
         self._llm = llm
         self._service = service
-        self._limits = limits
+        self._places = Places(limits.max_requests, max(len(service.api_keys), 1))
         self._metrics = Metrics(llm)
         self._intake = Intake(limits.max_body_bytes, limits.max_pending_bytes, limits.client_timeout_s)
-        self._preparer = Preparer(llm, service.template_kwargs, limits.max_requests)
-        self._sender = Sender(limits.client_timeout_s)
+        self._preparer = Preparer(llm, service.template_kwargs, self._places.most_for_a_key)
+        self._sender = Sender(limits.client_timeout_s, limits.keep_alive_s)
         self._tracer = Tracer(llm._client) if service.trace else None
         self._tracing = asyncio.Lock()
         self._created = int(time.time())
         self._version = _version()
-        self._active = 0
         self._draining = False
-        self._idle = asyncio.Event()
 
     def runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._unrouted])
@@ -101,16 +102,20 @@ class Server:
         get("/metrics", self._scrape)
         get("/trace", self._trace)
         # A disconnect cancels the handler, and with it the request, even while nothing is being written.
+        # Only `Intake` decompresses a body, so that nobody without a key can make the server do so.
         return web.AppRunner(
-            app, handler_cancellation=True, access_log=None, logger=http_log, shutdown_timeout=0.5
+            app,
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=http_log,
+            shutdown_timeout=0.5,
         )
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when those in progress have been answered."""
         self._draining = True
-        while self._active:
-            self._idle.clear()
-            await self._idle.wait()
+        await self._places.until_all_are_free()
 
     @web.middleware
     async def _unrouted(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -133,6 +138,8 @@ class Server:
             self._metrics.responses.labels(status).inc()
             return response
         finally:
+            if aborted := sum(output.result is None for output in visit.outputs):
+                self._metrics.finished.labels("abort").inc(aborted)
             if self._tracer:
                 self._tracer.end(visit)
             if status != 200 or visit.route not in _POLLED:
@@ -143,13 +150,12 @@ class Server:
             service = self._service
             if access.is_preflight(request):
                 return access.answer_preflight(request, service.origins)
-            if service.api_keys:
-                access.check_key(request, api.key_header, service.api_keys)
-            else:
+            visit.caller = access.identify(request, service.api_keys)
+            if not service.api_keys:
                 access.refuse_foreign_pages(request, service.origins, service.hosts)
             return await route(request, visit)
         except Exception as error:
-            refusal = as_refusal(error)
+            visit.refusal = refusal = as_refusal(error)
             return web.json_response(api.error(refusal), status=refusal.status, headers=refusal.headers)
 
     def _check_serving(self) -> None:
@@ -163,20 +169,8 @@ class Server:
             message = f"model {brief(name)} is not served here; {' or '.join(self._service.names)} is"
             raise Refusal(404, message, code="model_not_found", param="model")
 
-    @contextmanager
-    def _places(self, count: int) -> Iterator[None]:
-        if self._active + count > (most := self._limits.max_requests):
-            raise busy(f"the queue is full: the limit is {most} requests (--max-requests)")
-        self._active += count
-        try:
-            yield
-        finally:
-            self._active -= count
-            if not self._active:
-                self._idle.set()
-
     async def _generate(self, api: Api, request: web.Request, visit: Visit) -> web.StreamResponse:
-        key = access.given_key(request, api.key_header)
+        caller = visit.caller
 
         def prepare(body: bytearray, may_be_slow: bool) -> tuple[Job, Reply]:
             assert api.read and api.reply
@@ -184,15 +178,15 @@ class Server:
             self._check_model(call.model)
             if call.needs_grammar and not may_be_slow:
                 raise TooSlowHere
-            params = replace(call.params, cache_salt=access.salt(key, call.params.cache_salt))
-            job = self._preparer.prepare(replace(call, params=params))
+            params = replace(call.params, cache_salt=caller.salt(call.params.cache_salt))
+            job = self._preparer.prepare(replace(call, params=params, account=caller.account))
             return job, api.reply(job, visit.id, self._service.names[0])
 
         self._check_serving()
-        with self._places(1):  # before the body is read, so that bodies in memory are bounded too
+        with self._places.take(caller.account, 1):  # before the body is read, which bounds bodies too
             job, reply = await self._intake.take(request, prepare)
-            with self._places(len(job.outputs) - 1):
-                visit.outputs = job.outputs
+            with self._places.take(caller.account, len(job.outputs) - 1):
+                visit.outputs, visit.ignored = job.outputs, job.call.ignored
                 async with aclosing(self._advance(visit, reply)) as grown:
                     if job.call.stream:
                         return await self._sender.stream(request, visit.headers, reply, grown)
@@ -222,12 +216,14 @@ class Server:
             return convert(self._preparer, body)
 
         self._check_serving()
-        with self._places(1):
+        with self._places.take(visit.caller.account, 1):
             return await self._sender.document(
                 request, visit.headers, await self._intake.take(request, answer)
             )
 
     async def _models(self, request: web.Request, visit: Visit) -> web.Response:
+        """With OpenAI's fields and Anthropic's, which do not clash."""
+
         def card(name: str) -> Json:
             return {
                 "id": name,
@@ -236,10 +232,17 @@ class Server:
                 "owned_by": "nebulasd",
                 "root": self._llm.options.target,
                 "max_model_len": self._llm.max_model_len,
+                "type": "model",
+                "display_name": name,
+                "created_at": datetime.fromtimestamp(self._created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                "max_input_tokens": self._llm.max_model_len - 1,
+                "max_tokens": self._llm.max_model_len - 1,
             }
 
         self._check_model(name := request.match_info.get("name"))
-        listing = {"object": "list", "data": [card(each) for each in self._service.names]}
+        names = self._service.names
+        paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        listing = {"object": "list", "data": [card(each) for each in names], **paging}
         return web.json_response(card(name) if name else listing)
 
     async def _tell_version(self, request: web.Request, visit: Visit) -> web.Response:

@@ -1,6 +1,7 @@
 """Takes in the bodies of requests, within bounds on their memory and on the threads that they occupy."""
 
 import asyncio
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -53,15 +54,24 @@ class Intake:
 
     async def _receive(self, request: web.Request, body: bytearray) -> None:
         self._check_size(request.content_length or 0)
+        encoding = request.headers.get("Content-Encoding", "identity").strip().lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise Refusal(415, "the body's Content-Encoding must be gzip, deflate or none")
+        inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # it reads either header
+        received = 0
         try:
             async with asyncio.timeout(self._timeout_s):
                 async for data in request.content.iter_any():
+                    received += len(data)
+                    self._check_size(received)
+                    if encoding != "identity":
+                        data = inflater.decompress(data, self._max_body_bytes + 1 - len(body))
                     body += data
                     self._pending_bytes += len(data)
                     self._check_size(len(body))
                     if len(body) > INLINE_BYTES and self._pending_bytes > self._max_pending_bytes:
                         raise busy(f"over {self._max_pending_bytes} bytes of bodies are waiting to be read")
-        except web.RequestPayloadError as error:
+        except (web.RequestPayloadError, zlib.error) as error:
             raise ValueError(f"the body cannot be read: {error}") from None
         except TimeoutError:
             raise Refusal(408, f"the body did not arrive within {self._timeout_s:g} s") from None

@@ -1,9 +1,10 @@
 """Writes replies at the pace at which their clients read."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing, nullcontext, suppress
 
 from aiohttp import web
 
@@ -16,35 +17,53 @@ Headers = Mapping[str, str]
 
 
 class Sender:
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, keep_alive_s: float) -> None:
         self._timeout_s = timeout_s
+        self._keep_alive_s = keep_alive_s
         # One thread, since each one more would take the interpreter lock from the event loop more often.
         self._encoder = ThreadPoolExecutor(1, "encoder")
 
     async def document(self, request: web.Request, headers: Headers, value: Json) -> web.StreamResponse:
-        return await self._send(request, headers, "application/json", self._blocks(fragments(value)))
+        response = _response(headers, "application/json")
+        return await self._send(request, response, self._blocks(fragments(value)))
 
     async def stream(
         self, request: web.Request, headers: Headers, reply: Reply, grown: AsyncGenerator[int, None]
     ) -> web.StreamResponse:
         """`grown` yields the index of an output whenever the reply has more of it."""
-        return await self._send(request, headers, "text/event-stream", self._events(reply, grown))
+        response = _response(headers, "text/event-stream")
+        return await self._send(request, response, self._events(response, reply, grown))
 
-    async def _events(self, reply: Reply, grown: AsyncGenerator[int, None]) -> AsyncGenerator[bytes, None]:
-        started = False
-        failure = None
+    async def _events(
+        self, response: web.StreamResponse, reply: Reply, grown: AsyncGenerator[int, None]
+    ) -> AsyncGenerator[bytes, None]:
+        """The headers go at once, since a prefill can take longer than a client waits for them."""
+        yield reply.opening()
+        silent_since: float | None = time.monotonic()  # None while an event is being written
+
+        async def keep_alive() -> None:
+            with suppress(ConnectionError):
+                while True:
+                    await asyncio.sleep(self._keep_alive_s)
+                    if silent_since and time.monotonic() - silent_since >= self._keep_alive_s / 2:
+                        await response.write(reply.keep_alive())
+
+        pulse, failure = asyncio.create_task(keep_alive()), None
         try:
             async for index in grown:
-                if isinstance(events := reply.events(index), bytes):
+                if not (events := reply.events(index)):  # as while the reasoning is hidden
+                    continue
+                silent_since = None
+                if isinstance(events, bytes):
                     yield events
                 else:
                     async for block in self._blocks(events):
                         yield block
-                started = True
+                silent_since = time.monotonic()
         except Exception as error:
-            if not started:
-                raise
             failure = as_refusal(error)
+        finally:
+            pulse.cancel()
         yield reply.ending(failure)
 
     async def _blocks(self, parts: Iterator[str]) -> AsyncGenerator[bytes, None]:
@@ -55,12 +74,8 @@ class Sender:
                 return
 
     async def _send(
-        self, request: web.Request, headers: Headers, content_type: str, pieces: AsyncGenerator[bytes, None]
+        self, request: web.Request, response: web.StreamResponse, pieces: AsyncGenerator[bytes, None]
     ) -> web.StreamResponse:
-        """The headers go with the first piece, so a request that fails before it gets a true status."""
-        response = web.StreamResponse(
-            headers={"Content-Type": content_type, "Cache-Control": "no-cache", **headers}
-        )
         try:
             async with aclosing(pieces):
                 async for piece in pieces:
@@ -72,6 +87,10 @@ class Sender:
             if request.transport:
                 request.transport.abort()  # a polite close would wait for the client to read
         return response
+
+
+def _response(headers: Headers, content_type: str) -> web.StreamResponse:
+    return web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-cache", **headers})
 
 
 def _may_block(request: web.Request, piece: bytes) -> bool:

@@ -15,56 +15,69 @@ from aiohttp import web
 
 from nebulasd import checks
 from nebulasd.llm import AsyncLLM
-from nebulasd.runtime.setup.flags import add_flags, from_args
-from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.flags import (
+    add_model_argument,
+    add_model_flags,
+    add_other_engine_flags,
+    options_with_model,
+)
 from nebulasd.server.access import read_origins
 from nebulasd.server.app import Limits, Server, Service
 from nebulasd.server.visits import logging_requests
+from nebulasd.structured.grammars import require_llguidance
+
+USAGE = "[MODEL] [--draft DRAFT] [options]"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def flag(name: str, default: object, metavar: str, help: str) -> None:
         help = f"{help} (default: {default})"
-        parser.add_argument(name, type=type(default), default=default, metavar=metavar, help=help)
+        server.add_argument(name, type=type(default), default=default, metavar=metavar, help=help)
 
     def words(name: str, metavar: str, help: str) -> None:
-        parser.add_argument(name, nargs="+", action="extend", default=[], metavar=metavar, help=help)
+        server.add_argument(name, nargs="+", action="extend", default=[], metavar=metavar, help=help)
 
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --target")
+    add_model_argument(parser)
+    add_model_flags(parser)
+    server = parser.add_argument_group("server")
     flag("--host", "127.0.0.1", "HOST", "address to listen on")
     flag("--port", 8000, "PORT", "0 picks a free one")
     words("--api-key", "KEY", "require one of these keys; by default $NEBULASD_API_KEY or $VLLM_API_KEY")
     words("--served-model-name", "NAME", "replies carry the first; by default the target's name")
     words("--allowed-origins", "ORIGIN", "whose pages may call from a browser, or *; by default none")
-    parser.add_argument("--default-chat-template-kwargs", metavar="JSON", help="under those of a request")
-    parser.add_argument(
+    server.add_argument("--default-chat-template-kwargs", metavar="JSON", help="under those of a request")
+    server.add_argument(
         "--enable-log-requests",
         action=argparse.BooleanOptionalAction,
         default=True,
         help="one line for each request, with none of its text",
     )
-    parser.add_argument(
+    server.add_argument(
         "--disable-log-requests",
         "--disable-uvicorn-access-log",
         dest="enable_log_requests",
         action="store_false",
         help="the same as --no-enable-log-requests",
     )
-    parser.add_argument("--enable-trace", action="store_true", help="keep the latest batches for GET /trace")
+    server.add_argument("--enable-trace", action="store_true", help="keep the latest batches for GET /trace")
     flag("--max-requests", Limits.max_requests, "N", "queued and running requests, beyond which 429")
     flag("--max-body-bytes", Limits.max_body_bytes, "N", "size of a request's body, beyond which 413")
     flag("--drain-timeout-s", 30.0, "X", "how long requests may go on after SIGTERM or Ctrl-C")
-    add_flags(parser, Options)
+    add_other_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    options = _options(args)
+    options = options_with_model(args)
     service = _service(args)
     limits = Limits(
         max_requests=checks.integer("--max-requests", args.max_requests, 1),
         max_body_bytes=checks.integer("--max-body-bytes", args.max_body_bytes, 1),
     )
     drain_s = checks.number("--drain-timeout-s", args.drain_timeout_s, 0, 86400)
+    try:
+        require_llguidance("a request with a schema, a grammar or a forced tool call")
+    except ValueError as error:
+        print(f"nebulasd: warning: {error}", file=sys.stderr)
     _allow_many_connections()
     with (
         _bind(args.host, args.port) as listener,
@@ -82,17 +95,10 @@ def run(args: argparse.Namespace) -> None:
             raise llm.error
 
 
-def _options(args: argparse.Namespace) -> Options:
-    if args.model is not None and getattr(args, "target", args.model) != args.model:
-        # Neither is printed: a stray word may be an API key.
-        raise ValueError("MODEL and --target name two models; give one of them")
-    return from_args(args, Options, target=args.model)
-
-
 def _service(args: argparse.Namespace) -> Service:
     variable = os.environ.get("NEBULASD_API_KEY", os.environ.get("VLLM_API_KEY") or None)
     # No header can carry the line break that ends a key read from a file.
-    keys = tuple(key.strip() for key in args.api_key or [variable] if key is not None)
+    keys = tuple(dict.fromkeys(key.strip() for key in args.api_key or [variable] if key is not None))
     if not all(keys):
         raise ValueError("the API key is empty; leave it out to serve without one")
     flag = "--default-chat-template-kwargs"

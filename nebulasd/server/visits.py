@@ -1,6 +1,8 @@
 """One HTTP request's id, counts and times, and the line that it leaves in the log."""
 
+import json
 import logging
+import re
 import secrets
 import select
 import sys
@@ -9,9 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nebulasd.output import Output
+from nebulasd.server.access import Caller
+from nebulasd.server.calls.errors import Refusal
 from nebulasd.server.metrics import Metrics, Stopwatch
 
 CLIENT_LEFT = 499  # the status in the log of a request whose client has gone
+_QUOTATION = re.compile(r"""(?<!\w)['"]|, not |: |\n""")  # from here on, an error may quote the client's text
 
 request_log = logging.getLogger("nebulasd.requests")
 
@@ -23,7 +28,10 @@ class Visit:
         self.route = route
         self.stopwatch = Stopwatch(metrics)
         self.headers = {"X-Request-Id": self.id}  # of the reply
+        self.caller = Caller()
         self.outputs: list[Output] = []
+        self.ignored: tuple[str, ...] = ()  # fields of the body
+        self.refusal: Refusal | None = None
 
     def log(self, status: int) -> None:
         if request_log.isEnabledFor(logging.INFO):
@@ -31,6 +39,10 @@ class Visit:
             if (first := self.stopwatch.first_token) is not None:
                 fields["first_token_s"] = f"{first - self.stopwatch.arrival:.3f}"
             fields["total_s"] = f"{time.monotonic() - self.stopwatch.arrival:.3f}"
+            if self.ignored:
+                fields["ignored"] = json.dumps(",".join(self.ignored)[:200])
+            if self.refusal and self.route != "none":  # that message has the client's path
+                fields["reason"] = json.dumps(_QUOTATION.split(str(self.refusal), 1)[0][:200].strip())
             request_log.info("%s", " ".join(f"{name}={value}" for name, value in fields.items()))
 
     def _counts(self) -> dict[str, object]:

@@ -17,6 +17,11 @@ from nebulasd.model.step.grammar import Vocabulary, digest_of
 from nebulasd.structured.params import FIELD, StructuredOutputsParams
 
 
+def require_llguidance(purpose: str) -> None:
+    if not find_spec("llguidance"):
+        raise ValueError(f"{purpose} needs llguidance; install NebulaSD with its `structured` extra")
+
+
 class GrammarCompiler:
     """Safe to use from several threads. Its process (`grammar_check.py`) starts with the first grammar."""
 
@@ -73,8 +78,7 @@ class GrammarCompiler:
     @functools.cached_property
     def _heading(self) -> str:
         name = self._tokenizer[0]
-        if not find_spec("llguidance"):
-            raise ValueError(f"{FIELD} needs llguidance; install NebulaSD with its `structured` extra")
+        require_llguidance(FIELD)
         if not self._end_ids:
             raise ValueError(f"{FIELD} needs an end token, and the target names none")
         file = Path(fetch_tokenizer(*self._tokenizer), "tokenizer.json").absolute()

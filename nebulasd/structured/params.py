@@ -7,7 +7,6 @@ from reprlib import repr as brief
 from typing import Any, Self
 
 from nebulasd import checks, vllm_names
-from nebulasd.text.pieces import END_THINK, THINK
 from nebulasd.text.tokenizer import ChatPrompt, Tokenizer
 
 FIELD = "structured_outputs"
@@ -85,21 +84,21 @@ def mark_rule(tokenizer: Tokenizer, mark: str) -> str:
     return next((f"<[{id}]>" for id, own in tokenizer.marks.items() if own == mark), json.dumps(mark))
 
 
-def thinking_rules(tokenizer: Tokenizer, prompt: object) -> str | None:
+def thinking_rules(tokenizer: Tokenizer, prompt: ChatPrompt | None) -> str | None:
     """Lark that lets a reasoning model think before `@answer`, if this prompt leaves it room to."""
-    if not isinstance(prompt, ChatPrompt):
+    if prompt is None:
         return None
-    if END_THINK in tokenizer.marks.values():
-        thought = f"thought: /(?s:.*)/ {mark_rule(tokenizer, END_THINK)}"
-    else:
-        thought = r"thought[lazy]: /(?s:.*)<\/think>/"
+    opening, closing = tokenizer.reasoning_format.openings[0], tokenizer.reasoning_format.closings[0]
+    has_token = closing in tokenizer.marks.values()
+    # No text matches a mark's token. Where the mark is letters, the thought ends at their first appearance.
+    thought = f"thought{'' if has_token else '[lazy]'}: TEXT {mark_rule(tokenizer, closing)}\nTEXT: /(?s:.*)/"
     if prompt.thinking:
         return f"start: thought /\\n{{0,2}}/ @answer\n{thought}"
-    reasons = END_THINK in tokenizer.template or END_THINK in tokenizer.marks.values()
-    ending = b"".join(map(tokenizer.token_bytes, prompt[-16:])).rstrip()
-    if not reasons or ending.endswith(END_THINK.encode()):
+    reasons = has_token or closing in tokenizer.template.source
+    ending = b"".join(map(tokenizer.token_bytes, prompt[-32:])).rstrip()
+    if not reasons or ending.endswith(closing.encode()):
         return None
-    return f"start: ({mark_rule(tokenizer, THINK)} thought /\\n{{0,2}}/)? @answer\n{thought}"
+    return f"start: ({mark_rule(tokenizer, opening)} thought /\\n{{0,2}}/)? @answer\n{thought}"
 
 
 def _alternatives(name: str, choices: Any) -> str:

@@ -1,8 +1,12 @@
 """`nebulasd chat`."""
 
 import argparse
+import re
+import select
 import sys
+import termios
 import time
+import tty
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -13,25 +17,36 @@ from nebulasd.files import spare_inputs
 from nebulasd.llm import LLM
 from nebulasd.params import SamplingParams
 from nebulasd.results import Chunk
-from nebulasd.runtime.setup.flags import add_flags, from_args
-from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.flags import (
+    add_model_argument,
+    add_model_flags,
+    add_other_engine_flags,
+    options_with_model,
+)
 from nebulasd.scheduler.records.metrics import Timing, decode_rate
 from nebulasd.terminal.display import Display, legend, print_answer, printable
 from nebulasd.terminal.flags import add_answer_flags, read_params, read_template_kwargs
 from nebulasd.terminal.summary import acceptance, inexact
 
-HELP = "Ctrl-C stops an answer. /clear starts again; /exit or Ctrl-D ends. A line that ends in \\ goes on."
+USAGE = "[MODEL] [--draft DRAFT] [options]"
+HELP = (
+    "Ctrl-C stops an answer. /clear starts again, /help shows this, and /exit or Ctrl-D ends. "
+    "Pasted lines are one message, and a line that ends in \\ goes on."
+)
+PASTE_GAP_S = 0.05  # a line that follows within this was pasted, since nobody types so fast
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    add_model_flags(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     add_answer_flags(parser, without=("n", "logprobs"))
-    add_flags(parser, Options)
+    add_other_engine_flags(parser)
     parser.epilog = HELP
 
 
 def run(args: argparse.Namespace) -> None:
-    options = from_args(args, Options)
+    options = options_with_model(args)
     if options.trace:
         spare_inputs("--trace", options.trace, [args.json_schema, "/dev/stdin"])
     params, template_kwargs = read_params(args), read_template_kwargs(args)
@@ -46,6 +61,10 @@ def run(args: argparse.Namespace) -> None:
                 break
             if line.strip() == "/clear":
                 conversation.clear()
+            elif line.strip() in ("/help", "/?"):
+                _say(HELP)
+            elif re.fullmatch(r"/[a-z]+", line.strip()):
+                _say(f"nebulasd: {line.strip()} is no command. {HELP}")
             elif line.strip():
                 conversation.ask(line)
     if conversation.failures and not sys.stdin.isatty():
@@ -97,6 +116,10 @@ class Conversation:
             result = print_answer(noting(chunks), Display(self._llm.tokenizer))
         if result.error:
             raise ValueError(result.error)
+        if result.finish_reason == "length":
+            is_full = len(prompt) + len(result.token_ids) >= self._llm.max_model_len
+            advice = "the conversation is full; /clear starts again" if is_full else "raise --max-tokens"
+            _say(f"(cut short: {advice})")
         stats = result.stats
         rate = decode_rate([timing]) or timing.tokens / (timing.last - timing.arrived)
         _say(
@@ -118,13 +141,23 @@ def _lines() -> Iterator[str]:
         while True:
             try:
                 text = input("> ")
-                while text.endswith("\\"):
-                    text = text[:-1] + "\n" + input(". ")
+                while (is_pasted := _is_input_waiting()) or text.endswith("\\"):
+                    text = (text if is_pasted else text[:-1]) + "\n" + input(". ")
             except KeyboardInterrupt:
                 text = ""
                 print()
             yield text
     print()
+
+
+def _is_input_waiting() -> bool:
+    """Outside `input`, a terminal shows only whole lines, and a paste's last line may have no end."""
+    mode = termios.tcgetattr(sys.stdin)
+    try:
+        tty.setcbreak(sys.stdin, termios.TCSANOW)
+        return bool(select.select([sys.stdin], [], [], PASTE_GAP_S)[0])
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, mode)
 
 
 def _say(*lines: str) -> None:

@@ -9,11 +9,13 @@ from typing import Any
 
 from nebulasd import checks
 from nebulasd.params import NUMBERS, SamplingParams
+from nebulasd.structured.grammars import require_llguidance
 from nebulasd.structured.params import MAX_GRAMMAR_CHARS, StructuredOutputsParams
 
 _SAMPLING_HELP = {
     "max_tokens": "longest output; by default until the end token",
     "min_tokens": "shortest output",
+    "thinking_token_budget": "end the reasoning after this many tokens",
     "temperature": "0 is greedy",
     "top_k": "keep this many of the likeliest tokens; 0 is off",
     "top_p": "keep the likeliest tokens up to this much probability",
@@ -28,8 +30,9 @@ _SAMPLING_HELP = {
 
 
 def add_answer_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    parser.add_argument("--chat-template-kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
-    parser.add_argument("--explain", action="store_true", help="show who proposed each token, and its fate")
+    answers = parser.add_argument_group("answers")
+    answers.add_argument("--chat-template-kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
+    answers.add_argument("--explain", action="store_true", help="show who proposed each token, and its fate")
     sampling = parser.add_argument_group("sampling", "Unset values come from the target's generation config.")
     for name, summary in _SAMPLING_HELP.items():
         kind, metavar = (float, "X") if name in NUMBERS else (int, "N")
@@ -53,6 +56,7 @@ def read_template_kwargs(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _read_schema(path: str) -> StructuredOutputsParams:
+    require_llguidance("--json-schema")  # before the models load
     most = 16 * MAX_GRAMMAR_CHARS  # indented, in UTF-16
     try:
         with Path(path).open("rb") as file:

@@ -15,35 +15,36 @@ from nebulasd.files import spare_inputs
 from nebulasd.llm import LLM
 from nebulasd.prompts.reading import FORMATS, Prompt, Skip, read_prompts, report_fault
 from nebulasd.results import Chunk, Result
-from nebulasd.runtime.setup.flags import add_flags, from_args
+from nebulasd.runtime.setup.flags import add_model_flags, add_other_engine_flags, from_args
 from nebulasd.runtime.setup.options import Options
 from nebulasd.terminal.display import Display, legend, print_answer
 from nebulasd.terminal.flags import add_answer_flags, read_params, read_template_kwargs
 from nebulasd.terminal.summary import summary
 
+USAGE = "[PROMPT ...] [--target MODEL] [--draft DRAFT] [options]"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="with none, standard input is read")
-    parser.add_argument(
-        "--prompts", metavar="FILE", help="text, JSON, JSON Lines or CSV; - is standard input"
-    )
-    parser.add_argument("--format", choices=FORMATS, help="of FILE; by default from its name or content")
-    parser.add_argument("--column", metavar="NAME", help="the CSV column or JSON key that holds the prompt")
-    parser.add_argument("--encoding", help="of FILE, if it is not UTF-8, UTF-16 or UTF-32")
-    parser.add_argument(
+    add_model_flags(parser)
+    add_answer_flags(parser)
+    files = parser.add_argument_group("input and output")
+    files.add_argument("--prompts", metavar="FILE", help="text, JSON, JSON Lines or CSV; - is standard input")
+    files.add_argument("--format", choices=FORMATS, help="of FILE; by default from its name or content")
+    files.add_argument("--column", metavar="NAME", help="the CSV column or JSON key that holds the prompt")
+    files.add_argument("--encoding", help="of FILE, if it is not UTF-8, UTF-16 or UTF-32")
+    files.add_argument(
         "--skip-invalid", action="store_true", help="name and count bad or over-long records, and go on"
     )
-    parser.add_argument("--raw", action="store_true", help="do not put text through the chat template")
-    parser.add_argument(
+    files.add_argument("--raw", action="store_true", help="do not put text through the chat template")
+    files.add_argument(
         "--add-special-tokens",
         action=argparse.BooleanOptionalAction,
         default=True,
         help="let the tokenizer put its beginning token before a raw prompt",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON result a line")
-
-    add_answer_flags(parser)
-    add_flags(parser, Options)
+    files.add_argument("--json", action="store_true", help="print one JSON result a line")
+    add_other_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:

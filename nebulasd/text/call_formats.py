@@ -2,65 +2,79 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Message = dict[str, Any]
 
+XML = "<function="  # the start of a call in Qwen3-Coder's format
+
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    sign: str  # in a template that asks for this format
+    signs: tuple[str, ...]  # all are in a template that asks for this format
     opening: str
     closing: str = ""  # with none, calls end where their JSON does
-    bare: bool = False  # a reply that starts with a call needs no opening
+    other_openings: tuple[str, ...] = ()  # that some of the family's models write instead
+    bare_start: str = ""  # a reply that starts with this character may be a call with no opening
+    is_xml: bool = False  # such a model sometimes starts a call with XML, and leaves the opening out
     key: str = "arguments"
     several: bool = True  # whether the template takes several calls in one turn
     id_length: int = 0  # that the template insists on
 
     @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.opening, *self.other_openings)
+
+    @property
     def marks(self) -> tuple[str, ...]:
-        return (self.opening, self.closing) if self.closing else (self.opening,)
+        return tuple(filter(None, (*self.openings, self.closing, XML if self.is_xml else "")))
+
+    @property
+    def usually_bare(self) -> bool:
+        """Whether the model was trained to leave the opening out."""
+        return self.bare_start == "{"
+
+    def is_shown_by(self, template: str) -> bool:
+        return all(sign in template for sign in self.signs)
 
     def spelled(self, calls: list[Message]) -> str:
         functions = (
-            {"name": own["function"].get("name"), self.key: own["function"]["arguments"]} for own in calls
+            {"name": call["function"].get("name"), self.key: call["function"]["arguments"]} for call in calls
         )
         texts = [json.dumps(function, ensure_ascii=False) for function in functions]
         if self.closing:
             return "\n".join(f"{self.opening}\n{text}\n{self.closing}" for text in texts)
-        return f"{self.opening}[{', '.join(texts)}]"
+        return self.opening + (f"[{', '.join(texts)}]" if self.several else "; ".join(texts))
+
+    def with_fitting_ids(self, message: Message) -> Message:
+        """The ids of earlier calls, at the length that the template takes."""
+        if not self.id_length:
+            return message
+        message = dict(message)
+        if "tool_call_id" in message:
+            message["tool_call_id"] = self._fitting(message["tool_call_id"])
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [call | {"id": self._fitting(call.get("id"))} for call in calls]
+        return message
+
+    def _fitting(self, id: Any) -> str:
+        fits = isinstance(id, str) and len(id) == self.id_length and id.isalnum()
+        return id if fits else hashlib.sha256(ascii(id).encode()).hexdigest()[: self.id_length]
 
 
-QWEN = CallFormat(sign="<tool_call>", opening="<tool_call>", closing="</tool_call>")
-MISTRAL = CallFormat(sign="[TOOL_CALLS]", opening="[TOOL_CALLS]", id_length=9)
-LLAMA = CallFormat(sign="ipython", opening="<|python_tag|>", bare=True, key="parameters", several=False)
-GRANITE = CallFormat(sign="<|tool_call|>", opening="<|tool_call|>")
-FORMATS = (QWEN, MISTRAL, LLAMA, GRANITE)
+HERMES = CallFormat(signs=("<tool_call>",), opening="<tool_call>", closing="</tool_call>")
+QWEN_CODER = replace(HERMES, signs=("<tool_call>", "<parameter="), is_xml=True)
+MISTRAL = CallFormat(signs=("[TOOL_CALLS]",), opening="[TOOL_CALLS]", id_length=9)
+LLAMA = CallFormat(
+    signs=("ipython",), opening="<|python_tag|>", bare_start="{", key="parameters", several=False
+)
+GRANITE = CallFormat(
+    signs=("<|tool_call|>",), opening="<|tool_call|>", other_openings=("<tool_call>",), bare_start="["
+)
+FORMATS = (QWEN_CODER, HERMES, MISTRAL, LLAMA, GRANITE)
 
 
 def call_format(template: str) -> CallFormat:
-    """A template that shows none gets Qwen's, which a grammar can still force."""
-    return next((each for each in FORMATS if each.sign in template), QWEN)
-
-
-def as_the_template_wants(message: Message, template: str) -> Message:
-    """Earlier calls, with ids that the template takes, or as text if it does not lay them out itself."""
-    form = call_format(template)
-    message = dict(message)
-    if form.id_length and "tool_call_id" in message:
-        message["tool_call_id"] = _short(message["tool_call_id"], form.id_length)
-    if "tool_calls" not in message:
-        return message
-    if "tool_calls" not in template:
-        texts = [message["content"], form.spelled(message.pop("tool_calls"))]
-        message["content"] = "\n".join(filter(None, texts))
-    elif form.id_length:
-        calls = message["tool_calls"]
-        message["tool_calls"] = [call | {"id": _short(call.get("id"), form.id_length)} for call in calls]
-    return message
-
-
-def _short(id: Any, length: int) -> str:
-    fits = isinstance(id, str) and len(id) == length and id.isalnum()
-    return id if fits else hashlib.sha256(ascii(id).encode()).hexdigest()[:length]
+    """A template that shows none gets Hermes' format, which a system prompt or a grammar can ask for."""
+    return next((each for each in FORMATS if each.is_shown_by(template)), HERMES)

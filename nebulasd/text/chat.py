@@ -1,16 +1,13 @@
 """Chat messages in OpenAI's form, checked and put as chat templates expect them."""
 
 import math
-import re
 from reprlib import repr as brief
 from typing import Any
 
 from nebulasd import checks
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# Beside `content`, these are meant for the model. Any other field that a template ignores is a client's note.
 MEDIA = ("images", "image", "image_url", "audio", "audios", "video", "videos", "files", "attachments")
-_FOR_THE_TEMPLATE = ("function_call", "tools", "documents", "prefix", "partial")
 
 
 def read_messages(messages: Any, most: float = math.inf) -> list[dict[str, Any]]:
@@ -30,9 +27,8 @@ def _message(name: str, given: Any) -> dict[str, Any]:
             raise checks.bad(f"{name}.{key}", "is not supported; only text is")
     if role == "developer":
         message["role"] = "system"
-    message["content"] = read_content(
-        f"{name}.content", message.get("content", message.get("refusal", "") if role == "assistant" else None)
-    )
+    content = message.get("content", message.get("refusal", "") if role == "assistant" else None)
+    message["content"] = read_content(f"{name}.content", content, from_tool=role == "tool")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message.pop("reasoning"))
     if calls := checks.items(f"{name}.tool_calls", message.pop("tool_calls", [])):
@@ -42,41 +38,38 @@ def _message(name: str, given: Any) -> dict[str, Any]:
     return message
 
 
-def check_fields(messages: list[dict[str, Any]], template: str, model: str) -> None:
-    """Refuses what the template would leave out without a word."""
-    unused = [key for key in _FOR_THE_TEMPLATE if not re.search(rf"""(\.|\[['"]){key}\b""", template)]
-    if "tool" not in template:
-        unused.append("tool_calls")
-    for place, message in enumerate(messages):
-        for key in filter(message.get, unused):
-            raise checks.bad(f"messages[{place}].{key}", f"is not used by the chat template of {model}")
+def read_content(name: str, content: Any, kinds: tuple[str, ...] = ("text",), from_tool: bool = False) -> str:
+    """Text, or a list of parts whose types are among `kinds`.
 
-
-def check_roles(messages: list[dict[str, Any]], text: str, template: str, model: str) -> None:
-    """Some templates skip a role that they do not know. `text` is what this one made."""
-    unnamed = {role for role in ("system", "tool") if not re.search(f"""['"]{role}['"]""", template)}
-    for place, message in enumerate(messages):
-        if (role := message["role"]) in unnamed:
-            if message["content"].strip() not in text:
-                problem = f"is {role!r}, which the chat template of {model} leaves out"
-                raise checks.bad(f"messages[{place}].role", problem)
-            unnamed.remove(role)
-
-
-def read_content(name: str, content: Any, kinds: tuple[str, ...] = ("text",)) -> str:
-    """Text, or a list of parts whose types are among `kinds`."""
+    Any other part of a tool's result gets a placeholder. It stays in an agent's history, so refusing it would
+    end the conversation.
+    """
     if not isinstance(content, list):
         return checks.text(name, content)
     texts = []
     for place, part in enumerate(content):
-        if (kind := checks.mapping(f"{name}[{place}]", part).get("type")) not in kinds:
+        kind = checks.mapping(f"{name}[{place}]", part).get("type")
+        if kind in kinds:
+            texts.append(checks.text(f"{name}[{place}].text", part.get("text")))
+        elif from_tool and isinstance(kind, str):
+            texts.append(placeholder(kind))
+        else:
             raise checks.bad(f"{name}[{place}].type", f"is {brief(kind)}; only text is supported")
-        texts.append(checks.text(f"{name}[{place}].text", part.get("text")))
     return "\n".join(texts)
 
 
+def placeholder(kind: str) -> str:
+    noun = kind.removeprefix("input_").removesuffix("_url")
+    return f"[{noun[:40]} not shown: this model reads only text]"
+
+
 def _call(name: str, call: Any) -> dict[str, Any]:
-    function = dict(checks.mapping(f"{name}.function", checks.mapping(name, call).get("function")))
+    if checks.mapping(name, call).get("type") == "custom":  # the model saw it as a function of one string
+        custom = checks.mapping(f"{name}.custom", call.get("custom"))
+        arguments = {"input": checks.text(f"{name}.custom.input", custom.get("input"))}
+        function = {"name": custom.get("name"), "arguments": arguments}
+        return {"id": call.get("id"), "type": "function", "function": function}
+    function = dict(checks.mapping(f"{name}.function", call.get("function")))
     function["arguments"] = parse_arguments(f"{name}.function.arguments", function.get("arguments"))
     return {**call, "function": function}
 

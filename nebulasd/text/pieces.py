@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-THINK, END_THINK = "<think>", "</think>"
+from nebulasd.text.reasoning_formats import ReasoningFormat
 
 Section = Literal["reasoning", "frame", "answer"]  # the frame is the reasoning's marks and their white space
 
@@ -63,15 +63,23 @@ class MarkFinder:
 class Sections:
     """Gives each piece its section. Reasoning opens in the prompt, or as the first thing in the reply."""
 
-    def __init__(self, thinking: bool) -> None:
+    def __init__(self, form: ReasoningFormat, thinking: bool) -> None:
+        self._form = form
         self._step = self._before_reasoning if thinking else self._opening
         self._blank: list[Piece] = []  # its section depends on what follows
+        self._tagged = False  # whether a tag has opened the answer
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._step in (self._before_reasoning, self._reasoning)
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
         placed = [each for piece in pieces for each in self._step(piece)]
-        if last:
-            placed += self._settle("answer" if self._step == self._opening else "reasoning")
-        return placed
+        if not last:
+            return placed
+        if self._step == self._tagged_answer:
+            return placed + self._settle("frame")
+        return placed + self._settle("answer" if self._step == self._opening else "reasoning")
 
     def _settle(self, section: Section, *more: Piece) -> list[Piece]:
         pieces = [piece._replace(section=section) for piece in (*self._blank, *more) if piece.text]
@@ -82,7 +90,7 @@ class Sections:
         if _is_blank(piece):
             self._blank.append(piece)
             return []
-        if piece.mark == THINK:
+        if piece.mark in self._form.openings:
             self._step = self._before_reasoning
             return self._settle("frame", piece)
         self._step = self._answer
@@ -96,7 +104,7 @@ class Sections:
         return self._settle("frame", space) + self._reasoning(rest)
 
     def _reasoning(self, piece: Piece) -> list[Piece]:
-        if piece.mark == END_THINK:
+        if piece.mark in self._form.closings:
             self._step = self._before_answer
             return self._settle("frame", piece)
         if _is_blank(piece):
@@ -110,23 +118,36 @@ class Sections:
     def _before_answer(self, piece: Piece) -> list[Piece]:
         if _is_blank(piece):
             return self._settle("frame", piece)
-        self._step = self._answer
+        if self._form.answer_tags and piece.mark == self._form.answer_tags[0] and not self._tagged:
+            self._tagged = True
+            return self._settle("frame", piece)
+        self._step = self._tagged_answer if self._tagged else self._answer
         space, rest = _cut(piece, len(piece.text) - len(piece.text.lstrip()))
-        return [*self._settle("frame", space), rest]
+        return self._settle("frame", space) + self._step(rest)
 
     def _answer(self, piece: Piece) -> list[Piece]:
         return [piece]
+
+    def _tagged_answer(self, piece: Piece) -> list[Piece]:
+        """The closing tag, whole or cut short, is part of the frame unless more of the answer follows it."""
+        if self._form.answer_tags[1].startswith(piece.text):
+            placed = self._settle("answer")
+            self._blank.append(piece)
+            return placed
+        if self._blank and _is_blank(piece):
+            self._blank.append(piece)
+            return []
+        return self._settle("answer", piece)
 
 
 class StopScanner:
     """Passes pieces through, holding back whatever may yet turn out to be part of a stop string."""
 
-    def __init__(self, stops: Sequence[str], keep_stop: bool, until: str | None = None) -> None:
-        """Nothing stops it from the answer's first mark `until` on."""
+    def __init__(self, stops: Sequence[str], keep_stop: bool, reasoning_marks: Sequence[str]) -> None:
         self._stops = stops
-        self._until = until
+        self.until: str | None = None  # nothing stops it from the answer's first such mark on
         # Only a stop string that names the reasoning's marks is meant for what comes before the answer.
-        self._early_stops = [stop for stop in stops if THINK in stop or END_THINK in stop]
+        self._early_stops = [stop for stop in stops if any(mark in stop for mark in reasoning_marks)]
         self._keep_stop = keep_stop
         self._held: list[Piece] = []
         self._held_text = ""
@@ -139,13 +160,21 @@ class StopScanner:
             return pieces
         safe: list[Piece] = []
         for place, piece in enumerate(pieces):
-            if piece.is_mark and piece.text == self._until and piece.section == "answer":
+            if piece.is_mark and piece.text == self.until and piece.section == "answer":
                 self._stops = ()
                 return safe + self._held + pieces[place:]
             safe += self._scan(piece, may_stop)
             if self.stopped:
                 return safe
         return safe + self._held if last else safe
+
+    def would_complete(self, pieces: list[Piece]) -> bool:
+        """Whether the last of these pieces, which have not been fed, ends a stop string."""
+        if not self._stops or not pieces[-1].text:
+            return False
+        longest = 4 * max(map(len, self._stops))  # a character may take four pieces
+        text = self._held_text + "".join(piece.text for piece in pieces[-longest:])
+        return any(stop in text for stop in self._stops)
 
     def _scan(self, piece: Piece, may_stop: bool) -> list[Piece]:
         stops = self._stops if piece.section == "answer" else self._early_stops

@@ -19,6 +19,7 @@ from nebulasd.runtime.fleet.node import Node
 from nebulasd.runtime.setup.layout import Group, Setup
 from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.scheduler.messages import STAGES, TARGET, Command, Ints, Ship, Shipped
+from nebulasd.scheduler.plugins import PluginError
 
 RESOURCES = tuple(f"nebulasd_{stage}" for stage in STAGES)
 PLACE_S = 20  # for a node to take its actor
@@ -145,7 +146,7 @@ class Cluster:
             ) from None
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
-            if type(cause) is ValueError:
+            if type(cause) in (ValueError, PluginError):
                 raise ValueError(f"on the Ray node at {where}: {cause}") from None
             raise EngineError(f"the Ray node at {where} failed to start: {error}") from None
         for task in (self._send_calls, self._receive_news):

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from nebulasd.runtime.setup.layout import Group, Setup
 from nebulasd.runtime.setup.placement import Device
 from nebulasd.scheduler.messages import Command, Event
 from nebulasd.scheduler.tables.workers import WorkerSpec
+
+Culprit = Literal["worker", "input", "plug-in"]
 
 TICK_S = 0.5  # between heartbeats, and between the checks on them
 STARTING = 6  # hang timeouts allowed for a heartbeat while a process loads
@@ -35,7 +37,7 @@ class Down:
 
     group: int
     reason: str
-    bad_input: bool = False
+    at_fault: Culprit = "worker"
 
 
 Notice = Event | Spawned | Up | Down

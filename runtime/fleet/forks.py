@@ -19,6 +19,8 @@ def start_forkserver() -> Any:
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # oneDNN keeps a kernel for every batch size that it has met
+    # That is meant for the caller's own code. Our kernels have no Python form.
+    os.environ.pop("NUMBA_DISABLE_JIT", None)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # such memory cannot be shared by CUDA IPC
         kept = [

@@ -19,6 +19,7 @@ from nebulasd.runtime.fleet.ring import Ring
 from nebulasd.runtime.fleet.shared import Arena, Fd
 from nebulasd.runtime.fleet.stores import Store
 from nebulasd.runtime.setup.layout import Role
+from nebulasd.scheduler.plugins import PluginError
 
 # Columns of the status table. Each cell has one writer and is one aligned word, so it cannot be torn.
 # A lane's cell holds the time at which its present job began, or 0. In a process's own row, COMPUTE is
@@ -92,10 +93,9 @@ class Child:
 
     def _die(self, error: BaseException) -> NoReturn:
         try:
-            self.report(
-                (str(error), True)
-                if type(error) in (ValueError, BadField)
-                else (traceback.format_exc(), False)
-            )
+            if type(error) in (ValueError, BadField, PluginError):
+                self.report((str(error), "plug-in" if type(error) is PluginError else "input"))
+            else:
+                self.report((traceback.format_exc(), "worker"))
         finally:
             os._exit(1)

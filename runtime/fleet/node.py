@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nebulasd.runtime.fleet.fleet import STARTING, TICK_S, Down, EngineError, Notice, Spawned, Up
+from nebulasd.runtime.fleet.fleet import STARTING, TICK_S, Culprit, Down, EngineError, Notice, Spawned, Up
 from nebulasd.runtime.fleet.forks import ForkWatch, start_forkserver
 from nebulasd.runtime.fleet.links import BEAT, COMPUTE, EXPORT, STATUS_ROWS, Link, new_status, status_rows
 from nebulasd.runtime.fleet.ranks import Quorum, merge_specs, split_group
@@ -44,7 +44,7 @@ class _Running:
     )  # that its processes have reported, one for each link
     up: bool = False
     cause: str | BaseProcess | None = None  # of its end: a message, or the process that went first
-    bad_input: bool = False
+    at_fault: Culprit = "worker"
 
     @property
     def reported(self) -> bool:
@@ -198,11 +198,11 @@ class Node:
         if group in self._groups:
             self._end(self._groups[group], "it was stopped")
 
-    def _end(self, running: _Running, cause: str | BaseProcess, bad_input: bool = False) -> None:
+    def _end(self, running: _Running, cause: str | BaseProcess, at_fault: Culprit = "worker") -> None:
         """Kill the group. A process can take seconds to give its GPU back, so nothing waits for it here."""
         if running.cause is not None:
             return
-        running.cause, running.bad_input = cause, bad_input
+        running.cause, running.at_fault = cause, at_fault
         for key in [key for key in self._selector.get_map().values() if key.data[0] is running]:
             self._selector.unregister(key.fd)
         for link in running.links:
@@ -227,7 +227,7 @@ class Node:
         self._rows[rows] = 0
         self._unused_rows += rows
         del self._groups[running.group.id]
-        self._notices.append(Down(running.group.id, reason, running.bad_input))
+        self._notices.append(Down(running.group.id, reason, running.at_fault))
 
     def send(self, commands: Sequence[Command]) -> None:
         for command in commands:

@@ -136,8 +136,8 @@ class Supervisor:
     def _down(self, slot: SupervisedGroup, notice: Down, now: float) -> None:
         stages = " and ".join(dict.fromkeys(STAGES[role.stage] for role in slot.group.roles))
         slot.reason = f"the {stages} worker on {slot.group.device.name} failed: {notice.reason.rstrip()}"
-        error = ValueError(notice.reason) if notice.bad_input else EngineError(slot.reason)
-        if self.scheduler is None:
+        error = EngineError(slot.reason) if notice.at_fault == "worker" else ValueError(notice.reason)
+        if self.scheduler is None or (notice.at_fault == "plug-in" and slot.state == "ready"):
             raise error
         print(f"nebulasd: {slot.reason}", file=sys.stderr)
         if self._resize and slot in self._resize.new:

@@ -8,9 +8,36 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from nebulasd import checks
+from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.settings import Checked
 
 S = TypeVar("S", bound=Checked)
+
+MODEL_OPTIONS = (
+    "target",
+    "draft",
+    "quantization",
+    "dtype",
+    "max_model_len",
+    "tensor_parallel_size",
+    "threads",
+)
+PAPER_OPTIONS = (
+    "draft_workers",
+    "target_workers",
+    "topology",
+    "cohorts",
+    "kv",
+    "transfer",
+    "policy",
+    "draft_ahead",
+    "max_draft_batch",
+    "max_target_batch",
+    "host_kv_tokens",
+    "draft_interval_ms",
+    "target_interval_ms",
+    "slack_ms",
+)
 
 
 def add_flags(
@@ -22,9 +49,8 @@ def add_flags(
     without: Collection[str] = (),
 ) -> None:
     group = parser.add_argument_group(title)
-    for spec in fields(kind):
-        if spec.name in without or (only is not None and spec.name not in only):
-            continue
+    specs = {spec.name: spec for spec in fields(kind)}
+    for spec in [specs[name] for name in (specs if only is None else only) if name not in without]:
         meta, flag = spec.metadata, "--" + spec.name.replace("_", "-")
         help = meta["help"] + ("" if spec.default is None else f" (default: {spec.default})")
         how: dict[str, Any]
@@ -39,6 +65,27 @@ def add_flags(
         # A command's own --seed, for its sampling or its traffic, serves the engine too.
         with suppress(argparse.ArgumentError) if spec.name == "seed" else nullcontext():
             group.add_argument(flag, default=argparse.SUPPRESS, help=help, **how)
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --target")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """What a newcomer needs, for the top of a command's help."""
+    add_flags(parser, Options, "models", only=MODEL_OPTIONS)
+
+
+def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, Options, "more engine options", without=(*MODEL_OPTIONS, *PAPER_OPTIONS))
+    add_flags(parser, Options, "worker pools and scheduling, as in the paper", only=PAPER_OPTIONS)
+
+
+def options_with_model(args: argparse.Namespace) -> Options:
+    if args.model is not None and getattr(args, "target", args.model) != args.model:
+        # Neither is printed: a stray word may be an API key.
+        raise ValueError("MODEL and --target name two models; give one of them")
+    return from_args(args, Options, target=args.model)
 
 
 def from_args(args: argparse.Namespace, kind: type[S], **defaults: Any) -> S:

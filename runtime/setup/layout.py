@@ -173,6 +173,11 @@ def read_stages(options: Options) -> dict[int, StageModel]:
     config = options.target_config()
     _check_options(options, config)
     drafter = _read_drafter(options, config)
+    for name, shape in (options.target, config), (options.draft, drafter and drafter.shape):
+        if shape and shape.family.overflows_float16 and options.dtype == "float16":
+            raise ValueError(
+                f"{name} overflows float16, as its whole family does; use dtype bfloat16 or float32"
+            )
     source = _fetch(options, options.target, config, options.revision)
     ranks = options.tensor_parallel_size
     target = replace(
@@ -285,10 +290,11 @@ def _dtype(setup: Setup, stage: int, devices: Sequence[Device]) -> str:
     if setup.options.dtype != "auto":
         return setup.options.dtype
     model, on_cpu = setup.stages[stage], [device.on_cpu for device in devices]
+    half = "bfloat16" if model.config.family.overflows_float16 else "float16"
     if not any(on_cpu):
-        return model.dtype
+        return half if model.dtype == "float16" else model.dtype
     # Beside int8 activations, float16 KV loses next to nothing, and halves what attention reads. Draft heads
     # and plug-ins may store states in the pool, which need a wider range.
     only_kv = model.drafter is None or model.drafter.can_round
     quantized = setup.config_on(stage, "cpu").int8_activations
-    return "float16" if all(on_cpu) and quantized and only_kv else "float32"
+    return half if all(on_cpu) and quantized and only_kv else "float32"

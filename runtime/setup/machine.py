@@ -20,6 +20,7 @@ class Gpu:
     name: str
     free_bytes: int  # 0 where NVML does not say
     index: int  # NVML's, which CUDA_VISIBLE_DEVICES does not change
+    capability: tuple[int, int] | None = None  # None where NVML does not say
 
 
 def gpus() -> list[Gpu]:
@@ -54,7 +55,11 @@ def _listed(pynvml: Any, visible: str | None) -> list[Gpu]:
             free = pynvml.nvmlDeviceGetMemoryInfo(handle).free
         except pynvml.NVMLError:  # under MIG, or with unified memory. A worker asks CUDA instead
             free = 0
-        return Gpu(pynvml.nvmlDeviceGetName(handle), free, index)
+        try:
+            capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        except pynvml.NVMLError:  # under MIG, which only cards that are new enough have
+            capability = None
+        return Gpu(pynvml.nvmlDeviceGetName(handle), free, index, capability)
 
     handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
     if visible is None:

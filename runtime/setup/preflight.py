@@ -8,11 +8,13 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
+from nebulasd.runtime.setup.machine import gpus
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.scheduler.messages import TARGET
 
 LEAST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
+LEAST_CAPABILITY = (8, 0)  # older cards lack bfloat16, and the shared memory that attention's tiles need
 
 
 def check_machine(options: Options) -> None:
@@ -29,10 +31,22 @@ def check_node(placement: Placement) -> None:
     offered = [name for stage in placement.stages for name in placement.offered(stage, cards)]
     if all(Device(0, name).on_cpu for name in offered):
         return
-    if faults := [fault for fault in (_compiler(), _headers(), _driver()) if fault]:
+    if faults := [fault for fault in (_cards(offered), _compiler(), _headers(), _driver()) if fault]:
         raise ValueError(
             f"{'. '.join(faults)}. Or run on the CPU, with --target-devices cpu --draft-devices cpu"
         )
+
+
+def _cards(offered: list[str]) -> str | None:
+    used = {name for each in offered for name in Device(0, each).names}
+    for index, card in enumerate(gpus()):
+        if f"cuda:{index}" in used and card.capability and card.capability < LEAST_CAPABILITY:
+            major, minor = card.capability
+            return (
+                f"cuda:{index} is a {card.name} of compute capability {major}.{minor}, and the kernels need "
+                "8.0 (Ampere) or later; name other devices"
+            )
+    return None
 
 
 def _compiler() -> str | None:

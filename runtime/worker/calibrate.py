@@ -22,7 +22,6 @@ CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # among these, arithmetic takes over from r
 # A sparse model's curve bends here, as more tokens first touch more experts and then share them.
 SPARSE_SIZES = (2, 4, 16, 32)
 MOST_LAPS, LAPS_S = 4, 3.5  # over all the sizes; no lap begins after this long
-FEW_IDS = 61  # that every vocabulary has
 HEAD_ROWS = {True: (1, 8, 32, 128, 512), False: (1, 4, 16)}  # by whether it is on a GPU
 
 # From this rank's seconds to the slowest rank's. Ranks must agree on how many steps they time.
@@ -30,7 +29,7 @@ Slowest = Callable[[float], float]
 
 
 def synthetic_run(
-    stage: int, rows: int, count: int, held: int, picks: int, blocks: int, then: int = 0, vocab: int = FEW_IDS
+    stage: int, rows: int, count: int, held: int, picks: int, blocks: int, then: int = 0, vocab: int = 1
 ) -> Run:
     """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap.
 
@@ -80,7 +79,7 @@ def _with_every_feature(run: Run) -> Run:
     for name, value in (features | dict(score_from=1, logprobs=MAX_LOGPROBS)).items():
         sampling[name] = value
     none = Ragged(0 * ones)
-    extras = Extras(history=none, bias_ids=Ragged(ones, ones), bias=ones.astype(np.float32), banned=none)
+    extras = Extras(history=none, bias_ids=Ragged(ones, 0 * ones), bias=ones.astype(np.float32), banned=none)
     return replace(run, sampling=sampling, extras=extras)
 
 
@@ -115,7 +114,7 @@ def calibrate(
 ) -> Cost:
     """A first guess, which the scheduler corrects. `rate` is the link's, in bytes per second."""
     sizes: Sequence[int] = GPU_SIZES if pool.is_cuda else CPU_SIZES
-    vocab = FEW_IDS
+    vocab = 1
     if config and config.experts:  # like tokens would choose like experts
         sizes, vocab = sorted({*sizes, *SPARSE_SIZES}), config.vocab_size
     blocks, longest = _room(limits, pool)

@@ -123,8 +123,11 @@ class DepthTuner:
             self.point = max(points[: depth + 1] + self._ahead(points[:1], self._rate), key=_merit)
         else:
             self.point = self._choose()
-        fits = self.point.split == 1 and len(pools[DRAFT]) * self.point.rows[DRAFT] >= count
-        self.drafts_all_at_once = self.point.depth > 0 and fits
+        room = [len(pools[stage]) * self.point.rows[stage] for stage in (DRAFT, TARGET)]
+        # If the targets need several batches for everyone, a small account would wait for all of a large one.
+        unfair = count > room[1] and np.ptp(requests.account[requests.live]) > 0
+        fits = self.point.split == 1 and count <= room[0]
+        self.drafts_all_at_once = self.point.depth > 0 and fits and not unfair
         if self._looks_up:
             self.lookup_prices = self._price_lookups()
         self._stale_at = now + max(TUNING.retune_rounds * self.point.round_s, TUNING.retune_s * self._auto)

@@ -21,7 +21,7 @@ class MatcherSlots:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._slots: OrderedDict[int, _Slot] = OrderedDict()  # by order of arrival; the stalest is first
+        self._slots: OrderedDict[int, _Slot] = OrderedDict()  # by request id; the stalest is first
 
     def tell(
         self, requests: RequestTable, rows: np.ndarray, firsts: np.ndarray, forced: np.ndarray
@@ -34,12 +34,12 @@ class MatcherSlots:
         for row, first in zip(rows[members].tolist(), firsts[members].tolist()):
             state: RequestState = requests.state[row]
             prompt = len(state.request.prompt)
-            slot = self._slots.pop(state.order, None)
+            slot = self._slots.pop(state.id, None)
             grammars.append("" if slot else state.request.grammar)
             slot = slot or _Slot(self._vacate(requests), state.id, 0)
             slots.append(slot)
             tokens.append(state.tokens[prompt + slot.known : first])
-            self._slots[state.order] = slot._replace(known=requests.length.item(row) - prompt)
+            self._slots[state.id] = slot._replace(known=requests.length.item(row) - prompt)
         return Guided(
             members=members.astype(np.int32),
             slots=np.array([slot.number for slot in slots], np.int32),

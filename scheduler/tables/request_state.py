@@ -18,7 +18,7 @@ class RequestState:
     request: Request
     id: int  # this and the next are the request's, kept at hand for every commit
     stop_ids: frozenset[int]
-    order: int  # of arrival
+    order: int  # as in `RequestColumns`
     limit: int  # the longest that prompt plus output may grow
     tokens: IntArray  # the committed tokens, then the proposal that awaits verification
     salt: bytes  # of its block hashes: its tenant, or its own if prefixes are not to be shared

@@ -31,6 +31,7 @@ from nebulasd.scheduler.messages import (
     Updates,
     Verified,
 )
+from nebulasd.scheduler.tables.accounts import Accounts
 from nebulasd.scheduler.tables.blocks import flatten
 from nebulasd.scheduler.tables.columns import NONE, Columns, column
 from nebulasd.scheduler.tables.request_state import Guess, RequestState
@@ -53,7 +54,8 @@ class RequestColumns(Columns):
 
     live = column(False, bool)  # an ended row lingers until no bank pins it
     id = column(NONE)
-    order = column(0, np.int64)  # of arrival
+    order = column(0, np.int64)  # of arrival, except that accounts take turns
+    account = column(0)
     prompt_len = column(0)
     length = column(0)  # committed tokens
     max_length = column(0)  # the most there can be once the running batch has ended
@@ -92,7 +94,8 @@ class RequestTable(RequestColumns):
         super().__init__()
         self.view = RequestColumns()
         self.by_id: dict[int, RequestState] = {}  # queued or admitted
-        self.queue: list[tuple[int, RequestState]] = []  # a heap; cancelled requests are skipped
+        self.queue: list[tuple[int, int, RequestState]] = []  # a heap; cancelled requests are skipped
+        self.accounts = Accounts()
         self.count = 0  # live rows
         self.unused: list[int] = []
         self._max_len = max_len
@@ -101,30 +104,30 @@ class RequestTable(RequestColumns):
         self._arrivals = count()
 
     def submit(self, request: Request) -> None:
-        order = next(self._arrivals)
+        arrival = next(self._arrivals)
         prompt = len(request.prompt)
         assert 0 < prompt < self._max_len and request.max_tokens > 0
         state = RequestState(
             request=request,
             id=request.id,
             stop_ids=request.stop_ids,
-            order=order,
+            order=self.accounts.arrive(request.account, request.id, arrival),
             limit=min(prompt + request.max_tokens, self._max_len),
             tokens=array("i", request.prompt),
-            salt=request.tenant if self._share_prefixes else order.to_bytes(16),
+            salt=request.tenant if self._share_prefixes else arrival.to_bytes(16),
             score_from=NONE if request.logprobs is None else 1 if request.prompt_logprobs else prompt,
         )
         self.enqueue(state.as_long() if prompt > self._switch_len else state)
 
     def enqueue(self, state: RequestState) -> None:
         self.by_id[state.id] = state
-        heapq.heappush(self.queue, (state.order, state))
+        heapq.heappush(self.queue, (state.order, state.id, state))
 
     def offer(self, most: int) -> np.ndarray:
         """Rows for the head of the queue, so that a policy can see it. `admit` settles each one."""
         rows: list[int] = []
         while self.queue and len(rows) < most:
-            _, state = heapq.heappop(self.queue)
+            *_, state = heapq.heappop(self.queue)
             if self.by_id.get(state.id) is state:
                 rows.append(self._seat(state))
         return np.array(rows, int)
@@ -139,6 +142,7 @@ class RequestTable(RequestColumns):
         self.phase[row] = QUEUED
         self.id[row] = state.id
         self.order[row] = state.order
+        self.account[row] = state.request.account
         self.prompt_len[row] = len(state.request.prompt)
         self.length[row] = self.max_length[row] = len(state.tokens)
         is_short = len(state.tokens) <= self._switch_len
@@ -318,6 +322,7 @@ class RequestTable(RequestColumns):
         scores = _split_scores(verified)
         tokens = verified.tokens.values.tolist()
         lengths = self.length[rows].tolist()
+        stop_after = verified.stop_after.tolist() or [0] * len(rows)
         end = 0
         if np.count_nonzero(explained := self.explained[rows]):
             explained &= self.live[rows] & (verified.tokens.counts > 0)
@@ -333,9 +338,10 @@ class RequestTable(RequestColumns):
             if new:
                 drafted = picked - 1
                 accepted = size - 1
-                if not state.stop_ids.isdisjoint(new):
+                if stop_after[i] or not state.stop_ids.isdisjoint(new):
                     state.unreported["finish"] = "stop"
-                    del new[1 + next(j for j, token in enumerate(new) if token in state.stop_ids) :]
+                    ends = (length for length, token in enumerate(new, 1) if token in state.stop_ids)
+                    del new[stop_after[i] or next(ends) :]
                     if len(new) < size:  # what lies past the end was never asked for
                         drafted = accepted = len(new)
                 elif lengths[i] + size >= state.limit:
@@ -403,6 +409,7 @@ class RequestTable(RequestColumns):
 
     def forget(self, state: RequestState) -> None:
         del self.by_id[state.id]
+        self.accounts.leave(state.request.account, state.id)
 
     def tokens(self, rows: np.ndarray, starts: Ints, counts: Ints) -> Ragged:
         spans = zip(self.state[rows].tolist(), starts.tolist(), counts.tolist())

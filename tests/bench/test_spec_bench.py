@@ -3,6 +3,7 @@ from statistics import fmean
 
 import pytest
 
+from nebulasd import Proposals, Ragged
 from nebulasd.bench.engine.variants import parse_variants
 from nebulasd.cli import main
 from nebulasd.runtime.setup.options import Options
@@ -42,7 +43,10 @@ def test_the_answer_files_give_the_figures_of_the_table(run, tmp_path):
 
     ours, plain = choices("engine"), choices("plain")
     assert [len(choice["turns"]) for choice in ours] == [2, 1] and (tmp_path / "spec-bench.png").is_file()
-    assert all(sum(choice["accept_lengths"]) == sum(choice["new_tokens"]) for choice in choices("a%2Fb"))
+    for choice in choices("a%2Fb"):  # a prefill makes each turn's first token, and is no step
+        assert sum(choice["accept_lengths"]) == sum(choice["new_tokens"]) - len(choice["turns"])
+    steps = [length for choice in ours for length in choice["accept_lengths"]]
+    assert overall["engine"]["mean_accepted_tokens"] == pytest.approx(fmean(steps))
     rates = [fmean(sum(c["new_tokens"]) / sum(c["wall_time"]) for c in own) for own in (ours, plain)]
     assert overall["engine"]["speed_up"] == pytest.approx(rates[0] / rates[1])
 
@@ -59,3 +63,24 @@ def test_a_variants_draft_gets_no_keywords_of_anothers():
     base = Options(draft="examples.drafter:Bigrams", draft_config=dict(start=3))
     flags = ["a=--draft examples.lookup:SharedTrigrams", "b=--depth 2", "c=--draft-config {}"]
     assert [own.draft_config for own in parse_variants(flags, base, ()).values()] == [None, dict(start=3), {}]
+
+
+class Null:
+    kv_width = 1
+
+    def __init__(self, target):
+        pass
+
+    def load(self, pool, limits):
+        pass
+
+    def propose(self, run):
+        return Proposals(Ragged.of([[260]] * len(run.ids)))
+
+
+def test_a_drafter_is_not_credited_with_the_lookups_work(run, tmp_path, capsys):
+    flags = ["--draft", f"{__name__}:Null", "--depth", "auto", "--temperatures", "0", "--max-tokens", "200"]
+    assert run([dict(category="qa", turns=["ab" * 30])], *flags) == 0
+    [row, *_] = json.loads((tmp_path / "spec-bench.json").read_text())["rows"]
+    assert row["tokens_per_round"] == row["mean_accepted_tokens"] == 1
+    assert "suffix" not in capsys.readouterr().out

@@ -143,6 +143,14 @@ def fetch(url, path, body=None, headers=None):
         return response.status, response.read().decode()
 
 
+def read_until(stream, part):
+    """A stream's text, up to the end of the first line that holds `part`."""
+    text = ""
+    while part not in text:
+        text += stream.readline().decode() or pytest.fail(f"the stream ended without {part}: {text}")
+    return text
+
+
 def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")

@@ -238,3 +238,24 @@ def test_a_script_with_no_guard_and_no_close_runs_once_and_ends_quietly(pairs, t
     wait_until(
         lambda: not any(alive(each) for each in psutil.process_iter() if str(each.pid) in pids.split())
     )
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "serve"])
+def test_help_has_the_models_first_and_the_papers_flags_apart(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert text.index("  --quantization") < text.index("as in the paper") < text.index("  --topology")
+
+
+@pytest.mark.parametrize("name", ["./nope", "/no/such/folder", "~/nope"])
+def test_a_folder_that_is_not_there_is_called_that(name, capsys):
+    assert main(["serve", name, "--port", "0"]) == 2
+    assert "does not exist" in capsys.readouterr().err
+
+
+def test_a_missing_llguidance_shows_before_any_model_loads(generate, engines, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("nebulasd.structured.grammars.find_spec", lambda _: None)
+    (schema := tmp_path / "schema.json").write_text('{"type": "integer"}')
+    assert generate("Hi", "--json-schema", str(schema)) == 2
+    assert "needs llguidance" in capsys.readouterr().err and not engines

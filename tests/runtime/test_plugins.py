@@ -61,9 +61,10 @@ def test_plug_ins_propose_and_change_no_output(pairs, options):
 
 def test_a_target_named_alone_speculates_exactly(pairs):
     with engine(pairs["qwen3"], draft=None, depth="auto") as llm:
-        first, second = (llm.generate(BATCH[2], greedy(60))[0] for _ in range(2))
-        assert [first.token_ids] == [second.token_ids] == references(pairs["qwen3"], BATCH[2:3], 60)
-        assert second.stats.accepted > 0
+        # Searches that find nothing get 1% of the target's time, which is one in hundreds of tiny steps.
+        results = [llm.generate(BATCH[2], greedy(60))[0] for _ in range(30)]
+        assert tokens(results) == references(pairs["qwen3"], BATCH[2:3], 60) * 30
+        assert llm.stats().accepted > 0
 
 
 def test_a_lookup_as_the_draft_takes_draft_workers_and_has_none(pairs):
@@ -116,3 +117,15 @@ def test_the_example_kernel_matches_its_twin():
     environment = os.environ | dict(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-m", "examples.kernel"]
     assert b"matches" in subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
+
+
+class LateMistake:
+    def accept(self, logits, proposal, picked):
+        return len(proposal) + any(proposal)  # a warm-up proposes only zeros
+
+
+def test_a_verifier_that_breaks_its_contract_fails_the_call_once_and_by_name(pairs, capfd):
+    failure = pytest.raises(EngineError, match=f"verifier {__name__}:LateMistake answered illegally")
+    with engine(pairs["qwen3"], verifier=f"{__name__}:LateMistake") as llm, failure:
+        llm.generate(BATCH, greedy(30))
+    assert "restart" not in capfd.readouterr().err

@@ -308,6 +308,7 @@ class World:
                 id, prompt, rng.choice([1, 2, 5, 12, 24]), frozenset([STOP][: rng.randint(0, 1)])
             )
             request = replace(request, grammar=f"of {id}" * (plug_ins and (seed + id) % 3 > 0))
+            request = replace(request, account=id % (1 + seed % 4) * plug_ins)
             self.later.append(lambda request=request: self.submit(request))
 
     def join(self, spec):

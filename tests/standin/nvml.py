@@ -25,6 +25,7 @@ def patch_pynvml(pynvml):
         nvmlDeviceGetUUID=lambda handle: f"GPU-standin-{handle}",
         nvmlDeviceGetName=lambda handle: NAME,
         nvmlDeviceGetMemoryInfo=memory,
+        nvmlDeviceGetCudaComputeCapability=lambda handle: (9, 0),
         nvmlGpmSampleAlloc=unsupported,
     )
 

@@ -6,14 +6,17 @@ from typing import Any
 
 from nebulasd import checks
 from nebulasd.results import Chunk, Result
-from nebulasd.server.apis.messages_protocol import read_conversation, read_output_format
+from nebulasd.server.apis.messages_protocol import FIELDS, read_conversation, read_output_format
+from nebulasd.server.apis.protocol import read_sampling
 from nebulasd.server.apis.tokenizing import MAX_TOKENS
-from nebulasd.server.calls.body import Json, refuse_the_rest
+from nebulasd.server.calls.body import Json, ignore_the_rest
 from nebulasd.server.calls.choices import about_the_verifier
 from nebulasd.server.calls.encoding import at_once
 from nebulasd.server.calls.errors import Refusal
 from nebulasd.server.calls.parsing import joined
-from nebulasd.server.calls.preparing import ChatReader, Job, Preparer
+from nebulasd.server.calls.preparing import Job, Preparer
+from nebulasd.server.calls.reading import ChatReader
+from nebulasd.server.calls.reply import Usage
 
 ERRORS = {
     401: "authentication_error",
@@ -42,7 +45,10 @@ def anthropic_error(refusal: Refusal) -> Json:
 def count_tokens(preparer: Preparer, body: Json) -> Json:
     read_output_format(body)
     chat = read_conversation(body)
-    refuse_the_rest(body, {})
+    read_sampling(body)  # some clients count the very request that they will send
+    body.pop("stream", None)
+    body.pop("stop_sequences", None)
+    ignore_the_rest(body, FIELDS)
     most = max(MAX_TOKENS, preparer.llm.max_model_len)
     if (count := len(preparer.encode_chat(chat, most + 1))) > most:
         raise checks.TooLong("messages", f"messages has at least {count} tokens; at most {most} are counted")
@@ -53,7 +59,7 @@ class Message:
     def __init__(self, job: Job, id: str, model: str) -> None:
         (output,) = job.outputs
         output.lists_logprobs = False
-        self._streams = job.call.stream
+        self._job = job
         self._reader = ChatReader(job, output)
         self._blocks: list[tuple[Json, list[str]]] = []  # each as it starts, and its deltas
         self._events: list[Json] = []
@@ -64,7 +70,7 @@ class Message:
             "model": model,
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(len(output.request.prompt), 0, 0),
+            "usage": _usage(Usage(prompt=len(output.request.prompt), cached=0, output=0)),
             **about_the_verifier(output),
         }
         self._emit("message_start", message=self.whole())
@@ -91,12 +97,19 @@ class Message:
         events, self._events = self._events, []
         return "".join(f"event: {event['type']}\ndata: {at_once(event)}\n\n" for event in events).encode()
 
+    def opening(self) -> bytes:
+        return self.events(0)
+
+    def keep_alive(self) -> bytes:
+        self._emit("ping")
+        return self.events(0)
+
     def ending(self, failure: Refusal | None) -> bytes:
         self._events.append(anthropic_error(failure) if failure else {"type": "message_stop"})
         return self.events(0)
 
     def _emit(self, kind: str, **fields: Any) -> None:
-        if self._streams:
+        if self._job.call.stream:
             self._events.append({"type": kind, **fields})
 
     def _begin(self, block: Json) -> None:
@@ -112,9 +125,9 @@ class Message:
         self._end_block()
         sequence = result.stop_reason if isinstance(result.stop_reason, str) else None
         reason = "stop_sequence" if sequence else "tool_use" if self._reader.parser.calls else "end_turn"
-        reason = "max_tokens" if result.finish_reason == "length" else reason
+        reason = "max_tokens" if result.finish_reason == "length" or self._job.call.score_only else reason
         delta = {"stop_reason": reason, "stop_sequence": sequence}
-        usage = _usage(len(result.prompt_token_ids), result.stats.cached_tokens, len(result.token_ids))
+        usage = _usage(Usage.of(self._job))
         self._message |= delta | {"usage": usage}
         self._emit("message_delta", delta=delta, usage=usage)
 
@@ -127,11 +140,11 @@ def _filled(block: Json, text: str) -> Json:
     return block
 
 
-def _usage(prompt: int, cached: int, output: int) -> Json:
+def _usage(usage: Usage) -> Json:
     """The three counts of input add up to the prompt."""
     return {
-        "input_tokens": prompt - cached,
+        "input_tokens": usage.prompt - usage.cached,
         "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": cached,
-        "output_tokens": output,
+        "cache_read_input_tokens": usage.cached,
+        "output_tokens": usage.output,
     }

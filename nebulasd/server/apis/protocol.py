@@ -16,7 +16,7 @@ from nebulasd.server.calls.tools import Tools, read_tools
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
-_SAMPLING = [
+SAMPLING = [
     spec.name
     for spec in fields(SamplingParams)
     if spec.name not in ("logprobs", "prompt_logprobs", "structured_outputs")
@@ -40,9 +40,6 @@ def read_completion(given: Json) -> Call:
     sampling = read_sampling(body)
     if "max_tokens" not in given:
         sampling.setdefault("max_tokens", COMPLETION_MAX_TOKENS)
-    score_only = type(sampling.get("max_tokens")) is int and sampling["max_tokens"] == 0
-    if score_only:
-        sampling["max_tokens"] = 1
     if (logprobs := body.pop("logprobs", False)) is not False:  # false is how a chat spells "none"
         sampling["logprobs"] = checks.integer("logprobs", logprobs, 0, MAX_LOGPROBS)
     if echo := switch(body, "echo", False):
@@ -57,7 +54,6 @@ def read_completion(given: Json) -> Call:
         prompts=prompt if is_batch else [prompt],
         add_special_tokens=switch(body, "add_special_tokens", True),
         echo=echo,
-        score_only=score_only,
     )
 
 
@@ -72,7 +68,7 @@ def _call(body: Json, sampling: Json, **specific: Any) -> Call:
     options = checks.mapping("stream_options", body.pop("stream_options", {}))
     call = Call(
         model=model_name(body),
-        params=SamplingParams(**sampling),
+        **to_params(sampling),
         stream=stream,
         format=read_format(body, "response_format", body.pop("response_format", None)),
         include_usage=checks.boolean("stream_options.include_usage", options.get("include_usage") or False),
@@ -96,14 +92,21 @@ def _truncation(body: Json) -> Json:
 
 
 def read_sampling(body: Json) -> Json:
-    sampling = {name: body.pop(name) for name in _SAMPLING if name in body}
+    sampling = {name: body.pop(name) for name in SAMPLING if name in body}
     if "max_completion_tokens" in body:
-        sampling["max_tokens"] = checks.integer("max_completion_tokens", body.pop("max_completion_tokens"), 1)
+        sampling["max_tokens"] = checks.integer("max_completion_tokens", body.pop("max_completion_tokens"), 0)
     if sampling.get("stop") == "":
         del sampling["stop"]
     if isinstance(bias := sampling.get("logit_bias"), dict):  # JSON's keys are strings
         sampling["logit_bias"] = {int(id) if id.isdecimal() and len(id) < 20 else id: bias[id] for id in bias}
     return sampling
+
+
+def to_params(sampling: Json) -> Json:
+    """Fields of a `Call`. A `max_tokens` of 0 only runs the prompt, to score it or to cache it."""
+    score_only = type(sampling.get("max_tokens")) is int and sampling["max_tokens"] == 0
+    params = SamplingParams(**sampling | {"max_tokens": 1} if score_only else sampling)
+    return {"params": params, "score_only": score_only}
 
 
 def read_one_sampling(body: Json) -> Json:

@@ -46,6 +46,12 @@ class Completion:
             self._once = {}
         return _event(event) if self._is_short else chain(["data: "], fragments(event), ["\n\n"])
 
+    def opening(self) -> bytes:
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     def ending(self, failure: Refusal | None) -> bytes:
         last = b""
         if failure:
@@ -55,12 +61,11 @@ class Completion:
         return last + b"data: [DONE]\n\n"
 
     def _usage(self) -> Json:
-        usage = Usage.of(self._job.outputs)
-        completion = 0 if self._call.score_only else usage.output
+        usage = Usage.of(self._job)
         return {
             "prompt_tokens": usage.prompt,
-            "completion_tokens": completion,
-            "total_tokens": usage.prompt + completion,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
         }
 

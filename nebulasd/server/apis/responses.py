@@ -11,9 +11,10 @@ from nebulasd.server.calls.choices import about_the_verifier, call_id
 from nebulasd.server.calls.encoding import at_once
 from nebulasd.server.calls.errors import Refusal
 from nebulasd.server.calls.parsing import Kind, joined
-from nebulasd.server.calls.preparing import ChatReader, Job
+from nebulasd.server.calls.preparing import Job
+from nebulasd.server.calls.reading import ChatReader
 from nebulasd.server.calls.reply import Usage
-from nebulasd.text.pieces import END_THINK
+from nebulasd.server.calls.tools import Function
 
 Event = tuple[str, Json]  # a type, without its "response.", and fields
 
@@ -48,13 +49,17 @@ class Response:
     def add(self, chunk: Chunk) -> None:
         for kind, text in joined(self._reader.read(chunk.result is not None)):
             if kind == "call":
-                self._begin(_FunctionCall(len(self._items), text))
+                function = self._reader.function(text)
+                self._begin(
+                    (_CustomCall if function.is_custom else _FunctionCall)(len(self._items), function)
+                )
                 continue
             if not self._items or self._items[-1].kind != kind:
                 self._begin((_Message if kind == "content" else _Reasoning)(len(self._items)))
             self._emit(self._items[-1].grow(text))
         if chunk.result:
-            self._finish("incomplete" if chunk.result.finish_reason == "length" else "completed")
+            is_cut = chunk.result.finish_reason == "length" or self._job.call.score_only
+            self._finish("incomplete" if is_cut else "completed")
 
     def whole(self) -> Json:
         return {**self._response, "output": [item.render() for item in self._items]}
@@ -62,6 +67,14 @@ class Response:
     def events(self, index: int) -> bytes:
         events, self._events = self._events, []
         return "".join(self._encode(f"response.{kind}", fields) for kind, fields in events).encode()
+
+    def opening(self) -> bytes:
+        return self.events(0)
+
+    def keep_alive(self) -> bytes:
+        """An event, since Codex's timeout does not count a comment."""
+        self._emit([("in_progress", {"response": self.whole()})])
+        return self.events(0)
 
     def ending(self, failure: Refusal | None) -> bytes:
         if failure:
@@ -90,7 +103,7 @@ class Response:
         if not self._items or (status == "completed" and self._items[-1].kind == "reasoning"):
             self._begin(_Message(len(self._items)))  # clients look for an answer, be it empty
         self._emit(self._items[-1].end(status))
-        usage = Usage.of([self._output])
+        usage = Usage.of(self._job)
         self._response["status"] = status
         self._response["usage"] = {
             "input_tokens": usage.prompt,
@@ -108,10 +121,11 @@ class Response:
         if not tokenizer or not result or self._items[0].kind != "reasoning":
             return 0
         ids = result.token_ids
-        if END_THINK in tokenizer.marks.values():
-            return next((n for n, id in enumerate(ids, 1) if tokenizer.marks.get(id) == END_THINK), len(ids))
+        closing = tokenizer.reasoning_format.closings[0]
+        if closing in tokenizer.marks.values():
+            return next((n for n, id in enumerate(ids, 1) if tokenizer.marks.get(id) == closing), len(ids))
         spelled = [tokenizer.token_bytes(id) for id in ids]
-        before, mark, _ = b"".join(spelled).partition(END_THINK.encode())
+        before, mark, _ = b"".join(spelled).partition(closing.encode())
         ends = accumulate(map(len, spelled))
         return next((n for n, end in enumerate(ends, 1) if mark and end >= len(before + mark)), len(ids))
 
@@ -148,23 +162,30 @@ class _Item:
 class _FunctionCall(_Item):
     kind = "arguments"
     _prefix = "fc"
+    _type, _key = "function_call", "arguments"
 
-    def __init__(self, index: int, name: str) -> None:
+    def __init__(self, index: int, function: Function) -> None:
         super().__init__(index)
-        self._name = name
+        self._name = function.offered_name
+        self._namespace = {"namespace": function.namespace} if function.namespace else {}
         self._call_id = call_id()
 
     def render(self) -> Json:
-        call = {"call_id": self._call_id, "name": self._name, "arguments": "".join(self._texts)}
-        return {"type": "function_call", **super().render(), **call}
+        call = {"call_id": self._call_id, "name": self._name, self._key: "".join(self._texts)}
+        return {"type": self._type, **super().render(), **call, **self._namespace}
 
     def grow(self, text: str) -> list[Event]:
         self._texts.append(text)
-        return [self._event("function_call_arguments.delta", delta=text)]
+        return [self._event(f"{self._type}_{self._key}.delta", delta=text)]
 
     def end(self, status: str) -> list[Event]:
-        done = self._event("function_call_arguments.done", name=self._name, arguments="".join(self._texts))
-        return [done, *super().end(status)]
+        whole = {"name": self._name, self._key: "".join(self._texts)}
+        return [self._event(f"{self._type}_{self._key}.done", **whole), *super().end(status)]
+
+
+class _CustomCall(_FunctionCall):
+    _prefix = "ctc"
+    _type, _key = "custom_tool_call", "input"
 
 
 class _Text(_Item):

@@ -4,21 +4,20 @@ from reprlib import repr as brief
 from typing import Any
 
 from nebulasd import checks
-from nebulasd.params import SamplingParams
-from nebulasd.server.apis.protocol import EFFORTS, read_chat, read_one_sampling
+from nebulasd.server.apis.protocol import EFFORTS, SAMPLING, read_chat, read_one_sampling, to_params
 from nebulasd.server.calls.body import (
     Json,
     fields_of,
+    ignore_the_rest,
     model_name,
     one_of,
-    refuse_the_rest,
     switch,
     top_fields,
 )
 from nebulasd.server.calls.call import Call
 from nebulasd.server.calls.encoding import at_once
 from nebulasd.server.calls.formats import read_format
-from nebulasd.server.calls.tools import read_tools
+from nebulasd.server.calls.tools import INPUT, full_name, read_tools
 from nebulasd.text.chat import parse_arguments, read_content
 
 MAX_REPEATED_BYTES = 2**20  # of the fields that the reply gives back, which are kept until it ends
@@ -29,9 +28,7 @@ _STATEFUL = {
     "conversation": "send the whole conversation as `input`",
     "prompt": "send the text as `instructions` or `input`",
     "background": "wait for the reply, or stream it",
-    "store": "leave it out, or send false",
 }
-_NEUTRAL = {"truncation": "disabled", "top_logprobs": 0}
 _REPEATED: Json = {  # with their defaults
     "instructions": None,
     "max_output_tokens": None,
@@ -52,27 +49,26 @@ def read_response(given: Json) -> Call:
     sampling = _sampling(body)
     text = fields_of("text", body.pop("text", {}))
     format = read_format(body, "text.format", text.pop("format", None), flat=True)
-    refuse_the_rest(text, {}, "text.")
+    ignore_the_rest(text, ["format"], "text.")
     _check_include(body.pop("include", []))
-    body.pop("stream_options", None)
-    body.pop("max_tool_calls", None)  # it counts only calls of hosted tools
+    if body.get("top_logprobs") == 0:
+        del body["top_logprobs"]
     chat = {
         "messages": _messages(body.pop("instructions", ""), body.pop("input", None)),
         "reasoning_effort": _effort(body.pop("reasoning", {})),
         "chat_template_kwargs": body.pop("chat_template_kwargs", {}),
     }
-    call = Call(
+    return Call(
         model=model_name(body),
-        params=SamplingParams(**sampling),
+        **to_params(sampling),
         stream=switch(body, "stream", False),
         chat=read_chat(chat, read_tools(body, flat=True)),
         format=format,
         include_reasoning=switch(body, "include_reasoning", True),
         repeated=_repeated(given),
         names={"messages": "input", "reasoning_effort": "reasoning.effort"},
+        ignored=ignore_the_rest(body, [*SAMPLING, *_REPEATED, *_STATEFUL, "model", "stream"]),
     )
-    refuse_the_rest(body, _NEUTRAL)
-    return call
 
 
 def _refuse_state(given: Json, body: Json) -> None:
@@ -85,16 +81,14 @@ def _refuse_state(given: Json, body: Json) -> None:
 def _sampling(body: Json) -> Json:
     sampling = read_one_sampling(body)
     if "max_output_tokens" in body:
-        sampling["max_tokens"] = checks.integer("max_output_tokens", body.pop("max_output_tokens"), 1)
+        sampling["max_tokens"] = checks.integer("max_output_tokens", body.pop("max_output_tokens"), 0)
     return sampling
 
 
 def _effort(given: Any) -> str | None:
     reasoning = fields_of("reasoning", given)
     effort = reasoning.pop("effort", None)
-    for name in ("summary", "generate_summary"):  # the reasoning comes whole instead
-        reasoning.pop(name, None)
-    refuse_the_rest(reasoning, {"context": "auto", "mode": "standard"}, "reasoning.")
+    ignore_the_rest(reasoning, ["effort"], "reasoning.")
     return None if effort is None else one_of("reasoning.effort", effort, *EFFORTS)
 
 
@@ -128,6 +122,8 @@ def _messages(instructions: Any, items: Any) -> list[Json]:
         raise checks.bad("input", f"must be a string or a list of items, not {brief(items)}")
     for place, item in enumerate(items):
         message = _message(f"input[{place}]", fields_of(f"input[{place}]", item))
+        if message is None:
+            continue
         if messages and _continues(messages[-1], message):
             _merge(messages[-1], message)
         else:
@@ -149,7 +145,9 @@ def _merge(turn: Json, message: Json) -> None:
         turn["content"] = message["content"]
 
 
-def _message(name: str, item: Json) -> Json:
+def _message(name: str, item: Json) -> Json | None:
+    """None for the record of a tool that only OpenAI runs."""
+
     def text(key: str) -> str:
         return checks.text(f"{name}.{key}", item.get(key))
 
@@ -160,22 +158,28 @@ def _message(name: str, item: Json) -> Json:
         case "reasoning":
             key = "content" if item.get("content") else "summary"
             return {"role": "assistant", "reasoning": _text(f"{name}.{key}", item.get(key, ""))}
-        case "function_call":
-            arguments = parse_arguments(f"{name}.arguments", text("arguments"))
-            function = {"name": text("name"), "arguments": arguments}
+        case "function_call" | "custom_tool_call" as kind:
+            if kind == "function_call":
+                arguments = parse_arguments(f"{name}.arguments", text("arguments"))
+            else:
+                arguments = {INPUT: text("input")}
+            namespace = text("namespace") if "namespace" in item else None
+            function = {"name": full_name(namespace, text("name")), "arguments": arguments}
             call = {"id": text("call_id"), "type": "function", "function": function}
             return {"role": "assistant", "tool_calls": [call]}
-        case "function_call_output":
-            output = _text(f"{name}.output", item.get("output"))
+        case "function_call_output" | "custom_tool_call_output":
+            output = _text(f"{name}.output", item.get("output"), from_tool=True)
             return {"role": "tool", "tool_call_id": text("call_id"), "content": output}
         case "item_reference":
             raise checks.bad(name, f"refers to a stored item, but {_STATELESS}: send the item itself")
+        case str(kind) if kind.endswith(("_call", "_output", "_tools")):
+            return None
         case kind:
-            known = "message, reasoning, function_call and function_call_output"
+            known = "message, reasoning, function_call, custom_tool_call and their outputs"
             raise checks.bad(f"{name}.type", f"is {brief(kind)}; the supported items are {known}")
 
 
-def _text(name: str, content: Any) -> str:
+def _text(name: str, content: Any, from_tool: bool = False) -> str:
     return read_content(
-        name, content, ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+        name, content, ("input_text", "output_text", "reasoning_text", "summary_text", "text"), from_tool
     )

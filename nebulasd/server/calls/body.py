@@ -2,29 +2,35 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from reprlib import repr as brief
 from typing import Any
 
-from nebulasd import checks
+from nebulasd import checks, vllm_names
 
 Json = dict[str, Any]
 
 MAX_CONTAINERS = 2**18  # lists and objects in a body; parsing millions holds the interpreter for seconds
+MAX_UNKNOWN_FIELDS = 256
 
 _STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
 _IGNORED = re.compile(  # these cannot change the output
     r"""(\w+_)?metadata | (request|session|trace|correlation|conversation|thread|chat|user)_id | id
     | user | safety_identifier | tags | store | service_tier | priority | prediction | usage | timeout
     | prompt_cache_\w+ | cache_control | cache_prompt | keep_alive | id_slot | stream_interval
-    | timings_per_token | return_progress | provider | route | litellm_\w+ | x[-_][\w-]+ | _\w+""",
+    | timings_per_token | return_progress | provider | route | verbosity | moderation | web_search_options
+    | safeguards | litellm_\w+ | x[-_][\w-]+ | _\w+""",
     re.VERBOSE,
+)
+_CHANGES_THE_OUTPUT = re.compile(
+    r"guided_\w+|grammar|json_schema|response_format|(top_|prompt_)?logprobs|(enable_)?thinking|reasoning_effort"
+    r"|chat_template|continue_final_message|messages|prompt|input|mcp_servers"
 )
 _NEUTRAL = {  # other servers' fields, with the value that does nothing
     "best_of": 1,
     "echo": False,
     "modalities": ["text"],
-    "verbosity": "medium",
     "use_beam_search": False,
     "early_stopping": False,
     "length_penalty": 1,
@@ -101,3 +107,21 @@ def refuse_the_rest(body: Json, neutral: Mapping[str, Any], within: str = "") ->
             raise checks.bad(within + key[:100], "is not a supported parameter")
         if value != neutral[key]:
             raise checks.bad(within + key, f"is supported only as {json.dumps(neutral[key])}")
+
+
+def ignore_the_rest(body: Json, known: Collection[str], within: str = "") -> tuple[str, ...]:
+    """For an API that gains optional fields faster than a server can follow. Returns the names of those.
+
+    It still refuses a misspelling of a `known` field, and a sampler's setting that would change the output.
+    """
+    checks.mapping(within or "the body", body, MAX_UNKNOWN_FIELDS)
+    refused = {
+        key: value
+        for key, value in body.items()
+        if key in _NEUTRAL
+        or key in vllm_names.SAMPLING
+        or _CHANGES_THE_OUTPUT.fullmatch(key)
+        or get_close_matches(key[:100].lower(), known, 1, 0.85)
+    }
+    refuse_the_rest(refused, {}, within)
+    return tuple(within + key for key in body if key not in refused)

@@ -17,6 +17,7 @@ class Chat:
     tools: Tools
     template_kwargs: Json
     effort: str | None = None
+    thinking: bool | None = None  # None leaves it to `effort` or to the template
     add_special_tokens: bool = False  # the template has its own
 
 
@@ -25,6 +26,7 @@ class Call:
     model: str | None
     params: SamplingParams
     stream: bool
+    account: int = 0  # which of the API keys it came with
     chat: Chat | None = None
     prompts: list[Any] = field(default_factory=list)  # texts or token ids, where there is no chat
     format: Format | None = None
@@ -37,6 +39,7 @@ class Call:
     prompt_logprobs: int | None = None  # in vLLM's form; `params` may ask for more, to serve `echo`
     echo: bool = False
     score_only: bool = False  # max_tokens was 0: one token is made, and dropped
+    ignored: tuple[str, ...] = ()  # fields that are not known here
     repeated: Json = field(default_factory=dict)  # the fields that a Response gives back
     names: dict[str, str] = field(default_factory=dict)  # the client's, where they differ from a chat's
 

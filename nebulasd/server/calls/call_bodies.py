@@ -8,11 +8,10 @@ from typing import Any
 from nebulasd import checks
 from nebulasd.server.calls.body import Json
 from nebulasd.structured.schemas import resolve
+from nebulasd.text.call_formats import XML
 
 Called = tuple[str, str]  # a function's name, and its arguments in JSON
 Schemas = Mapping[str, Json | None]  # of the functions on offer, by name
-
-XML = "<function="
 
 _NAMED = re.compile(r"\s*([\w.-]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _FUNCTION = re.compile(r"(?s)\s*<function=([^>\n]+)>(.*?)</function>(?=\s*(?:<function=|\Z))")

@@ -35,13 +35,13 @@ def _start(tokenizer: Tokenizer, tools: Tools, format: Format | None) -> list[st
     form, several = tokenizer.call_format, tools.max_calls > 1
     mark = mark_rule(tokenizer, form.opening)
     only_calls = f"{mark} calls (SPACE? {mark} calls)*" if several else f"{mark} calls"
-    if form.bare:
+    if form.usually_bare:
         only_calls = f"{mark}? call"
     if tools.required:
         return [f"start: {only_calls}"]
     if format:
         return [f"start: answer | {only_calls}", f"answer: {_answer(format)}"]
-    if form.bare:
+    if form.usually_bare:
         letters = ["ANY: /(?s:.*)/", f"MARK: {json.dumps(form.opening)}"]
         return [f"start: {only_calls} | TEXT?", r"TEXT: /\s*[^\s{](?s:.*)/ & ~(ANY MARK ANY)", *letters]
     # No text matches a mark's token. Where the mark is letters, the text ends at their first appearance.

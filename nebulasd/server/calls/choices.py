@@ -12,7 +12,8 @@ from nebulasd.output import Output
 from nebulasd.results import Chunk, Logprob
 from nebulasd.server.calls.body import Json
 from nebulasd.server.calls.parsing import Delta, joined
-from nebulasd.server.calls.preparing import ChatReader, Job
+from nebulasd.server.calls.preparing import Job
+from nebulasd.server.calls.reading import ChatReader
 from nebulasd.text.tokenizer import Utf8Decoder
 
 
@@ -41,7 +42,7 @@ class Choice:
             self._ids += chunk.token_ids
         if chunk.result:
             self._ending = {
-                "finish_reason": chunk.result.finish_reason,
+                "finish_reason": "length" if self._call.score_only else chunk.result.finish_reason,
                 "stop_reason": chunk.result.stop_reason,
                 "stats": asdict(chunk.result.stats),
                 **about_the_verifier(self._output),
@@ -105,6 +106,7 @@ class ChatChoice(Choice):
         self._reader = ChatReader(job, output)
         self._deltas: list[Delta] = []
         self._calls = 0  # rendered so far
+        self._call_keys = "function", "arguments"  # of the latest
 
     def add(self, chunk: Chunk) -> None:
         super().add(chunk)
@@ -128,13 +130,18 @@ class ChatChoice(Choice):
 
     def _add_to_calls(self, calls: list[Json], kind: str, text: str) -> None:
         if kind == "call":
-            function = {"name": text, "arguments": ""}
-            calls.append({"index": self._calls, "id": call_id(), "type": "function", "function": function})
+            is_custom = self._reader.function(text).is_custom
+            self._call_keys = shape, key = ("custom", "input") if is_custom else ("function", "arguments")
+            calls.append(
+                {"index": self._calls, "id": call_id(), "type": shape, shape: {"name": text, key: ""}}
+            )
             self._calls += 1
-        elif calls:
-            calls[-1]["function"]["arguments"] += text
+            return
+        shape, key = self._call_keys
+        if calls:
+            calls[-1][shape][key] += text
         else:
-            calls.append({"index": self._calls - 1, "function": {"arguments": text}})
+            calls.append({"index": self._calls - 1, shape: {key: text}})
 
     def _fields(self, ids: list[int]) -> Json:
         fields: Json = {"delta" if self._call.stream else "message": self._message()}
@@ -172,7 +179,6 @@ class TextChoice(Choice):
         self._texts = []
         if self._call.score_only:
             text = ""
-            fields["finish_reason"] = "length"
         echo = self._call.echo and not self._started
         prompt = self._prompt_text() if echo else ""
         fields["text"] = prompt + text

@@ -10,9 +10,9 @@ from operator import itemgetter
 from typing import Literal
 
 from nebulasd import checks
-from nebulasd.server.calls.call_bodies import XML, Schemas, read_calls
-from nebulasd.text.call_formats import CallFormat
-from nebulasd.text.pieces import Piece
+from nebulasd.server.calls.call_bodies import Schemas, read_calls
+from nebulasd.text.call_formats import XML, CallFormat
+from nebulasd.text.pieces import Piece, partial_mark
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Delta = tuple[Kind, str]  # a `call` has the function's name, and the `arguments` after it are its own
@@ -47,7 +47,7 @@ class ReplyParser:
         self._trim = False  # white space is being dropped
         self._after_call = False
         self._has_content = False
-        self._may_be_bare = form.bare
+        self._may_be_bare = bool(form.bare_start)
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Delta]:
         """Whatever is now certain."""
@@ -71,9 +71,11 @@ class ReplyParser:
             self._deltas.append(("reasoning", piece.text))
         elif not self._max_calls:
             self._deltas.append(("content", piece.text))
-        elif piece.mark == self._form.opening:
+        elif piece.mark in self._form.openings:
             self._call = _OpenCall(self._form, piece.text)
-        elif self._may_be_bare and piece.text.lstrip().startswith("{"):
+        elif piece.mark == XML or (
+            self._may_be_bare and piece.text.lstrip().startswith(self._form.bare_start)
+        ):
             self._call = _OpenCall(self._form, "", self._schemas)
             self._call.ends_at(deque([piece]))
         else:
@@ -105,7 +107,9 @@ class ReplyParser:
         closing = self._form.closing
         while call.pieces and call.pieces[-1].hidden and not call.pieces[-1].is_mark:
             call.pieces.pop()
-        body = "".join(piece.text for piece in call.pieces).removesuffix(closing)
+        body = "".join(piece.text for piece in call.pieces)
+        # The output may have ended within the closing mark.
+        body = body.removesuffix(closing) if body.endswith(closing) else body[: partial_mark(body, [closing])]
         functions, rest = read_calls(body, self._schemas) or (None, "")
         if functions and not all(call.may_name(name) for name, _ in functions):
             functions = None
@@ -141,7 +145,7 @@ class CallsInReasoning:
             if self._held and not self._goes_on(piece):
                 passed += self._held
                 self._held = []
-            if self._held or (piece.section == "reasoning" and piece.mark == self._form.opening):
+            if self._held or (piece.section == "reasoning" and piece.mark in self._form.openings):
                 self._held.append(piece)
                 self._latest = self._latest if piece.text.isspace() else piece.mark
             else:
@@ -151,11 +155,11 @@ class CallsInReasoning:
     def _goes_on(self, piece: Piece) -> bool:
         if piece.section != "reasoning":
             return piece.section == "frame"
-        if piece.text.isspace() or self._latest not in self._form.marks:
+        if piece.text.isspace() or self._latest not in (*self._form.openings, self._form.closing):
             return True
-        if self._latest == self._form.opening:
+        if self._latest in self._form.openings:
             return piece.text.lstrip().startswith(("{", "[", "<"))
-        return piece.mark == self._form.opening
+        return piece.mark in self._form.openings
 
     def _at_the_end(self) -> list[Piece]:
         moved = [piece._replace(section="answer") for piece in self._held if piece.section == "reasoning"]
@@ -193,7 +197,7 @@ class _OpenCall:
 
     def ends_at(self, queue: deque[Piece]) -> bool:
         """Takes the next piece, unless that opens another call."""
-        if not self._form.closing and queue[0].mark == self._form.opening and not self._in_string:
+        if not self._form.closing and queue[0].mark in self._form.openings and not self._in_string:
             return True
         self.pieces.append(piece := queue.popleft())
         is_xml = self._head.lstrip().startswith(XML)

@@ -1,5 +1,6 @@
 """Turns a call into outputs for the engine: its prompts become token ids, and its formats a grammar."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,15 +11,13 @@ from nebulasd.llm import AsyncLLM
 from nebulasd.output import Output
 from nebulasd.server.calls.body import Json
 from nebulasd.server.calls.call import Call, Chat
-from nebulasd.server.calls.call_bodies import Schemas
 from nebulasd.server.calls.call_grammar import call_grammar
 from nebulasd.server.calls.formats import Format
-from nebulasd.server.calls.parsing import CallsInReasoning, Delta, ReplyParser
 from nebulasd.server.calls.tools import Tools
 from nebulasd.structured.params import FIELD
 from nebulasd.text.call_formats import FORMATS
 from nebulasd.text.chat import read_messages
-from nebulasd.text.pieces import END_THINK, StopScanner
+from nebulasd.text.pieces import StopScanner
 from nebulasd.text.tokenizer import ChatPrompt, Tokenizer, Truncation
 
 # These three hold for each HTTP request.
@@ -26,31 +25,18 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_SCORES = 2**22  # logprobs of prompts
 MAX_OUTPUT_SCORES = 2**24  # logprobs of outputs, were all to reach `max_tokens`
 
+# Claude Code's system prompt has a line that changes in every request, which would hide the cached prefix.
+# A router may pass it on by any API, alone or joined to its neighbours.
+_BILLING = re.compile(r"x-anthropic-billing-header:(?:[ \t]*\w+=[^;\s]*;?)*\s*")
+
 
 @dataclass(frozen=True)
 class Job:
     call: Call  # without its inputs
     outputs: list[Output]
     tokenizer: Tokenizer | None
-    max_calls: float
-    schemas: Schemas
+    tools: Tools  # without what the template was shown
     held: bool  # to a grammar, so a call of a tool that has begun is sound as far as it goes
-
-
-class ChatReader:
-    """What a chat's output has gained, as reasoning, content and calls."""
-
-    def __init__(self, job: Job, output: Output) -> None:
-        assert job.tokenizer
-        form = job.tokenizer.call_format
-        self.parser = ReplyParser(form, job.schemas, job.max_calls, eager=job.call.stream or job.held)
-        self._mover = CallsInReasoning(form, job.schemas) if job.max_calls and not job.held else None
-        self._output = output
-        self._hidden = None if job.call.include_reasoning else "reasoning"
-
-    def read(self, last: bool) -> list[Delta]:
-        pieces = self._mover.feed(self._output.taken, last) if self._mover else self._output.taken
-        return [delta for delta in self.parser.feed(pieces, last) if delta[0] != self._hidden]
 
 
 class Preparer:
@@ -80,16 +66,19 @@ class Preparer:
             call=call.without_inputs(),
             outputs=outputs,
             tokenizer=self.llm.tokenizer,
-            max_calls=tools.max_calls,
-            schemas={function.name: function.parameters for function in tools.callable},
+            tools=replace(tools, shown=None),
             held=call.holds_calls,
         )
 
     def _stop_in_free_text(self, call: Call, outputs: list[Output]) -> None:
         """A grammar turns stop strings off, but before the first call they can spoil nothing."""
         form, params = self.tokenizer().call_format, call.params
-        for output in outputs if not form.bare else ():
-            output.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output, form.opening)
+        if form.usually_bare:
+            return
+        marks = self.tokenizer().reasoning_format.marks
+        for output in outputs:
+            output.scanner = StopScanner(params.stop or (), params.include_stop_str_in_output, marks)
+            output.scanner.until = form.opening
 
     def tokenizer(self) -> Tokenizer:
         if self.llm.tokenizer is None:
@@ -98,17 +87,15 @@ class Preparer:
 
     def encode_chat(self, chat: Chat, limit: int, truncation: Truncation | None = None) -> ChatPrompt:
         tokenizer = self.tokenizer()
-        if (
-            chat.tools.shown
-            and not chat.tools.required
-            and tokenizer.call_format.sign not in tokenizer.template
-        ):
-            signs = " or ".join(form.sign for form in FORMATS)
+        template = tokenizer.template
+        needs_a_format = chat.tools.shown and not chat.tools.required and template.shows_tools
+        if needs_a_format and not template.call_format.is_shown_by(template.source):
+            signs = " or ".join(dict.fromkeys(form.signs[0] for form in FORMATS))
             problem = f"need a chat template that marks calls with {signs}; --chat-template names another"
             raise checks.bad("tools", problem)
-        variables = self._template_kwargs | _effort(tokenizer, chat.effort) | chat.template_kwargs
+        variables = self._template_kwargs | _reasoning_variables(tokenizer, chat) | chat.template_kwargs
         return tokenizer.encode_chat(
-            read_messages(chat.messages, limit),
+            _without_billing(read_messages(chat.messages, limit)),
             chat.tools.shown,
             variables,
             limit,
@@ -140,10 +127,10 @@ class Preparer:
 
     def _with(self, call: Call, format: Format | None) -> list[Output]:
         if format is None:
-            return self.llm.prepare(call.prompts, call.params, call.add_special_tokens)
+            return self.llm.prepare(call.prompts, call.params, call.add_special_tokens, account=call.account)
         with _renaming({f"{FIELD}.json": format.field, FIELD: format.field} if format.field != FIELD else {}):
             params = replace(call.params, structured_outputs=format.outputs)
-            return self.llm.prepare(call.prompts, params, call.add_special_tokens)
+            return self.llm.prepare(call.prompts, params, call.add_special_tokens, account=call.account)
 
     def _with_tools(self, call: Call, tools: Tools) -> list[Output]:
         if tools.required and any(each.parameters and not each.strict for each in tools.callable):
@@ -181,14 +168,28 @@ class Preparer:
             )
 
 
-def _effort(tokenizer: Tokenizer, effort: str | None) -> Json:
-    """The template's variables for it."""
-    if effort is None:
+def _without_billing(messages: list[Json]) -> list[Json]:
+    kept = []
+    for message in messages:
+        if message["role"] == "system" and _BILLING.search(message["content"]):
+            message["content"] = _BILLING.sub("", message["content"])
+            if not message["content"] and len(messages) > 1:
+                continue
+        kept.append(message)
+    return kept or messages
+
+
+def _reasoning_variables(tokenizer: Tokenizer, chat: Chat) -> Json:
+    """An effort is advice, and a model with no switch ignores it. Only `none` is a demand."""
+    if chat.effort is None and chat.thinking is None:
         return {}
-    offered = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    variables = {name: value for name, value in offered.items() if name in tokenizer.template}
-    if not variables and (effort != "none" or END_THINK in tokenizer.template):
-        problem = f"is not supported by the chat template of {tokenizer.name}, which has no such variable"
+    template = tokenizer.template
+    thinks = chat.effort != "none" if chat.thinking is None else chat.thinking
+    variables: Json = dict.fromkeys(template.thinking_switches, thinks)
+    if chat.effort and template.reads_effort:
+        variables["reasoning_effort"] = chat.effort
+    if chat.effort == "none" and not variables and template.reasoning_format.sign in template.source:
+        problem = f"cannot be none: the chat template of {tokenizer.name} has no switch for its reasoning"
         raise checks.bad("reasoning_effort", problem)
     return variables
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from nebulasd.output import Output
 from nebulasd.results import Chunk
 from nebulasd.server.calls.body import Json
 from nebulasd.server.calls.call import Call
@@ -22,6 +21,12 @@ class Reply(Protocol):
     def events(self, index: int) -> bytes | Iterator[str]:
         """What an output has gained. If that may be long, it comes in parts that are yet to be encoded."""
 
+    def opening(self) -> bytes:
+        """What a stream starts with, before the engine has answered."""
+
+    def keep_alive(self) -> bytes:
+        """Something that adds nothing, and that this API's clients take as a sign of life."""
+
     def ending(self, failure: Refusal | None) -> bytes: ...
 
 
@@ -32,13 +37,13 @@ class Usage:
     output: int
 
     @classmethod
-    def of(cls, outputs: list[Output]) -> "Usage":
-        results = [output.result for output in outputs if output.result]
-        firsts = results[:: outputs[0].params.n]  # a prompt counts once, however many choices it has
+    def of(cls, job: Job) -> "Usage":
+        results = [output.result for output in job.outputs if output.result]
+        firsts = results[:: job.call.params.n]  # a prompt counts once, however many choices it has
         return cls(
             prompt=sum(len(result.prompt_token_ids) for result in firsts),
             cached=sum(result.stats.cached_tokens for result in firsts),
-            output=sum(len(result.token_ids) for result in results),
+            output=0 if job.call.score_only else sum(len(result.token_ids) for result in results),
         )
 
 
@@ -49,6 +54,5 @@ class Api:
     read: Callable[[Json], Call] | None = None
     reply: Callable[[Job, str, str], Reply] | None = None  # from a job, its id and the model's name
     error: Callable[[Refusal], Json] = openai_error
-    key_header: str | None = None  # that may hold the API key, beside `Authorization`
     id_prefix: str = "req-"
     id_header: str = "X-Request-Id"

@@ -1,20 +1,38 @@
-"""Reads the tools that a request offers, and which of them the model may or must call."""
+"""Reads the tools that a request offers, and which of them the model may or must call.
+
+The model sees only functions. A tool in a namespace gets a longer name, and a custom tool becomes a function
+of one string. A tool that the API's provider would run, such as a web search, is left out.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from reprlib import repr as brief
 from typing import Any
 
 from nebulasd import checks
 from nebulasd.server.calls.body import Json, fields_of, one_of, switch
 
+INPUT = "input"  # the one argument of a custom tool
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {INPUT: {"type": "string"}},
+    "required": [INPUT],
+    "additionalProperties": False,
+}
+_KINDS = ("function", "custom", "namespace")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Function:
-    name: str
+    name: str  # as the model sees it
     parameters: Json | None
     strict: bool
     field: str  # where the client put it
+    offered_name: str
+    namespace: str | None = None
+    is_custom: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,22 +49,23 @@ class Tools:
         return self.required or self.restricted or any(function.strict for function in self.callable)
 
 
+def full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name.removeprefix('__')}" if namespace else name
+
+
 def read_tools(body: Json, flat: bool = False) -> Tools:
     """In a request for a Response the objects are `flat`: what a chat nests under their type is in them."""
-    given = checks.items("tools", body.pop("tools", []))
-    described = [_function_of(f"tools[{place}]", tool, flat) for place, tool in enumerate(given)]
-    functions = [_function(*each) for each in described]
-    choice = body.pop("tool_choice", "auto")
-    mode, chosen = _choice(choice, {function.name for function in functions}, flat)
+    offered = list(_functions("tools", body.pop("tools", []), flat))
+    functions = [function for function, _ in offered]
+    mode, chosen = _choice(body.pop("tool_choice", "auto"), {function.name for function in functions}, flat)
     parallel = switch(body, "parallel_tool_calls", True)
     if mode == "required" and not functions:
         raise checks.bad("tool_choice", 'is "required", but there are no tools')
     if mode == "none" or not functions:
         return Tools()
-    if flat:
-        given = [{"type": "function", "function": _without_type(function)} for _, function in described]
+    _check_names(functions)
     return Tools(
-        shown=given,
+        shown=[shown for _, shown in offered],
         callable=tuple(function for function in functions if not chosen or function.name in chosen),
         required=mode != "auto",
         restricted=bool(chosen),
@@ -54,30 +73,73 @@ def read_tools(body: Json, flat: bool = False) -> Tools:
     )
 
 
-def _function_of(name: str, tool: Any, flat: bool) -> tuple[str, Json]:
-    """The path and the fields of the function that a tool, or a choice of one, describes."""
-    fields = fields_of(name, tool)
-    if fields.get("type") != "function":
-        raise checks.bad(f"{name}.type", f'must be "function", not {brief(fields.get("type"))}')
-    if not flat:
-        name = f"{name}.function"
-        fields = fields_of(name, fields.get("function"))
-    checks.text(f"{name}.name", fields.get("name"))
-    return name, fields
+def _functions(
+    path: str, tools: Any, flat: bool, namespace: Json | None = None
+) -> Iterator[tuple[Function, Json]]:
+    """Each with what the template is shown of it."""
+    for place, tool in enumerate(checks.items(path, tools)):
+        kind, field, fields = _described(f"{path}[{place}]", tool, flat)
+        if kind == "namespace" and namespace is None:
+            yield from _functions(f"{field}.tools", fields.get("tools"), flat, fields)
+        elif kind in _KINDS:
+            one_of(f"{field}.type", kind, "function", "custom")
+            function = _function(field, fields, kind == "custom", namespace and namespace["name"])
+            as_given = not flat and kind == "function" and not namespace
+            yield function, tool if as_given else {"type": "function", "function": _shown(function, fields)}
 
 
-def _function(path: str, fields: Json) -> Function:
-    parameters = fields.get("parameters")
+def _described(path: str, tool: Any, flat: bool) -> tuple[str, str, Json]:
+    """The type of a tool or of a choice of one, and the path and the fields that describe it."""
+    fields = fields_of(path, tool)
+    kind = fields.get("type")
+    if kind not in _KINDS:
+        is_misspelled = (
+            not isinstance(kind, str)
+            or "function" in fields
+            or get_close_matches(kind.lower(), _KINDS, 1, 0.8)
+        )
+        if is_misspelled:
+            raise checks.bad(f"{path}.type", f'must be "function", not {brief(kind)}')
+        return str(kind), path, fields
+    if not flat and kind != "namespace":
+        path = f"{path}.{kind}"
+        fields = fields_of(path, fields.get(kind))
+    checks.text(f"{path}.name", fields.get("name"))
+    return kind, path, fields
+
+
+def _function(path: str, fields: Json, is_custom: bool, namespace: Any) -> Function:
+    parameters = _CUSTOM_PARAMETERS if is_custom else fields.get("parameters")
     return Function(
-        name=fields["name"],
+        name=full_name(namespace, fields["name"]),
         parameters=None if parameters is None else checks.mapping(f"{path}.parameters", parameters),
         strict=checks.boolean(f"{path}.strict", fields.get("strict", False)),
         field=path,
+        offered_name=fields["name"],
+        namespace=namespace,
+        is_custom=is_custom,
     )
 
 
-def _without_type(function: Json) -> Json:
-    return {key: value for key, value in function.items() if key != "type"}
+def _shown(function: Function, fields: Json) -> Json:
+    if not function.is_custom:
+        return {key: value for key, value in fields.items() if key != "type"} | {"name": function.name}
+    lines = [fields.get("description"), f"Put all of the text in the `{INPUT}` argument."]
+    form = fields_of(f"{function.field}.format", fields.get("format", {}))
+    grammar = fields_of(f"{function.field}.format.grammar", form.get("grammar", form))
+    if "definition" in grammar:
+        lines.append(f"It must follow this {grammar.get('syntax')} grammar:\n{grammar['definition']}")
+    description = "\n".join(str(line) for line in lines if line)
+    return {"name": function.name, "description": description, "parameters": function.parameters}
+
+
+def _check_names(functions: list[Function]) -> None:
+    """A call must say which of the offered tools it is for."""
+    first: dict[str, Function] = {}
+    for function in functions:
+        other = first.setdefault(function.name, function)
+        if (other.namespace, other.is_custom) != (function.namespace, function.is_custom):
+            raise checks.bad(f"{function.field}.name", f"cannot be told apart from {other.field}.name")
 
 
 def _choice(choice: Any, offered: set[str], flat: bool) -> tuple[str, set[str]]:
@@ -94,8 +156,10 @@ def _choice(choice: Any, offered: set[str], flat: bool) -> tuple[str, set[str]]:
     return one_of(f"{name}.mode", allowed.get("mode"), "auto", "required"), chosen
 
 
-def _chosen(name: str, tool: Any, offered: set[str], flat: bool) -> str:
-    path, function = _function_of(name, tool, flat)
-    if function["name"] not in offered:
-        raise checks.bad(f"{path}.name", f"is {brief(function['name'])}, which is not among the tools")
-    return function["name"]
+def _chosen(path: str, tool: Any, offered: set[str], flat: bool) -> str:
+    kind, field, fields = _described(path, tool, flat)
+    one_of(f"{path}.type", kind, "function", "custom")
+    name = full_name(checks.text(f"{field}.namespace", fields.get("namespace", "")), fields["name"])
+    if name not in offered:
+        raise checks.bad(f"{field}.name", f"is {brief(name)}, which is not among the tools")
+    return name

@@ -26,7 +26,7 @@ def test_every_way_runs_beside_both_stages_and_says_that_it_is_a_cpu(pairs, tmp_
         for way in ways
     )
     printed = capsys.readouterr().out
-    assert "say nothing of a GPU" in printed and "favour --transfer" in printed
+    assert "say nothing of a GPU" in printed and "favour neither --transfer" in printed
     assert printed.count("not measured") == 4
 
 
@@ -52,24 +52,25 @@ def test_every_way_moves_the_same_tokens_in_its_own_direction(monkeypatch):
         dma.join()
 
 
-def results(changes):
+def results(changes, spread=0.001):
     """At 1 GiB every way slows a stage by 2% and copies 50 GB/s, but for `changes`."""
     rows = []
     for way in copies.all_ways([8, 32]):
         slowdown, rate = changes.get(way, (0.02, 50))
         row = dict(way._asdict(), mib=1024, mode="graphs", gb_per_s=rate, of_one_copy=rate / 50)
-        rows += [
-            row | dict(slowdown=slowdown),
-            row | dict(mode="eager", slowdown=9 * (way.mover == "stream")),
-        ]
+        for mode, median in ("graphs", slowdown), ("eager", 9 * (way.mover == "stream")):
+            slowdowns = [median + spread * step for step in (-1, -0.5, 0, 0.5, 1)]
+            rows.append(row | dict(mode=mode, slowdown=median, slowdowns=slowdowns))
     return rows, rows
 
 
-def test_the_gentlest_way_is_favoured_and_the_fastest_breaks_a_tie():
+def test_the_gentlest_way_is_favoured_only_beyond_the_spread():
     fetches = {Way("process", "h2d"): (0.3, 55), Way("process", "h2d", 8): (0.015, 40)}
-    assert interference.favoured(*results(fetches | {Way("stream", "d2h"): (0.2, 60)})) == ("process", 32)
-    assert interference.favoured(*results(fetches | {Way("process", "d2h"): (0.2, 60)})) == ("stream", 32)
-    assert interference.favoured(*results(fetches | {Way("process", "h2d", 32): (0.1, 50)}))[1] == 8
+    for rough, gentle in ("stream", "process"), ("process", "stream"):
+        changes = fetches | {Way(rough, "d2h"): (0.2, 60)}
+        assert interference.favoured(results(changes)[0]) == (gentle, 8)
+        assert interference.favoured(results(changes, spread=0.1)[0]) == (None, None)
+    assert interference.favoured(results({})[0]) == (None, None)
 
 
 def test_targets_judge_only_the_ways_that_the_engine_uses():

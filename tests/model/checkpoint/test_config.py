@@ -166,7 +166,7 @@ def test_sizes(pairs):
     assert (2 * small.kv_width, 2 * large.kv_width) == (112 * 1024, 144 * 1024)
     assert (round(small.parameters / 1e9, 1), round(large.parameters / 1e9, 1)) == (0.6, 8.2)
     sparse = ModelConfig.load("Qwen/Qwen3-30B-A3B", dummy=True)
-    assert round(sparse.parameters / 1e9, 1) == 30.5 and sparse.tensor_parallel_sizes == (1, 2, 4)
+    assert round(sparse.parameters / 1e9, 1) == 30.5 and sparse.tensor_parallel_sizes == (1, 2, 4, 8, 16, 32)
 
 
 @pytest.mark.parametrize(

@@ -120,4 +120,4 @@ def test_sizes_that_the_quantization_cannot_take_are_refused(target):
     with pytest.raises(ValueError, match=r"size 2 does not suit the weights: desc_act.* are 1$"):
         config.shard(2)
     config = ModelConfig.load(target, overrides=dict(quantization_config=FORMATS["awq"]))
-    assert config.tensor_parallel_sizes == (1, 2) and replace(config, mlp=48).tensor_parallel_sizes == (1,)
+    assert config.tensor_parallel_sizes == (1, 2, 4) and replace(config, mlp=48).tensor_parallel_sizes == (1,)

@@ -23,6 +23,9 @@ def load_shard(folder, shard, dummy=False):
     [
         ("qwen3", 2, dict(tie_word_embeddings=True, vocab_size=273)),
         ("qwen2", 2, dict()),
+        ("qwen3", 4, dict()),  # two ranks share each KV head
+        ("phi3", 4, dict()),
+        ("llama", 6, dict(intermediate_size=96, attention_bias=True)),
         ("llama", 3, dict(num_key_value_heads=3, intermediate_size=96, attention_bias=True, mlp_bias=True)),
         ("qwen3_moe", 4, dict(num_key_value_heads=4, mlp_only_layers=[0])),
     ],
@@ -72,5 +75,5 @@ def test_a_rank_holds_its_share_of_the_weights(target):
 
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do():
     config = ModelConfig.load("Qwen/Qwen3-14B", dummy=True)
-    with pytest.raises(ValueError, match=r"size 5 does not divide the model's 8 KV heads.* 1, 2, 4, 8$"):
+    with pytest.raises(ValueError, match=r"size 5 neither divides the model's 8 KV heads.* 1, 2, 4, 8$"):
         config.shard(5)

@@ -135,29 +135,24 @@ CALL = {"id": "a", "type": "function", "function": {"name": "sky", "arguments": 
 @pytest.mark.parametrize(
     "message, field",
     [
-        ({"role": "assistant", "tool_calls": [CALL]}, "tool_calls"),
         ({"role": "assistant", "function_call": CALL["function"]}, "function_call"),
         ({"role": "assistant", "content": "a", "prefix": True}, "prefix"),
         ({"role": "user", "content": "a", "images": ["AAAA"]}, "images"),
-        ({"role": "tool", "content": "clear"}, "role"),
-        ({"role": "system", "content": "Be brief."}, "role"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_a_template_would_drop_is_refused(message, field, tool_model, engines, tmp_path):
+def test_a_field_that_a_template_would_drop_is_refused(message, field, tool_model, engines, tmp_path):
     template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
     with with_template(tool_model, tmp_path, template) as llm, serving(llm) as url:
         assert refusal_of(url, CHAT, dict(messages=[*HELLO, message]))[0] == f"messages[1].{field}"
 
 
-def test_tools_are_refused_where_a_template_reads_only_a_messages_own(tool_model, engines, tmp_path):
+def test_tools_are_described_where_a_template_reads_only_a_messages_own(tool_model, engines, tmp_path):
     """As Phi-4-mini's does."""
     template = "{% for m in messages %}{{ m.content }}{{ m['tools'] if 'tools' in m }}{% endfor %}"
-    with (
-        with_template(tool_model, tmp_path, template) as llm,
-        pytest.raises(ValueError, match="not use them"),
-    ):
-        llm.encode_chat(HELLO, tools=TOOLS)
+    with with_template(tool_model, tmp_path, template) as llm:
+        llm.max_model_len = 4096
+        assert json.dumps(TOOLS[0]) in llm.tokenizer.decode(llm.encode_chat(HELLO, tools=TOOLS))
 
 
 def test_harmless_fields_are_accepted_and_reasoning_can_be_left_out(scripted):

@@ -101,7 +101,7 @@ def test_a_limit_and_a_failure_in_a_stream(scripted):
         ),
         (dict(messages=[{"role": "user", "content": [{"type": []}]}]), 400, "content[0].type"),
         (dict(messages=[{"role": "user", "content": "a" * 600}]), 400, "prompt is too long"),
-        (dict(tools=[{"type": "web_search_20250305", "name": "web_search"}]), 400, "tools[0].type"),
+        (dict(tools=[{"name": "sky"}]), 400, "tools[0].input_schema"),
         (dict(tools=TOOLS, tool_choice={"type": "tool", "name": "sea"}), 400, "tool_choice.name"),
         (dict(thinking={"type": "on"}), 400, "thinking.type"),
         (dict(mcp_servers=[{}]), 400, "mcp_servers"),

@@ -10,8 +10,9 @@ from nebulasd import SamplingParams
 from nebulasd.output import Output
 from nebulasd.scheduler.messages import Request, Update
 from nebulasd.server.calls.parsing import CallsInReasoning, ReplyParser, _OpenCall, joined
-from nebulasd.text.call_formats import QWEN
+from nebulasd.text.call_formats import HERMES
 from nebulasd.text.pieces import Piece
+from nebulasd.text.reasoning_formats import THINK
 from tests.nebulasd.conftest import MARKS
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
@@ -45,6 +46,8 @@ class Words:
 
     spelled_marks = MARKS
 
+    reasoning_format, byte_tokens, byte_level = THINK, (), True
+
     def __init__(self, words):
         self.marks, self.special, self._words = {}, {}, words
 
@@ -58,8 +61,8 @@ def text_of(deltas, kind):
 
 def parse(tokenizer, ids, thinking=False, max_calls=math.inf, eager=False, read=json.loads, **params):
     output = Output(0, Request(0, [1], 10**6), SamplingParams(**params), tokenizer, thinking)
-    parser, deltas = ReplyParser(QWEN, SCHEMAS, max_calls, eager), []
-    mover = CallsInReasoning(QWEN, SCHEMAS)
+    parser, deltas = ReplyParser(HERMES, SCHEMAS, max_calls, eager), []
+    mover = CallsInReasoning(HERMES, SCHEMAS)
     for update in [*(Update(0, [id]) for id in ids), Update(0, [], finish="length")]:
         if not output.result:
             output.feed(update)
@@ -195,7 +198,7 @@ def test_stop_strings_apply_to_the_answer(marked, text, thinking, stop, expected
 def test_text_is_released_as_soon_as_it_cannot_be_a_mark():
     words = ["<think>\nOne </", "b></think>Two <to", "p>"]
     output = Output(0, Request(0, [1], 100), SamplingParams(), Words(words), thinking=False)
-    parser, released = ReplyParser(QWEN, {}, math.inf), []
+    parser, released = ReplyParser(HERMES, {}, math.inf), []
     for id in range(3):
         output.feed(Update(0, [id]))
         output.take()
@@ -212,6 +215,6 @@ def test_calls_with_stray_quotes_are_each_read_at_most_twice(monkeypatch):
         for body in ['"', *['\\"', '""'] * 200]
         for piece in (Piece("<tool_call>", is_mark=True), Piece(body), Piece("</tool_call>", is_mark=True))
     ]
-    deltas = ReplyParser(QWEN, {}, math.inf).feed(pieces, True)
+    deltas = ReplyParser(HERMES, {}, math.inf).feed(pieces, True)
     assert text_of(deltas, "content") == "".join(piece.text for piece in pieces)
     assert len(read) <= 2 * len(pieces)

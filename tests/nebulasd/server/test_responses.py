@@ -18,6 +18,7 @@ from tests.nebulasd.helpers import (
     fetch,
     openai_client,
     prompt_text,
+    read_until,
     refusal_of,
     send,
     serve_command,
@@ -158,8 +159,9 @@ def test_a_stream_that_is_cut_or_fails_says_so(scripted, finish, status, detail)
         request = engine.next_request()
         engine.send([Update(request.id, [65])])
         stream = connection.getresponse()
+        begun = read_until(stream, '"delta"')
         engine.send([Update(request.id, [], finish=finish, error="logits are NaN")])
-        last = typed_events(stream.read().decode())[-1]
+        last = typed_events(begun + stream.read().decode())[-1]
     response = last.response
     assert (request.max_tokens, last.type, response.status) == (2, f"response.{status}", status)
     assert (response.output_text, response.output[0].status) == ("A", "incomplete")
@@ -187,24 +189,22 @@ def test_a_refusal_names_the_field_that_was_sent(scripted):
         ({"conversation": {"id": "conv_1"}}, "conversation", "keeps nothing"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "keeps nothing"),
         ({"background": True}, "background", "keeps nothing"),
-        ({"store": True}, "store", "send false"),
         ({"input": [{"id": "msg_1"}]}, "input[0]", "keeps nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "keeps nothing"),
         ({"input": None}, "input", "must be"),
         ({"input": "x" * 600}, "input", "512"),
         ({"input": [{"role": "user", "content": ""}] * 513}, "input", "input has 513 entries"),
         ({"input": [image]}, "input[0].content[0].type", "only text"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "function_call_output"),
+        ({"input": [{"type": "mesage"}]}, "input[0].type", "custom_tool_call"),
         ({"input": [{"type": "function_call", "name": "a", "arguments": ""}]}, "input[0].call_id", "string"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
+        ({"tools": [{"type": "functon"}]}, "tools[0].type", "functon"),
         ({"tools": [{"type": "function", "function": WEATHER}]}, "tools[0].name", "string"),
         ({"tool_choice": {"type": "function", "name": "other"}}, "tool_choice.name", "not among"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "object"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity", "medium"),
         ({"reasoning": {"effort": "great"}}, "reasoning.effort", "'high'"),
-        ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
+        ({"max_output_tokens": -1}, "max_output_tokens", "at least 0"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
-        ({"truncation": "auto"}, "truncation", "disabled"),
+        ({"temprature": 0}, "temprature", "not a supported"),
         ({"metadata": {"a": "b" * 2**20}}, "metadata", "1048576"),
         ({"n": 2}, "n", "one output"),
         ({"messages": [{}]}, "messages", "not a supported"),

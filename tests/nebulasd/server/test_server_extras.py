@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import re
+import shlex
 import sys
 from contextlib import closing
 
@@ -17,6 +18,7 @@ from nebulasd.scheduler.records.stats import Record
 from nebulasd.server import serve, tracing
 from nebulasd.server.apis import tokenizing
 from nebulasd.server.visits import logging_requests, request_log
+from nebulasd.text.template import ChatTemplate
 from tests.nebulasd.helpers import (
     CHAT,
     HELLO,
@@ -129,6 +131,10 @@ def test_a_chat_gets_the_beginning_token_only_when_it_asks(llm, engine):
 def test_the_effort_and_the_servers_own_variables_reach_a_template_that_has_them(llm, engine, monkeypatch):
     engine.answer = ""
 
+    def use_template(source):
+        monkeypatch.setattr(llm.tokenizer._hf, "chat_template", source)
+        monkeypatch.setattr(llm.tokenizer, "template", ChatTemplate("tiny", llm.tokenizer._hf))
+
     def ending(**body):
         answer_to(url, CHAT, {"messages": HELLO, **body})
         return prompt_text(engine.next_request()).partition("assistant\n")[2]
@@ -138,11 +144,12 @@ def test_the_effort_and_the_servers_own_variables_reach_a_template_that_has_them
         assert ending() == ending(reasoning_effort="none") == closed
         assert ending(reasoning_effort="low") == "<think>\n"
         assert ending(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}) == closed
-        monkeypatch.setattr(llm.tokenizer._hf, "chat_template", CHAT_TEMPLATE + "{{ reasoning_effort }}")
+        use_template(CHAT_TEMPLATE + "{{ reasoning_effort }}")
         assert ending(reasoning_effort="high") == "high"
-        monkeypatch.setattr(llm.tokenizer._hf, "chat_template", CHAT_TEMPLATE)
-        assert ending(reasoning_effort="none") == ""
-        assert refusal_of(url, CHAT, {"messages": HELLO, "reasoning_effort": "low"})[0] == "reasoning_effort"
+        use_template(CHAT_TEMPLATE)
+        assert ending(reasoning_effort="none") == ending(reasoning_effort="low") == ""
+        use_template(CHAT_TEMPLATE + "<think>{# it always reasons, up to </think> #}")
+        assert refusal_of(url, CHAT, {"messages": HELLO, "reasoning_effort": "none"})[0] == "reasoning_effort"
 
 
 def parsed(line):
@@ -159,7 +166,11 @@ def test_the_flags_take_vllms_spellings():
             "one",
             "two",
         )
-        assert serve._options(args).target == "some/model" and args.enable_log_requests and not service.trace
+        assert (
+            serve.options_with_model(args).target == "some/model"
+            and args.enable_log_requests
+            and not service.trace
+        )
     for flag in "--disable-log-requests", "--no-enable-log-requests", "--disable-uvicorn-access-log":
         assert not parsed([flag]).enable_log_requests
 
@@ -212,17 +223,21 @@ def test_each_request_leaves_one_line_with_none_of_its_text(scripted, caplog):
     wait_until(lambda: len(caplog.messages) == 2)
     for path, body in (
         ("/health", None),
-        (TEXT, {"secret": 1}),
+        (TEXT, {"prompt": "a", "temperature": "secret"}),
         ("/secret", None),
         ("/v1/models/secret", None),
     ):
         fetch(url, path, body)
     assert "secret" not in caplog.text
-    left, done, *refused = [dict(word.split("=") for word in line.split()) for line in caplog.messages]
+    left, done, *refused = [
+        dict(word.split("=", 1) for word in shlex.split(line)) for line in caplog.messages
+    ]
     assert (left["status"], left["finish"]) == ("499", "abort")
     expected = {"id": id, "route": TEXT, "status": "200", "prompt_tokens": "6", "output_tokens": "14"}
     assert expected.items() <= done.items() and float(done["first_token_s"]) <= float(done["total_s"])
     assert [line["status"] for line in refused] == ["400", "404", "404"]
+    assert refused[0]["reason"].startswith("temperature must be")
+    assert 'outputs_total{finish_reason="abort"} 1.0' in fetch(url, "/metrics")[1]
 
 
 def test_a_log_that_nobody_reads_drops_lines_and_says_how_many(monkeypatch):

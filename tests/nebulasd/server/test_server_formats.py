@@ -17,6 +17,7 @@ from tests.nebulasd.helpers import (
     answer_to,
     events,
     fetch,
+    read_until,
     refusal_of,
     send,
     serving,
@@ -170,7 +171,7 @@ def test_a_bad_schema_is_refused_under_the_name_that_it_was_sent_by(tool_model, 
 def test_a_schema_that_is_being_compiled_delays_nobody(tool_model, engines, monkeypatch, padding):
     compiling, go_on = threading.Event(), threading.Event()
 
-    def grammar(prompt, params):
+    def grammar(params, chat):
         if params.structured_outputs and params.structured_outputs.regex == "slow":
             compiling.set()
             go_on.wait()
@@ -199,9 +200,10 @@ def test_arguments_are_streamed_as_they_are_made(scripted):
         id, cut = engine.next_request().id, text.index("lo")
         engine.send([Update(id, list(text[:cut].encode()))])
         stream = connection.getresponse()
+        begun = read_until(stream, "tool_calls")
         engine.send([Update(id, [*text[cut:].encode(), 258], finish="stop")])
         first, second = [
-            event["choices"][0]["delta"]["tool_calls"] for event in events(stream.read().decode())
+            event["choices"][0]["delta"]["tool_calls"] for event in events(begun + stream.read().decode())
         ]
     assert [(each["index"], each["function"]) for each in first + second] == [
         (0, {"name": "sky", "arguments": '{"city": "Os'}),

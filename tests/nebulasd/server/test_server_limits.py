@@ -78,7 +78,7 @@ def client(url):
         (CHAT, {"messages": [{"role": "wizard", "content": "a"}]}, 400, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, 400, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
-        (CHAT, {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens"),
+        (CHAT, {"messages": HELLO, "max_tokens": -1}, 400, "max_tokens"),
         (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 10**9}, 400, "top_logprobs"),
         (CHAT, {"messages": HELLO, "response_format": {"type": "yaml"}}, 400, "response_format"),
         (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "tool_choice"),
@@ -146,13 +146,14 @@ def test_only_a_text_completion_has_a_default_length(url, engine):
     assert (text.max_tokens, chat.max_tokens) == (16, 512 - len(chat.prompt))
 
 
-def test_the_api_key_guards_all_but_health_and_metrics(llm):
+def test_the_api_key_guards_all_but_health_and_version(llm):
     with serving(llm, api_key="secret") as url:
         for header in ("", "secret", "Bearer wrong", "Bearer sécret"):
             assert fetch(url, "/v1/models", headers={"Authorization": header})[0] == 401
         assert fetch(url, TEXT, {"prompt": "a"})[0] == 401
         assert fetch(url, "/v1/models", headers={"Authorization": "Bearer secret"})[0] == 200
-        assert fetch(url, "/health")[0] == fetch(url, "/metrics")[0] == 200
+        assert [fetch(url, path)[0] for path in ("/health", "/version", "/metrics")] == [200, 200, 401]
+        assert fetch(url, "/metrics", headers={"Authorization": "Bearer secret"})[0] == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -204,11 +205,13 @@ def test_a_client_that_never_reads_or_never_sends_is_dropped(llm, engine):
         assert fetch(url, TEXT, b"{", {"Content-Length": "10"})[0] == 408
 
 
-def test_a_failed_request_gets_500(url, engine):
-    with closing(send(url, TEXT, {"prompt": "a", "stream": True})) as connection:
-        engine.send([Update(engine.next_request().id, [], finish="error", error="logits are NaN")])
-        response = connection.getresponse()
-        assert response.status == 500 and "logits are NaN" in json.load(response)["error"]["message"]
+def test_a_failed_request_gets_500_or_in_a_stream_an_error_event(url, engine):
+    for stream, status, read in (False, 500, json.loads), (True, 200, lambda text: events(text)[-1]):
+        with closing(send(url, TEXT, {"prompt": "a", "stream": stream})) as connection:
+            engine.send([Update(engine.next_request().id, [], finish="error", error="logits are NaN")])
+            response = connection.getresponse()
+            assert response.status == status
+            assert "logits are NaN" in read(response.read().decode())["error"]["message"]
 
 
 def test_a_dead_engine_fails_health_streams_and_new_requests(url, engine):

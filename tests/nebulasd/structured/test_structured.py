@@ -298,3 +298,16 @@ def test_the_checking_process_is_replaced_if_it_dies(llm):
     llm._grammars._process.kill()
     llm._grammars._process.wait()
     assert llm.generate(PROMPT, params(dict(regex="second")))[0].text == "second"
+
+
+def test_a_stop_id_ends_the_output_wherever_the_grammar_may_end(llm):
+    control, letter = 257, ord("q")
+    favour = {control: 100, EOS: -100}
+    for regex, length in ("[a-z]+", 1), ("[a-z]{7,}", 7):
+        [result] = llm.generate(
+            PROMPT, params(dict(regex=regex), stop_token_ids=[control], logit_bias=favour)
+        )
+        assert (result.finish_reason, result.stop_reason) == ("stop", control)
+        assert re.fullmatch(regex, result.text) and len(result.text) == length
+    early = params(dict(regex="[a-z]{4,}"), stop_token_ids=[letter], logit_bias={letter: 100})
+    assert llm.generate(PROMPT, early)[0].text == "qqqq"  # until then, it is only a letter

@@ -2,12 +2,16 @@
 
 import io
 import json
+import os
+import pty
+import subprocess
 import sys
 
 import pytest
 
 from nebulasd import Round
 from nebulasd.cli import main
+from nebulasd.scheduler.messages import Update
 from nebulasd.terminal.display import Display
 from tests.nebulasd.helpers import ScriptedClient, prompt_text
 
@@ -72,3 +76,26 @@ def test_json_has_the_category_and_the_rounds(command, tmp_path, capsys):
     record = json.loads(capsys.readouterr().out)
     assert record["category"] == "qa" and record["stats"]["tokens_per_round"] == pytest.approx(7 / 3)
     assert [token for each in record["rounds"] for token in each["token_ids"]] == record["token_ids"]
+
+
+def test_commands_are_not_sent_and_a_cut_answer_is_marked(tool_model, engines, monkeypatch, capsys):
+    def cut_short(self, requests):
+        self.send([Update(request.id, [*b"Ye"], finish="length") for request in requests])
+
+    monkeypatch.setattr(ScriptedClient, "submit", cut_short)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/help\n/hlep\n/usr/bin is what?\n"))
+    assert main(["chat", tool_model, "--draft", "none"]) == 0
+    out, err = capsys.readouterr()
+    assert out == "Ye\n" and "/clear starts again" in err and "/hlep is no command" in err
+    assert "(cut short: raise --max-tokens)" in err
+
+
+def test_pasted_lines_are_one_message():
+    ours, theirs = pty.openpty()
+    program = "import sys, nebulasd.terminal.chat as chat; print(ascii(next(chat._lines())), file=sys.stderr)"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=theirs, stdout=theirs, stderr=-1) as chat:
+        while b"> " not in os.read(ours, 100):
+            pass
+        os.write(ours, b"one\n  two\nthree\n")
+        assert chat.stderr.readlines()[-1] == b"'one\\n  two\\nthree'\n"
+    os.close(ours), os.close(theirs)

@@ -93,7 +93,12 @@ def test_a_message_that_spells_a_control_token_stays_text(tokenizer):
 
 
 def test_a_huge_text_is_not_tokenized_to_its_end(tokenizer):
-    assert 512 < len(tokenizer.encode("word " * 2_000_000, 512)) < 10_000
+    assert 512 < len(tokenizer.encode("word " * 200_000, 512)) < 10_000
+    spaces = " " * 8_000_000
+    with pytest.raises(ValueError, match="prompt has at least 8000000 characters; the limit is 1048576"):
+        tokenizer.encode(spaces, 512)
+    with pytest.raises(ValueError, match="messages has at least 8000000 characters"):
+        tokenizer.encode_chat([{"role": "user", "content": spaces}], None, None, 512)
 
 
 def test_a_text_of_long_tokens_is_refused_by_windows_and_tokenized_whole_if_it_fits(tmp_path, monkeypatch):
@@ -108,7 +113,7 @@ def test_a_text_of_long_tokens_is_refused_by_windows_and_tokenized_whole_if_it_f
         return backend.encode_batch_fast(texts, **options)
 
     monkeypatch.setattr(tokenizer, "_backend", SimpleNamespace(encode_batch_fast=encode_batch_fast))
-    assert len(tokenizer.encode(" " * 2_200_000, 1000)) > 1000
+    assert len(tokenizer.encode(" " * 1_000_000, 1000)) > 1000
     assert max(sizes) <= 8192 and sum(sizes) < 100_000
     assert tokenizer.encode(" " * (64 * 998 + 1), 1000) == [6] * 998 + [0]
 
@@ -146,10 +151,10 @@ def test_a_special_mark_is_a_token_only_in_the_models_own_turns(marked):
         (None, {"chat_template": "{{ 7 * 7 }}"}, "may not set chat_template"),
         (None, {"tokenize": True}, "may not set tokenize"),
         (None, [], "chat_template_kwargs"),
-        ([{"type": "function"}], None, "does not use them"),
+        ("sky", None, "tools"),
     ],
 )
-def test_what_the_template_would_misuse_or_ignore_is_refused(tokenizer, tools, variables, message):
+def test_what_the_template_would_misuse_is_refused(tokenizer, tools, variables, message):
     with pytest.raises(ValueError, match=message):
         tokenizer.encode_chat(HELLO, tools, variables, 100)
 

@@ -74,7 +74,7 @@ def test_a_size_that_the_devices_do_not_allow_is_refused_before_any_download(
 def test_a_size_that_does_not_divide_the_heads_is_refused_before_the_weights_are_fetched(pairs, monkeypatch):
     monkeypatch.setattr("nebulasd.runtime.setup.layout.fetch", lambda *_, **__: pytest.fail("it fetched"))
     with pytest.raises(
-        ValueError, match=r"tensor_parallel_size 3 .* 2 KV heads; the sizes that work are 1, 2$"
+        ValueError, match=r"tensor_parallel_size 3 .* 2 KV heads.*; the sizes that work are 1, 2$"
     ):
         LLM(target=pairs["llama"][0], draft="none", target_devices="cpu", tensor_parallel_size=3)
 

@@ -1,0 +1,40 @@
+"""The server's limit on requests in progress, of which each API key is sure of a share."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nebulasd.server.calls.errors import busy
+
+
+class Places:
+    """Half of them are set aside for the keys in equal shares. The rest go to whoever comes first."""
+
+    def __init__(self, limit: int, keys: int) -> None:
+        self._limit = limit
+        self._reserved = min(max(limit // (2 * keys), 1), limit // keys)  # for each key
+        self._common = limit - keys * self._reserved
+        self._taken = Counter[int]()
+        self._all_free = asyncio.Event()
+        self.most_for_a_key = self._reserved + self._common
+
+    @contextmanager
+    def take(self, key: int, count: int) -> Iterator[None]:
+        taken = self._taken + Counter({key: count})
+        if sum(max(places - self._reserved, 0) for places in taken.values()) > self._common:
+            raise busy(
+                f"this key's share of the queue is full; all share {self._limit} requests (--max-requests)"
+            )
+        self._taken = taken
+        try:
+            yield
+        finally:
+            self._taken -= Counter({key: count})
+            if not self._taken:
+                self._all_free.set()
+
+    async def until_all_are_free(self) -> None:
+        while self._taken:
+            self._all_free.clear()
+            await self._all_free.wait()
