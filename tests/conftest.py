@@ -12,6 +12,8 @@ from tests.tiny import make_pair
 # Tests run side by side on tiny models, where threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Hundreds of throwaway models would litter the user's weight cache.
+os.environ["NEBULASD_CACHE_GB"] = "0"
 
 
 def pytest_configure():

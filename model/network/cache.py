@@ -1,6 +1,6 @@
-"""Quantized matrices, kept on disk in the layout that their matmul reads.
+"""Matrices that were quantized, or repacked for a CPU, kept on disk in the layout that their matmul reads.
 
-A start maps them, so it takes no time to quantize, and all workers share one copy in memory. An entry is a
+A start maps them, so it repeats none of that work, and all workers share one copy in memory. An entry is a
 folder with a file for each matrix. Its name is a hash of all that the matrices depend on, so an entry is
 never used after its checkpoint or this code has changed. The cache can only save time: a file that is
 missing, damaged or cannot be written is computed again.

@@ -24,13 +24,14 @@ BAR_DELAY_S = 1  # work that ends sooner shows no progress bar
 
 
 class _Cached(Preparation):
-    """Calibrates and quantizes only if the cache lacks a matrix."""
+    """Calibrates, quantizes and repacks only if the cache lacks a matrix."""
 
     def __init__(self, loader: Loader, weights: Checkpoint) -> None:
         self._config, self._weights, self._quiet = loader.config, weights, loader.shard.rank > 0
         on_cpu = runs_cpu_kernels(loader.device)
         layout = on_cpu and (host.LANES, host.REGISTERS, HAS_BFLOAT16_DOT and loader.dtype == torch.bfloat16)
-        dense_dtype = loader.config.quantization and loader.dtype
+        is_all_quantized_here = loader.config.rounding and not loader.config.quantization
+        dense_dtype = None if is_all_quantized_here else loader.dtype
         variant = loader.config, loader.shard.rank, loader.shard.size, layout, dense_dtype
         self._cache = WeightCache(weights.folder, variant)
         self._importance: dict[str, Tensor] | None = None
@@ -99,11 +100,7 @@ def load_decoder(
     loader = Loader(config, weights, device, dtype, shard)
     if isinstance(weights, Checkpoint):
         config.check(name, weights.headers)
-    if (
-        isinstance(weights, Checkpoint)
-        and (config.rounding or config.quantization)
-        and loader.prepares_on_cpu
-    ):
+    if isinstance(weights, Checkpoint) and loader.prepares_on_cpu:
         with closing(_Cached(loader, weights)) as preparation:
             decoder = Decoder(replace(loader, preparation=preparation))
     else:

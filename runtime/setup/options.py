@@ -148,7 +148,7 @@ class Options(Settings):
         return self.lookup == "auto" and self.depth == "auto" and self.load_format != "dummy"
 
     def without_default_lookup(self) -> "Options":
-        """For synthetic acceptance, under which a lookup would take the draft's work away."""
+        """For a benchmark of the draft alone, from which a lookup would take work away."""
         return replace(self, lookup="none") if self.lookup == "auto" else self
 
     @property

@@ -11,6 +11,7 @@ from nebulasd.model.network import cache, loader, loading
 from nebulasd.model.network.cache import WeightCache
 from tests.model.network.test_decoder import prompt_scores
 from tests.model.network.test_quantize import load_quantized
+from tests.tiny import make_pair
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def folder(target, tmp_path):
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "cache_folder", lambda kind: tmp_path / "cache" / kind)
+    monkeypatch.delenv("NEBULASD_CACHE_GB")
     return tmp_path / "cache" / "weights"
 
 
@@ -50,6 +52,20 @@ def test_a_second_start_maps_the_same_weights_and_another_width_shares_the_calib
     other = load("int8")
     assert other[0] != scores and other[1:] == (0, matrices) and load() == (scores, 0, 0)
     assert root.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("arch", ["qwen3", "qwen3_moe"])
+def test_unquantized_weights_are_repacked_once_for_each_dtype(arch, tmp_path, monkeypatch):
+    def scores(dtype):
+        return prompt_scores(loading.load_decoder(folder, torch.device("cpu"), dtype, dummy=False))[
+            1
+        ].tolist()
+
+    folder, dtypes = make_pair(tmp_path, arch)[0], (torch.float32, torch.bfloat16, torch.float16)
+    first = [*map(scores, dtypes)]
+    assert first[0] != first[1] != first[2] != first[0]
+    monkeypatch.setattr(loader.Loader, "by_outputs", lambda *_: pytest.fail("it read a matrix again"))
+    assert [*map(scores, dtypes)] == first
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen_and_the_old_copy_is_deleted(load, folder, root):
