@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pty
+import select
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from nebulasd import Round
 from nebulasd.cli import main
 from nebulasd.scheduler.messages import Update
 from nebulasd.terminal.display import Display
-from tests.nebulasd.helpers import ScriptedClient, prompt_text
+from tests.nebulasd.helpers import PATIENCE_S, ScriptedClient, prompt_text
 
 SOURCES = ["lookup", "grammar", "draft", "draft"]
 ROUNDS = [
@@ -94,8 +95,14 @@ def test_pasted_lines_are_one_message():
     ours, theirs = pty.openpty()
     program = "import sys, nebulasd.terminal.chat as chat; print(ascii(next(chat._lines())), file=sys.stderr)"
     with subprocess.Popen([sys.executable, "-c", program], stdin=theirs, stdout=theirs, stderr=-1) as chat:
-        while b"> " not in os.read(ours, 100):
-            pass
-        os.write(ours, b"one\n  two\nthree\n")
-        assert chat.stderr.readlines()[-1] == b"'one\\n  two\\nthree'\n"
+        try:
+            shown = b""
+            while b"> " not in shown:  # the prompt may come a character at a time
+                assert select.select([ours], [], [], PATIENCE_S)[0], shown
+                shown += os.read(ours, 100)
+            os.write(ours, b"one\n  two\nthree\n")
+            printed = chat.communicate(timeout=PATIENCE_S)[1]
+        finally:
+            chat.kill()
+    assert printed.splitlines(keepends=True)[-1] == b"'one\\n  two\\nthree'\n"
     os.close(ours), os.close(theirs)
