@@ -213,7 +213,7 @@ class Frontend:
         room = self.max_model_len - len(ids)
         wanted = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
         stop_ids = set(self._end_ids if grammar or not params.ignore_eos else ())
-        if not grammar:  # which has them itself, since they count only where it may end
+        if not grammar:  # a grammar carries its own stop ids, which count only where it may end
             stop_ids.update(params.stop_token_ids or ())
         sampling = to_sampling(params, self._defaults, choice, self._config.vocab_size, self.max_model_len)
         if params.seed is None and self.options.seed is not None:

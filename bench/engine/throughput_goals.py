@@ -39,10 +39,6 @@ def judge(rows: Sequence[Row], run: JudgedRun) -> list[Row]:
     return [goal for goal in judged if goal["measured"] is not None]
 
 
-def _bits(options: Options) -> int:
-    return options.rounding.bits if options.rounding else 16
-
-
 def _against_peers(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]:
     """Prompts are included. A run of 512 random tokens is judged by its time to the first token."""
     prefill = level == 1 and run.prompt_tokens == 512
@@ -55,8 +51,16 @@ def _against_peers(systems: dict[str, Row], level: int, run: JudgedRun) -> Itera
     what = "a prefill of 512 tokens" if prefill else "prompts included"
     tuned = [peer for peer in run.peers if peer.lower().startswith(TUNED_PEERS)]
     others = [peer for peer in run.peers if peer not in tuned]
-    bounds = (2, 1.5) if run.options.rounding else (1.3 if prefill else 1.7 if level == 1 else 1.5, 1.1)
-    for peers, bound in zip((others, tuned), bounds):
+    over_others: float
+    if run.options.rounding:
+        over_others, over_tuned = 2, 1.5
+    elif prefill:
+        over_others, over_tuned = 1.3, 1.1
+    elif level == 1:
+        over_others, over_tuned = 1.7, 1.1
+    else:
+        over_others, over_tuned = 1.5, 1.1
+    for peers, bound in (others, over_others), (tuned, over_tuned):
         if peers:
             best = max(peers, key=speed)
             yield at_least(f"CPU: engine over {best}, {what}", speed("engine") / speed(best), bound)
@@ -73,7 +77,7 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
 
     options = run.options
     if options.has_drafter:
-        bound = 1.6 if _bits(options) == 4 else 2
+        bound = 1.6 if options.rounding and options.rounding.bits == 4 else 2
         yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), bound)
     if options.has_drafter and options.depth == "auto":
         fixed = [s for s, own in run.ours.items() if own.draft == options.draft and own.depth != "auto"]

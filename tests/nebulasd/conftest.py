@@ -68,6 +68,12 @@ def engines(monkeypatch):
 
 
 @pytest.fixture
+def llm(tool_model, engines):
+    with AsyncLLM(tool_model, "none") as llm:
+        yield llm
+
+
+@pytest.fixture
 def engine(llm, engines):
     """The scripted engine of the module's `llm`."""
     return engines[0]

@@ -125,7 +125,7 @@ class Message:
         self._end_block()
         sequence = result.stop_reason if isinstance(result.stop_reason, str) else None
         reason = "stop_sequence" if sequence else "tool_use" if self._reader.parser.calls else "end_turn"
-        reason = "max_tokens" if result.finish_reason == "length" or self._job.call.score_only else reason
+        reason = "max_tokens" if self._job.call.finish_reason(result) == "length" else reason
         delta = {"stop_reason": reason, "stop_sequence": sequence}
         usage = _usage(Usage.of(self._job))
         self._message |= delta | {"usage": usage}

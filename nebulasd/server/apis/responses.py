@@ -58,7 +58,7 @@ class Response:
                 self._begin((_Message if kind == "content" else _Reasoning)(len(self._items)))
             self._emit(self._items[-1].grow(text))
         if chunk.result:
-            is_cut = chunk.result.finish_reason == "length" or self._job.call.score_only
+            is_cut = self._job.call.finish_reason(chunk.result) == "length"
             self._finish("incomplete" if is_cut else "completed")
 
     def whole(self) -> Json:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nebulasd.params import SamplingParams
+from nebulasd.results import Result
 from nebulasd.server.calls.body import Json
 from nebulasd.server.calls.formats import Format
 from nebulasd.server.calls.tools import Tools
@@ -42,6 +43,10 @@ class Call:
     ignored: tuple[str, ...] = ()  # fields that are not known here
     repeated: Json = field(default_factory=dict)  # the fields that a Response gives back
     names: dict[str, str] = field(default_factory=dict)  # the client's, where they differ from a chat's
+
+    def finish_reason(self, result: Result) -> str:
+        """With a `max_tokens` of 0 the limit ended the output, whatever its dropped token was."""
+        return "length" if self.score_only else result.finish_reason
 
     @property
     def choices(self) -> int:

@@ -42,7 +42,7 @@ class Choice:
             self._ids += chunk.token_ids
         if chunk.result:
             self._ending = {
-                "finish_reason": "length" if self._call.score_only else chunk.result.finish_reason,
+                "finish_reason": self._call.finish_reason(chunk.result),
                 "stop_reason": chunk.result.stop_reason,
                 "stats": asdict(chunk.result.stats),
                 **about_the_verifier(self._output),

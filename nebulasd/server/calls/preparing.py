@@ -173,7 +173,7 @@ def _without_billing(messages: list[Json]) -> list[Json]:
     for message in messages:
         if message["role"] == "system" and _BILLING.search(message["content"]):
             message["content"] = _BILLING.sub("", message["content"])
-            if not message["content"] and len(messages) > 1:
+            if not message["content"]:
                 continue
         kept.append(message)
     return kept or messages

@@ -7,16 +7,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from nebulasd import AsyncLLM
 from tests.nebulasd.helpers import TEXT, fetch, send, serving
 
 ONE, TWO = ({"Authorization": f"Bearer {key}"} for key in ("one", "two"))
-
-
-@pytest.fixture
-def llm(tool_model, engines):
-    with AsyncLLM(tool_model, "none") as llm:
-        yield llm
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from nebulasd import AsyncLLM
 from nebulasd.cli import main
 from nebulasd.scheduler.messages import Update
 from nebulasd.scheduler.records.stats import Record
@@ -34,12 +33,6 @@ from tests.nebulasd.helpers import (
 )
 from tests.runtime.support import wait_until
 from tests.tiny import CHAT_TEMPLATE, EOS
-
-
-@pytest.fixture
-def llm(tool_model, engines):
-    with AsyncLLM(tool_model, "none") as llm:
-        yield llm
 
 
 def test_tokenize_gives_what_generation_gets_and_detokenize_undoes_it(scripted):

@@ -32,12 +32,6 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 
 
 @pytest.fixture
-def llm(tool_model, engines):
-    with AsyncLLM(tool_model, "none") as llm:
-        yield llm
-
-
-@pytest.fixture
 def url(llm):
     with serving(llm, max_requests=4, max_body_bytes=100_000) as url:
         yield url
