@@ -15,7 +15,7 @@ WINDOW = 32  # more than the deepest proposal
 TILE = 32
 
 
-def accept_twin(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
+def accept_reference(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
     goes_on = (picked >= 0) & ((picked == proposed) | (proposed == ANY))
     accepted = F.pad(goes_on.int(), (0, WINDOW - 1)).unfold(0, WINDOW, 1).cumprod(1).sum(1)
     last = picked[torch.arange(len(picked), device=picked.device) + accepted]
@@ -36,7 +36,7 @@ def _accept(picked, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexpr
     tl.store(out + row, tl.where(last >= 0, accepted + 1, -1), mask=row < rows)
 
 
-@with_twin(accept_twin, cpu.accept)
+@with_twin(accept_reference, cpu.accept)
 def accept(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
     """Write for each row the new tokens of a member that starts there, or -1 if it reaches a failed pick.
 

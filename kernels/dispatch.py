@@ -20,9 +20,9 @@ _interpreter = threading.Lock()
 
 
 def with_twin(
-    twin: Callable[P, R], on_cpu: Callable[P, R] | None = None
+    reference: Callable[P, R], on_cpu: Callable[P, R] | None = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Make a launcher hand CPU tensors to `on_cpu` if the first has 32 bits, and otherwise to `twin`."""
+    """Make a launcher hand CPU tensors to `on_cpu` if the first has 32 bits, and otherwise to `reference`."""
 
     def decorate(launcher: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(launcher)
@@ -35,7 +35,7 @@ def with_twin(
                 return launcher(*args, **kwargs)
             if on_cpu and first.itemsize == 4:
                 return on_cpu(*args, **kwargs)
-            return in_python(twin, *args, **kwargs)
+            return in_python(reference, *args, **kwargs)
 
         return call
 

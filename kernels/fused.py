@@ -19,7 +19,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
 
-def add_rms_norm_twin(
+def add_rms_norm_reference(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, gain: float = 1.0
 ) -> Tensor:
     total = x if residual is None else residual.copy_(residual.float().add(x, alpha=gain))
@@ -52,7 +52,7 @@ def _add_rms_norm(
     tl.store(out + at, normed.to(out.dtype.element_ty), mask=live)
 
 
-@with_twin(add_rms_norm_twin, cpu.add_rms_norm)
+@with_twin(add_rms_norm_reference, cpu.add_rms_norm)
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, gain: float = 1.0) -> Tensor:
     """Add `gain * x` to `residual` in place, and return the RMSNorm of the sum; with no residual, of `x`."""
     out = torch.empty_like(x)
@@ -63,19 +63,19 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float,
     return out
 
 
-def rope_store_twin(
-    qkv: Tensor, norms: Tensor | None, eps: float, rotations: Tensor, slots: Tensor, kv: Tensor
+def rope_store_reference(
+    qkv: Tensor, norms: Tensor | None, eps: float, cos_sin: Tensor, slots: Tensor, kv: Tensor
 ) -> None:
     kv_heads = kv.shape[2]
     qk = qkv[:, :-kv_heads]
-    turned = qk.float() if norms is None else _rms_norm(qk, norms, eps)
-    low, high = turned[:, :, : rotations.shape[1]].chunk(2, -1)
-    cos, sin = rotations.unsqueeze(1).chunk(2, -1)
+    rotated = qk.float() if norms is None else _rms_norm(qk, norms, eps)
+    low, high = rotated[:, :, : cos_sin.shape[1]].chunk(2, -1)
+    cos, sin = cos_sin.unsqueeze(1).chunk(2, -1)
     low_sin = low * sin
     low.mul_(cos).addcmul_(high, sin, value=-1)
     torch.addcmul(low_sin, high, cos, out=high)
-    if turned is not qk:
-        qk.copy_(turned)
+    if rotated is not qk:
+        qk.copy_(rotated)
     kv[slots] = qkv[:, -2 * kv_heads :].view(-1, *kv.shape[1:])
 
 
@@ -83,7 +83,7 @@ def rope_store_twin(
 def _rope_store(
     qkv,  # [tokens, HEADS + 2 * KV_HEADS, 2 * HALF]; Q and K are updated in place
     norms,  # [HEADS + KV_HEADS, 2 * HALF], or None
-    rotations,  # float32 [tokens, 2 * PAIRS]: cosines, then sines
+    cos_sin,  # float32 [tokens, 2 * PAIRS]: cosines, then sines
     slots,  # [tokens]
     kv,  # [slots, 2, KV_HEADS, 2 * HALF], with slots SLOT_STRIDE apart
     eps,
@@ -117,8 +117,8 @@ def _rope_store(
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         low = low * scale * tl.load(norms + at, mask=live & turns, other=0.0).to(tl.float32)
         high = high * scale * tl.load(norms + at + apart, mask=live & turns, other=0.0).to(tl.float32)
-    cos = tl.load(rotations + token * 2 * PAIRS + dim, mask=dim < PAIRS, other=1.0)
-    sin = tl.load(rotations + token * 2 * PAIRS + PAIRS + dim, mask=dim < PAIRS, other=0.0)
+    cos = tl.load(cos_sin + token * 2 * PAIRS + dim, mask=dim < PAIRS, other=1.0)
+    sin = tl.load(cos_sin + token * 2 * PAIRS + PAIRS + dim, mask=dim < PAIRS, other=0.0)
     new_low = tl.where(turns, (low * cos - high * sin).to(raw_low.dtype), raw_low)
     new_high = tl.where(turns, (high * cos + low * sin).to(raw_low.dtype), raw_high)
     # Where the tile is smaller than the program, several warps hold one element: all must have read it.
@@ -130,22 +130,22 @@ def _rope_store(
     tl.store(cached + apart, new_high, mask=live & (head >= HEADS))
 
 
-@with_twin(rope_store_twin, cpu.rope_store)
+@with_twin(rope_store_reference, cpu.rope_store)
 def rope_store(
-    qkv: Tensor, norms: Tensor | None, eps: float, rotations: Tensor, slots: Tensor, kv: Tensor
+    qkv: Tensor, norms: Tensor | None, eps: float, cos_sin: Tensor, slots: Tensor, kv: Tensor
 ) -> None:
     """Norm and rotate the Q and K heads of `qkv` in place, and store K and V in `kv` at `slots`."""
     tokens, total, dim = qkv.shape
     kv_heads = kv.shape[2]
     tile_heads = 16
     _rope_store[(tokens, triton.cdiv(total, tile_heads))](
-        qkv, norms, rotations, slots, kv, eps,
-        kv.stride(0), total - 2 * kv_heads, kv_heads, dim // 2, rotations.shape[1] // 2,
+        qkv, norms, cos_sin, slots, kv, eps,
+        kv.stride(0), total - 2 * kv_heads, kv_heads, dim // 2, cos_sin.shape[1] // 2,
         tile_heads, triton.next_power_of_2(dim // 2),
     )  # fmt: skip
 
 
-def gate_mul_twin(gate_up: Tensor, gelu: bool = False) -> Tensor:
+def gate_mul_reference(gate_up: Tensor, gelu: bool = False) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
 
@@ -169,7 +169,7 @@ def _gate_mul(
     tl.store(out + token * WIDTH + column, (gate * opening * up).to(out.dtype.element_ty), mask=live)
 
 
-@with_twin(gate_mul_twin, cpu.gate_mul)
+@with_twin(gate_mul_reference, cpu.gate_mul)
 def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
     """SiLU, or GELU in its tanh form, of each row's first half, times its second half."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu import moe as cpu
 from nebulasd.kernels.dispatch import with_twin
-from nebulasd.kernels.fused import gate_mul_twin
+from nebulasd.kernels.fused import gate_mul_reference
 from nebulasd.kernels.packed import Matrix, dequantize, load_tile, tile_arguments
 from nebulasd.kernels.routing import Routing, new_routing
 
@@ -34,7 +34,7 @@ TILINGS = {
 }
 
 
-def route_twin(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
+def route_reference(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
     ranked = logits.softmax(1, dtype=torch.float32).sort(descending=True, stable=True)
     shares, experts = (column[:, :chosen].contiguous() for column in ranked)
     if normalized:
@@ -85,7 +85,7 @@ def _route(
     tl.store(pairs + expert.to(tl.int64) * tokens + entry, pair, mask=visits)
 
 
-@with_twin(route_twin, cpu.route)
+@with_twin(route_reference, cpu.route)
 def route(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
     """Send each `live` token to its best experts. Of equal scores, the first wins."""
     tokens, experts = logits.shape
@@ -113,13 +113,13 @@ def mix_each(expert: Callable[[int, Tensor], Tensor], x: Tensor, routing: Routin
     return (outputs.unflatten(0, shares.shape) * shares[:, :, None]).sum(1).type_as(x)
 
 
-def mix_twin(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> Tensor:
+def mix_reference(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> Tensor:
     def multiply(matrix: Matrix, index: int, rows: Tensor) -> Tensor:
         outputs = matrix.shape[0] // len(routing.counts)
         return F.linear(rows.float(), dequantize(matrix, slice(index * outputs, (index + 1) * outputs)))
 
     def expert(index: int, rows: Tensor) -> Tensor:
-        return multiply(down, index, gate_mul_twin(multiply(gate_up, index, rows)).type_as(x)).type_as(x)
+        return multiply(down, index, gate_mul_reference(multiply(gate_up, index, rows)).type_as(x)).type_as(x)
 
     return mix_each(expert, x, routing)
 
@@ -230,7 +230,7 @@ def _grouped_product(x: Tensor, routing: Routing, matrix: Matrix, *, gated: bool
     return out
 
 
-@with_twin(mix_twin)
+@with_twin(mix_reference)
 def mix(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> Tensor:
     """The sum of each token's experts, by their shares. Rows of padding get 0.
 

@@ -25,7 +25,7 @@ def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.uint64]
     return _splitmix(_splitmix(seeds) + positions.astype(np.uint64))
 
 
-def _mix_twin(x: Tensor) -> Tensor:
+def _mix_reference(x: Tensor) -> Tensor:
     # PyTorch has no unsigned shifts, so the sign's copies are masked off.
     x ^= (x >> 16) & 0xFFFF
     x *= 0x21F0AAAD
@@ -35,12 +35,12 @@ def _mix_twin(x: Tensor) -> Tensor:
     return x
 
 
-def random_bits_twin(low: Tensor, high: Tensor, ids: Tensor) -> Tensor:
+def random_bits_reference(low: Tensor, high: Tensor, ids: Tensor) -> Tensor:
     """32 random bits for each id, under a key in two halves. All are int32."""
-    return _mix_twin(_mix_twin(ids ^ low).add_(high))
+    return _mix_reference(_mix_reference(ids ^ low).add_(high))
 
 
-def gumbel_twin(bits: Tensor) -> Tensor:
+def gumbel_reference(bits: Tensor) -> Tensor:
     u = bits.view(torch.uint32).float().add_(0.5).mul_(2.0**-32).clamp_(max=1 - 2.0**-24)
     return u.neg_().log1p_().neg_().log_().neg_()
 

@@ -65,7 +65,9 @@ def choose_tiling(x: Tensor) -> Tiling:
     return next((tiling for tiling in tilings if len(x) <= tiling.rows), tilings[-1])
 
 
-def multiply_twin(x: Tensor, matrix: Packed, bias: Tensor | None, tiling: Tiling | None = None) -> Tensor:
+def multiply_reference(
+    x: Tensor, matrix: Packed, bias: Tensor | None, tiling: Tiling | None = None
+) -> Tensor:
     weight = dequantize(matrix).to(x.dtype).float()
     return F.linear(x.float(), weight, None if bias is None else bias.float()).to(x.dtype)
 
@@ -140,7 +142,7 @@ def _sum_splits(
     tl.store(out + tl.program_id(0) * OUTPUTS + output, total.to(out.dtype.element_ty), mask=live)
 
 
-@with_twin(multiply_twin)
+@with_twin(multiply_reference)
 def multiply(x: Tensor, matrix: Packed, bias: Tensor | None, tiling: Tiling | None = None) -> Tensor:
     """`x` times the transpose of `matrix`, whose `order` it is already in. Only benchmarks give a tiling.
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu import sampling as cpu
 from nebulasd.kernels.dispatch import with_twin
-from nebulasd.kernels.noise import gumbel, gumbel_twin, random_bits, random_bits_twin
+from nebulasd.kernels.noise import gumbel, gumbel_reference, random_bits, random_bits_reference
 from nebulasd.kernels.rules import FILTERED, MASK_WORD, RULE_WORDS, SAMPLED
 
 SPAN = 128  # logits that one peak stands for
@@ -23,7 +23,7 @@ SCAN_SPANS = 32
 SWEEP_SPANS = 32
 
 
-def _floors_twin(logits: Tensor, top: Tensor, rules: Tensor) -> Tensor:
+def _floors_reference(logits: Tensor, top: Tensor, rules: Tensor) -> Tensor:
     vocab = logits.shape[1]
     scale, reach, top_p = rules.view(torch.float32)[:, 4:7, None].unbind(1)
     top_k = torch.where(rules[:, 3:4] < vocab, rules[:, 3:4], 0).long()
@@ -41,7 +41,7 @@ def _floors_twin(logits: Tensor, top: Tensor, rules: Tensor) -> Tensor:
         best = logits.topk(min(vocab, 16 * best.shape[1])).values
 
 
-def _mask_twin(logits: Tensor, rules: Tensor, masks: Tensor) -> None:
+def _mask_reference(logits: Tensor, rules: Tensor, masks: Tensor) -> None:
     rows = rules[:, MASK_WORD].nonzero()[:, 0]
     if len(rows):
         places = torch.arange(32, dtype=torch.int32, device=logits.device)
@@ -49,11 +49,11 @@ def _mask_twin(logits: Tensor, rules: Tensor, masks: Tensor) -> None:
         logits[rows] = logits[rows].masked_fill_(bits[:, : logits.shape[1]] == 0, -math.inf)
 
 
-def pick_twin(
+def pick_reference(
     logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None, masks: Tensor | None = None
 ) -> None:
     if masks is not None:
-        _mask_twin(logits, rules, masks)
+        _mask_reference(logits, rules, masks)
     logits = logits.float()
     top, picked = logits.max(1)
     valid = top.isfinite()
@@ -66,11 +66,11 @@ def pick_twin(
         scores, own = logits[rows], rules[rows]
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)[None]
         if mode == FILTERED:
-            allowed = scores >= _floors_twin(scores, top[rows, None], own)
+            allowed = scores >= _floors_reference(scores, top[rows, None], own)
             scores, ids = scores.masked_fill_(~allowed, -math.inf).topk(
                 int(allowed.sum(1).max()), sorted=False
             )
-        noise = gumbel_twin(random_bits_twin(own[:, 0:1], own[:, 1:2], ids.int()))
+        noise = gumbel_reference(random_bits_reference(own[:, 0:1], own[:, 1:2], ids.int()))
         scores = scores.mul_(own.view(torch.float32)[:, 4:5]).add_(noise)
         picked[rows] = (
             torch.where(scores == scores.amax(1, keepdim=True), ids, logits.shape[1]).amin(1).long()
@@ -267,7 +267,7 @@ def _pick(
             tl.store(confidence + row, 1 / tl.sum(mass * _relative(peak, top)))
 
 
-@with_twin(pick_twin, cpu.pick)
+@with_twin(pick_reference, cpu.pick)
 def pick(
     logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None, masks: Tensor | None = None
 ) -> None:

@@ -24,7 +24,7 @@ def copy_programs(device: torch.device) -> int:
     return max(1, min(MOST_COPY_PROGRAMS, sms // SMS_PER_COPY_PROGRAM))
 
 
-def copy_kv_twin(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> None:
+def copy_kv_reference(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> None:
     pool, host = pool.flatten(0, 1), host.flatten(0, 1)
     for device_slot, host_slot, tokens in segments.tolist():
         near, far = pool[device_slot : device_slot + tokens], host[host_slot : host_slot + tokens]
@@ -61,7 +61,7 @@ def _copy_kv(
         turn = (turn + programs - tiles % programs) % programs
 
 
-@with_twin(copy_kv_twin)
+@with_twin(copy_kv_reference)
 def copy_kv(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> None:
     """Gather or scatter KV in one launch on the current stream.
 
@@ -75,7 +75,7 @@ def copy_kv(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> N
         )
 
 
-def copy_words_twin(near: Tensor, far: Tensor, *, to_host: bool) -> None:
+def copy_words_reference(near: Tensor, far: Tensor, *, to_host: bool) -> None:
     if to_host:
         far.copy_(near[: len(far)])
     else:
@@ -89,7 +89,7 @@ def _copy_words(source, destination, count, TILE: tl.constexpr):
     tl.store(destination + at, tl.load(source + at, mask=at < count), mask=at < count)
 
 
-@with_twin(copy_words_twin)
+@with_twin(copy_words_reference)
 def copy_words(near: Tensor, far: Tensor, *, to_host: bool) -> None:
     """Copy between all of the pinned vector `far` and the front of `near`.
 

@@ -19,7 +19,7 @@ from nebulasd.bench.common.timing import seconds
 from nebulasd.bench.micro import peers
 from nebulasd.kernels import fused
 from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.transfer import copy_kv, copy_kv_twin
+from nebulasd.kernels.transfer import copy_kv, copy_kv_reference
 from nebulasd.model.checkpoint.config import ModelConfig
 
 MODELS = {size: ModelConfig.load(f"Qwen/Qwen3-{size}", dummy=True) for size in ("0.6B", "8B")}
@@ -141,10 +141,10 @@ def _transfer_row(bench: Bench, kind: str, count: int, to_host: bool) -> Row:
     segments = torch.from_numpy(np.stack([*slots, tokens], 1)).int()
     pool = bench.randn(count, BLOCK, width)
     host = torch.empty(pool.shape, dtype=pool.dtype, pin_memory=bench.on_gpu).copy_(-2 * pool)
-    twin_pool, twin_host = pool.to("cpu", copy=True), host.clone()
-    copy_kv_twin(twin_pool, twin_host, segments, to_host=to_host)
+    reference_pool, reference_host = pool.to("cpu", copy=True), host.clone()
+    copy_kv_reference(reference_pool, reference_host, segments, to_host=to_host)
     us = bench.us(partial(copy_kv, pool, host, segments.to(bench.device), to_host=to_host))
-    require(torch.equal(pool.cpu(), twin_pool) and torch.equal(host, twin_host), "the KV copy")
+    require(torch.equal(pool.cpu(), reference_pool) and torch.equal(host, reference_host), "the KV copy")
 
     near, far = (side.view(-1)[: int(tokens.sum()) * width] for side in (pool, host))
     source, destination = (near, far) if to_host else (far, near)
@@ -156,7 +156,7 @@ def _transfer_row(bench: Bench, kind: str, count: int, to_host: bool) -> Row:
         mib=near.nbytes / 2**20,
         us=us,
         gb_per_s=near.nbytes / us / 1e3,
-        twin_us=bench.us(partial(copy_kv_twin, pool, host, segments, to_host=to_host), graph=False),
+        twin_us=bench.us(partial(copy_kv_reference, pool, host, segments, to_host=to_host), graph=False),
         one_copy_us=one_copy_us,
         vs_one_copy=one_copy_us / us,
     )
@@ -171,19 +171,19 @@ def fusions(bench: Bench) -> Iterator[Row]:
             bench.randn(tokens, heads + config.kv_heads, dim),
             bench.randn(tokens, 2, config.kv_heads, dim),
         )
-        rotations, slots = bench.randn(tokens, dim).float(), torch.randperm(tokens, device=bench.device).int()
+        cos_sin, slots = bench.randn(tokens, dim).float(), torch.randperm(tokens, device=bench.device).int()
         cases = {  # the arguments, and the bytes read and written
             "add_rms_norm": ((x, x.flip(1), bench.randn(config.hidden), 1e-6), 4 * x.nbytes),
             "rope_store": (
-                (qkv, bench.randn(heads, dim), 1e-6, rotations, slots, kv),
+                (qkv, bench.randn(heads, dim), 1e-6, cos_sin, slots, kv),
                 2 * qkv.nbytes + kv.nbytes // 2,
             ),
             "gate_mul": ((gate_up,), 3 * gate_up.nbytes // 2),
         }
         for name, (arguments, moved) in cases.items():
-            ours, twin = getattr(fused, name), getattr(fused, f"{name}_twin")
-            require(all(map(agree, _effects(ours, arguments), _effects(twin, arguments))), name)
-            us, twin_us = bench.us(partial(ours, *arguments)), bench.us(partial(twin, *arguments))
+            ours, reference = getattr(fused, name), getattr(fused, f"{name}_twin")
+            require(all(map(agree, _effects(ours, arguments), _effects(reference, arguments))), name)
+            us, twin_us = bench.us(partial(ours, *arguments)), bench.us(partial(reference, *arguments))
             share = moved / bench.bytes_per_s * 1e6 / us
             yield dict(fusion=name, model=model, tokens=tokens, us=us, twin_us=twin_us, bandwidth=share)
 

@@ -12,7 +12,7 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import Bench, agree, require
 from nebulasd.bench.micro.product_part import FORMS
 from nebulasd.kernels.fused import gate_mul
-from nebulasd.kernels.moe import mix, mix_twin, route, route_twin
+from nebulasd.kernels.moe import mix, mix_reference, route, route_reference
 from nebulasd.kernels.packed import Matrix
 from nebulasd.kernels.routing import Routing
 from nebulasd.model.checkpoint.architectures import Experts
@@ -42,7 +42,7 @@ def moe(bench: Bench) -> Iterator[Row]:
 
 def _row(bench: Bench, experts: Experts, x: Tensor, gate_up: Matrix, down: Matrix) -> Row:
     router = bench.randn(experts.count, x.shape[1]) / x.shape[1] ** 0.5
-    routing = route_twin(F.linear(x, router), None, experts.chosen, experts.normalized)
+    routing = route_reference(F.linear(x, router), None, experts.chosen, experts.normalized)
 
     def routed() -> Routing:
         return route(F.linear(x, router), None, experts.chosen, experts.normalized)
@@ -50,7 +50,7 @@ def _row(bench: Bench, experts: Experts, x: Tensor, gate_up: Matrix, down: Matri
     def layer() -> Tensor:
         return mix(x, routed(), gate_up, down)
 
-    require(agree(layer(), mix_twin(x, routing, gate_up, down)), "the sparse layer")
+    require(agree(layer(), mix_reference(x, routing, gate_up, down)), "the sparse layer")
     touched, us = int(routing.counts.count_nonzero()), bench.us(layer)
     read = (gate_up.nbytes + down.nbytes) * touched / experts.count
     row: Row = dict(experts_read=touched, us=us, routing_us=bench.us(routed))

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nebulasd.kernels.attention.attend import attend, attend_twin
+from nebulasd.kernels.attention.attend import attend, attend_reference
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges, starts
@@ -75,8 +75,8 @@ def paged(problem: Problem, function: Callable[..., None] = attend, *, layer_maj
     return run
 
 
-def twin(problem: Problem) -> Run:
-    return paged(problem, attend_twin)
+def reference(problem: Problem) -> Run:
+    return paged(problem, attend_reference)
 
 
 def _sdpa(backend: SDPBackend, problem: Problem) -> Run:
@@ -148,7 +148,7 @@ def find_peers(device: torch.device) -> tuple[dict[str, Callable[[Problem], Run]
     if device.type != "cuda":
         return {"sdpa": partial(_sdpa, SDPBackend.MATH)}, ["flash-attn", "FlashInfer"]
     peers: dict[str, Callable[[Problem], Run]] = {
-        "twin": twin,
+        "twin": reference,
         "sdpa_flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
         "sdpa_cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
         "sdpa_efficient": partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),

@@ -13,7 +13,7 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import MODELS, Bench, require
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.rules import END, MASK_WORD, make_rules
-from nebulasd.kernels.sampling import pick, pick_twin
+from nebulasd.kernels.sampling import pick, pick_reference
 from nebulasd.kernels.transfer import copy_words
 from nebulasd.scheduler.messages import SAMPLING
 
@@ -41,7 +41,7 @@ def _sampling_row(bench: Bench, batch: int, name: str) -> Row:
         accept(picked, proposed, emitted)
 
     row: Row = dict(sampling=name, batch=batch, us=bench.us(ours))
-    row["twin_us"] = bench.us(partial(pick_twin, logits, rules, expected), graph=False)
+    row["twin_us"] = bench.us(partial(pick_reference, logits, rules, expected), graph=False)
     # Rounding may move a token across the edge of a nucleus.
     require(int((picked != expected).sum()) <= rows // 100, "sampling")
     if name == "greedy":
@@ -76,7 +76,7 @@ def _mask_row(bench: Bench, batch: int, name: str) -> Row:
 
     plain_us = bench.us(partial(pick, logits, plain, picked, None, table))
     us = bench.us(masked)
-    pick_twin(untouched, rules, expected, None, table)
+    pick_reference(untouched, rules, expected, None, table)
     require(int((picked != expected).sum()) <= rows // 100, "the masked pick")
     added = (us - plain_us) / _verification_us(bench, batch)
     return dict(sampling=name, batch=batch, us=us, plain_us=plain_us, of_verification_floor=added)

@@ -9,16 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
 from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
-from nebulasd.kernels.attention.sight import Sight
 from nebulasd.kernels.cpu import attention as cpu
 from nebulasd.kernels.dispatch import BLOCK, with_twin
 
 MERGE_PARTS = 8
 
 
-def attend_twin(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
+def attend_reference(
+    q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None
+) -> None:
     """Two plain products: on a CPU, PyTorch's fused attention takes twice as long for a few rows."""
     scale = scale or q.shape[2] ** -0.5
     keys, values = kv.unbind(1)
@@ -163,25 +165,27 @@ def _tile_dim(dim: int) -> int:
     return max(16, triton.next_power_of_2(dim))
 
 
-def _constants(heads: int, kv_heads: int, dim: int, tiling: Tiling, sight: Sight) -> dict[str, Any]:
+def _constants(
+    heads: int, kv_heads: int, dim: int, tiling: Tiling, attention_mask: AttentionMask
+) -> dict[str, Any]:
     return dict(
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, BLOCK=BLOCK, ITEM=ITEM, TILE_DIM=_tile_dim(dim),
         ROWS=tiling.rows, STEP=tiling.step, num_warps=tiling.warps, num_stages=tiling.stages,
-        CAUSAL=sight.causal, SHIFTED=sight.shifted, WINDOWED=sight.window > 0, SLIDES=int(sight.slides),
+        CAUSAL=attention_mask.causal, SHIFTED=attention_mask.shifted, WINDOWED=attention_mask.window > 0, SLIDES=int(attention_mask.slides),
     )  # fmt: skip
 
 
 def attend_footprint(
-    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling, sight: Sight
+    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling, attention_mask: AttentionMask
 ) -> Footprint:
     """Compiles the kernel that `attend` launches with this tiling. Of a stride, only its alignment counts."""
     pointers = [dtype] * 3 + [torch.int32] * 3 + [torch.float32] * 2
     strides = (heads + 2 * kv_heads) * dim, 2 * kv_heads * dim
-    constants = _constants(heads, kv_heads, dim, tiling, sight)
+    constants = _constants(heads, kv_heads, dim, tiling, attention_mask)
     return Footprint.of(_attend.warmup(*pointers, 1.0, *strides, grid=(1,), **constants))
 
 
-@with_twin(attend_twin, cpu.attend)
+@with_twin(attend_reference, cpu.attend)
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
 
@@ -194,7 +198,7 @@ def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float
     for tiling, lanes, items in plan.work:
         _attend[(kv_heads, len(lanes) - 1)](
             q, kv, out, plan.tables, lanes, items, plan.partials, plan.weights, scale,
-            q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling, plan.sight),
+            q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling, plan.attention_mask),
         )  # fmt: skip
     tile_heads = 4
     _merge[(tokens, triton.cdiv(heads, tile_heads))](

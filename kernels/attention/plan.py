@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.attention.sight import Sight
+from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges
 
@@ -49,7 +49,7 @@ class AttentionPlan:
     partials: Tensor  # float32 [rows, heads, dim]: attention over one part of a context
     weights: Tensor  # float32 [rows, heads]: log2 of that part's softmax denominator
     kv_heads: int
-    sight: Sight
+    attention_mask: AttentionMask
 
     @cached_property
     def groups(self) -> list[AttentionGroup]:
@@ -59,9 +59,9 @@ class AttentionPlan:
         held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * TWIN_TILE
         lengths = held + counts
-        oldest = self.sight.oldest(held, held + offsets)
+        oldest = self.attention_mask.oldest(held, held + offsets)
         held, counts, rows = held + offsets, np.minimum(counts - offsets, TWIN_TILE), rows + offsets
-        ends = held + counts if self.sight.causal else lengths
+        ends = held + counts if self.attention_mask.causal else lengths
         most = GATHER_ELEMENTS // (self.kv_heads * self.partials.shape[2])
         columns = np.array([held, counts, oldest, ends, table_starts, rows])
         return [
@@ -79,10 +79,10 @@ class AttentionPlan:
         slots = self.tables.cpu().numpy()[table_starts + positions // BLOCK] * BLOCK + positions % BLOCK
         own = held[:, None] + offsets
         first = oldest[:, None] + offsets * bool(
-            self.sight.window and self.sight.slides
+            self.attention_mask.window and self.attention_mask.slides
         )  # that each row sees
-        first = np.maximum(first, self.sight.shifted & (own > 0))
-        last = own if self.sight.causal else ends[:, None] - 1
+        first = np.maximum(first, self.attention_mask.shifted & (own > 0))
+        last = own if self.attention_mask.causal else ends[:, None] - 1
         hidden = (span[:, None] < first[:, :, None]) | (span[:, None] > last[:, :, None])
         row_tokens, row_heads, flat_slots, mask = (
             torch.from_numpy(array).to(self.tables.device)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nebulasd.kernels.attention.attend import attend_footprint
+from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionPlan, Tiling
-from nebulasd.kernels.attention.sight import CAUSAL, Sight
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.ragged import Ints, ranges, starts
 
@@ -41,7 +41,12 @@ def tilings(dim: int, dtype: torch.dtype) -> tuple[list[Tiling], list[Tiling]]:
 
 
 def fit_lanes(
-    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device, sight: Sight
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    attention_mask: AttentionMask,
 ) -> dict[Tiling, int]:
     """A GPU's short and long tiling, each with as many lanes as can run at once.
 
@@ -52,7 +57,7 @@ def fit_lanes(
     for candidates in tilings(dim, dtype):
         programs: dict[Tiling, int] = {}
         for tiling in candidates:
-            footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling, sight)
+            footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling, attention_mask)
             programs[tiling] = min(PROGRAMS_PER_SM, footprint.per_sm(gpu.shared_memory_per_multiprocessor))
             if programs[tiling] == PROGRAMS_PER_SM:
                 break  # the others need not be compiled
@@ -72,17 +77,17 @@ class AttentionPlanner:
         dtype: torch.dtype,
         device: torch.device,
         lanes: int | None = None,
-        sight: Sight = CAUSAL,
+        attention_mask: AttentionMask = CAUSAL,
         slack: int = 0,
     ) -> None:
         """A plan may later be moved back by up to `slack` positions, so a window is read from earlier."""
-        self.sight = sight
+        self.attention_mask = attention_mask
         self._slack = slack
         self.kv_heads = kv_heads
         self.group = heads // kv_heads
         self.lanes: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
         if device.type == "cuda":
-            self.lanes = fit_lanes(heads, kv_heads, dim, dtype, device, sight)
+            self.lanes = fit_lanes(heads, kv_heads, dim, dtype, device, attention_mask)
         elif INTERPRETED:
             self.lanes = {candidates[0]: PROGRAMS_PER_SM for candidates in tilings(dim, dtype)}
         if lanes:
@@ -126,7 +131,7 @@ class AttentionPlanner:
             partials=self.partials,
             weights=self.weights,
             kv_heads=self.kv_heads,
-            sight=self.sight,
+            attention_mask=self.attention_mask,
         )
 
     def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
@@ -152,8 +157,8 @@ class AttentionPlanner:
         held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * width
         rows, tokens, positions = rows + offsets, np.minimum(width, counts - offsets), held + offsets
-        ends = positions + tokens if self.sight.causal else held + counts
-        oldest = self.sight.oldest(held, positions)
+        ends = positions + tokens if self.attention_mask.causal else held + counts
+        oldest = self.attention_mask.oldest(held, positions)
         skipped = (oldest - self._slack).clip(min=0) // tiling.step
 
         # On the line, a tile takes one step more than it reads, for loading queries and storing results.

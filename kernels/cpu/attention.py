@@ -174,7 +174,7 @@ def _merge(_: int, partials: Floats, out: Floats, members: Ints, tokens: int, he
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     """Each thread gets a run of KV heads. If they do not divide evenly, threads also split each context."""
     (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
-    group, sight, threads = heads // kv_heads, plan.sight, torch.get_num_threads()
+    group, attention_mask, threads = heads // kv_heads, plan.attention_mask, torch.get_num_threads()
     assert dim <= MAX_DIM and dim % 2 == 0 and group <= QUERIES and len(plan.members) >= tokens
     runs = math.gcd(kv_heads, threads) if tokens <= SPLIT_TOKENS else math.gcd(kv_heads, 4 * threads)
     splits = tokens <= SPLIT_TOKENS and runs < threads
@@ -182,7 +182,7 @@ def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float
     _attend[runs * (PARTS if splits else tokens)](
         q[0], kv[0], out, partials, plan.tables, plan.members, tokens, q.stride(0), kv.stride(0), kv.itemsize,
         kv_heads, kv_heads // runs, group, dim, scale or dim**-0.5,
-        sight.causal, sight.shifted, sight.window, sight.slides, FLOAT_ACCESS[kv.dtype].read,
+        attention_mask.causal, attention_mask.shifted, attention_mask.window, attention_mask.slides, FLOAT_ACCESS[kv.dtype].read,
     )  # fmt: skip
     if splits:
         _merge[1](partials, out, plan.members, tokens, heads, dim)

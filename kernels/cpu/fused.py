@@ -63,7 +63,7 @@ def _rope_store(
     token: int,
     qkv: Floats,  # [tokens, heads + 2 * kv_heads, dim]; Q and K are updated in place
     norms: Floats,  # [heads + kv_heads, dim], or null
-    rotations: Floats,  # [tokens, 2 * half]: cosines, then sines
+    cos_sin: Floats,  # [tokens, 2 * half]: cosines, then sines
     slots: Ints,  # [tokens]
     kv: Bytes,  # [slots, 2, kv_heads, dim], with slots slot_stride apart
     slot_stride: int,
@@ -75,7 +75,7 @@ def _rope_store(
     WRITE: Constant,
 ) -> None:
     qkv += token * (heads + 2 * kv_heads) * dim
-    cosines = rotations + token * 2 * half
+    cosines = cos_sin + token * 2 * half
     for head in range(heads + kv_heads):
         own = qkv + head * dim
         if norms:
@@ -94,14 +94,14 @@ def _rope_store(
 
 
 def rope_store(
-    qkv: Tensor, norms: Tensor | None, eps: float, rotations: Tensor, slots: Tensor, kv: Tensor
+    qkv: Tensor, norms: Tensor | None, eps: float, cos_sin: Tensor, slots: Tensor, kv: Tensor
 ) -> None:
     (tokens, total, dim), kv_heads = qkv.shape, kv.shape[2]
     heads = total - 2 * kv_heads
-    half = rotations.shape[1] // 2
+    half = cos_sin.shape[1] // 2
     write = FLOAT_ACCESS[kv.dtype].write
     _rope_store[tokens](
-        qkv, norms, rotations, slots, kv[0], kv.stride(0), heads, kv_heads, dim, half, eps, write
+        qkv, norms, cos_sin, slots, kv[0], kv.stride(0), heads, kv_heads, dim, half, eps, write
     )
 
 

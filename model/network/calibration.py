@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.attention.attend import attend
+from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.attention.sight import Sight
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.hub import has_tokenizer
@@ -72,7 +72,7 @@ def measure_importance(
 
     def attention(window: int, qkv: Tensor, kv: Tensor) -> Tensor:
         shape = config.heads, config.kv_heads, config.head_dim
-        planner = AttentionPlanner(*shape, torch.float32, CPU, sight=Sight(window=window))
+        planner = AttentionPlanner(*shape, torch.float32, CPU, attention_mask=AttentionMask(window=window))
         zero, table = np.zeros(1, np.int32), torch.arange(blocks, dtype=torch.int32)
         out = torch.empty(len(ids), config.heads, config.head_dim)
         plan = planner.plan(zero, zero + len(ids), zero, table)

@@ -18,7 +18,7 @@ from nebulasd.model.checkpoint.tensors import EMBEDDING, Module
 from nebulasd.model.network.layers import Attention, Layer
 from nebulasd.model.network.linear import Linear, narrowest, runs_cpu_kernels
 from nebulasd.model.network.loader import Loader
-from nebulasd.model.network.rope import rotation_table
+from nebulasd.model.network.rope import cos_sin_cache
 from nebulasd.model.network.shard import Shard
 
 MAX_LOADERS = 4  # threads; each holds two copies of a matrix while it packs it
@@ -38,7 +38,7 @@ class Decoder:
         self.embedding, self.output = _load_tables(loader)
         self.layers = self._load_layers(layer)
         self.norm = loader.norm("model.norm")
-        self.rotations = [rotation_table(rope, config.max_len).to(self.device) for rope in config.ropes]
+        self.cos_sin = [cos_sin_cache(rope, config.max_len).to(self.device) for rope in config.ropes]
 
     def _load_layers(self, load: Callable[[int], Layer]) -> list[Layer]:
         # Packing weights for a CPU takes longer than reading them, and much of it runs on one core.
@@ -62,7 +62,7 @@ class Decoder:
         `positions` are rows of the rotation tables. Rows with slots in the pool's last block are padding.
         """
         eps = self.config.eps
-        rotations = [table.index_select(0, positions) for table in self.rotations]
+        cos_sin = [table.index_select(0, positions) for table in self.cos_sin]
         live = slots < len(kv[0]) - BLOCK if self.config.experts else None
         x = self._embed(tokens)
         residual = torch.zeros_like(x)
@@ -72,7 +72,7 @@ class Decoder:
             for tapped, out in taps:
                 if tapped == index:
                     out.copy_(residual)
-            x = layer(x, residual, rotations[self.config.specs[index].rope], slots, pool, attention, live)
+            x = layer(x, residual, cos_sin[self.config.specs[index].rope], slots, pool, attention, live)
             gain = layer.gain
         x = add_rms_norm(x, residual, self.norm, eps, gain)
         for tapped, out in taps:

@@ -55,7 +55,7 @@ class Layer:
         self,
         x: Tensor,
         residual: Tensor,
-        rotations: Tensor,
+        cos_sin: Tensor,
         slots: Tensor,
         kv: Tensor,
         attention: Attention,
@@ -66,7 +66,7 @@ class Layer:
         `live` is false for the rows of padding, on which no expert is spent.
         """
         qkv = self.qkv(x).view(len(x), -1, kv.shape[3])
-        rope_store(qkv, self.qk_norms, self.eps, rotations, slots, kv)
+        rope_store(qkv, self.qk_norms, self.eps, cos_sin, slots, kv)
         x = self._whole(self.out(attention(qkv, kv).flatten(1)), self.attended_norm)
         x = add_rms_norm(x, residual, self.mlp_norm, self.eps, self.gain)
         return self._whole(self.mlp(x, live), self.mixed_norm)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def rotation_table(rope: dict[str, Any], max_len: int) -> Tensor:
+def cos_sin_cache(rope: dict[str, Any], max_len: int) -> Tensor:
     """float32 [max_len, 2 * pairs]: each position's cosines, then its sines.
 
     Under LongRoPE, as many rows follow for the positions of a long text.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.attention.attend import attend
-from nebulasd.kernels.attention.plan import AttentionPlan, Sight
+from nebulasd.kernels.attention.plan import AttentionMask, AttentionPlan
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.kernels.ragged import Ints
 from nebulasd.model.checkpoint.config import ModelConfig
@@ -20,18 +20,18 @@ class LayerPlanner:
     def __init__(
         self,
         config: ModelConfig,
-        sights: Sequence[Sight],
+        attention_masks: Sequence[AttentionMask],
         dtype: torch.dtype,
         device: torch.device,
         slack: int = 0,
     ) -> None:
         self._config = config
-        self._sights = sights
+        self._attention_masks = attention_masks
         self._dtype = dtype
         shape = config.heads, config.kv_heads, config.head_dim
         self._planners = [
-            AttentionPlanner(*shape, dtype, device, sight=sight, slack=slack)
-            for sight in dict.fromkeys(sights)
+            AttentionPlanner(*shape, dtype, device, attention_mask=attention_mask, slack=slack)
+            for attention_mask in dict.fromkeys(attention_masks)
         ]
 
     def words(self, size: int) -> int:
@@ -59,8 +59,8 @@ class LayerPlanner:
 
             return attention
 
-        by_sight = {plan.sight: under(plan) for plan in plans}
-        return [by_sight[sight] for sight in self._sights]
+        by_mask = {plan.attention_mask: under(plan) for plan in plans}
+        return [by_mask[attention_mask] for attention_mask in self._attention_masks]
 
     def _lengths(self, size: int) -> list[int]:
         return [planner.words(size) for planner in self._planners]

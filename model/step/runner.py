@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention.flash import flash_attention, load_flash, suits_flash
-from nebulasd.kernels.attention.sight import Sight
+from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.cpu.tape import Buffers
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges, starts
@@ -55,9 +55,13 @@ class Runner:
         self.staging = graphs.Staging(device)
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
-        sights = [Sight(window=spec.window) for spec in config.specs]
-        self._planner = LayerPlanner(config, sights, decoder.activation_dtype, device)
-        self._flash = None if any(sight.window for sight in sights) else load_flash(device, pool.dtype)
+        attention_masks = [AttentionMask(window=spec.window) for spec in config.specs]
+        self._planner = LayerPlanner(config, attention_masks, decoder.activation_dtype, device)
+        self._flash = (
+            None
+            if any(attention_mask.window for attention_mask in attention_masks)
+            else load_flash(device, pool.dtype)
+        )
 
         def words(count: int) -> Tensor:
             return torch.zeros(count, dtype=torch.int32, device=device)

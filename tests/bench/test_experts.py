@@ -9,7 +9,7 @@ import torch
 
 from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.engine import hf
-from nebulasd.kernels.moe import route_twin
+from nebulasd.kernels.moe import route_reference
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits
@@ -45,7 +45,7 @@ def test_the_floor_reads_the_experts_touched_and_multiplies_by_those_chosen():
 @pytest.mark.parametrize("tokens", [5, 20])
 def test_random_tokens_touch_as_many_experts_as_expected(tokens):
     logits = torch.randn(100, tokens, 128, generator=torch.Generator().manual_seed(0))
-    touched = [int(route_twin(each, None, 8, True).counts.count_nonzero()) for each in logits]
+    touched = [int(route_reference(each, None, 8, True).counts.count_nonzero()) for each in logits]
     assert np.mean(touched) == pytest.approx(SPARSE.experts.touched(tokens), rel=0.02)
 
 

@@ -24,7 +24,7 @@ def dtype(request):
 def assert_close(dtype):
     tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
 
-    def check(ours, twin):
-        torch.testing.assert_close(ours, twin, atol=tolerance, rtol=tolerance, equal_nan=True)
+    def check(ours, reference):
+        torch.testing.assert_close(ours, reference, atol=tolerance, rtol=tolerance, equal_nan=True)
 
     return check

@@ -17,8 +17,8 @@ from nebulasd.kernels import dispatch, fused
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention import planner
 from nebulasd.kernels.attention.attend import attend
+from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
-from nebulasd.kernels.attention.sight import CAUSAL, Sight
 from nebulasd.kernels.ragged import starts
 from nebulasd.kernels.rules import RULE_WORDS
 from nebulasd.kernels.sampling import pick
@@ -123,8 +123,8 @@ def test_kernels_compile_once_and_fit(name, dtype, compiled):
 
 @pytest.mark.parametrize("arch", [90])
 def test_attention_in_a_window_compiles_and_fits(compiled):
-    sight = Sight(causal=False, window=2048)
-    assert planner.fit_lanes(32, 8, 128, torch.bfloat16, torch.device("cuda"), sight)
+    attention_mask = AttentionMask(causal=False, window=2048)
+    assert planner.fit_lanes(32, 8, 128, torch.bfloat16, torch.device("cuda"), attention_mask)
     assert compiled and all(kernel.metadata.shared <= SHARED_BYTES for kernel in compiled.values())
 
 
@@ -133,7 +133,7 @@ def test_attention_in_a_window_compiles_and_fits(compiled):
 )
 @pytest.mark.parametrize("window", [1024, pytest.param(0, marks=pytest.mark.slow)])
 def test_heads_of_256_compile_with_no_spill(dtype, window, compiled):
-    assert len(planner.fit_lanes(8, 4, 256, dtype, torch.device("cuda"), Sight(window=window))) == 2
+    assert len(planner.fit_lanes(8, 4, 256, dtype, torch.device("cuda"), AttentionMask(window=window))) == 2
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_BYTES and kernel.n_spills == 0
 
@@ -143,9 +143,9 @@ def test_the_other_families_fusions_compile(compiled):
     x, qkv = torch.empty(2, 2560, dtype=torch.bfloat16), torch.empty(2, 16, 256, dtype=torch.bfloat16)
     fused.add_rms_norm(x, None, x[0].float(), 1e-6)
     fused.gate_mul(x, gelu=True)
-    for turned in 2, 192:
+    for rotated in 2, 192:
         pool = qkv.view(4, 2, 4, 256)
-        fused.rope_store(qkv, qkv[0].float(), 1e-6, torch.empty(2, turned), torch.zeros(2).int(), pool)
+        fused.rope_store(qkv, qkv[0].float(), 1e-6, torch.empty(2, rotated), torch.zeros(2).int(), pool)
     assert len(compiled) == 4
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nebulasd.kernels.moe import mix, mix_twin, route, route_twin
+from nebulasd.kernels.moe import mix, mix_reference, route, route_reference
 from nebulasd.kernels.packed import pack
 
 
@@ -22,7 +22,7 @@ def test_the_twins_match_the_definition():
     gate, up = torch.einsum("eoi,ti->teo", gate_up.view(6, 16, 16), x).chunk(2, 2)
     every = torch.einsum("eoi,tei->teo", down.view(6, 16, 8), F.silu(gate) * up)
     shares = logits.softmax(1) * (logits >= logits.topk(2).values[:, 1:])
-    mixed = mix_twin(x, route_twin(logits, None, 2, False), gate_up, down)
+    mixed = mix_reference(x, route_reference(logits, None, 2, False), gate_up, down)
     torch.testing.assert_close(mixed, torch.einsum("te,teo->to", shares, every))
 
 
@@ -32,10 +32,12 @@ def test_routing(experts, chosen, normalized, device, dtype):
     logits[0, 0] = 1000  # the others' chances are 0
     live = torch.tensor([True] * 5 + [False] * 2, device=device)
     for mask in None, live:
-        ours, twin = (function(logits, mask, chosen, normalized) for function in (route, route_twin))
-        assert lists(ours) == lists(twin)
+        ours, reference = (
+            function(logits, mask, chosen, normalized) for function in (route, route_reference)
+        )
+        assert lists(ours) == lists(reference)
         assert ours.counts.sum() == chosen * (7 if mask is None else 5)
-        torch.testing.assert_close(ours.shares, twin.shares)
+        torch.testing.assert_close(ours.shares, reference.shares)
 
 
 # The tokens take each tiling in turn. The first expert gets them all, and the last gets none.
@@ -45,12 +47,12 @@ def test_routing(experts, chosen, normalized, device, dtype):
 def test_mixing(tokens, hidden, width, device, dtype, assert_close):
     x, logits = torch.randn(tokens, hidden).to(device, dtype), torch.randn(tokens, 5, device=device)
     logits[:, 0], logits[:, 4] = 3, -9
-    routing, matrices = route_twin(logits, None, 2, True), dense_experts(5, hidden, width, x)
+    routing, matrices = route_reference(logits, None, 2, True), dense_experts(5, hidden, width, x)
     for matrix in matrices:
         matrix.unflatten(0, (5, -1))[4] = torch.nan
     ours = mix(x, routing, *matrices)
     assert ours.isfinite().all()
-    assert_close(ours, mix_twin(x, routing, *matrices))
+    assert_close(ours, mix_reference(x, routing, *matrices))
 
 
 @pytest.mark.parametrize(
@@ -67,8 +69,8 @@ def test_quantized_experts(kind, group, shifted, device, dtype, assert_close):
         return pack(kind, codes, scales, zeros, group)
 
     x, matrices = torch.randn(4, 160).to(device, dtype), (random(3 * 2 * 32, 160), random(3 * 160, 32))
-    routing = route_twin(torch.randn(4, 3, device=device), None, 2, True)
-    assert_close(mix(x, routing, *matrices), mix_twin(x, routing, *matrices))
+    routing = route_reference(torch.randn(4, 3, device=device), None, 2, True)
+    assert_close(mix(x, routing, *matrices), mix_reference(x, routing, *matrices))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on NaN

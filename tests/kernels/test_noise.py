@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.kernels.noise import gumbel_twin, noise_keys, random_bits_twin
+from nebulasd.kernels.noise import gumbel_reference, noise_keys, random_bits_reference
 from nebulasd.kernels.rules import HOPELESS
-from nebulasd.kernels.sampling import pick_twin
+from nebulasd.kernels.sampling import pick_reference
 from tests.kernels.test_sampling import rules_for, run
 
 
@@ -25,11 +25,11 @@ def assert_follows(counts, probabilities):
 def bits_of(seeds, positions, vocab):
     keys = noise_keys(np.array(seeds, np.uint64), np.array(positions))
     halves = torch.from_numpy(keys.view(np.int32).reshape(-1, 2))
-    return random_bits_twin(halves[:, :1], halves[:, 1:], torch.arange(vocab, dtype=torch.int32))
+    return random_bits_reference(halves[:, :1], halves[:, 1:], torch.arange(vocab, dtype=torch.int32))
 
 
 def test_noise_is_finite_and_too_small_to_lift_a_hopeless_token():
-    extremes = gumbel_twin(torch.tensor([0, 1, -1, -2, 2**31 - 1, -(2**31)], dtype=torch.int32))
+    extremes = gumbel_reference(torch.tensor([0, 1, -1, -2, 2**31 - 1, -(2**31)], dtype=torch.int32))
     assert extremes.argmax() == 0 and extremes.argmin() == 2
     assert extremes.max() - extremes.min() < HOPELESS
 
@@ -44,7 +44,7 @@ def test_neighbouring_seeds_positions_and_ids_are_independent():
 
 
 def test_the_winning_noise_over_a_real_vocabulary_is_gumbel():
-    tops = gumbel_twin(bits_of([3] * 200, range(200), 151936)).max(1).values - np.log(151936)
+    tops = gumbel_reference(bits_of([3] * 200, range(200), 151936)).max(1).values - np.log(151936)
     assert_follows((-(-tops).exp()).exp().histc(5, 0, 1), np.full(5, 0.2))
 
 
@@ -72,5 +72,5 @@ def test_picks_follow_transformers_distribution(setting, varying):
     fixed = dict(seeds=np.zeros(draws), positions=np.zeros(draws))
     rules = rules_for([setting] * draws, **(fixed | {varying: np.arange(draws)}))
     assert_follows(
-        np.bincount(run(pick_twin, logits.expand(draws, -1), rules), minlength=100), scores.softmax(1)[0]
+        np.bincount(run(pick_reference, logits.expand(draws, -1), rules), minlength=100), scores.softmax(1)[0]
     )

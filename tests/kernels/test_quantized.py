@@ -6,7 +6,7 @@ import triton.language as tl
 
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.packed import dequantize, load_tile, tile_arguments
-from nebulasd.kernels.quantized import Tiling, multiply, multiply_twin
+from nebulasd.kernels.quantized import Tiling, multiply, multiply_reference
 from tests.quantize import GRIDDED, LAYOUTS, random_packed
 
 
@@ -65,7 +65,7 @@ def test_a_product_is_split_along_its_inputs(kind, group, zeros, device, dtype, 
     matrix = random_packed(kind, group, zeros, 40, 768 if group > 32 else 608, device)
     x, bias = torch.randn(3, matrix.inputs).to(device, dtype), torch.randn(40).to(device, dtype)
     x[1, 7] = torch.nan
-    assert_close(multiply(x, matrix, bias), multiply_twin(x, matrix, bias))
+    assert_close(multiply(x, matrix, bias), multiply_reference(x, matrix, bias))
 
 
 @pytest.mark.parametrize("rows", [0, 1, 16, 17, 33, 65, 129, 257])
@@ -73,7 +73,7 @@ def test_rows_on_either_side_of_each_tile(rows, device, dtype, assert_close):
     matrix = random_packed("int4", 32, True, 130 if dtype.itemsize == 2 else 33, 96, device)
     x = torch.randn(rows, 192).to(device, dtype)[:, :96]
     bias = torch.randn(matrix.shape[0]).to(x) if rows % 2 else None
-    assert_close(multiply(x, matrix, bias), multiply_twin(x, matrix, bias))
+    assert_close(multiply(x, matrix, bias), multiply_reference(x, matrix, bias))
 
 
 def test_splits_are_summed_in_float32(device):
@@ -95,5 +95,5 @@ def test_a_large_product_is_right_and_the_same_in_every_run(kind, group, zeros, 
     matrix = random_packed(kind, group, zeros, 4096, 12288, torch.device("cuda"))
     x = torch.randn(rows, 12288, device="cuda", dtype=torch.bfloat16)
     first = multiply(x, matrix, None)
-    torch.testing.assert_close(first, multiply_twin(x, matrix, None), atol=3e-2, rtol=3e-2)
+    torch.testing.assert_close(first, multiply_reference(x, matrix, None), atol=3e-2, rtol=3e-2)
     assert all(torch.equal(multiply(x, matrix, None), first) for _ in range(5))

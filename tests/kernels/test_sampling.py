@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from nebulasd.kernels import noise
-from nebulasd.kernels.accept import accept, accept_twin
+from nebulasd.kernels.accept import accept, accept_reference
 from nebulasd.kernels.rules import ANY, END, MASK_WORD, make_rules
-from nebulasd.kernels.sampling import pick, pick_twin
+from nebulasd.kernels.sampling import pick, pick_reference
 from nebulasd.scheduler.messages import SAMPLING
 
 SETTINGS = [
@@ -55,7 +55,7 @@ def test_pick_matches_twin(vocab, device, dtype):
     logits[:, vocab:] = 100  # a padded table's columns
     logits[:, 3] = -torch.inf
     rules = rules_for(SETTINGS * repeats)
-    assert run(pick, logits[:, :vocab], rules) == run(pick_twin, logits[:, :vocab].cpu(), rules)
+    assert run(pick, logits[:, :vocab], rules) == run(pick_reference, logits[:, :vocab].cpu(), rules)
 
 
 @pytest.mark.parametrize("vocab", [100, 4097])
@@ -68,12 +68,12 @@ def test_a_mask_comes_before_the_filters(vocab, device, dtype):
     bits = np.packbits(np.pad(allowed.numpy(), ((0, 0), (0, -vocab % 32))), axis=1, bitorder="little")
     masks = torch.from_numpy(bits.view(np.int32)).flip(0)
     plain = rules_for(SETTINGS)
-    expected = run(pick_twin, logits[:, :vocab].cpu().masked_fill(~allowed, -torch.inf), plain)
+    expected = run(pick_reference, logits[:, :vocab].cpu().masked_fill(~allowed, -torch.inf), plain)
     assert expected[1:3] == [-1, vocab - 1] and expected[4] == 31
 
     rules = plain.clone()
     rules[1:, MASK_WORD] = torch.arange(len(SETTINGS) - 1, 0, -1)
-    assert run(partial(pick_twin, masks=masks), logits.cpu().clone()[:, :vocab], rules) == expected
+    assert run(partial(pick_reference, masks=masks), logits.cpu().clone()[:, :vocab], rules) == expected
     assert run(partial(pick, masks=masks.to(device)), logits[:, :vocab], rules) == expected
     assert logits[:, vocab:].isfinite().all()
 
@@ -90,10 +90,12 @@ def test_confidence_is_the_share_of_the_winning_score(device):
     logits[:, 128:256] = -torch.inf
     rules = rules_for([dict(), dict(temperature=2), dict(temperature=2, top_k=3000)])
     ids = torch.arange(4500, dtype=torch.int32)[None]
-    scores = logits / 2 + noise.gumbel_twin(noise.random_bits_twin(rules[:, :1], rules[:, 1:2], ids))
+    scores = logits / 2 + noise.gumbel_reference(
+        noise.random_bits_reference(rules[:, :1], rules[:, 1:2], ids)
+    )
     scores[0] = logits[0]
     scores[2, logits[2].argsort()[:1500]] = -torch.inf
-    for function in pick, pick_twin:
+    for function in pick, pick_reference:
         out, confidence = torch.empty(3, dtype=torch.int32, device=device), torch.zeros(3, device=device)
         function(logits.to(device), rules.to(device), out, confidence)
         assert out.tolist() == scores.argmax(1).tolist()
@@ -106,7 +108,7 @@ def test_ties_and_broken_rows(device):
     logits[1, 200], logits[2, 0], logits[3] = torch.nan, torch.inf, -torch.inf
     for setting in dict(), dict(temperature=1), dict(temperature=1, top_p=0.5):
         rules = rules_for([dict(), *[setting] * 3])
-        assert run(pick, logits, rules) == run(pick_twin, logits, rules) == [130, -1, -1, -1]
+        assert run(pick, logits, rules) == run(pick_reference, logits, rules) == [130, -1, -1, -1]
 
 
 @triton.jit
@@ -122,8 +124,8 @@ def test_noise_matches_twin_up_to_the_extreme_integers(device):
     bits[:7] = torch.tensor([-(2**31), -1, 0, 1, 2**31 - 1, 2**27 - 1, 2**27 + 99])
     hashed, gumbels = torch.empty_like(bits), torch.empty(1024, device=device)
     _noise_of[(1,)](bits, hashed, gumbels, 1024)
-    assert torch.equal(hashed, noise.random_bits_twin(bits[0], bits[1], bits))
-    torch.testing.assert_close(gumbels.cpu(), noise.gumbel_twin(bits.cpu()), atol=1e-5, rtol=0)
+    assert torch.equal(hashed, noise.random_bits_reference(bits[0], bits[1], bits))
+    torch.testing.assert_close(gumbels.cpu(), noise.gumbel_reference(bits.cpu()), atol=1e-5, rtol=0)
 
 
 def test_accept(device):
@@ -138,9 +140,9 @@ def test_accept(device):
         ([0] * 17, [0] * 16 + [END], 17),
     ]
     picked, proposed = (torch.tensor([x for m in members for x in m[i]], device=device).int() for i in (0, 1))
-    ours, twin = torch.empty_like(picked), torch.empty_like(picked)
+    ours, reference = torch.empty_like(picked), torch.empty_like(picked)
     accept(picked, proposed, ours)
-    accept_twin(picked, proposed, twin)
-    assert torch.equal(ours, twin)
+    accept_reference(picked, proposed, reference)
+    assert torch.equal(ours, reference)
     firsts = np.cumsum([0] + [len(member[0]) for member in members[:-1]])
     assert ours[firsts].tolist() == [member[2] for member in members]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nebulasd.kernels.transfer import copy_kv, copy_kv_twin, copy_programs, copy_words
+from nebulasd.kernels.transfer import copy_kv, copy_kv_reference, copy_programs, copy_words
 
 SEGMENTS = [(16, 48, 16), (3, 15, 1), (37, 18, 11), (63, 0, 1)]
 
@@ -32,15 +32,15 @@ def arena(device):
 @pytest.mark.parametrize("to_host", [False, True])
 @pytest.mark.parametrize(("width", "kind"), [(1, torch.int32), (3000, torch.bfloat16), (1024, torch.float32)])
 def test_copy_kv(width, kind, to_host, device, arena):
-    pool, twin_host = (100 * torch.randn(2, 4, 16, width)).to(kind)
-    host = arena.view(kind)[: pool.numel()].view(pool.shape).copy_(twin_host)
-    twin_pool, pool = pool.clone(), pool.to(device)
+    pool, reference_host = (100 * torch.randn(2, 4, 16, width)).to(kind)
+    host = arena.view(kind)[: pool.numel()].view(pool.shape).copy_(reference_host)
+    reference_pool, pool = pool.clone(), pool.to(device)
     segments = torch.tensor(SEGMENTS, dtype=torch.int32)
     copy_kv(pool, host, segments[:0].to(device), to_host=to_host)
     copy_kv(pool, host, segments.to(device), to_host=to_host)
-    copy_kv_twin(twin_pool, twin_host, segments, to_host=to_host)
-    assert torch.equal(pool.cpu(), twin_pool) and torch.equal(host, twin_host)
-    assert torch.equal(twin_pool[2, 5:], host[1, 2:13])
+    copy_kv_reference(reference_pool, reference_host, segments, to_host=to_host)
+    assert torch.equal(pool.cpu(), reference_pool) and torch.equal(host, reference_host)
+    assert torch.equal(reference_pool[2, 5:], host[1, 2:13])
 
 
 @pytest.mark.parametrize("sms", [14, 58, 132, 188])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nebulasd.kernels.noise import gumbel_twin, noise_keys, random_bits_twin
+from nebulasd.kernels.noise import gumbel_reference, noise_keys, random_bits_reference
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.base import Drafter
@@ -90,7 +90,7 @@ def noisy(logits: torch.Tensor, member: Member, position: int) -> torch.Tensor:
     seeds = np.full(len(logits), member.sampling.get("seed", 0), np.uint64)
     keys = torch.from_numpy(noise_keys(seeds, position + np.arange(len(logits))).view(np.int32)).view(-1, 2)
     ids = torch.arange(logits.shape[1], dtype=torch.int32)[None]
-    return logits / temperature + gumbel_twin(random_bits_twin(keys[:, :1], keys[:, 1:], ids))
+    return logits / temperature + gumbel_reference(random_bits_reference(keys[:, :1], keys[:, 1:], ids))
 
 
 def split(answer: Proposals | Verified) -> list[list[int]]:

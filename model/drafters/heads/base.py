@@ -13,7 +13,7 @@ from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.layers import Attention, Layer
 from nebulasd.model.network.linear import Linear
 from nebulasd.model.network.loader import Loader
-from nebulasd.model.network.rope import rotation_table
+from nebulasd.model.network.rope import cos_sin_cache
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Rows:
     """The input of a head's layers, on the device."""
 
     tokens: Tensor  # for each row; in a pass, each member's latest
-    rotations: Tensor
+    cos_sin: Tensor
     slots: Tensor
     previous: Tensor  # the slot of the position before each of `tokens`; position 0 has its own
 
@@ -37,7 +37,7 @@ class ContextWriter:
 
     def __call__(self, x: Tensor, rows: Rows, kv: Tensor) -> None:
         heads = self._kv(x).view(len(x), -1, kv.shape[3])
-        rope_store(heads, self._norms, self._eps, rows.rotations, rows.slots, kv)
+        rope_store(heads, self._norms, self._eps, rows.cos_sin, rows.slots, kv)
 
 
 class Head:
@@ -48,7 +48,7 @@ class Head:
         shape = config.shape
         self.config, self.target = config, target
         self.dtype, self.pool_dtype = loader.activation_dtype, loader.dtype
-        self.rotations = rotation_table(shape.ropes[0], shape.max_len).to(target.device)
+        self.cos_sin = cos_sin_cache(shape.ropes[0], shape.max_len).to(target.device)
         self._fc = loader.linear("fc", shape.hidden, config.features)
         self._norm = loader.norm("norm")
 

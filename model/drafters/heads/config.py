@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nebulasd.kernels.attention.sight import Sight
+from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.headers import FLOATS, Header, Part, part_faults, refuse, surplus_faults
 from nebulasd.model.checkpoint.tensors import Shapes, layer_modules, tensors_of
@@ -17,7 +17,7 @@ UNUSED = {"d2t", "t2d"}  # t2d serves only training, and d2t only a reduced voca
 class HeadConfig:
     shape: ModelConfig  # of its own layers, with the target's vocabulary and length
     taps: tuple[int, ...]  # it reads the target's residual stream after this many layers
-    sights: tuple[Sight, ...]  # of each layer
+    attention_masks: tuple[AttentionMask, ...]  # of each layer
     target_hidden: int
     draft_vocab: int  # the tokens that it can propose
     own_tables: frozenset[str]  # of `embed_tokens` and `lm_head`, those that it cannot take from the target

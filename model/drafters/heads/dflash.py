@@ -48,7 +48,7 @@ class DFlash(Head):
         residual = torch.zeros_like(x)
         for layer, kv, attention in zip(self._layers, layer_pools(columns, shape), attentions):
             x = add_rms_norm(x, residual, layer.attention_norm, shape.eps)
-            x = layer(x, residual, rows.rotations, rows.slots, kv, attention)
+            x = layer(x, residual, rows.cos_sin, rows.slots, kv, attention)
         x = add_rms_norm(x, residual, self._norm, shape.eps).view(members, self.width, -1)
         x = x[:, self.first_row : self.first_row + picks]
 

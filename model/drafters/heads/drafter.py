@@ -68,7 +68,9 @@ class HeadDrafter(Drafter):
         self._target = limits.target
         self._columns = pool.view(head.pool_dtype)
         self._scratch_slot = (len(pool) - 1) * BLOCK
-        self._planner = LayerPlanner(shape, config.sights, head.dtype, device, slack=2 * limits.depth)
+        self._planner = LayerPlanner(
+            shape, config.attention_masks, head.dtype, device, slack=2 * limits.depth
+        )
         self._picks = min(head.width - head.first_row, limits.depth)  # for each member in a pass
         self._span = limits.depth + 2 + self._spec.reach(limits.depth)  # of a window
         self._collect = Collector()
@@ -134,7 +136,7 @@ class HeadDrafter(Drafter):
     @torch.inference_mode()
     def _run_absorb(self, size: int) -> None:
         tokens, positions, slots, previous = self._absorb_words[: 4 * aligned(size)].view(4, -1)[:, :size]
-        rows = Rows(tokens, self._head.rotations.index_select(0, positions), slots, previous)
+        rows = Rows(tokens, self._head.cos_sin.index_select(0, positions), slots, previous)
         self._head.absorb(self._target.features[:size].flatten(1).to(self._head.dtype), rows, self._columns)
 
     def _lengths(self, size: int) -> list[int]:
@@ -164,7 +166,7 @@ class HeadDrafter(Drafter):
         inside = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
 
         firsts[: len(members)] = starts(run.picks)[members]
-        positions[: window.size] = np.minimum(window, len(self._head.rotations) - 1).ravel()
+        positions[: window.size] = np.minimum(window, len(self._head.cos_sin) - 1).ravel()
         slots[: window.size] = np.where(window < capacity, inside, self._scratch_slot).ravel()
         ends[: window.size] = np.minimum(window + width, capacity).ravel()
         own_rules = make_rules(run.sampling[members].repeat(self._span), window.ravel())
@@ -187,7 +189,7 @@ class HeadDrafter(Drafter):
         picked = (at[:, None] + counting[1 : self._picks + 1]).flatten()
         rows = Rows(
             tokens=latest.clamp_(0, head.config.shape.vocab_size - 1),
-            rotations=head.rotations.index_select(0, positions.index_select(0, own)),
+            cos_sin=head.cos_sin.index_select(0, positions.index_select(0, own)),
             slots=slots.index_select(0, own),
             previous=slots.index_select(0, at - 1),
         )

@@ -45,7 +45,7 @@ class Eagle3(Head):
         """Its output stands in for the target's state at this position, until the target has run it."""
         kv, states = self._split(columns)
         x, residual = self._inputs(rows, states)
-        x = self._layer(x, residual, rows.rotations, rows.slots, kv, attentions[0])
+        x = self._layer(x, residual, rows.cos_sin, rows.slots, kv, attentions[0])
         x = add_rms_norm(x, residual, self._norm, self.config.shape.eps)
         state = x if self.config.norm_output else residual
         states.index_copy_(0, rows.slots.long(), state.to(states.dtype))

@@ -11,7 +11,7 @@ from pathlib import Path
 from reprlib import repr as brief
 
 from nebulasd import checks
-from nebulasd.kernels.attention.sight import Sight
+from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.model.checkpoint.config import DUMMY_MODELS, ModelConfig, parse_config
 from nebulasd.model.checkpoint.fields import Raw, named_errors, read_size, read_switch
 from nebulasd.model.checkpoint.hub import fetch, read_json
@@ -126,7 +126,7 @@ def _parse(raw: Raw, kind: str, format: str, target: ModelConfig) -> HeadConfig:
     common: Raw = dict(
         shape=replace(shape, max_len=target.max_len),
         taps=_taps(raw, kind, format, shape.layers, target.layers),
-        sights=_sights(layer | raw, kind, format, shape.layers),
+        attention_masks=_attention_masks(layer | raw, kind, format, shape.layers),
         target_hidden=target.hidden,
         draft_vocab=draft_vocab,
         own_tables=frozenset(own_tables),
@@ -159,7 +159,7 @@ def _layer_shape(layer: Raw, kind: str, format: str) -> ModelConfig:
     return shape
 
 
-def _sights(raw: Raw, kind: str, format: str, layers: int) -> tuple[Sight, ...]:
+def _attention_masks(raw: Raw, kind: str, format: str, layers: int) -> tuple[AttentionMask, ...]:
     """A block is causal in the layers that `layer_types` gives a window, unless the config says otherwise."""
     kinds = raw.get("layer_types") or ["full_attention"] * layers
     declared = [each == "sliding_attention" for each in kinds[:layers]]
@@ -176,14 +176,14 @@ def _sights(raw: Raw, kind: str, format: str, layers: int) -> tuple[Sight, ...]:
         window = read_size(raw, "swa_window_size" if raw.get("swa_window_size") else "sliding_window")
     windows = [window * (everywhere or each) for each in declared]
     if kind == "eagle3":
-        return tuple(Sight(shifted=True, window=each) for each in windows)
+        return tuple(AttentionMask(shifted=True, window=each) for each in windows)
     causal = [each and not read_switch(raw, "sliding_window_non_causal") for each in declared]
     for key in ("is_causal", "causal"):
         if raw.get(key) is not None:
             causal = [read_switch(raw, key)] * layers
     anchored = format == "speculators"  # its window is that many positions before the block
     return tuple(
-        Sight(causal=own, window=size + (anchored and size > 0), slides=not (anchored and size))
+        AttentionMask(causal=own, window=size + (anchored and size > 0), slides=not (anchored and size))
         for own, size in zip(causal, windows)
     )
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.kernels.attention.attend import attend, attend_twin
+from nebulasd.kernels.attention.attend import attend, attend_reference
+from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.attention.sight import CAUSAL, Sight
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import starts
 
@@ -15,17 +15,17 @@ BATCHES = {
     "split": [(700, 5), (3, 1)],
     "prefill": [(0, 130), (40, 5), (70, 64), (0, 63)],
 }
-SIGHTS = [
+ATTENTION_MASKS = [
     CAUSAL,
-    Sight(causal=False),
-    Sight(shifted=True),
-    Sight(window=37),
-    Sight(shifted=True, window=5),
-    Sight(causal=False, window=40, slides=False),
+    AttentionMask(causal=False),
+    AttentionMask(shifted=True),
+    AttentionMask(window=37),
+    AttentionMask(shifted=True, window=5),
+    AttentionMask(causal=False, window=40, slides=False),
 ]
 
 
-def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None, sight=CAUSAL):
+def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None, attention_mask=CAUSAL):
     """Shuffled blocks in the middle layer of a pool that holds NaN wherever nothing was written."""
     held, counts = np.array(members).T
     blocks = -(-(held + counts) // BLOCK)
@@ -38,7 +38,7 @@ def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None, sight=CA
         contexts.append((table[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end].to(device))
         kv[contexts[-1]] = torch.randn(end, 2, kv_heads, dim).to(kv)
     q = torch.randn(counts.sum(), heads + 2 * kv_heads, dim).to(kv)[:, :heads]
-    planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, lanes, sight)
+    planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, lanes, attention_mask)
     planner.partials.fill_(torch.nan)
     planner.weights.fill_(torch.nan)
     return q, kv, planner.plan(held, counts, starts(blocks), tables.to(device)), contexts
@@ -51,20 +51,22 @@ def run(function, q, kv, plan):
     return out
 
 
-@pytest.mark.parametrize("sight", SIGHTS)
+@pytest.mark.parametrize("sight", ATTENTION_MASKS)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_twin_matches_the_definition(batch, sight):
+def test_twin_matches_the_definition(batch, attention_mask):
     q, kv, plan, contexts = make_case(
-        BATCHES[batch], 6, 2, 16, torch.float32, torch.device("cpu"), sight=sight
+        BATCHES[batch], 6, 2, 16, torch.float32, torch.device("cpu"), attention_mask=attention_mask
     )
     counts = [count for _, count in BATCHES[batch]]
-    for queries, out, slots in zip(q.split(counts), run(attend_twin, q, kv, plan).split(counts), contexts):
+    for queries, out, slots in zip(
+        q.split(counts), run(attend_reference, q, kv, plan).split(counts), contexts
+    ):
         keys, values = kv[slots].repeat_interleave(3, 2).unbind(1)
         key, query = torch.arange(len(slots)), torch.arange(len(slots))[-len(queries) :, None]
-        hidden = (key > query) & sight.causal
-        hidden |= (key == 0) & (query > 0) & sight.shifted
-        if sight.window:
-            hidden |= key <= (query if sight.slides else query.min()) - sight.window
+        hidden = (key > query) & attention_mask.causal
+        hidden |= (key == 0) & (query > 0) & attention_mask.shifted
+        if attention_mask.window:
+            hidden |= key <= (query if attention_mask.slides else query.min()) - attention_mask.window
         scores = torch.einsum("qhd,khd->hqk", queries, keys).masked_fill(hidden, -torch.inf) / 4
         torch.testing.assert_close(out, torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
 
@@ -76,21 +78,27 @@ def test_kernel_matches_twin(batch, device, dtype, assert_close):
         BATCHES[batch], *shape, dtype, device, lanes=None if device.type == "cuda" else 3
     )
     assert len(plan.work) == (2 if batch == "prefill" else 1)
-    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+    assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))
 
 
-@pytest.mark.parametrize("sight", SIGHTS[1:])
-def test_the_other_sights(sight, device):
+@pytest.mark.parametrize("sight", ATTENTION_MASKS[1:])
+def test_the_other_sights(attention_mask, device):
     members = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
-    q, kv, plan, _ = make_case(members, 8, 2, 16, torch.float16, device, lanes=4, sight=sight)
+    q, kv, plan, _ = make_case(
+        members, 8, 2, 16, torch.float16, device, lanes=4, attention_mask=attention_mask
+    )
     assert plan.merges[:, 2].max() > 1
-    torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=4e-3, rtol=4e-3)
+    torch.testing.assert_close(
+        run(attend, q, kv, plan), run(attend_reference, q, kv, plan), atol=4e-3, rtol=4e-3
+    )
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 64), (10, 2, 24), (14, 2, 16), (8, 1, 128), (2, 1, 256)], ids=str)
 def test_groups_and_head_sizes(shape, device):
     q, kv, plan, _ = make_case([(90, 7), (2, 1)], *shape, torch.float32, device)
-    torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=2e-5, rtol=2e-5)
+    torch.testing.assert_close(
+        run(attend, q, kv, plan), run(attend_reference, q, kv, plan), atol=2e-5, rtol=2e-5
+    )
 
 
 @pytest.mark.parametrize("group", [5, 6, 7])
@@ -98,14 +106,16 @@ def test_groups_that_do_not_divide_a_tile(group, device):
     """Both tilings, with members of several tiles that are split between lanes."""
     q, kv, plan, _ = make_case([(0, 236), (200, 20)], group, 1, 16, torch.float16, device, lanes=3)
     assert len(plan.work) == 2 and plan.merges[:, 2].max() > 1
-    torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=4e-3, rtol=4e-3)
+    torch.testing.assert_close(
+        run(attend, q, kv, plan), run(attend_reference, q, kv, plan), atol=4e-3, rtol=4e-3
+    )
 
 
 def test_many_parts_of_which_some_rows_see_nothing(device, dtype, assert_close):
     q, kv, plan, _ = make_case([(1278, 5)], 2, 1, 16, dtype, device, lanes=21)
     assert plan.merges[0, 2] > 8
     assert plan.work[0][2][:, 4].max() == 1280
-    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+    assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))
 
 
 def test_slots_beyond_32_bit_offsets(device):
@@ -119,4 +129,6 @@ def test_slots_beyond_32_bit_offsets(device):
     plan = AttentionPlanner(2, 1, 16, q.dtype, device).plan(
         np.array([9]), np.array([1]), np.array([0]), tables
     )
-    torch.testing.assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan), atol=4e-3, rtol=4e-3)
+    torch.testing.assert_close(
+        run(attend, q, kv, plan), run(attend_reference, q, kv, plan), atol=4e-3, rtol=4e-3
+    )

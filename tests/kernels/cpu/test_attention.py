@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.kernels.attention.attend import attend, attend_twin
+from nebulasd.kernels.attention.attend import attend, attend_reference
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.kernels.dispatch import BLOCK
-from tests.kernels.attention.test_attention import BATCHES, SIGHTS, make_case, run
+from tests.kernels.attention.test_attention import ATTENTION_MASKS, BATCHES, make_case, run
 
 
-@pytest.mark.parametrize("sight", SIGHTS)
+@pytest.mark.parametrize("sight", ATTENTION_MASKS)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_kernel_matches_twin(batch, sight, device, dtype, assert_close):
-    q, kv, plan, _ = make_case(BATCHES[batch], 6, 2, 64, dtype, device, sight=sight)
-    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+def test_kernel_matches_twin(batch, attention_mask, device, dtype, assert_close):
+    q, kv, plan, _ = make_case(BATCHES[batch], 6, 2, 64, dtype, device, attention_mask=attention_mask)
+    assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_kernel_matches_twin(batch, sight, device, dtype, assert_close):
 )
 def test_groups_and_head_sizes(shape, device, dtype, assert_close):
     q, kv, plan, _ = make_case([(90, 7), (2, 1), (0, 33)], *shape, dtype, device)
-    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+    assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 37])
@@ -34,11 +34,13 @@ def test_a_querys_bits_are_the_same_in_any_chunk(chunk, device, dtype, threads):
         assert torch.equal(run(attend, part, kv, own), whole[held : held + chunk])
 
 
-@pytest.mark.parametrize("sight", SIGHTS)
-def test_threads_that_split_a_context_keep_its_bits(sight, device, dtype, threads, assert_close):
-    q, kv, plan, _ = make_case([(2600, 5), (3, 1), (255, 2)], 6, 3, 16, dtype, device, sight=sight)
+@pytest.mark.parametrize("sight", ATTENTION_MASKS)
+def test_threads_that_split_a_context_keep_its_bits(attention_mask, device, dtype, threads, assert_close):
+    q, kv, plan, _ = make_case(
+        [(2600, 5), (3, 1), (255, 2)], 6, 3, 16, dtype, device, attention_mask=attention_mask
+    )
     whole = run(attend, q, kv, plan)
-    assert_close(whole, run(attend_twin, q, kv, plan))
+    assert_close(whole, run(attend_reference, q, kv, plan))
     for count in 2, 3, 7:
         threads(count)
         assert torch.equal(run(attend, q, kv, plan), whole)
@@ -64,4 +66,4 @@ def test_slots_beyond_32_bit_offsets(device, dtype, assert_close):
     tables = torch.tensor([2**11], dtype=torch.int32)
     plan = AttentionPlanner(2, 1, 16, dtype, device).plan(np.array([9]), np.array([1]), np.array([0]), tables)
     q = torch.randn(1, 2, 16)
-    assert_close(run(attend, q, kv, plan), run(attend_twin, q, kv, plan))
+    assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))

@@ -12,7 +12,7 @@ from nebulasd.kernels.cpu import tape, team
 from nebulasd.kernels.cpu.copies import LOWERINGS
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Floats, call
-from nebulasd.kernels.fused import gate_mul, gate_mul_twin
+from nebulasd.kernels.fused import gate_mul, gate_mul_reference
 
 
 @pytest.mark.parametrize("run", [True, False])
@@ -29,7 +29,7 @@ def test_a_replay_sees_new_inputs_through_kernels_operators_and_python(run):
     if not run:
         replay()
     for _ in range(3):
-        torch.testing.assert_close(out, compute(gate_mul_twin, x))
+        torch.testing.assert_close(out, compute(gate_mul_reference, x))
         x.normal_()
         replay()
 

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from nebulasd.model.checkpoint.config import ModelConfig, parse_config
 from nebulasd.model.checkpoint.hub import fetch
 from nebulasd.model.checkpoint.shapes import QWEN3_SHAPES
-from nebulasd.model.network.rope import rotation_table
+from nebulasd.model.network.rope import cos_sin_cache
 from tests.quantize import FORMATS
 from tests.tiny import EOS, load_reference
 
@@ -99,7 +99,7 @@ def test_an_override_of_rope_changes_only_what_it_names(saved, overrides, meant,
     from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
     config = ModelConfig.load(edited(target, tmp_path, **saved), overrides=overrides)
-    ours = rotation_table(config.ropes[0], config.max_len)
+    ours = cos_sin_cache(config.ropes[0], config.max_len)
     rotate = Qwen3RotaryEmbedding(AutoConfig.from_pretrained(edited(target, tmp_path, rope_parameters=meant)))
     cos, sin = rotate(torch.zeros(1), torch.arange(len(ours))[None])
     torch.testing.assert_close(ours, torch.cat([cos[0, :, :16], sin[0, :, :16]], 1), atol=1e-4, rtol=0)

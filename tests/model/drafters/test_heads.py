@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from nebulasd.kernels.attention.attend import attend
+from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.attention.sight import Sight
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.heads.drafter import cut_plan
@@ -180,12 +180,15 @@ def test_a_head_keeps_its_range_under_a_float16_target(name, deep, device, tmp_p
 
 
 @pytest.mark.parametrize(
-    "sight, width", [(Sight(shifted=True), 1), (Sight(causal=False), 20), (Sight(window=50), 20)]
+    "sight, width",
+    [(AttentionMask(shifted=True), 1), (AttentionMask(causal=False), 20), (AttentionMask(window=50), 20)],
 )
-def test_a_plan_that_is_cut_attends_as_one_made_for_the_shorter_contexts(sight, width, device):
+def test_a_plan_that_is_cut_attends_as_one_made_for_the_shorter_contexts(attention_mask, width, device):
     """The cut empties whole parts of a context, and nothing past it has been written."""
     torch.manual_seed(0)
-    planner = AttentionPlanner(4, 1, 16, torch.float32, device, lanes=5, sight=sight, slack=170)
+    planner = AttentionPlanner(
+        4, 1, 16, torch.float32, device, lanes=5, attention_mask=attention_mask, slack=170
+    )
     planned, ends = np.array([250, 30, 140]), np.array([100, 30 + width, 127])
     counts, table_starts = np.full(3, width), np.array([0, 20, 40])
     tables = torch.arange(60, dtype=torch.int32, device=device)

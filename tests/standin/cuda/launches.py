@@ -39,15 +39,15 @@ def patch_triton(triton):
 def patch_dispatch(dispatch):
     with_twin = dispatch.with_twin
 
-    def decorate(twin, on_cpu, launcher):
+    def decorate(reference, on_cpu, launcher):
         @functools.wraps(launcher)
         def launch(*args, **kwargs):
             results = launcher(*args, **kwargs)
             streams.current_stream().issue(
-                lambda: write_results(results, twin(*map(_afresh, args), **kwargs))
+                lambda: write_results(results, reference(*map(_afresh, args), **kwargs))
             )
             return results
 
-        return with_twin(twin, on_cpu)(launch)
+        return with_twin(reference, on_cpu)(launch)
 
-    dispatch.with_twin = lambda twin, on_cpu=None: functools.partial(decorate, twin, on_cpu)
+    dispatch.with_twin = lambda reference, on_cpu=None: functools.partial(decorate, reference, on_cpu)

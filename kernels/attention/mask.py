@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sight:
+class AttentionMask:
     causal: bool = True  # up to its own; otherwise later ones too
     shifted: bool = False  # position 0 is seen only by itself
     window: int = 0  # if any, the latest so many up to its own
@@ -16,4 +16,4 @@ class Sight:
         return (position if self.slides else held) + 1 - self.window if self.window else 0 * position
 
 
-CAUSAL = Sight()
+CAUSAL = AttentionMask()
