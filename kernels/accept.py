@@ -9,37 +9,37 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu import sampling as cpu
 from nebulasd.kernels.dispatch import with_twin
-from nebulasd.kernels.rules import ANY
+from nebulasd.kernels.sampling_metadata import ANY
 
 WINDOW = 32  # more than the deepest proposal
 TILE = 32
 
 
-def accept_reference(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
-    goes_on = (picked >= 0) & ((picked == proposed) | (proposed == ANY))
+def accept_reference(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
+    goes_on = (sampled >= 0) & ((sampled == proposed) | (proposed == ANY))
     accepted = F.pad(goes_on.int(), (0, WINDOW - 1)).unfold(0, WINDOW, 1).cumprod(1).sum(1)
-    last = picked[torch.arange(len(picked), device=picked.device) + accepted]
+    last = sampled[torch.arange(len(sampled), device=sampled.device) + accepted]
     out.copy_(torch.where(last >= 0, accepted + 1, -1))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _accept(picked, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr):
+def _accept(sampled, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr):
     """All are int32 [rows]. A program owns TILE rows, and looks WINDOW rows ahead of each."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
     ahead = tl.arange(0, WINDOW)[None, :]
     at = row[:, None] + ahead
-    ours = tl.load(picked + at, mask=at < rows, other=-1)
+    ours = tl.load(sampled + at, mask=at < rows, other=-1)
     theirs = tl.load(proposed + at, mask=at < rows, other=-1)
     goes_on = (ours >= 0) & ((ours == theirs) | (theirs == ANY))
     accepted = tl.min(tl.where(goes_on, WINDOW, ahead), 1)
-    last = tl.load(picked + row + accepted, mask=row + accepted < rows, other=-1)
+    last = tl.load(sampled + row + accepted, mask=row + accepted < rows, other=-1)
     tl.store(out + row, tl.where(last >= 0, accepted + 1, -1), mask=row < rows)
 
 
 @with_twin(accept_reference, cpu.accept)
-def accept(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
+def accept(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
     """Write for each row the new tokens of a member that starts there, or -1 if it reaches a failed pick.
 
     `proposed` is the draft's token for the position that the row picks. Each member's rows close with END.
     """
-    _accept[(triton.cdiv(len(picked), TILE),)](picked, proposed, out, len(picked), ANY, WINDOW, TILE)
+    _accept[(triton.cdiv(len(sampled), TILE),)](sampled, proposed, out, len(sampled), ANY, WINDOW, TILE)

@@ -16,68 +16,72 @@ from torch import Tensor
 from nebulasd.kernels.cpu import sampling as cpu
 from nebulasd.kernels.dispatch import with_twin
 from nebulasd.kernels.noise import gumbel, gumbel_reference, random_bits, random_bits_reference
-from nebulasd.kernels.rules import FILTERED, MASK_WORD, RULE_WORDS, SAMPLED
+from nebulasd.kernels.sampling_metadata import FILTERED, MASK_COLUMN, METADATA_WIDTH, SAMPLED
 
 SPAN = 128  # logits that one peak stands for
 SCAN_SPANS = 32
 SWEEP_SPANS = 32
 
 
-def _floors_reference(logits: Tensor, top: Tensor, rules: Tensor) -> Tensor:
+def _thresholds_reference(logits: Tensor, top: Tensor, metadata: Tensor) -> Tensor:
     vocab = logits.shape[1]
-    scale, reach, top_p = rules.view(torch.float32)[:, 4:7, None].unbind(1)
-    top_k = torch.where(rules[:, 3:4] < vocab, rules[:, 3:4], 0).long()
+    scale, reach, top_p = metadata.view(torch.float32)[:, 4:7, None].unbind(1)
+    top_k = torch.where(metadata[:, 3:4] < vocab, metadata[:, 3:4], 0).long()
     best = logits.topk(min(vocab, max(64, int(top_k.max())))).values
     kth = torch.where(top_k > 0, best.gather(1, (top_k - 1).clamp(min=0)), -math.inf)
-    floor = torch.maximum(top - reach, kth)
+    threshold = torch.maximum(top - reach, kth)
     if bool((top_p >= 1).all()):
-        return floor
-    need = top_p * ((logits - top) * scale).exp_().masked_fill_(logits < floor, 0).sum(1, keepdim=True)
+        return threshold
+    need = top_p * ((logits - top) * scale).exp_().masked_fill_(logits < threshold, 0).sum(1, keepdim=True)
     while True:
-        enough = (((best - top) * scale).exp_().cumsum(1) >= need) | (best <= floor) | (top_p >= 1)
+        enough = (((best - top) * scale).exp_().cumsum(1) >= need) | (best <= threshold) | (top_p >= 1)
         if best.shape[1] == vocab or bool(enough[:, -1].all()):
             last = best.gather(1, (~enough).sum(1, keepdim=True).clamp(max=best.shape[1] - 1))
-            return torch.where(top_p < 1, torch.maximum(floor, last), floor)
+            return torch.where(top_p < 1, torch.maximum(threshold, last), threshold)
         best = logits.topk(min(vocab, 16 * best.shape[1])).values
 
 
-def _mask_reference(logits: Tensor, rules: Tensor, masks: Tensor) -> None:
-    rows = rules[:, MASK_WORD].nonzero()[:, 0]
+def _mask_reference(logits: Tensor, metadata: Tensor, masks: Tensor) -> None:
+    rows = metadata[:, MASK_COLUMN].nonzero()[:, 0]
     if len(rows):
         places = torch.arange(32, dtype=torch.int32, device=logits.device)
-        bits = (masks[rules[rows, MASK_WORD] - 1, :, None] >> places & 1).flatten(1)
+        bits = (masks[metadata[rows, MASK_COLUMN] - 1, :, None] >> places & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill_(bits[:, : logits.shape[1]] == 0, -math.inf)
 
 
-def pick_reference(
-    logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None, masks: Tensor | None = None
+def sample_reference(
+    logits: Tensor,
+    metadata: Tensor,
+    out: Tensor,
+    confidence: Tensor | None = None,
+    masks: Tensor | None = None,
 ) -> None:
     if masks is not None:
-        _mask_reference(logits, rules, masks)
+        _mask_reference(logits, metadata, masks)
     logits = logits.float()
-    top, picked = logits.max(1)
+    top, sampled = logits.max(1)
     valid = top.isfinite()
     if confidence is not None:
         confidence.copy_(logits.softmax(1).amax(1))
     for mode in (SAMPLED, FILTERED):
-        rows = ((rules[:, 2] == mode) & valid).nonzero()[:, 0]
+        rows = ((metadata[:, 2] == mode) & valid).nonzero()[:, 0]
         if not len(rows):
             continue
-        scores, own = logits[rows], rules[rows]
+        scores, own = logits[rows], metadata[rows]
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)[None]
         if mode == FILTERED:
-            allowed = scores >= _floors_reference(scores, top[rows, None], own)
+            allowed = scores >= _thresholds_reference(scores, top[rows, None], own)
             scores, ids = scores.masked_fill_(~allowed, -math.inf).topk(
                 int(allowed.sum(1).max()), sorted=False
             )
         noise = gumbel_reference(random_bits_reference(own[:, 0:1], own[:, 1:2], ids.int()))
         scores = scores.mul_(own.view(torch.float32)[:, 4:5]).add_(noise)
-        picked[rows] = (
+        sampled[rows] = (
             torch.where(scores == scores.amax(1, keepdim=True), ids, logits.shape[1]).amin(1).long()
         )
         if confidence is not None:
             confidence[rows] = scores.softmax(1).amax(1)
-    out.copy_(torch.where(valid, picked, -1))
+    out.copy_(torch.where(valid, sampled, -1))
 
 
 @triton.jit
@@ -95,13 +99,13 @@ def _relative(x, top):
 @triton.jit
 def _scan(
     logits,  # [rows, VOCAB], with rows STRIDE apart
-    rules,  # int32 [rows, RULE_WORDS]
+    metadata,  # int32 [rows, RULE_WORDS]
     peaks,  # float32 [rows, SPANS]
     masses,  # float32 [rows, SPANS], or None: the sum of exp(score - peak)
     masks,  # int32 [any, ceil(VOCAB / 32)], or None: bit t % 32 of word t // 32 allows token t
     STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
-    RULE_WORDS: tl.constexpr,
+    METADATA_WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     SPANS: tl.constexpr,
     TILE: tl.constexpr,
@@ -109,10 +113,10 @@ def _scan(
     """A program owns TILE spans of one row, and stores the peak of each: infinity if it holds a NaN.
 
     The peak is the highest noisy score in a sampled row with no filter, and otherwise the highest logit.
-    A logit that the row's mask forbids is overwritten with minus infinity, so `_pick` needs no mask.
+    A logit that the row's mask forbids is overwritten with minus infinity, so `_sample` needs no mask.
     """
     row = tl.program_id(1).to(tl.int64)
-    rule = rules + row * RULE_WORDS
+    rule = metadata + row * METADATA_WIDTH
     span = tl.program_id(0) * TILE + tl.arange(0, TILE)
     ids = span[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
     own = logits + row * STRIDE
@@ -132,9 +136,9 @@ def _scan(
 
 
 @triton.jit
-def _list_spans(peak, floor, listed):
-    """Write the spans that reach `floor` to `listed`, and return how many there are."""
-    reaches = (peak >= floor).to(tl.int32)
+def _list_spans(peak, threshold, listed):
+    """Write the spans that reach `threshold` to `listed`, and return how many there are."""
+    reaches = (peak >= threshold).to(tl.int32)
     tl.debug_barrier()
     tl.store(listed + tl.cumsum(reaches, 0) - 1, tl.arange(0, peak.shape[0]), mask=reaches != 0)
     tl.debug_barrier()
@@ -150,31 +154,31 @@ def _load_spans(logits, listed, start, count, VOCAB: tl.constexpr, SPAN: tl.cons
 
 
 @triton.jit
-def _weigh(x, floor, top, scale):
-    """The softmax numerators of the logits that reach `floor`. With a scale of 0, each counts 1."""
-    return tl.where(x >= floor, tl.exp((tl.maximum(x, floor) - top) * scale), 0.0)
+def _weigh(x, threshold, top, scale):
+    """The softmax numerators of the logits that reach `threshold`. With a scale of 0, each counts 1."""
+    return tl.where(x >= threshold, tl.exp((tl.maximum(x, threshold) - top) * scale), 0.0)
 
 
 @triton.jit
 def _sweep(
-    logits, listed, peak, floor, top, scale, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
+    logits, listed, peak, threshold, top, scale, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
-    """The weight of the logits that reach `floor`, the lowest of them, and the highest of the others."""
-    count = _list_spans(peak, floor, listed)
+    """The weight of the logits that reach `threshold`, the lowest of them, and the highest of the others."""
+    count = _list_spans(peak, threshold, listed)
     weight = tl.zeros([TILE, SPAN], tl.float32)
     above = tl.full([TILE, SPAN], float("inf"), tl.float32)
     below = tl.full([TILE, SPAN], float("-inf"), tl.float32)
     for start in range(0, count, TILE):
         x, _ = _load_spans(logits, listed, start, count, VOCAB, SPAN, TILE)
-        weight += _weigh(x, floor, top, scale)
-        above = tl.where(x >= floor, tl.minimum(above, x), above)
-        below = tl.where(x >= floor, below, tl.maximum(below, x))
-    unlisted = tl.max(tl.where(peak >= floor, float("-inf"), peak))
+        weight += _weigh(x, threshold, top, scale)
+        above = tl.where(x >= threshold, tl.minimum(above, x), above)
+        below = tl.where(x >= threshold, below, tl.maximum(below, x))
+    unlisted = tl.max(tl.where(peak >= threshold, float("-inf"), peak))
     return tl.sum(weight), tl.min(above), tl.maximum(tl.max(below), unlisted)
 
 
 @triton.jit
-def _raise_floor(
+def _raise_threshold(
     logits, listed, peak, low, top, scale, need, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
     """The highest floor, from `low` up, that leaves a weight of `need`.
@@ -196,26 +200,30 @@ def _raise_floor(
 
 
 @triton.jit
-def _pick_filtered(
+def _sample_filtered(
     logits, rule, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
     """The token, and its confidence."""
     top_k = tl.load(rule + 3)
     scale = tl.load(rule + 4).to(tl.float32, bitcast=True)
-    floor = top - tl.load(rule + 5).to(tl.float32, bitcast=True)
+    threshold = top - tl.load(rule + 5).to(tl.float32, bitcast=True)
     top_p = tl.load(rule + 6).to(tl.float32, bitcast=True)
     if (top_k > 0) & (top_k < VOCAB):
-        floor = _raise_floor(logits, listed, peak, floor, top, 0.0, top_k.to(tl.float32), VOCAB, SPAN, TILE)
+        threshold = _raise_threshold(
+            logits, listed, peak, threshold, top, 0.0, top_k.to(tl.float32), VOCAB, SPAN, TILE
+        )
     if top_p < 1:
-        mass, _, _ = _sweep(logits, listed, peak, floor, top, scale, VOCAB, SPAN, TILE)
-        floor = _raise_floor(logits, listed, peak, floor, top, scale, top_p * mass, VOCAB, SPAN, TILE)
-    count = _list_spans(peak, floor, listed)
+        mass, _, _ = _sweep(logits, listed, peak, threshold, top, scale, VOCAB, SPAN, TILE)
+        threshold = _raise_threshold(
+            logits, listed, peak, threshold, top, scale, top_p * mass, VOCAB, SPAN, TILE
+        )
+    count = _list_spans(peak, threshold, listed)
     best = tl.full([TILE, SPAN], float("-inf"), tl.float32)
     best_ids = tl.zeros([TILE, SPAN], tl.int32)
     mass = tl.zeros([TILE, SPAN], tl.float32)
     for start in range(0, count, TILE):
         x, ids = _load_spans(logits, listed, start, count, VOCAB, SPAN, TILE)
-        scores = tl.where(x >= floor, _scores(x, ids, rule), float("-inf"))
+        scores = tl.where(x >= threshold, _scores(x, ids, rule), float("-inf"))
         best_ids = tl.where(scores > best, ids, best_ids)
         better = tl.maximum(best, scores)
         mass = mass * _relative(best, better) + _relative(scores, better)
@@ -225,9 +233,9 @@ def _pick_filtered(
 
 
 @triton.jit
-def _pick(
+def _sample(
     logits,  # [rows, VOCAB], with rows STRIDE apart
-    rules,  # int32 [rows, RULE_WORDS]
+    metadata,  # int32 [rows, RULE_WORDS]
     peaks,  # float32 [rows, SPANS], from `_scan`
     masses,  # likewise, or None
     lists,  # int32 [rows, SPANS] of scratch
@@ -235,7 +243,7 @@ def _pick(
     confidence,  # float32 [rows], or None
     STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
-    RULE_WORDS: tl.constexpr,
+    METADATA_WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     SPANS: tl.constexpr,
     TILE_SPANS: tl.constexpr,
@@ -243,7 +251,7 @@ def _pick(
 ):
     """A program owns one row, and reads only the spans whose peaks can matter."""
     row = tl.program_id(0).to(tl.int64)
-    rule = rules + row * RULE_WORDS
+    rule = metadata + row * METADATA_WIDTH
     own = logits + row * STRIDE
     mode = tl.load(rule + 2)
     span = tl.arange(0, TILE_SPANS)
@@ -252,7 +260,7 @@ def _pick(
     if tl.abs(top) == float("inf"):
         tl.store(out + row, -1)
     elif mode == 2:  # FILTERED
-        token, share = _pick_filtered(own, rule, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE)
+        token, share = _sample_filtered(own, rule, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE)
         tl.store(out + row, token)
         if confidence is not None:
             tl.store(confidence + row, share)
@@ -267,9 +275,13 @@ def _pick(
             tl.store(confidence + row, 1 / tl.sum(mass * _relative(peak, top)))
 
 
-@with_twin(pick_reference, cpu.pick)
-def pick(
-    logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None, masks: Tensor | None = None
+@with_twin(sample_reference, cpu.sample)
+def sample(
+    logits: Tensor,
+    metadata: Tensor,
+    out: Tensor,
+    confidence: Tensor | None = None,
+    masks: Tensor | None = None,
 ) -> None:
     """Write each row's token to the int32 `out`: -1 if the row holds a NaN or its top is not finite.
 
@@ -280,9 +292,9 @@ def pick(
     peaks = logits.new_empty(rows, spans, dtype=torch.float32)
     masses = None if confidence is None else torch.empty_like(peaks)
     lists = logits.new_empty(rows, spans, dtype=torch.int32)
-    shape = logits.stride(0), vocab, RULE_WORDS, SPAN, spans
-    _scan[(triton.cdiv(spans, SCAN_SPANS), rows)](logits, rules, peaks, masses, masks, *shape, SCAN_SPANS)
-    _pick[(rows,)](
-        logits, rules, peaks, masses, lists, out, confidence,
+    shape = logits.stride(0), vocab, METADATA_WIDTH, SPAN, spans
+    _scan[(triton.cdiv(spans, SCAN_SPANS), rows)](logits, metadata, peaks, masses, masks, *shape, SCAN_SPANS)
+    _sample[(rows,)](
+        logits, metadata, peaks, masses, lists, out, confidence,
         *shape, triton.next_power_of_2(spans), SWEEP_SPANS, num_warps=8,
     )  # fmt: skip

@@ -75,7 +75,7 @@ def copy_kv(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> N
         )
 
 
-def copy_words_reference(near: Tensor, far: Tensor, *, to_host: bool) -> None:
+def copy_int32_reference(near: Tensor, far: Tensor, *, to_host: bool) -> None:
     if to_host:
         far.copy_(near[: len(far)])
     else:
@@ -83,18 +83,18 @@ def copy_words_reference(near: Tensor, far: Tensor, *, to_host: bool) -> None:
 
 
 @triton.jit(do_not_specialize=["count"])
-def _copy_words(source, destination, count, TILE: tl.constexpr):
+def _copy_int32(source, destination, count, TILE: tl.constexpr):
     """Both are int32 [count]. A program owns one tile."""
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
     tl.store(destination + at, tl.load(source + at, mask=at < count), mask=at < count)
 
 
-@with_twin(copy_words_reference)
-def copy_words(near: Tensor, far: Tensor, *, to_host: bool) -> None:
+@with_twin(copy_int32_reference)
+def copy_int32(near: Tensor, far: Tensor, *, to_host: bool) -> None:
     """Copy between all of the pinned vector `far` and the front of `near`.
 
     A memcpy of a batch's few words would queue on the copy engine, behind whole chunks of KV.
     """
     assert len(far) <= len(near)
     source, destination = (near, far) if to_host else (far, near)
-    _copy_words[(triton.cdiv(len(far), WORDS),)](source, destination, len(far), WORDS)
+    _copy_int32[(triton.cdiv(len(far), WORDS),)](source, destination, len(far), WORDS)

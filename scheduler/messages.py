@@ -214,7 +214,7 @@ class Run:
     tokens: Ragged  # at least 1 each; on a target, they end with the member's proposal
     tables: Ragged  # block ids, enough for every position that the run writes
     sampling: NDArray[np.void]  # of dtype SAMPLING
-    picks: Ints  # a target picks after each of a member's last `picks` tokens: 1 + its proposal's length
+    picks: Ints  # a target picks after each of a member's last `num_logits` tokens: 1 + its proposal's length
     depth: Ints  # a draft proposes up to this many tokens, and so does a target's head after its picks
     extras: Extras = NO_EXTRAS
     guided: Guided = NO_GUIDED

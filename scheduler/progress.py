@@ -60,16 +60,16 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
             held, intake, depth = ahead.step(state, rows)
             requests.run_ahead(rows)
         counts = intake.copy()
-        picks = np.zeros(len(rows), np.int32)
+        num_logits = np.zeros(len(rows), np.int32)
     else:
         spare = worker.spec.max_tokens - sum(map(min, intake.tolist(), grants.tolist()))
         proposed = state.policy.cut(state.view, rows, spare)
         counts = intake + proposed
-        picks = proposed + 1
+        num_logits = proposed + 1
     if np.count_nonzero(chunk := counts > grants):
         counts[chunk] = np.minimum(grants, intake - 1)[chunk]
-        picks[chunk] = 0
-    depth = depth * ~chunk if drafting else path.depths_in_place(state, worker, rows, picks)
+        num_logits[chunk] = 0
+    depth = depth * ~chunk if drafting else path.depths_in_place(state, worker, rows, num_logits)
     kv.write(rows, held + counts)
     guided = NO_GUIDED
     if np.count_nonzero(requests.guided[rows]):
@@ -82,7 +82,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         tokens=requests.tokens(rows, held, counts),
         tables=kv.tables(rows),
         sampling=requests.sampling.take(rows),
-        picks=picks,
+        picks=num_logits,
         depth=depth,
         extras=NO_EXTRAS if drafting else requests.extras(rows),
         guided=guided,

@@ -48,18 +48,18 @@ class Floor:
     )
     on_cpu: bool = False
 
-    def forward(self, tokens: float, picks: float, context: float) -> Need:
-        """`picks` of the tokens need logits. `context` is the positions held, summed over the members."""
+    def forward(self, tokens: float, num_logits: float, context: float) -> Need:
+        """`num_logits` of the tokens need logits. `context` is the positions held, summed over the members."""
         config, machine, experts = self.config, self.machine, self.config.experts
         body, head, expert = self._parts
         weights = body.bytes + head.bytes
-        flops = 2 * (body.elements * tokens + head.elements * picks)
+        flops = 2 * (body.elements * tokens + head.elements * num_logits)
         if experts:
             weights += expert.bytes * (self.touched or experts.touched(tokens))
             flops += 2 * expert.elements * experts.chosen * tokens
         kv = context * config.kv_width * self.itemsize
         seconds = max(weights / machine.bytes_per_s, flops / machine.flops_per_s) + kv / machine.bytes_per_s
-        written = (tokens * config.kv_width + picks * config.vocab_size) * self.itemsize
+        written = (tokens * config.kv_width + num_logits * config.vocab_size) * self.itemsize
         return Need(seconds, weights, kv, written)
 
     def draft_round(self, rows: int, count: int, held: int, depth: int) -> Need:

@@ -33,10 +33,10 @@ def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequen
         fed = tokens[None, :-1].clamp(max=vocab - 1)
         states = model.model(fed, use_cache=False).last_hidden_state[0, -len(output) :]
         best = [model.lm_head(slab)[:, :vocab].float().softmax(1).max(1) for slab in states.split(SLAB_ROWS)]
-        confidence, picks = map(torch.cat, zip(*best))
+        confidence, num_logits = map(torch.cat, zip(*best))
         answers[tuple(prompt)] = Answer(
             prompt_len=len(prompt),
-            agreed=(picks == tokens[len(prompt) :]).cpu().numpy(),
+            agreed=(num_logits == tokens[len(prompt) :]).cpu().numpy(),
             confidence=confidence.nan_to_num().cpu().numpy(),
             tokens=tokens.cpu().numpy().astype(np.int32),
             category=category,

@@ -140,15 +140,15 @@ def _measure(
     """The batch has the pool's first blocks, and the copies the rest."""
     rig, ways, name = StageRig(setup, stage, device), copies.all_ways(plan.chunks_mib), STAGES[stage]
     host, token_bytes = kv_tensor(store, rig.model), rig.model.token_bytes
-    count, picks = (1, DEPTH) if stage == DRAFT else (DEPTH + 1, DEPTH + 1)
-    used = plan.batches[stage] * -(-(plan.context + count + picks) // BLOCK)
+    count, num_logits = (1, DEPTH) if stage == DRAFT else (DEPTH + 1, DEPTH + 1)
+    used = plan.batches[stage] * -(-(plan.context + count + num_logits) // BLOCK)
     if (used + len(host)) * BLOCK * token_bytes > rig.kv_bytes:
         raise ValueError(
             f"{device} has room for only {max(rig.kv_bytes, 0) // MIB} MiB of KV; lower --sizes-mib"
         )
     pool, arena = rig.make_pool(used + len(host), shared=True)
     movers = copies.connect(ways, pipes, pool, arena, host)
-    batch = synthetic_run(stage, plan.batches[stage], count, plan.context, picks, used)
+    batch = synthetic_run(stage, plan.batches[stage], count, plan.context, num_logits, used)
     modes = ("graphs", "eager") if rig.on_gpu else ("eager",)
     steps = {mode: partial(rig.make_step(pool, mode == "graphs"), batch) for mode in modes}
     rows, rates = [], []

@@ -61,7 +61,7 @@ def require(agreed: bool, what: str) -> None:
 
 
 def _race(bench: Bench, problem: peers.Problem) -> Row:
-    reference, ours = peers.twin(problem)(), peers.paged(problem)
+    reference, ours = peers.reference(problem)(), peers.paged(problem)
     require(agree(ours(), reference), "attention")
     row: Row = dict(layers=problem.layers, us=bench.us(ours))
     if problem.layers > 1:
@@ -181,7 +181,7 @@ def fusions(bench: Bench) -> Iterator[Row]:
             "gate_mul": ((gate_up,), 3 * gate_up.nbytes // 2),
         }
         for name, (arguments, moved) in cases.items():
-            ours, reference = getattr(fused, name), getattr(fused, f"{name}_twin")
+            ours, reference = getattr(fused, name), getattr(fused, f"{name}_reference")
             require(all(map(agree, _effects(ours, arguments), _effects(reference, arguments))), name)
             us, twin_us = bench.us(partial(ours, *arguments)), bench.us(partial(reference, *arguments))
             share = moved / bench.bytes_per_s * 1e6 / us

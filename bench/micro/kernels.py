@@ -9,15 +9,15 @@ import torch
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.common.timing import measure_machine
-from nebulasd.bench.micro import cpu_product_part, kernel_parts, moe_part, pick_parts, product_part
+from nebulasd.bench.micro import cpu_product_part, kernel_parts, moe_part, product_part, sampling_parts
 from nebulasd.bench.micro.peers import find_peers
 
 # Each part, and its plot: x, y, and the columns that name a series.
 PARTS = {
     "attention": (kernel_parts.attention, "batch", "bandwidth", ("model", "tokens", "context", "ragged")),
     "prefill": (kernel_parts.prefill, "tokens", "peak_flops", ("model", "held")),
-    "sampling": (pick_parts.sampling, "batch", "us", ("sampling",)),
-    "masks": (pick_parts.masks, "batch", "us", ("sampling",)),
+    "sampling": (sampling_parts.sampling, "batch", "us", ("sampling",)),
+    "masks": (sampling_parts.masks, "batch", "us", ("sampling",)),
     "transfer": (kernel_parts.transfer, "mib", "vs_one_copy", ("kind", "to")),
     "fusions": (kernel_parts.fusions, "tokens", "bandwidth", ("fusion", "model")),
     "quantized": (product_part.products, "rows", "vs_cublas", ("weights", "matrix")),

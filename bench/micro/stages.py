@@ -70,9 +70,9 @@ class Shape(NamedTuple):
         return self.batch * -(-self.length(stage) // BLOCK)
 
     def run(self, rig: StageRig, blocks: int, then: int = 0) -> Run:
-        count, picks = self.count_and_picks(rig.stage)
+        count, num_logits = self.count_and_picks(rig.stage)
         vocab = rig.model.config.vocab_size
-        return synthetic_run(rig.stage, self.batch, count, self.context, picks, blocks, then, vocab)
+        return synthetic_run(rig.stage, self.batch, count, self.context, num_logits, blocks, then, vocab)
 
     def workload(self, stage: int) -> BatchShape:
         tokens = self.batch * self.count_and_picks(stage)[0]
@@ -84,8 +84,8 @@ class Shape(NamedTuple):
             return floor.forward(tokens, self.batch * self.depth, self.batch * self.context)
         if stage == DRAFT:
             return floor.draft_round(self.batch, self.intake, self.context, self.depth)
-        count, picks = self.count_and_picks(stage)
-        return floor.forward(self.batch * count, self.batch * picks, self.batch * self.context)
+        count, num_logits = self.count_and_picks(stage)
+        return floor.forward(self.batch * count, self.batch * num_logits, self.batch * self.context)
 
 
 @dataclass(frozen=True)

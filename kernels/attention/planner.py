@@ -97,28 +97,28 @@ class AttentionPlanner:
         self.partials = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)
         self.weights = torch.empty(rows, heads, dtype=torch.float32, device=device)
 
-    def words(self, size: int) -> int:
+    def packed_length(self, size: int) -> int:
         """The length of a plan for `size` tokens, padding included."""
         return sum(self._lengths(size))
 
     def write(
-        self, words: NDArray[np.int32], size: int, held: Ints, counts: Ints, table_starts: Ints
+        self, packed: NDArray[np.int32], size: int, held: Ints, counts: Ints, table_starts: Ints
     ) -> None:
-        """Fill `words`, which start as zeros."""
-        members = words[: 4 * len(held)].reshape(-1, 4)
+        """Fill `packed`, which start as zeros."""
+        members = packed[: 4 * len(held)].reshape(-1, 4)
         for column, values in enumerate((held, counts, table_starts, starts(counts))):
             members[:, column] = values
         if not self.lanes:
             return
-        _, merges, *work = np.split(words, np.cumsum(self._lengths(size))[:-1])
+        _, merges, *work = np.split(packed, np.cumsum(self._lengths(size))[:-1])
         long = (counts >= LONG_CHUNK) & (size >= LONG_BATCH)
         used = 0
         for tiling, chosen, lanes, items in zip(self.lanes, (~long, long), work[::2], work[1::2]):
             if chosen.any():
                 used = self._deal(tiling, members[chosen], lanes, items, merges.reshape(-1, MERGE), used)
 
-    def read(self, words: Tensor, size: int, tables: Tensor) -> AttentionPlan:
-        members, merges, *lists = words.split(self._lengths(size))
+    def read(self, packed: Tensor, size: int, tables: Tensor) -> AttentionPlan:
+        members, merges, *lists = packed.split(self._lengths(size))
         work = [
             (tiling, lanes[: self.lanes[tiling] + 1], items.view(-1, ITEM))
             for tiling, lanes, items in zip(self.lanes, lists[::2], lists[1::2])
@@ -137,9 +137,9 @@ class AttentionPlanner:
     def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
         """A plan in memory of its own."""
         size = int(counts.sum())
-        words = np.zeros(self.words(size), np.int32)
-        self.write(words, size, held, counts, table_starts)
-        return self.read(torch.from_numpy(words).to(tables.device), size, tables)
+        packed = np.zeros(self.packed_length(size), np.int32)
+        self.write(packed, size, held, counts, table_starts)
+        return self.read(torch.from_numpy(packed).to(tables.device), size, tables)
 
     def _lengths(self, size: int) -> list[int]:
         # All are multiples of 16 bytes: Triton compiles a kernel again for a pointer of another alignment.

@@ -24,7 +24,7 @@ from nebulasd.kernels.cpu.tiles import (
     view,
     where,
 )
-from nebulasd.kernels.rules import ANY, GREEDY, HOPELESS, MASK_WORD, RULE_WORDS
+from nebulasd.kernels.sampling_metadata import ANY, GREEDY, HOPELESS, MASK_COLUMN, METADATA_WIDTH
 
 STEP = 2 * LANES
 LOWEST = -3e38
@@ -47,23 +47,23 @@ def _noise(ids, rule):
 
 
 @device
-def _sweep(logits, vocab, floor, top, scale):
-    """The weight of the logits that reach `floor`, the lowest of them, and the highest of the others.
+def _sweep(logits, vocab, threshold, top, scale):
+    """The weight of the logits that reach `threshold`, the lowest of them, and the highest of the others.
 
     A weight is a softmax numerator. With a scale of 0, each counts 1.
     """
     weight, above, below = full(1, STEP, 0.0), full(1, STEP, math.inf), full(1, STEP, -math.inf)
     for at in range(0, vocab, STEP):
         x = load_up_to(logits + at, STEP, vocab - at, -math.inf)
-        below = maximum(where(x >= floor, -math.inf, x), below)
-        if max_of(x) >= floor:
-            weight += where(x >= floor, exp((x - top) * scale), 0.0)
-            above = minimum(where(x >= floor, x, math.inf), above)
+        below = maximum(where(x >= threshold, -math.inf, x), below)
+        if max_of(x) >= threshold:
+            weight += where(x >= threshold, exp((x - top) * scale), 0.0)
+            above = minimum(where(x >= threshold, x, math.inf), above)
     return sum_of(weight), min_of(above), max_of(below)
 
 
 @device
-def _raise_floor(logits, vocab, low, top, scale, need):
+def _raise_threshold(logits, vocab, low, top, scale, need):
     """The highest floor, from `low` up, that leaves a weight of `need`. Bounds move onto logits."""
     high = top
     while low < high:
@@ -77,24 +77,24 @@ def _raise_floor(logits, vocab, low, top, scale, need):
 
 
 @device
-def _floor(logits, vocab, rule, top):
+def _threshold(logits, vocab, rule, top):
     """The lowest logit that min-p, top-k and top-p allow."""
     top_k, numbers = rule[3], cast(rule, np.float32)
-    scale, floor, top_p = numbers[4], top - numbers[5], numbers[6]
+    scale, threshold, top_p = numbers[4], top - numbers[5], numbers[6]
     if 0 < top_k < vocab:
-        floor = _raise_floor(logits, vocab, floor, top, np.float32(0), np.float32(top_k))
+        threshold = _raise_threshold(logits, vocab, threshold, top, np.float32(0), np.float32(top_k))
     if top_p < 1:
-        floor = _raise_floor(
-            logits, vocab, floor, top, scale, top_p * _sweep(logits, vocab, floor, top, scale)[0]
+        threshold = _raise_threshold(
+            logits, vocab, threshold, top, scale, top_p * _sweep(logits, vocab, threshold, top, scale)[0]
         )
-    return floor
+    return threshold
 
 
 @Kernel
-def _pick(
+def _sample(
     row: int,
     logits: Floats,  # [rows, vocab], with rows `stride` apart
-    rules: Ints,  # [rows, RULE_WORDS]
+    metadata: Ints,  # [rows, RULE_WORDS]
     masks: Ints,  # [any, ceil(vocab / 32)], or null: bit t % 32 of word t // 32 allows token t
     out: Ints,  # [rows]
     confidence: Floats,  # [rows], or null
@@ -103,9 +103,9 @@ def _pick(
 ) -> None:
     """A program owns one row. Noise is drawn only where some logit reaches the floor."""
     logits += row * stride
-    rule = rules + row * RULE_WORDS
-    if masks and rule[MASK_WORD]:
-        words = masks + (rule[MASK_WORD] - 1) * ((vocab + 31) // 32)
+    rule = metadata + row * METADATA_WIDTH
+    if masks and rule[MASK_COLUMN]:
+        words = masks + (rule[MASK_COLUMN] - 1) * ((vocab + 31) // 32)
         for token in range(vocab):
             if not words[token >> 5] >> (token & 31) & 1:
                 logits[token] = -math.inf
@@ -119,14 +119,16 @@ def _pick(
         return
 
     sampled = rule[2] != GREEDY
-    floor = _floor(logits, vocab, rule, top) if sampled else np.float32(top - HOPELESS * bool(confidence))
+    threshold = (
+        _threshold(logits, vocab, rule, top) if sampled else np.float32(top - HOPELESS * bool(confidence))
+    )
     best, best_ids, mass = full(1, STEP, LOWEST), full(1, STEP, 0), full(1, STEP, 0.0)
     for at in range(0, vocab, STEP):
         x = load_up_to(logits + at, STEP, vocab - at, -math.inf)
-        if max_of(x) >= floor:
+        if max_of(x) >= threshold:
             ids = at + arange(STEP)
             scores = x * cast(rule, np.float32)[4] + _noise(ids, rule) if sampled else x
-            scores = where(x >= floor, scores, -math.inf)
+            scores = where(x >= threshold, scores, -math.inf)
             best_ids = where(scores > best, ids, best_ids)
             better = maximum(scores, best)
             mass = mass * exp(best - better) + exp(scores - better)
@@ -137,26 +139,30 @@ def _pick(
         confidence[row] = 1 / sum_of(mass * exp(best - winner))
 
 
-def pick(
-    logits: Tensor, rules: Tensor, out: Tensor, confidence: Tensor | None = None, masks: Tensor | None = None
+def sample(
+    logits: Tensor,
+    metadata: Tensor,
+    out: Tensor,
+    confidence: Tensor | None = None,
+    masks: Tensor | None = None,
 ) -> None:
     rows, vocab = logits.shape
-    _pick[rows](logits[:1], rules, masks, out, confidence, logits.stride(0), vocab)
+    _sample[rows](logits[:1], metadata, masks, out, confidence, logits.stride(0), vocab)
 
 
 @Kernel
-def _accept(_: int, picked: Ints, proposed: Ints, out: Ints, rows: int) -> None:
+def _accept(_: int, sampled: Ints, proposed: Ints, out: Ints, rows: int) -> None:
     """All are [rows]. The one program goes backwards, since a row gains what the next does, and one more."""
     gained = -1
     for row in range(rows - 1, -1, -1):
-        if picked[row] < 0:
+        if sampled[row] < 0:
             gained = -1
-        elif picked[row] != proposed[row] and proposed[row] != ANY:
+        elif sampled[row] != proposed[row] and proposed[row] != ANY:
             gained = 1
         elif gained > 0:
             gained += 1
         out[row] = gained
 
 
-def accept(picked: Tensor, proposed: Tensor, out: Tensor) -> None:
-    _accept[1](picked, proposed, out, len(picked))
+def accept(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
+    _accept[1](sampled, proposed, out, len(sampled))

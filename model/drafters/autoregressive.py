@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.kernels.rules import make_rules
+from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter
 from nebulasd.model.drafters.collect import Collector
@@ -75,7 +75,7 @@ class _Round:
         while len(members):
             last_rows = self._forward(members, intake)
             if (going := self._going[members]).any():
-                self._pick(members[going], last_rows[going])
+                self._sample(members[going], last_rows[going])
             self._force(taken=len(members))
             members = np.flatnonzero(self._going)
             intake = Ragged(np.zeros(len(members), np.int32))
@@ -110,30 +110,30 @@ class _Round:
         self.fed[members] += fresh
         return sizes.cumsum() - 1
 
-    def _pick(self, members: Ints, rows: Ints) -> None:
+    def _sample(self, members: Ints, rows: Ints) -> None:
         runner = self._runner
         places = self.counts[members]
-        rules = make_rules(self._run.sampling[members], self._ends[members] + places)
+        metadata = make_metadata(self._run.sampling[members], self._ends[members] + places)
         guided = {i: self._guided[m] for i, m in enumerate(members.tolist()) if m in self._guided}
         if guided:
             masks = self._matchers.masks([*guided.values()], [[]] * len(guided))
             sound = masks.any(axis=1)  # a grammar that has failed is for the target to report
-            runner.mask(rules, np.array([*guided])[sound], masks[sound])
-        runner.pick(rows, rules)
-        picked, shares = runner.receive(len(members))
-        self._unseen.append((members, places, picked, shares))
+            runner.mask(metadata, np.array([*guided])[sound], masks[sound])
+        runner.sample(rows, metadata)
+        sampled, shares = runner.receive(len(members))
+        self._unseen.append((members, places, sampled, shares))
         self.tokens[members, places] = ~np.arange(len(members))
         self.counts[members] += 1
-        if self._guided or runner.picked.is_cpu:
+        if self._guided or runner.sampled.is_cpu:
             self._see()
-            self._going[members] = picked >= 0
+            self._going[members] = sampled >= 0
         for i, matcher in guided.items():
-            if picked[i] >= 0:
-                matcher.extend([int(picked[i])])
+            if sampled[i] >= 0:
+                matcher.extend([int(sampled[i])])
 
     def _see(self) -> None:
         self._runner.staging.wait()
-        for members, places, picked, shares in self._unseen:
-            self.tokens[members, places] = picked
+        for members, places, sampled, shares in self._unseen:
+            self.tokens[members, places] = sampled
             self.confidence[members, places] = shares
         self._unseen.clear()

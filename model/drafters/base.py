@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.ragged import Ints
-from nebulasd.kernels.rules import make_rules
-from nebulasd.kernels.sampling import pick
+from nebulasd.kernels.sampling import sample
+from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.scheduler.messages import MAX_DEPTH, Proposals, Ragged, Run
 
@@ -36,12 +36,14 @@ class DraftRun(Run):
                 f"pick takes a row of logits for each member and position, not {list(logits.shape)} "
                 f"for {len(members)} and {len(positions)}"
             )
-        rules = make_rules(self.sampling[np.asarray(members, np.int32)], np.asarray(positions, np.int32))
+        metadata = make_metadata(
+            self.sampling[np.asarray(members, np.int32)], np.asarray(positions, np.int32)
+        )
         tokens = logits.new_empty(len(logits), dtype=torch.int32)
         confidence = logits.new_empty(len(logits), dtype=torch.float32)
         if len(logits):
-            own_rules = torch.from_numpy(rules).to(logits.device)
-            pick(logits.detach().float().contiguous(), own_rules, tokens, confidence)
+            step_metadata = torch.from_numpy(metadata).to(logits.device)
+            sample(logits.detach().float().contiguous(), step_metadata, tokens, confidence)
         return tokens, confidence
 
 

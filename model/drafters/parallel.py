@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from nebulasd.kernels.ragged import ranges, starts
-from nebulasd.kernels.rules import make_rules
+from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.runner import Runner
@@ -19,7 +19,7 @@ class ParallelDrafter(ModelDrafter):
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
         # The masks come on top of a batch's tokens, and drafting ahead asks for one token more than `depth`.
         limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
-        return Runner(self.decoder, pool, limits, self._vocab, verifies=False, picks=limits.depth + 1)
+        return Runner(self.decoder, pool, limits, self._vocab, verifies=False, num_logits=limits.depth + 1)
 
     def propose(self, run: Run) -> Proposals:
         """A mask's KV is wrong even where its proposal stands, so none is kept.
@@ -43,10 +43,10 @@ class ParallelDrafter(ModelDrafter):
         if wanted.any():
             rows = ranges(counts.cumsum() - depth, depth)
             positions = ranges(run.held + run.tokens.counts, depth)
-            runner.pick(rows, make_rules(run.sampling.repeat(depth), positions))
-            picked, shares = runner.receive(len(rows))
+            runner.sample(rows, make_metadata(run.sampling.repeat(depth), positions))
+            sampled, shares = runner.receive(len(rows))
             runner.staging.wait()
-            tokens[wanted], confidence[wanted] = picked, shares
+            tokens[wanted], confidence[wanted] = sampled, shares
         else:
             runner.staging.wait()
         is_forced = np.zeros_like(wanted)

@@ -134,12 +134,12 @@ class TranslatingDrafter(ModelDrafter):
         while members:
             positions = [self._position(readings[member], drafted[member]) for member in members]
             joint = logits.new_full((len(logits), self._joint_size), -torch.inf)
-            picks = run.pick(joint.index_copy_(1, self._to_joint, logits), members, positions)
+            num_logits = run.pick(joint.index_copy_(1, self._to_joint, logits), members, positions)
             going = []
-            for member, picked, share in zip(members, *(each.tolist() for each in picks)):
-                if picked >= 0:
-                    drafted[member].append((self._from_joint[picked], share))
-                    readings[member].ids.append(self._from_joint[picked])
+            for member, sampled, share in zip(members, *(each.tolist() for each in num_logits)):
+                if sampled >= 0:
+                    drafted[member].append((self._from_joint[sampled], share))
+                    readings[member].ids.append(self._from_joint[sampled])
                     going += [member] * self._goes_on(run, member, drafted[member])
             if members := going:
                 logits = self._runner.logits(self._feed(readings, dict.fromkeys(members, 1)))

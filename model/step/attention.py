@@ -34,16 +34,16 @@ class LayerPlanner:
             for attention_mask in dict.fromkeys(attention_masks)
         ]
 
-    def words(self, size: int) -> int:
+    def packed_length(self, size: int) -> int:
         return sum(self._lengths(size))
 
-    def write(self, words: Int32s, size: int, held: Ints, counts: Ints, table_starts: Ints) -> None:
+    def write(self, packed: Int32s, size: int, held: Ints, counts: Ints, table_starts: Ints) -> None:
         for planner, length in zip(self._planners, self._lengths(size)):
-            planner.write(words[:length], size, held, counts, table_starts)
-            words = words[length:]
+            planner.write(packed[:length], size, held, counts, table_starts)
+            packed = packed[length:]
 
-    def read(self, words: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:
-        parts = words.split(self._lengths(size))
+    def read(self, packed: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:
+        parts = packed.split(self._lengths(size))
         return [planner.read(own, size, tables) for planner, own in zip(self._planners, parts)]
 
     def attentions(self, plans: Sequence[AttentionPlan]) -> list[Attention]:
@@ -63,4 +63,4 @@ class LayerPlanner:
         return [by_mask[attention_mask] for attention_mask in self._attention_masks]
 
     def _lengths(self, size: int) -> list[int]:
-        return [planner.words(size) for planner in self._planners]
+        return [planner.packed_length(size) for planner in self._planners]

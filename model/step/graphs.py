@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu import tape
 from nebulasd.kernels.cpu.copies import LOWERINGS
-from nebulasd.kernels.transfer import copy_words
+from nebulasd.kernels.transfer import copy_int32
 from nebulasd.model.step.limits import Int32s
 
 MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
@@ -100,20 +100,20 @@ class Staging:
         self._pinned = device.type == "cuda"
         self._in_flight: list[Tensor] = []  # the allocator cannot see that a kernel still uses these
 
-    def send(self, words: Int32s, buffer: Tensor) -> None:
+    def send(self, packed: Int32s, buffer: Tensor) -> None:
         if not self._pinned:
-            buffer.numpy()[: len(words)] = words
+            buffer.numpy()[: len(packed)] = packed
             return
-        staged = self._stage(len(words))
-        staged.numpy()[:] = words
-        copy_words(buffer, staged, to_host=False)
+        staged = self._stage(len(packed))
+        staged.numpy()[:] = packed
+        copy_int32(buffer, staged, to_host=False)
 
     def receive(self, buffer: Tensor, count: int) -> Int32s:
         """The buffer's first words as they are at this point of the stream; readable after `wait`."""
         if not self._pinned:
             return buffer.numpy()[:count].copy()
         staged = self._stage(count)
-        copy_words(buffer, staged, to_host=True)
+        copy_int32(buffer, staged, to_host=True)
         return staged.numpy()
 
     def wait(self) -> None:

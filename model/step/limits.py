@@ -11,7 +11,7 @@ from nebulasd.kernels.ragged import Ints
 Int32s = NDArray[np.int32]
 
 # Logits exist for only this many rows at a time: in the model's dtype, and in float32 for the rarer features.
-PICK_ROWS = 512
+SAMPLE_ROWS = 512
 FLOAT_ROWS = 128
 
 

@@ -46,9 +46,9 @@ def plan_edits(run: Run) -> Edits | None:
         own_ids, own_terms = _member_edits(
             run, member, first_positions[member], penalized[member], banning[member]
         )
-        picks = run.picks[member]
-        rows.append(np.arange(first_rows[member], first_rows[member] + picks).repeat(len(own_ids)))
-        ids.append(np.tile(own_ids, picks))
+        num_logits = run.picks[member]
+        rows.append(np.arange(first_rows[member], first_rows[member] + num_logits).repeat(len(own_ids)))
+        ids.append(np.tile(own_ids, num_logits))
         terms.append(own_terms.reshape(3, -1))
     return Edits(np.concatenate(rows), np.concatenate(ids).astype(np.int64), np.concatenate(terms, axis=1))
 
@@ -62,7 +62,7 @@ def _member_edits(
     run: Run, member: int, first_position: int, penalized: bool, banning: bool
 ) -> tuple[Ints, Floats]:
     """The ids that any of a member's rows edits, and the terms [3, rows, ids]."""
-    sampling, picks = run.sampling[member], run.picks[member]
+    sampling, num_logits = run.sampling[member], run.picks[member]
     biased = _run_of(member, run.extras.bias_ids.counts)
     history = proposal = banned = run.tokens.values[:0]
     if banning:
@@ -70,19 +70,19 @@ def _member_edits(
     if penalized:
         history = run.extras.history.values[_run_of(member, run.extras.history.counts)][:first_position]
         proposal = run.tokens.values[_run_of(member, run.tokens.counts)][
-            run.tokens.counts[member] - picks + 1 :
+            run.tokens.counts[member] - num_logits + 1 :
         ]
     ids = np.unique(np.concatenate([history, proposal, run.extras.bias_ids.values[biased], banned]))
 
     # Row j picks after j proposed tokens, which count as output for it.
-    uses = np.zeros((picks, len(ids)), np.float32)
+    uses = np.zeros((num_logits, len(ids)), np.float32)
     uses[0] = np.bincount(ids.searchsorted(history[sampling["prompt_len"] :]), minlength=len(ids))
     uses[np.arange(len(proposal)) + 1, ids.searchsorted(proposal)] = 1
     uses = uses.cumsum(0)
     seen = uses > 0
     seen[:, ids.searchsorted(history)] = True
 
-    terms = np.zeros((3, picks, len(ids)), np.float32)
+    terms = np.zeros((3, num_logits, len(ids)), np.float32)
     terms[0][:, ids.searchsorted(run.extras.bias_ids.values[biased])] = run.extras.bias[biased]
     terms[1] = np.where(seen, sampling["repetition_penalty"], 1)
     terms[2] = sampling["frequency_penalty"] * uses + sampling["presence_penalty"] * (uses > 0)

@@ -16,14 +16,14 @@ from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.cpu.tape import Buffers
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.kernels.rules import END, MASK_WORD, RULE_WORDS
-from nebulasd.kernels.sampling import pick
+from nebulasd.kernels.sampling import sample
+from nebulasd.kernels.sampling_metadata import END, MASK_COLUMN, METADATA_WIDTH
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.layers import Attention, layer_pools
 from nebulasd.model.network.linear import runs_cpu_kernels
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
-from nebulasd.model.step.limits import PICK_ROWS, BufferLimits, Int32s, slots_of
+from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s, slots_of
 from nebulasd.scheduler.messages import Floats, Run
 
 NOTHING = np.empty(0, np.int32)
@@ -43,10 +43,10 @@ class Runner:
         vocab: int,
         *,
         verifies: bool,
-        picks: int = 1,
+        num_logits: int = 1,
         taps: Sequence[int] = (),
     ) -> None:
-        """A member has up to `picks` at once, all below `vocab`. A runner that verifies also finds the
+        """A member has up to `num_logits` at once, all below `vocab`. A runner that verifies also finds the
         accepted lengths. `features` gets the residual stream before each of the layers in `taps`.
         """
         config, device = decoder.config, pool.device
@@ -63,13 +63,13 @@ class Runner:
             else load_flash(device, pool.dtype)
         )
 
-        def words(count: int) -> Tensor:
+        def zeros(count: int) -> Tensor:
             return torch.zeros(count, dtype=torch.int32, device=device)
 
-        picks = min(limits.tokens, limits.rows * picks)
-        self.tables = words(limits.table_entries)
-        self._forward_words = words(3 * aligned(limits.tokens) + self._planner.words(limits.tokens))
-        self._pick_words = words((2 + RULE_WORDS) * aligned(picks))
+        num_logits = min(limits.tokens, limits.rows * num_logits)
+        self.tables = zeros(limits.table_entries)
+        self._forward_inputs = zeros(3 * aligned(limits.tokens) + self._planner.packed_length(limits.tokens))
+        self._sample_inputs = zeros((2 + METADATA_WIDTH) * aligned(num_logits))
         self._host_tables: Ints = NOTHING
         self._table_starts: Ints = NOTHING
         self._is_long = np.zeros(0, bool)  # for each member, under LongRoPE
@@ -77,29 +77,29 @@ class Runner:
         self.hidden[0] = 0  # what the padding of a pick reads before any forward
         self._taps = taps
         self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
-        self.picked, self.emitted = words(picks), words(picks)
-        self.confidence = torch.zeros(picks, device=device)  # a draft's, in each pick
+        self.sampled, self.emitted = zeros(num_logits), zeros(num_logits)
+        self.confidence = torch.zeros(num_logits, device=device)  # a draft's, in each pick
         self._confidence_bits = self.confidence.view(torch.int32)
-        self.masks = torch.empty(picks, -(-vocab // 32), dtype=torch.int32, device=device)
+        self.masks = torch.empty(num_logits, -(-vocab // 32), dtype=torch.int32, device=device)
 
         # A collective cannot be taped.
         tapes = limits.graphs and runs_cpu_kernels(device) and decoder.shard.size == 1
         self.buffers = Buffers() if tapes else None
         self._forward = graphs.Bucketed(self._run_forward, self.buffers)
-        self._pick = graphs.Bucketed(self._run_pick, self.buffers)
+        self._sample = graphs.Bucketed(self._run_sample, self.buffers)
 
         def blank_forward(size: int) -> None:
             self._send_forward(size, *[NOTHING] * 4)
 
-        def blank_pick(size: int) -> None:
-            self._send_pick(size, *[NOTHING] * 3)
+        def blank_sample(size: int) -> None:
+            self._send_sample(size, *[NOTHING] * 3)
 
         if tapes:
             self._forward.tape_ahead(min(limits.taped_ahead, limits.tokens), blank_forward)
-            self._pick.tape_ahead(min(limits.taped_ahead, picks), blank_pick)
+            self._sample.tape_ahead(min(limits.taped_ahead, num_logits), blank_sample)
         if limits.graphs and (record := graphs.recorder(device)):
             self._forward.capture(record, limits.tokens, blank_forward)
-            self._pick.capture(record, picks, blank_pick)
+            self._sample.capture(record, num_logits, blank_sample)
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self.staging.wait()
 
@@ -124,35 +124,35 @@ class Runner:
             self._send_forward(size, members, held, counts, tokens)
             self._forward(size)
 
-    def mask(self, rules: Int32s, places: Ints, masks: Int32s) -> None:
-        """Send a mask for each of these places in the next pick, and point their `rules` to them."""
+    def mask(self, metadata: Int32s, places: Ints, masks: Int32s) -> None:
+        """Send a mask for each of these places in the next pick, and point their `metadata` to them."""
         if len(places):
-            rules[places, MASK_WORD] = 1 + np.arange(len(places))
+            metadata[places, MASK_COLUMN] = 1 + np.arange(len(places))
             self.staging.send(masks[:, : self.masks.shape[1]].ravel(), self.masks.view(-1))
 
-    def pick(self, rows: Ints, rules: Int32s, proposed: Ints = NOTHING) -> None:
-        """Pick after these rows of the last forward, into `picked`; `emitted` gets `accept`'s result."""
-        size = self._pick.padded(len(rows))
-        self._send_pick(size, rows, rules, proposed)
-        self._pick(size)
+    def sample(self, rows: Ints, metadata: Int32s, proposed: Ints = NOTHING) -> None:
+        """Pick after these rows of the last forward, into `sampled`; `emitted` gets `accept`'s result."""
+        size = self._sample.padded(len(rows))
+        self._send_sample(size, rows, metadata, proposed)
+        self._sample(size)
 
     def receive(self, count: int) -> tuple[Int32s, Floats]:
         """A draft's last picks and its confidence in them, readable after `staging.wait`."""
         confidence = self.staging.receive(self._confidence_bits, count)
-        return self.staging.receive(self.picked, count), confidence.view(np.float32)
+        return self.staging.receive(self.sampled, count), confidence.view(np.float32)
 
     def logits(self, rows: Tensor) -> Tensor:
         return self.decoder.logits(self.hidden.index_select(0, rows))[:, : self.vocab]
 
     def _send_forward(self, size: int, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
         width, count = aligned(size), len(tokens)
-        words = np.zeros(3 * width + self._planner.words(size), np.int32)
-        ids, positions, slots = words[: 3 * width].reshape(3, width)
+        packed = np.zeros(3 * width + self._planner.packed_length(size), np.int32)
+        ids, positions, slots = packed[: 3 * width].reshape(3, width)
         table_starts = self._table_starts[members]
         ids[:count] = tokens
         if not self.verifies and self._on_cpu:  # what `_run_forward` has a GPU do
             if tokens.min(initial=0) < 0:
-                ids[ids < 0] = self.picked.numpy()[~ids[ids < 0]]
+                ids[ids < 0] = self.sampled.numpy()[~ids[ids < 0]]
             np.minimum(np.maximum(ids, 0), self.decoder.config.vocab_size - 1, out=ids)
         places = ranges(held, counts)  # in each member's table
         slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), places)
@@ -160,39 +160,41 @@ class Runner:
         if len(self._is_long):
             positions[:count] += self._is_long[members].repeat(counts) * self.decoder.config.max_len
         slots[count:] = self._scratch_slot
-        self._planner.write(words[3 * width :], size, held, counts, table_starts)
-        self.staging.send(words, self._forward_words)
+        self._planner.write(packed[3 * width :], size, held, counts, table_starts)
+        self.staging.send(packed, self._forward_inputs)
 
     def _run_forward(self, size: int, attentions: list[Attention] | None = None) -> None:
         width, config = aligned(size), self.decoder.config
-        ids, positions, slots = self._forward_words[: 3 * width].view(3, width)[:, :size]
+        ids, positions, slots = self._forward_inputs[: 3 * width].view(3, width)[:, :size]
         if not self.verifies and not self._on_cpu:
-            ids = torch.where(ids < 0, self.picked.index_select(0, (~ids).clamp_(min=0)), ids)
+            ids = torch.where(ids < 0, self.sampled.index_select(0, (~ids).clamp_(min=0)), ids)
             # A failed pick is -1, and the target's table may be longer than this one.
             ids.clamp_(0, config.vocab_size - 1)
         if attentions is None:
-            words = self._forward_words[3 * width : 3 * width + self._planner.words(size)]
-            attentions = self._planner.attentions(self._planner.read(words, size, self.tables))
+            packed = self._forward_inputs[3 * width : 3 * width + self._planner.packed_length(size)]
+            attentions = self._planner.attentions(self._planner.read(packed, size, self.tables))
         taps = [(layer, self.features[:size, index]) for index, layer in enumerate(self._taps)]
         self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attentions, taps)
 
-    def _send_pick(self, size: int, rows: Ints, rules: Int32s, proposed: Ints) -> None:
+    def _send_sample(self, size: int, rows: Ints, metadata: Int32s, proposed: Ints) -> None:
         width = aligned(size)
-        words = np.zeros((2 + RULE_WORDS) * width, np.int32)
-        words[: len(rows)] = rows
-        words[width : 2 * width] = END
-        words[width : width + len(proposed)] = proposed
-        words[2 * width : 2 * width + rules.size] = rules.ravel()
-        self.staging.send(words, self._pick_words)
+        packed = np.zeros((2 + METADATA_WIDTH) * width, np.int32)
+        packed[: len(rows)] = rows
+        packed[width : 2 * width] = END
+        packed[width : width + len(proposed)] = proposed
+        packed[2 * width : 2 * width + metadata.size] = metadata.ravel()
+        self.staging.send(packed, self._sample_inputs)
 
-    def _run_pick(self, size: int) -> None:
+    def _run_sample(self, size: int) -> None:
         width = aligned(size)
-        rows, proposed = self._pick_words[: 2 * width].view(2, width)[:, :size]
-        rules = self._pick_words[2 * width : 2 * width + size * RULE_WORDS].view(size, RULE_WORDS)
-        picked = self.picked[:size]
-        for first in range(0, size, PICK_ROWS):
-            slab = slice(first, first + PICK_ROWS)
-            confidence = None if self.verifies else self.confidence[:size][slab]
-            pick(self.logits(rows[slab]), rules[slab], picked[slab], confidence, self.masks)
+        rows, proposed = self._sample_inputs[: 2 * width].view(2, width)[:, :size]
+        metadata = self._sample_inputs[2 * width : 2 * width + size * METADATA_WIDTH].view(
+            size, METADATA_WIDTH
+        )
+        sampled = self.sampled[:size]
+        for first in range(0, size, SAMPLE_ROWS):
+            chunk = slice(first, first + SAMPLE_ROWS)
+            confidence = None if self.verifies else self.confidence[:size][chunk]
+            sample(self.logits(rows[chunk]), metadata[chunk], sampled[chunk], confidence, self.masks)
         if self.verifies:
-            accept(picked, proposed, self.emitted[:size])
+            accept(sampled, proposed, self.emitted[:size])

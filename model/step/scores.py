@@ -49,11 +49,13 @@ def _score(
     rows: Ints, tokens: Ints, alternatives: int, logits_of: Callable[[Tensor], Tensor], device: torch.device
 ) -> tuple[Tensor, Tensor]:
     ids, scores = [], []
-    for slab_rows, slab_tokens in torch.from_numpy(np.stack([rows, tokens])).to(device).split(FLOAT_ROWS, 1):
-        logprobs = logits_of(slab_rows).log_softmax(1, dtype=torch.float32)
+    for chunk_rows, chunk_tokens in (
+        torch.from_numpy(np.stack([rows, tokens])).to(device).split(FLOAT_ROWS, 1)
+    ):
+        logprobs = logits_of(chunk_rows).log_softmax(1, dtype=torch.float32)
         likeliest = logprobs.topk(min(alternatives, logprobs.shape[1])).indices
         # A vocabulary with fewer tokens than that repeats its last one.
         repeats = likeliest[:, -1:].expand(-1, alternatives - likeliest.shape[1])
-        ids.append(torch.cat([slab_tokens[:, None], likeliest, repeats], 1))
+        ids.append(torch.cat([chunk_tokens[:, None], likeliest, repeats], 1))
         scores.append(logprobs.gather(1, ids[-1]))
     return torch.cat(ids).cpu(), torch.cat(scores).cpu()

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from nebulasd.kernels.ragged import ranges, starts
-from nebulasd.kernels.rules import ANY, END, make_rules
+from nebulasd.kernels.sampling_metadata import ANY, END, make_metadata
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.step.acceptance import EXACT, Exact, Picks
 from nebulasd.model.step.grammar import Matcher
@@ -28,7 +28,9 @@ class Verifier:
         taps: Sequence[int] = (),
     ) -> None:
         vocab = decoder.config.vocab_size
-        self.runner = Runner(decoder, pool, limits, vocab, verifies=True, picks=limits.depth + 1, taps=taps)
+        self.runner = Runner(
+            decoder, pool, limits, vocab, verifies=True, num_logits=limits.depth + 1, taps=taps
+        )
         self._rule = rule
         self._device = pool.device
         self._matchers = Matchers()
@@ -42,7 +44,7 @@ class Verifier:
         runner.begin(run)
         runner.forward(np.arange(len(run.held)), run.held, run.tokens.counts, run.tokens.values)
         guided = self._matchers.of(run)
-        new_tokens = self._pick(run, guided) if run.picks.any() else lambda: Ragged(run.picks)
+        new_tokens = self._sample(run, guided) if run.picks.any() else lambda: Ragged(run.picks)
 
         def finish() -> Verified:
             runner.staging.wait()
@@ -53,7 +55,7 @@ class Verifier:
 
         return finish
 
-    def _pick(self, run: Run, guided: dict[int, Matcher]) -> Callable[[], Ragged]:
+    def _sample(self, run: Run, guided: dict[int, Matcher]) -> Callable[[], Ragged]:
         """What this returns can be called after the wait."""
         runner = self.runner
         picking = run.picks > 0
@@ -61,28 +63,28 @@ class Verifier:
         rows = ranges(run.tokens.counts.cumsum() - run.picks, run.picks)
         positions = ranges(run.held + run.tokens.counts - run.picks + 1, run.picks)
         sampling = run.sampling.repeat(run.picks)
-        rules = make_rules(sampling, positions)
+        metadata = make_metadata(sampling, positions)
         if guided:
-            runner.mask(rules, *self._matchers.to_verify(run, guided))
+            runner.mask(metadata, *self._matchers.to_verify(run, guided))
         following = run.tokens.values.take(rows + 1, mode="clip")
         following[firsts + run.picks[picking] - 1] = END
-        picks = Picks(
+        num_logits = Picks(
             counts=run.picks[picking],
             rows=rows,
             positions=positions,
             seeds=sampling["seed"],
-            rules=rules,
+            metadata=metadata,
             proposed=following,
             edits=plan_edits(run),
         )
-        judged = self._rule.judge(runner, picks)
-        picked = runner.staging.receive(runner.picked, len(rows))
+        judged = self._rule.judge(runner, num_logits)
+        sampled = runner.staging.receive(runner.sampled, len(rows))
         emitted = runner.staging.receive(runner.emitted, len(rows))
 
         def new_tokens() -> Ragged:
             counts = np.zeros_like(run.picks)
             counts[picking] = emitted[firsts]
-            tokens = np.where(judged == ANY, following, picked)
+            tokens = np.where(judged == ANY, following, sampled)
             return Ragged(counts, tokens[ranges(firsts, np.maximum(counts[picking], 0))])
 
         return new_tokens

@@ -29,13 +29,13 @@ Slowest = Callable[[float], float]
 
 
 def synthetic_run(
-    stage: int, rows: int, count: int, held: int, picks: int, blocks: int, then: int = 0, vocab: int = 1
+    stage: int, rows: int, count: int, held: int, num_logits: int, blocks: int, then: int = 0, vocab: int = 1
 ) -> Run:
     """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap.
 
-    For a draft, `picks` is the depth. `then` is the depth of a target's head. Tokens are drawn from `vocab`.
+    For a draft, `num_logits` is the depth. `then` is the depth of a target's head. Tokens are drawn from `vocab`.
     """
-    each = -(-(held + count + picks + then) // BLOCK)
+    each = -(-(held + count + num_logits + then) // BLOCK)
     sampling = np.zeros(rows, SAMPLING)
     sampling["top_p"] = sampling["repetition_penalty"] = 1
     sampling["score_from"] = -1
@@ -50,8 +50,8 @@ def synthetic_run(
         ),
         tables=Ragged(full(each), np.arange(rows * each, dtype=np.int32) % blocks),
         sampling=sampling,
-        picks=full(0 if stage == DRAFT else picks),
-        depth=full(picks if stage == DRAFT else then),
+        picks=full(0 if stage == DRAFT else num_logits),
+        depth=full(num_logits if stage == DRAFT else then),
     )
 
 
@@ -62,12 +62,16 @@ def warm_up(step: Step, stage: int, limits: BufferLimits, pool: torch.Tensor) ->
     """
     blocks = min(len(pool) - 1, 64)
     pool[:blocks] = 0
-    picks = min(limits.depth + 1, limits.length // 2)
-    shapes = [(min(limits.tokens, limits.length - 1), 1), (picks, picks), (1, picks if stage == DRAFT else 1)]
-    for count, picks in shapes:
+    num_logits = min(limits.depth + 1, limits.length // 2)
+    shapes = [
+        (min(limits.tokens, limits.length - 1), 1),
+        (num_logits, num_logits),
+        (1, num_logits if stage == DRAFT else 1),
+    ]
+    for count, num_logits in shapes:
         rows = min(limits.rows, limits.tokens // count)
         run = synthetic_run(
-            stage, rows, count, 0, min(picks, limits.length - count + 1), blocks, limits.depth
+            stage, rows, count, 0, min(num_logits, limits.length - count + 1), blocks, limits.depth
         )
         step(run)
         step(_with_every_feature(run))
@@ -123,9 +127,9 @@ def calibrate(
 
     def batch(shape: tuple[int, int, int]) -> Run:
         rows, count, held = shape
-        picks = steps if stepwise else min(count, limits.depth + 1, 3)
-        fed = count if stepwise or stage != DRAFT else count - picks + 1  # the rest are masks
-        return synthetic_run(stage, rows, fed, held, picks, blocks, vocab=vocab)
+        num_logits = steps if stepwise else min(count, limits.depth + 1, 3)
+        fed = count if stepwise or stage != DRAFT else count - num_logits + 1  # the rest are masks
+        return synthetic_run(stage, rows, fed, held, num_logits, blocks, vocab=vocab)
 
     curve: dict[int, tuple[int, int, int]] = {}  # by tokens: members, the tokens of each, and what each holds
     for size in sizes:

@@ -16,11 +16,13 @@ from nebulasd.scheduler.tables.requests import Offer
 from nebulasd.scheduler.tables.workers import Batch, WorkerState
 
 
-def depths_in_place(state: State, worker: WorkerState, rows: np.ndarray, picks: np.ndarray) -> np.ndarray:
+def depths_in_place(
+    state: State, worker: WorkerState, rows: np.ndarray, num_logits: np.ndarray
+) -> np.ndarray:
     """What a target is to draft itself, right after this batch's picks."""
     depth = np.zeros(len(rows), np.int32)
     if worker.spec.head:
-        proposing = (picks > 0) & state.requests.may_propose(rows)
+        proposing = (num_logits > 0) & state.requests.may_propose(rows)
         depth[proposing] = state.policy.depths(state.view, rows[proposing])
     return depth
 

@@ -113,7 +113,7 @@ class Replayed:
         ids = run.ids[member]
         truth = self._text[self._places(ids, positions)] + self._shifts[ids]
         _, fed = spread(run.tokens.counts.cumsum() - run.picks + 1, run.picks)
-        # A member's last pick has no proposal. Whatever it is compared with, `picks` caps the count.
+        # A member's last pick has no proposal. Whatever it is compared with, `num_logits` caps the count.
         right = leading(truth == run.tokens.values.take(fed, mode="clip"), member, len(run.ids))
         counts = np.minimum(right + 1, run.picks).astype(np.int32)
         return Ragged(counts, truth[spread(run.picks.cumsum() - run.picks, counts)[1]])

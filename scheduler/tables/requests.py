@@ -196,9 +196,9 @@ class RequestTable(RequestColumns):
         assert self.phase[rows].tobytes().count(before) == len(rows), "a request is in the wrong phase"
         self.phase[rows] = after
 
-    def expect(self, rows: np.ndarray, picks: np.ndarray) -> None:
+    def expect(self, rows: np.ndarray, num_logits: np.ndarray) -> None:
         """These rows are being verified."""
-        self.max_length[rows] = self.length[rows] + picks
+        self.max_length[rows] = self.length[rows] + num_logits
         self._close_room(rows)
         self.uses_draft[rows] = False
 
@@ -300,7 +300,7 @@ class RequestTable(RequestColumns):
         self.source[proposed] = _sources(proposals, source)[wanted] if len(proposals.forced) else source
         self.confidence[proposed] = by_place(proposals)[wanted]
 
-    def agreement(self, rows: np.ndarray, picks: np.ndarray, answer: Ragged) -> tuple[np.ndarray, ...]:
+    def agreement(self, rows: np.ndarray, num_logits: np.ndarray, answer: Ragged) -> tuple[np.ndarray, ...]:
         """Before a commit: the rows with a proposal, its tokens that met the target's, and those that agreed.
 
         The target's own token also judges the first one that was cut, at no cost.
@@ -310,13 +310,13 @@ class RequestTable(RequestColumns):
         counts = answer.counts[members]
         tried = np.minimum(counts, self.proposed[rows])
         stood = counts - 1
-        if len(cut := (tried == picks[members]).nonzero()[0]):
+        if len(cut := (tried == num_logits[members]).nonzero()[0]):
             own = answer.values[answer.counts.clip(min=0).cumsum()[members[cut]] - 1]
             places = (self.length[rows] + stood)[cut].tolist()
             stood[cut] += own == [state.tokens[place] for state, place in zip(self.state[rows[cut]], places)]
         return rows, tried, stood
 
-    def commit(self, rows: np.ndarray, picks: np.ndarray, verified: Verified) -> Updates:
+    def commit(self, rows: np.ndarray, num_logits: np.ndarray, verified: Verified) -> Updates:
         """Put the target's tokens in place of each proposal, up to the first that ends the request."""
         updates = Updates()
         scores = _split_scores(verified)
@@ -326,9 +326,9 @@ class RequestTable(RequestColumns):
         end = 0
         if np.count_nonzero(explained := self.explained[rows]):
             explained &= self.live[rows] & (verified.tokens.counts > 0)
-            self._explain(rows[explained], picks[explained] - 1)
+            self._explain(rows[explained], num_logits[explained] - 1)
         sources = self.source[rows].view(f"S{MAX_DEPTH}").ravel()
-        columns = self.state[rows], rows, picks, verified.tokens.counts, sources
+        columns = self.state[rows], rows, num_logits, verified.tokens.counts, sources
         for i, (state, row, picked, size, source) in enumerate(zip(*[each.tolist() for each in columns])):
             new = tokens[end : end + size] if size > 0 else []
             end += len(new)

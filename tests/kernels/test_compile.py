@@ -20,9 +20,9 @@ from nebulasd.kernels.attention.attend import attend
 from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
 from nebulasd.kernels.ragged import starts
-from nebulasd.kernels.rules import RULE_WORDS
-from nebulasd.kernels.sampling import pick
-from nebulasd.kernels.transfer import copy_kv, copy_words
+from nebulasd.kernels.sampling import sample
+from nebulasd.kernels.sampling_metadata import METADATA_WIDTH
+from nebulasd.kernels.transfer import copy_int32, copy_kv
 from nebulasd.model.checkpoint.config import QWEN3_SHAPES, ModelConfig
 
 SHARED_BYTES = 101_376  # of an RTX 4090, the least among the supported GPUs
@@ -100,11 +100,11 @@ def launch_all(config, dtype, lanes, counts):
     attend(qkv[:, :heads], pool[:, 1], plans.plan(counts, counts, starts(counts), ints(1)), qkv)
     fused.gate_mul(floats(tokens, 2 * config.mlp))
     masks = ints(tokens, -(-config.vocab_size // 32))
-    pick(floats(tokens, config.vocab_size), ints(tokens, RULE_WORDS), ints(tokens), None, masks)
+    sample(floats(tokens, config.vocab_size), ints(tokens, METADATA_WIDTH), ints(tokens), None, masks)
     accept(ints(tokens), ints(tokens), ints(tokens))
     for to_host in False, True:
         copy_kv(pool.view(1, 16, -1), pool.view(1, 16, -1), ints(tokens + 1, 3)[1:], to_host=to_host)
-        copy_words(ints(tokens), ints(tokens), to_host=to_host)
+        copy_int32(ints(tokens), ints(tokens), to_host=to_host)
 
 
 @pytest.mark.parametrize(("arch", "name", "dtype"), CASES)

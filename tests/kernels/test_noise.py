@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from nebulasd.kernels.noise import gumbel_reference, noise_keys, random_bits_reference
-from nebulasd.kernels.rules import HOPELESS
-from nebulasd.kernels.sampling import pick_reference
+from nebulasd.kernels.sampling import sample_reference
+from nebulasd.kernels.sampling_metadata import HOPELESS
 from tests.kernels.test_sampling import rules_for, run
 
 
@@ -70,7 +70,8 @@ def test_picks_follow_transformers_distribution(setting, varying):
         if name in setting:
             scores = warper(setting[name])(None, scores)
     fixed = dict(seeds=np.zeros(draws), positions=np.zeros(draws))
-    rules = rules_for([setting] * draws, **(fixed | {varying: np.arange(draws)}))
+    metadata = rules_for([setting] * draws, **(fixed | {varying: np.arange(draws)}))
     assert_follows(
-        np.bincount(run(pick_reference, logits.expand(draws, -1), rules), minlength=100), scores.softmax(1)[0]
+        np.bincount(run(sample_reference, logits.expand(draws, -1), metadata), minlength=100),
+        scores.softmax(1)[0],
     )

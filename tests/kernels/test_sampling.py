@@ -8,8 +8,8 @@ import triton.language as tl
 
 from nebulasd.kernels import noise
 from nebulasd.kernels.accept import accept, accept_reference
-from nebulasd.kernels.rules import ANY, END, MASK_WORD, make_rules
-from nebulasd.kernels.sampling import pick, pick_reference
+from nebulasd.kernels.sampling import sample, sample_reference
+from nebulasd.kernels.sampling_metadata import ANY, END, MASK_COLUMN, make_metadata
 from nebulasd.scheduler.messages import SAMPLING
 
 SETTINGS = [
@@ -38,13 +38,13 @@ def rules_for(settings, seeds=None, positions=None):
         for name, value in setting.items():
             record[name] = value
     return torch.from_numpy(
-        make_rules(sampling, np.full(len(settings), 7) if positions is None else positions)
+        make_metadata(sampling, np.full(len(settings), 7) if positions is None else positions)
     )
 
 
-def run(function, logits, rules):
+def run(function, logits, metadata):
     out = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    function(logits, rules.to(logits.device), out)
+    function(logits, metadata.to(logits.device), out)
     return out.tolist()
 
 
@@ -54,8 +54,10 @@ def test_pick_matches_twin(vocab, device, dtype):
     logits = (2 * torch.randn(len(SETTINGS) * repeats, vocab + 15)).to(device, dtype)
     logits[:, vocab:] = 100  # a padded table's columns
     logits[:, 3] = -torch.inf
-    rules = rules_for(SETTINGS * repeats)
-    assert run(pick, logits[:, :vocab], rules) == run(pick_reference, logits[:, :vocab].cpu(), rules)
+    metadata = rules_for(SETTINGS * repeats)
+    assert run(sample, logits[:, :vocab], metadata) == run(
+        sample_reference, logits[:, :vocab].cpu(), metadata
+    )
 
 
 @pytest.mark.parametrize("vocab", [100, 4097])
@@ -68,13 +70,13 @@ def test_a_mask_comes_before_the_filters(vocab, device, dtype):
     bits = np.packbits(np.pad(allowed.numpy(), ((0, 0), (0, -vocab % 32))), axis=1, bitorder="little")
     masks = torch.from_numpy(bits.view(np.int32)).flip(0)
     plain = rules_for(SETTINGS)
-    expected = run(pick_reference, logits[:, :vocab].cpu().masked_fill(~allowed, -torch.inf), plain)
+    expected = run(sample_reference, logits[:, :vocab].cpu().masked_fill(~allowed, -torch.inf), plain)
     assert expected[1:3] == [-1, vocab - 1] and expected[4] == 31
 
-    rules = plain.clone()
-    rules[1:, MASK_WORD] = torch.arange(len(SETTINGS) - 1, 0, -1)
-    assert run(partial(pick_reference, masks=masks), logits.cpu().clone()[:, :vocab], rules) == expected
-    assert run(partial(pick, masks=masks.to(device)), logits[:, :vocab], rules) == expected
+    metadata = plain.clone()
+    metadata[1:, MASK_COLUMN] = torch.arange(len(SETTINGS) - 1, 0, -1)
+    assert run(partial(sample_reference, masks=masks), logits.cpu().clone()[:, :vocab], metadata) == expected
+    assert run(partial(sample, masks=masks.to(device)), logits[:, :vocab], metadata) == expected
     assert logits[:, vocab:].isfinite().all()
 
 
@@ -82,22 +84,22 @@ def test_a_mask_comes_before_the_filters(vocab, device, dtype):
 def test_filters_cut_at_the_exact_token(setting, device):
     logits = torch.full((20, 300), -torch.inf, device=device)
     logits[:, [290, 5, 6, 140]] = torch.tensor([0.003, 0.002, 0.001, 0.0], device=device)
-    assert set(run(pick, logits, rules_for([dict(temperature=1, **setting)] * 20))) == {290, 5, 6}
+    assert set(run(sample, logits, rules_for([dict(temperature=1, **setting)] * 20))) == {290, 5, 6}
 
 
 def test_confidence_is_the_share_of_the_winning_score(device):
     logits = 2 * torch.randn(3, 4500)
     logits[:, 128:256] = -torch.inf
-    rules = rules_for([dict(), dict(temperature=2), dict(temperature=2, top_k=3000)])
+    metadata = rules_for([dict(), dict(temperature=2), dict(temperature=2, top_k=3000)])
     ids = torch.arange(4500, dtype=torch.int32)[None]
     scores = logits / 2 + noise.gumbel_reference(
-        noise.random_bits_reference(rules[:, :1], rules[:, 1:2], ids)
+        noise.random_bits_reference(metadata[:, :1], metadata[:, 1:2], ids)
     )
     scores[0] = logits[0]
     scores[2, logits[2].argsort()[:1500]] = -torch.inf
-    for function in pick, pick_reference:
+    for function in sample, sample_reference:
         out, confidence = torch.empty(3, dtype=torch.int32, device=device), torch.zeros(3, device=device)
-        function(logits.to(device), rules.to(device), out, confidence)
+        function(logits.to(device), metadata.to(device), out, confidence)
         assert out.tolist() == scores.argmax(1).tolist()
         torch.testing.assert_close(confidence.cpu(), scores.softmax(1).amax(1), atol=0, rtol=1e-4)
 
@@ -107,8 +109,8 @@ def test_ties_and_broken_rows(device):
     logits[0, [299, 130, 131]] = 1
     logits[1, 200], logits[2, 0], logits[3] = torch.nan, torch.inf, -torch.inf
     for setting in dict(), dict(temperature=1), dict(temperature=1, top_p=0.5):
-        rules = rules_for([dict(), *[setting] * 3])
-        assert run(pick, logits, rules) == run(pick_reference, logits, rules) == [130, -1, -1, -1]
+        metadata = rules_for([dict(), *[setting] * 3])
+        assert run(sample, logits, metadata) == run(sample_reference, logits, metadata) == [130, -1, -1, -1]
 
 
 @triton.jit
@@ -139,10 +141,12 @@ def test_accept(device):
         ([-1], [END], -1),
         ([0] * 17, [0] * 16 + [END], 17),
     ]
-    picked, proposed = (torch.tensor([x for m in members for x in m[i]], device=device).int() for i in (0, 1))
-    ours, reference = torch.empty_like(picked), torch.empty_like(picked)
-    accept(picked, proposed, ours)
-    accept_reference(picked, proposed, reference)
+    sampled, proposed = (
+        torch.tensor([x for m in members for x in m[i]], device=device).int() for i in (0, 1)
+    )
+    ours, reference = torch.empty_like(sampled), torch.empty_like(sampled)
+    accept(sampled, proposed, ours)
+    accept_reference(sampled, proposed, reference)
     assert torch.equal(ours, reference)
     firsts = np.cumsum([0] + [len(member[0]) for member in members[:-1]])
     assert ours[firsts].tolist() == [member[2] for member in members]

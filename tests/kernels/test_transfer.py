@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nebulasd.kernels.transfer import copy_kv, copy_kv_reference, copy_programs, copy_words
+from nebulasd.kernels.transfer import copy_int32, copy_kv, copy_kv_reference, copy_programs
 
 SEGMENTS = [(16, 48, 16), (3, 15, 1), (37, 18, 11), (63, 0, 1)]
 
@@ -55,7 +55,7 @@ def test_copy_words(count, device):
     sent, back = (torch.ones(count, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2))
     sent.random_(2, 1000)
     near = torch.zeros(2000, dtype=torch.int32, device=device)
-    copy_words(near, sent, to_host=False)
-    copy_words(near, back, to_host=True)
+    copy_int32(near, sent, to_host=False)
+    copy_int32(near, back, to_host=True)
     assert not near[count:].any()
     assert torch.equal(back, sent)

@@ -55,7 +55,7 @@ def make_run(
 
     `then` is the depth of a target's head, and `reach` the positions that are reserved for it.
     """
-    members, held, tokens, picks = zip(*parts)
+    members, held, tokens, num_logits = zip(*parts)
     sampling = np.zeros(len(parts), SAMPLING)
     for record, member in zip(sampling, members):
         defaults = dict(top_p=1, repetition_penalty=1, score_from=-1, prompt_len=member.prompt_len)
@@ -72,8 +72,8 @@ def make_run(
         tokens=Ragged.of(tokens),
         tables=Ragged.of([TABLES[member.row, : -(-end // BLOCK)] for member, end in zip(members, ends)]),
         sampling=sampling,
-        picks=none if drafting else np.array(picks, np.int32),
-        depth=np.array(picks, np.int32) if drafting else none + then,
+        picks=none if drafting else np.array(num_logits, np.int32),
+        depth=np.array(num_logits, np.int32) if drafting else none + then,
         extras=Extras(
             history=Ragged.of([member.tokens for member in members]),
             bias_ids=Ragged.of([member.bias for member in members]),
@@ -143,8 +143,8 @@ def generate(
     while live := [member for member in members if len(member.output) < max_tokens]:
         proposals: list[list[int]] = [[] for _ in live]
         if drafter:
-            picks = [min(depths[m.row], max_tokens - len(m.output) - 1) for m in live]
-            parts = [(m, drafted[m.row], m.tokens[drafted[m.row] :], n) for m, n in zip(live, picks)]
+            num_logits = [min(depths[m.row], max_tokens - len(m.output) - 1) for m in live]
+            parts = [(m, drafted[m.row], m.tokens[drafted[m.row] :], n) for m, n in zip(live, num_logits)]
             proposals = split(drafter.propose(make_run(*parts, drafting=True)))
         parts = [(m, len(m.tokens) - 1, m.tokens[-1:] + p, len(p) + 1) for m, p in zip(live, proposals)]
         for member, proposal, new in zip(live, proposals, split(verifier.verify(make_run(*parts)))):

@@ -216,7 +216,7 @@ def test_a_long_prompt_among_short_requests_is_served_within_a_few_rounds():
     s.submit(*(request(id, length=2) for id in range(6)), request(6, length=200))
     for _ in range(16):
         run = s.start(T)
-        s.finish(run, *([1] * picks for picks in run.picks))
+        s.finish(run, *([1] * num_logits for num_logits in run.picks))
     assert 6 in {update.id for update in s.updates}
 
 

@@ -160,12 +160,12 @@ class FakeWorker:
     def finish(self):
         (run, began), self.running = self.running, None
         assert len(run.held) <= self.spec.max_rows and len(run.tokens.values) <= self.spec.max_tokens
-        picks = run.picks if self.spec.stage == TARGET else run.depth
+        num_logits = run.picks if self.spec.stage == TARGET else run.depth
         members = zip(
             run.ids.tolist(),
             self.world.premises.pop(run.batch),
             run.tokens.split(),
-            picks.tolist(),
+            num_logits.tolist(),
             run.tables.split(),
         )
         tokens = m.Ragged.of(
@@ -182,7 +182,7 @@ class FakeWorker:
             answer["proposals"] = m.Proposals(proposed, confidence(proposed))
         self.outbox.append(m.Done(batch=run.batch, began=began, at=self.world.now, **answer))
 
-    def forward(self, id, premise, tokens, picks, table):
+    def forward(self, id, premise, tokens, num_logits, table):
         slots = [block * BLOCK + offset for block in table for offset in range(BLOCK)]
         values = [self.pool.get(slot) for slot in slots[: len(premise)]]
         assert tokens and values == premise, "a batch ran on KV that disagrees with its tokens"
@@ -195,16 +195,20 @@ class FakeWorker:
             self.pool[slots[len(values) - 1]] = values[-1]
             return pick(values[-1], self.spec.stage)
 
-        picked = [run(token) for token in tokens][len(tokens) - (picks if self.spec.stage == TARGET else 1) :]
-        if not picks:
+        picked = [run(token) for token in tokens][
+            len(tokens) - (num_logits if self.spec.stage == TARGET else 1) :
+        ]
+        if not num_logits:
             return []
         if self.spec.stage == DRAFT:
-            count = self.world.rng.choice([picks] * 5 + [self.world.rng.randrange(picks)])
+            count = self.world.rng.choice([num_logits] * 5 + [self.world.rng.randrange(num_logits)])
             while len(picked) < count:
                 picked.append(run(picked[-1]))
             return picked[:count]
-        proposal = tokens[len(tokens) - picks + 1 :]
-        return picked[: 1 + next((i for i, token in enumerate(proposal) if token != picked[i]), picks - 1)]
+        proposal = tokens[len(tokens) - num_logits + 1 :]
+        return picked[
+            : 1 + next((i for i, token in enumerate(proposal) if token != picked[i]), num_logits - 1)
+        ]
 
     def follow(self, run, verified):
         """Checks what each matcher is told, and yields some of the tokens to come as forced."""

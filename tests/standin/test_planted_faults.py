@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nebulasd.kernels.fused import gate_mul
-from nebulasd.kernels.transfer import copy_words
+from nebulasd.kernels.transfer import copy_int32
 from nebulasd.model.step import graphs
 from nebulasd.runtime.worker.movers import kernel_mover, memcpy_mover
 from tests.model.driver import generate, load, make_verifier, prompts
@@ -112,11 +112,11 @@ def test_a_scalar_may_stay_on_the_host_only_where_cuda_takes_one():
 def test_a_kernel_reaches_only_its_own_gpu_and_pinned_memory():
     near, far = torch.zeros(4, dtype=torch.int32, device="cuda:1"), torch.ones(4, dtype=torch.int32)
     with pytest.raises(RuntimeError, match="launch is on cuda:0"):
-        copy_words(near, far.pin_memory(), to_host=False)
+        copy_int32(near, far.pin_memory(), to_host=False)
     with torch.cuda.device(1):
         with pytest.raises(ValueError, match="cannot be accessed"):
-            copy_words(near, far, to_host=False)
-        copy_words(near, far.pin_memory(), to_host=False)
+            copy_int32(near, far, to_host=False)
+        copy_int32(near, far.pin_memory(), to_host=False)
     assert near.tolist() == [1] * 4
     with pytest.raises(TypeError, match="numpy"):
         near.numpy()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.fused import add_rms_norm, rope_store
-from nebulasd.kernels.sampling import pick
+from nebulasd.kernels.sampling import sample
 from nebulasd.model.checkpoint.tensors import layer_modules
 from nebulasd.model.drafters.heads.config import HeadConfig
 from nebulasd.model.network.decoder import Decoder
@@ -70,9 +70,9 @@ class Head:
         raise NotImplementedError
 
     def draft(
-        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
+        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
-        """One pass. From `rules` [members, picks, words] to tokens and confidences [members, picks]."""
+        """One pass. From `metadata` [members, picks, words] to tokens and confidences [members, picks]."""
         raise NotImplementedError
 
     def _embed(self, tokens: Tensor) -> Tensor:
@@ -83,11 +83,14 @@ class Head:
     def _rms(self, x: Tensor, weight: Tensor) -> Tensor:
         return add_rms_norm(x, None, weight, self.config.shape.eps)
 
-    def _pick(self, logits: Tensor, rules: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample(self, logits: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
         """The shared noise goes by the target's ids, so a reduced vocabulary is spread out first."""
         if self._ids is not None:
             spread = logits.new_full((len(logits), self.config.shape.vocab_size), -torch.inf)
             logits = spread.index_copy_(1, self._ids, logits)
-        tokens, confidence = rules.new_empty(len(rules)), rules.new_empty(len(rules), dtype=torch.float32)
-        pick(logits, rules, tokens, confidence)
+        tokens, confidence = (
+            metadata.new_empty(len(metadata)),
+            metadata.new_empty(len(metadata), dtype=torch.float32),
+        )
+        sample(logits, metadata, tokens, confidence)
         return tokens, confidence

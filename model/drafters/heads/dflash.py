@@ -14,7 +14,7 @@ from nebulasd.model.drafters.heads.config import DFlashConfig
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.layers import Attention, layer_pools
 from nebulasd.model.network.loader import Loader
-from nebulasd.model.step.limits import PICK_ROWS
+from nebulasd.model.step.limits import SAMPLE_ROWS
 
 
 class DFlash(Head):
@@ -40,9 +40,9 @@ class DFlash(Head):
             write(context, rows, kv)
 
     def draft(
-        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
+        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
-        shape, (members, picks, _) = self.config.shape, rules.shape
+        shape, (members, num_logits, _) = self.config.shape, metadata.shape
         block = F.pad(rows.tokens[:, None], (0, self.width - 1), value=self.config.mask_token)
         x = self._embed(block.flatten())
         residual = torch.zeros_like(x)
@@ -50,31 +50,31 @@ class DFlash(Head):
             x = add_rms_norm(x, residual, layer.attention_norm, shape.eps)
             x = layer(x, residual, rows.cos_sin, rows.slots, kv, attention)
         x = add_rms_norm(x, residual, self._norm, shape.eps).view(members, self.width, -1)
-        x = x[:, self.first_row : self.first_row + picks]
+        x = x[:, self.first_row : self.first_row + num_logits]
 
-        slabs = zip(*(each.split(PICK_ROWS // picks) for each in (x, rows.tokens, rules)))
-        tokens, confidence = zip(*(self._pick_block(*slab) for slab in slabs))
+        chunks = zip(*(each.split(SAMPLE_ROWS // num_logits) for each in (x, rows.tokens, metadata)))
+        tokens, confidence = zip(*(self._sample_block(*chunk) for chunk in chunks))
         return torch.cat(tokens), torch.cat(confidence)
 
-    def _pick_block(self, states: Tensor, anchors: Tensor, rules: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample_block(self, states: Tensor, anchors: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
         """`states` is [members, picks, hidden]."""
         grid = states.shape[:2]
         logits = self._lm_head(states.flatten(0, 1).contiguous())
         if self.config.markov_rank:
-            tokens, confidence, links = self._pick_in_turn(logits.unflatten(0, grid), anchors, rules)
+            tokens, confidence, links = self._sample_in_order(logits.unflatten(0, grid), anchors, metadata)
             if self.config.confidence_inputs > states.shape[2]:
                 states = torch.cat([states, links], 2)
         else:
-            tokens, confidence = self._pick(logits, rules.flatten(0, 1))
+            tokens, confidence = self._sample(logits, metadata.flatten(0, 1))
         if self.config.confidence_inputs:
             confidence = self._confidence(states.flatten(0, 1).contiguous()).float().sigmoid()
         return tokens.view(grid), confidence.view(grid)
 
-    def _pick_in_turn(self, logits: Tensor, tokens: Tensor, rules: Tensor) -> list[Tensor]:
+    def _sample_in_order(self, logits: Tensor, tokens: Tensor, metadata: Tensor) -> list[Tensor]:
         """Each pick is biased by the token before it. Also returns those tokens' Markov embeddings."""
         steps = []
-        for own_logits, own_rules in zip(logits.unbind(1), rules.transpose(0, 1).contiguous()):
+        for own_logits, step_metadata in zip(logits.unbind(1), metadata.transpose(0, 1).contiguous()):
             link = self._markov_in.index_select(0, tokens.clamp(min=0))  # a failed pick is -1
-            tokens, confidence = self._pick(self._markov_out(link).add_(own_logits), own_rules)
+            tokens, confidence = self._sample(self._markov_out(link).add_(own_logits), step_metadata)
             steps.append((tokens, confidence, link))
         return [torch.stack(column, 1) for column in zip(*steps)]

@@ -15,7 +15,7 @@ from torch import Tensor
 from nebulasd.kernels.attention.plan import AttentionPlan
 from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.ragged import Ints, ranges, starts
-from nebulasd.kernels.rules import RULE_WORDS, make_rules
+from nebulasd.kernels.sampling_metadata import METADATA_WIDTH, make_metadata
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.collect import Collector
@@ -71,14 +71,14 @@ class HeadDrafter(Drafter):
         self._planner = LayerPlanner(
             shape, config.attention_masks, head.dtype, device, slack=2 * limits.depth
         )
-        self._picks = min(head.width - head.first_row, limits.depth)  # for each member in a pass
+        self._num_logits = min(head.width - head.first_row, limits.depth)  # for each member in a pass
         self._span = limits.depth + 2 + self._spec.reach(limits.depth)  # of a window
         self._collect = Collector()
 
-        words = partial(torch.zeros, dtype=torch.int32, device=device)
-        self._absorb_words = words(4 * aligned(limits.tokens))
-        self._pass_words = words(sum(self._lengths(limits.rows)))
-        self._results = words(2 * limits.rows * self._picks)  # tokens, then confidences
+        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
+        self._absorb_inputs = zeros(4 * aligned(limits.tokens))
+        self._pass_inputs = zeros(sum(self._lengths(limits.rows)))
+        self._results = zeros(2 * limits.rows * self._num_logits)  # tokens, then confidences
         self._counting = torch.arange(max(limits.rows, self._span), dtype=torch.int32, device=device)
 
         self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
@@ -95,10 +95,10 @@ class HeadDrafter(Drafter):
         passes = self._launch(run, members)
         new = run.verified().counts
 
-        tokens = np.zeros((len(run.held), len(passes) * self._picks), np.int32)
+        tokens = np.zeros((len(run.held), len(passes) * self._num_logits), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
         if passes:
-            results = np.concatenate([own.reshape(2, -1, self._picks) for own in passes], 2)[
+            results = np.concatenate([own.reshape(2, -1, self._num_logits) for own in passes], 2)[
                 :, : len(members)
             ]
             tokens[members], confidence[members] = results[0], results[1].view(np.float32)
@@ -120,44 +120,44 @@ class HeadDrafter(Drafter):
         passes = []
         for _ in range(count):
             self._pass(size)
-            passes.append(self._target.staging.receive(self._results, 2 * size * self._picks))
+            passes.append(self._target.staging.receive(self._results, 2 * size * self._num_logits))
         return passes
 
     def _send_absorb(self, size: int, run: Run | None) -> None:
-        words = np.zeros((4, aligned(size)), np.int32)
-        words[2:] = self._scratch_slot
+        packed = np.zeros((4, aligned(size)), np.int32)
+        packed[2:] = self._scratch_slot
         if run:
             positions = ranges(run.held, run.tokens.counts)
             table_starts = starts(run.tables.counts).repeat(run.tokens.counts)
             slots = slots_of(run.tables.values, table_starts, np.maximum(positions - [[0], [1]], 0))
-            words[:, : len(positions)] = run.tokens.values, positions, *slots
-        self._target.staging.send(words.ravel(), self._absorb_words)
+            packed[:, : len(positions)] = run.tokens.values, positions, *slots
+        self._target.staging.send(packed.ravel(), self._absorb_inputs)
 
     @torch.inference_mode()
     def _run_absorb(self, size: int) -> None:
-        tokens, positions, slots, previous = self._absorb_words[: 4 * aligned(size)].view(4, -1)[:, :size]
+        tokens, positions, slots, previous = self._absorb_inputs[: 4 * aligned(size)].view(4, -1)[:, :size]
         rows = Rows(tokens, self._head.cos_sin.index_select(0, positions), slots, previous)
         self._head.absorb(self._target.features[:size].flatten(1).to(self._head.dtype), rows, self._columns)
 
     def _lengths(self, size: int) -> list[int]:
         """Passes so far; each member's first pick; the windows' positions, slots, ends, rules; the plan."""
         window = aligned(size * self._span)
-        plan = self._planner.words(size * self._head.width)
-        return [4, aligned(size), window, window, window, window * RULE_WORDS, plan]
+        plan = self._planner.packed_length(size * self._head.width)
+        return [4, aligned(size), window, window, window, window * METADATA_WIDTH, plan]
 
     def _blank_pass(self, size: int) -> tuple[Int32s, list[Int32s]]:
         """A pass's words, all padding, and their fields."""
         lengths = self._lengths(size)
-        words = np.zeros(sum(lengths), np.int32)
-        fields = np.split(words, np.cumsum(lengths[:-1]))
+        packed = np.zeros(sum(lengths), np.int32)
+        fields = np.split(packed, np.cumsum(lengths[:-1]))
         fields[3][:] = self._scratch_slot
-        return words, fields
+        return packed, fields
 
-    def _send(self, words: Int32s) -> None:
-        self._target.staging.send(words, self._pass_words)
+    def _send(self, packed: Int32s) -> None:
+        self._target.staging.send(packed, self._pass_inputs)
 
     def _send_pass(self, size: int, run: Run, members: Ints, passes: int) -> None:
-        words, (_, firsts, positions, slots, ends, rules, plan) = self._blank_pass(size)
+        packed, (_, firsts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
         width = self._head.width
         fed = (run.held + run.tokens.counts)[members]
         table_starts = starts(run.tables.counts)[members]
@@ -169,24 +169,26 @@ class HeadDrafter(Drafter):
         positions[: window.size] = np.minimum(window, len(self._head.cos_sin) - 1).ravel()
         slots[: window.size] = np.where(window < capacity, inside, self._scratch_slot).ravel()
         ends[: window.size] = np.minimum(window + width, capacity).ravel()
-        own_rules = make_rules(run.sampling[members].repeat(self._span), window.ravel())
-        rules[: own_rules.size] = own_rules.ravel()
+        step_metadata = make_metadata(run.sampling[members].repeat(self._span), window.ravel())
+        metadata[: step_metadata.size] = step_metadata.ravel()
         self._planner.write(plan, size * width, fed + passes - 1, np.full_like(fed, width), table_starts)
-        self._send(words)
+        self._send(packed)
 
     @torch.inference_mode()
     def _run_pass(self, size: int) -> None:
         head, target, counting = self._head, self._target, self._counting
         lengths = self._lengths(size)
-        passes, firsts, positions, slots, ends, rules, plan = self._pass_words[: sum(lengths)].split(lengths)
+        passes, firsts, positions, slots, ends, metadata, plan = self._pass_inputs[: sum(lengths)].split(
+            lengths
+        )
         passes, firsts = passes[:1], firsts[:size]
-        results = self._results[: 2 * size * self._picks].view(2, size, self._picks)
+        results = self._results[: 2 * size * self._num_logits].view(2, size, self._num_logits)
 
         new = target.emitted.index_select(0, firsts).clamp_(1, self._depth + 1)  # it is -1 after a NaN
-        latest = torch.where(passes == 0, target.picked.index_select(0, firsts + new - 1), results[0, :, -1])
+        latest = torch.where(passes == 0, target.sampled.index_select(0, firsts + new - 1), results[0, :, -1])
         at = (new + passes).add_(counting[:size], alpha=self._span)  # where `latest` is in the window
         own = (at[:, None] + counting[: head.width]).flatten()
-        picked = (at[:, None] + counting[1 : self._picks + 1]).flatten()
+        sampled = (at[:, None] + counting[1 : self._num_logits + 1]).flatten()
         rows = Rows(
             tokens=latest.clamp_(0, head.config.shape.vocab_size - 1),
             cos_sin=head.cos_sin.index_select(0, positions.index_select(0, own)),
@@ -196,8 +198,8 @@ class HeadDrafter(Drafter):
         plans = self._planner.read(plan.clone(), size * head.width, target.tables)
         for each in plans:
             cut_plan(each, positions.index_select(0, at), ends.index_select(0, at), head.width)
-        rules = rules.view(-1, RULE_WORDS).index_select(0, picked).view(size, self._picks, -1)
-        tokens, confidence = head.draft(rows, rules, self._columns, self._planner.attentions(plans))
+        metadata = metadata.view(-1, METADATA_WIDTH).index_select(0, sampled).view(size, self._num_logits, -1)
+        tokens, confidence = head.draft(rows, metadata, self._columns, self._planner.attentions(plans))
         results[0] = tokens
         results[1] = confidence.view(torch.int32)
         passes += 1

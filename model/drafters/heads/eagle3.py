@@ -40,7 +40,7 @@ class Eagle3(Head):
         self._context(self._inputs(rows, states)[0], rows, kv)
 
     def draft(
-        self, rows: Rows, rules: Tensor, columns: Tensor, attentions: list[Attention]
+        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
         """Its output stands in for the target's state at this position, until the target has run it."""
         kv, states = self._split(columns)
@@ -49,7 +49,7 @@ class Eagle3(Head):
         x = add_rms_norm(x, residual, self._norm, self.config.shape.eps)
         state = x if self.config.norm_output else residual
         states.index_copy_(0, rows.slots.long(), state.to(states.dtype))
-        tokens, confidence = self._pick(self._lm_head(x), rules.flatten(0, 1))
+        tokens, confidence = self._sample(self._lm_head(x), metadata.flatten(0, 1))
         return tokens[:, None], confidence[:, None]
 
     def _split(self, columns: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ import torch
 from nebulasd.bench.cli import main
 from nebulasd.bench.engine.recovery import recovery_s
 from nebulasd.bench.micro.noise import agreement
-from nebulasd.kernels.rules import make_rules
 from nebulasd.kernels.sampling import pick
+from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.scheduler.messages import SAMPLING
 
 
@@ -73,11 +73,11 @@ def test_the_agreement_formula_is_that_of_the_real_picks():
     logits, draws = torch.tensor([[2.0, 1, 0, -1, 1], [0, 1.5, 1, -2, 0]]), 20_000
     sampling = np.zeros(draws, SAMPLING)
     sampling["temperature"] = sampling["top_p"] = 1
-    rules, picks = (
-        torch.from_numpy(make_rules(sampling, np.arange(draws))),
+    rules, num_logits = (
+        torch.from_numpy(make_metadata(sampling, np.arange(draws))),
         torch.zeros(2, draws, dtype=torch.int32),
     )
-    for row, out in zip(logits, picks):
+    for row, out in zip(logits, num_logits):
         pick(row.repeat(draws, 1), rules, out)
-    agreed = int((picks[0] == picks[1]).sum()) / draws
+    agreed = int((num_logits[0] == num_logits[1]).sum()) / draws
     assert float(agreement(*logits.softmax(-1))) == pytest.approx(agreed, abs=0.015)

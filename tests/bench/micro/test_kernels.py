@@ -10,8 +10,8 @@ from nebulasd.bench.micro import (
     kernels,
     moe_part,
     peers,
-    pick_parts,
     product_part,
+    sampling_parts,
 )
 from nebulasd.kernels.cpu import product
 from nebulasd.kernels.moe import mix
@@ -62,7 +62,7 @@ def test_a_peer_that_computes_something_else_is_left_out(monkeypatch):
     ("part", "module", "name", "wrong"),
     [
         ("transfer", kernel_parts, "copy_kv", lambda *args, to_host: None),
-        ("masks", pick_parts, "pick", lambda logits, rules, out, *_: out.fill_(-1)),
+        ("masks", sampling_parts, "sample", lambda logits, metadata, out, *_: out.fill_(-1)),
         ("quantized", product_part, "multiply", lambda *args: 1.05 * multiply(*args)),
         ("cpu-products", cpu_product_part, "matmul", lambda *args: 1.05 * product.multiply(*args)),
         ("moe", moe_part, "mix", lambda *args: 1.05 * mix(*args)),

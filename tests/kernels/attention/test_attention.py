@@ -51,7 +51,7 @@ def run(function, q, kv, plan):
     return out
 
 
-@pytest.mark.parametrize("sight", ATTENTION_MASKS)
+@pytest.mark.parametrize("attention_mask", ATTENTION_MASKS)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_twin_matches_the_definition(batch, attention_mask):
     q, kv, plan, contexts = make_case(
@@ -81,7 +81,7 @@ def test_kernel_matches_twin(batch, device, dtype, assert_close):
     assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))
 
 
-@pytest.mark.parametrize("sight", ATTENTION_MASKS[1:])
+@pytest.mark.parametrize("attention_mask", ATTENTION_MASKS[1:])
 def test_the_other_sights(attention_mask, device):
     members = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
     q, kv, plan, _ = make_case(

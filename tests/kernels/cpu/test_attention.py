@@ -8,7 +8,7 @@ from nebulasd.kernels.dispatch import BLOCK
 from tests.kernels.attention.test_attention import ATTENTION_MASKS, BATCHES, make_case, run
 
 
-@pytest.mark.parametrize("sight", ATTENTION_MASKS)
+@pytest.mark.parametrize("attention_mask", ATTENTION_MASKS)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_kernel_matches_twin(batch, attention_mask, device, dtype, assert_close):
     q, kv, plan, _ = make_case(BATCHES[batch], 6, 2, 64, dtype, device, attention_mask=attention_mask)
@@ -34,7 +34,7 @@ def test_a_querys_bits_are_the_same_in_any_chunk(chunk, device, dtype, threads):
         assert torch.equal(run(attend, part, kv, own), whole[held : held + chunk])
 
 
-@pytest.mark.parametrize("sight", ATTENTION_MASKS)
+@pytest.mark.parametrize("attention_mask", ATTENTION_MASKS)
 def test_threads_that_split_a_context_keep_its_bits(attention_mask, device, dtype, threads, assert_close):
     q, kv, plan, _ = make_case(
         [(2600, 5), (3, 1), (255, 2)], 6, 3, 16, dtype, device, attention_mask=attention_mask

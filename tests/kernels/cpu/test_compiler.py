@@ -103,7 +103,10 @@ def runs(features):
     ],
 )
 def test_the_kernels_at_another_width(name, features):
-    files = [f"tests/kernels/cpu/test_{part}.py" for part in ("product", "dot_matmul", "attention", "twins")]
+    files = [
+        f"tests/kernels/cpu/test_{part}.py"
+        for part in ("float_matmul", "dot_matmul", "attention", "references")
+    ]
     run_for(name, features, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files)
 
 
@@ -173,7 +176,7 @@ def compile_for(triple, instruction, forms):
         called = {function.name for function in module.functions if function.is_declaration}
         assert all(name.startswith("llvm.") for name in called - {"sqrt"}), called  # none of Numba's runtime
         module.triple, module.data_layout = triple, str(machine.target_data)
-        if kernel in (product._multiply, dot_matmul._matmul, attention._attend, sampling._pick):
+        if kernel in (product._multiply, dot_matmul._matmul, attention._attend, sampling._sample):
             assert re.search(instruction, machine.emit_assembly(module)), kernel.function
         else:
             assert machine.emit_object(module)

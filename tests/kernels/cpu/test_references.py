@@ -12,7 +12,7 @@ from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.moe import mix
 from nebulasd.kernels.cpu.panels import to_panels
 from nebulasd.kernels.cpu.pointers import Floats
-from nebulasd.kernels.sampling import pick, pick_reference
+from nebulasd.kernels.sampling import sample, sample_reference
 from tests.kernels.test_fused import test_add_rms_norm, test_gate_mul, test_rope_store
 from tests.kernels.test_moe import dense_experts, test_routing
 from tests.kernels.test_sampling import (
@@ -62,8 +62,8 @@ def test_exp_and_log_are_within_two_units_of_the_last_place():
 
 
 def test_many_seeds_pick_as_the_twin_does():
-    logits, rules = 3 * torch.randn(20 * len(SETTINGS), 1000), rules_for(20 * SETTINGS)
-    assert run(pick, logits, rules) == run(pick_reference, logits, rules)
+    logits, metadata = 3 * torch.randn(20 * len(SETTINGS), 1000), rules_for(20 * SETTINGS)
+    assert run(sample, logits, metadata) == run(sample_reference, logits, metadata)
 
 
 @pytest.mark.parametrize("tokens", [1, 23])

@@ -1,4 +1,4 @@
-"""What the host tells `pick` about each row, and `accept` about each proposed token."""
+"""What the host tells `sample` about each row, and `accept` about each proposed token."""
 
 import math
 
@@ -9,7 +9,7 @@ from nebulasd.kernels.noise import noise_keys
 from nebulasd.kernels.ragged import Ints
 
 # How to pick from one row. All zeros is greedy. `reach` is how far below the top logit min-p allows.
-RULE = np.dtype(
+METADATA = np.dtype(
     [
         ("key", "u8"),
         ("mode", "i4"),
@@ -20,8 +20,8 @@ RULE = np.dtype(
         ("mask", "i4"),  # its row of the masks, counting from 1; 0 for none
     ]
 )
-MASK_WORD = 7
-RULE_WORDS = RULE.itemsize // 4
+MASK_COLUMN = 7
+METADATA_WIDTH = METADATA.itemsize // 4
 GREEDY, SAMPLED, FILTERED = 0, 1, 2
 MIN_TEMPERATURE = 1e-6
 HOPELESS = 32.0  # noise spans less than this, so a token this far below the top never wins
@@ -31,16 +31,16 @@ END = -2  # matches no pick: a member's last row
 ANY = -3  # matches every pick: synthetic acceptance
 
 
-def make_rules(sampling: NDArray[np.void], positions: Ints) -> NDArray[np.int32]:
+def make_metadata(sampling: NDArray[np.void], positions: Ints) -> NDArray[np.int32]:
     """[rows, RULE_WORDS], from records with seed, temperature, top_k, top_p and min_p."""
-    rules = np.zeros(len(sampling), RULE)
+    metadata = np.zeros(len(sampling), METADATA)
     sampled = sampling["temperature"] > 0
     if sampled.any():
         temperature = np.clip(sampling["temperature"], MIN_TEMPERATURE, 1 / MIN_TEMPERATURE)
         filtered = (sampling["top_k"] > 0) | (sampling["top_p"] < 1) | (sampling["min_p"] > 0)
-        rules["key"] = noise_keys(sampling["seed"], positions)
-        rules["mode"] = sampled * np.where(filtered, FILTERED, SAMPLED)
-        rules["top_k"], rules["top_p"] = sampling["top_k"], sampling["top_p"]
-        rules["scale"] = 1 / temperature
-        rules["reach"] = -temperature * np.log(np.maximum(sampling["min_p"], math.exp(-HOPELESS)))
-    return rules.view(np.int32).reshape(-1, RULE_WORDS)
+        metadata["key"] = noise_keys(sampling["seed"], positions)
+        metadata["mode"] = sampled * np.where(filtered, FILTERED, SAMPLED)
+        metadata["top_k"], metadata["top_p"] = sampling["top_k"], sampling["top_p"]
+        metadata["scale"] = 1 / temperature
+        metadata["reach"] = -temperature * np.log(np.maximum(sampling["min_p"], math.exp(-HOPELESS)))
+    return metadata.view(np.int32).reshape(-1, METADATA_WIDTH)

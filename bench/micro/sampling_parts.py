@@ -12,9 +12,9 @@ from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import MODELS, Bench, require
 from nebulasd.kernels.accept import accept
-from nebulasd.kernels.rules import END, MASK_WORD, make_rules
-from nebulasd.kernels.sampling import pick, pick_reference
-from nebulasd.kernels.transfer import copy_words
+from nebulasd.kernels.sampling import sample, sample_reference
+from nebulasd.kernels.sampling_metadata import END, MASK_COLUMN, make_metadata
+from nebulasd.kernels.transfer import copy_int32
 from nebulasd.scheduler.messages import SAMPLING
 
 SAMPLINGS = {  # temperature, top-k, top-p
@@ -32,20 +32,20 @@ def sampling(bench: Bench) -> Iterator[Row]:
 
 
 def _sampling_row(bench: Bench, batch: int, name: str) -> Row:
-    logits, rules = _pick_inputs(bench, batch, name)
+    logits, metadata = _sampling_inputs(bench, batch, name)
     rows = len(logits)
-    picked, expected, emitted, proposed = (rules.new_full((rows,), END) for _ in range(4))
+    sampled, expected, emitted, proposed = (metadata.new_full((rows,), END) for _ in range(4))
 
     def ours() -> None:
-        pick(logits, rules, picked)
-        accept(picked, proposed, emitted)
+        sample(logits, metadata, sampled)
+        accept(sampled, proposed, emitted)
 
     row: Row = dict(sampling=name, batch=batch, us=bench.us(ours))
-    row["twin_us"] = bench.us(partial(pick_reference, logits, rules, expected), graph=False)
+    row["twin_us"] = bench.us(partial(sample_reference, logits, metadata, expected), graph=False)
     # Rounding may move a token across the edge of a nucleus.
-    require(int((picked != expected).sum()) <= rows // 100, "sampling")
+    require(int((sampled != expected).sum()) <= rows // 100, "sampling")
     if name == "greedy":
-        require(torch.equal(picked.long(), logits.argmax(1)), "the greedy pick")
+        require(torch.equal(sampled.long(), logits.argmax(1)), "the greedy pick")
         row["argmax_us"] = bench.us(partial(logits.argmax, 1))
     row["bandwidth"] = logits.nbytes / bench.bytes_per_s * 1e6 / row["us"]
     return row | dict(of_verification_floor=row["us"] / _verification_us(bench, batch))
@@ -62,32 +62,32 @@ def masks(bench: Bench) -> Iterator[Row]:
 
 
 def _mask_row(bench: Bench, batch: int, name: str) -> Row:
-    logits, plain = _pick_inputs(bench, batch, name)
+    logits, plain = _sampling_inputs(bench, batch, name)
     rows, vocab = logits.shape
-    rules = plain.clone()
-    rules[:, MASK_WORD] = torch.arange(1, rows + 1, device=bench.device)
+    metadata = plain.clone()
+    metadata[:, MASK_COLUMN] = torch.arange(1, rows + 1, device=bench.device)
     table = plain.new_zeros(rows, -(-vocab // 32))
     on_host = torch.empty(table.numel(), dtype=torch.int32, pin_memory=bench.on_gpu).random_(-(2**31), 2**31)
-    picked, expected, untouched = plain.new_empty(rows), plain.new_empty(rows), logits.clone()
+    sampled, expected, untouched = plain.new_empty(rows), plain.new_empty(rows), logits.clone()
 
     def masked() -> None:
-        copy_words(table.view(-1), on_host, to_host=False)
-        pick(logits, rules, picked, None, table)
+        copy_int32(table.view(-1), on_host, to_host=False)
+        sample(logits, metadata, sampled, None, table)
 
-    plain_us = bench.us(partial(pick, logits, plain, picked, None, table))
+    plain_us = bench.us(partial(sample, logits, plain, sampled, None, table))
     us = bench.us(masked)
-    pick_reference(untouched, rules, expected, None, table)
-    require(int((picked != expected).sum()) <= rows // 100, "the masked pick")
+    sample_reference(untouched, metadata, expected, None, table)
+    require(int((sampled != expected).sum()) <= rows // 100, "the masked pick")
     added = (us - plain_us) / _verification_us(bench, batch)
     return dict(sampling=name, batch=batch, us=us, plain_us=plain_us, of_verification_floor=added)
 
 
-def _pick_inputs(bench: Bench, batch: int, name: str) -> tuple[Tensor, Tensor]:
+def _sampling_inputs(bench: Bench, batch: int, name: str) -> tuple[Tensor, Tensor]:
     """Logits and rules for 5 positions of each member."""
     records = np.zeros(5 * batch, SAMPLING)
     records["temperature"], records["top_k"], records["top_p"] = SAMPLINGS[name]
-    rules = torch.from_numpy(make_rules(records, np.arange(len(records)))).to(bench.device)
-    return 3 * bench.randn(len(records), MODELS["8B"].vocab_size), rules
+    metadata = torch.from_numpy(make_metadata(records, np.arange(len(records)))).to(bench.device)
+    return 3 * bench.randn(len(records), MODELS["8B"].vocab_size), metadata
 
 
 def _verification_us(bench: Bench, batch: int) -> float:
