@@ -21,7 +21,7 @@ def placed(spans: Iterable[Span]) -> Iterator[tuple[int, int, Span]]:
     """Each word, with its line and its column."""
     line = column = 0
     for span in spans:
-        text = printable(span.text if span.stood else span.text.replace("\n", "\\n"))
+        text = printable(span.text if span.accepted else span.text.replace("\n", "\\n"))
         for word in re.findall(r"\n| *[^ \n]+| +", text):
             if word == "\n" or column + len(word) > COLUMNS:
                 line, column = line + 1, 0
@@ -40,7 +40,7 @@ def svg(spans: Iterable[Span]) -> str:
     ]
     for line, column, span in words:
         place = f'x="{MARGIN + column * CELL:.1f}" y="{MARGIN + line * LINE + 14}"'
-        struck = "" if span.stood else ' opacity=".5" text-decoration="line-through"'
+        struck = "" if span.accepted else ' opacity=".5" text-decoration="line-through"'
         parts.append(f'<text {place} fill="{FILLS[span.source]}"{struck}>{escape(span.text)}</text>')
     return "\n".join([*parts, "</svg>"])
 

@@ -32,8 +32,8 @@ def _advance(state: State, target: WorkerState) -> Loan:
             if target.sibling:
                 _vacate(state, target.sibling)
             target.pool.resize(spec.blocks + spec.spare_blocks)
-            return Loan.HELD
-        case Loan.HELD if not state.requests.queue and _needed(state, target) <= RETURN_AT * spec.blocks:
+            return Loan.LENT
+        case Loan.LENT if not state.requests.queue and _needed(state, target) <= RETURN_AT * spec.blocks:
             target.pool.resize(spec.blocks)
             return Loan.RETURNING
         case Loan.RETURNING if not target.pool.overdue:

@@ -157,7 +157,7 @@ class Extras(NamedTuple):
 class Guided(NamedTuple):
     """The members that pick or propose under a grammar. The worker has a matcher for each, in a slot."""
 
-    members: Ints = NO_INTS  # their places in the batch
+    sequences: Ints = NO_INTS  # their places in the batch
     slots: Ints = NO_INTS
     grammars: Ragged = Ragged()  # texts; empty where the slot already has this request's matcher
     known: Ints = NO_INTS  # output tokens that the slot has been sent before
@@ -202,7 +202,7 @@ class Prepare:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Each member holds `held` positions; run the tokens after them once the batch's fetch has ended.
+    """Each member holds `num_computed` positions; run the tokens after them once the batch's fetch has ended.
 
     A member with neither picks nor depth is a chunk of a prefill, which only fills KV.
     """

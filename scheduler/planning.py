@@ -98,13 +98,13 @@ class Planner:
         if not fitted:
             return False
         rows = choice.members[:fitted]
-        grants = choice.grants[:fitted].tolist()
+        scheduled_tokens = choice.grants[:fitted].tolist()
         shape = BatchShape(
             rows=fitted,
-            tokens=sum(grants),
+            tokens=sum(scheduled_tokens),
             context=sum(kv.held[rows].tolist()),
             steps=max(state.requests.asked[rows].tolist()) if worker.stage == DRAFT else 0,
-            prefill=max(grants) > MAX_ROUND_TOKENS,
+            prefill=max(scheduled_tokens) > MAX_ROUND_TOKENS,
         )
         batch = Batch(
             id=next(self._ids),
@@ -112,7 +112,7 @@ class Planner:
             state=Bank.FILLING if len(copies) else Bank.READY,
             pinned=rows,
             rows=rows,
-            grants=choice.grants[:fitted],
+            scheduled_tokens=choice.grants[:fitted],
             shape=shape,
             ends=(now if early else choice.start) + worker.predict(shape),
             ahead=early,

@@ -88,12 +88,12 @@ def legal_proposals(answer: Any, depth: Ints, vocab: int) -> Proposals:
     confidence = np.array(answer.confidence, np.float32)
     if confidence.shape not in ((0,), values.shape):
         raise Illegal(f"confidence must be empty or {len(values)} numbers, not {brief(answer.confidence)}")
-    member = np.arange(len(counts)).repeat(counts)
-    place = np.arange(len(values)) - (counts.cumsum() - counts)[member]
+    sequence = np.arange(len(counts)).repeat(counts)
+    place = np.arange(len(values)) - (counts.cumsum() - counts)[sequence]
     unknown = (values < 0) | (values >= vocab)
     counts = np.minimum(counts, depth)
-    np.minimum.at(counts, member[unknown], place[unknown])
-    keep = place < counts[member]
+    np.minimum.at(counts, sequence[unknown], place[unknown])
+    keep = place < counts[sequence]
     return Proposals(
         tokens=Ragged(counts.astype(np.int32), values[keep].astype(np.int32)),
         confidence=confidence[keep] if len(confidence) else NO_FLOATS,

@@ -39,7 +39,7 @@ def dispatch(state: State, now: float) -> None:
                 _free(state, batch, now)
         elif batch.ahead or not np.count_nonzero(_busy(state, batch, rows)):
             batch.record.input_ready = state.view.now = now
-            _issue(state, batch, rows, batch.grants[stayed])
+            _issue(state, batch, rows, batch.scheduled_tokens[stayed])
 
 
 def _busy(state: State, batch: Batch, rows: np.ndarray) -> np.ndarray:
@@ -47,39 +47,39 @@ def _busy(state: State, batch: Batch, rows: np.ndarray) -> np.ndarray:
     return running | state.requests.running_ahead[rows] if batch.worker.stage == DRAFT else running
 
 
-def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> None:
+def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.ndarray) -> None:
     requests = state.requests
     worker = batch.worker
     kv = state.kv[worker.stage]
     drafting = worker.stage == DRAFT
-    held = kv.held[rows]
-    intake = requests.length[rows] - held
+    num_computed = kv.held[rows]
+    num_new = requests.length[rows] - num_computed
     if drafting:
         depth = requests.asked[rows]
         if batch.ahead:
-            held, intake, depth = ahead.step(state, rows)
+            num_computed, num_new, depth = ahead.step(state, rows)
             requests.run_ahead(rows)
-        counts = intake.copy()
+        counts = num_new.copy()
         num_logits = np.zeros(len(rows), np.int32)
     else:
-        spare = worker.spec.max_tokens - sum(map(min, intake.tolist(), grants.tolist()))
+        spare = worker.spec.max_tokens - sum(map(min, num_new.tolist(), scheduled_tokens.tolist()))
         proposed = state.policy.cut(state.view, rows, spare)
-        counts = intake + proposed
+        counts = num_new + proposed
         num_logits = proposed + 1
-    if np.count_nonzero(chunk := counts > grants):
-        counts[chunk] = np.minimum(grants, intake - 1)[chunk]
+    if np.count_nonzero(chunk := counts > scheduled_tokens):
+        counts[chunk] = np.minimum(scheduled_tokens, num_new - 1)[chunk]
         num_logits[chunk] = 0
     depth = depth * ~chunk if drafting else path.depths_in_place(state, worker, rows, num_logits)
-    kv.write(rows, held + counts)
+    kv.write(rows, num_computed + counts)
     guided = NO_GUIDED
     if np.count_nonzero(requests.guided[rows]):
-        guided = guiding.tell(state, worker, rows, (held + intake) * ~chunk)
+        guided = guiding.tell(state, worker, rows, (num_computed + num_new) * ~chunk)
     run = Run(
         worker=worker.id,
         batch=batch.id,
         ids=requests.id[rows],
-        held=held,
-        tokens=requests.tokens(rows, held, counts),
+        held=num_computed,
+        tokens=requests.tokens(rows, num_computed, counts),
         tables=kv.tables(rows),
         sampling=requests.sampling.take(rows),
         picks=num_logits,
@@ -89,11 +89,11 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, grants: np.ndarray) -> 
         min_confidence=state.tuner.point.min_confidence,
     )
     if drafting and not batch.ahead:  # until it says otherwise, it keeps all of a proposal but the last token
-        kv.write(rows, held + counts + np.maximum(depth - 1, 0))
+        kv.write(rows, num_computed + counts + np.maximum(depth - 1, 0))
     shape = BatchShape(
         rows=len(rows),
         tokens=len(run.tokens.values),
-        context=sum(held.tolist()),
+        context=sum(num_computed.tolist()),
         steps=max(int(drafting), *depth.tolist()),
         prefill=max(counts.tolist()) > MAX_ROUND_TOKENS,
     )
@@ -173,9 +173,9 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
     verified = event.verified
     counts = verified.tokens.counts
     if len(verified.faults.counts):
-        for member, error in guiding.faults(run, verified):
-            if requests.live[rows[member]]:
-                state.fail(requests.state[rows[member]], error)
+        for sequence, error in guiding.faults(run, verified):
+            if requests.live[rows[sequence]]:
+                state.fail(requests.state[rows[sequence]], error)
     if min(counts.tolist()) < 0:
         for request in requests.state[rows[requests.live[rows] & (counts < 0)]]:
             state.fail(request, "the target's logits are NaN")

@@ -178,9 +178,9 @@ class Oracle:
         return torch.cat([states[tap][0] for tap in self.format.taps], 1)
 
     @torch.no_grad()
-    def propose(self, member: Member, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
+    def propose(self, sequence: Member, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
         """The proposal after all the member's tokens, and each token's confidence. A block stops at `end`."""
-        format, x, n = self.format, list(member.tokens), len(member.tokens) - 1
+        format, x, n = self.format, list(sequence.tokens), len(sequence.tokens) - 1
         features = self.features(x[:n])
         if format.block:
             block = self.block_states(features, x[n], end - n)[int("anchor" not in format.flags) :]
@@ -195,7 +195,7 @@ class Oracle:
                 output = self.eagle_outputs(states, x[1:])[-1]
                 h = self.rms(output, "norm")
                 states = torch.cat([states, (h if "norm_output" in format.flags else output)[None]])
-            scores = noisy(self.logits(h, x[-1])[None], member, len(x))[0]
+            scores = noisy(self.logits(h, x[-1])[None], sequence, len(x))[0]
             confidence.append(
                 self.sureness(h, x[-1]) if "markov" in format.flags else scores.softmax(0).max()
             )
@@ -279,7 +279,7 @@ def make_pard(draft: str, folder: Path) -> str:
 
 
 @torch.no_grad()
-def pard_proposal(draft: str, member: Member, depth: int) -> tuple[list[int], list[float]]:
-    logits = load_reference(draft)(torch.tensor([member.tokens + [MASK] * (depth - 1)])).logits[0, -depth:]
-    shares, tokens = noisy(logits, member, len(member.tokens)).softmax(1).max(1)
+def pard_proposal(draft: str, sequence: Member, depth: int) -> tuple[list[int], list[float]]:
+    logits = load_reference(draft)(torch.tensor([sequence.tokens + [MASK] * (depth - 1)])).logits[0, -depth:]
+    shares, tokens = noisy(logits, sequence, len(sequence.tokens)).softmax(1).max(1)
     return tokens.tolist(), shares.tolist()

@@ -78,5 +78,5 @@ class Floor:
         config, itemsize = self.config, self.weight_itemsize or self.itemsize
         parts = body_tensors(config), table_tensors(config, HEAD), expert_tensors(config)
         return [
-            Part(elements(tensors), config.held_bytes(tensors, itemsize, self.on_cpu)) for tensors in parts
+            Part(elements(tensors), config.stored_bytes(tensors, itemsize, self.on_cpu)) for tensors in parts
         ]

@@ -80,15 +80,15 @@ def reference(problem: Problem) -> Run:
 
 
 def _sdpa(backend: SDPBackend, problem: Problem) -> Run:
-    members, count, length = len(problem.lengths), problem.count, int(problem.lengths[0])
+    sequences, count, length = len(problem.lengths), problem.count, int(problem.lengths[0])
     if (problem.lengths != length).any():
         raise NotImplementedError("it takes no ragged batch")
-    keys, values = problem.packed.unflatten(1, (members, length)).transpose(2, 3)
-    q = problem.q.unflatten(0, (members, count)).transpose(1, 2)
+    keys, values = problem.packed.unflatten(1, (sequences, length)).transpose(2, 3)
+    q = problem.q.unflatten(0, (sequences, count)).transpose(1, 2)
     prefill, mask = count == length, None
     if not prefill:
         # With a group folded into the query tokens, it too reads KV once.
-        q = q.reshape(members, keys.shape[1], -1, q.shape[3])
+        q = q.reshape(sequences, keys.shape[1], -1, q.shape[3])
         if count > 1:
             mask = (
                 q.new_full((count, length), -torch.inf)

@@ -86,11 +86,11 @@ def _quickest(*rows: Row) -> Row:
 def published(lengths: Recording, tokens_a_round: float) -> Recording:
     """The same lengths, with independent agreements. Confidences are drawn as the simulator draws them."""
     chances = np.linspace(0.001, 0.999, 999)
-    chance = np.interp(tokens_a_round, sum(chances**step for step in range(CHAIN + 1)), chances)
+    probability = np.interp(tokens_a_round, sum(chances**step for step in range(CHAIN + 1)), chances)
     rng = np.random.default_rng(0)
     answers = []
     for answer in lengths.answers:
-        confidence = rng.beta(chance / (1 - chance), 1, len(answer.agreed)).astype(np.float32)
+        confidence = rng.beta(probability / (1 - probability), 1, len(answer.agreed)).astype(np.float32)
         answers.append(
             replace(answer, agreed=rng.random(len(confidence)) < confidence, confidence=confidence)
         )

@@ -26,8 +26,8 @@ def load_flash(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor
     return flash_attn_varlen_func
 
 
-def suits_flash(held: Ints, counts: Ints) -> bool:
-    return bool(counts.max() >= MIN_CHUNK and not held.any())
+def suits_flash(num_computed: Ints, counts: Ints) -> bool:
+    return bool(counts.max() >= MIN_CHUNK and not num_computed.any())
 
 
 def flash_attention(

@@ -11,9 +11,9 @@ class AttentionMask:
     window: int = 0  # if any, the latest so many up to its own
     slides: bool = True  # otherwise every query of a member has the window of the first
 
-    def oldest(self, held: Any, position: Any) -> Any:
-        """Where the window starts, which may be below 0, for a query after `held` cached positions."""
-        return (position if self.slides else held) + 1 - self.window if self.window else 0 * position
+    def oldest(self, num_computed: Any, position: Any) -> Any:
+        """Where the window starts, which may be below 0, for a query after `num_computed` cached positions."""
+        return (position if self.slides else num_computed) + 1 - self.window if self.window else 0 * position
 
 
 CAUSAL = AttentionMask()

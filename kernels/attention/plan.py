@@ -43,7 +43,7 @@ class AttentionPlan:
     """One forward's attention, as views of device memory. Its shapes depend only on the token count."""
 
     tables: Tensor  # flat block ids
-    members: Tensor  # [tokens, 4]: held, count, table start, first row; rows past the batch are 0
+    sequences: Tensor  # [tokens, 4]: held, count, table start, first row; rows past the batch are 0
     merges: Tensor  # [tokens, MERGE]
     work: list[tuple[Tiling, Tensor, Tensor]]  # each lane's first item [lanes + 1], and the items [n, ITEM]
     partials: Tensor  # float32 [rows, heads, dim]: attention over one part of a context
@@ -54,22 +54,26 @@ class AttentionPlan:
     @cached_property
     def groups(self) -> list[AttentionGroup]:
         """The twin's work, which every layer repeats."""
-        members = self.members.cpu().numpy().astype(np.int64)
-        tiles = -(-members[:, 1] // TWIN_TILE)
-        held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
+        sequences = self.sequences.cpu().numpy().astype(np.int64)
+        tiles = -(-sequences[:, 1] // TWIN_TILE)
+        num_computed, counts, table_starts, rows = sequences.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * TWIN_TILE
-        lengths = held + counts
-        oldest = self.attention_mask.oldest(held, held + offsets)
-        held, counts, rows = held + offsets, np.minimum(counts - offsets, TWIN_TILE), rows + offsets
-        ends = held + counts if self.attention_mask.causal else lengths
+        lengths = num_computed + counts
+        oldest = self.attention_mask.oldest(num_computed, num_computed + offsets)
+        num_computed, counts, rows = (
+            num_computed + offsets,
+            np.minimum(counts - offsets, TWIN_TILE),
+            rows + offsets,
+        )
+        ends = num_computed + counts if self.attention_mask.causal else lengths
         most = GATHER_ELEMENTS // (self.kv_heads * self.partials.shape[2])
-        columns = np.array([held, counts, oldest, ends, table_starts, rows])
+        columns = np.array([num_computed, counts, oldest, ends, table_starts, rows])
         return [
             self._group(*columns[:, chosen]) for chosen in _similar(counts, ends - oldest.clip(min=0), most)
         ]
 
     def _group(
-        self, held: Ints, counts: Ints, oldest: Ints, ends: Ints, table_starts: Ints, rows: Ints
+        self, num_computed: Ints, counts: Ints, oldest: Ints, ends: Ints, table_starts: Ints, rows: Ints
     ) -> AttentionGroup:
         heads = np.arange(self.partials.shape[1]).reshape(self.kv_heads, -1)
         offsets = np.minimum(np.arange(counts.max()), counts[:, None] - 1).repeat(heads.shape[1], axis=1)
@@ -77,7 +81,7 @@ class AttentionPlan:
         span = begins[:, None] + np.arange((ends - begins).max())
         positions = np.minimum(span.T, ends - 1)
         slots = self.tables.cpu().numpy()[table_starts + positions // BLOCK] * BLOCK + positions % BLOCK
-        own = held[:, None] + offsets
+        own = num_computed[:, None] + offsets
         first = oldest[:, None] + offsets * bool(
             self.attention_mask.window and self.attention_mask.slides
         )  # that each row sees
@@ -88,7 +92,7 @@ class AttentionPlan:
             torch.from_numpy(array).to(self.tables.device)
             for array in (
                 (rows[:, None] + offsets).repeat(self.kv_heads, axis=0),
-                np.tile(heads, (len(held), counts.max())),
+                np.tile(heads, (len(num_computed), counts.max())),
                 slots.ravel(),
                 np.where(hidden, np.float32("-inf"), np.float32(0)),
             )

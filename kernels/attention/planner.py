@@ -102,12 +102,12 @@ class AttentionPlanner:
         return sum(self._lengths(size))
 
     def write(
-        self, packed: NDArray[np.int32], size: int, held: Ints, counts: Ints, table_starts: Ints
+        self, packed: NDArray[np.int32], size: int, num_computed: Ints, counts: Ints, table_starts: Ints
     ) -> None:
         """Fill `packed`, which start as zeros."""
-        members = packed[: 4 * len(held)].reshape(-1, 4)
-        for column, values in enumerate((held, counts, table_starts, starts(counts))):
-            members[:, column] = values
+        sequences = packed[: 4 * len(num_computed)].reshape(-1, 4)
+        for column, values in enumerate((num_computed, counts, table_starts, starts(counts))):
+            sequences[:, column] = values
         if not self.lanes:
             return
         _, merges, *work = np.split(packed, np.cumsum(self._lengths(size))[:-1])
@@ -115,17 +115,17 @@ class AttentionPlanner:
         used = 0
         for tiling, chosen, lanes, items in zip(self.lanes, (~long, long), work[::2], work[1::2]):
             if chosen.any():
-                used = self._deal(tiling, members[chosen], lanes, items, merges.reshape(-1, MERGE), used)
+                used = self._deal(tiling, sequences[chosen], lanes, items, merges.reshape(-1, MERGE), used)
 
     def read(self, packed: Tensor, size: int, tables: Tensor) -> AttentionPlan:
-        members, merges, *lists = packed.split(self._lengths(size))
+        sequences, merges, *lists = packed.split(self._lengths(size))
         work = [
             (tiling, lanes[: self.lanes[tiling] + 1], items.view(-1, ITEM))
             for tiling, lanes, items in zip(self.lanes, lists[::2], lists[1::2])
         ]
         return AttentionPlan(
             tables=tables,
-            members=members.view(-1, 4),
+            sequences=sequences.view(-1, 4),
             merges=merges.view(-1, MERGE),
             work=work,
             partials=self.partials,
@@ -134,11 +134,11 @@ class AttentionPlanner:
             attention_mask=self.attention_mask,
         )
 
-    def plan(self, held: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
+    def plan(self, num_computed: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
         """A plan in memory of its own."""
         size = int(counts.sum())
         packed = np.zeros(self.packed_length(size), np.int32)
-        self.write(packed, size, held, counts, table_starts)
+        self.write(packed, size, num_computed, counts, table_starts)
         return self.read(torch.from_numpy(packed).to(tables.device), size, tables)
 
     def _lengths(self, size: int) -> list[int]:
@@ -150,15 +150,17 @@ class AttentionPlanner:
             lengths += [4 * triton.cdiv(lanes + 1, 4), ITEM * (tiles + lanes)]
         return lengths
 
-    def _deal(self, tiling: Tiling, members: Ints, lanes: Ints, items: Ints, merges: Ints, used: int) -> int:
+    def _deal(
+        self, tiling: Tiling, sequences: Ints, lanes: Ints, items: Ints, merges: Ints, used: int
+    ) -> int:
         """Deal the members' tiles to the lanes. Partial rows are taken from `used` on; returns their end."""
         width = tiling.rows // self.group
-        tiles = -(-members[:, 1] // width)
-        held, counts, table_starts, rows = members.repeat(tiles, axis=0).T
+        tiles = -(-sequences[:, 1] // width)
+        num_computed, counts, table_starts, rows = sequences.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * width
-        rows, tokens, positions = rows + offsets, np.minimum(width, counts - offsets), held + offsets
-        ends = positions + tokens if self.attention_mask.causal else held + counts
-        oldest = self.attention_mask.oldest(held, positions)
+        rows, tokens, positions = rows + offsets, np.minimum(width, counts - offsets), num_computed + offsets
+        ends = positions + tokens if self.attention_mask.causal else num_computed + counts
+        oldest = self.attention_mask.oldest(num_computed, positions)
         skipped = (oldest - self._slack).clip(min=0) // tiling.step
 
         # On the line, a tile takes one step more than it reads, for loading queries and storing results.

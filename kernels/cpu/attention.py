@@ -41,15 +41,15 @@ STATES, MAX_STATE = PARTS * QUERIES, MIXED + MAX_DIM
 
 
 @device
-def _find_tile(members, tokens, tile, width):
+def _find_tile(sequences, tokens, tile, width):
     """Of the members' tiles, laid end to end: this one's member, and its first token there."""
     for _ in range(tokens - 1):
-        tiles = (members[1] + width - 1) // width
+        tiles = (sequences[1] + width - 1) // width
         if tile < tiles or not tiles:
             break
         tile -= tiles
-        members += 4
-    return members, tile * width
+        sequences += 4
+    return sequences, tile * width
 
 
 @device
@@ -93,7 +93,7 @@ def _attend(
     out: Floats,  # [tokens, kv_heads * group, dim]
     partials: Floats,  # [tokens, kv_heads * group, PARTS] states, or null
     tables: Ints,  # flat block ids
-    members: Ints,  # [tokens, 4], as in `AttentionPlan`
+    sequences: Ints,  # [tokens, 4], as in `AttentionPlan`
     tokens: int,
     q_stride: int,
     slot_stride: int,
@@ -121,16 +121,16 @@ def _attend(
     queries, states = scratch(QUERIES, MAX_DIM, np.float32), scratch(STATES, MAX_STATE, np.float32)
     firsts, ends = visible = scratch(1, QUERIES, np.int32), scratch(1, QUERIES, np.int32)
     for tile in tiles:
-        member, offset = _find_tile(members, tokens, tile, width)
-        count = min(width, member[1] - offset) * group  # queries of one KV head
+        sequence, offset = _find_tile(sequences, tokens, tile, width)
+        count = min(width, sequence[1] - offset) * group  # queries of one KV head
         if count <= 0:
             return
-        table, row = tables + member[2], member[3] + offset
+        table, row = tables + sequence[2], sequence[3] + offset
         for query in range(count):
-            position = member[0] + offset + query // group
-            oldest = (position if slides else member[0]) + 1 - window if window else 0
+            position = sequence[0] + offset + query // group
+            oldest = (position if slides else sequence[0]) + 1 - window if window else 0
             firsts[query] = max(oldest, min(shifted, position))
-            ends[query] = position + 1 if causal else member[0] + member[1]
+            ends[query] = position + 1 if causal else sequence[0] + sequence[1]
         most = QUERIES // count  # heads at a time
         for turn in range((run + most - 1) // most):
             first_head, heads = head_run * run + turn * most, min(most, run - turn * most)
@@ -162,12 +162,12 @@ def _place(index, count, group, first_token, first_head):
 
 
 @Kernel
-def _merge(_: int, partials: Floats, out: Floats, members: Ints, tokens: int, heads: int, dim: int) -> None:
+def _merge(_: int, partials: Floats, out: Floats, sequences: Ints, tokens: int, heads: int, dim: int) -> None:
     """The one program merges what `_attend` left, for the rows that belong to a member."""
     size = MIXED + pitch_of(dim)
     for index in range(tokens):
-        member = members + 4 * index
-        for result in range(member[3] * heads, (member[3] + member[1]) * heads):
+        sequence = sequences + 4 * index
+        for result in range(sequence[3] * heads, (sequence[3] + sequence[1]) * heads):
             _merge_parts(partials + result * PARTS * size, size, dim, out + result * dim)
 
 
@@ -175,14 +175,14 @@ def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float
     """Each thread gets a run of KV heads. If they do not divide evenly, threads also split each context."""
     (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
     group, attention_mask, threads = heads // kv_heads, plan.attention_mask, torch.get_num_threads()
-    assert dim <= MAX_DIM and dim % 2 == 0 and group <= QUERIES and len(plan.members) >= tokens
+    assert dim <= MAX_DIM and dim % 2 == 0 and group <= QUERIES and len(plan.sequences) >= tokens
     runs = math.gcd(kv_heads, threads) if tokens <= SPLIT_TOKENS else math.gcd(kv_heads, 4 * threads)
     splits = tokens <= SPLIT_TOKENS and runs < threads
     partials = q.new_empty(tokens * heads, PARTS, MIXED + pitch_of.py_func(dim)) if splits else None
     _attend[runs * (PARTS if splits else tokens)](
-        q[0], kv[0], out, partials, plan.tables, plan.members, tokens, q.stride(0), kv.stride(0), kv.itemsize,
+        q[0], kv[0], out, partials, plan.tables, plan.sequences, tokens, q.stride(0), kv.stride(0), kv.itemsize,
         kv_heads, kv_heads // runs, group, dim, scale or dim**-0.5,
         attention_mask.causal, attention_mask.shifted, attention_mask.window, attention_mask.slides, FLOAT_ACCESS[kv.dtype].read,
     )  # fmt: skip
     if splits:
-        _merge[1](partials, out, plan.members, tokens, heads, dim)
+        _merge[1](partials, out, plan.sequences, tokens, heads, dim)

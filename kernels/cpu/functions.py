@@ -18,10 +18,10 @@ ROOT_HALF = int(np.float32(math.sqrt(0.5)).view(np.int32))
 @device
 def exp(x):
     """0 below LEAST, and no more than exp(MOST). It is 2**n times Taylor's series of what is left."""
-    held = minimum(MOST, maximum(LEAST, x))
-    rounded = fma(held, 1 / math.log(2), ROUNDER)
+    clamped = minimum(MOST, maximum(LEAST, x))
+    rounded = fma(clamped, 1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
-    rest = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, held))
+    rest = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, clamped))
     series = fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24)
     series = fma(fma(fma(fma(series, rest, 1 / 6), rest, 1 / 2), rest, 1.0), rest, 1.0)
     return where(x < LEAST, 0.0, series * view(view(rounded, np.int32) << 23, np.float32))

@@ -134,10 +134,10 @@ class ModelConfig:
         tables = table_tensors(own)
         if self.tied and self.rounding:  # a CPU looks tokens up in the quantized lm_head, and a GPU in a copy
             tables = table_tensors(own, HEAD) if on_cpu else table_tensors(own, EMBEDDING, HEAD)
-        shared = own.held_bytes(body_tensors(own) | tables, itemsize, on_cpu)
-        return shared + own.expert_count * own.held_bytes(expert_tensors(own), itemsize, on_cpu)
+        shared = own.stored_bytes(body_tensors(own) | tables, itemsize, on_cpu)
+        return shared + own.expert_count * own.stored_bytes(expert_tensors(own), itemsize, on_cpu)
 
-    def held_bytes(self, tensors: Shapes, itemsize: int, on_cpu: bool = False) -> int:
+    def stored_bytes(self, tensors: Shapes, itemsize: int, on_cpu: bool = False) -> int:
         total = 0
         for key, shape in tensors.items():
             module = key.removesuffix(".weight")

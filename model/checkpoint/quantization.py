@@ -61,13 +61,13 @@ class Quantization:
             return f"quantized inputs are cut in multiples of {INPUT_MULTIPLE}, which {inputs} is not"
         return None
 
-    def held_group(self, inputs: int) -> int:
+    def stored_group(self, inputs: int) -> int:
         """A power of two that divides the stored group and `inputs`, so that a cut splits none. 0 is all."""
         return math.gcd(self.group, inputs, MAX_GROUP) if self.group and inputs % INPUT_MULTIPLE == 0 else 0
 
     def matrix_bytes(self, outputs: int, inputs: int, *, on_cpu: bool = False) -> int:
         """Held for a matrix, or for a rank's part of one."""
-        groups = inputs // (self.held_group(inputs) or inputs)
+        groups = inputs // (self.stored_group(inputs) or inputs)
         words = math.ceil(inputs / ROW_MULTIPLE) * ROW_MULTIPLE * self.bits // 32
         zeros = 0 if self.symmetric else groups
         grids = max(inputs // GRID, groups) if self.gridded else 0

@@ -68,72 +68,72 @@ class _Round:
         self.fed = np.zeros_like(run.depth)  # of the proposed tokens
 
     def run(self) -> None:
-        members = np.arange(len(self._ends))
-        intake = self._run.tokens
+        sequences = np.arange(len(self._ends))
+        new_tokens = self._run.tokens
         self._runner.begin(self._run)
-        self._force(taken=len(intake.values))
-        while len(members):
-            last_rows = self._forward(members, intake)
-            if (going := self._going[members]).any():
-                self._sample(members[going], last_rows[going])
-            self._force(taken=len(members))
-            members = np.flatnonzero(self._going)
-            intake = Ragged(np.zeros(len(members), np.int32))
+        self._force(taken=len(new_tokens.values))
+        while len(sequences):
+            last_rows = self._forward(sequences, new_tokens)
+            if (going := self._going[sequences]).any():
+                self._sample(sequences[going], last_rows[going])
+            self._force(taken=len(sequences))
+            sequences = np.flatnonzero(self._going)
+            new_tokens = Ragged(np.zeros(len(sequences), np.int32))
         self._see()
 
     def _force(self, taken: int) -> None:
         """Add forced tokens, as far as the next forward has room beside `taken`, and see who goes on."""
         room = len(self._runner.hidden) - taken
-        for member, matcher in self._guided.items():
-            if self._going[member]:
-                count = self.counts[member]
-                if forced := matcher.forced(min(self._run.depth[member] - count, room)):
-                    self.tokens[member, count : count + len(forced)] = forced
-                    self.forced[member, count : count + len(forced)] = True
-                    self.counts[member] += len(forced)
+        for sequence, matcher in self._guided.items():
+            if self._going[sequence]:
+                count = self.counts[sequence]
+                if forced := matcher.forced(min(self._run.depth[sequence] - count, room)):
+                    self.tokens[sequence, count : count + len(forced)] = forced
+                    self.forced[sequence, count : count + len(forced)] = True
+                    self.counts[sequence] += len(forced)
                     room -= len(forced)
                     matcher.extend(forced)
                 # The target's own token will be the end.
-                self._going[member] = matcher.ready and not matcher.parser.is_stopped()
+                self._going[sequence] = matcher.ready and not matcher.parser.is_stopped()
         likely = self.confidence.prod(axis=1) >= self._run.min_confidence
         self._going &= likely & (self.counts < self._run.depth)
 
-    def _forward(self, members: Ints, intake: Ragged) -> Ints:
+    def _forward(self, sequences: Ints, new_tokens: Ragged) -> Ints:
         """Feed the intake, then what those that go on have proposed since. Returns each one's last row."""
-        fed = self.fed[members]
-        fresh = (self.counts[members] - fed) * self._going[members]
-        sizes = intake.counts + fresh
-        tokens = self.tokens[members.repeat(fresh), ranges(fed, fresh)]
-        if len(intake.values):
-            tokens = np.insert(tokens, starts(fresh).repeat(intake.counts), intake.values)
-        self._runner.forward(members, self._ends[members] + fed - intake.counts, sizes, tokens)
-        self.fed[members] += fresh
+        fed = self.fed[sequences]
+        fresh = (self.counts[sequences] - fed) * self._going[sequences]
+        sizes = new_tokens.counts + fresh
+        tokens = self.tokens[sequences.repeat(fresh), ranges(fed, fresh)]
+        if len(new_tokens.values):
+            tokens = np.insert(tokens, starts(fresh).repeat(new_tokens.counts), new_tokens.values)
+        self._runner.forward(sequences, self._ends[sequences] + fed - new_tokens.counts, sizes, tokens)
+        self.fed[sequences] += fresh
         return sizes.cumsum() - 1
 
-    def _sample(self, members: Ints, rows: Ints) -> None:
+    def _sample(self, sequences: Ints, rows: Ints) -> None:
         runner = self._runner
-        places = self.counts[members]
-        metadata = make_metadata(self._run.sampling[members], self._ends[members] + places)
-        guided = {i: self._guided[m] for i, m in enumerate(members.tolist()) if m in self._guided}
+        places = self.counts[sequences]
+        metadata = make_metadata(self._run.sampling[sequences], self._ends[sequences] + places)
+        guided = {i: self._guided[m] for i, m in enumerate(sequences.tolist()) if m in self._guided}
         if guided:
             masks = self._matchers.masks([*guided.values()], [[]] * len(guided))
             sound = masks.any(axis=1)  # a grammar that has failed is for the target to report
             runner.mask(metadata, np.array([*guided])[sound], masks[sound])
         runner.sample(rows, metadata)
-        sampled, shares = runner.receive(len(members))
-        self._unseen.append((members, places, sampled, shares))
-        self.tokens[members, places] = ~np.arange(len(members))
-        self.counts[members] += 1
+        sampled, shares = runner.receive(len(sequences))
+        self._unseen.append((sequences, places, sampled, shares))
+        self.tokens[sequences, places] = ~np.arange(len(sequences))
+        self.counts[sequences] += 1
         if self._guided or runner.sampled.is_cpu:
             self._see()
-            self._going[members] = sampled >= 0
+            self._going[sequences] = sampled >= 0
         for i, matcher in guided.items():
             if sampled[i] >= 0:
                 matcher.extend([int(sampled[i])])
 
     def _see(self) -> None:
         self._runner.staging.wait()
-        for members, places, sampled, shares in self._unseen:
-            self.tokens[members, places] = sampled
-            self.confidence[members, places] = shares
+        for sequences, places, sampled, shares in self._unseen:
+            self.tokens[sequences, places] = sampled
+            self.confidence[sequences, places] = shares
         self._unseen.clear()

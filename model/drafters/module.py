@@ -57,27 +57,29 @@ class ModuleDrafter(Drafter):
             latest = [tokens[-1:] for tokens in new.split()]
         proposals: list[list[int]] = [[] for _ in lengths]
         confidence: list[float] = []
-        for member in np.flatnonzero(run.depth).tolist():
-            if len(latest[member]) or not self.taps:
-                text, states = self.__texts.read(run, member, lengths[member])
-                proposals[member], shares = self.__draft(run, member, np.append(text, latest[member]), states)
+        for sequence in np.flatnonzero(run.depth).tolist():
+            if len(latest[sequence]) or not self.taps:
+                text, states = self.__texts.read(run, sequence, lengths[sequence])
+                proposals[sequence], shares = self.__draft(
+                    run, sequence, np.append(text, latest[sequence]), states
+                )
                 confidence += shares
         self.__memos.forget(run)
         return Proposals(Ragged.of(proposals), np.array(confidence, np.float32))
 
     def __draft(
-        self, run: DraftRun, member: int, text: Ints, states: Tensor
+        self, run: DraftRun, sequence: int, text: Ints, states: Tensor
     ) -> tuple[list[int], list[float]]:
-        memo = self.__memos.of(int(run.ids[member]))
+        memo = self.__memos.of(int(run.ids[sequence]))
         states = states.view(len(states), len(self.taps), self.__target.hidden)
         proposal: list[int] = []
         shares: list[float] = []
-        for _ in range(run.depth[member]):
+        for _ in range(run.depth[sequence]):
             known = common_length(memo.seen, text[:-1])
             logits = self.logits(torch.tensor(text, device=self.__device), states, memo.notes, known)
             memo.seen = text
             token, share = run.pick(
-                logits.reshape(1, -1)[:, : self.__target.vocab_size], [member], [len(text)]
+                logits.reshape(1, -1)[:, : self.__target.vocab_size], [sequence], [len(text)]
             )
             if int(token) < 0:
                 break

@@ -30,11 +30,11 @@ class ParallelDrafter(ModelDrafter):
         counts = run.tokens.counts + np.maximum(depth - 1, 0)
         fed = np.full(counts.sum(), self._config.pard_token, np.int32)
         fed[ranges(starts(counts), run.tokens.counts)] = run.tokens.values
-        forced = {member: own.forced(depth[member]) for member, own in self._matchers.of(run).items()}
+        forced = {sequence: own.forced(depth[sequence]) for sequence, own in self._matchers.of(run).items()}
         first_masks = starts(counts) + run.tokens.counts
-        for member, own in forced.items():
-            known = own[: depth[member] - 1]
-            fed[first_masks[member] : first_masks[member] + len(known)] = known
+        for sequence, own in forced.items():
+            known = own[: depth[sequence] - 1]
+            fed[first_masks[sequence] : first_masks[sequence] + len(known)] = known
         runner.begin(run)
         runner.forward(np.arange(len(counts)), run.held, counts, fed)
 
@@ -50,8 +50,8 @@ class ParallelDrafter(ModelDrafter):
         else:
             runner.staging.wait()
         is_forced = np.zeros_like(wanted)
-        for member, own in forced.items():
-            is_forced[member, : len(own)] = True
-            tokens[member, : len(own)] = own
-            confidence[member, : len(own)] = 1
+        for sequence, own in forced.items():
+            is_forced[sequence, : len(own)] = True
+            tokens[sequence, : len(own)] = own
+            confidence[sequence, : len(own)] = 1
         return self._collect(tokens, confidence, depth, is_forced)

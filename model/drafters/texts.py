@@ -33,13 +33,13 @@ class Texts:
         digits = torch.from_numpy(run.tokens.values[:, None] >> SHIFTS & 255).to(self._slots)
         self._slots[slots] = digits if beside is None else torch.cat([digits, beside], 1)
 
-    def read(self, run: Run, member: int, length: int) -> tuple[Ints, Tensor]:
+    def read(self, run: Run, sequence: int, length: int) -> tuple[Ints, Tensor]:
         """A member's first `length` tokens, and what lies beside them.
 
         What a made-up member holds was never written, and would only make it slow to time.
         """
-        first = run.held[member] if run.ids[member] < 0 else 0
-        table_start = run.tables.counts[:member].sum()
+        first = run.held[sequence] if run.ids[sequence] < 0 else 0
+        table_start = run.tables.counts[:sequence].sum()
         rows = self._slots[self._index(slots_of(run.tables.values, table_start, np.arange(first, length)))]
         digits = rows[:, :DIGITS].nan_to_num().int().cpu().numpy()
         return (digits << SHIFTS).sum(1).clip(0, self._vocab - 1), rows[:, DIGITS:]

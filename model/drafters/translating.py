@@ -73,15 +73,15 @@ class TranslatingDrafter(ModelDrafter):
         self._texts.take_in(run)
         everyone = [self._readings.of(id) for id in run.ids.tolist()]
         readings = {}
-        for member, reading in enumerate(everyone):
+        for sequence, reading in enumerate(everyone):
             self._follow(
-                reading, self._texts.read(run, member, run.held[member] + run.tokens.counts[member])[0]
+                reading, self._texts.read(run, sequence, run.held[sequence] + run.tokens.counts[sequence])[0]
             )
-            if reading.ids and self._reserve(reading, len(reading.ids) + run.depth[member], everyone):
-                readings[member] = reading
+            if reading.ids and self._reserve(reading, len(reading.ids) + run.depth[sequence], everyone):
+                readings[sequence] = reading
         drafted = self._draft(run, readings) if readings else {}
         spelled = [
-            self._spell(drafted.get(member, []), depth) for member, depth in enumerate(run.depth.tolist())
+            self._spell(drafted.get(sequence, []), depth) for sequence, depth in enumerate(run.depth.tolist())
         ]
         made_up = [reading for reading, id in zip(everyone, run.ids) if id < 0]
         for reading in made_up + self._readings.forget(run):
@@ -126,23 +126,25 @@ class TranslatingDrafter(ModelDrafter):
 
     def _draft(self, run: DraftRun, readings: dict[int, _Reading]) -> dict[int, list[tuple[int, float]]]:
         """For each member, tokens of the draft's own with their confidences."""
-        tables = [readings[member].blocks if member in readings else [] for member in range(len(run.ids))]
+        tables = [
+            readings[sequence].blocks if sequence in readings else [] for sequence in range(len(run.ids))
+        ]
         self._runner.begin(replace(run, tables=Ragged.of(tables)))
-        drafted: dict[int, list[tuple[int, float]]] = {member: [] for member in readings}
+        drafted: dict[int, list[tuple[int, float]]] = {sequence: [] for sequence in readings}
         logits = self._catch_up(run, readings)
-        members = [member for member in readings if run.depth[member]]
-        while members:
-            positions = [self._position(readings[member], drafted[member]) for member in members]
+        sequences = [sequence for sequence in readings if run.depth[sequence]]
+        while sequences:
+            positions = [self._position(readings[sequence], drafted[sequence]) for sequence in sequences]
             joint = logits.new_full((len(logits), self._joint_size), -torch.inf)
-            num_logits = run.pick(joint.index_copy_(1, self._to_joint, logits), members, positions)
+            num_logits = run.pick(joint.index_copy_(1, self._to_joint, logits), sequences, positions)
             going = []
-            for member, sampled, share in zip(members, *(each.tolist() for each in num_logits)):
+            for sequence, sampled, share in zip(sequences, *(each.tolist() for each in num_logits)):
                 if sampled >= 0:
-                    drafted[member].append((self._from_joint[sampled], share))
-                    readings[member].ids.append(self._from_joint[sampled])
-                    going += [member] * self._goes_on(run, member, drafted[member])
-            if members := going:
-                logits = self._runner.logits(self._feed(readings, dict.fromkeys(members, 1)))
+                    drafted[sequence].append((self._from_joint[sampled], share))
+                    readings[sequence].ids.append(self._from_joint[sampled])
+                    going += [sequence] * self._goes_on(run, sequence, drafted[sequence])
+            if sequences := going:
+                logits = self._runner.logits(self._feed(readings, dict.fromkeys(sequences, 1)))
         self._runner.staging.wait()
         return drafted
 
@@ -150,7 +152,7 @@ class TranslatingDrafter(ModelDrafter):
         """Feed all that they lack. Returns the logits of those that are to propose."""
         room = len(self._runner.hidden)
         while True:
-            lacking = {member: len(reading.ids) - reading.held for member, reading in readings.items()}
+            lacking = {sequence: len(reading.ids) - reading.held for sequence, reading in readings.items()}
             if sum(lacking.values()) <= room:
                 rows = self._feed(readings, lacking)
                 wanted = np.flatnonzero(run.depth[list(lacking)])
@@ -158,16 +160,17 @@ class TranslatingDrafter(ModelDrafter):
             # Each keeps its last token for the last forward.
             before = accumulate((count - 1 for count in lacking.values()), initial=0)
             counts = {
-                member: min(count - 1, room - used) for (member, count), used in zip(lacking.items(), before)
+                sequence: min(count - 1, room - used)
+                for (sequence, count), used in zip(lacking.items(), before)
             }
-            self._feed(readings, {member: count for member, count in counts.items() if count > 0})
+            self._feed(readings, {sequence: count for sequence, count in counts.items() if count > 0})
 
     def _feed(self, readings: dict[int, _Reading], counts: dict[int, int]) -> Tensor:
         """One forward of so many more tokens of these members. Returns the row of each one's last."""
-        fed = [readings[member] for member in counts]
-        held = np.array([reading.held for reading in fed])
+        fed = [readings[sequence] for sequence in counts]
+        num_computed = np.array([reading.held for reading in fed])
         tokens = Ragged.of([own.ids[own.held : own.held + count] for own, count in zip(fed, counts.values())])
-        self._runner.forward(np.array(list(counts)), held, tokens.counts, tokens.values)
+        self._runner.forward(np.array(list(counts)), num_computed, tokens.counts, tokens.values)
         for reading, count in zip(fed, counts.values()):
             reading.held += count
         return torch.from_numpy(tokens.counts.cumsum() - 1).to(self._to_joint.device)
@@ -176,10 +179,10 @@ class TranslatingDrafter(ModelDrafter):
         """Among the target's, of the next token."""
         return len(reading.text) + len(self._theirs.encode(self._ours.decode(token for token, _ in drafted)))
 
-    def _goes_on(self, run: Run, member: int, drafted: list[tuple[int, float]]) -> bool:
+    def _goes_on(self, run: Run, sequence: int, drafted: list[tuple[int, float]]) -> bool:
         likely = np.prod([share for _, share in drafted]) >= run.min_confidence
         return bool(
-            likely and len(drafted) < run.depth[member] and drafted[-1][0] not in self._config.eos_ids
+            likely and len(drafted) < run.depth[sequence] and drafted[-1][0] not in self._config.eos_ids
         )
 
     def _spell(self, drafted: list[tuple[int, float]], depth: int) -> tuple[list[int], list[float]]:

@@ -18,7 +18,7 @@ def quantize_matrix(
     `importance` says how much an error in each input's weights costs. By default they all count alike.
     """
     width = weight.shape[1]
-    group = quantization.held_group(width)
+    group = quantization.stored_group(width)
     if not group:
         return _by_output(weight)
     importance = torch.ones(width) if importance is None else importance
@@ -26,7 +26,7 @@ def quantize_matrix(
 
     first, last, _ = inputs.indices(width)
     if last - first < width:
-        part = quantization.held_group(last - first)
+        part = quantization.stored_group(last - first)
         codes, scales = codes[:, inputs], scales[:, torch.arange(first, last, min(part, group)) // group]
         if grids is not None:
             grids = grids[:, torch.arange(first, last, min(part, group, GRID)) // min(group, GRID)]

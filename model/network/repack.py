@@ -31,7 +31,7 @@ class StoredModule:
     def repack(self) -> Packed:
         quantization = self.quantization
         width = self.inputs.stop - self.inputs.start
-        group, order = quantization.held_group(width), self._order()
+        group, order = quantization.stored_group(width), self._order()
         codes = self._codes()
         device = codes.device
         # The stored block of each held output, and the stored group of each held group.

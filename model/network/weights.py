@@ -177,7 +177,7 @@ class DummyWeights:
         period, scale = self._codes[kind]
         codes = _repeat(period, f"{module}.weight", period.new_empty(shape))[outputs, inputs]
         width = codes.shape[1]
-        group = quantization.held_group(width)
+        group = quantization.stored_group(width)
         scales = torch.full((len(codes), width // (group or width)), scale, device=device)
         zeros = None if quantization.symmetric else torch.full_like(scales, 2 ** (quantization.bits - 1))
         order = torch.arange(width - 1, -1, -1, device=device).int() if quantization.reordered else None

@@ -53,9 +53,9 @@ class Synthetic(Exact):
 
     def judge(self, runner: Runner, num_logits: Picks) -> Ints:
         draws = (noise_keys(~num_logits.seeds, num_logits.positions) >> np.uint64(11)) * 2.0**-53
-        stands = (draws < self._probability) & (num_logits.proposed != END)
+        is_accepted = (draws < self._probability) & (num_logits.proposed != END)
         return super().judge(
-            runner, num_logits._replace(proposed=np.where(stands, ANY, END).astype(np.int32))
+            runner, num_logits._replace(proposed=np.where(is_accepted, ANY, END).astype(np.int32))
         )
 
 

@@ -37,9 +37,9 @@ class LayerPlanner:
     def packed_length(self, size: int) -> int:
         return sum(self._lengths(size))
 
-    def write(self, packed: Int32s, size: int, held: Ints, counts: Ints, table_starts: Ints) -> None:
+    def write(self, packed: Int32s, size: int, num_computed: Ints, counts: Ints, table_starts: Ints) -> None:
         for planner, length in zip(self._planners, self._lengths(size)):
-            planner.write(packed[:length], size, held, counts, table_starts)
+            planner.write(packed[:length], size, num_computed, counts, table_starts)
             packed = packed[length:]
 
     def read(self, packed: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:
@@ -49,7 +49,7 @@ class LayerPlanner:
     def attentions(self, plans: Sequence[AttentionPlan]) -> list[Attention]:
         """One for each layer."""
         config = self._config
-        shape = len(plans[0].members), config.heads, config.head_dim
+        shape = len(plans[0].sequences), config.heads, config.head_dim
         out = torch.zeros(shape, dtype=self._dtype, device=plans[0].tables.device)  # padding rows stay 0
 
         def under(plan: AttentionPlan) -> Attention:

@@ -26,14 +26,14 @@ class Matchers:
         """By member, each after the tokens that come before its first pick."""
         guided = run.guided
         matchers: dict[int, Matcher] = {}
-        if not len(guided.members):
+        if not len(guided.sequences):
             return matchers
-        parts = guided.members.tolist(), guided.slots.tolist(), guided.known.tolist(), guided.tokens.split()
-        for grammar, member, slot, known, tokens in zip(guided.grammars.texts(), *parts):
+        parts = guided.sequences.tolist(), guided.slots.tolist(), guided.known.tolist(), guided.tokens.split()
+        for grammar, sequence, slot, known, tokens in zip(guided.grammars.texts(), *parts):
             if grammar:
                 self._slots[slot] = Matcher(grammar)
-            matchers[member] = self._slots[slot]
-            matchers[member].follow(known, tokens.tolist())
+            matchers[sequence] = self._slots[slot]
+            matchers[sequence].follow(known, tokens.tolist())
         return matchers
 
     def masks(self, matchers: Sequence[Matcher], proposals: Sequence[list[int]]) -> Int32s:
@@ -77,9 +77,9 @@ class Matchers:
 
     def to_verify(self, run: Run, matchers: dict[int, Matcher]) -> tuple[Ints, Int32s]:
         """The picks of a target's batch that have a mask, and their masks."""
-        members = run.guided.members
+        sequences = run.guided.sequences
         tokens, ends = run.tokens.values.tolist(), run.tokens.counts.cumsum()
-        spans = zip(matchers.values(), (ends - run.picks + 1)[members].tolist(), ends[members].tolist())
+        spans = zip(matchers.values(), (ends - run.picks + 1)[sequences].tolist(), ends[sequences].tolist())
         proposals = [matcher.before_end(tokens[start:end]) for matcher, start, end in spans]
         counts = np.array([len(proposal) + 1 for proposal in proposals])
         masks = self.masks([*matchers.values()], proposals)
@@ -89,9 +89,9 @@ class Matchers:
         if len(run.extras.banned.values):
             early = run.sampling["min_len"] - (run.held + run.tokens.counts - run.picks + 1)
             banned = run.extras.banned.split()
-            for member, first, count in zip(members, starts(counts), counts):
-                _ban(masks[first : first + np.clip(early[member], 0, count)], banned[member])
-        return ranges(starts(run.picks)[members], counts), masks
+            for sequence, first, count in zip(sequences, starts(counts), counts):
+                _ban(masks[first : first + np.clip(early[sequence], 0, count)], banned[sequence])
+        return ranges(starts(run.picks)[sequences], counts), masks
 
 
 def _allow_stops(masks: Int32s, matcher: Matcher, proposal: list[int]) -> None:
@@ -121,10 +121,10 @@ def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verifi
     firsts = starts(counts.clip(min=0))
     forced, faults = [], []
     stop_after = np.zeros_like(counts)
-    for (member, matcher), most in zip(matchers.items(), run.guided.forced.tolist()):
-        new = values[firsts[member] : firsts[member] + max(counts[member], 0)].tolist()
+    for (sequence, matcher), most in zip(matchers.items(), run.guided.forced.tolist()):
+        new = values[firsts[sequence] : firsts[sequence] + max(counts[sequence], 0)].tolist()
         if length := matcher.length_to_stop(new):
-            stop_after[member] = length
+            stop_after[sequence] = length
             new = [*new[: length - 1], matcher.vocabulary.ends[0]]
         repeats = matcher.before_end(new) != new and matcher.repeats(new)
         if most and new:

@@ -34,43 +34,43 @@ def plan_edits(run: Run) -> Edits | None:
     sampling = run.sampling
     first_positions = run.held + run.tokens.counts - run.picks + 1
     banning = (run.extras.banned.counts > 0) & (first_positions < sampling["min_len"])
-    banning[run.guided.members] = False  # their masks do that
+    banning[run.guided.sequences] = False  # their masks do that
     penalized = sampling["repetition_penalty"] != 1
     penalized |= (sampling["presence_penalty"] != 0) | (sampling["frequency_penalty"] != 0)
-    members = np.flatnonzero((run.picks > 0) & (penalized | banning | (run.extras.bias_ids.counts > 0)))
-    if not len(members):
+    sequences = np.flatnonzero((run.picks > 0) & (penalized | banning | (run.extras.bias_ids.counts > 0)))
+    if not len(sequences):
         return None
     first_rows = starts(run.picks)
     rows, ids, terms = [], [], []
-    for member in members.tolist():
-        own_ids, own_terms = _member_edits(
-            run, member, first_positions[member], penalized[member], banning[member]
+    for sequence in sequences.tolist():
+        own_ids, own_terms = _sequence_edits(
+            run, sequence, first_positions[sequence], penalized[sequence], banning[sequence]
         )
-        num_logits = run.picks[member]
-        rows.append(np.arange(first_rows[member], first_rows[member] + num_logits).repeat(len(own_ids)))
+        num_logits = run.picks[sequence]
+        rows.append(np.arange(first_rows[sequence], first_rows[sequence] + num_logits).repeat(len(own_ids)))
         ids.append(np.tile(own_ids, num_logits))
         terms.append(own_terms.reshape(3, -1))
     return Edits(np.concatenate(rows), np.concatenate(ids).astype(np.int64), np.concatenate(terms, axis=1))
 
 
-def _run_of(member: int, counts: Ints) -> slice:
-    first = counts[:member].sum()
-    return slice(first, first + counts[member])
+def _run_of(sequence: int, counts: Ints) -> slice:
+    first = counts[:sequence].sum()
+    return slice(first, first + counts[sequence])
 
 
-def _member_edits(
-    run: Run, member: int, first_position: int, penalized: bool, banning: bool
+def _sequence_edits(
+    run: Run, sequence: int, first_position: int, penalized: bool, banning: bool
 ) -> tuple[Ints, Floats]:
     """The ids that any of a member's rows edits, and the terms [3, rows, ids]."""
-    sampling, num_logits = run.sampling[member], run.picks[member]
-    biased = _run_of(member, run.extras.bias_ids.counts)
+    sampling, num_logits = run.sampling[sequence], run.picks[sequence]
+    biased = _run_of(sequence, run.extras.bias_ids.counts)
     history = proposal = banned = run.tokens.values[:0]
     if banning:
-        banned = run.extras.banned.values[_run_of(member, run.extras.banned.counts)]
+        banned = run.extras.banned.values[_run_of(sequence, run.extras.banned.counts)]
     if penalized:
-        history = run.extras.history.values[_run_of(member, run.extras.history.counts)][:first_position]
-        proposal = run.tokens.values[_run_of(member, run.tokens.counts)][
-            run.tokens.counts[member] - num_logits + 1 :
+        history = run.extras.history.values[_run_of(sequence, run.extras.history.counts)][:first_position]
+        proposal = run.tokens.values[_run_of(sequence, run.tokens.counts)][
+            run.tokens.counts[sequence] - num_logits + 1 :
         ]
     ids = np.unique(np.concatenate([history, proposal, run.extras.bias_ids.values[biased], banned]))
 

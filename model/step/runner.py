@@ -109,19 +109,19 @@ class Runner:
             self._is_long = run.sampling["admitted_len"] > switch_len
         self.staging.send(run.tables.values, self.tables)
 
-    def forward(self, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
+    def forward(self, sequences: Ints, num_computed: Ints, counts: Ints, tokens: Ints) -> None:
         """Run tokens of these members of the batch, leaving their states in `hidden`.
 
         A negative token `~i` stands for row i of the last pick, which the host has not seen yet.
         """
-        if self._flash and suits_flash(held, counts):
-            self._send_forward(len(tokens), members, held, counts, tokens)
+        if self._flash and suits_flash(num_computed, counts):
+            self._send_forward(len(tokens), sequences, num_computed, counts, tokens)
             config, device = self.decoder.config, self.hidden.device
             attention = flash_attention(self._flash, counts, config.kv_heads, device, config.scales.attention)
             self._run_forward(len(tokens), [attention] * len(self._kv))
         else:
             size = self._forward.padded(len(tokens))
-            self._send_forward(size, members, held, counts, tokens)
+            self._send_forward(size, sequences, num_computed, counts, tokens)
             self._forward(size)
 
     def mask(self, metadata: Int32s, places: Ints, masks: Int32s) -> None:
@@ -144,23 +144,25 @@ class Runner:
     def logits(self, rows: Tensor) -> Tensor:
         return self.decoder.logits(self.hidden.index_select(0, rows))[:, : self.vocab]
 
-    def _send_forward(self, size: int, members: Ints, held: Ints, counts: Ints, tokens: Ints) -> None:
+    def _send_forward(
+        self, size: int, sequences: Ints, num_computed: Ints, counts: Ints, tokens: Ints
+    ) -> None:
         width, count = aligned(size), len(tokens)
         packed = np.zeros(3 * width + self._planner.packed_length(size), np.int32)
         ids, positions, slots = packed[: 3 * width].reshape(3, width)
-        table_starts = self._table_starts[members]
+        table_starts = self._table_starts[sequences]
         ids[:count] = tokens
         if not self.verifies and self._on_cpu:  # what `_run_forward` has a GPU do
             if tokens.min(initial=0) < 0:
                 ids[ids < 0] = self.sampled.numpy()[~ids[ids < 0]]
             np.minimum(np.maximum(ids, 0), self.decoder.config.vocab_size - 1, out=ids)
-        places = ranges(held, counts)  # in each member's table
+        places = ranges(num_computed, counts)  # in each member's table
         slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), places)
         positions[:count] = places  # for RoPE; the two are the same only because a proposal is a chain
         if len(self._is_long):
-            positions[:count] += self._is_long[members].repeat(counts) * self.decoder.config.max_len
+            positions[:count] += self._is_long[sequences].repeat(counts) * self.decoder.config.max_len
         slots[count:] = self._scratch_slot
-        self._planner.write(packed[3 * width :], size, held, counts, table_starts)
+        self._planner.write(packed[3 * width :], size, num_computed, counts, table_starts)
         self.staging.send(packed, self._forward_inputs)
 
     def _run_forward(self, size: int, attentions: list[Attention] | None = None) -> None:

@@ -20,10 +20,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 class Span(NamedTuple):
     text: str
     source: str  # one of SOURCES, or OWN
-    stood: bool = True
+    accepted: bool = True
 
 
-LEGEND = [*(Span(name, name) for name in (*SOURCES, OWN)), Span("rejected", SOURCES[0], stood=False)]
+LEGEND = [*(Span(name, name) for name in (*SOURCES, OWN)), Span("rejected", SOURCES[0], accepted=False)]
 
 
 def printable(text: str) -> str:
@@ -36,13 +36,13 @@ def _in_colour() -> bool:
 
 def _marked(span: Span) -> str:
     """Without colour, a span is `[d|text]`, by its source's first letter, or `[d-|text]` if rejected."""
-    text = printable(span.text if span.stood else span.text.replace("\n", "\\n"))
+    text = printable(span.text if span.accepted else span.text.replace("\n", "\\n"))
     if not _in_colour():
         text = re.sub(r"([\[\]])", r"\\\1", text)
-        return text if span.source == OWN else f"[{span.source[0]}{'' if span.stood else '-'}|{text}]"
+        return text if span.source == OWN else f"[{span.source[0]}{'' if span.accepted else '-'}|{text}]"
     if span.source == OWN:
         return text
-    style = COLOURS[span.source] if span.stood else f"{COLOURS[span.source]};{FAINT};{STRUCK}"
+    style = COLOURS[span.source] if span.accepted else f"{COLOURS[span.source]};{FAINT};{STRUCK}"
     return f"\x1b[{style}m{text}\x1b[0m"
 
 
@@ -65,10 +65,12 @@ class Display:
     def spans(self, rounds: Iterable[Round], last: bool = True) -> Iterator[Span]:
         """A character that tokens share goes with the last of them. Control tokens are spelled out."""
         for each in rounds:
-            for (source, stood), run in groupby(_fates(each), lambda fate: fate[1:]):
+            for (source, accepted), run in groupby(_fates(each), lambda fate: fate[1:]):
                 data = b"".join(self._spelled(token) for token, *_ in run)
                 yield Span(
-                    self._decoder.decode(data) if stood else data.decode(errors="replace"), source, stood
+                    self._decoder.decode(data) if accepted else data.decode(errors="replace"),
+                    source,
+                    accepted,
                 )
         if last and (rest := self._decoder.decode(b"", True)):
             yield Span(rest, OWN)

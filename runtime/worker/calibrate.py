@@ -29,13 +29,20 @@ Slowest = Callable[[float], float]
 
 
 def synthetic_run(
-    stage: int, rows: int, count: int, held: int, num_logits: int, blocks: int, then: int = 0, vocab: int = 1
+    stage: int,
+    rows: int,
+    count: int,
+    num_computed: int,
+    num_logits: int,
+    blocks: int,
+    then: int = 0,
+    vocab: int = 1,
 ) -> Run:
     """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap.
 
     For a draft, `num_logits` is the depth. `then` is the depth of a target's head. Tokens are drawn from `vocab`.
     """
-    each = -(-(held + count + num_logits + then) // BLOCK)
+    each = -(-(num_computed + count + num_logits + then) // BLOCK)
     sampling = np.zeros(rows, SAMPLING)
     sampling["top_p"] = sampling["repetition_penalty"] = 1
     sampling["score_from"] = -1
@@ -44,7 +51,7 @@ def synthetic_run(
         worker=0,
         batch=0,
         ids=full(-1),
-        held=full(held),
+        held=full(num_computed),
         tokens=Ragged(
             full(count), np.random.default_rng(0).integers(vocab, size=rows * count, dtype=np.int32)
         ),
@@ -126,10 +133,10 @@ def calibrate(
     steps = 2 if stepwise and pool.is_cuda and limits.depth > 1 else 1
 
     def batch(shape: tuple[int, int, int]) -> Run:
-        rows, count, held = shape
+        rows, count, num_computed = shape
         num_logits = steps if stepwise else min(count, limits.depth + 1, 3)
         fed = count if stepwise or stage != DRAFT else count - num_logits + 1  # the rest are masks
-        return synthetic_run(stage, rows, fed, held, num_logits, blocks, vocab=vocab)
+        return synthetic_run(stage, rows, fed, num_computed, num_logits, blocks, vocab=vocab)
 
     curve: dict[int, tuple[int, int, int]] = {}  # by tokens: members, the tokens of each, and what each holds
     for size in sizes:
@@ -168,8 +175,8 @@ def calibrate_head(
     blocks, longest = _room(limits, pool)
     passes = 1 if head.one_pass else min(limits.depth, 2)
 
-    def pass_s(rows: int, held: int = 0) -> float:
-        run = synthetic_run(TARGET, rows, 1, held, 1, blocks, passes)
+    def pass_s(rows: int, num_computed: int = 0) -> float:
+        run = synthetic_run(TARGET, rows, 1, num_computed, 1, blocks, passes)
         results: list[StepResult] = []
         fastest(lambda: results.append(step(run)), slowest=slowest)
         return min(result.drafting_s for result in results) / passes

@@ -27,8 +27,8 @@ class Bounds(NamedTuple):
 
 
 class Selection(NamedTuple):
-    members: np.ndarray  # indices of candidates, in ranked order
-    grants: np.ndarray  # tokens for each; less than it needs for a chunk
+    sequences: np.ndarray  # indices of candidates, in ranked order
+    scheduled_tokens: np.ndarray  # tokens for each; less than it needs for a chunk
     start: float  # Eq. 6
 
 
@@ -37,11 +37,11 @@ def reconstruct(candidates: Candidates, bounds: Bounds) -> Selection:
     solo = np.maximum(np.maximum(ready, bounds.available), bounds.now + fetch_s)  # Eq. 6 for {r}
     # Line 2. Finished predecessors ended in the past and solo starts are not, so one key orders both.
     key = np.where(finished, np.minimum(ready, bounds.now) - 1.0, solo)
-    front, grants = _front(key, order, tokens, bounds)
+    front, scheduled_tokens = _front(key, order, tokens, bounds)
     ready = ready[front]
     deadline = np.maximum(ready + bounds.interval_s, solo[front]) + bounds.slack_s  # Eq. 7
     taken, start = admissible(ready, fetch_s[front], deadline, bounds.now, bounds.available)
-    return Selection(front[taken], grants[taken], start)
+    return Selection(front[taken], scheduled_tokens[taken], start)
 
 
 def first(key: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
@@ -67,15 +67,15 @@ def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bound
         chunks = np.minimum(tokens[prefills], budget - (np.cumsum(tokens[prefills]) - tokens[prefills]))
         front = np.concatenate([rounds, prefills[chunks >= MAX_ROUND_TOKENS]])
         ranked = first(key[front], order[front], bounds.rows)
-        front, grants = (
+        front, scheduled_tokens = (
             front[ranked],
             np.concatenate([tokens[rounds], chunks[chunks >= MAX_ROUND_TOKENS]])[ranked],
         )
     else:
         front = first(key, order, bounds.rows)
-        grants = tokens[front]
-    within = bisect_right([*accumulate(grants.tolist())], bounds.tokens)
-    return front[:within], grants[:within]
+        scheduled_tokens = tokens[front]
+    within = bisect_right([*accumulate(scheduled_tokens.tolist())], bounds.tokens)
+    return front[:within], scheduled_tokens[:within]
 
 
 def admissible(

@@ -36,21 +36,21 @@ def with_confidence(
     `points` are those of depths 0, 1, ... when every token is drafted and verified. `shared` is the part of a
     draft's step that is paid as long as any member goes on.
     """
-    raw, chance = (values[:, : len(points) - 1] for values in sample)
+    raw, probability = (values[:, : len(points) - 1] for values in sample)
     rate = max(point.tokens_per_s for point in points)
     # The pools' time for one request's round, and what each place of its proposal adds to that.
     seconds = np.array([(1 + point.accepted) / point.tokens_per_s for point in points])
-    added = np.diff(np.array([point.member_s for point in points]), axis=0).clip(min=1e-12)
+    added = np.diff(np.array([point.request_s for point in points]), axis=0).clip(min=1e-12)
     draft_s, verify_s = np.diff(seconds).clip(min=0) * (added / added.sum(axis=1, keepdims=True)).T
 
-    stands = chance.cumprod(axis=1)
-    likely = np.logical_and.accumulate(stands >= rate * verify_s, axis=1)
+    is_accepted = probability.cumprod(axis=1)
+    likely = np.logical_and.accumulate(is_accepted >= rate * verify_s, axis=1)
     stops = STOPS if stops_early else STOPS[:1]
     drafted = raw.cumprod(axis=1) / raw >= stops[:, None, None]  # by stop, proposal and place
     going = drafted.mean(axis=1)
     steps = shared * (1 - (1 - going) ** points[-1].rows[0]) + (1 - shared) * going
     verified = (drafted & likely).mean(axis=1)
-    accepted = (drafted * (likely * stands)).mean(axis=1).cumsum(axis=1)
+    accepted = (drafted * (likely * is_accepted)).mean(axis=1).cumsum(axis=1)
     spent = seconds[0] + (steps * draft_s + verified * verify_s).cumsum(axis=1)
 
     stop, place = np.unravel_index(((1 + accepted) / spent).argmax(), spent.shape)

@@ -56,19 +56,24 @@ class CheckedPolicy:
                 or not math.isfinite(choice.start)
             ):
                 raise Illegal(f"batch must return None or a Choice with times, not {brief(choice)}")
-            members = integers("members", choice.members)
-            grants = integers("grants", choice.grants, len(members))
-            _among("members must be rows that batch was given", members, rows)
+            sequences = integers("members", choice.members)
+            scheduled_tokens = integers("grants", choice.grants, len(sequences))
+            _among("members must be rows that batch was given", sequences, rows)
             spec = worker.spec
-            if len(members) > spec.max_rows or sum(grants.tolist()) > spec.max_tokens:
+            if len(sequences) > spec.max_rows or sum(scheduled_tokens.tolist()) > spec.max_tokens:
                 raise Illegal(
                     f"a batch has at most {spec.max_rows} members and {spec.max_tokens} tokens of grants"
                 )
-            if (grants < np.minimum(view.estimate(worker, members)[1], MAX_ROUND_TOKENS)).any():
+            if (scheduled_tokens < np.minimum(view.estimate(worker, sequences)[1], MAX_ROUND_TOKENS)).any():
                 raise Illegal(f"a grant is what its row needs, or for a chunk at least {MAX_ROUND_TOKENS}")
-        if not len(members) and choice.freeze_at <= view.now:
+        if not len(sequences) and choice.freeze_at <= view.now:
             return None
-        return Choice(members, grants, max(choice.start, worker.available(view.now)), float(choice.freeze_at))
+        return Choice(
+            sequences,
+            scheduled_tokens,
+            max(choice.start, worker.available(view.now)),
+            float(choice.freeze_at),
+        )
 
     def depths(self, view: View, rows: np.ndarray) -> np.ndarray:
         if not len(rows):

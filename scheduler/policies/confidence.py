@@ -24,35 +24,37 @@ def kinds(source: np.ndarray | int, greedy: np.ndarray) -> np.ndarray:
 class Calibration:
     def __init__(self) -> None:
         self._tried = np.zeros((4, BINS))
-        self._stood = np.zeros((4, BINS))
-        self._chances = np.tile(CENTRES, (4, 1))
+        self._accepted = np.zeros((4, BINS))
+        self._probabilities = np.tile(CENTRES, (4, 1))
         self._stale = False
 
-    def observe(self, kind: np.ndarray, confidence: np.ndarray, tried: np.ndarray, stood: np.ndarray) -> None:
-        """`tried` tells the places of each proposal that count. Its first `stood` tokens were accepted."""
-        member, place = tried.nonzero()
-        cells = kind[member] * BINS + EDGES.searchsorted(confidence[member, place])
+    def observe(
+        self, kind: np.ndarray, confidence: np.ndarray, tried: np.ndarray, accepted: np.ndarray
+    ) -> None:
+        """`tried` tells the places of each proposal that count. Its first `accepted` tokens were accepted."""
+        sequence, place = tried.nonzero()
+        cells = kind[sequence] * BINS + EDGES.searchsorted(confidence[sequence, place])
         counts = np.bincount(cells, minlength=4 * BINS).reshape(4, BINS)
-        agreed = np.bincount(cells, place < stood[member], 4 * BINS).reshape(4, BINS)
+        agreed = np.bincount(cells, place < accepted[sequence], 4 * BINS).reshape(4, BINS)
         fade = np.exp(counts.sum(axis=1, keepdims=True) / -MEMORY)
         self._tried = fade * self._tried + counts
-        self._stood = fade * self._stood + agreed
+        self._accepted = fade * self._accepted + agreed
         self._stale = True
 
     def pass_over(self, hits: int) -> None:
         """These hits of a lookup go untried. Old evidence fades, or a bad start would be held against it."""
-        for counts in (self._tried, self._stood):
+        for counts in (self._tried, self._accepted):
             counts[HITS] *= np.exp(-hits / MEMORY)
         self._stale = True
 
     def _table(self) -> np.ndarray:
         """A bin with little evidence takes its raw confidence, times the error of its whole kind."""
         if self._stale:
-            error = (self._stood.sum(axis=1) + 2) / (self._tried @ CENTRES + 2)
+            error = (self._accepted.sum(axis=1) + 2) / (self._tried @ CENTRES + 2)
             prior = np.minimum(error[:, None] * CENTRES, CENTRES.max())
-            self._chances = (self._stood + PRIOR_WEIGHT * prior) / (self._tried + PRIOR_WEIGHT)
+            self._probabilities = (self._accepted + PRIOR_WEIGHT * prior) / (self._tried + PRIOR_WEIGHT)
             self._stale = False
-        return self._chances
+        return self._probabilities
 
     def chances(
         self, kind: np.ndarray, confidence: np.ndarray, lengths: np.ndarray, forced: np.ndarray | None = None
@@ -69,9 +71,9 @@ class Calibration:
         shares = self._tried[DRAFTS].flatten()
         shares[-1] += PRIOR_WEIGHT
         cells = shares.cumsum().searchsorted(QUANTILES * shares.sum())
-        chance = self._table()[DRAFTS].ravel()[cells]
+        probability = self._table()[DRAFTS].ravel()[cells]
         raw = np.where(cells % BINS == BINS - 1, 1.0, CENTRES[cells % BINS])
-        mean = chance.mean()
+        mean = probability.mean()
         if acceptance < mean:
-            return raw, chance * (acceptance / mean)
-        return raw, 1 - (1 - chance) * ((1 - acceptance) / (1 - mean))
+            return raw, probability * (acceptance / mean)
+        return raw, 1 - (1 - probability) * ((1 - acceptance) / (1 - mean))

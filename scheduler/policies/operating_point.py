@@ -31,7 +31,7 @@ class OperatingPoint:
     tokens_per_s: float = 0.0
     verified: float = 0.0  # proposed tokens, in a mean round of a request
     accepted: float = 0.0
-    member_s: tuple[float, float] = (0.0, 0.0)  # drafting and verifying, over the rows of their batches
+    request_s: tuple[float, float] = (0.0, 0.0)  # drafting and verifying, over the rows of their batches
     beside_s: float = 0.0  # from one verification's end to the next one's start on its worker
     min_confidence: float = 0.0  # as in `Run`
     ahead: bool = False  # whether drafts continue during verification
@@ -44,7 +44,7 @@ def devices(pool: Sequence[WorkerState]) -> set[tuple[int, str]]:
 def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: float) -> OperatingPoint:
     """Eq. 2 and 3 for a closed loop of requests, at `rate` acceptance per position."""
     rows, capacity, round_s, cycle_s = [1, 1], [math.inf, math.inf], 0.0, 0.0
-    member_s = [0.0, 0.0]
+    request_s = [0.0, 0.0]
     used = [devices(pool) for pool in pools]
     drafted = bool(depth and pools[DRAFT])
     for stage in (DRAFT, TARGET) if drafted else (TARGET,):
@@ -53,10 +53,10 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
         count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
         shape = BatchShape(count, count * width, count * load.context, depth * (stage == DRAFT))
         seconds = worker.predict(shape)
-        member_s[stage] = (seconds + load.handoff_s * (stage == DRAFT)) / count
+        request_s[stage] = (seconds + load.handoff_s * (stage == DRAFT)) / count
         if depth and worker.spec.head:
             seconds = worker.predict(shape._replace(steps=depth))
-            member_s[DRAFT] = seconds / count - member_s[TARGET]
+            request_s[DRAFT] = seconds / count - request_s[TARGET]
         seconds += load.handoff_s
         capacity[stage] = len(used[stage]) * count / seconds
         round_s += seconds
@@ -69,7 +69,7 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
         return min(both, load.requests / cycle_s)
 
     busy = min(len(used[TARGET]), load.requests)
-    beside_s = rows[TARGET] * (busy / rounds_per_s(capacity[DRAFT]) - member_s[TARGET])
+    beside_s = rows[TARGET] * (busy / rounds_per_s(capacity[DRAFT]) - request_s[TARGET])
     if drafted:
         prefill_s = tokens * load.prompt_share * pools[DRAFT][0].read_s / len(used[DRAFT])
         capacity[DRAFT] = 1 / (1 / capacity[DRAFT] + prefill_s)
@@ -81,14 +81,14 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
         tokens_per_s=tokens * rounds_per_s(capacity[DRAFT]),
         verified=depth,
         accepted=tokens - 1,
-        member_s=(member_s[DRAFT], member_s[TARGET]),
+        request_s=(request_s[DRAFT], request_s[TARGET]),
         beside_s=max(beside_s, 0.0) if depth else load.handoff_s,
     )
 
 
 def drafting_ahead(point: OperatingPoint, rate: float) -> OperatingPoint:
     """The same point if each request has a target to itself, and its draft goes on during verification."""
-    draft_s = point.member_s[DRAFT] * point.rows[DRAFT]
+    draft_s = point.request_s[DRAFT] * point.rows[DRAFT]
     verify_s = point.round_s - draft_s
     right = rate ** (point.depth + 1)
     waits_s = max(draft_s * (point.depth + 1) / point.depth - verify_s, 0.0) + (1 - right) * draft_s

@@ -90,8 +90,8 @@ def _price(view: View, rows: np.ndarray, source: WorkerState, destination: Worke
     spec = destination.spec
     stored = kv.stored[rows]
     # A prompt that is being prefilled will be held by the time that the row can move.
-    held = np.where(kv.pins[rows] > 0, view.requests.length[rows], kv.held[rows])
-    recompute = np.maximum(held - stored, 0) * spec.prefill_s
+    num_computed = np.where(kv.pins[rows] > 0, view.requests.length[rows], kv.held[rows])
+    recompute = np.maximum(num_computed - stored, 0) * spec.prefill_s
     if source.node == destination.node:
         return recompute + spec.cost.fetch_s(stored)
     return recompute + np.minimum(view.network.ship_s(spec.cost, stored), stored * spec.prefill_s)

@@ -115,13 +115,15 @@ class Policy:
             interval_s=view.tuner.interval_s(worker.stage),
             slack_s=self.slack_s(view, worker),
         )
-        members, grants, start = reconstruct(
+        sequences, scheduled_tokens, start = reconstruct(
             Candidates(~running, ready, fetch_s, tokens, requests.order[rows]), bounds
         )
-        if len(members) == bounds.rows or grants.sum() > bounds.tokens - MAX_ROUND_TOKENS:
-            return Choice(rows[members], grants, start, freeze_at=-math.inf, full=True)
+        if len(sequences) == bounds.rows or scheduled_tokens.sum() > bounds.tokens - MAX_ROUND_TOKENS:
+            return Choice(rows[sequences], scheduled_tokens, start, freeze_at=-math.inf, full=True)
         lead_s = 1e-3 + 0.05 * view.tuner.point.round_s  # for PREPARE's own trip, and errors of prediction
-        return Choice(rows[members], grants, start, start - 1.1 * float(fetch_s[members].sum()) - lead_s)
+        return Choice(
+            rows[sequences], scheduled_tokens, start, start - 1.1 * float(fetch_s[sequences].sum()) - lead_s
+        )
 
     def max_rows(self, view: View, worker: WorkerState) -> int:
         """B_max: the user's limit, or else a share that keeps both pools and every worker busy."""
@@ -136,10 +138,10 @@ class Policy:
         return view.tuner.slack_s
 
 
-def _outruns_a_draft(view: View, members: np.ndarray) -> bool:
+def _outruns_a_draft(view: View, sequences: np.ndarray) -> bool:
     """A lookup's hits are ready at once. The rest of their cohort can join once its draft has started."""
     requests = view.requests
-    hits = members[requests.source[members, 0] == LOOKED_UP]
+    hits = sequences[requests.source[sequences, 0] == LOOKED_UP]
     if not len(hits):
         return False
     hits = hits[requests.uses_draft[hits] & ~requests.running[hits]]

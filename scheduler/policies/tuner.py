@@ -59,19 +59,19 @@ class DepthTuner:
             self._tried + TUNING.prior_tokens
         )
 
-    def observe(self, rows: np.ndarray, tried: np.ndarray, stood: np.ndarray) -> None:
-        """Of each row's proposal, the first `tried` tokens met the target's, and the first `stood` agreed."""
+    def observe(self, rows: np.ndarray, tried: np.ndarray, accepted: np.ndarray) -> None:
+        """Of each row's proposal, the first `tried` tokens met the target's, and the first `accepted` agreed."""
         requests = self._requests
         source = requests.source[rows]
         chosen = (tried[:, None] > PLACES) & (source != FORCED)
         if self._auto:
             kind = kinds(source[:, 0], requests.greedy[rows])
-            self.calibration.observe(kind, requests.confidence[rows], chosen, stood)
+            self.calibration.observe(kind, requests.confidence[rows], chosen, accepted)
         # A forced token inside a draft's proposal fills a place like any other, and so counts for its depth.
         drafted = (chosen & (source == DRAFTED)).any(axis=1)
         count = sum(tried[drafted].tolist())
         fade = TUNING.acceptance_memory**count
-        self._accepted = fade * self._accepted + sum(stood[drafted].tolist())
+        self._accepted = fade * self._accepted + sum(accepted[drafted].tolist())
         self._tried = fade * self._tried + count
         if self._auto and abs(self.acceptance - self._rate) > TUNING.acceptance_drift:
             self.invalidate()

@@ -30,9 +30,9 @@ def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     """What each row holds, the tokens that it takes in, and its depth. All fit what a round reserves."""
     requests = state.requests
     longest = requests.max_length[rows]
-    held = np.minimum(state.kv[DRAFT].written[rows], longest - 2)
+    num_computed = np.minimum(state.kv[DRAFT].written[rows], longest - 2)
     depth = np.minimum(requests.asked[rows], requests.limit[rows] - longest - 1)
-    return held, longest - 1 - held, np.minimum(depth + 1, MAX_DEPTH)
+    return num_computed, longest - 1 - num_computed, np.minimum(depth + 1, MAX_DEPTH)
 
 
 def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None:
@@ -43,7 +43,7 @@ def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None
     parts = proposals.tokens.split(), np.split(proposals.confidence, cuts), np.split(forced, cuts)
     guesses = [
         Guess(
-            start=held,
+            start=num_computed,
             premise=[*fed.tolist(), int(own[0])],
             proposal=own[1:],
             confidence=sure[1:],
@@ -51,7 +51,7 @@ def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None
         )
         if len(own) > 1
         else None
-        for held, fed, own, sure, marks in zip(run.held.tolist(), run.tokens.split(), *parts)
+        for num_computed, fed, own, sure, marks in zip(run.held.tolist(), run.tokens.split(), *parts)
     ]
     state.requests.stop_ahead(rows, guesses)
 

@@ -20,9 +20,9 @@ def tell(state: State, worker: WorkerState, rows: np.ndarray, firsts: np.ndarray
 
 def faults(run: Run, verified: Verified) -> Iterator[tuple[int, str]]:
     """The members whose grammars cannot go on, and why."""
-    for member, cause in zip(run.guided.members.tolist(), verified.faults.texts()):
+    for sequence, cause in zip(run.guided.sequences.tolist(), verified.faults.texts()):
         if cause:
-            yield member, f"the grammar failed in the middle of the output: {cause}"
+            yield sequence, f"the grammar failed in the middle of the output: {cause}"
 
 
 def offer_forced(requests: RequestTable, rows: np.ndarray, forced: Ragged, room: np.ndarray) -> Offer:

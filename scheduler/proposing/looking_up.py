@@ -15,7 +15,7 @@ from nebulasd.scheduler.proposing.lookup import Lookup
 from nebulasd.scheduler.proposing.tenants import TenantLookups
 from nebulasd.scheduler.tables.requests import Offer, RequestTable, by_place
 
-CALL_S, MEMBER_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
+CALL_S, REQUEST_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
 SEARCH_SHARE = 0.01  # of a target's time, spent with no return
 SAVINGS_S = 0.05  # the most that is kept for later
 
@@ -37,10 +37,10 @@ class LookupCaller:
         depth = np.maximum(drafted, self._tuner.lookup_prices.depth)
         self._credit_s = min(self._credit_s + SEARCH_SHARE * batch_s, SAVINGS_S)
         if self._credit_s < 0:  # only those whose last hit was worth asking again
-            gain_s = self._requests.lookup_gain_s[rows] - MEMBER_S
+            gain_s = self._requests.lookup_gain_s[rows] - REQUEST_S
             depth *= (gain_s > 0) & (gain_s.clip(min=0).sum() > CALL_S)
         if asked := np.count_nonzero(depth):
-            self._credit_s -= CALL_S + MEMBER_S * asked
+            self._credit_s -= CALL_S + REQUEST_S * asked
         return depth
 
     def ask(self, rows: np.ndarray) -> Offer:

@@ -41,7 +41,7 @@ def plan(state: State, batch: Batch, picking: np.ndarray, now: float) -> None:
         depth = state.policy.depths(state.view, rows)
     if state.lookup:
         requests.route_to_lookup(rows, state.lookup.depths(rows, depth, batch.ends - now))
-    if len(guided := batch.rows[run.guided.members]):
+    if len(guided := batch.rows[run.guided.sequences]):
         requests.make_room(guided, run.guided.forced * requests.live[guided])
     if np.count_nonzero(depth):
         _route_to_drafts(state, rows, depth)
@@ -80,7 +80,7 @@ def _offers(state: State, batch: Batch, event: Done, rows: np.ndarray) -> Iterat
     run = batch.run
     assert run is not None
     committed = batch.worker.stage == TARGET
-    guided = batch.rows[run.guided.members]
+    guided = batch.rows[run.guided.sequences]
     room = requests.depth[guided]
     if committed:
         requests.release_room(rows)

@@ -15,7 +15,7 @@ from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Proposals, Ragged
 SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
 MAX_MATCH = 32
 MAX_PLACES = 8  # the latest of a chain that a search looks at
-MIN_CHANCE = 0.05  # a proposal ends before the product of its confidences falls below this
+MIN_PROBABILITY = 0.05  # a proposal ends before the product of its confidences falls below this
 DOUBT = 2.0  # a match of m tokens is taken to have been followed DOUBT / m more times, by something else
 HISTORY_TOKENS = 1 << 19  # of earlier outputs, at 28 bytes each
 SPARE_TOKENS = 1024  # that one call may index beyond its members' rounds
@@ -145,7 +145,7 @@ def _search(texts: Sequence[Text], own: Ints, depth: int) -> tuple[int, list[Seq
 
 def _follow(match: int, sequels: list[Sequel], proposed: list[int], confidence: list[float]) -> None:
     """Append the most frequent next token, again and again. A tie goes to the sequel that was found first."""
-    chance = 1.0
+    probability = 1.0
     step = 0
     while True:
         lead = sequels[0]
@@ -162,8 +162,8 @@ def _follow(match: int, sequels: list[Sequel], proposed: list[int], confidence: 
         elif step == len(lead) or (token := lead[step]) == END:
             return
         share = votes / (total + DOUBT / (match + step))
-        chance *= share
-        if chance < MIN_CHANCE:
+        probability *= share
+        if probability < MIN_PROBABILITY:
             return
         proposed.append(token)
         confidence.append(share)

@@ -30,12 +30,12 @@ class TenantLookups:
     def propose(self, rows: np.ndarray, depth: Ints) -> tuple[np.ndarray, Proposals]:
         """Returns the rows that were asked about, a tenant at a time, and their proposals."""
         requests = self._requests
-        members: dict[bytes, list[int]] = {}
-        for member, state in enumerate(requests.state[rows].tolist()):
-            members.setdefault(state.request.tenant, []).append(member)
+        sequences: dict[bytes, list[int]] = {}
+        for sequence, state in enumerate(requests.state[rows].tolist()):
+            sequences.setdefault(state.request.tenant, []).append(sequence)
         asked: list[int] = []
         answers = []
-        for name, own in members.items():
+        for name, own in sequences.items():
             if tenant := self._tenant(name):
                 ids = requests.id[rows[own]]
                 tenant.asking.update(ids.tolist())

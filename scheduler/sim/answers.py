@@ -22,21 +22,21 @@ class Answers(Protocol):
 
 def spread(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of `counts` numbers from `firsts` on: the run of each number, and the number."""
-    member = np.arange(len(counts)).repeat(counts)
-    return member, np.arange(len(member)) + (firsts - counts.cumsum() + counts)[member]
+    sequence = np.arange(len(counts)).repeat(counts)
+    return sequence, np.arange(len(sequence)) + (firsts - counts.cumsum() + counts)[sequence]
 
 
-def leading(flags: np.ndarray, member: np.ndarray, members: int) -> np.ndarray:
+def leading(flags: np.ndarray, sequence: np.ndarray, sequences: int) -> np.ndarray:
     """How many of each member's flags are true before the first that is not."""
     misses = np.cumsum(~flags)
-    before = (misses - ~flags)[member.searchsorted(member)]
-    return np.bincount(member[misses == before], minlength=members)
+    before = (misses - ~flags)[sequence.searchsorted(sequence)]
+    return np.bincount(sequence[misses == before], minlength=sequences)
 
 
-def running_sum(values: np.ndarray, member: np.ndarray) -> np.ndarray:
+def running_sum(values: np.ndarray, sequence: np.ndarray) -> np.ndarray:
     """Within each member."""
     sums = values.cumsum()
-    return sums - (sums - values)[member.searchsorted(member)]
+    return sums - (sums - values)[sequence.searchsorted(sequence)]
 
 
 class Drawn:
@@ -48,11 +48,13 @@ class Drawn:
 
     def __init__(self, acceptance: np.ndarray, varied: bool, rng: np.random.Generator) -> None:
         self._rng = rng
-        chance = acceptance.clip(1e-9, 1 - 1e-9)
-        self._scale = (1 - chance) / chance if varied else -np.log(chance)
+        probability = acceptance.clip(1e-9, 1 - 1e-9)
+        self._scale = (1 - probability) / probability if varied else -np.log(probability)
         self._draws = rng.standard_exponential(DRAWN_POSITIONS) if varied else np.ones(1)
         self._offsets = (
-            rng.integers(DRAWN_POSITIONS, size=len(chance)) if varied else np.zeros(len(chance), int)
+            rng.integers(DRAWN_POSITIONS, size=len(probability))
+            if varied
+            else np.zeros(len(probability), int)
         )
 
     def _hazard(self, ids: Ints, positions: np.ndarray) -> np.ndarray:
@@ -66,10 +68,10 @@ class Drawn:
         return np.zeros(len(ids), np.int32), np.exp(-self._hazard(ids, positions)).astype(np.float32)
 
     def verify(self, run: Run) -> Ragged:
-        member, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
-        hazard = running_sum(self._hazard(run.ids[member], positions), member)
-        stands = hazard < self._rng.standard_exponential(len(run.ids))[member]
-        right = np.bincount(member[stands], minlength=len(run.ids))
+        sequence, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
+        hazard = running_sum(self._hazard(run.ids[sequence], positions), sequence)
+        is_accepted = hazard < self._rng.standard_exponential(len(run.ids))[sequence]
+        right = np.bincount(sequence[is_accepted], minlength=len(run.ids))
         counts = np.minimum(right + 1, run.picks).astype(np.int32)
         tokens = np.zeros(counts.sum(), np.int32)
         tokens[counts.cumsum()[right < counts] - 1] = 1
@@ -109,11 +111,11 @@ class Replayed:
         return (self._text[places] ^ self._wrong[places]) + self._shifts[ids], self._confidence[places]
 
     def verify(self, run: Run) -> Ragged:
-        member, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
-        ids = run.ids[member]
+        sequence, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
+        ids = run.ids[sequence]
         truth = self._text[self._places(ids, positions)] + self._shifts[ids]
         _, fed = spread(run.tokens.counts.cumsum() - run.picks + 1, run.picks)
         # A member's last pick has no proposal. Whatever it is compared with, `num_logits` caps the count.
-        right = leading(truth == run.tokens.values.take(fed, mode="clip"), member, len(run.ids))
+        right = leading(truth == run.tokens.values.take(fed, mode="clip"), sequence, len(run.ids))
         counts = np.minimum(right + 1, run.picks).astype(np.int32)
         return Ragged(counts, truth[spread(run.picks.cumsum() - run.picks, counts)[1]])

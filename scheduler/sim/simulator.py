@@ -236,13 +236,13 @@ class Simulation:
 
     def _propose(self, spec: WorkerSpec, run: m.Run, firsts: np.ndarray) -> m.Proposals:
         counts = self._depths(spec, run)
-        member, positions = spread(firsts, counts)
-        tokens, confidence = self._answers.guess(run.ids[member], positions)
+        sequence, positions = spread(firsts, counts)
+        tokens, confidence = self._answers.guess(run.ids[sequence], positions)
         if spec.stops_early and run.min_confidence:
             logs = np.log(confidence.clip(1e-30), dtype=float)
-            made = running_sum(logs, member) - logs >= math.log(run.min_confidence)
-            made |= positions == firsts[member]
-            counts = np.bincount(member[made], minlength=len(counts)).astype(np.int32)
+            made = running_sum(logs, sequence) - logs >= math.log(run.min_confidence)
+            made |= positions == firsts[sequence]
+            counts = np.bincount(sequence[made], minlength=len(counts)).astype(np.int32)
             tokens, confidence = tokens[made], confidence[made]
         kept = np.zeros_like(counts) if spec.cost.one_pass else np.maximum(counts - 1, 0)
         return m.Proposals(m.Ragged(counts, tokens), confidence, kept)

@@ -110,15 +110,15 @@ def flatten(arrays: Sequence[IntArray]) -> Ints:
 def segments(first: Sequence[IntArray], second: Sequence[IntArray], start: Ints, stop: Ints) -> Ints:
     """Flat triples (slot in `first`, slot in `second`, tokens) for positions [start, stop) of each table."""
     counts = (blocks_for(stop) - start // BLOCK) * (stop > start)
-    member = np.arange(len(counts)).repeat(counts)
-    index = np.arange(len(member)) + (start // BLOCK - _starts(counts.tolist()))[member]
-    begin = np.maximum(index * BLOCK, start[member])
-    triples = np.empty((len(member), 3), np.int32)
+    sequence = np.arange(len(counts)).repeat(counts)
+    index = np.arange(len(sequence)) + (start // BLOCK - _starts(counts.tolist()))[sequence]
+    begin = np.maximum(index * BLOCK, start[sequence])
+    triples = np.empty((len(sequence), 3), np.int32)
     for column, tables in enumerate((first, second)):
         triples[:, column] = (
-            flatten(tables)[_starts(map(len, tables))[member] + index] * BLOCK + begin % BLOCK
+            flatten(tables)[_starts(map(len, tables))[sequence] + index] * BLOCK + begin % BLOCK
         )
-    triples[:, 2] = np.minimum((index + 1) * BLOCK, stop[member]) - begin
+    triples[:, 2] = np.minimum((index + 1) * BLOCK, stop[sequence]) - begin
     return triples.ravel()
 
 

@@ -17,7 +17,7 @@ PEEKS = 16
 class KvColumns(Columns):
     """What a policy may read. A row has at most one device table and one host table.
 
-    On the device, held <= written and held < length: `held` positions agree with the tokens, and
+    On the device, held <= written and held < length: `num_computed` positions agree with the tokens, and
     those up to `written` are being written or belong to a proposal. On the host, stored < length.
     A copy left on an earlier worker lives on only as cached blocks.
     """
@@ -69,14 +69,14 @@ class KvLedger(KvColumns):
         """For running each row's next step on `worker`: the tokens to fetch, and the most to run."""
         away = (self.resident_on[rows] != worker.id).nonzero()[0]
         fetch = np.zeros(len(rows), np.int32)
-        held = self.written[rows]
+        num_computed = self.written[rows]
         if len(away):
             absent = rows[away]
             stored = self.stored[absent]
             replica = self.cached[absent] * (self.cached_on[absent] == worker.id)
             fetch[away] = np.maximum(stored - replica, 0)
-            held[away] = np.maximum(stored, replica)
-        todo = np.maximum(self.requests.max_length[rows] - held, 1)
+            num_computed[away] = np.maximum(stored, replica)
+        todo = np.maximum(self.requests.max_length[rows] - num_computed, 1)
         return fetch, todo + self.requests.depth[rows] if self.stage == TARGET else todo
 
     def peek(self, worker: WorkerState, rows: np.ndarray) -> None:
@@ -138,13 +138,13 @@ class KvLedger(KvColumns):
         if self.host_node[row] == NONE:
             found = self.stores[worker.node].find(self.reusable_keys(row))
             self.set_host(row, worker.node, found, len(found) * BLOCK)
-        held = max(shared * BLOCK, int(self.stored[row]))
+        num_computed = max(shared * BLOCK, int(self.stored[row]))
         self.resident_on[row] = self.home[row] = worker.id
         self.blocks[row] = blocks
         self.published[row] = shared
         self.sealed[row] = shared * BLOCK
-        self.held[row] = self.written[row] = held
-        return self.requests.state[row].arrive(self.stage, worker.id, held)
+        self.held[row] = self.written[row] = num_computed
+        return self.requests.state[row].arrive(self.stage, worker.id, num_computed)
 
     def _segments(self, rows: np.ndarray, starts: Ints, ends: Ints) -> Ints:
         return segments(self.blocks[rows].tolist(), self.host_blocks[rows].tolist(), starts, ends)
@@ -197,24 +197,24 @@ class KvLedger(KvColumns):
         A row whose last suffix is still on its way sends both next time, so `stored` never has a gap.
         Under `retain`, suffixes gather until one is a block long, and a row that moves recomputes its own.
         """
-        held = self.held[rows]
+        num_computed = self.held[rows]
         stored = self.stored[rows]
-        self.clean[rows] = clean = held - stored < (BLOCK if self.retain else 1)
+        self.clean[rows] = clean = num_computed - stored < (BLOCK if self.retain else 1)
         if np.count_nonzero(clean) == len(rows):
             return rows[:0], NO_INTS, NO_INTS
-        behind = (stored < held) & ~self.writing[rows]
-        rows, held, stored = rows[behind], held[behind], stored[behind]
+        behind = (stored < num_computed) & ~self.writing[rows]
+        rows, num_computed, stored = rows[behind], num_computed[behind], stored[behind]
         have = self.host_count[rows]
         store = self.stores[worker.node]
         if room := store.available:
-            lacking = np.maximum(blocks_for(held) - have, 0)
+            lacking = np.maximum(blocks_for(num_computed) - have, 0)
             lacking = np.minimum(lacking, np.maximum(room - lacking.cumsum() + lacking, 0), dtype=np.int32)
             for blocks, count in zip(self.host_blocks[rows].tolist(), lacking.tolist()):
                 if count:
                     store.extend(blocks, count)
             self.host_count[rows] = have = have + lacking
-        ends = np.minimum(held, have * BLOCK)
-        self.clean[rows] = ends == held
+        ends = np.minimum(num_computed, have * BLOCK)
+        self.clean[rows] = ends == num_computed
         some = ends > stored
         rows, ends = rows[some], ends[some]
         self.writing[rows] = True

@@ -27,11 +27,11 @@ class MatcherSlots:
         self, requests: RequestTable, rows: np.ndarray, firsts: np.ndarray, forced: np.ndarray
     ) -> Guided:
         """`firsts` is the position of each member's first pick, or 0 for a chunk."""
-        members = np.logical_and(requests.guided[rows], firsts).nonzero()[0]
-        if not len(members):
+        sequences = np.logical_and(requests.guided[rows], firsts).nonzero()[0]
+        if not len(sequences):
             return NO_GUIDED
         slots, grammars, tokens = [], [], []
-        for row, first in zip(rows[members].tolist(), firsts[members].tolist()):
+        for row, first in zip(rows[sequences].tolist(), firsts[sequences].tolist()):
             state: RequestState = requests.state[row]
             prompt = len(state.request.prompt)
             slot = self._slots.pop(state.id, None)
@@ -41,12 +41,12 @@ class MatcherSlots:
             tokens.append(state.tokens[prompt + slot.known : first])
             self._slots[state.id] = slot._replace(known=requests.length.item(row) - prompt)
         return Guided(
-            members=members.astype(np.int32),
+            sequences=sequences.astype(np.int32),
             slots=np.array([slot.number for slot in slots], np.int32),
             grammars=Ragged.of_texts(grammars),
             known=np.array([slot.known for slot in slots], np.int32),
             tokens=Ragged.of(tokens),
-            forced=forced[members].astype(np.int32),
+            forced=forced[sequences].astype(np.int32),
         )
 
     def _vacate(self, requests: RequestTable) -> int:

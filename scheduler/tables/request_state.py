@@ -53,12 +53,12 @@ class RequestState:
         """Past LongRoPE's switch its KV is another, and must not be found under the old hashes."""
         return replace(self, tokens=self.tokens[:], salt=self.salt + b"long", _keys=[])
 
-    def arrive(self, stage: int, worker: int, held: int) -> bool:
+    def arrive(self, stage: int, worker: int, num_computed: int) -> bool:
         """Says whether that is a migration."""
         last = self.last_worker[stage]
         self.last_worker[stage] = worker
         if last == NONE and stage == TARGET:
-            self.unreported["cached_tokens"] = held
+            self.unreported["cached_tokens"] = num_computed
         moved = last not in (NONE, worker)
         if moved:
             self.unreported["migrations"] = self.unreported.get("migrations", 0) + 1

@@ -305,16 +305,18 @@ class RequestTable(RequestColumns):
 
         The target's own token also judges the first one that was cut, at no cost.
         """
-        members = (self.live[rows] & (self.proposed[rows] > 0) & (answer.counts > 0)).nonzero()[0]
-        rows = rows[members]
-        counts = answer.counts[members]
+        sequences = (self.live[rows] & (self.proposed[rows] > 0) & (answer.counts > 0)).nonzero()[0]
+        rows = rows[sequences]
+        counts = answer.counts[sequences]
         tried = np.minimum(counts, self.proposed[rows])
-        stood = counts - 1
-        if len(cut := (tried == num_logits[members]).nonzero()[0]):
-            own = answer.values[answer.counts.clip(min=0).cumsum()[members[cut]] - 1]
-            places = (self.length[rows] + stood)[cut].tolist()
-            stood[cut] += own == [state.tokens[place] for state, place in zip(self.state[rows[cut]], places)]
-        return rows, tried, stood
+        accepted = counts - 1
+        if len(cut := (tried == num_logits[sequences]).nonzero()[0]):
+            own = answer.values[answer.counts.clip(min=0).cumsum()[sequences[cut]] - 1]
+            places = (self.length[rows] + accepted)[cut].tolist()
+            accepted[cut] += own == [
+                state.tokens[place] for state, place in zip(self.state[rows[cut]], places)
+            ]
+        return rows, tried, accepted
 
     def commit(self, rows: np.ndarray, num_logits: np.ndarray, verified: Verified) -> Updates:
         """Put the target's tokens in place of each proposal, up to the first that ends the request."""
@@ -450,8 +452,8 @@ def _sources(proposals: Proposals, source: int) -> np.ndarray:
     """With a row for each proposal."""
     counts = proposals.tokens.counts
     sources = np.full((len(counts), MAX_DEPTH), source, np.int8)
-    members, places = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()
-    sources[members[proposals.forced], places[proposals.forced]] = FORCED
+    sequences, places = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()
+    sources[sequences[proposals.forced], places[proposals.forced]] = FORCED
     return sources
 
 

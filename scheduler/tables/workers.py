@@ -53,7 +53,7 @@ class Loan(Enum):
 
     NONE = 0
     ASKED = 1  # the draft is finishing its batches
-    HELD = 2
+    LENT = 2
     RETURNING = 3  # requests still hold some of them
 
 
@@ -64,7 +64,7 @@ class Batch:
     state: Bank
     pinned: np.ndarray  # the rows frozen by PREPARE; members may leave, but stay pinned until the end
     rows: np.ndarray  # the members that are left by RUN
-    grants: np.ndarray  # the most tokens that each pinned row may run
+    scheduled_tokens: np.ndarray  # the most tokens that each pinned row may run
     shape: BatchShape
     ends: float  # predicted
     record: Record

@@ -8,17 +8,17 @@ def test_speculation_on_the_triton_kernels(device, pairs, monkeypatch):
     # `make gpu-sanitize` turns the caching allocator off, and no graph can be captured without it.
     monkeypatch.setattr(graphs, "recorder", lambda device: None)
     target, draft = pairs["llama"]
-    members = prompts(2, 14)
-    expected = [reference(target, member.tokens, 5) for member in members]
+    sequences = prompts(2, 14)
+    expected = [reference(target, sequence.tokens, 5) for sequence in sequences]
     verifier, drafter = make_verifier(load(target, device)), make_drafter(draft, device)
-    assert generate(verifier, members, 5, drafter, depth=2) == expected
-    assert any(sum(member.accepted) for member in members)
+    assert generate(verifier, sequences, 5, drafter, depth=2) == expected
+    assert any(sum(sequence.accepted) for sequence in sequences)
 
 
 def test_quantized_experts_on_the_triton_kernels(device, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs, "recorder", lambda device: None)
     folder = make_pair(tmp_path, "qwen3_moe", num_hidden_layers=1, num_experts=4, num_experts_per_tok=2)[0]
     packed, dense = quantize_checkpoint(folder, tmp_path, "awq", lambda module: ".experts." in module)
-    [member] = prompts(4)
-    expected = reference(dense, member.tokens, 3)
-    assert generate(make_verifier(load(packed, device)), [member], 3) == [expected]
+    [sequence] = prompts(4)
+    expected = reference(dense, sequence.tokens, 3)
+    assert generate(make_verifier(load(packed, device)), [sequence], 3) == [expected]

@@ -131,7 +131,7 @@ def test_noise_matches_twin_up_to_the_extreme_integers(device):
 
 
 def test_accept(device):
-    members = [  # picked, proposed, new tokens
+    sequences = [  # picked, proposed, new tokens
         ([4], [END], 1),
         ([1, 2, 3], [1, 2, END], 3),
         ([1, 2, 3], [9, 2, END], 1),
@@ -142,11 +142,11 @@ def test_accept(device):
         ([0] * 17, [0] * 16 + [END], 17),
     ]
     sampled, proposed = (
-        torch.tensor([x for m in members for x in m[i]], device=device).int() for i in (0, 1)
+        torch.tensor([x for m in sequences for x in m[i]], device=device).int() for i in (0, 1)
     )
     ours, reference = torch.empty_like(sampled), torch.empty_like(sampled)
     accept(sampled, proposed, ours)
     accept_reference(sampled, proposed, reference)
     assert torch.equal(ours, reference)
-    firsts = np.cumsum([0] + [len(member[0]) for member in members[:-1]])
-    assert ours[firsts].tolist() == [member[2] for member in members]
+    firsts = np.cumsum([0] + [len(sequence[0]) for sequence in sequences[:-1]])
+    assert ours[firsts].tolist() == [sequence[2] for sequence in sequences]

@@ -55,11 +55,11 @@ def make_run(
 
     `then` is the depth of a target's head, and `reach` the positions that are reserved for it.
     """
-    members, held, tokens, num_logits = zip(*parts)
+    sequences, held, tokens, num_logits = zip(*parts)
     sampling = np.zeros(len(parts), SAMPLING)
-    for record, member in zip(sampling, members):
-        defaults = dict(top_p=1, repetition_penalty=1, score_from=-1, prompt_len=member.prompt_len)
-        for name, value in (defaults | member.sampling).items():
+    for record, sequence in zip(sampling, sequences):
+        defaults = dict(top_p=1, repetition_penalty=1, score_from=-1, prompt_len=sequence.prompt_len)
+        for name, value in (defaults | sequence.sampling).items():
             record[name] = value
     ends = [n + len(fed) + reach + drafting * max(depth - 1, 0) for _, n, fed, depth in parts]
 
@@ -67,27 +67,29 @@ def make_run(
     return Run(
         worker=0,
         batch=0,
-        ids=np.array([member.row for member in members], np.int32),
+        ids=np.array([sequence.row for sequence in sequences], np.int32),
         held=np.array(held, np.int32),
         tokens=Ragged.of(tokens),
-        tables=Ragged.of([TABLES[member.row, : -(-end // BLOCK)] for member, end in zip(members, ends)]),
+        tables=Ragged.of(
+            [TABLES[sequence.row, : -(-end // BLOCK)] for sequence, end in zip(sequences, ends)]
+        ),
         sampling=sampling,
         picks=none if drafting else np.array(num_logits, np.int32),
         depth=np.array(num_logits, np.int32) if drafting else none + then,
         extras=Extras(
-            history=Ragged.of([member.tokens for member in members]),
-            bias_ids=Ragged.of([member.bias for member in members]),
-            bias=np.array([value for member in members for value in member.bias.values()], np.float32),
-            banned=Ragged.of([member.banned for member in members]),
+            history=Ragged.of([sequence.tokens for sequence in sequences]),
+            bias_ids=Ragged.of([sequence.bias for sequence in sequences]),
+            bias=np.array([value for sequence in sequences for value in sequence.bias.values()], np.float32),
+            banned=Ragged.of([sequence.banned for sequence in sequences]),
         ),
     )
 
 
-def noisy(logits: torch.Tensor, member: Member, position: int) -> torch.Tensor:
+def noisy(logits: torch.Tensor, sequence: Member, position: int) -> torch.Tensor:
     """The scores by which an unfiltered member picks from consecutive rows, the first at this position."""
-    if not (temperature := member.sampling.get("temperature")):
+    if not (temperature := sequence.sampling.get("temperature")):
         return logits
-    seeds = np.full(len(logits), member.sampling.get("seed", 0), np.uint64)
+    seeds = np.full(len(logits), sequence.sampling.get("seed", 0), np.uint64)
     keys = torch.from_numpy(noise_keys(seeds, position + np.arange(len(logits))).view(np.int32)).view(-1, 2)
     ids = torch.arange(logits.shape[1], dtype=torch.int32)[None]
     return logits / temperature + gumbel_reference(random_bits_reference(keys[:, :1], keys[:, 1:], ids))
@@ -128,31 +130,31 @@ def make_drafter(folder: str, device=CPU, dtype=torch.float32, vocab: int | None
 
 def generate(
     verifier: Verifier,
-    members: list[Member],
+    sequences: list[Member],
     max_tokens: int,
     drafter: Drafter | None = None,
     depth: int | Sequence[int] = 0,
 ) -> list[list[int]]:
     """Prefill, then run rounds until every member has `max_tokens`. `depth` may differ by row."""
-    depths = np.broadcast_to(depth, len(members)) if np.ndim(depth) else np.full(LIMITS.rows, depth)
-    drafted = {member.row: 0 for member in members}
-    for member, new in zip(
-        members, split(verifier.verify(make_run(*[(m, 0, m.tokens, 1) for m in members])))
+    depths = np.broadcast_to(depth, len(sequences)) if np.ndim(depth) else np.full(LIMITS.rows, depth)
+    drafted = {sequence.row: 0 for sequence in sequences}
+    for sequence, new in zip(
+        sequences, split(verifier.verify(make_run(*[(m, 0, m.tokens, 1) for m in sequences])))
     ):
-        member.tokens += new
-    while live := [member for member in members if len(member.output) < max_tokens]:
+        sequence.tokens += new
+    while live := [sequence for sequence in sequences if len(sequence.output) < max_tokens]:
         proposals: list[list[int]] = [[] for _ in live]
         if drafter:
             num_logits = [min(depths[m.row], max_tokens - len(m.output) - 1) for m in live]
             parts = [(m, drafted[m.row], m.tokens[drafted[m.row] :], n) for m, n in zip(live, num_logits)]
             proposals = split(drafter.propose(make_run(*parts, drafting=True)))
         parts = [(m, len(m.tokens) - 1, m.tokens[-1:] + p, len(p) + 1) for m, p in zip(live, proposals)]
-        for member, proposal, new in zip(live, proposals, split(verifier.verify(make_run(*parts)))):
+        for sequence, proposal, new in zip(live, proposals, split(verifier.verify(make_run(*parts)))):
             assert new, "the target's logits were NaN"
-            drafted[member.row] = len(member.tokens) + max(0, min(len(new), len(proposal)) - 1)
-            member.accepted.append(len(new) - 1)
-            member.tokens += new
-    return [member.output for member in members]
+            drafted[sequence.row] = len(sequence.tokens) + max(0, min(len(new), len(proposal)) - 1)
+            sequence.accepted.append(len(new) - 1)
+            sequence.tokens += new
+    return [sequence.output for sequence in sequences]
 
 
 def without_cpu_kernels(monkeypatch):

@@ -161,7 +161,7 @@ class FakeWorker:
         (run, began), self.running = self.running, None
         assert len(run.held) <= self.spec.max_rows and len(run.tokens.values) <= self.spec.max_tokens
         num_logits = run.picks if self.spec.stage == TARGET else run.depth
-        members = zip(
+        sequences = zip(
             run.ids.tolist(),
             self.world.premises.pop(run.batch),
             run.tokens.split(),
@@ -171,7 +171,7 @@ class FakeWorker:
         tokens = m.Ragged.of(
             [
                 self.forward(id, premise, fed.tolist(), count, table.tolist())
-                for id, premise, fed, count, table in members
+                for id, premise, fed, count, table in sequences
             ]
         )
         answer = dict(verified=m.Verified(tokens, forced=m.Ragged.of([*self.follow(run, tokens)])))
@@ -213,21 +213,21 @@ class FakeWorker:
     def follow(self, run, verified):
         """Checks what each matcher is told, and yields some of the tokens to come as forced."""
         guided, picking = run.guided, run.picks if self.spec.stage == TARGET else run.depth
-        assert guided.members.tolist() == [
+        assert guided.sequences.tolist() == [
             i for i, id in enumerate(run.ids) if self.world.grammars[id] and picking[i]
         ]
         parts = guided.slots, guided.grammars.texts(), guided.known, guided.tokens.split(), guided.forced
-        for member, slot, grammar, known, tokens, most in zip(guided.members, *parts):
+        for sequence, slot, grammar, known, tokens, most in zip(guided.sequences, *parts):
             if grammar:
                 self.matchers[slot] = grammar, []
-            id, (grammar, output) = run.ids[member], self.matchers[slot]
+            id, (grammar, output) = run.ids[sequence], self.matchers[slot]
             wanted = self.world.wanted[id]
             assert grammar == self.world.grammars[id] and output[:known] == wanted[:known]
             output[known:] = tokens.tolist()
-            first = run.held[member] + run.tokens.counts[member] - max(run.picks[member] - 1, 0)
+            first = run.held[sequence] + run.tokens.counts[sequence] - max(run.picks[sequence] - 1, 0)
             assert first == len(self.world.truth[id]) - len(wanted) + len(output)
             assert self.spec.stage == DRAFT or output == wanted[: len(output)]
-            forced = wanted[len(output) + verified.counts[member] :][: self.world.rng.randint(0, most)]
+            forced = wanted[len(output) + verified.counts[sequence] :][: self.world.rng.randint(0, most)]
             self.world.seen["forced"] += len(forced)
             yield forced
 

@@ -42,14 +42,14 @@ class DFlash(Head):
     def draft(
         self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
-        shape, (members, num_logits, _) = self.config.shape, metadata.shape
+        shape, (sequences, num_logits, _) = self.config.shape, metadata.shape
         block = F.pad(rows.tokens[:, None], (0, self.width - 1), value=self.config.mask_token)
         x = self._embed(block.flatten())
         residual = torch.zeros_like(x)
         for layer, kv, attention in zip(self._layers, layer_pools(columns, shape), attentions):
             x = add_rms_norm(x, residual, layer.attention_norm, shape.eps)
             x = layer(x, residual, rows.cos_sin, rows.slots, kv, attention)
-        x = add_rms_norm(x, residual, self._norm, shape.eps).view(members, self.width, -1)
+        x = add_rms_norm(x, residual, self._norm, shape.eps).view(sequences, self.width, -1)
         x = x[:, self.first_row : self.first_row + num_logits]
 
         chunks = zip(*(each.split(SAMPLE_ROWS // num_logits) for each in (x, rows.tokens, metadata)))

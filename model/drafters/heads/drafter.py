@@ -85,38 +85,38 @@ class HeadDrafter(Drafter):
         self._pass = graphs.Bucketed(self._run_pass, self._target.buffers)
         if limits.graphs and (record := graphs.recorder(device)):
             self._absorb.capture(record, limits.tokens, partial(self._send_absorb, run=None))
-            members = min(limits.rows, graphs.MAX_GRAPH // head.width)
-            self._pass.capture(record, members, lambda size: self._send(self._blank_pass(size)[0]))
+            sequences = min(limits.rows, graphs.MAX_GRAPH // head.width)
+            self._pass.capture(record, sequences, lambda size: self._send(self._blank_pass(size)[0]))
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self._target.staging.wait()
 
     def propose(self, run: DraftRun) -> Proposals:
-        members = np.flatnonzero(run.depth)
-        passes = self._launch(run, members)
+        sequences = np.flatnonzero(run.depth)
+        passes = self._launch(run, sequences)
         new = run.verified().counts
 
         tokens = np.zeros((len(run.held), len(passes) * self._num_logits), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
         if passes:
             results = np.concatenate([own.reshape(2, -1, self._num_logits) for own in passes], 2)[
-                :, : len(members)
+                :, : len(sequences)
             ]
-            tokens[members], confidence[members] = results[0], results[1].view(np.float32)
+            tokens[sequences], confidence[sequences] = results[0], results[1].view(np.float32)
         # A row that lay past the end of its member's table proposes nothing.
         anchors = run.held + run.tokens.counts - run.picks + new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
         return self._collect(tokens, confidence, np.minimum(run.depth, room) * (new > 0))
 
-    def _launch(self, run: Run, members: Ints) -> list[Int32s]:
+    def _launch(self, run: Run, sequences: Ints) -> list[Int32s]:
         """Returns each pass's results, readable after the wait."""
         size = self._absorb.padded(len(run.tokens.values))
         self._send_absorb(size, run)
         self._absorb(size)
-        if not len(members):
+        if not len(sequences):
             return []
-        size = self._pass.padded(len(members))
-        count = 1 if self.one_pass else min(run.depth[members].max(), self._depth)
-        self._send_pass(size, run, members, count)
+        size = self._pass.padded(len(sequences))
+        count = 1 if self.one_pass else min(run.depth[sequences].max(), self._depth)
+        self._send_pass(size, run, sequences, count)
         passes = []
         for _ in range(count):
             self._pass(size)
@@ -156,20 +156,20 @@ class HeadDrafter(Drafter):
     def _send(self, packed: Int32s) -> None:
         self._target.staging.send(packed, self._pass_inputs)
 
-    def _send_pass(self, size: int, run: Run, members: Ints, passes: int) -> None:
+    def _send_pass(self, size: int, run: Run, sequences: Ints, passes: int) -> None:
         packed, (_, firsts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
         width = self._head.width
-        fed = (run.held + run.tokens.counts)[members]
-        table_starts = starts(run.tables.counts)[members]
-        capacity = run.tables.counts[members, None] * BLOCK
-        window = (fed - run.picks[members])[:, None] + np.arange(self._span)  # from the old anchor on
+        fed = (run.held + run.tokens.counts)[sequences]
+        table_starts = starts(run.tables.counts)[sequences]
+        capacity = run.tables.counts[sequences, None] * BLOCK
+        window = (fed - run.picks[sequences])[:, None] + np.arange(self._span)  # from the old anchor on
         inside = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
 
-        firsts[: len(members)] = starts(run.picks)[members]
+        firsts[: len(sequences)] = starts(run.picks)[sequences]
         positions[: window.size] = np.minimum(window, len(self._head.cos_sin) - 1).ravel()
         slots[: window.size] = np.where(window < capacity, inside, self._scratch_slot).ravel()
         ends[: window.size] = np.minimum(window + width, capacity).ravel()
-        step_metadata = make_metadata(run.sampling[members].repeat(self._span), window.ravel())
+        step_metadata = make_metadata(run.sampling[sequences].repeat(self._span), window.ravel())
         metadata[: step_metadata.size] = step_metadata.ravel()
         self._planner.write(plan, size * width, fed + passes - 1, np.full_like(fed, width), table_starts)
         self._send(packed)
@@ -205,14 +205,14 @@ class HeadDrafter(Drafter):
         passes += 1
 
 
-def cut_plan(plan: AttentionPlan, held: Tensor, ends: Tensor, width: int) -> None:
-    """Move each member's `width` queries back to follow `held` positions, and end its context at `ends`."""
-    members = plan.members[: len(ends)]
-    held = torch.minimum(held, ends - 1).clamp_(min=0)
-    shift = held - members[:, 0]
-    members[:, 0] = held
-    members[:, 1] = (ends - held).clamp_(max=width)
+def cut_plan(plan: AttentionPlan, num_computed: Tensor, ends: Tensor, width: int) -> None:
+    """Move each member's `width` queries back to follow `num_computed` positions, and end its context at `ends`."""
+    sequences = plan.sequences[: len(ends)]
+    num_computed = torch.minimum(num_computed, ends - 1).clamp_(min=0)
+    shift = num_computed - sequences[:, 0]
+    sequences[:, 0] = num_computed
+    sequences[:, 1] = (ends - num_computed).clamp_(max=width)
     for _, _, items in plan.work:
-        member = items[:, 0] // width
-        items[:, 2::5] += shift.index_select(0, member)[:, None]  # its first position, and its window's
-        items[:, 5].clamp_(max=ends.index_select(0, member))
+        sequence = items[:, 0] // width
+        items[:, 2::5] += shift.index_select(0, sequence)[:, None]  # its first position, and its window's
+        items[:, 5].clamp_(max=ends.index_select(0, sequence))

@@ -25,23 +25,23 @@ ATTENTION_MASKS = [
 ]
 
 
-def make_case(members, heads, kv_heads, dim, dtype, device, lanes=None, attention_mask=CAUSAL):
+def make_case(sequences, heads, kv_heads, dim, dtype, device, lanes=None, attention_mask=CAUSAL):
     """Shuffled blocks in the middle layer of a pool that holds NaN wherever nothing was written."""
-    held, counts = np.array(members).T
-    blocks = -(-(held + counts) // BLOCK)
+    num_computed, counts = np.array(sequences).T
+    blocks = -(-(num_computed + counts) // BLOCK)
     tables = torch.randperm(blocks.sum() + 2)[2:].int()
     kv = torch.full(((len(tables) + 2) * BLOCK, 3, 2, kv_heads, dim), torch.nan, dtype=dtype, device=device)[
         :, 1
     ]
     contexts = []
-    for table, end in zip(tables.split(blocks.tolist()), held + counts):
+    for table, end in zip(tables.split(blocks.tolist()), num_computed + counts):
         contexts.append((table[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end].to(device))
         kv[contexts[-1]] = torch.randn(end, 2, kv_heads, dim).to(kv)
     q = torch.randn(counts.sum(), heads + 2 * kv_heads, dim).to(kv)[:, :heads]
     planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, lanes, attention_mask)
     planner.partials.fill_(torch.nan)
     planner.weights.fill_(torch.nan)
-    return q, kv, planner.plan(held, counts, starts(blocks), tables.to(device)), contexts
+    return q, kv, planner.plan(num_computed, counts, starts(blocks), tables.to(device)), contexts
 
 
 def run(function, q, kv, plan):
@@ -83,9 +83,9 @@ def test_kernel_matches_twin(batch, device, dtype, assert_close):
 
 @pytest.mark.parametrize("attention_mask", ATTENTION_MASKS[1:])
 def test_the_other_sights(attention_mask, device):
-    members = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
+    sequences = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
     q, kv, plan, _ = make_case(
-        members, 8, 2, 16, torch.float16, device, lanes=4, attention_mask=attention_mask
+        sequences, 8, 2, 16, torch.float16, device, lanes=4, attention_mask=attention_mask
     )
     assert plan.merges[:, 2].max() > 1
     torch.testing.assert_close(

@@ -13,9 +13,9 @@ def plan_for_the_kernel(monkeypatch):
     monkeypatch.setattr(planning, "INTERPRETED", True)
 
 
-def make_plan(held, counts, group, lanes=33):
+def make_plan(num_computed, counts, group, lanes=33):
     planner = planning.AttentionPlanner(group, 1, 16, torch.float16, torch.device("cpu"), lanes)
-    return planner.plan(held, counts, starts(counts), torch.zeros(1, dtype=torch.int32))
+    return planner.plan(num_computed, counts, starts(counts), torch.zeros(1, dtype=torch.int32))
 
 
 @pytest.mark.parametrize("group", [1, 3, 4, 8, 32])
@@ -23,8 +23,8 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
     rng = np.random.default_rng(group)
     for _ in range(30):
         counts = rng.choice([1, 1, 5, 17, 63, 64, 200], rng.integers(1, 12))
-        held = rng.choice([0, 59, 64, 1000, 30000], len(counts))
-        plan = make_plan(held, counts, group, lanes=rng.choice([1, 2, 33, 264]))
+        num_computed = rng.choice([0, 59, 64, 1000, 30000], len(counts))
+        plan = make_plan(num_computed, counts, group, lanes=rng.choice([1, 2, 33, 264]))
         read = np.zeros(counts.sum(), int)
         parts = [[] for _ in read]
         for _, lanes, items in plan.work:
@@ -33,8 +33,8 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
                 read[row : row + tokens] = end
                 for token in range(tokens * (partial >= 0)):
                     parts[row + token].append(partial + token)
-        assert (read > np.concatenate([n + np.arange(count) for n, count in zip(held, counts)])).all()
-        assert (read <= (held + counts).repeat(counts)).all()
+        assert (read > np.concatenate([n + np.arange(count) for n, count in zip(num_computed, counts)])).all()
+        assert (read <= (num_computed + counts).repeat(counts)).all()
         assert parts == [
             [first + stride * i for i in range(n)] for first, stride, n, _ in plan.merges.tolist()
         ]
@@ -53,9 +53,9 @@ def test_each_tiling_has_lanes_of_its_own():
 
 
 def test_a_ragged_batch_loads_the_lanes_evenly():
-    held = np.array([32000, *[100] * 20, *[3000] * 11])
-    [(tiling, lanes, items)] = make_plan(held, np.full(32, 5), group=4).work
+    num_computed = np.array([32000, *[100] * 20, *[3000] * 11])
+    [(tiling, lanes, items)] = make_plan(num_computed, np.full(32, 5), group=4).work
     lengths = (items[:, 5] - items[:, 4]).numpy()
     loads = [lengths[first:last].sum() for first, last in pairwise(lanes)]
-    assert sum(loads) == (held + 5).sum()
+    assert sum(loads) == (num_computed + 5).sum()
     assert max(loads) <= np.mean(loads) + 3 * tiling.step

@@ -28,10 +28,10 @@ def test_a_querys_bits_are_the_same_in_any_chunk(chunk, device, dtype, threads):
     q, kv, plan, _ = make_case([(0, 111)], 6, 2, 24, dtype, device)
     whole, planner = run(attend, q, kv, plan), AttentionPlanner(6, 2, 24, dtype, device)
     threads(3)
-    for held in range(0, 111, chunk):
-        part = q[held : held + chunk]
-        own = planner.plan(np.array([held]), np.array([len(part)]), np.array([0]), plan.tables)
-        assert torch.equal(run(attend, part, kv, own), whole[held : held + chunk])
+    for num_computed in range(0, 111, chunk):
+        part = q[num_computed : num_computed + chunk]
+        own = planner.plan(np.array([num_computed]), np.array([len(part)]), np.array([0]), plan.tables)
+        assert torch.equal(run(attend, part, kv, own), whole[num_computed : num_computed + chunk])
 
 
 @pytest.mark.parametrize("attention_mask", ATTENTION_MASKS)

@@ -12,12 +12,12 @@ from tests.tiny import VOCAB, make_pair, reference
 
 def speculate(target, draft, device):
     """Returns the tokens that were accepted."""
-    members = prompts(5, 20, 2)
-    expected = [reference(target, member.tokens, 12) for member in members]
+    sequences = prompts(5, 20, 2)
+    expected = [reference(target, sequence.tokens, 12) for sequence in sequences]
     verifier = make_verifier(load(target, device))
     drafter = make_drafter(draft, device, vocab=verifier.runner.vocab)
-    assert generate(verifier, members, 12, drafter, depth=4) == expected
-    return sum(sum(member.accepted) for member in members)
+    assert generate(verifier, sequences, 12, drafter, depth=4) == expected
+    return sum(sum(sequence.accepted) for sequence in sequences)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_tables_of_different_widths_draft_for_each_other(tmp_path):
         for table in model.lm_head.weight, model.model.embed_tokens.weight:
             table[VOCAB:] = 1.1 * table[:32]
     model.save_pretrained(wide := str(tmp_path / "wide"))
-    assert any(max(reference(wide, member.tokens, 12)) >= VOCAB for member in prompts(5, 20, 2))
+    assert any(max(reference(wide, sequence.tokens, 12)) >= VOCAB for sequence in prompts(5, 20, 2))
     assert speculate(narrow, wide, CPU) > 0 and speculate(wide, narrow, CPU) > 0
 
 
@@ -44,6 +44,6 @@ def test_padding_visits_no_expert(tmp_path, monkeypatch):
     routings, route = [], layers.route
     monkeypatch.setattr(layers, "route", lambda *args: routings.append(route(*args)) or routings[-1])
     monkeypatch.setattr(graphs, "recorder", lambda device: lambda call: call)
-    verifier, [member] = make_verifier(load(make_pair(tmp_path, "qwen3_moe")[0])), prompts(5)
-    verifier.verify(make_run((member, 0, member.tokens, 1)))
+    verifier, [sequence] = make_verifier(load(make_pair(tmp_path, "qwen3_moe")[0])), prompts(5)
+    verifier.verify(make_run((sequence, 0, sequence.tokens, 1)))
     assert [(len(routing.shares), routing.counts.sum()) for routing in routings] == [(8, 5 * 3)] * 2

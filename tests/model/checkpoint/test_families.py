@@ -50,13 +50,13 @@ def every(on_the_standin):
 @every(on_the_standin=["gemma3_text"])
 def test_logits_and_speculation_match_past_the_window(families, name, device):
     target, draft = families[name]
-    verifier, (member, *members) = make_verifier(load(target, device)), prompts(39, 3, 20)
-    verifier.verify(make_run((member, 0, member.tokens, 1)))
+    verifier, (sequence, *sequences) = make_verifier(load(target, device)), prompts(39, 3, 20)
+    verifier.verify(make_run((sequence, 0, sequence.tokens, 1)))
     ours = verifier.runner.logits(torch.arange(39, device=device)).cpu()
-    torch.testing.assert_close(ours, logits_of(target, member.tokens), atol=2e-4, rtol=1e-4)
-    expected = [continued(target, member.tokens, 16) for member in members]
-    assert generate(verifier, members, 16, make_drafter(draft, device), depth=4) == expected
-    assert sum(sum(member.accepted) for member in members) > 4
+    torch.testing.assert_close(ours, logits_of(target, sequence.tokens), atol=2e-4, rtol=1e-4)
+    expected = [continued(target, sequence.tokens, 16) for sequence in sequences]
+    assert generate(verifier, sequences, 16, make_drafter(draft, device), depth=4) == expected
+    assert sum(sum(sequence.accepted) for sequence in sequences) > 4
     assert ModelConfig.load(target).parameters == load_reference(target).num_parameters()
 
 

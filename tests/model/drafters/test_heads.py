@@ -76,20 +76,20 @@ class Rig:
         run = replace(run, depth=(run.picks > 0) * np.full(len(parts), depths, np.int32))
         verified, proposals, _ = self.run(run)
         shares = Ragged(proposals.tokens.counts, proposals.confidence).split()
-        for index, (member, *_) in enumerate(parts):
-            member.tokens += split(verified)[index]
-            tokens, confidence = self.oracle.propose(member, run.depth[index])
+        for index, (sequence, *_) in enumerate(parts):
+            sequence.tokens += split(verified)[index]
+            tokens, confidence = self.oracle.propose(sequence, run.depth[index])
             assert split(proposals)[index] == tokens
             np.testing.assert_allclose(shares[index], confidence, rtol=2e-3)
         return verified.tokens.counts.tolist()
 
-    def round(self, members, futures, accepted, depths=5):
+    def round(self, sequences, futures, accepted, depths=5):
         """Verify each member's true future, spoiled after `accepted` tokens."""
         parts = []
-        for member, future, count in zip(members, futures, accepted):
-            proposal = future[len(member.output) :][:5]
+        for sequence, future, count in zip(sequences, futures, accepted):
+            proposal = future[len(sequence.output) :][:5]
             proposal[count:] = [(token + 1) % VOCAB for token in proposal[count:]]
-            parts.append((member, len(member.tokens) - 1, member.tokens[-1:] + proposal, 6))
+            parts.append((sequence, len(sequence.tokens) - 1, sequence.tokens[-1:] + proposal, 6))
         assert self.step(*parts, depths=depths) == [count + 1 for count in accepted]
 
 
@@ -99,44 +99,44 @@ def make_rig(name, target, device, folder, limits=SMALL):
 
 
 def three_members():
-    members = prompts(1, 14, 27)
-    members[1].sampling = dict(temperature=0.8, seed=7)
-    return members
+    sequences = prompts(1, 14, 27)
+    sequences[1].sampling = dict(temperature=0.8, seed=7)
+    return sequences
 
 
 @names(FORMATS, ["eagle3", "dspark"])
 def test_every_format_proposes_as_its_formulas_say(name, deep, device, tmp_path):
     rig = make_rig(name, deep, device, tmp_path, replace(SMALL, graphs=name in MAIN))
-    futures, members = generate(make_verifier(load(deep)), three_members(), 20), three_members()
-    rig.step(*[(member, 0, member.tokens, 1) for member in members])
-    rig.round(members, futures, [5, 0, 2])
-    rig.round(members, futures, [0, 3, 5], depths=[2, 0, 4])
-    rig.round(members, futures, [1, 5, 0])
+    futures, sequences = generate(make_verifier(load(deep)), three_members(), 20), three_members()
+    rig.step(*[(sequence, 0, sequence.tokens, 1) for sequence in sequences])
+    rig.round(sequences, futures, [5, 0, 2])
+    rig.round(sequences, futures, [0, 3, 5], depths=[2, 0, 4])
+    rig.round(sequences, futures, [1, 5, 0])
 
 
 @names(MAIN, ["dflash"])
 def test_the_pool_is_all_that_a_head_needs_after_chunks_a_migration_or_a_prefix_hit(
     name, deep, device, tmp_path
 ):
-    rig, [member] = make_rig(name, deep, device, tmp_path), prompts(70)
-    future = reference(deep, member.tokens, 20)
-    rig.step((member, 0, member.tokens[:40], 0))
-    rig.step((member, 40, member.tokens[40:], 1), depths=0)
-    rig.round([member], [future], [3])
+    rig, [sequence] = make_rig(name, deep, device, tmp_path), prompts(70)
+    future = reference(deep, sequence.tokens, 20)
+    rig.step((sequence, 0, sequence.tokens[:40], 0))
+    rig.step((sequence, 40, sequence.tokens[40:], 1), depths=0)
+    rig.round([sequence], [future], [3])
 
     def move(to, held):
         """Only these positions survive, in the blocks of another row."""
-        kept = rig.pool[TABLES[member.row, :8]].flatten(0, 1)
+        kept = rig.pool[TABLES[sequence.row, :8]].flatten(0, 1)
         kept[held:] = torch.nan
         rig.pool.fill_(torch.nan)
         rig.pool[TABLES[to.row, :8]] = kept.view(8, BLOCK, -1)
         return to
 
-    migrated = Member(member.tokens[:70], row=1)
-    migrated.tokens += member.output
-    member = move(migrated, len(member.tokens) - 1)
-    rig.round([member], [future], [2])
-    other = move(Member([*member.tokens[:32], (member.tokens[32] + 1) % VOCAB], row=2), 32)
+    migrated = Member(sequence.tokens[:70], row=1)
+    migrated.tokens += sequence.output
+    sequence = move(migrated, len(sequence.tokens) - 1)
+    rig.round([sequence], [future], [2])
+    other = move(Member([*sequence.tokens[:32], (sequence.tokens[32] + 1) % VOCAB], row=2), 32)
     rig.step((other, 32, other.tokens[32:], 1))
 
 
@@ -160,23 +160,23 @@ def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, deep, d
 
 @names(MAIN, [])
 def test_a_long_context_in_16_bits_starts_with_a_likely_token(name, deep, device, tmp_path):
-    oracle, [member] = Oracle(name, deep), prompts(250)
+    oracle, [sequence] = Oracle(name, deep), prompts(250)
     head = load_head(oracle.save(tmp_path), load(deep, device, torch.bfloat16))
     rig = Rig(oracle, head, replace(LIMITS, graphs=False))
-    run = make_run((member, 0, member.tokens + [0] * 16, 17), then=1, reach=rig.reach)
+    run = make_run((sequence, 0, sequence.tokens + [0] * 16, 17), then=1, reach=rig.reach)
     verified, proposals, _ = rig.run(run)
-    member.tokens += split(verified)[0]
-    assert proposals.confidence[0] == pytest.approx(oracle.propose(member, 1)[1][0], rel=0.25)
+    sequence.tokens += split(verified)[0]
+    assert proposals.confidence[0] == pytest.approx(oracle.propose(sequence, 1)[1][0], rel=0.25)
 
 
 @names(["dflash"], [])
 def test_a_head_keeps_its_range_under_a_float16_target(name, deep, device, tmp_path):
-    oracle, [member] = Oracle(name, deep), prompts(9)
+    oracle, [sequence] = Oracle(name, deep), prompts(9)
     oracle.tensors["fc.weight"] *= 1e6  # a norm follows
     rig = Rig(oracle, load_head(oracle.save(tmp_path), load(deep, device, torch.float16)))
-    verified, proposals, _ = rig.run(make_run((member, 0, member.tokens, 1), then=1, reach=rig.reach))
-    member.tokens += split(verified)[0]
-    assert proposals.confidence[0] == pytest.approx(oracle.propose(member, 1)[1][0], rel=0.25)
+    verified, proposals, _ = rig.run(make_run((sequence, 0, sequence.tokens, 1), then=1, reach=rig.reach))
+    sequence.tokens += split(verified)[0]
+    assert proposals.confidence[0] == pytest.approx(oracle.propose(sequence, 1)[1][0], rel=0.25)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_the_dense_block_is_that_of_transformers(deep):
     transformers = pytest.importorskip("transformers")
     if not hasattr(transformers, "MuseGlimmerAssistantModel"):
         pytest.skip("this transformers has no DFlash")
-    oracle, [member] = Oracle("dflash", deep), prompts(20)
+    oracle, [sequence] = Oracle("dflash", deep), prompts(20)
     config = transformers.MuseGlimmerAssistantConfig(
         **{key: value for key, value in heads.LAYER.items() if key != "rope_theta"},
         num_hidden_layers=2,
@@ -218,7 +218,7 @@ def test_the_dense_block_is_that_of_transformers(deep):
     model = transformers.MuseGlimmerAssistantModel(config).eval()
     renamed = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
     model.load_state_dict({renamed.get(key, key): tensor for key, tensor in oracle.tensors.items()})
-    features, block = oracle.features(member.tokens), oracle.embed([7] + [heads.MASK] * 15)
+    features, block = oracle.features(sequence.tokens), oracle.embed([7] + [heads.MASK] * 15)
     with torch.no_grad():
         theirs = model(noise_embeds=block[None], context_hidden_states=features[None]).last_hidden_state[0]
         torch.testing.assert_close(oracle.block_states(features, 7), theirs, atol=1e-4, rtol=1e-4)
@@ -226,20 +226,20 @@ def test_the_dense_block_is_that_of_transformers(deep):
 
 def test_pard_proposes_as_transformers_does_from_masks(pairs, device, tmp_path):
     draft = pairs["qwen3"][1]
-    drafter, members = load_drafter(make_pard(draft, tmp_path), device), three_members()
+    drafter, sequences = load_drafter(make_pard(draft, tmp_path), device), three_members()
     pool, held = make_pool(drafter.decoder), [0, 0, 0]
     drafter.load(pool, replace(SMALL, tokens=42))  # the masks come on top
     for depths in [6, 6, 6], [1, 0, 4], [3, 5, 2]:
-        parts = [(m, n, m.tokens[n:], depth) for m, n, depth in zip(members, held, depths)]
+        parts = [(m, n, m.tokens[n:], depth) for m, n, depth in zip(sequences, held, depths)]
         proposals = drafter.propose(make_run(*parts, drafting=True))
         shares = Ragged(proposals.tokens.counts, proposals.confidence).split()
         assert not proposals.kept.any()
-        for member, depth, proposal, own in zip(members, depths, split(proposals), shares):
-            tokens, confidence = pard_proposal(draft, member, depth) if depth else ([], [])
+        for sequence, depth, proposal, own in zip(sequences, depths, split(proposals), shares):
+            tokens, confidence = pard_proposal(draft, sequence, depth) if depth else ([], [])
             assert proposal == tokens
             np.testing.assert_allclose(own, confidence, rtol=2e-3)
-            held[member.row] = len(member.tokens)
-            member.tokens += [*proposal[:2], 9]
+            held[sequence.row] = len(sequence.tokens)
+            sequence.tokens += [*proposal[:2], 9]
 
 
 @pytest.mark.parametrize(
@@ -253,13 +253,13 @@ def test_other_kinds_of_pard_are_refused(changes, message, pairs, tmp_path):
 
 
 def test_a_pickled_head_loads_but_runs_no_code(deep, tmp_path):
-    oracle, [member] = Oracle("eagle3", deep), prompts(9)
+    oracle, [sequence] = Oracle("eagle3", deep), prompts(9)
     (tmp_path / "config.json").write_text(json.dumps(oracle.format.config))
     with pytest.raises(ValueError, match=r"no model\.safetensors and no pytorch_model\.bin"):
         load_head(str(tmp_path), load(deep))
     torch.save(oracle.tensors, tmp_path / "pytorch_model.bin")
-    Rig(oracle, load_head(str(tmp_path), load(deep))).step((member, 0, member.tokens, 1))
-    torch.save(oracle.tensors | dict(extra=member), tmp_path / "pytorch_model.bin")
+    Rig(oracle, load_head(str(tmp_path), load(deep))).step((sequence, 0, sequence.tokens, 1))
+    torch.save(oracle.tensors | dict(extra=sequence), tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match="holds more than tensors"):
         load_head(str(tmp_path), load(deep))
 

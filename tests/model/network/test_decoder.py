@@ -17,9 +17,9 @@ YARN = dict(factor=4.0, original_max_position_embeddings=128)
 
 
 def prompt_scores(decoder):
-    [member] = prompts(100, score_from=1)
-    scores = make_verifier(decoder).verify(make_run((member, 0, member.tokens[:-1], 0))).scores
-    return member.tokens, scores
+    [sequence] = prompts(100, score_from=1)
+    scores = make_verifier(decoder).verify(make_run((sequence, 0, sequence.tokens[:-1], 0))).scores
+    return sequence.tokens, scores
 
 
 def reference_scores(folder, tokens):
@@ -154,7 +154,7 @@ def test_dummy_weights_need_no_file_and_ignore_the_global_seed(target, tmp_path)
 @pytest.mark.download
 def test_smollm2_matches_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    members = prompts(5, 20)
-    expected = [reference(name, member.tokens, 6) for member in members]
-    assert generate(make_verifier(load(name)), members, 6) == expected
+    sequences = prompts(5, 20)
+    expected = [reference(name, sequence.tokens, 6) for sequence in sequences]
+    assert generate(make_verifier(load(name)), sequences, 6) == expected
     load_reference.cache_clear()

@@ -168,12 +168,14 @@ def test_a_model_is_transformers_on_the_quantized_weights_on_any_ranks(
 
 def assert_matches_with_int8_activations(decoder, dense, span_of):
     """A last bit may tip an activation to the next integer, which changes the rest of that prompt."""
-    members = prompts(*[4] * 12, score_from=1)
+    sequences = prompts(*[4] * 12, score_from=1)
     verifier = make_verifier(decoder)
-    ours = [verifier.verify(make_run((member, 0, member.tokens[:-1], 0))).scores for member in members]
+    ours = [
+        verifier.verify(make_run((sequence, 0, sequence.tokens[:-1], 0))).scores for sequence in sequences
+    ]
 
     def matches():
-        expected = [reference_scores(dense, member.tokens) for member in members]
+        expected = [reference_scores(dense, sequence.tokens) for sequence in sequences]
         return sum(np.allclose(*pair, atol=2e-5, rtol=0) for pair in zip(ours, expected))
 
     assert matches() == 0
@@ -191,7 +193,7 @@ def test_a_cpu_also_quantizes_the_activations(name, tmp_path):
     folder = make_pair(tmp_path, "llama", tie_word_embeddings=True)[0]
 
     def span_of(module, inputs):
-        group = ROUNDINGS[name].held_group(inputs)
+        group = ROUNDINGS[name].stored_group(inputs)
         return group if name == "int4" and module != "lm_head" else min(group, 32)
 
     copy = dequantized_copy(folder, name, tmp_path / "copy")
@@ -202,7 +204,7 @@ def test_a_quantized_checkpoint_keeps_its_weights_under_int8_activations(target,
     folder, dense = quantize_checkpoint(target, tmp_path, "awq")
     config = replace(ModelConfig.load(folder), asks_int8_activations=True)
     decoder = load_decoder(folder, CPU, torch.float32, dummy=False, config=config)
-    group = config.quantization.held_group
+    group = config.quantization.stored_group
     assert_matches_with_int8_activations(
         decoder, dense, lambda name, inputs: name != "lm_head" and group(inputs)
     )
@@ -212,7 +214,7 @@ def test_a_quantized_checkpoint_keeps_its_weights_under_int8_activations(target,
 def test_speculation_changes_no_token_of_a_quantized_model(arch, tmp_path):
     target, draft = make_pair(tmp_path, arch)
     decoder = load_quantized(target, "int4", dtype=torch.float16)
-    plain = [generate(make_verifier(decoder), [member], 24)[0] for member in prompts(5, 70, 2)]
+    plain = [generate(make_verifier(decoder), [sequence], 24)[0] for sequence in prompts(5, 70, 2)]
     assert generate(make_verifier(decoder), prompts(5, 70, 2), 24, make_drafter(draft, CPU), depth=4) == plain
 
 

@@ -60,11 +60,11 @@ def test_the_tensors_decide_which_modules_are_quantized(target, tmp_path):
 def test_two_formats_draft_and_verify_in_graphs(sparse, device, tmp_path):
     target, dense = quantize_checkpoint(sparse, tmp_path, "fp8")
     draft = quantize_checkpoint(sparse, tmp_path, "awq")[0]
-    members = prompts(5, 20, 2)
-    expected = [reference(dense, member.tokens, 10) for member in members]
+    sequences = prompts(5, 20, 2)
+    expected = [reference(dense, sequence.tokens, 10) for sequence in sequences]
     verifier, drafter = make_verifier(load(target, device)), make_drafter(draft, device)
-    assert generate(verifier, members, 10, drafter, depth=3) == expected
-    assert any(any(member.accepted) for member in members)
+    assert generate(verifier, sequences, 10, drafter, depth=3) == expected
+    assert any(any(sequence.accepted) for sequence in sequences)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

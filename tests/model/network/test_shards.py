@@ -41,7 +41,7 @@ def test_every_rank_has_the_whole_decoders_scores(arch, size, overrides, dummy, 
 
 def test_ranks_verify_a_whole_drafts_proposals(pairs):
     target, draft = pairs["qwen3"]
-    expected = [reference(target, member.tokens, 12) for member in prompts(5, 20)]
+    expected = [reference(target, sequence.tokens, 12) for sequence in prompts(5, 20)]
 
     def run(shard):
         verifier = make_verifier(load_shard(target, shard))
@@ -59,9 +59,9 @@ def test_a_head_proposes_alike_on_every_rank(name, tmp_path):
 
     def run(shard):
         rig = Rig(oracles[shard.rank], load_head(head, load_shard(target, shard)))
-        members = three_members()
-        rig.step(*[(member, 0, member.tokens, 1) for member in members])
-        rig.round(members, futures, [5, 0, 2])
+        sequences = three_members()
+        rig.step(*[(sequence, 0, sequence.tokens, 1) for sequence in sequences])
+        rig.round(sequences, futures, [5, 0, 2])
 
     on_ranks(2, run)
 

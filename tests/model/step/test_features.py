@@ -22,43 +22,45 @@ def logits_of(target, tokens):
     return load_reference(target)(torch.tensor([tokens])).logits[0]
 
 
-def naive(target, member, max_tokens):
-    tokens, sampling = list(member.tokens), member.sampling
+def naive(target, sequence, max_tokens):
+    tokens, sampling = list(sequence.tokens), sequence.sampling
     for _ in range(max_tokens):
         logits = logits_of(target, tokens)[-1].numpy()
-        for token, bias in member.bias.items():
+        for token, bias in sequence.bias.items():
             logits[token] += bias
         for token in set(tokens):
             logits[token] *= sampling.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
-        for token, uses in Counter(tokens[member.prompt_len :]).items():
+        for token, uses in Counter(tokens[sequence.prompt_len :]).items():
             logits[token] -= sampling.get("presence_penalty", 0) + uses * sampling.get("frequency_penalty", 0)
         if len(tokens) < sampling.get("min_len", 0):
-            logits[list(member.banned)] = -np.inf
+            logits[list(sequence.banned)] = -np.inf
         tokens.append(int(logits.argmax()))
-    return tokens[member.prompt_len :]
+    return tokens[sequence.prompt_len :]
 
 
 def featured():
-    members = prompts(30, 30, 30, 4, 4, 6, 9)
-    members[0].sampling = dict(repetition_penalty=1.8)
-    members[1].sampling = dict(presence_penalty=-1.5)
-    members[2].sampling, members[2].bias = dict(frequency_penalty=0.7), {40: 6.0, 9: 5.0}
-    members[3].bias = {token: -100.0 for token in range(100)}
-    members[4].sampling, members[4].bias, members[4].banned = dict(min_len=11), {5: 100.0}, [200, 5]
-    members[5].sampling = dict(repetition_penalty=0.6, presence_penalty=0.5, frequency_penalty=0.3)
-    return members
+    sequences = prompts(30, 30, 30, 4, 4, 6, 9)
+    sequences[0].sampling = dict(repetition_penalty=1.8)
+    sequences[1].sampling = dict(presence_penalty=-1.5)
+    sequences[2].sampling, sequences[2].bias = dict(frequency_penalty=0.7), {40: 6.0, 9: 5.0}
+    sequences[3].bias = {token: -100.0 for token in range(100)}
+    sequences[4].sampling, sequences[4].bias, sequences[4].banned = dict(min_len=11), {5: 100.0}, [200, 5]
+    sequences[5].sampling = dict(repetition_penalty=0.6, presence_penalty=0.5, frequency_penalty=0.3)
+    return sequences
 
 
 def test_edits_are_exact_under_speculation(verifier, drafter, target):
-    expected = [naive(target, member, 17) for member in featured()]
-    plain = [reference(target, member.tokens, 17) for member in featured()]
+    expected = [naive(target, sequence, 17) for sequence in featured()]
+    plain = [reference(target, sequence.tokens, 17) for sequence in featured()]
     assert [ours != theirs for ours, theirs in zip(expected, plain)] == [True] * 6 + [False]
     assert expected[4].index(5) == 7
     assert generate(verifier, featured(), 17) == expected
     assert generate(verifier, featured(), 17, drafter, depth=4) == expected
 
     # A perfect proposal: each row is right only if it counts the proposed tokens before it.
-    parts = [(member, 0, member.tokens + output[:16], 17) for member, output in zip(featured(), expected)]
+    parts = [
+        (sequence, 0, sequence.tokens + output[:16], 17) for sequence, output in zip(featured(), expected)
+    ]
     assert verifier.verify(make_run(*parts)).tokens.values.reshape(7, 17).tolist() == expected
 
 
@@ -73,10 +75,10 @@ def assert_scored(output, width, *expected):
 
 
 def test_prompt_logprobs_over_chunks(verifier, target):
-    [member] = prompts(40, score_from=1, logprobs=3)
-    tokens, logits = member.tokens, logits_of(target, member.tokens)
-    assert_scored(verifier.verify(make_run((member, 0, tokens[:17], 0))), 4, (logits[:17], tokens[1:18]))
-    last = verifier.verify(make_run((member, 17, tokens[17:], 1)))
+    [sequence] = prompts(40, score_from=1, logprobs=3)
+    tokens, logits = sequence.tokens, logits_of(target, sequence.tokens)
+    assert_scored(verifier.verify(make_run((sequence, 0, tokens[:17], 0))), 4, (logits[:17], tokens[1:18]))
+    last = verifier.verify(make_run((sequence, 17, tokens[17:], 1)))
     assert_scored(last, 4, (logits[17:], tokens[18:] + reference(target, tokens, 1)))
 
 

@@ -31,12 +31,12 @@ def started(text, tokens=()):
     return matcher
 
 
-def guide(run, members, grammars, forced=0):
+def guide(run, sequences, grammars, forced=0):
     """Each member's whole output goes to a new matcher."""
-    places = [place for place, member in enumerate(members) if grammars[member.row]]
+    places = [place for place, sequence in enumerate(sequences) if grammars[sequence.row]]
     ints = np.array(places, np.int32)
-    texts = Ragged.of_texts([grammars[members[place].row] for place in places])
-    outputs = Ragged.of([members[place].output for place in places])
+    texts = Ragged.of_texts([grammars[sequences[place].row] for place in places])
+    outputs = Ragged.of([sequences[place].output for place in places])
     return replace(run, guided=Guided(ints, ints, texts, 0 * ints, outputs, 0 * ints + forced))
 
 
@@ -97,10 +97,12 @@ def test_going_back_and_forth_gives_the_masks_of_a_fresh_matcher(schemas):
 
 def test_guided_rounds_in_the_graphs_equal_the_naive_loop(replays, verifier, drafter, target):  # noqa: F811
     wishes = [*WISHES[:3], None]
-    members = prompts(3, 17, 9, 5, temperature=1.5, top_k=4, seed=2)
-    expected = [naive(target, m.tokens, wish, 30, **m.sampling) for m, wish in zip(members, wishes[:3])]
-    grammars, drafted = [wish and grammar_of(target, wish) for wish in wishes], [0] * len(members)
-    while live := [member for member in members if len(member.output) < 30 and EOS not in member.output]:
+    sequences = prompts(3, 17, 9, 5, temperature=1.5, top_k=4, seed=2)
+    expected = [naive(target, m.tokens, wish, 30, **m.sampling) for m, wish in zip(sequences, wishes[:3])]
+    grammars, drafted = [wish and grammar_of(target, wish) for wish in wishes], [0] * len(sequences)
+    while live := [
+        sequence for sequence in sequences if len(sequence.output) < 30 and EOS not in sequence.output
+    ]:
         parts = [(m, drafted[m.row], m.tokens[drafted[m.row] :], 6) for m in live]
         answer = drafter.propose(guide(make_run(*parts, drafting=True), live, grammars))
         parts = [
@@ -108,32 +110,35 @@ def test_guided_rounds_in_the_graphs_equal_the_naive_loop(replays, verifier, dra
             for m, proposal in zip(live, split(answer))
         ]
         verified = verifier.verify(guide(make_run(*parts), live, grammars))
-        for member, proposal, kept, new in zip(live, split(answer), answer.kept, split(verified)):
-            assert not grammars[member.row] or started(grammars[member.row], member.output + proposal).ready
-            drafted[member.row] = len(member.tokens) + min(kept, len(new) - 1)
-            member.tokens += new
-            member.accepted.append(len(new) - 1)
-    assert [member.output[: len(own)] for member, own in zip(members, expected)] == expected
-    assert members[0].accepted[0] == 6 and replays
+        for sequence, proposal, kept, new in zip(live, split(answer), answer.kept, split(verified)):
+            assert (
+                not grammars[sequence.row]
+                or started(grammars[sequence.row], sequence.output + proposal).ready
+            )
+            drafted[sequence.row] = len(sequence.tokens) + min(kept, len(new) - 1)
+            sequence.tokens += new
+            sequence.accepted.append(len(new) - 1)
+    assert [sequence.output[: len(own)] for sequence, own in zip(sequences, expected)] == expected
+    assert sequences[0].accepted[0] == 6 and replays
 
 
 def test_forced_tokens_cost_a_draft_no_forward_and_leave_the_same_kv(drafter, pairs, target, monkeypatch):
     forwards, forward = [], drafter._runner.forward
     monkeypatch.setattr(drafter._runner, "forward", lambda *batch: (forwards.append(batch), forward(*batch)))
-    (member,), wish = prompts(5), dict(regex="key: [a-z]; next: [a-z]{2}")
-    run = make_run((member, 0, member.tokens, 16), drafting=True)
-    answer = drafter.propose(guide(run, [member], [grammar_of(target, wish)]))
-    assert split(answer) == [naive(pairs["qwen3"][1], member.tokens, wish, 16)]
+    (sequence,), wish = prompts(5), dict(regex="key: [a-z]; next: [a-z]{2}")
+    run = make_run((sequence, 0, sequence.tokens, 16), drafting=True)
+    answer = drafter.propose(guide(run, [sequence], [grammar_of(target, wish)]))
+    assert split(answer) == [naive(pairs["qwen3"][1], sequence.tokens, wish, 16)]
     assert (len(forwards), answer.kept.tolist(), (answer.confidence == 1).sum()) == (3, [15], 13)
     assert answer.forced.tolist() == [*range(5), *range(6, 14)]
 
 
 def test_pard_opens_with_the_forced_tokens(pairs, target, tmp_path):
     drafter = make_drafter(make_pard(pairs["qwen3"][1], tmp_path))
-    members = prompts(5, 5)
-    run = make_run(*[(m, 0, m.tokens, depth) for m, depth in zip(members, (6, 2))], drafting=True)
-    long, short = split(drafter.propose(guide(run, members, [grammar_of(target, dict(regex="abc.*"))] * 2)))
-    later = Member([*members[0].tokens, *b"abc"])
+    sequences = prompts(5, 5)
+    run = make_run(*[(m, 0, m.tokens, depth) for m, depth in zip(sequences, (6, 2))], drafting=True)
+    long, short = split(drafter.propose(guide(run, sequences, [grammar_of(target, dict(regex="abc.*"))] * 2)))
+    later = Member([*sequences[0].tokens, *b"abc"])
     assert long == [*b"abc", *split(drafter.propose(make_run((later, 0, later.tokens, 3), drafting=True)))[0]]
     assert short == list(b"ab")
 
@@ -142,8 +147,8 @@ def test_a_target_reports_forced_tokens_and_faults(verifier, target, tmp_path, m
     changed = Path(shutil.copytree(target, tmp_path / "changed"))
     grammars = [None, grammar_of(target, dict(json=PERSON)), grammar_of(changed, dict(json=PERSON))]
     (changed / "tokenizer.json").write_text("{}")
-    members = prompts(3, 3, 3)
-    run = guide(make_run(*[(m, 0, m.tokens, 1) for m in members]), members, grammars, forced=4)
+    sequences = prompts(3, 3, 3)
+    run = guide(make_run(*[(m, 0, m.tokens, 1) for m in sequences]), sequences, grammars, forced=4)
     verified = verifier.verify(run)
     assert verified.tokens.counts.tolist() == [1, 1, -1]
     assert [forced.tolist() for forced in verified.forced.split()] == [list(b'"nam'), []]

@@ -61,29 +61,29 @@ def test_buckets_reach_the_limit_with_little_padding(most):
 @pytest.mark.parametrize("lengths", [(3,), (23,) * 13, (150, 149), (150, 150)], ids=str)
 def test_padded_batches_give_the_same_output(lengths, replays, verifier, drafter, target, monkeypatch):
     monkeypatch.setattr(runner, "PICK_ROWS", 20)
-    members = prompts(*lengths)
-    expected = [reference(target, member.tokens, 12) for member in members]
+    sequences = prompts(*lengths)
+    expected = [reference(target, sequence.tokens, 12) for sequence in sequences]
     if sum(lengths) + len(lengths) > LIMITS.tokens:  # the draft's first batch has a token more for each
         drafter = None
-    assert generate(verifier, members, 12, drafter, depth=4) == expected
+    assert generate(verifier, sequences, 12, drafter, depth=4) == expected
     assert replays and set(replays) <= {*graphs.buckets(LIMITS.tokens), 13, 13 * 17}
 
 
 def test_a_padded_draft_writes_only_its_members_positions(replays, pairs, device):
     drafter = load_drafter(pairs["llama"][1], device)
-    pool, members, depths = make_pool(drafter.decoder), prompts(14, 2, 5, 16), [4, 0, 2, 3]
+    pool, sequences, depths = make_pool(drafter.decoder), prompts(14, 2, 5, 16), [4, 0, 2, 3]
     drafter.load(pool, LIMITS)
     batch = make_run(
-        *[(member, 0, member.tokens, depth) for member, depth in zip(members, depths)], drafting=True
+        *[(sequence, 0, sequence.tokens, depth) for sequence, depth in zip(sequences, depths)], drafting=True
     )
     output = drafter.propose(batch)
     assert replays == [48, 4, 4, 4, 2, 2, 1, 1]
     expected = torch.zeros(pool.shape[:2], dtype=torch.bool)
-    for member, depth, first in zip(members, depths, starts(output.tokens.counts)):
-        for position in range(len(member.tokens) + max(depth - 1, 0)):
-            expected[TABLES[member.row, position // 16], position % 16] = True
+    for sequence, depth, first in zip(sequences, depths, starts(output.tokens.counts)):
+        for position in range(len(sequence.tokens) + max(depth - 1, 0)):
+            expected[TABLES[sequence.row, position // 16], position % 16] = True
         if depth:
-            proposal = reference(pairs["llama"][1], member.tokens, depth)
+            proposal = reference(pairs["llama"][1], sequence.tokens, depth)
             assert output.tokens.values[first : first + depth].tolist() == proposal
     expected[-1, 0] = True  # the scratch slot; it is finite only if the padding rows are
     assert torch.equal(pool.isfinite().any(2).cpu(), expected)
@@ -91,17 +91,17 @@ def test_a_padded_draft_writes_only_its_members_positions(replays, pairs, device
 
 def test_a_batch_above_the_largest_graph_is_called(replays, target, device, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_GRAPH", 20)
-    [member] = prompts(21)
-    expected = reference(target, member.tokens, 2)
-    assert generate(make_verifier(load(target, device)), [member], 2) == [expected]
+    [sequence] = prompts(21)
+    expected = reference(target, sequence.tokens, 2)
+    assert generate(make_verifier(load(target, device)), [sequence], 2) == [expected]
     assert replays == [1, 1, 1]
 
 
 def test_without_graphs_nothing_is_padded(replays, target, device):
-    decoder, [member] = load(target, device), prompts(3)
+    decoder, [sequence] = load(target, device), prompts(3)
     pool = make_pool(decoder)
-    expected = reference(target, member.tokens, 4)
-    assert generate(Verifier(decoder, pool, dataclasses.replace(LIMITS, graphs=False)), [member], 4) == [
+    expected = reference(target, sequence.tokens, 4)
+    assert generate(Verifier(decoder, pool, dataclasses.replace(LIMITS, graphs=False)), [sequence], 4) == [
         expected
     ]
     assert not replays and pool[-1].isnan().all()
@@ -120,17 +120,17 @@ def test_flash_attention_takes_only_long_chunks_without_a_prefix(replays, target
 
     def varlen(q, k, v, bounds, key_bounds, longest, longest_keys, *, softmax_scale, causal):
         calls.append(bounds.tolist())
-        members = zip(*(x.transpose(0, 1).split(bounds.diff().tolist(), 1) for x in (q, k, v)))
+        sequences = zip(*(x.transpose(0, 1).split(bounds.diff().tolist(), 1) for x in (q, k, v)))
         options = dict(is_causal=causal, scale=softmax_scale, enable_gqa=True)
-        mixed = [F.scaled_dot_product_attention(*own, **options) for own in members]
+        mixed = [F.scaled_dot_product_attention(*own, **options) for own in sequences]
         return torch.cat(mixed, 1).transpose(0, 1)
 
     monkeypatch.setattr(runner, "load_flash", lambda device, dtype: varlen)
     monkeypatch.setattr(flash, "MIN_CHUNK", 30)
-    verifier, members = make_verifier(load(target, device)), prompts(40, 3)
-    expected = [reference(target, member.tokens, 4) for member in members]
-    assert generate(verifier, members, 4) == expected
-    again = verifier.verify(make_run((members[0], 5, members[0].tokens[5:40], 1)))
+    verifier, sequences = make_verifier(load(target, device)), prompts(40, 3)
+    expected = [reference(target, sequence.tokens, 4) for sequence in sequences]
+    assert generate(verifier, sequences, 4) == expected
+    again = verifier.verify(make_run((sequences[0], 5, sequences[0].tokens[5:40], 1)))
     assert again.tokens.values.tolist() == expected[0][:1]
     assert calls == [[0, 40, 43]] * 2
 
@@ -139,7 +139,7 @@ def test_flash_attention_takes_only_long_chunks_without_a_prefix(replays, target
 def test_workers_that_share_a_decoder_run_at_once(pairs):
     device = torch.device("cuda")
     target, draft = load(pairs["qwen3"][0], device), load_drafter(pairs["qwen3"][1], device)
-    expected = [reference(pairs["qwen3"][0], member.tokens, 100) for member in prompts(5, 40, 17)]
+    expected = [reference(pairs["qwen3"][0], sequence.tokens, 100) for sequence in prompts(5, 40, 17)]
     workers = []
     for stream in torch.cuda.Stream(), torch.cuda.Stream():
         with torch.cuda.stream(stream):
@@ -158,9 +158,9 @@ def test_workers_that_share_a_decoder_run_at_once(pairs):
 
 @pytest.mark.parametrize("arch", ["llama", "qwen3_moe"])
 def test_a_cpu_replays_all_layers_in_one_native_call(arch, tmp_path):
-    [member], folder = prompts(5), make_pair(tmp_path, arch)[0]
+    [sequence], folder = prompts(5), make_pair(tmp_path, arch)[0]
     verifier = make_verifier(load(folder))
-    assert generate(verifier, [member], 4) == [reference(folder, member.tokens[:5], 4)]
+    assert generate(verifier, [sequence], 4) == [reference(folder, sequence.tokens[:5], 4)]
     steps = verifier.runner._forward._replays[1].steps
     assert [step.func for step in steps].count(team.run) == 1
 
@@ -168,14 +168,14 @@ def test_a_cpu_replays_all_layers_in_one_native_call(arch, tmp_path):
 @pytest.mark.parametrize("arch", ["qwen3", "qwen3_moe"])
 def test_a_cpus_logits_have_the_same_bits_at_any_depth_and_in_any_batch(arch, tmp_path):
     verifier = make_verifier(load(make_pair(tmp_path, arch)[0]))
-    member, other = prompts(150, 140)
+    sequence, other = prompts(150, 140)
 
     def logits(chunk, company):
         rows = []
         for held in range(0, 150, chunk):
-            part = member.tokens[held : held + chunk]
+            part = sequence.tokens[held : held + chunk]
             others = [(other, 0, other.tokens[:company], 0)] * bool(company)
-            verifier.verify(make_run(*others, (member, held, part, 0)))
+            verifier.verify(make_run(*others, (sequence, held, part, 0)))
             rows.append(verifier.runner.logits(torch.arange(len(part)) + company))
         return torch.cat(rows)
 

@@ -27,40 +27,42 @@ SAMPLINGS = [
 
 
 def mixed_members():
-    members = prompts(1, 15, 16, 17, 5)
-    for member, sampling in zip(members, SAMPLINGS):
-        member.sampling = sampling
-    return members
+    sequences = prompts(1, 15, 16, 17, 5)
+    for sequence, sampling in zip(sequences, SAMPLINGS):
+        sequence.sampling = sampling
+    return sequences
 
 
 @pytest.mark.parametrize("arch", ["qwen3", "llama"])
 def test_greedy_output_is_transformers_at_every_depth(arch, pairs, device):
     target, draft = pairs[arch]
     lengths = 1, 5, 15, 16, 17, 70
-    expected = [reference(target, member.tokens, 50) for member in prompts(*lengths)]
+    expected = [reference(target, sequence.tokens, 50) for sequence in prompts(*lengths)]
     for depth in 0, 1, 4, [0, 16, 3, 8, 1, 5]:
-        members = prompts(*lengths)
+        sequences = prompts(*lengths)
         verifier, drafter = make_verifier(load(target, device)), make_drafter(draft, device)
-        assert generate(verifier, members, 50, drafter, depth) == expected
+        assert generate(verifier, sequences, 50, drafter, depth) == expected
         if depth == 4:
-            assert {count for member in members for count in member.accepted} == {0, 1, 2, 3, 4}
+            assert {count for sequence in sequences for count in sequence.accepted} == {0, 1, 2, 3, 4}
 
 
 def test_a_seed_gives_the_same_text_alone_and_in_a_speculating_batch(verifier, drafter):
-    alone = [generate(verifier, [member], 30)[0] for member in mixed_members()]
+    alone = [generate(verifier, [sequence], 30)[0] for sequence in mixed_members()]
     assert generate(verifier, mixed_members(), 30, drafter, depth=4) == alone
 
 
 def test_each_seed_and_position_has_noise_of_its_own(verifier):
-    members = [Member([1], row, dict(temperature=1000, seed=seed)) for row, seed in enumerate([0, 1, 2**32])]
-    outputs = generate(verifier, members, 20)
+    sequences = [
+        Member([1], row, dict(temperature=1000, seed=seed)) for row, seed in enumerate([0, 1, 2**32])
+    ]
+    outputs = generate(verifier, sequences, 20)
     assert len({token for output in outputs for token in output}) > 45
 
 
 def test_the_target_as_its_own_draft_is_always_accepted(verifier, target, device):
-    members = mixed_members()
-    generate(verifier, members, 31, make_drafter(target, device), depth=4)
-    assert all(member.accepted == [4] * 6 for member in members)
+    sequences = mixed_members()
+    generate(verifier, sequences, 31, make_drafter(target, device), depth=4)
+    assert all(sequence.accepted == [4] * 6 for sequence in sequences)
 
 
 def test_prefill_chunks_share_a_batch_with_a_verification(verifier, drafter, target):
@@ -77,37 +79,41 @@ def test_prefill_chunks_share_a_batch_with_a_verification(verifier, drafter, tar
 
 
 def test_a_draft_catches_up_in_chunks(drafter, pairs):
-    [member] = prompts(400)
-    assert split(drafter.propose(make_run((member, 0, member.tokens[:300], 0)))) == [[]]
-    proposal = split(drafter.propose(make_run((member, 300, member.tokens[300:], 5), drafting=True)))
-    assert proposal == [reference(pairs["qwen3"][1], member.tokens, 5)]
+    [sequence] = prompts(400)
+    assert split(drafter.propose(make_run((sequence, 0, sequence.tokens[:300], 0)))) == [[]]
+    proposal = split(drafter.propose(make_run((sequence, 300, sequence.tokens[300:], 5), drafting=True)))
+    assert proposal == [reference(pairs["qwen3"][1], sequence.tokens, 5)]
 
 
 def test_generation_up_to_the_last_position(verifier, drafter, target):
-    [member] = prompts(290)
-    expected = reference(target, member.tokens, MAX_LEN - 290)
-    assert generate(verifier, [member], MAX_LEN - 290, drafter, depth=4) == [expected]
+    [sequence] = prompts(290)
+    expected = reference(target, sequence.tokens, MAX_LEN - 290)
+    assert generate(verifier, [sequence], MAX_LEN - 290, drafter, depth=4) == [expected]
 
 
 def test_nan_in_the_draft_cuts_its_proposal_and_warns_once(verifier, pairs, device, caplog):
     target, draft = pairs["qwen3"]
-    [member] = prompts(3)
-    proposal = reference(draft, member.tokens, 4)
+    [sequence] = prompts(3)
+    proposal = reference(draft, sequence.tokens, 4)
     drafter = make_drafter(draft, device)
     decoder = drafter.decoder
     decoder.embedding[proposal[1]] = torch.nan
-    assert split(drafter.propose(make_run((member, 0, member.tokens, 4), drafting=True))) == [proposal[:2]]
+    assert split(drafter.propose(make_run((sequence, 0, sequence.tokens, 4), drafting=True))) == [
+        proposal[:2]
+    ]
     decoder.norm.fill_(torch.nan)
-    expected = reference(target, member.tokens, 8)
-    assert generate(verifier, [member], 8, drafter, depth=4) == [expected]
+    expected = reference(target, sequence.tokens, 8)
+    assert generate(verifier, [sequence], 8, drafter, depth=4) == [expected]
     assert caplog.text.count("NaN") == 1
 
 
 def test_nan_in_the_target_fails_one_member(target, device):
     decoder = load(target, device)
     decoder.embedding[270] = torch.nan
-    members = [Member([1, 2], 0), Member([3, 270, 4], 1, dict(score_from=1)), Member([5], 2)]
-    output = make_verifier(decoder).verify(make_run(*[(member, 0, member.tokens, 1) for member in members]))
+    sequences = [Member([1, 2], 0), Member([3, 270, 4], 1, dict(score_from=1)), Member([5], 2)]
+    output = make_verifier(decoder).verify(
+        make_run(*[(sequence, 0, sequence.tokens, 1) for sequence in sequences])
+    )
     assert output.tokens.counts.tolist() == [1, -1, 1] and not output.score_counts.any()
     assert output.tokens.values.tolist() == reference(target, [1, 2], 1) + reference(target, [5], 1)
 
@@ -122,11 +128,11 @@ def test_tables_padded_differently(rows, verifier, device, tmp_path):
 
 def test_synthetic_acceptance(target, drafter, device):
     def accepted(probability):
-        members = prompts(*[3] * 13)
-        for member in members:
-            member.sampling = dict(seed=member.row)
-        generate(make_verifier(load(target, device), probability), members, 61, drafter, depth=2)
-        return [count for member in members for count in member.accepted[:-2]]
+        sequences = prompts(*[3] * 13)
+        for sequence in sequences:
+            sequence.sampling = dict(seed=sequence.row)
+        generate(make_verifier(load(target, device), probability), sequences, 61, drafter, depth=2)
+        return [count for sequence in sequences for count in sequence.accepted[:-2]]
 
     assert set(accepted(0)) == {0} and set(accepted(1)) == {2}
     counts = accepted(0.6)
@@ -139,24 +145,24 @@ def test_synthetic_acceptance(target, drafter, device):
 @pytest.mark.parametrize(("dtype", "margin"), [(torch.bfloat16, 0.25), (torch.float16, 0.03)])
 def test_in_16_bits_every_token_is_within_a_margin_of_the_best(dtype, margin, pairs, device):
     target, draft = pairs["qwen3"]
-    members = prompts(1, 17, 270)
+    sequences = prompts(1, 17, 270)
     verifier, drafter = make_verifier(load(target, device, dtype)), make_drafter(draft, device, dtype)
-    generate(verifier, members, 30, drafter, depth=4)
-    for member in members:
+    generate(verifier, sequences, 30, drafter, depth=4)
+    for sequence in sequences:
         with torch.no_grad():
-            logits = load_reference(target)(torch.tensor([member.tokens[:-1]])).logits[0, -30:]
-        assert (logits.max(1).values - logits[range(30), member.output]).max() <= margin
+            logits = load_reference(target)(torch.tensor([sequence.tokens[:-1]])).logits[0, -30:]
+        assert (logits.max(1).values - logits[range(30), sequence.output]).max() <= margin
 
 
 def test_a_draft_reports_its_confidence_and_on_a_cpu_stops_once_that_falls(pairs, drafter, device):
-    folder, members = pairs["qwen3"][1], prompts(9, 12)
-    members[1].sampling = dict(temperature=0.8, seed=5)
-    run = make_run(*[(member, 0, member.tokens, 6) for member in members], drafting=True)
+    folder, sequences = pairs["qwen3"][1], prompts(9, 12)
+    sequences[1].sampling = dict(temperature=0.8, seed=5)
+    run = make_run(*[(sequence, 0, sequence.tokens, 6) for sequence in sequences], drafting=True)
     whole = drafter.propose(run)
-    for index, (member, proposal) in enumerate(zip(members, split(whole))):
+    for index, (sequence, proposal) in enumerate(zip(sequences, split(whole))):
         with torch.no_grad():
-            logits = load_reference(folder)(torch.tensor([member.tokens + proposal])).logits[0, -7:-1]
-        scores = noisy(logits, member, len(member.tokens))
+            logits = load_reference(folder)(torch.tensor([sequence.tokens + proposal])).logits[0, -7:-1]
+        scores = noisy(logits, sequence, len(sequence.tokens))
         assert scores.argmax(1).tolist() == proposal
         shares = scores.softmax(1).amax(1)
         np.testing.assert_allclose(whole.confidence.reshape(2, 6)[index], shares, rtol=1e-3)

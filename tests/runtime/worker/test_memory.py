@@ -192,8 +192,8 @@ def test_a_worker_stays_within_what_its_trial_measured():
     measured, pool = memory.working_bytes(setup, TARGET, loaded, device), driver.make_pool(loaded.target)
     free = memory.free_bytes(device)
     step = make_step(setup, loaded, pool, stage_limits(setup, TARGET, "cuda:0", 512))
-    members = driver.prompts(*[300] * 13, score_from=1, logprobs=20, repetition_penalty=1.2)
-    driver.generate(SimpleNamespace(verify=lambda run: step(run).verified), members, 2)
+    sequences = driver.prompts(*[300] * 13, score_from=1, logprobs=20, repetition_penalty=1.2)
+    driver.generate(SimpleNamespace(verify=lambda run: step(run).verified), sequences, 2)
     assert free - torch.cuda.mem_get_info(device)[0] <= 1.1 * measured
 
 

@@ -11,7 +11,7 @@ from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
 from nebulasd.scheduler.policies.budget import likeliest
 from nebulasd.scheduler.policies.confidence import PLACES, Calibration
-from nebulasd.scheduler.proposing.looking_up import MEMBER_S
+from nebulasd.scheduler.proposing.looking_up import REQUEST_S
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.scenario import Scenario, Traffic
 from nebulasd.scheduler.sim.simulator import Simulation
@@ -159,7 +159,7 @@ def test_a_lookup_that_never_hits_is_asked_for_about_a_hundredth_of_the_time(req
     lookup = Fixed(1.0, most=0)
     traffic = Traffic(requests=requests, output_len=200)
     outcome = Simulation(Scenario(Settings(draft_workers=0), (FAST,), traffic), lambda: lookup).run()
-    assert 0 < lookup.asked * MEMBER_S < 0.013 * outcome.seconds
+    assert 0 < lookup.asked * REQUEST_S < 0.013 * outcome.seconds
 
 
 def test_a_lookup_may_keep_the_tokens_that_it_is_given():

@@ -20,7 +20,7 @@ def test_a_grammar_is_sent_once_and_slots_are_bounded_and_reused():
         new = Verified(Ragged.of([[10 + length] for length in requests.length[own]]))
         requests.commit(own, np.ones_like(own), new)
         tokens = [run.tolist() for run in told.tokens.split()]
-        return [*zip(told.members.tolist(), told.slots.tolist(), told.grammars.texts(), told.known, tokens)]
+        return [*zip(told.sequences.tolist(), told.slots.tolist(), told.grammars.texts(), told.known, tokens)]
 
     assert tell(3, 0, 1) == [(1, 0, "zero é", 0, []), (2, 1, "one", 0, [])]
     assert tell(0) + tell(0) == [(0, 0, "", 0, [12]), (0, 0, "", 1, [13])]

@@ -36,10 +36,10 @@ def check_against_counts(own, outputs, depth, proposed, confidence):
 
     sizes = range(min(len(own), suffix.MAX_MATCH), suffix.SHORT - 1, -1)
     node = next((tuple(own[-size:]) for size in sizes if children(tuple(own[-size:]))), None)
-    expected, chance = [], 1.0
+    expected, probability = [], 1.0
     while node and len(expected) < depth and (after := children(node)):
         share = max(after.values()) / (sum(after.values()) + suffix.DOUBT / len(node))
-        if (chance := chance * share) < suffix.MIN_CHANCE:
+        if (probability := probability * share) < suffix.MIN_PROBABILITY:
             break
         token = proposed[len(expected)]
         assert after[token] == max(after.values())
