@@ -214,7 +214,7 @@ def _combine(
     tl.store(out + token * WIDTH + column, total.to(out.dtype.element_ty), mask=column < WIDTH)
 
 
-def _grouped_product(x: Tensor, routing: Routing, matrix: Matrix, *, gated: bool) -> Tensor:
+def _grouped_matmul(x: Tensor, routing: Routing, matrix: Matrix, *, gated: bool) -> Tensor:
     experts, (tokens, chosen) = len(routing.counts), routing.shares.shape
     pairs, outputs = tokens * chosen, matrix.shape[0] // experts
     tilings = TILINGS[x.itemsize]
@@ -238,8 +238,8 @@ def mix(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> Tensor:
     [experts * hidden, width].
     """
     tokens, hidden = x.shape
-    inner = _grouped_product(x, routing, gate_up, gated=True)
-    outputs = _grouped_product(inner, routing, down, gated=False)
+    inner = _grouped_matmul(x, routing, gate_up, gated=True)
+    outputs = _grouped_matmul(inner, routing, down, gated=False)
     out = torch.empty_like(x)
     _combine[(tokens, triton.cdiv(hidden, COMBINE_TILE))](
         outputs, routing.shares, out, hidden, routing.shares.shape[1], COMBINE_TILE

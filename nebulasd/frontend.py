@@ -177,7 +177,7 @@ class Frontend:
                 self.tokenizer,
                 thinking=chat.thinking if chat else None,
                 prompt=prompt if isinstance(prompt, str) else None,
-                verifier=self.options.own_verifier,
+                verifier=self.options.custom_verifier,
                 starts_text=starts_text and not grammar,
                 sequel=self._sequel(request, params, chat),
             )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nebulasd.model.checkpoint.quantization import ROUNDINGS
+from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.runtime.setup.layout import Setup, first_workers, read_stages, with_models
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device
@@ -46,7 +46,11 @@ def resolve_pair(options: Options, heads: bool = False) -> tuple[Setup, list[str
 def with_quantization(setup: Setup, name: str, device: str) -> Setup:
     """The same models on a device, with the target as `--quantization name` makes it."""
     model = setup.stages[TARGET]
-    model = replace(model, config=replace(model.config, rounding=ROUNDINGS[name]), dtype=model.config.dtype)
+    model = replace(
+        model,
+        config=replace(model.config, load_quantization=LOAD_QUANTIZATIONS[name]),
+        dtype=model.config.dtype,
+    )
     changed = replace(setup, stages=setup.stages | {TARGET: model})
     return first_workers(changed, [[Device(0, device)]] * 2)[0]
 
@@ -70,6 +74,6 @@ def describe(setup: Setup, devices: Sequence[str], with_lookup: bool = False) ->
     parts = [f"target {options.target}", proposers(options) if with_lookup else f"draft {options.draft}"]
     if options.load_format == "dummy":
         parts.append("random weights")
-    if setup.stages[TARGET].config.rounding:
+    if setup.stages[TARGET].config.load_quantization:
         parts.append(f"target quantized to {options.quantization}")
     return f"{', '.join(parts)}, in {setup.stages[TARGET].dtype} on {', '.join(dict.fromkeys(devices))}"

@@ -15,8 +15,8 @@ import torch
 from nebulasd import checks
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import describe, is_exact, resolve
-from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.isolated import isolated
+from nebulasd.bench.common.roofline import Machine, Roofline
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.engine import hf, race, recorder, structured, turns
@@ -118,13 +118,13 @@ def run(args: argparse.Namespace) -> None:
     settings |= dict(peers=list(peers), variants=args.variant)
     paced = bool(loads[0].traffic.request_rate)
     if "plain" in results and not paced:
-        settings["machine"] = _add_floors(results["plain"], loads, setup, devices[TARGET])._asdict()
-    lossy = {system: own.verifier for system, own in ours.items() if own.own_verifier}
+        settings["machine"] = _add_rooflines(results["plain"], loads, setup, devices[TARGET])._asdict()
+    lossy = {system: own.verifier for system, own in ours.items() if own.custom_verifier}
     results = dict(sorted(results.items(), key=lambda item: item[0] in lossy))  # the first is the reference
-    weights = {system: (ours.get(system) or options).rounding for system in results}
-    for rounding in {*weights.values()}:
+    weights = {system: (ours.get(system) or options).load_quantization for system in results}
+    for load_quantization in {*weights.values()}:
         _add_agreement(
-            {s: runs for s, runs in results.items() if weights[s] == rounding}, synthetic is not None
+            {s: runs for s, runs in results.items() if weights[s] == load_quantization}, synthetic is not None
         )
     rows = [
         dict(system=system, concurrency=load.concurrency, requests=len(load.prompts), **runs[i].figures)
@@ -174,7 +174,7 @@ def run(args: argparse.Namespace) -> None:
             must_agree = is_exact(setup, device) if all(pair) else setup.stages[TARGET].dtype == "float32"
             if same_dtype and must_agree:
                 raise RuntimeError(f"{row['system']} gave other tokens than {row['against']}")
-    for row in rows if not options.rounding else ():  # a peer rounds in a way of its own
+    for row in rows if not options.load_quantization else ():  # a peer rounds in a way of its own
         if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
             raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
     if args.structured:
@@ -210,7 +210,7 @@ def _record(
         print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
     elif (
         args.synthetic_acceptance is not None
-        or setup.options.own_verifier
+        or setup.options.custom_verifier
         or args.peer
         or setup.options.load_format == "dummy"
         or not run
@@ -228,7 +228,10 @@ def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traf
     if args.peer and (traffic.request_rate or synthetic is not None or options.load_format == "dummy"):
         raise ValueError("--peer takes no --request-rate, --synthetic-acceptance or --load-format dummy")
     flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
-    flags = {"--structured": args.structured, "--quantization": setup.stages[TARGET].config.rounding} | flags
+    flags = {
+        "--structured": args.structured,
+        "--quantization": setup.stages[TARGET].config.load_quantization,
+    } | flags
     cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
     if not (setup.drafter and setup.drafter.is_causal_lm) or synthetic is not None:
         cannot["assisted"] = "needs an ordinary model as --draft, and takes no --synthetic-acceptance"
@@ -322,30 +325,30 @@ def _machine(device: str, dtype: str, threads: int | None) -> Machine:
     return Machine(*measure_machine(torch.device(device), getattr(torch, dtype)))
 
 
-def _add_floors(
+def _add_rooflines(
     plain: list[Measurement], loads: Sequence[RequestSet], setup: Setup, devices: list[str]
 ) -> Machine:
     """Each load as full waves of requests of its mean lengths, shared evenly by the devices."""
     target = setup.stages[TARGET]
     config = target.config
     machine = isolated(_SPAWN, _machine, devices[0], target.dtype, setup.options.threads)
-    floor = Floor(
+    roofline = Roofline(
         config,
         target.itemsize,
         machine,
         setup.weight_itemsize(TARGET, devices[0]),
         on_cpu=devices[0] == "cpu",
     )
-    read_s = floor.forward(1, 1, 0).weight_bytes / machine.bytes_per_s
+    read_s = roofline.forward(1, 1, 0).weight_bytes / machine.bytes_per_s
     for result, load in zip(plain, loads):
         rows = max(1, load.concurrency / len(set(devices)))
         output = fmean([timing.tokens for timing in result.timings] or load.lengths)
-        wave_s = floor.plain_wave_s(rows, fmean(map(len, load.prompts)), output)
+        wave_s = roofline.plain_wave_s(rows, fmean(map(len, load.prompts)), output)
         floor_s = wave_s * len(load.prompts) / load.concurrency
         result.figures.update(floor_s=floor_s, over_floor=result.figures["seconds"] / floor_s)
         if rate := result.figures.get("decode_tokens_per_s"):
             result.figures.update(over_weights_read=1 / rate / read_s)
-    return floor.machine
+    return roofline.machine
 
 
 def _add_agreement(results: dict[str, list[Measurement]], synthetic: bool) -> None:

@@ -52,7 +52,7 @@ def _against_peers(systems: dict[str, Row], level: int, run: JudgedRun) -> Itera
     tuned = [peer for peer in run.peers if peer.lower().startswith(TUNED_PEERS)]
     others = [peer for peer in run.peers if peer not in tuned]
     over_others: float
-    if run.options.rounding:
+    if run.options.load_quantization:
         over_others, over_tuned = 2, 1.5
     elif prefill:
         over_others, over_tuned = 1.3, 1.1
@@ -77,7 +77,7 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
 
     options = run.options
     if options.has_drafter:
-        bound = 1.6 if options.rounding and options.rounding.bits == 4 else 2
+        bound = 1.6 if options.load_quantization and options.load_quantization.bits == 4 else 2
         yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), bound)
     if options.has_drafter and options.depth == "auto":
         fixed = [s for s, own in run.ours.items() if own.draft == options.draft and own.depth != "auto"]

@@ -9,7 +9,7 @@ import torch
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.common.timing import measure_machine
-from nebulasd.bench.micro import cpu_product_part, kernel_parts, moe_part, product_part, sampling_parts
+from nebulasd.bench.micro import cpu_matmul_part, kernel_parts, matmul_part, moe_part, sampling_parts
 from nebulasd.bench.micro.peers import find_peers
 
 # Each part, and its plot: x, y, and the columns that name a series.
@@ -20,9 +20,9 @@ PARTS = {
     "masks": (sampling_parts.masks, "batch", "us", ("sampling",)),
     "transfer": (kernel_parts.transfer, "mib", "vs_one_copy", ("kind", "to")),
     "fusions": (kernel_parts.fusions, "tokens", "bandwidth", ("fusion", "model")),
-    "quantized": (product_part.products, "rows", "vs_cublas", ("weights", "matrix")),
+    "quantized": (matmul_part.matmuls, "rows", "vs_cublas", ("weights", "matrix")),
     "moe": (moe_part.moe, "tokens", "bandwidth", ("weights",)),
-    "cpu-products": (cpu_product_part.products, "rows", "over_read", ("weights", "matrix")),
+    "cpu-products": (cpu_matmul_part.matmuls, "rows", "over_read", ("weights", "matrix")),
 }
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.micro.kernel_parts import Bench, agree, require
-from nebulasd.bench.micro.product_part import FORMS
+from nebulasd.bench.micro.matmul_part import FORMS
 from nebulasd.kernels.fused import gate_mul
 from nebulasd.kernels.moe import mix, mix_reference, route, route_reference
 from nebulasd.kernels.packed import Matrix
@@ -72,8 +72,8 @@ def _batched_us(bench: Bench, routing: Routing, gate_up: Tensor, down: Tensor) -
     )
     x = bench.randn(touched, -(-routing.shares.numel() // touched), gate_up.shape[1])
 
-    def products() -> Tensor:
+    def matmuls() -> Tensor:
         inner = gate_mul(torch.bmm(x, first).flatten(0, 1))
         return torch.bmm(inner.unflatten(0, x.shape[:2]), second)
 
-    return bench.us(products)
+    return bench.us(matmuls)

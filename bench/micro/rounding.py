@@ -14,7 +14,7 @@ from nebulasd import checks
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import describe, resolve, with_quantization
 from nebulasd.bench.engine.workloads import tokenizer_of
-from nebulasd.model.checkpoint.quantization import ROUNDINGS
+from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.model.step.verify import Verifier
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     chunks = _chunks(args.text, target.model, size, checks.integer("--chunks", args.chunks, 1, MOST_CHUNKS))
     torch.set_num_threads(cpu_threads(setup.options.threads))
     exact, rows = _logprobs(setup, device, chunks), []
-    for name in ROUNDINGS:
+    for name in LOAD_QUANTIZATIONS:
         quantized = with_quantization(setup, name, str(device))
         ours = _logprobs(quantized, device, chunks)
         divergence = torch.cat([(p.exp() * (p - q)).sum(1) for p, q in zip(exact, ours)])

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.report import Row
+from nebulasd.bench.common.roofline import Machine, Roofline
 from nebulasd.bench.micro.kernel_parts import MODELS, Bench, require
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.sampling import sample, sample_reference
@@ -91,5 +91,5 @@ def _sampling_inputs(bench: Bench, batch: int, name: str) -> tuple[Tensor, Tenso
 
 
 def _verification_us(bench: Bench, batch: int) -> float:
-    floor = Floor(MODELS["8B"], bench.dtype.itemsize, Machine(bench.bytes_per_s, bench.flops_per_s))
-    return 1e6 * floor.forward(5 * batch, 5 * batch, 1024 * batch).seconds
+    roofline = Roofline(MODELS["8B"], bench.dtype.itemsize, Machine(bench.bytes_per_s, bench.flops_per_s))
+    return 1e6 * roofline.forward(5 * batch, 5 * batch, 1024 * batch).seconds

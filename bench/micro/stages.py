@@ -17,8 +17,8 @@ import torch
 
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
-from nebulasd.bench.common.floor import Floor, Machine, Need
 from nebulasd.bench.common.isolated import isolated
+from nebulasd.bench.common.roofline import Machine, Need, Roofline
 from nebulasd.bench.common.stage_rig import StageRig, timed
 from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.micro.fit import fit_cost
@@ -78,14 +78,14 @@ class Shape(NamedTuple):
         tokens = self.batch * self.count_and_picks(stage)[0]
         return BatchShape(self.batch, tokens, self.batch * self.context, self.depth * (stage == DRAFT))
 
-    def need(self, stage: int, floor: Floor) -> Need:
-        if stage == DRAFT and floor.config.pard_token is not None:
+    def need(self, stage: int, roofline: Roofline) -> Need:
+        if stage == DRAFT and roofline.config.pard_token is not None:
             tokens = self.batch * (self.intake + self.depth - 1)
-            return floor.forward(tokens, self.batch * self.depth, self.batch * self.context)
+            return roofline.forward(tokens, self.batch * self.depth, self.batch * self.context)
         if stage == DRAFT:
-            return floor.draft_round(self.batch, self.intake, self.context, self.depth)
+            return roofline.draft_round(self.batch, self.intake, self.context, self.depth)
         count, num_logits = self.count_and_picks(stage)
-        return floor.forward(self.batch * count, self.batch * num_logits, self.batch * self.context)
+        return roofline.forward(self.batch * count, self.batch * num_logits, self.batch * self.context)
 
 
 @dataclass(frozen=True)
@@ -191,10 +191,14 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     works = [shape.workload(stage) for shape in shapes]
     rates, itemsize = rig.link_rates(pool), setup.weight_itemsize(stage, device)
     cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass)
-    floor = Floor(rig.decoder.config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
+    roofline = Roofline(rig.decoder.config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
     rows = [
         _row(
-            stage, shape, s, shape.need(stage, replace(floor, touched=touched.get(shape))), cost.batch_s(work)
+            stage,
+            shape,
+            s,
+            shape.need(stage, replace(roofline, touched=touched.get(shape))),
+            cost.batch_s(work),
         )
         | (dict(experts_read=touched[shape]) if touched else {})
         | (dict(sm_active=active[shape]) if shape in active else {})
@@ -204,7 +208,7 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     profile = StageProfile(cost, model.config.weight_bytes(itemsize), activity)
     memory = rig.weight_bytes + rig.kv_bytes
     own = Measured(rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap)
-    return [_measured_head(rig, *head, own, floor, rates), own] if head else [own]
+    return [_measured_head(rig, *head, own, roofline, rates), own] if head else [own]
 
 
 def _time(
@@ -249,23 +253,23 @@ def _measured_head(
     seconds: dict[Shape, float],
     rounds: list[report.Row],
     target: Measured,
-    floor: Floor,
+    roofline: Roofline,
     rates: list[float],
 ) -> Measured:
     """Its cost counts members, and a block takes as long at every depth."""
     head = rig.head
     assert head and head.shape
     width = head.block
-    floor = replace(floor, config=head.shape)
+    roofline = replace(roofline, config=head.shape)
     works = [
         BatchShape(s.batch, s.batch, s.batch * s.context, 1 if head.one_pass else s.depth) for s in seconds
     ]
-    cost = fit_cost(works, [*seconds.values()], head.kv_width * floor.itemsize, rates, head.one_pass)
+    cost = fit_cost(works, [*seconds.values()], head.kv_width * roofline.itemsize, rates, head.one_pass)
     rows = []
     for (shape, s), work in zip(seconds.items(), works):
-        need = shape.need(DRAFT, floor)
+        need = shape.need(DRAFT, roofline)
         if head.one_pass:
-            need = floor.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
+            need = roofline.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
         rows.append(_row(DRAFT, shape, s, need, cost.batch_s(work)))
     profile = StageProfile(cost, rig.weight_bytes - target.profile.weight_bytes)
     return replace(target, rows=rows, profile=profile, workspace_bytes=0, rounds=rounds)

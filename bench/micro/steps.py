@@ -9,14 +9,14 @@ import torch
 
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import describe, resolve_pair, with_quantization
-from nebulasd.bench.common.floor import Floor, Machine
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.report import Row, at_most
+from nebulasd.bench.common.roofline import Machine, Roofline
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import Call, medians, timed_laps
 from nebulasd.kernels.cpu.dots import BYTE_DOT
-from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
+from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS, Quantization
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
@@ -40,7 +40,9 @@ LAYOUTS = {  # as they are published; these get random weights
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, Options, only=("target", "draft", "load_format", "dtype", "threads"))
     help = "also time the target with these weights"
-    parser.add_argument("--weights", nargs="+", default=[], choices=[*ROUNDINGS, *LAYOUTS], help=help)
+    parser.add_argument(
+        "--weights", nargs="+", default=[], choices=[*LOAD_QUANTIZATIONS, *LAYOUTS], help=help
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -55,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _with_weights(setup: Setup, name: str) -> Setup:
-    if name in ROUNDINGS:
+    if name in LOAD_QUANTIZATIONS:
         return with_quantization(setup, name, "cpu")
     model = setup.stages[TARGET]
     model = replace(model, config=replace(model.config, quantization=LAYOUTS[name]), dummy=True)
@@ -70,7 +72,7 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     pool = torch.randn(BLOCK, model.kv_width, dtype=getattr(torch, model.dtype)).repeat(blocks + 1, 1, 1)
     limits = stage_limits(setup, stage, "cpu", blocks * BLOCK)
     step = make_step(setup, load_stage(setup, stage, CPU), pool, limits)
-    floor = Floor(
+    roofline = Roofline(
         setup.config_on(stage, "cpu"),
         model.itemsize,
         Machine(1, 1),
@@ -79,7 +81,7 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     )
     for tokens, context in shapes:
         batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
-        need = floor.forward(tokens, tokens, context)
+        need = roofline.forward(tokens, tokens, context)
         yield tokens, context, partial(step, batch), int(need.weight_bytes + need.kv_read_bytes)
 
 

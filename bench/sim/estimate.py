@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from nebulasd.bench.common.floor import Floor, Machine
+from nebulasd.bench.common.roofline import Machine, Roofline
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.spec import DrafterSpec, checkpoint_spec
@@ -101,17 +101,17 @@ def _profile(models: str, target: ModelConfig, drafter: DrafterSpec | None, card
 def _cost(config: ModelConfig, card: Card, width: int = 1) -> Cost:
     """It runs `width` rows for each token."""
     machine = Machine(BANDWIDTH_SHARE * card.tb_per_s * 1e12, PEAK_SHARE * card.tflops * 1e12)
-    floor = Floor(config, ITEMSIZE, machine)
+    roofline = Roofline(config, ITEMSIZE, machine)
     knee = max(1, round(machine.flops_per_s / machine.bytes_per_s / width))
     tokens = tuple(sorted({knee, *(2**power for power in range(14))}))
     many = tokens[-1]
     return Cost(
         tokens=tokens,
         seconds=tuple(
-            config.layers * LAYER_S + floor.forward(n * width, n * width, 0).seconds for n in tokens
+            config.layers * LAYER_S + roofline.forward(n * width, n * width, 0).seconds for n in tokens
         ),
         context_s=config.kv_width * ITEMSIZE / machine.bytes_per_s,
-        catch_up_s=floor.forward(many, 0, 0).seconds / many,
+        catch_up_s=roofline.forward(many, 0, 0).seconds / many,
         token_bytes=config.kv_width * ITEMSIZE,
         fetch_bytes_per_s=LINK_SHARE * card.link_gb_per_s * 1e9,
         write_bytes_per_s=LINK_SHARE * card.link_gb_per_s * 1e9,

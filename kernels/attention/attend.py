@@ -41,7 +41,7 @@ def _attend(
     kv,  # [slots, 2, HEADS // GROUP, DIM], with slots slot_stride apart
     out,  # [tokens, HEADS, DIM]
     tables,  # flat block ids
-    lanes,  # [lanes + 1]: each lane's first item
+    partitions,  # [lanes + 1]: each lane's first item
     items,  # [items, ITEM]
     partials,  # float32 [rows, HEADS, DIM]
     weights,  # float32 [rows, HEADS]
@@ -63,11 +63,11 @@ def _attend(
 ):
     """A program owns one KV head of one lane's items. A tile's rows are (query token, head of the group)."""
     kv_head = tl.program_id(0)
-    lane = tl.program_id(1)
+    partition = tl.program_id(1)
     token = tl.arange(0, ROWS) // GROUP
     head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     dim = tl.arange(0, TILE_DIM)[None, :]
-    for index in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
+    for index in range(tl.load(partitions + partition), tl.load(partitions + partition + 1)):
         item = items + index * ITEM
         row = tl.load(item).to(tl.int64) + token
         live = token < tl.load(item + 1)
@@ -195,9 +195,9 @@ def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float
     tokens, heads, dim = q.shape
     kv_heads = kv.shape[2]
     scale = math.log2(math.e) * (scale or dim**-0.5)
-    for tiling, lanes, items in plan.work:
-        _attend[(kv_heads, len(lanes) - 1)](
-            q, kv, out, plan.tables, lanes, items, plan.partials, plan.weights, scale,
+    for tiling, partitions, items in plan.work:
+        _attend[(kv_heads, len(partitions) - 1)](
+            q, kv, out, plan.tables, partitions, items, plan.partials, plan.weights, scale,
             q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling, plan.attention_mask),
         )  # fmt: skip
     tile_heads = 4

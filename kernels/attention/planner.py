@@ -18,7 +18,7 @@ from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.kernels.ragged import Ints, ranges, starts
 
 PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
-MIN_LANE_STEPS = 4  # a shorter lane costs more to merge than it saves
+MIN_PARTITION_STEPS = 4  # a shorter lane costs more to merge than it saves
 LONG_CHUNK = 64  # query tokens from which a member takes the long tiling
 LONG_BATCH = 256  # smaller batches save the long tiling's launch
 
@@ -40,7 +40,7 @@ def tilings(dim: int, dtype: torch.dtype) -> tuple[list[Tiling], list[Tiling]]:
     return (TILINGS if dim < WIDE_FROM else WIDE_TILINGS)[dtype.itemsize]
 
 
-def fit_lanes(
+def fit_partitions(
     heads: int,
     kv_heads: int,
     dim: int,
@@ -53,7 +53,7 @@ def fit_lanes(
     A lane that had to wait for a place would double the kernel's time, since all are equally long.
     """
     gpu = torch.cuda.get_device_properties(device)
-    lanes = {}
+    partitions = {}
     for candidates in tilings(dim, dtype):
         programs: dict[Tiling, int] = {}
         for tiling in candidates:
@@ -62,8 +62,8 @@ def fit_lanes(
             if programs[tiling] == PROGRAMS_PER_SM:
                 break  # the others need not be compiled
         best = max(programs, key=programs.__getitem__)
-        lanes[best] = max(1, programs[best] * gpu.multi_processor_count // kv_heads)
-    return lanes
+        partitions[best] = max(1, programs[best] * gpu.multi_processor_count // kv_heads)
+    return partitions
 
 
 class AttentionPlanner:
@@ -76,7 +76,7 @@ class AttentionPlanner:
         dim: int,
         dtype: torch.dtype,
         device: torch.device,
-        lanes: int | None = None,
+        partitions: int | None = None,
         attention_mask: AttentionMask = CAUSAL,
         slack: int = 0,
     ) -> None:
@@ -85,15 +85,15 @@ class AttentionPlanner:
         self._slack = slack
         self.kv_heads = kv_heads
         self.group = heads // kv_heads
-        self.lanes: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
+        self.partitions: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
         if device.type == "cuda":
-            self.lanes = fit_lanes(heads, kv_heads, dim, dtype, device, attention_mask)
+            self.partitions = fit_partitions(heads, kv_heads, dim, dtype, device, attention_mask)
         elif INTERPRETED:
-            self.lanes = {candidates[0]: PROGRAMS_PER_SM for candidates in tilings(dim, dtype)}
-        if lanes:
-            self.lanes = dict.fromkeys(self.lanes, lanes)
+            self.partitions = {candidates[0]: PROGRAMS_PER_SM for candidates in tilings(dim, dtype)}
+        if partitions:
+            self.partitions = dict.fromkeys(self.partitions, partitions)
         # Each cut between lanes makes at most two partial tiles.
-        rows = sum(2 * count * (tiling.rows // self.group) for tiling, count in self.lanes.items())
+        rows = sum(2 * count * (tiling.rows // self.group) for tiling, count in self.partitions.items())
         self.partials = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)
         self.weights = torch.empty(rows, heads, dtype=torch.float32, device=device)
 
@@ -108,20 +108,22 @@ class AttentionPlanner:
         sequences = packed[: 4 * len(num_computed)].reshape(-1, 4)
         for column, values in enumerate((num_computed, counts, table_starts, starts(counts))):
             sequences[:, column] = values
-        if not self.lanes:
+        if not self.partitions:
             return
         _, merges, *work = np.split(packed, np.cumsum(self._lengths(size))[:-1])
         long = (counts >= LONG_CHUNK) & (size >= LONG_BATCH)
         used = 0
-        for tiling, chosen, lanes, items in zip(self.lanes, (~long, long), work[::2], work[1::2]):
+        for tiling, chosen, partitions, items in zip(self.partitions, (~long, long), work[::2], work[1::2]):
             if chosen.any():
-                used = self._deal(tiling, sequences[chosen], lanes, items, merges.reshape(-1, MERGE), used)
+                used = self._deal(
+                    tiling, sequences[chosen], partitions, items, merges.reshape(-1, MERGE), used
+                )
 
     def read(self, packed: Tensor, size: int, tables: Tensor) -> AttentionPlan:
         sequences, merges, *lists = packed.split(self._lengths(size))
         work = [
-            (tiling, lanes[: self.lanes[tiling] + 1], items.view(-1, ITEM))
-            for tiling, lanes, items in zip(self.lanes, lists[::2], lists[1::2])
+            (tiling, partitions[: self.partitions[tiling] + 1], items.view(-1, ITEM))
+            for tiling, partitions, items in zip(self.partitions, lists[::2], lists[1::2])
         ]
         return AttentionPlan(
             tables=tables,
@@ -144,14 +146,14 @@ class AttentionPlanner:
     def _lengths(self, size: int) -> list[int]:
         # All are multiples of 16 bytes: Triton compiles a kernel again for a pointer of another alignment.
         lengths = [4 * size, MERGE * size]
-        for tiling, least in zip(self.lanes, (1, LONG_CHUNK) if size >= LONG_BATCH else (1,)):
+        for tiling, least in zip(self.partitions, (1, LONG_CHUNK) if size >= LONG_BATCH else (1,)):
             tiles = min(size, size // least + size // (tiling.rows // self.group))
-            lanes = self.lanes[tiling]
-            lengths += [4 * triton.cdiv(lanes + 1, 4), ITEM * (tiles + lanes)]
+            partitions = self.partitions[tiling]
+            lengths += [4 * triton.cdiv(partitions + 1, 4), ITEM * (tiles + partitions)]
         return lengths
 
     def _deal(
-        self, tiling: Tiling, sequences: Ints, lanes: Ints, items: Ints, merges: Ints, used: int
+        self, tiling: Tiling, sequences: Ints, partitions: Ints, items: Ints, merges: Ints, used: int
     ) -> int:
         """Deal the members' tiles to the lanes. Partial rows are taken from `used` on; returns their end."""
         width = tiling.rows // self.group
@@ -166,14 +168,16 @@ class AttentionPlanner:
         # On the line, a tile takes one step more than it reads, for loading queries and storing results.
         steps = -(-ends // tiling.step) - skipped + 1
         begins, total = starts(steps), steps.sum()
-        cuts = np.arange(self.lanes[tiling] + 1) * max(MIN_LANE_STEPS, -(-total // self.lanes[tiling]))
+        cuts = np.arange(self.partitions[tiling] + 1) * max(
+            MIN_PARTITION_STEPS, -(-total // self.partitions[tiling])
+        )
         marks = np.union1d(begins, cuts[cuts < total])
         tile = begins.searchsorted(marks, "right") - 1
         first = (marks - begins[tile] + skipped[tile]) * tiling.step
         last = np.minimum(first + np.diff(marks, append=total) * tiling.step, ends[tile])
         reads = first < last
         marks, tile, first, last = marks[reads], tile[reads], first[reads], last[reads]
-        lanes[: len(cuts)] = marks.searchsorted(cuts)
+        partitions[: len(cuts)] = marks.searchsorted(cuts)
 
         parts = np.bincount(tile)
         split = parts > 1

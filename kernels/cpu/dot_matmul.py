@@ -13,11 +13,11 @@ from torch import Tensor
 from nebulasd.kernels.cpu.access import load, load_rows, load_up_to, store, store_rows, store_up_to
 from nebulasd.kernels.cpu.compiler import device
 from nebulasd.kernels.cpu.dots import BYTE_DOT, add_byte_pairs, add_short_pairs, dot_bfloat16, dot_bytes
+from nebulasd.kernels.cpu.float_matmul import JOB
 from nebulasd.kernels.cpu.heights import call_with_height
 from nebulasd.kernels.cpu.host import REGISTERS
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Constant, Floats, Ints, cast, prefetch, scratch
-from nebulasd.kernels.cpu.product import JOB
 from nebulasd.kernels.cpu.row_quantization import (
     FACTS,
     FIRST_FACT,

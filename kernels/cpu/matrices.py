@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.cpu.dot_matmul import dot_matmul
+from nebulasd.kernels.cpu.float_matmul import multiply
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.panels import Panels
 from nebulasd.kernels.cpu.pointers import Floats, Ints, cast
-from nebulasd.kernels.cpu.product import multiply
 from nebulasd.kernels.cpu.word_panels import PANEL, WordPanels
 
 CpuMatrix = Panels | WordPanels

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.cpu.access import load_up_to, store_up_to
+from nebulasd.kernels.cpu.float_matmul import JOB
 from nebulasd.kernels.cpu.functions import exp
 from nebulasd.kernels.cpu.fused import gate_mul
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.matrices import CpuMatrix, matmul
 from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints
-from nebulasd.kernels.cpu.product import JOB
 from nebulasd.kernels.cpu.tiles import full, sum_of
 from nebulasd.kernels.routing import Routing, new_routing
 

@@ -23,7 +23,7 @@ from nebulasd.model.checkpoint.headers import Header, check_headers
 from nebulasd.model.checkpoint.hub import fetch, read_json
 from nebulasd.model.checkpoint.lookalikes import refuse_head
 from nebulasd.model.checkpoint.positions import parse_rope, parse_windows, rope_overrides, scaled_length
-from nebulasd.model.checkpoint.quantization import HEAD, Quantization, parse_quantization, rounding_of
+from nebulasd.model.checkpoint.quantization import HEAD, Quantization, parse_quantization, quantization_of
 from nebulasd.model.checkpoint.shapes import MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
 from nebulasd.model.checkpoint.tensors import (
     EMBEDDING,
@@ -76,7 +76,9 @@ class ModelConfig:
     pard_token: int | None = None  # the mask of a draft that proposes in one forward
     experts: Experts | None = None
     quantization: Quantization | None = None
-    rounding: Quantization | None = None  # of the products that the checkpoint holds dense, as they load
+    load_quantization: Quantization | None = (
+        None  # of the products that the checkpoint holds dense, as they load
+    )
     asks_int8_activations: bool = False  # for the matrices that the checkpoint holds quantized
 
     @classmethod
@@ -102,7 +104,7 @@ class ModelConfig:
     @property
     def int8_activations(self) -> bool:
         """Whether a CPU quantizes the inputs of matmuls with integer weights."""
-        return self.asks_int8_activations or self.rounding is not None
+        return self.asks_int8_activations or self.load_quantization is not None
 
     @property
     def layers(self) -> int:
@@ -132,7 +134,9 @@ class ModelConfig:
         """What one rank holds, if a dense weight takes `itemsize`."""
         own = replace(self.shard(ranks), vocab_size=-(-self.vocab_size // ranks))
         tables = table_tensors(own)
-        if self.tied and self.rounding:  # a CPU looks tokens up in the quantized lm_head, and a GPU in a copy
+        if (
+            self.tied and self.load_quantization
+        ):  # a CPU looks tokens up in the quantized lm_head, and a GPU in a copy
             tables = table_tensors(own, HEAD) if on_cpu else table_tensors(own, EMBEDDING, HEAD)
         shared = own.stored_bytes(body_tensors(own) | tables, itemsize, on_cpu)
         return shared + own.expert_count * own.stored_bytes(expert_tensors(own), itemsize, on_cpu)
@@ -141,11 +145,11 @@ class ModelConfig:
         total = 0
         for key, shape in tensors.items():
             module = key.removesuffix(".weight")
-            is_product = module.endswith(("_proj", HEAD))
-            if is_product and self.quantization and self.quantization.covers(module):
+            is_matmul = module.endswith(("_proj", HEAD))
+            if is_matmul and self.quantization and self.quantization.covers(module):
                 total += self.quantization.matrix_bytes(*shape)
-            elif is_product and self.rounding:
-                total += rounding_of(module, self.rounding).matrix_bytes(*shape, on_cpu=on_cpu)
+            elif is_matmul and self.load_quantization:
+                total += quantization_of(module, self.load_quantization).matrix_bytes(*shape, on_cpu=on_cpu)
             else:
                 total += math.prod(shape) * itemsize
         return total
@@ -182,7 +186,7 @@ class ModelConfig:
         for what, count in ({"heads": self.heads} | widths).items():
             if count % size:
                 return f"does not divide the model's {count} {what}"
-        quantization = self.quantization or self.rounding
+        quantization = self.quantization or self.load_quantization
         for width in widths.values():
             if size > 1 and quantization and (problem := quantization.cut_problem(width // size)):
                 return f"does not suit the weights: {problem}"

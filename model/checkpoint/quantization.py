@@ -76,16 +76,16 @@ class Quantization:
 
 
 # What dense matrices may be rounded to as they load.
-ROUNDINGS = {
+LOAD_QUANTIZATIONS = {
     "int8": Quantization(storage="plain", bits=8, group=128, calibrated=True),
     "int4": Quantization(storage="plain", bits=4, group=128, calibrated=True, gridded=True),
 }
 INT8_DRAFT = Quantization(storage="plain", bits=8)  # with a scale for each output
 
 
-def rounding_of(module: str, rounding: Quantization) -> Quantization:
+def quantization_of(module: str, load_quantization: Quantization) -> Quantization:
     """The head keeps 8 bits: it is a small part of the weights, and its errors reach the logits undamped."""
-    return ROUNDINGS["int8"] if module == HEAD and rounding.bits < 8 else rounding
+    return LOAD_QUANTIZATIONS["int8"] if module == HEAD and load_quantization.bits < 8 else load_quantization
 
 
 def _matches(patterns: tuple[str, ...], module: str) -> bool:

@@ -53,12 +53,12 @@ class DrafterSpec:
         return self.kind == "autoregressive:ModelDrafter"
 
     @property
-    def can_round(self) -> bool:
+    def can_quantize(self) -> bool:
         return isinstance(self.config, ModelConfig)
 
-    def rounded(self, rounding: Quantization) -> "DrafterSpec":
+    def quantized(self, load_quantization: Quantization) -> "DrafterSpec":
         assert isinstance(self.config, ModelConfig)
-        return replace(self, config=replace(self.config, rounding=rounding))
+        return replace(self, config=replace(self.config, load_quantization=load_quantization))
 
     def for_tokenizer(self, target: Source) -> "DrafterSpec":
         """A draft model whose ids mean other text than the target's has to translate."""

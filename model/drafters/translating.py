@@ -83,8 +83,8 @@ class TranslatingDrafter(ModelDrafter):
         spelled = [
             self._spell(drafted.get(sequence, []), depth) for sequence, depth in enumerate(run.depth.tolist())
         ]
-        made_up = [reading for reading, id in zip(everyone, run.ids) if id < 0]
-        for reading in made_up + self._readings.forget(run):
+        dummies = [reading for reading, id in zip(everyone, run.ids) if id < 0]
+        for reading in dummies + self._readings.forget(run):
             self._release(reading)
         confidence = np.array([share for _, shares in spelled for share in shares], np.float32)
         kept = np.zeros(len(spelled), np.int32)

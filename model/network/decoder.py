@@ -118,7 +118,7 @@ def _load_tables(loader: Loader) -> tuple[Tensor | WordPanels, Linear]:
     head_module = Module(names[-1], (config.vocab_size,), config.hidden)
     [head] = loader.laid_out(HEAD, partial(loader.by_outputs, [head_module], HEAD))
     embedding: Tensor | WordPanels
-    if len(names) == 1 and config.rounding:  # the quantized lm_head is the embedding too
+    if len(names) == 1 and config.load_quantization:  # the quantized lm_head is the embedding too
         assert isinstance(head, WordPanels | Packed)
         embedding = head if isinstance(head, WordPanels) else _dense_copy(head, loader.dtype)
     elif len(names) == 1 and isinstance(head, Tensor):

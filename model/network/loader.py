@@ -14,7 +14,7 @@ from nebulasd.kernels.cpu.tape import in_python
 from nebulasd.kernels.moe import mix, mix_each
 from nebulasd.kernels.packed import ALL, Matrix, Packed, stack, stackable
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.checkpoint.quantization import rounding_of
+from nebulasd.model.checkpoint.quantization import quantization_of
 from nebulasd.model.checkpoint.tensors import Module, expert_modules, layer_modules
 from nebulasd.model.network.layers import Layer, Mixture, Mlp
 from nebulasd.model.network.linear import (
@@ -67,7 +67,7 @@ class Loader:
     @property
     def prepares_on_cpu(self) -> bool:
         """Otherwise, matrices are read straight onto their GPU."""
-        return runs_cpu_kernels(self.device) or self.config.rounding is not None
+        return runs_cpu_kernels(self.device) or self.config.load_quantization is not None
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
         """An offset is added in float32, since 16 bits would lose much of a small weight."""
@@ -80,9 +80,9 @@ class Loader:
         return self._dense(f"{name}.weight", (rows, columns), self.shard.own(rows), dtype)
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
-        return self.product([Module(name, (outputs,), inputs, biased)])
+        return self.fused_linear([Module(name, (outputs,), inputs, biased)])
 
-    def product(self, modules: Sequence[Module]) -> Linear:
+    def fused_linear(self, modules: Sequence[Module]) -> Linear:
         """This rank's part of the outputs of all their matrices, as one matmul."""
         biases = [
             self._dense(f"{module.name}.bias", module.shape[:1], rows)
@@ -126,7 +126,7 @@ class Loader:
         return Layer(
             eps=config.eps,
             gain=config.scales.residual,
-            qkv=self.product(roles["qkv"]),
+            qkv=self.fused_linear(roles["qkv"]),
             qk_norms=self._qk_norms(*roles["qk_norms"]) if "qk_norms" in roles else None,
             out=self._summand(*roles["out"]),
             mlp=mlp,
@@ -148,7 +148,7 @@ class Loader:
         return torch.cat([q_norm.expand(own.heads, -1), k_norm.expand(own.kv_heads, -1)])
 
     def _mlp(self, roles: dict[str, list[Module]]) -> Mlp:
-        return Mlp(self.product(roles["gate_up"]), self._summand(*roles["down"]), self.config.gelu)
+        return Mlp(self.fused_linear(roles["gate_up"]), self._summand(*roles["down"]), self.config.gelu)
 
     def _mixture(self, prefix: str, scorer: Module) -> Mixture:
         """Experts take the router's inputs. Their hidden units see too few tokens to be calibrated."""
@@ -192,14 +192,16 @@ class Loader:
         matrix = self.weights.matrix(
             name,
             (sum(module.outputs), module.inputs),
-            (outputs, ALL if config.rounding else inputs),
+            (outputs, ALL if config.load_quantization else inputs),
             quantization=config.quantization,
             device=CPU if self.prepares_on_cpu else self.device,
             dtype=None if self.prepares_on_cpu else self.dtype,
         )
-        if config.rounding and isinstance(matrix, Tensor):
+        if config.load_quantization and isinstance(matrix, Tensor):
             importance = self.preparation.importance(matmul)
-            return quantize_matrix(matrix, rounding_of(matmul, config.rounding), importance, inputs)
+            return quantize_matrix(
+                matrix, quantization_of(matmul, config.load_quantization), importance, inputs
+            )
         return matrix
 
     def _dense(

@@ -30,7 +30,7 @@ class _Cached(Preparation):
         self._config, self._weights, self._quiet = loader.config, weights, loader.shard.rank > 0
         on_cpu = runs_cpu_kernels(loader.device)
         layout = on_cpu and (host.LANES, host.REGISTERS, HAS_BFLOAT16_DOT and loader.dtype == torch.bfloat16)
-        is_all_quantized_here = loader.config.rounding and not loader.config.quantization
+        is_all_quantized_here = loader.config.load_quantization and not loader.config.quantization
         dense_dtype = None if is_all_quantized_here else loader.dtype
         variant = loader.config, loader.shard.rank, loader.shard.size, layout, dense_dtype
         self._cache = WeightCache(weights.folder, variant)
@@ -43,7 +43,8 @@ class _Cached(Preparation):
             built = build()
             if self._bar is None:
                 self._bar = self._progress(
-                    "quantizing" if self._config.rounding else "repacking", 4 * self._config.layers + 1
+                    "quantizing" if self._config.load_quantization else "repacking",
+                    4 * self._config.layers + 1,
                 )
             self._bar.update()
             return built
@@ -51,7 +52,7 @@ class _Cached(Preparation):
         return self._cache.get(name, build_and_count)
 
     def importance(self, name: str) -> Tensor | None:
-        if not (self._config.rounding and self._config.rounding.calibrated):
+        if not (self._config.load_quantization and self._config.load_quantization.calibrated):
             return None
         with self._calibrating:
             if self._importance is None:
@@ -60,7 +61,7 @@ class _Cached(Preparation):
 
     def _calibrate(self) -> dict[str, Tensor]:
         """Its entry serves every width, rank and device."""
-        dense = replace(self._config, rounding=None)
+        dense = replace(self._config, load_quantization=None)
 
         def measure() -> list[Tensor]:
             with self._progress("calibrating", dense.layers) as bar:

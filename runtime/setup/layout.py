@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from nebulasd.model.checkpoint.config import ModelConfig, named_errors
 from nebulasd.model.checkpoint.headers import read_headers
 from nebulasd.model.checkpoint.hub import fetch, weight_files
-from nebulasd.model.checkpoint.quantization import INT8_DRAFT, ROUNDINGS
+from nebulasd.model.checkpoint.quantization import INT8_DRAFT, LOAD_QUANTIZATIONS
 from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.heads.config import HeadConfig
 from nebulasd.model.drafters.spec import ALIGNMENT, DrafterSpec, checkpoint_spec, class_spec
@@ -98,7 +98,7 @@ class Setup:
     def drafter_on(self, stage: int, device: str) -> DrafterSpec | None:
         """The stage's drafter, with the rounding that it gets on this device."""
         model, asked = self.stages[stage], self.options.draft_quantization
-        if not model.drafter or not model.drafter.can_round or asked == "none":
+        if not model.drafter or not model.drafter.can_quantize or asked == "none":
             return model.drafter
         if asked == "auto":
             if (
@@ -108,7 +108,7 @@ class Setup:
             ):
                 return model.drafter
             asked = "int8" if model.drafter.one_pass else "int4"  # the calibration text has no mask tokens
-        return model.drafter.rounded(INT8_DRAFT if asked == "int8" else ROUNDINGS["int4"])
+        return model.drafter.quantized(INT8_DRAFT if asked == "int8" else LOAD_QUANTIZATIONS["int4"])
 
     def config_on(self, stage: int, device: str) -> ModelConfig:
         drafter = self.drafter_on(stage, device)
@@ -203,7 +203,7 @@ def _read_drafter(options: Options, target: ModelConfig) -> DrafterSpec | None:
     if options.draft_is_class:
         return class_spec(name, options.draft_config or {}, target)
     drafter = checkpoint_spec(Source(model=name, dummy=options.load_format == "dummy"), target)
-    if options.draft_quantization in ROUNDINGS and not drafter.can_round:
+    if options.draft_quantization in LOAD_QUANTIZATIONS and not drafter.can_quantize:
         raise ValueError(
             f"draft_quantization {options.draft_quantization} is for a draft model, and {name} is a head"
         )
@@ -217,7 +217,7 @@ def _check_options(options: Options, target: ModelConfig) -> None:
             "name a model or `ngram` as --draft",
             file=sys.stderr,
         )
-    if target.quantization and options.rounding:
+    if target.quantization and options.load_quantization:
         print(
             f"nebulasd: warning: {options.target} is quantized already, and keeps its "
             f"{target.quantization.bits} bits; on a CPU, --quantization gives it int8 activations",
@@ -231,7 +231,7 @@ def _check_options(options: Options, target: ModelConfig) -> None:
         target.shard(options.tensor_parallel_size)
     if make_lookup := lookup_maker(options, target.vocab_size):
         make_lookup()
-    if options.own_verifier:
+    if options.custom_verifier:
         load_class("verifier", options.verifier, ["accept"])
         print(
             f"nebulasd: warning: with verifier {options.verifier}, output may not be exact", file=sys.stderr
@@ -295,6 +295,6 @@ def _dtype(setup: Setup, stage: int, devices: Sequence[Device]) -> str:
         return half if model.dtype == "float16" else model.dtype
     # Beside int8 activations, float16 KV loses next to nothing, and halves what attention reads. Draft heads
     # and plug-ins may store states in the pool, which need a wider range.
-    only_kv = model.drafter is None or model.drafter.can_round
+    only_kv = model.drafter is None or model.drafter.can_quantize
     quantized = setup.config_on(stage, "cpu").int8_activations
     return half if all(on_cpu) and quantized and only_kv else "float32"

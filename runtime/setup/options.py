@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.checkpoint.quantization import ROUNDINGS, Quantization
+from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS, Quantization
 from nebulasd.scheduler.plugins import load_class, names_a_class
 from nebulasd.scheduler.proposing.lookup import LOOKUPS
 from nebulasd.scheduler.settings import Settings, option
@@ -96,7 +96,7 @@ class Options(Settings):
             raise ValueError(
                 f"lookup must be auto, none, suffix, ngram or package.module:Class, not {self.lookup!r}"
             )
-        if self.own_verifier and not names_a_class(self.verifier):
+        if self.custom_verifier and not names_a_class(self.verifier):
             raise ValueError(f"verifier must be exact or package.module:Class, not {self.verifier!r}")
         if self.draft_is_lookup and self.lookup not in ("auto", "none", self.draft):
             raise ValueError(f"draft {self.draft} is a lookup itself, so lookup cannot be {self.lookup}")
@@ -113,24 +113,24 @@ class Options(Settings):
             str(self.target), dummy=dummy, revision=self.revision, overrides=self.hf_overrides
         )
         if config.quantization:
-            return replace(config, asks_int8_activations=self.rounding is not None)
+            return replace(config, asks_int8_activations=self.load_quantization is not None)
         if not self.quantization:
             return config
-        if not self.rounding:
+        if not self.load_quantization:
             raise ValueError(
                 f"quantization is {self.quantization}, but {self.target} is not quantized; name a quantized "
                 "checkpoint, or have this one rounded as it loads, with int8 or int4"
             )
-        return replace(config, rounding=self.rounding)
+        return replace(config, load_quantization=self.load_quantization)
 
     @property
-    def own_verifier(self) -> str | None:
+    def custom_verifier(self) -> str | None:
         return None if self.verifier == "exact" else self.verifier
 
     @property
-    def rounding(self) -> Quantization | None:
+    def load_quantization(self) -> Quantization | None:
         """What a dense target is rounded to."""
-        return ROUNDINGS.get((self.quantization or "").lower())
+        return LOAD_QUANTIZATIONS.get((self.quantization or "").lower())
 
     @property
     def tokenizer_source(self) -> tuple[str, str | None]:

@@ -11,7 +11,7 @@ from nebulasd.scheduler.tables.workers import WorkerSpec
 def announce(setup: Setup) -> str:
     """What the user is waiting for."""
     options = setup.options
-    form = f" in {str(options.quantization).lower()}" if setup.stages[TARGET].config.rounding else ""
+    form = f" in {str(options.quantization).lower()}" if setup.stages[TARGET].config.load_quantization else ""
     draft = f", and {options.draft} as its draft" if setup.drafter else ""
     return f"nebulasd: loading {options.target}{form}{draft}"
 

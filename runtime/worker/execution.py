@@ -153,7 +153,7 @@ class Execution:
         A GPU times its batches quickly. Ranks time theirs together, and a plug-in's code may have changed.
         """
         model, options = self._setup.stages[stage], self._setup.options
-        if not self._threaded or model.ranks > 1 or options.draft_is_class or options.own_verifier:
+        if not self._threaded or model.ranks > 1 or options.draft_is_class or options.custom_verifier:
             return None
         drafter = model.drafter and (model.drafter.kind, model.drafter.config)
         config = self._setup.config_on(stage, "cpu")

@@ -68,4 +68,4 @@ def make_step(setup: Setup, loaded: Loaded, pool: torch.Tensor, limits: BufferLi
 def _rule(setup: Setup) -> Exact:
     if setup.synthetic_acceptance is not None:
         return Synthetic(setup.synthetic_acceptance)
-    return Plugged(setup.options.verifier) if setup.options.own_verifier else EXACT
+    return Plugged(setup.options.verifier) if setup.options.custom_verifier else EXACT

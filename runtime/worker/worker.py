@@ -44,7 +44,7 @@ class Worker:
         self._child, self._link, self._step, self._stream, self._movers = child, link, step, stream, movers
         self._status = child.status[link.row]
         self._threads = threads
-        self._lanes: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in (Run, Prepare, Export)}
+        self._queues: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in (Run, Prepare, Export)}
         self._fetching: dict[int, threading.Event] = {}
         self._sending = threading.Lock()
 
@@ -61,7 +61,7 @@ class Worker:
             for command in ring.receive():
                 if isinstance(command, Prepare):
                     self._fetching[command.batch] = threading.Event()
-                self._lanes[type(command)].put(command)
+                self._queues[type(command)].put(command)
 
     def _compute(self) -> None:
         name = "draft" if self._link.role.stage == DRAFT else "verify"
@@ -71,7 +71,7 @@ class Worker:
         if self._threads:
             team.share(cores, busy)
         with self._stream.awaited():
-            while run := self._lanes[Run].get():  # InputReady and WorkerReady
+            while run := self._queues[Run].get():  # InputReady and WorkerReady
                 if fetch := self._fetching.get(run.batch):
                     fetch.wait()  # KVReady
                 began = self._status[COMPUTE] = time.monotonic()
@@ -89,7 +89,7 @@ class Worker:
         fetching = kind is Prepare
         lane = FETCH if fetching else EXPORT
         torch.set_num_threads(1)
-        while command := self._lanes[kind].get():
+        while command := self._queues[kind].get():
             began = self._status[lane] = time.monotonic()
             with annotate("prepare" if fetching else "copy"):
                 self._movers[not fetching](command.segments)

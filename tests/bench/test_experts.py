@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from nebulasd.bench.common.floor import Floor, Machine
+from nebulasd.bench.common.roofline import Machine, Roofline
 from nebulasd.bench.engine import hf
 from nebulasd.kernels.moe import route_reference
 from nebulasd.model.checkpoint.config import ModelConfig
@@ -25,7 +25,7 @@ from tests.scheduler.policies.test_policy import FAST, closed_loop, run
 from tests.tiny import make_pair
 
 SPARSE = ModelConfig.load("Qwen/Qwen3-30B-A3B", dummy=True)
-FLOOR = Floor(SPARSE, 2, Machine(3e12, 8e14))
+FLOOR = Roofline(SPARSE, 2, Machine(3e12, 8e14))
 EXPERT = 48 * 3 * 2048 * 768  # weights, over all layers
 SHARED = SPARSE.parameters - 128 * EXPERT - 151_936 * 2048
 

@@ -74,13 +74,13 @@ def compiled(arch, monkeypatch, tmp_path):
     return kernels
 
 
-def fit_lanes(config, dtype):
-    return planner.fit_lanes(
+def fit_partitions(config, dtype):
+    return planner.fit_partitions(
         config.heads, config.kv_heads, config.head_dim, dtype, torch.device("cuda"), CAUSAL
     )
 
 
-def launch_all(config, dtype, lanes, counts):
+def launch_all(config, dtype, partitions, counts):
     counts = np.array(counts)
     tokens, heads, kv_heads, dim = int(counts.sum()), config.heads, config.kv_heads, config.head_dim
 
@@ -94,7 +94,7 @@ def launch_all(config, dtype, lanes, counts):
     qkv, x = floats(tokens, heads + 2 * kv_heads, dim), floats(tokens, config.hidden)
     norms = floats(heads + kv_heads, dim) if config is not SMOL else None
     plans = planner.AttentionPlanner(heads, kv_heads, dim, dtype, pool.device)
-    plans.lanes = lanes
+    plans.partitions = partitions
     fused.add_rms_norm(x, x, x[0], 1e-6)
     fused.rope_store(qkv, norms, 1e-6, torch.empty(tokens, dim), ints(tokens), pool[:, 1])
     attend(qkv[:, :heads], pool[:, 1], plans.plan(counts, counts, starts(counts), ints(1)), qkv)
@@ -111,10 +111,10 @@ def launch_all(config, dtype, lanes, counts):
 def test_kernels_compile_once_and_fit(name, dtype, compiled):
     config = ModelConfig.load(name, dummy=True) if name in QWEN3_SHAPES else SMOL
     dtype = getattr(torch, dtype)
-    lanes = fit_lanes(config, dtype)
+    partitions = fit_partitions(config, dtype)
     measured = len(compiled)
     for counts in [300, 5], [1], [1] * 16, [5, 17, 1], [256]:
-        launch_all(config, dtype, lanes, counts)
+        launch_all(config, dtype, partitions, counts)
         assert len(compiled) == measured + 10  # the attention that runs is the one that was measured
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
@@ -124,7 +124,7 @@ def test_kernels_compile_once_and_fit(name, dtype, compiled):
 @pytest.mark.parametrize("arch", [90])
 def test_attention_in_a_window_compiles_and_fits(compiled):
     attention_mask = AttentionMask(causal=False, window=2048)
-    assert planner.fit_lanes(32, 8, 128, torch.bfloat16, torch.device("cuda"), attention_mask)
+    assert planner.fit_partitions(32, 8, 128, torch.bfloat16, torch.device("cuda"), attention_mask)
     assert compiled and all(kernel.metadata.shared <= SHARED_BYTES for kernel in compiled.values())
 
 
@@ -133,7 +133,9 @@ def test_attention_in_a_window_compiles_and_fits(compiled):
 )
 @pytest.mark.parametrize("window", [1024, pytest.param(0, marks=pytest.mark.slow)])
 def test_heads_of_256_compile_with_no_spill(dtype, window, compiled):
-    assert len(planner.fit_lanes(8, 4, 256, dtype, torch.device("cuda"), AttentionMask(window=window))) == 2
+    assert (
+        len(planner.fit_partitions(8, 4, 256, dtype, torch.device("cuda"), AttentionMask(window=window))) == 2
+    )
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_BYTES and kernel.n_spills == 0
 
@@ -150,10 +152,10 @@ def test_the_other_families_fusions_compile(compiled):
 
 
 def test_the_plan_has_a_lane_for_each_program_that_fits(arch, compiled):
-    lanes = fit_lanes(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), torch.bfloat16)
+    partitions = fit_partitions(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), torch.bfloat16)
     # Two short programs an SM, which on sm_89 takes smaller tiles, and one long one. There are 8 KV heads.
     expected = {80: {64: 27, 128: 13}, 89: {32: 32, 128: 16}, 90: {64: 33, 128: 16}}
-    assert {tiling.rows: count for tiling, count in lanes.items()} == expected[arch]
+    assert {tiling.rows: count for tiling, count in partitions.items()} == expected[arch]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ class ContextWriter:
 
     def __init__(self, loader: Loader, layer: Layer, prefix: str, inputs: int) -> None:
         shape = loader.config
-        self._kv = loader.product(layer_modules(shape, prefix, inputs)["qkv"][1:])
+        self._kv = loader.fused_linear(layer_modules(shape, prefix, inputs)["qkv"][1:])
         self._norms = None if layer.qk_norms is None else layer.qk_norms[shape.heads :].clone()
         self._eps = shape.eps
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from nebulasd.bench.micro import (
-    cpu_product_part,
+    cpu_matmul_part,
     kernel_parts,
     kernels,
+    matmul_part,
     moe_part,
     peers,
-    product_part,
     sampling_parts,
 )
 from nebulasd.kernels.cpu import product
@@ -63,8 +63,8 @@ def test_a_peer_that_computes_something_else_is_left_out(monkeypatch):
     [
         ("transfer", kernel_parts, "copy_kv", lambda *args, to_host: None),
         ("masks", sampling_parts, "sample", lambda logits, metadata, out, *_: out.fill_(-1)),
-        ("quantized", product_part, "multiply", lambda *args: 1.05 * multiply(*args)),
-        ("cpu-products", cpu_product_part, "matmul", lambda *args: 1.05 * product.multiply(*args)),
+        ("quantized", matmul_part, "multiply", lambda *args: 1.05 * multiply(*args)),
+        ("cpu-products", cpu_matmul_part, "matmul", lambda *args: 1.05 * product.multiply(*args)),
         ("moe", moe_part, "mix", lambda *args: 1.05 * mix(*args)),
     ],
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nebulasd.bench import cli
-from nebulasd.bench.common.floor import Floor, Machine
+from nebulasd.bench.common.roofline import Machine, Roofline
 from nebulasd.bench.micro import stages as stages_bench
 from nebulasd.bench.micro.fit import fit_cost
 from nebulasd.model.checkpoint.config import ModelConfig
@@ -17,7 +17,7 @@ from nebulasd.scheduler.sim.simulator import simulate
 from tests.heads import LAYERS, Oracle, make_pard
 from tests.tiny import make_pair
 
-QWEN3_8B = Floor(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), 2, Machine(3e12, 8e14))
+QWEN3_8B = Roofline(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), 2, Machine(3e12, 8e14))
 WEIGHTS = 2 * (8_190_735_360 - 151_936 * 4096)  # all but the embedding
 
 

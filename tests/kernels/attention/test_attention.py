@@ -25,7 +25,7 @@ ATTENTION_MASKS = [
 ]
 
 
-def make_case(sequences, heads, kv_heads, dim, dtype, device, lanes=None, attention_mask=CAUSAL):
+def make_case(sequences, heads, kv_heads, dim, dtype, device, partitions=None, attention_mask=CAUSAL):
     """Shuffled blocks in the middle layer of a pool that holds NaN wherever nothing was written."""
     num_computed, counts = np.array(sequences).T
     blocks = -(-(num_computed + counts) // BLOCK)
@@ -38,7 +38,7 @@ def make_case(sequences, heads, kv_heads, dim, dtype, device, lanes=None, attent
         contexts.append((table[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end].to(device))
         kv[contexts[-1]] = torch.randn(end, 2, kv_heads, dim).to(kv)
     q = torch.randn(counts.sum(), heads + 2 * kv_heads, dim).to(kv)[:, :heads]
-    planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, lanes, attention_mask)
+    planner = AttentionPlanner(heads, kv_heads, dim, dtype, device, partitions, attention_mask)
     planner.partials.fill_(torch.nan)
     planner.weights.fill_(torch.nan)
     return q, kv, planner.plan(num_computed, counts, starts(blocks), tables.to(device)), contexts
@@ -75,7 +75,7 @@ def test_twin_matches_the_definition(batch, attention_mask):
 def test_kernel_matches_twin(batch, device, dtype, assert_close):
     shape = (32, 8, 128) if device.type == "cuda" else (3, 1, 16)
     q, kv, plan, _ = make_case(
-        BATCHES[batch], *shape, dtype, device, lanes=None if device.type == "cuda" else 3
+        BATCHES[batch], *shape, dtype, device, partitions=None if device.type == "cuda" else 3
     )
     assert len(plan.work) == (2 if batch == "prefill" else 1)
     assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))
@@ -85,7 +85,7 @@ def test_kernel_matches_twin(batch, device, dtype, assert_close):
 def test_the_other_sights(attention_mask, device):
     sequences = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
     q, kv, plan, _ = make_case(
-        sequences, 8, 2, 16, torch.float16, device, lanes=4, attention_mask=attention_mask
+        sequences, 8, 2, 16, torch.float16, device, partitions=4, attention_mask=attention_mask
     )
     assert plan.merges[:, 2].max() > 1
     torch.testing.assert_close(
@@ -104,7 +104,7 @@ def test_groups_and_head_sizes(shape, device):
 @pytest.mark.parametrize("group", [5, 6, 7])
 def test_groups_that_do_not_divide_a_tile(group, device):
     """Both tilings, with members of several tiles that are split between lanes."""
-    q, kv, plan, _ = make_case([(0, 236), (200, 20)], group, 1, 16, torch.float16, device, lanes=3)
+    q, kv, plan, _ = make_case([(0, 236), (200, 20)], group, 1, 16, torch.float16, device, partitions=3)
     assert len(plan.work) == 2 and plan.merges[:, 2].max() > 1
     torch.testing.assert_close(
         run(attend, q, kv, plan), run(attend_reference, q, kv, plan), atol=4e-3, rtol=4e-3
@@ -112,7 +112,7 @@ def test_groups_that_do_not_divide_a_tile(group, device):
 
 
 def test_many_parts_of_which_some_rows_see_nothing(device, dtype, assert_close):
-    q, kv, plan, _ = make_case([(1278, 5)], 2, 1, 16, dtype, device, lanes=21)
+    q, kv, plan, _ = make_case([(1278, 5)], 2, 1, 16, dtype, device, partitions=21)
     assert plan.merges[0, 2] > 8
     assert plan.work[0][2][:, 4].max() == 1280
     assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))

@@ -13,8 +13,8 @@ def plan_for_the_kernel(monkeypatch):
     monkeypatch.setattr(planning, "INTERPRETED", True)
 
 
-def make_plan(num_computed, counts, group, lanes=33):
-    planner = planning.AttentionPlanner(group, 1, 16, torch.float16, torch.device("cpu"), lanes)
+def make_plan(num_computed, counts, group, partitions=33):
+    planner = planning.AttentionPlanner(group, 1, 16, torch.float16, torch.device("cpu"), partitions)
     return planner.plan(num_computed, counts, starts(counts), torch.zeros(1, dtype=torch.int32))
 
 
@@ -24,11 +24,11 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
     for _ in range(30):
         counts = rng.choice([1, 1, 5, 17, 63, 64, 200], rng.integers(1, 12))
         num_computed = rng.choice([0, 59, 64, 1000, 30000], len(counts))
-        plan = make_plan(num_computed, counts, group, lanes=rng.choice([1, 2, 33, 264]))
+        plan = make_plan(num_computed, counts, group, partitions=rng.choice([1, 2, 33, 264]))
         read = np.zeros(counts.sum(), int)
         parts = [[] for _ in read]
-        for _, lanes, items in plan.work:
-            for row, tokens, _, _, begin, end, partial, _ in items[: lanes[-1]].tolist():
+        for _, partitions, items in plan.work:
+            for row, tokens, _, _, begin, end, partial, _ in items[: partitions[-1]].tolist():
                 assert (read[row : row + tokens] == begin).all()
                 read[row : row + tokens] = end
                 for token in range(tokens * (partial >= 0)):
@@ -44,18 +44,18 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
 
 def test_each_tiling_has_lanes_of_its_own():
     planner = planning.AttentionPlanner(4, 1, 16, torch.float16, torch.device("cpu"), 33)
-    short, long = planner.lanes
-    planner.lanes[long] = 16
+    short, long = planner.partitions
+    planner.partitions[long] = 16
     counts = np.array([5, 300])
     plan = planner.plan(np.array([30000, 30000]), counts, starts(counts), torch.zeros(1, dtype=torch.int32))
-    busy = {tiling: int(lanes.diff().count_nonzero()) for tiling, lanes, _ in plan.work}
+    busy = {tiling: int(partitions.diff().count_nonzero()) for tiling, partitions, _ in plan.work}
     assert busy == {short: 33, long: 16}
 
 
 def test_a_ragged_batch_loads_the_lanes_evenly():
     num_computed = np.array([32000, *[100] * 20, *[3000] * 11])
-    [(tiling, lanes, items)] = make_plan(num_computed, np.full(32, 5), group=4).work
+    [(tiling, partitions, items)] = make_plan(num_computed, np.full(32, 5), group=4).work
     lengths = (items[:, 5] - items[:, 4]).numpy()
-    loads = [lengths[first:last].sum() for first, last in pairwise(lanes)]
+    loads = [lengths[first:last].sum() for first, last in pairwise(partitions)]
     assert sum(loads) == (num_computed + 5).sum()
     assert max(loads) <= np.mean(loads) + 3 * tiling.step

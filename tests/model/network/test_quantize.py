@@ -15,7 +15,7 @@ import torch
 from nebulasd.kernels.cpu import host
 from nebulasd.kernels.packed import dequantize
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.checkpoint.quantization import ROUNDINGS
+from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.model.network import calibration
 from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.network.quantize import quantize_matrix
@@ -51,7 +51,7 @@ def relative_errors(weight, quantized):
 @pytest.mark.parametrize("inputs", [384, 48, 301])
 def test_8_bits_are_off_by_half_a_step_at_most(weight, inputs):
     weight = weight[:, :inputs]
-    errors = dequantize(quantize_matrix(weight.bfloat16(), ROUNDINGS["int8"])) - weight
+    errors = dequantize(quantize_matrix(weight.bfloat16(), LOAD_QUANTIZATIONS["int8"])) - weight
     assert (errors.abs() <= 0.5 * weight.abs().amax(1, keepdim=True) / 119).all()
 
 
@@ -60,7 +60,7 @@ def test_4_bits_lose_less_than_a_grid_from_the_least_to_the_greatest_weight(weig
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     step = ((high - low) / 15).clamp(min=1e-30)
     naive = (((groups - low) / step).round() * step + low).flatten(1)
-    matrix = quantize_matrix(weight, ROUNDINGS["int4"])
+    matrix = quantize_matrix(weight, LOAD_QUANTIZATIONS["int4"])
     ours = relative_errors(weight, dequantize(matrix))
     assert (
         ours.square().mean() < 0.97 * relative_errors(weight, naive).square().mean()
@@ -69,28 +69,30 @@ def test_4_bits_lose_less_than_a_grid_from_the_least_to_the_greatest_weight(weig
     assert ((matrix.grids >> 8) + 15 * (matrix.grids & 255) < 256).all()
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", LOAD_QUANTIZATIONS)
 def test_the_weights_of_an_important_input_lose_least(weight, name):
     importance = torch.full((384,), 1e-4)
     importance[3::128] = 1
     errors = relative_errors(
-        weight, dequantize(quantize_matrix(weight, ROUNDINGS[name], importance))
+        weight, dequantize(quantize_matrix(weight, LOAD_QUANTIZATIONS[name], importance))
     ).square()
     assert errors[:, 3::128].mean() < 0.1 * errors.mean()
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", LOAD_QUANTIZATIONS)
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_the_ranks_parts_make_up_the_whole_matrix(weight, name, ranks):
     cuts = [slice(first, first + 384 // ranks) for first in range(0, 384, 384 // ranks)]
-    parts = [dequantize(quantize_matrix(weight, ROUNDINGS[name], None, cut)) for cut in cuts]
-    assert torch.equal(torch.cat(parts, 1), dequantize(quantize_matrix(weight, ROUNDINGS[name])))
+    parts = [dequantize(quantize_matrix(weight, LOAD_QUANTIZATIONS[name], None, cut)) for cut in cuts]
+    assert torch.equal(torch.cat(parts, 1), dequantize(quantize_matrix(weight, LOAD_QUANTIZATIONS[name])))
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", LOAD_QUANTIZATIONS)
 def test_a_nan_is_not_quantized_away(weight, name):
     weight[9, 200] = torch.nan
-    assert dequantize(quantize_matrix(weight, ROUNDINGS[name])).isnan().any(1).nonzero().tolist() == [[9]]
+    assert dequantize(quantize_matrix(weight, LOAD_QUANTIZATIONS[name])).isnan().any(
+        1
+    ).nonzero().tolist() == [[9]]
 
 
 def importance_of(folder):
@@ -120,7 +122,7 @@ def test_importance_is_the_mean_square_of_the_inputs_that_transformers_sees(targ
 
 
 def load_quantized(folder, name, device=CPU, dtype=torch.float32, **shard):
-    config = replace(ModelConfig.load(folder), rounding=ROUNDINGS[name])
+    config = replace(ModelConfig.load(folder), load_quantization=LOAD_QUANTIZATIONS[name])
     return load_decoder(folder, device, dtype, dummy=False, config=config, **shard)
 
 
@@ -139,9 +141,11 @@ def dequantized_copy(folder, name, place):
     def edit(tensors):
         tied = "lm_head.weight" not in tensors
         head = tensors["model.embed_tokens.weight" if tied else "lm_head.weight"]
-        head = dequantize(quantize_matrix(head, ROUNDINGS["int8"], found["lm_head"]))
+        head = dequantize(quantize_matrix(head, LOAD_QUANTIZATIONS["int8"], found["lm_head"]))
         for key in [key for key in tensors if key.endswith("_proj.weight")]:
-            tensors[key] = dequantize(quantize_matrix(tensors[key], ROUNDINGS[name], importance(key)))
+            tensors[key] = dequantize(
+                quantize_matrix(tensors[key], LOAD_QUANTIZATIONS[name], importance(key))
+            )
         return tensors | {"model.embed_tokens.weight" if tied else "lm_head.weight": head}
 
     return edited_copy(folder, place, edit)
@@ -188,12 +192,12 @@ def assert_matches_with_int8_activations(decoder, dense, span_of):
         assert matches() >= 9
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", LOAD_QUANTIZATIONS)
 def test_a_cpu_also_quantizes_the_activations(name, tmp_path):
     folder = make_pair(tmp_path, "llama", tie_word_embeddings=True)[0]
 
     def span_of(module, inputs):
-        group = ROUNDINGS[name].stored_group(inputs)
+        group = LOAD_QUANTIZATIONS[name].stored_group(inputs)
         return group if name == "int4" and module != "lm_head" else min(group, 32)
 
     copy = dequantized_copy(folder, name, tmp_path / "copy")

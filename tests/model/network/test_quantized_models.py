@@ -97,7 +97,7 @@ def test_four_bits_free_ten_gigabytes_of_qwen3_8b():
     assert round((dense.weight_bytes(2) - packed.weight_bytes(2)) / 1e9) == 10
     assert (
         packed.weight_bytes(2)
-        < replace(dense, rounding=INT8_DRAFT).weight_bytes(2)
+        < replace(dense, load_quantization=INT8_DRAFT).weight_bytes(2)
         < 0.55 * dense.weight_bytes(2)
     )
 

@@ -81,14 +81,17 @@ def test_a_bad_option_is_named(options):
 )
 def test_only_a_draft_is_quantized_and_only_where_it_pays_or_is_asked(pair, device, options, int8):
     setup = setup_of(pair, [device], **options)
-    assert [bool(setup.config_on(stage, device).rounding) for stage in (DRAFT, TARGET)] == [int8, False]
+    assert [bool(setup.config_on(stage, device).load_quantization) for stage in (DRAFT, TARGET)] == [
+        int8,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 @pytest.mark.parametrize(("name", "bits", "most"), [("int8", 8, 0.56), ("INT4", 4, 0.4)])
 def test_a_target_is_rounded_when_asked_and_its_memory_is_counted_so(device, name, bits, most):
     dense, rounded = (setup_of(LARGE_PAIR[::-1], [device], quantization=own) for own in (None, name))
-    assert rounded.config_on(TARGET, device).rounding.bits == bits
+    assert rounded.config_on(TARGET, device).load_quantization.bits == bits
     assert bits / 16 < rounded.weight_bytes(TARGET, device) / dense.weight_bytes(TARGET, device) < most
 
 
@@ -98,13 +101,13 @@ def test_a_target_is_rounded_when_asked_and_its_memory_is_counted_so(device, nam
 )
 def test_a_cpus_draft_has_4_bits_unless_it_fills_masks(draft, asked, bits):
     setup = setup_of((LARGE_PAIR[1], draft), ["cpu"], draft_quantization=asked)
-    assert setup.config_on(DRAFT, "cpu").rounding.bits == bits
+    assert setup.config_on(DRAFT, "cpu").load_quantization.bits == bits
 
 
 def test_a_quantized_target_keeps_its_bits_and_says_so(capsys):
     awq = dict(quantization_config=dict(quant_method="awq"))
     setup = setup_of(LARGE_PAIR[::-1], ["cpu"], quantization="int8", hf_overrides=awq)
-    assert setup.config_on(TARGET, "cpu").rounding is None
+    assert setup.config_on(TARGET, "cpu").load_quantization is None
     assert setup.config_on(TARGET, "cpu").int8_activations
     assert not setup_of(LARGE_PAIR[::-1], ["cpu"], hf_overrides=awq).config_on(TARGET, "cpu").int8_activations
     assert "keeps its 4 bits" in capsys.readouterr().err

@@ -12,13 +12,13 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import in_turns
 from nebulasd.bench.micro.kernel_parts import Bench, agree, require
-from nebulasd.bench.micro.product_part import FORMS
+from nebulasd.bench.micro.matmul_part import FORMS
 from nebulasd.kernels.cpu.dots import HAS_BFLOAT16_DOT
 from nebulasd.kernels.cpu.matrices import CpuMatrix, matmul
 from nebulasd.kernels.cpu.panels import to_panels
 from nebulasd.kernels.cpu.word_panels import to_word_panels
 from nebulasd.kernels.packed import Matrix, dequantize
-from nebulasd.model.checkpoint.quantization import ROUNDINGS
+from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.model.network.quantize import quantize_matrix
 from nebulasd.model.network.weights import DummyWeights
 
@@ -28,7 +28,7 @@ SHAPES = {"gate_up": (16384, 2048), "down": (2048, 8192)}
 COLD_BYTES = 2**28  # a matrix is copied until its copies fill this much, so that no cache holds it
 
 
-def products(bench: Bench) -> Iterator[Row]:
+def matmuls(bench: Bench) -> Iterator[Row]:
     """PyTorch multiplies the same weights in float32, and also in bfloat16, which rounds the inputs."""
     sizes, cold_bytes = ([5], 1) if bench.quick else ([1, 5, 16, 128], COLD_BYTES)
     for name, shape in ({"small": (64, 256)} if bench.quick else SHAPES).items():
@@ -47,7 +47,7 @@ def _matrices(name: str, shape: tuple[int, int]) -> Iterator[tuple[str, str, Mat
     assert isinstance(dense, Tensor)
     if HAS_BFLOAT16_DOT:
         yield "bfloat16", "bfloat16", dense
-    for form, quantization in ROUNDINGS.items():
+    for form, quantization in LOAD_QUANTIZATIONS.items():
         yield form, "int8", quantize_matrix(dense, quantization)
 
 

@@ -38,7 +38,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Floor:
+class Roofline:
     config: ModelConfig
     itemsize: int
     machine: Machine

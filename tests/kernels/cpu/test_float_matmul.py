@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from nebulasd.kernels.cpu.float_matmul import ROWS, multiply
 from nebulasd.kernels.cpu.panels import PANEL, to_panels
-from nebulasd.kernels.cpu.product import ROWS, multiply
 from nebulasd.kernels.packed import dequantize
 from tests.quantize import LAYOUTS, random_packed
 

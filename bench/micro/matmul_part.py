@@ -22,7 +22,7 @@ FORMS = {  # as Qwen publishes them, and as a draft is rounded
 PER_SM = (1, 2, 4)
 
 
-def products(bench: Bench) -> Iterator[Row]:
+def matmuls(bench: Bench) -> Iterator[Row]:
     config = MODELS["8B"]
     heads, kv_heads = config.heads * config.head_dim, config.kv_heads * config.head_dim
     layer = [
