@@ -12,7 +12,6 @@ from nebulasd.kernels.cpu.tape import in_python
 P = ParamSpec("P")
 R = TypeVar("R")
 
-BLOCK = 16  # tokens per KV block, as in scheduler/messages.py, which kernels may not import
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # The interpreter keeps the running program's id in a global, and a worker copies KV from other threads.

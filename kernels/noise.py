@@ -11,7 +11,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints
+from nebulasd.ragged import Ints
 
 
 def _splitmix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:

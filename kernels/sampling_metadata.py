@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nebulasd.kernels.noise import noise_keys
-from nebulasd.kernels.ragged import Ints
+from nebulasd.ragged import Ints
 
 # How to pick from one row. All zeros is greedy. `reach` is how far below the top logit min-p allows.
 METADATA = np.dtype(

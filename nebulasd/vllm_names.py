@@ -13,7 +13,8 @@ from reprlib import repr as brief
 from typing import Any
 
 from nebulasd import checks
-from nebulasd.scheduler.messages import BLOCK, MAX_DEPTH
+from nebulasd.ragged import BLOCK
+from nebulasd.scheduler.messages import MAX_DEPTH
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ Finish = Literal["stop", "length", "error"]
 
 DRAFT, TARGET = 0, 1
 STAGES = ("draft", "target")
-BLOCK = 16  # tokens per KV block; a slot is block * BLOCK + offset
 MAX_DEPTH = 16
 MAX_LOGPROBS = 20
 DRAFTED, LOOKED_UP, FORCED = 0, 1, 2  # where a proposed token came from

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from nebulasd.ragged import owners, starts
 from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged
 
 
@@ -88,8 +89,8 @@ def legal_proposals(answer: Any, depth: Ints, vocab: int) -> Proposals:
     confidence = np.array(answer.confidence, np.float32)
     if confidence.shape not in ((0,), values.shape):
         raise Illegal(f"confidence must be empty or {len(values)} numbers, not {brief(answer.confidence)}")
-    sequence = np.arange(len(counts)).repeat(counts)
-    place = np.arange(len(values)) - (counts.cumsum() - counts)[sequence]
+    sequence = owners(counts)
+    place = np.arange(len(values)) - starts(counts)[sequence]
     unknown = (values < 0) | (values >= vocab)
     counts = np.minimum(counts, depth)
     np.minimum.at(counts, sequence[unknown], place[unknown])

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from nebulasd import checks
-from nebulasd.scheduler.messages import BLOCK, MAX_DEPTH
+from nebulasd.ragged import BLOCK
+from nebulasd.scheduler.messages import MAX_DEPTH
 
 MAX_KV_TOKENS = 2**30  # slots are numbered in 32 bits
 MAX_MS = 10**9

@@ -9,7 +9,8 @@ from itertools import count
 
 import numpy as np
 
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Ship, Shipped
+from nebulasd.ragged import BLOCK
+from nebulasd.scheduler.messages import DRAFT, TARGET, Ship, Shipped
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.blocks import IntArray, segments
 from nebulasd.scheduler.tables.columns import NONE

@@ -13,6 +13,7 @@ from nebulasd.kernels.routing import Routing
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.steps import Step
 from nebulasd.model.network.layers import Layer, Mixture
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.node import CPU_KV_SHARE
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Setup
@@ -21,7 +22,7 @@ from nebulasd.runtime.worker.calibrate import link_rate
 from nebulasd.runtime.worker.memory import free_bytes, working_bytes
 from nebulasd.runtime.worker.movers import SideStream, kernel_mover, kv_tensor, pin
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
-from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET, Run
+from nebulasd.scheduler.messages import STAGES, TARGET, Run
 
 LINK_BLOCKS = 64
 

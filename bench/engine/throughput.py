@@ -24,6 +24,7 @@ from nebulasd.bench.engine.throughput_goals import EDITING, NOT_EDITING, JudgedR
 from nebulasd.bench.engine.turns import Measurement
 from nebulasd.bench.engine.variants import OURS, add_variant_flag, describe_variants, parse_variants
 from nebulasd.bench.engine.workloads import RequestSet, make_loads
+from nebulasd.ragged import common_length
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import cpu_threads
@@ -359,7 +360,7 @@ def _add_agreement(results: dict[str, list[Measurement]], synthetic: bool) -> No
         ]
         for _, run in exact[1:]:
             name, reference = exact[0]
-            same = sum(map(turns.common_length, run.outputs, reference.outputs))
+            same = sum(map(common_length, run.outputs, reference.outputs))
             run.figures.update(agreement=same / max(1, sum(map(len, reference.outputs))), against=name)
 
 

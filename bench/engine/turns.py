@@ -36,10 +36,6 @@ def turns(systems: Sequence[S], requests: int, concurrency: int) -> Iterator[tup
             yield systems[(number + place) % len(systems)], slice(first, first + concurrency)
 
 
-def common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs)))
-
-
 def service(timings: Sequence[Timing], seconds: float) -> Row:
     """What a client sees."""
     overall = sum(timing.tokens for timing in timings) / seconds

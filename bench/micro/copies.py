@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import StageModel
 from nebulasd.runtime.worker.movers import (
@@ -19,7 +20,7 @@ from nebulasd.runtime.worker.movers import (
     remote_mover,
     serve_copies,
 )
-from nebulasd.scheduler.messages import BLOCK, Ints
+from nebulasd.scheduler.messages import Ints
 
 MIB = 1 << 20
 

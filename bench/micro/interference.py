@@ -20,6 +20,7 @@ from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_interval
 from nebulasd.bench.common.stage_rig import StageRig, timed
 from nebulasd.bench.micro import copies
 from nebulasd.bench.micro.copies import MIB, Way
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.flags import add_flags, from_args
@@ -28,7 +29,7 @@ from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import fastest, synthetic_run
 from nebulasd.runtime.worker.movers import CHUNK_BYTES, kv_tensor
 from nebulasd.runtime.worker.ranges import annotate
-from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES
+from nebulasd.scheduler.messages import DRAFT, STAGES
 
 
 @dataclass(frozen=True)

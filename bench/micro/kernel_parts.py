@@ -18,9 +18,9 @@ from nebulasd.bench.common.report import Row
 from nebulasd.bench.common.timing import seconds
 from nebulasd.bench.micro import peers
 from nebulasd.kernels import fused
-from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.transfer import copy_kv, copy_kv_reference
 from nebulasd.model.checkpoint.config import ModelConfig
+from nebulasd.ragged import BLOCK
 
 MODELS = {size: ModelConfig.load(f"Qwen/Qwen3-{size}", dummy=True) for size in ("0.6B", "8B")}
 MOST_POSITIONS = 2**20  # in one attention problem: 4 GiB for a layer

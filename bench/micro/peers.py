@@ -15,10 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nebulasd.kernels.attention.attend import attend, attend_reference
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.step.limits import slots_of
+from nebulasd.ragged import BLOCK, Ints, ranges, slots_of, starts
 
 Run = Callable[[], Tensor]  # its result has the shape of q, or one that `Problem.restore` undoes
 

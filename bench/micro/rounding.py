@@ -16,13 +16,14 @@ from nebulasd.bench.common.flags import describe, resolve, with_quantization
 from nebulasd.bench.engine.workloads import tokenizer_of
 from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.model.step.verify import Verifier
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.runtime.worker.steps import load_stage, stage_limits
-from nebulasd.scheduler.messages import BLOCK, TARGET, Ragged
+from nebulasd.scheduler.messages import TARGET, Ragged
 
 CHUNK = 512  # tokens; the second half of each is scored
 MOST_CHUNKS = 64

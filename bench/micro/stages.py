@@ -25,6 +25,7 @@ from nebulasd.bench.micro.fit import fit_cost
 from nebulasd.bench.micro.ping import message_s
 from nebulasd.bench.micro.stage_plots import plot_stages, usual_depth
 from nebulasd.model.drafters.steps import Step
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
@@ -32,7 +33,7 @@ from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_DEPTH, STAGES, TARGET, Run
+from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, STAGES, TARGET, Run
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 
 

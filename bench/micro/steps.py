@@ -17,6 +17,7 @@ from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import Call, medians, timed_laps
 from nebulasd.kernels.cpu.dots import BYTE_DOT
 from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS, Quantization
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
@@ -24,7 +25,7 @@ from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 
 CPU = torch.device("cpu")
 SHORT, LONG = 32, 2000  # contexts

@@ -7,8 +7,8 @@ from statistics import fmean, stdev
 
 from nebulasd.bench.common.report import Row, canvas
 from nebulasd.bench.engine.spec_bench import by_task
-from nebulasd.bench.engine.turns import common_length
 from nebulasd.bench.spec_bench.answers import Answer
+from nebulasd.ragged import common_length
 from nebulasd.scheduler.records.metrics import decode_rate
 from nebulasd.scheduler.records.speculation import Speculation, figures, total
 

@@ -13,7 +13,8 @@ from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
 from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
 from nebulasd.kernels.cpu import attention as cpu
-from nebulasd.kernels.dispatch import BLOCK, with_twin
+from nebulasd.kernels.dispatch import with_twin
+from nebulasd.ragged import BLOCK
 
 MERGE_PARTS = 8
 

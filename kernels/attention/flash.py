@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints
+from nebulasd.ragged import Ints
 
 # It runs outside the graphs, which pays only where attention is a large share of the forward.
 MIN_CHUNK = 2048

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.attention.mask import AttentionMask
-from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.ragged import Ints, ranges
+from nebulasd.ragged import BLOCK, Ints, ranges
 
 # Words: first query row, query tokens, first position, table start, KV begin, KV end, partial row, window.
 ITEM = 8

@@ -15,7 +15,7 @@ from nebulasd.kernels.attention.attend import attend_footprint
 from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionPlan, Tiling
 from nebulasd.kernels.dispatch import INTERPRETED
-from nebulasd.kernels.ragged import Ints, ranges, starts
+from nebulasd.ragged import Ints, ranges, starts
 
 PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
 MIN_PARTITION_STEPS = 4  # a shorter lane costs more to merge than it saves

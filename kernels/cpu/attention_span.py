@@ -16,7 +16,7 @@ from nebulasd.kernels.cpu.heights import call_with_height
 from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.pointers import prefetch, scratch
 from nebulasd.kernels.cpu.tiles import arange, fma, full, max_of, maximum, sum_of, transpose, where
-from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.ragged import BLOCK
 
 SPAN = 4 * BLOCK  # positions for each update of the running softmax
 QUERIES = 96  # the most, over all the heads

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter
@@ -16,6 +15,7 @@ from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.masks import Matchers
 from nebulasd.model.step.runner import Runner
+from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.messages import Floats, Proposals, Ragged, Run
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints
 from nebulasd.kernels.sampling import sample
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.ragged import Ints
 from nebulasd.scheduler.messages import MAX_DEPTH, Proposals, Ragged, Run
 
 NO_STATES = torch.empty(0, 0, 0)

@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
-from nebulasd.kernels.ragged import Ints
 from nebulasd.model.step.limits import Int32s
+from nebulasd.ragged import Ints
 from nebulasd.scheduler.messages import NO_INTS, Floats, Proposals, Ragged
 
 logger = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.spec import DIGITS
-from nebulasd.model.drafters.texts import Memos, Texts, common_length
+from nebulasd.model.drafters.texts import Memos, Texts
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.ragged import Ints, common_length
 from nebulasd.scheduler.messages import NO_INTS, Proposals, Ragged
 
 

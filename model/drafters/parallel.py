@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from nebulasd.kernels.ragged import ranges, starts
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.runner import Runner
+from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.messages import Proposals, Run
 
 

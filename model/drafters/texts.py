@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.model.drafters.spec import DIGITS
-from nebulasd.model.step.limits import slots_of
+from nebulasd.ragged import Ints, ranges, slots_of, starts
 from nebulasd.scheduler.messages import Run
 
 SHIFTS = 8 * np.arange(DIGITS)
@@ -73,9 +72,3 @@ class Memos(Generic[T]):
         self._largest_batch = max(self._largest_batch, int((run.ids >= 0).sum()))
         surplus = len(self._memos) - 2 * self._largest_batch - SPARE_MEMOS
         return [self._memos.popitem(last=False)[1] for _ in range(surplus)]
-
-
-def common_length(ours: Ints, theirs: Ints) -> int:
-    shorter = min(len(ours), len(theirs))
-    differing = np.flatnonzero(ours[:shorter] != theirs[:shorter])
-    return int(differing[0]) if len(differing) else shorter

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.base import DraftRun
 from nebulasd.model.drafters.spec import DrafterSpec
-from nebulasd.model.drafters.texts import Memos, Texts, common_length
+from nebulasd.model.drafters.texts import Memos, Texts
 from nebulasd.model.step.limits import BufferLimits
-from nebulasd.scheduler.messages import BLOCK, NO_INTS, Proposals, Ragged, Run
+from nebulasd.ragged import BLOCK, Ints, common_length
+from nebulasd.scheduler.messages import NO_INTS, Proposals, Ragged, Run
 from nebulasd.text.spelling import Spelling
 
 CACHE_TOKENS = 2**15

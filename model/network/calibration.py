@@ -21,7 +21,6 @@ from torch import Tensor
 from nebulasd.kernels.attention.attend import attend
 from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.hub import has_tokenizer
 from nebulasd.model.network.decoder import Decoder
@@ -29,6 +28,7 @@ from nebulasd.model.network.layers import Layer
 from nebulasd.model.network.linear import Linear
 from nebulasd.model.network.loader import CPU, Loader
 from nebulasd.model.network.weights import Checkpoint
+from nebulasd.ragged import BLOCK
 
 MOST_TOKENS = 1024
 DAMPING = 0.01  # of the median, added to every input, so that one which the text never used still counts

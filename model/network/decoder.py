@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu.matrices import look_up
 from nebulasd.kernels.cpu.word_panels import WordPanels
-from nebulasd.kernels.dispatch import BLOCK
 from nebulasd.kernels.fused import add_rms_norm
 from nebulasd.kernels.packed import Packed, dequantize
 from nebulasd.model.checkpoint.quantization import HEAD
@@ -20,6 +19,7 @@ from nebulasd.model.network.linear import Linear, narrowest, runs_cpu_kernels
 from nebulasd.model.network.loader import Loader
 from nebulasd.model.network.rope import cos_sin_cache
 from nebulasd.model.network.shard import Shard
+from nebulasd.ragged import BLOCK
 
 MAX_LOADERS = 4  # threads; each holds two copies of a matrix while it packs it
 

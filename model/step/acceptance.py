@@ -10,12 +10,12 @@ from torch import Tensor
 
 from nebulasd.kernels.accept import accept
 from nebulasd.kernels.noise import noise_keys
-from nebulasd.kernels.ragged import Ints, starts
 from nebulasd.kernels.sampling import sample
 from nebulasd.kernels.sampling_metadata import ANY, END
 from nebulasd.model.step.limits import FLOAT_ROWS, Int32s
 from nebulasd.model.step.penalties import Edits
 from nebulasd.model.step.runner import Runner
+from nebulasd.ragged import Ints, starts
 from nebulasd.scheduler.plugins import blaming, legal_count, load_class
 
 

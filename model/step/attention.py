@@ -8,10 +8,10 @@ from torch import Tensor
 from nebulasd.kernels.attention.attend import attend
 from nebulasd.kernels.attention.plan import AttentionMask, AttentionPlan
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.ragged import Ints
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.network.layers import Attention
 from nebulasd.model.step.limits import Int32s
+from nebulasd.ragged import Ints
 
 
 class LayerPlanner:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.ragged import Ints
+from nebulasd.ragged import BLOCK
 
 Int32s = NDArray[np.int32]
 
@@ -27,8 +26,3 @@ class BufferLimits:
     @property
     def table_entries(self) -> int:
         return self.rows * ((self.length + self.depth) // BLOCK + 2)
-
-
-def slots_of(tables: Ints, table_starts: Ints, positions: Ints) -> Ints:
-    """The pool slot of each position, given where its member's table starts."""
-    return tables[table_starts + positions // BLOCK] * BLOCK + positions % BLOCK

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.model.step.grammar import MAX_DEBT_S, TOKEN_S, Matcher
 from nebulasd.model.step.limits import Int32s
+from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.messages import NO_INTS, Ragged, Run, Verified
 
 TOO_SLOW = f"it takes more than {TOKEN_S * 1e3:g} ms a token"

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints, starts
+from nebulasd.ragged import Ints, starts
 from nebulasd.scheduler.messages import Floats, Run
 
 

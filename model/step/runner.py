@@ -14,8 +14,6 @@ from nebulasd.kernels.accept import accept
 from nebulasd.kernels.attention.flash import flash_attention, load_flash, suits_flash
 from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.cpu.tape import Buffers
-from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling import sample
 from nebulasd.kernels.sampling_metadata import END, MASK_COLUMN, METADATA_WIDTH
 from nebulasd.model.network.decoder import Decoder
@@ -23,7 +21,8 @@ from nebulasd.model.network.layers import Attention, layer_pools
 from nebulasd.model.network.linear import runs_cpu_kernels
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
-from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s, slots_of
+from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s
+from nebulasd.ragged import BLOCK, Ints, ranges, slots_of, starts
 from nebulasd.scheduler.messages import Floats, Run
 
 NOTHING = np.empty(0, np.int32)

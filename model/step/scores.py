@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.model.step.limits import FLOAT_ROWS
+from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.messages import Run, Verified
 
 

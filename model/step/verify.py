@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from nebulasd.kernels.ragged import ranges, starts
 from nebulasd.kernels.sampling_metadata import ANY, END, make_metadata
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.step.acceptance import EXACT, Exact, Picks
@@ -15,6 +14,7 @@ from nebulasd.model.step.masks import Matchers, report
 from nebulasd.model.step.penalties import plan_edits
 from nebulasd.model.step.runner import Runner
 from nebulasd.model.step.scores import add_scores
+from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.messages import Ragged, Run, Verified
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.fleet import STARTING, TICK_S, Culprit, Down, EngineError, Notice, Spawned, Up
 from nebulasd.runtime.fleet.forks import ForkWatch, start_forkserver
 from nebulasd.runtime.fleet.links import BEAT, COMPUTE, EXPORT, STATUS_ROWS, Link, new_status, status_rows
@@ -24,7 +25,7 @@ from nebulasd.runtime.setup.layout import Group, Role, Setup
 from nebulasd.runtime.setup.machine import usable_memory
 from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.runtime.setup.preflight import check_node
-from nebulasd.scheduler.messages import BLOCK, TARGET, Command, Ship
+from nebulasd.scheduler.messages import TARGET, Command, Ship
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
 CPU_KV_SHARE = 24  # by default, the pools of CPU workers may grow to this fraction of free memory

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.scheduler.messages import BLOCK
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
 # Under `retain` a store copies the pools. Under `evict` it holds every request, and they only two batches.

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
 from nebulasd.runtime.setup.layout import Group, Role, Setup, first_workers
 from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.placement import Device
 from nebulasd.runtime.setup.summary import summarize
 from nebulasd.scheduler.core import Scheduler
-from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.records.stats import WorkerInfo
 from nebulasd.scheduler.tables.workers import WorkerSpec
 

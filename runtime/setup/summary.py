@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.setup.layout import Setup
-from nebulasd.scheduler.messages import BLOCK, STAGES, TARGET
+from nebulasd.scheduler.messages import STAGES, TARGET
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
 

@@ -13,9 +13,10 @@ from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.spec import DrafterSpec
 from nebulasd.model.drafters.steps import Step, StepResult
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.worker.movers import Mover
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import BLOCK, DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
+from nebulasd.scheduler.messages import DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
 
 GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
 CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # among these, arithmetic takes over from reading the weights

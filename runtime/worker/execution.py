@@ -16,6 +16,7 @@ import torch
 from tqdm import tqdm
 
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.links import Child, Link
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import LARGE_FROM, Group, Setup
@@ -28,7 +29,7 @@ from nebulasd.runtime.worker.movers import SideStream, connect
 from nebulasd.runtime.worker.steps import Loaded, make_step, stage_limits
 from nebulasd.runtime.worker.timings import remembered_cost
 from nebulasd.runtime.worker.worker import Worker
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
 # A debugging aid: with this set, pools start as NaN, so that reading an unwritten slot fails loudly.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Group, Setup, StageModel
 from nebulasd.runtime.setup.machine import usable_memory
@@ -12,7 +13,7 @@ from nebulasd.runtime.worker.calibrate import warm_up
 from nebulasd.runtime.worker.collectives import ALONE, Alone
 from nebulasd.runtime.worker.movers import SideStream, kv_tensor
 from nebulasd.runtime.worker.steps import Loaded, load_stage, make_step, stage_limits
-from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 
 MOST_TOKENS = 1 << 22  # of one pool
 TRIAL_BLOCKS = 64

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from nebulasd.kernels.transfer import copy_kv
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.links import Child, Link
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Setup, StageModel
 from nebulasd.runtime.worker.ranges import annotate
-from nebulasd.scheduler.messages import BLOCK, Ints
+from nebulasd.scheduler.messages import Ints
 
 CHUNK_BYTES = 32 << 20  # of host-to-device copies in flight (appendix E.5)
 

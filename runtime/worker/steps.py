@@ -12,8 +12,9 @@ from nebulasd.model.network.shard import WHOLE, Shard
 from nebulasd.model.step.acceptance import EXACT, Exact, Plugged, Synthetic
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.verify import Verifier
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.setup.layout import LARGE_FROM, Setup
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 
 # Speculation on a CPU pays for a few requests, whose batches come in all sizes up to these.
 TAPED_AHEAD = {DRAFT: 10, TARGET: 20}

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nebulasd.ragged import BLOCK, blocks_for
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.messages import BLOCK, DRAFT
+from nebulasd.scheduler.messages import DRAFT
 from nebulasd.scheduler.policies.algorithm1 import first
 from nebulasd.scheduler.policies.view import View
-from nebulasd.scheduler.tables.blocks import blocks_for
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.workers import WorkerState
 

@@ -6,8 +6,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from nebulasd.ragged import BLOCK
 from nebulasd.scheduler.cost import Cost, Network
-from nebulasd.scheduler.messages import BLOCK, DRAFT, STAGES, TARGET
+from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.proposing.lookup import LOOKUPS
 from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import Profile, StageProfile, free_migration

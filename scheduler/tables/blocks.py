@@ -2,13 +2,13 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from nebulasd.scheduler.messages import BLOCK, Ints
+from nebulasd.ragged import BLOCK, blocks_for, owners, ranges, slots_of, starts
+from nebulasd.scheduler.messages import Ints
 
 IntArray: TypeAlias = "array[int]"
 
@@ -99,28 +99,18 @@ class Blocks:
                 self._cached[block] = None
 
 
-def blocks_for(tokens: Ints) -> Ints:
-    return (tokens + (BLOCK - 1)) // BLOCK
-
-
 def flatten(arrays: Sequence[IntArray]) -> Ints:
     return np.frombuffer(b"".join(arrays), np.int32)
 
 
 def segments(first: Sequence[IntArray], second: Sequence[IntArray], start: Ints, stop: Ints) -> Ints:
     """Flat triples (slot in `first`, slot in `second`, tokens) for positions [start, stop) of each table."""
-    counts = (blocks_for(stop) - start // BLOCK) * (stop > start)
-    sequence = np.arange(len(counts)).repeat(counts)
-    index = np.arange(len(sequence)) + (start // BLOCK - _starts(counts.tolist()))[sequence]
-    begin = np.maximum(index * BLOCK, start[sequence])
+    counts = np.where(stop > start, blocks_for(stop) - start // BLOCK, 0)
+    sequence = owners(counts)
+    begins = np.maximum(ranges(start // BLOCK, counts) * BLOCK, start[sequence])
     triples = np.empty((len(sequence), 3), np.int32)
     for column, tables in enumerate((first, second)):
-        triples[:, column] = (
-            flatten(tables)[_starts(map(len, tables))[sequence] + index] * BLOCK + begin % BLOCK
-        )
-    triples[:, 2] = np.minimum((index + 1) * BLOCK, stop[sequence]) - begin
+        table_starts = starts(np.array([len(table) for table in tables]))
+        triples[:, column] = slots_of(flatten(tables), table_starts[sequence], begins)
+    triples[:, 2] = np.minimum(BLOCK - begins % BLOCK, stop[sequence] - begins)
     return triples.ravel()
-
-
-def _starts(sizes: Iterable[int]) -> np.ndarray:
-    return np.array([*accumulate(sizes, initial=0)])[:-1]

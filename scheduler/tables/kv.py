@@ -4,8 +4,9 @@ from array import array
 
 import numpy as np
 
-from nebulasd.scheduler.messages import BLOCK, NO_INTS, TARGET, Ints, Ragged
-from nebulasd.scheduler.tables.blocks import Blocks, IntArray, blocks_for, flatten, segments
+from nebulasd.ragged import BLOCK, blocks_for
+from nebulasd.scheduler.messages import NO_INTS, TARGET, Ints, Ragged
+from nebulasd.scheduler.tables.blocks import Blocks, IntArray, flatten, segments
 from nebulasd.scheduler.tables.columns import NONE, Columns, column
 from nebulasd.scheduler.tables.request_state import RequestState
 from nebulasd.scheduler.tables.requests import RequestTable

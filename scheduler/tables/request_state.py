@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nebulasd.scheduler.messages import BLOCK, NO_INTS, TARGET, Floats, Ints, Request
+from nebulasd.ragged import BLOCK
+from nebulasd.scheduler.messages import NO_INTS, TARGET, Floats, Ints, Request
 from nebulasd.scheduler.tables.blocks import IntArray
 from nebulasd.scheduler.tables.columns import NONE
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nebulasd.ragged import BLOCK
 from nebulasd.scheduler.messages import (
-    BLOCK,
     DRAFT,
     DRAFTED,
     FORCED,

@@ -13,8 +13,9 @@ from nebulasd.kernels.moe import route_reference
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.worker import calibrate
-from nebulasd.scheduler.messages import BLOCK, TARGET
+from nebulasd.scheduler.messages import TARGET
 from nebulasd.scheduler.sim.profile import Profile, StageProfile
 from tests.bench.micro.test_stages import stages
 from tests.model.driver import CPU

@@ -19,11 +19,11 @@ from nebulasd.kernels.attention import planner
 from nebulasd.kernels.attention.attend import attend
 from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
-from nebulasd.kernels.ragged import starts
 from nebulasd.kernels.sampling import sample
 from nebulasd.kernels.sampling_metadata import METADATA_WIDTH
 from nebulasd.kernels.transfer import copy_int32, copy_kv
 from nebulasd.model.checkpoint.config import QWEN3_SHAPES, ModelConfig
+from nebulasd.ragged import starts
 
 SHARED_BYTES = 101_376  # of an RTX 4090, the least among the supported GPUs
 GPUS = {  # an A100, an RTX 4090 and an H100

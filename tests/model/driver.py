@@ -17,7 +17,8 @@ from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.acceptance import EXACT, Synthetic
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.verify import Verifier
-from nebulasd.scheduler.messages import BLOCK, SAMPLING, Extras, Proposals, Ragged, Run, Verified
+from nebulasd.ragged import BLOCK
+from nebulasd.scheduler.messages import SAMPLING, Extras, Proposals, Ragged, Run, Verified
 
 CPU = torch.device("cpu")
 LIMITS = BufferLimits(rows=13, tokens=300, length=512, depth=16, graphs=True)

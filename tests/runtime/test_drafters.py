@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from nebulasd import SamplingParams
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.ragged import BLOCK
+from nebulasd.scheduler.messages import DRAFT, TARGET
 from tests.heads import FORMATS, LAYERS, Oracle, make_pard, pard_proposal, random_tensors, save_head
 from tests.model.driver import Member, generate, load, make_verifier
 from tests.runtime.support import (

@@ -19,10 +19,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from nebulasd.ragged import BLOCK
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost, Network
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET, Request
+from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.tables.workers import WorkerSpec
 from tests.scheduler import chaos

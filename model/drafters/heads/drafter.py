@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.attention.plan import AttentionPlan
-from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.ragged import Ints, ranges, starts
 from nebulasd.kernels.sampling_metadata import METADATA_WIDTH, make_metadata
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter, DraftRun
@@ -29,8 +27,9 @@ from nebulasd.model.network.loader import Loader
 from nebulasd.model.network.weights import Checkpoint, DummyWeights
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
-from nebulasd.model.step.limits import BufferLimits, Int32s, slots_of
+from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.runner import aligned
+from nebulasd.ragged import BLOCK, Ints, ranges, slots_of, starts
 from nebulasd.scheduler.messages import Proposals, Run
 
 

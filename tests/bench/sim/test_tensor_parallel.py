@@ -6,10 +6,11 @@ import pytest
 
 from nebulasd.bench.sim.scenarios import read_profile
 from nebulasd.cli import main
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.scenario import Scenario
 from tests.bench.commands import PROFILE, answer, edited, refusal

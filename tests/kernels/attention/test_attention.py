@@ -5,8 +5,7 @@ import torch
 from nebulasd.kernels.attention.attend import attend, attend_reference
 from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.dispatch import BLOCK
-from nebulasd.kernels.ragged import starts
+from nebulasd.ragged import BLOCK, starts
 
 # (held, count) of each member
 BATCHES = {

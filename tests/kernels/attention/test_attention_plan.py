@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nebulasd.kernels.attention import planner as planning
-from nebulasd.kernels.ragged import starts
+from nebulasd.ragged import starts
 
 
 @pytest.fixture(autouse=True)

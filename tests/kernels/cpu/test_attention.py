@@ -4,7 +4,7 @@ import torch
 
 from nebulasd.kernels.attention.attend import attend, attend_reference
 from nebulasd.kernels.attention.planner import AttentionPlanner
-from nebulasd.kernels.dispatch import BLOCK
+from nebulasd.ragged import BLOCK
 from tests.kernels.attention.test_attention import ATTENTION_MASKS, BATCHES, make_case, run
 
 

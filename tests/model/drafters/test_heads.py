@@ -18,7 +18,8 @@ from nebulasd.model.drafters.heads.formats import load_head_config
 from nebulasd.model.drafters.spec import checkpoint_spec
 from nebulasd.model.drafters.steps import tapped_step
 from nebulasd.model.step.verify import Verifier
-from nebulasd.scheduler.messages import BLOCK, Ragged
+from nebulasd.ragged import BLOCK
+from nebulasd.scheduler.messages import Ragged
 from tests import heads
 from tests.heads import FORMATS, LAYERS, Oracle, make_pard, pard_proposal, random_tensors, save_head
 from tests.model.driver import (

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 from nebulasd.kernels.attention import flash
 from nebulasd.kernels.cpu import team
-from nebulasd.kernels.ragged import starts
 from nebulasd.model.step import graphs, runner
 from nebulasd.model.step.verify import Verifier
+from nebulasd.ragged import starts
 from tests.model.driver import (
     LIMITS,
     TABLES,

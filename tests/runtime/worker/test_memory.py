@@ -9,6 +9,7 @@ import torch
 
 from nebulasd import SamplingParams
 from nebulasd.kernels import sampling
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.node import cpu_kv_tokens
 from nebulasd.runtime.fleet.stores import make_stores, settle
 from nebulasd.runtime.setup import summary
@@ -19,7 +20,7 @@ from nebulasd.runtime.worker.calibrate import warm_up
 from nebulasd.runtime.worker.collectives import ALONE, Alone
 from nebulasd.runtime.worker.movers import pin
 from nebulasd.runtime.worker.steps import Loaded, make_step, stage_limits
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 from tests.model import driver
 from tests.runtime.support import (
     TWO_AND_TWO,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup import machine
 from nebulasd.runtime.setup.flags import add_flags, from_args, to_flags
@@ -17,7 +18,7 @@ from nebulasd.runtime.worker.calibrate import calibrate
 from nebulasd.runtime.worker.movers import copy_plan, kernel_mover, kv_tensor, memcpy_mover, pin
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
 from nebulasd.scheduler.cost import Cost
-from nebulasd.scheduler.messages import BLOCK, DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 from tests.runtime.support import setup_of
 
 SEGMENTS = np.array([3, 35, 13, 16, 48, 16, 32, 64, 2, 70, 5, 4], np.int32)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nebulasd.ragged import BLOCK
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.cost import BatchShape, Cost
-from nebulasd.scheduler.messages import BLOCK, TARGET
+from nebulasd.scheduler.messages import TARGET
 from tests.scheduler.test_scripts import D, Script, T, request
 from tests.scheduler.world import COST, spec
 
