@@ -25,7 +25,7 @@ POOLS = dict(depth=4, draft_workers=2, target_workers=2)
 
 
 def digest(records):
-    """Times count to the microsecond."""
+    """A hash of all batches, with times to the microsecond, and a few totals that show what has changed."""
     lines = [
         (
             *(r.worker, r.bank, None if r.requests is None else r.requests.tolist()),
@@ -35,7 +35,12 @@ def digest(records):
         for r in records
     ]
     assert lines
-    return blake2b(json.dumps(lines).encode(), digest_size=8).hexdigest()
+    return dict(
+        hash=blake2b(json.dumps(lines).encode(), digest_size=8).hexdigest(),
+        batches=len(records),
+        rounds=sum(r.rounds for r in records),
+        end_s=round(max(r.freed for r in records), 6),
+    )
 
 
 def simulated(traffic=MIXED, profile=FAST, gpus=(), acceptance=0.75, **settings):
