@@ -5,11 +5,15 @@ Batch and shipment ids are never reused, so an event about one that is gone is r
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nebulasd.ragged import starts
+from nebulasd.scheduler.layout import BatchLayout
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -177,6 +181,8 @@ class Verified(NamedTuple):
     """What a target answers."""
 
     tokens: Ragged = Ragged()  # those accepted, then its own; a count is -1 where no token could be picked
+    # For each sequence, the leading positions whose KV agrees with its committed and its new tokens.
+    num_valid: Ints = NO_INTS
     # If any, the scored positions of each member: consecutive, from max(score_from, held + 1) to the last
     # new token, or for a chunk to held + count. Rows are flat, 1 + max(logprobs) wide.
     score_counts: Ints = NO_INTS
@@ -219,6 +225,18 @@ class Run:
     guided: Guided = NO_GUIDED
     # A draft that can stops a member's proposal once the product of its confidences falls below this.
     min_confidence: float = 0.0
+
+    @cached_property
+    def layout(self) -> BatchLayout:
+        return BatchLayout(
+            num_computed=self.held,
+            counts=self.tokens.counts,
+            num_logits=self.picks,
+            tokens=self.tokens.values,
+            block_tables=self.tables.values,
+            table_starts=starts(self.tables.counts),
+            sampling=self.sampling,
+        )
 
 
 @dataclass(frozen=True)

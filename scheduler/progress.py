@@ -188,8 +188,8 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
     if np.count_nonzero(requests.proposed[rows]):
         state.tuner.observe(*requests.agreement(rows, run.picks, verified.tokens))
     updates = requests.commit(rows, run.picks, verified)
-    state.kv[TARGET].settle(kept)
-    state.kv[DRAFT].settle(advanced)
+    state.kv[TARGET].settle(kept, verified.num_valid[live])
+    state.kv[DRAFT].settle(advanced, state.kv[DRAFT].written[advanced])
     if len(cramped := requests.next_round(advanced)):
         state.skip_draft(cramped[requests.for_draft(cramped)])
     if updates.ids:

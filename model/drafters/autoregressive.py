@@ -16,6 +16,7 @@ from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.masks import Matchers
 from nebulasd.model.step.runner import Runner
 from nebulasd.ragged import Ints, ranges, starts
+from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.messages import Floats, Proposals, Ragged, Run
 
 
@@ -58,7 +59,7 @@ class _Round:
         self._matchers = matchers
         self._run = run
         self._guided = matchers.of(run)
-        self._ends = run.held + run.tokens.counts
+        self._ends = run.layout.lengths
         self._going = run.depth > 0
         self._unseen: list[tuple[Ints, Ints, Int32s, Floats]] = []  # members, places, picks and confidences
         self.tokens = np.zeros((len(run.held), run.depth.max()), np.int32)
@@ -73,9 +74,9 @@ class _Round:
         self._runner.begin(self._run)
         self._force(taken=len(new_tokens.values))
         while len(sequences):
-            last_rows = self._forward(sequences, new_tokens)
-            if (going := self._going[sequences]).any():
-                self._sample(sequences[going], last_rows[going])
+            layout = self._forward(sequences, new_tokens)
+            if layout.num_logits.any():
+                self._sample(sequences[self._going[sequences]], layout)
             self._force(taken=len(sequences))
             sequences = np.flatnonzero(self._going)
             new_tokens = Ragged(np.zeros(len(sequences), np.int32))
@@ -98,28 +99,35 @@ class _Round:
         likely = self.confidence.prod(axis=1) >= self._run.min_confidence
         self._going &= likely & (self.counts < self._run.depth)
 
-    def _forward(self, sequences: Ints, new_tokens: Ragged) -> Ints:
-        """Feed the intake, then what those that go on have proposed since. Returns each one's last row."""
+    def _forward(self, sequences: Ints, new_tokens: Ragged) -> BatchLayout:
+        """Feed the intake, then what those that go on have proposed since. Returns the forward's layout."""
         fed = self.fed[sequences]
         fresh = (self.counts[sequences] - fed) * self._going[sequences]
         sizes = new_tokens.counts + fresh
         tokens = self.tokens[sequences.repeat(fresh), ranges(fed, fresh)]
         if len(new_tokens.values):
             tokens = np.insert(tokens, starts(fresh).repeat(new_tokens.counts), new_tokens.values)
-        self._runner.forward(sequences, self._ends[sequences] + fed - new_tokens.counts, sizes, tokens)
+        layout = self._run.layout.select(
+            sequences,
+            num_computed=self._ends[sequences] + fed - new_tokens.counts,
+            counts=sizes,
+            num_logits=self._going[sequences].astype(np.int32),
+            tokens=tokens,
+        )
+        self._runner.forward(layout)
         self.fed[sequences] += fresh
-        return sizes.cumsum() - 1
+        return layout
 
-    def _sample(self, sequences: Ints, rows: Ints) -> None:
+    def _sample(self, sequences: Ints, layout: BatchLayout) -> None:
         runner = self._runner
         places = self.counts[sequences]
-        metadata = make_metadata(self._run.sampling[sequences], self._ends[sequences] + places)
+        metadata = make_metadata(self._run.sampling[sequences], layout.sample_positions)
         guided = {i: self._guided[m] for i, m in enumerate(sequences.tolist()) if m in self._guided}
         if guided:
             masks = self._matchers.masks([*guided.values()], [[]] * len(guided))
             sound = masks.any(axis=1)  # a grammar that has failed is for the target to report
             runner.mask(metadata, np.array([*guided])[sound], masks[sound])
-        runner.sample(rows, metadata)
+        runner.sample(layout.logits_tokens, metadata)
         sampled, shares = runner.receive(len(sequences))
         self._unseen.append((sequences, places, sampled, shares))
         self.tokens[sequences, places] = ~np.arange(len(sequences))

@@ -24,6 +24,12 @@ class DraftRun(Run):
     states: Tensor = NO_STATES  # with taps: [tokens, taps, hidden], valid during this call
     verified: Callable[[], Ragged] = Ragged  # with taps: waits for each member's new tokens
 
+    @classmethod
+    def of(cls, run: Run, **more: Any) -> "DraftRun":
+        draft_run = cls(**{name: getattr(run, name) for name in Run.__annotations__}, **more)
+        vars(draft_run)["layout"] = run.layout  # so that what a target has derived is not derived again
+        return draft_run
+
     def pick(
         self, logits: Tensor, members: Sequence[int] | Ints, positions: Sequence[int] | Ints
     ) -> tuple[Tensor, Tensor]:

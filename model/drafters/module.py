@@ -49,11 +49,11 @@ class ModuleDrafter(Drafter):
     @torch.inference_mode()
     def propose(self, run: DraftRun) -> Proposals:
         self.__texts.take_in(run, run.states.flatten(1) if self.taps else None)
-        lengths = run.held + run.tokens.counts
+        lengths = run.layout.lengths
         latest = [NO_INTS] * len(lengths)
         if self.taps:  # the target has run all that stood, but not its own token
             new = run.verified()
-            lengths += new.counts - run.picks
+            lengths = run.layout.anchors + new.counts
             latest = [tokens[-1:] for tokens in new.split()]
         proposals: list[list[int]] = [[] for _ in lengths]
         confidence: list[float] = []

@@ -36,15 +36,16 @@ class ParallelDrafter(ModelDrafter):
             known = own[: depth[sequence] - 1]
             fed[first_masks[sequence] : first_masks[sequence] + len(known)] = known
         runner.begin(run)
-        runner.forward(np.arange(len(counts)), run.held, counts, fed)
+        layout = replace(run.layout, counts=counts, num_logits=depth, tokens=fed)
+        runner.forward(layout)
 
         wanted = np.arange(depth.max()) < depth[:, None]
         tokens, confidence = np.zeros(wanted.shape, np.int32), np.zeros(wanted.shape, np.float32)
         if wanted.any():
-            rows = ranges(counts.cumsum() - depth, depth)
-            positions = ranges(run.held + run.tokens.counts, depth)
-            runner.sample(rows, make_metadata(run.sampling.repeat(depth), positions))
-            sampled, shares = runner.receive(len(rows))
+            runner.sample(
+                layout.logits_tokens, make_metadata(run.sampling.repeat(depth), layout.sample_positions)
+            )
+            sampled, shares = runner.receive(len(layout.logits_tokens))
             runner.staging.wait()
             tokens[wanted], confidence[wanted] = sampled, shares
         else:

@@ -36,7 +36,7 @@ class TappedLimits(BufferLimits):
 def draft_step(drafter: Drafter, pool: Tensor, limits: BufferLimits) -> Step:
     own = copy.copy(drafter)
     own.load(pool, limits)
-    return lambda run: StepResult(proposals=own.propose(DraftRun(**vars(run))))
+    return lambda run: StepResult(proposals=own.propose(DraftRun.of(run)))
 
 
 def target_step(verifier: Verifier) -> Step:
@@ -53,7 +53,7 @@ def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: B
         finish = cache(verifier.launch(run))
         states = verifier.runner.features[: len(run.tokens.values)]
         watch.start()
-        proposals = own.propose(DraftRun(**vars(run), states=states, verified=lambda: finish().tokens))
+        proposals = own.propose(DraftRun.of(run, states=states, verified=lambda: finish().tokens))
         seconds = watch.stop() if run.depth.any() else 0.0
         return StepResult(finish(), proposals, seconds)
 

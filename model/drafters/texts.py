@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.model.drafters.spec import DIGITS
-from nebulasd.ragged import Ints, ranges, slots_of, starts
+from nebulasd.ragged import Ints, slots_of
 from nebulasd.scheduler.messages import Run
 
 SHIFTS = 8 * np.arange(DIGITS)
@@ -26,9 +26,7 @@ class Texts:
         self._vocab = vocab
 
     def take_in(self, run: Run, beside: Tensor | None = None) -> None:
-        counts = run.tokens.counts
-        table_starts = starts(run.tables.counts).repeat(counts)
-        slots = self._index(slots_of(run.tables.values, table_starts, ranges(run.held, counts)))
+        slots = self._index(run.layout.slots)
         digits = torch.from_numpy(run.tokens.values[:, None] >> SHIFTS & 255).to(self._slots)
         self._slots[slots] = digits if beside is None else torch.cat([digits, beside], 1)
 
@@ -38,7 +36,7 @@ class Texts:
         What a made-up member holds was never written, and would only make it slow to time.
         """
         first = run.held[sequence] if run.ids[sequence] < 0 else 0
-        table_start = run.tables.counts[:sequence].sum()
+        table_start = run.layout.table_starts[sequence]
         rows = self._slots[self._index(slots_of(run.tables.values, table_start, np.arange(first, length)))]
         digits = rows[:, :DIGITS].nan_to_num().int().cpu().numpy()
         return (digits << SHIFTS).sum(1).clip(0, self._vocab - 1), rows[:, DIGITS:]

@@ -74,9 +74,7 @@ class TranslatingDrafter(ModelDrafter):
         everyone = [self._readings.of(id) for id in run.ids.tolist()]
         readings = {}
         for sequence, reading in enumerate(everyone):
-            self._follow(
-                reading, self._texts.read(run, sequence, run.held[sequence] + run.tokens.counts[sequence])[0]
-            )
+            self._follow(reading, self._texts.read(run, sequence, run.layout.lengths[sequence])[0])
             if reading.ids and self._reserve(reading, len(reading.ids) + run.depth[sequence], everyone):
                 readings[sequence] = reading
         drafted = self._draft(run, readings) if readings else {}
@@ -129,7 +127,8 @@ class TranslatingDrafter(ModelDrafter):
         tables = [
             readings[sequence].blocks if sequence in readings else [] for sequence in range(len(run.ids))
         ]
-        self._runner.begin(replace(run, tables=Ragged.of(tables)))
+        self._run = replace(run, tables=Ragged.of(tables))
+        self._runner.begin(self._run)
         drafted: dict[int, list[tuple[int, float]]] = {sequence: [] for sequence in readings}
         logits = self._catch_up(run, readings)
         sequences = [sequence for sequence in readings if run.depth[sequence]]
@@ -170,7 +169,15 @@ class TranslatingDrafter(ModelDrafter):
         fed = [readings[sequence] for sequence in counts]
         num_computed = np.array([reading.held for reading in fed])
         tokens = Ragged.of([own.ids[own.held : own.held + count] for own, count in zip(fed, counts.values())])
-        self._runner.forward(np.array(list(counts)), num_computed, tokens.counts, tokens.values)
+        self._runner.forward(
+            self._run.layout.select(
+                np.array(list(counts)),
+                num_computed=num_computed,
+                counts=tokens.counts,
+                num_logits=0 * tokens.counts,
+                tokens=tokens.values,
+            )
+        )
         for reading, count in zip(fed, counts.values()):
             reading.held += count
         return torch.from_numpy(tokens.counts.cumsum() - 1).to(self._to_joint.device)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nebulasd.kernels.accept import accept
@@ -15,34 +14,32 @@ from nebulasd.kernels.sampling_metadata import ANY, END
 from nebulasd.model.step.limits import FLOAT_ROWS, Int32s
 from nebulasd.model.step.penalties import Edits
 from nebulasd.model.step.runner import Runner
-from nebulasd.ragged import Ints, starts
+from nebulasd.ragged import Ints
+from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.plugins import blaming, legal_count, load_class
 
 
-class Picks(NamedTuple):
-    """A batch's picks, member after member."""
+class LogitsRows(NamedTuple):
+    """What a rule needs to know of a batch's logits rows."""
 
-    counts: Ints  # of each member that has some
-    rows: Ints  # of the forward
-    positions: Ints
-    seeds: NDArray[np.uint64]
-    metadata: Int32s
-    proposed: Ints  # the token that each is compared with; END closes a member
+    layout: BatchLayout
+    metadata: Int32s  # for sampling
+    proposed: Ints  # the draft token that each row's sample is compared with; END in a sequence's last row
     edits: Edits | None
 
 
 class Exact:
     """A token stands if the target picks the same."""
 
-    def judge(self, runner: Runner, num_logits: Picks) -> Ints:
+    def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
         """Returns what `accept` was given."""
-        if num_logits.edits:
-            for _ in sample_in_chunks(runner, num_logits):
+        if rows.edits:
+            for _ in sample_in_chunks(runner, rows):
                 pass
-            count(runner, num_logits.proposed)
+            count(runner, rows.proposed)
         else:
-            runner.sample(num_logits.rows, num_logits.metadata, num_logits.proposed)
-        return num_logits.proposed
+            runner.sample(rows.layout.logits_tokens, rows.metadata, rows.proposed)
+        return rows.proposed
 
 
 class Synthetic(Exact):
@@ -51,12 +48,11 @@ class Synthetic(Exact):
     def __init__(self, probability: float) -> None:
         self._probability = probability
 
-    def judge(self, runner: Runner, num_logits: Picks) -> Ints:
-        draws = (noise_keys(~num_logits.seeds, num_logits.positions) >> np.uint64(11)) * 2.0**-53
-        is_accepted = (draws < self._probability) & (num_logits.proposed != END)
-        return super().judge(
-            runner, num_logits._replace(proposed=np.where(is_accepted, ANY, END).astype(np.int32))
-        )
+    def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
+        seeds = rows.layout.sampling["seed"].repeat(rows.layout.num_logits)
+        draws = (noise_keys(~seeds, rows.layout.sample_positions) >> np.uint64(11)) * 2.0**-53
+        is_accepted = (draws < self._probability) & (rows.proposed != END)
+        return super().judge(runner, rows._replace(proposed=np.where(is_accepted, ANY, END).astype(np.int32)))
 
 
 class Plugged(Exact):
@@ -68,22 +64,25 @@ class Plugged(Exact):
         with blaming(*self._who):
             self._verifier = kind()
 
-    def judge(self, runner: Runner, num_logits: Picks) -> Ints:
-        if num_logits.counts.max() == 1:
-            return super().judge(runner, num_logits)
-        judged = np.full_like(num_logits.proposed, END)
-        firsts = starts(num_logits.counts)
-        for first, logits in sample_in_chunks(runner, num_logits):
+    def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
+        starts, sizes = rows.layout.logits_starts, rows.layout.num_logits
+        if sizes.max() == 1:
+            return super().judge(runner, rows)
+        judged = np.full_like(rows.proposed, END)
+        for first, logits in sample_in_chunks(runner, rows):
             sampled = runner.sampled[first : first + len(logits)].tolist()
-            inside = (firsts >= first) & (firsts < first + len(logits)) & (num_logits.counts > 1)
-            for start, size in zip(firsts[inside].tolist(), num_logits.counts[inside].tolist()):
-                own = slice(start - first, start - first + size)
-                proposal = num_logits.proposed[start : start + size - 1].tolist()
-                judged[start : start + self._standing(logits[own], proposal, sampled[own])] = ANY
+            inside = (starts >= first) & (starts < first + len(logits)) & (sizes > 1)
+            for sequence in np.flatnonzero(inside).tolist():
+                start = starts[sequence]
+                in_chunk = slice(start - first, start - first + sizes[sequence])
+                proposal = rows.layout.proposal(sequence).tolist()
+                judged[start : start + self._num_accepted(logits[in_chunk], proposal, sampled[in_chunk])] = (
+                    ANY
+                )
         count(runner, judged)
         return judged
 
-    def _standing(self, logits: Tensor, proposal: list[int], sampled: list[int]) -> int:
+    def _num_accepted(self, logits: Tensor, proposal: list[int], sampled: list[int]) -> int:
         """It is shown nothing from the first token that a grammar or `min_tokens` forbids."""
         allowed = logits[range(len(proposal)), proposal].isfinite().tolist()
         size = [*allowed, False].index(False)
@@ -97,21 +96,20 @@ class Plugged(Exact):
 EXACT = Exact()
 
 
-def sample_in_chunks(runner: Runner, num_logits: Picks) -> Iterator[tuple[int, Tensor]]:
+def sample_in_chunks(runner: Runner, rows: LogitsRows) -> Iterator[tuple[int, Tensor]]:
     """`Runner.sample` outside its graph, with the edits between the logits and the pick.
 
     Yields each slab's first pick and its float32 logits. A slab holds whole members.
     """
-    rows, metadata = (
-        torch.from_numpy(array).to(runner.sampled.device) for array in (num_logits.rows, num_logits.metadata)
-    )
-    firsts = np.append(0, num_logits.counts.cumsum())[
-        : -1 : max(1, FLOAT_ROWS // num_logits.counts.max())
-    ].tolist()
-    for first, end in zip(firsts, [*firsts[1:], len(rows)]):
-        logits = runner.logits(rows[first:end]).float()
-        if num_logits.edits:
-            num_logits.edits.apply(logits, first)
+    layout, device = rows.layout, runner.sampled.device
+    tokens = torch.from_numpy(layout.logits_tokens).to(device)
+    metadata = torch.from_numpy(rows.metadata).to(device)
+    sequences_per_chunk = max(1, FLOAT_ROWS // layout.num_logits.max())
+    firsts = layout.logits_starts[layout.num_logits > 0][::sequences_per_chunk].tolist()
+    for first, end in zip(firsts, [*firsts[1:], len(tokens)]):
+        logits = runner.logits(tokens[first:end]).float()
+        if rows.edits:
+            rows.edits.apply(logits, first)
         sample(logits, metadata[first:end], runner.sampled[first:end], None, runner.masks)
         yield first, logits
 

@@ -77,21 +77,19 @@ class Matchers:
 
     def to_verify(self, run: Run, matchers: dict[int, Matcher]) -> tuple[Ints, Int32s]:
         """The picks of a target's batch that have a mask, and their masks."""
-        sequences = run.guided.sequences
-        tokens, ends = run.tokens.values.tolist(), run.tokens.counts.cumsum()
-        spans = zip(matchers.values(), (ends - run.picks + 1)[sequences].tolist(), ends[sequences].tolist())
-        proposals = [matcher.before_end(tokens[start:end]) for matcher, start, end in spans]
+        sequences, layout = run.guided.sequences, run.layout
+        proposals = [matcher.before_end(layout.proposal(i).tolist()) for i, matcher in matchers.items()]
         counts = np.array([len(proposal) + 1 for proposal in proposals])
         masks = self.masks([*matchers.values()], proposals)
         for matcher, first, proposal in zip(matchers.values(), starts(counts).tolist(), proposals):
             if matcher.stop_ids:
                 _allow_stops(masks[first : first + len(proposal) + 1], matcher, proposal)
         if len(run.extras.banned.values):
-            early = run.sampling["min_len"] - (run.held + run.tokens.counts - run.picks + 1)
+            early = run.sampling["min_len"] - (layout.anchors + 1)
             banned = run.extras.banned.split()
             for sequence, first, count in zip(sequences, starts(counts), counts):
                 _ban(masks[first : first + np.clip(early[sequence], 0, count)], banned[sequence])
-        return ranges(starts(run.picks)[sequences], counts), masks
+        return ranges(layout.logits_starts[sequences], counts), masks
 
 
 def _allow_stops(masks: Int32s, matcher: Matcher, proposal: list[int]) -> None:

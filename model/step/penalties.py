@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.ragged import Ints, starts
+from nebulasd.ragged import Ints
 from nebulasd.scheduler.messages import Floats, Run
 
 
@@ -32,7 +32,7 @@ def plan_edits(run: Run) -> Edits | None:
     if not len(run.extras.history.counts):
         return None
     sampling = run.sampling
-    first_positions = run.held + run.tokens.counts - run.picks + 1
+    first_positions = run.layout.anchors + 1
     banning = (run.extras.banned.counts > 0) & (first_positions < sampling["min_len"])
     banning[run.guided.sequences] = False  # their masks do that
     penalized = sampling["repetition_penalty"] != 1
@@ -40,7 +40,7 @@ def plan_edits(run: Run) -> Edits | None:
     sequences = np.flatnonzero((run.picks > 0) & (penalized | banning | (run.extras.bias_ids.counts > 0)))
     if not len(sequences):
         return None
-    first_rows = starts(run.picks)
+    first_rows = run.layout.logits_starts
     rows, ids, terms = [], [], []
     for sequence in sequences.tolist():
         own_ids, own_terms = _sequence_edits(
@@ -69,9 +69,7 @@ def _sequence_edits(
         banned = run.extras.banned.values[_run_of(sequence, run.extras.banned.counts)]
     if penalized:
         history = run.extras.history.values[_run_of(sequence, run.extras.history.counts)][:first_position]
-        proposal = run.tokens.values[_run_of(sequence, run.tokens.counts)][
-            run.tokens.counts[sequence] - num_logits + 1 :
-        ]
+        proposal = run.layout.proposal(sequence)
     ids = np.unique(np.concatenate([history, proposal, run.extras.bias_ids.values[biased], banned]))
 
     # Row j picks after j proposed tokens, which count as output for it.

@@ -22,10 +22,20 @@ from nebulasd.model.network.linear import runs_cpu_kernels
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s
-from nebulasd.ragged import BLOCK, Ints, ranges, slots_of, starts
-from nebulasd.scheduler.messages import Floats, Run
+from nebulasd.ragged import BLOCK, Ints
+from nebulasd.scheduler.layout import BatchLayout
+from nebulasd.scheduler.messages import SAMPLING, Floats, Run
 
 NOTHING = np.empty(0, np.int32)
+EMPTY = BatchLayout(
+    num_computed=NOTHING,
+    counts=NOTHING,
+    num_logits=NOTHING,
+    tokens=NOTHING,
+    block_tables=NOTHING,
+    table_starts=NOTHING,
+    sampling=np.empty(0, SAMPLING),
+)
 
 
 def aligned(count: int) -> int:
@@ -69,9 +79,6 @@ class Runner:
         self.tables = zeros(limits.table_entries)
         self._forward_inputs = zeros(3 * aligned(limits.tokens) + self._planner.packed_length(limits.tokens))
         self._sample_inputs = zeros((2 + METADATA_WIDTH) * aligned(num_logits))
-        self._host_tables: Ints = NOTHING
-        self._table_starts: Ints = NOTHING
-        self._is_long = np.zeros(0, bool)  # for each member, under LongRoPE
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=decoder.activation_dtype, device=device)
         self.hidden[0] = 0  # what the padding of a pick reads before any forward
         self._taps = taps
@@ -87,40 +94,38 @@ class Runner:
         self._forward = graphs.Bucketed(self._run_forward, self.buffers)
         self._sample = graphs.Bucketed(self._run_sample, self.buffers)
 
-        def blank_forward(size: int) -> None:
-            self._send_forward(size, *[NOTHING] * 4)
-
         def blank_sample(size: int) -> None:
             self._send_sample(size, *[NOTHING] * 3)
 
         if tapes:
-            self._forward.tape_ahead(min(limits.taped_ahead, limits.tokens), blank_forward)
+            self._forward.tape_ahead(min(limits.taped_ahead, limits.tokens), self._send_forward)
             self._sample.tape_ahead(min(limits.taped_ahead, num_logits), blank_sample)
         if limits.graphs and (record := graphs.recorder(device)):
-            self._forward.capture(record, limits.tokens, blank_forward)
+            self._forward.capture(record, limits.tokens, self._send_forward)
             self._sample.capture(record, num_logits, blank_sample)
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self.staging.wait()
 
     def begin(self, run: Run) -> None:
-        self._host_tables, self._table_starts = run.tables.values, starts(run.tables.counts)
-        if switch_len := self.decoder.config.switch_len:
-            self._is_long = run.sampling["admitted_len"] > switch_len
+        """Send the batch's block tables, which all its forwards read."""
         self.staging.send(run.tables.values, self.tables)
 
-    def forward(self, sequences: Ints, num_computed: Ints, counts: Ints, tokens: Ints) -> None:
-        """Run tokens of these members of the batch, leaving their states in `hidden`.
+    def forward(self, layout: BatchLayout) -> None:
+        """Run the layout's tokens, and leave their hidden states in `hidden`.
 
-        A negative token `~i` stands for row i of the last pick, which the host has not seen yet.
+        A negative token `~i` refers to row i of the last `sample`, which the host has not seen yet.
         """
-        if self._flash and suits_flash(num_computed, counts):
-            self._send_forward(len(tokens), sequences, num_computed, counts, tokens)
+        count = len(layout.tokens)
+        if self._flash and suits_flash(layout.num_computed, layout.counts):
+            self._send_forward(count, layout)
             config, device = self.decoder.config, self.hidden.device
-            attention = flash_attention(self._flash, counts, config.kv_heads, device, config.scales.attention)
-            self._run_forward(len(tokens), [attention] * len(self._kv))
+            attention = flash_attention(
+                self._flash, layout.counts, config.kv_heads, device, config.scales.attention
+            )
+            self._run_forward(count, [attention] * len(self._kv))
         else:
-            size = self._forward.padded(len(tokens))
-            self._send_forward(size, sequences, num_computed, counts, tokens)
+            size = self._forward.padded(count)
+            self._send_forward(size, layout)
             self._forward(size)
 
     def mask(self, metadata: Int32s, places: Ints, masks: Int32s) -> None:
@@ -143,25 +148,25 @@ class Runner:
     def logits(self, rows: Tensor) -> Tensor:
         return self.decoder.logits(self.hidden.index_select(0, rows))[:, : self.vocab]
 
-    def _send_forward(
-        self, size: int, sequences: Ints, num_computed: Ints, counts: Ints, tokens: Ints
-    ) -> None:
-        width, count = aligned(size), len(tokens)
+    def _send_forward(self, size: int, layout: BatchLayout = EMPTY) -> None:
+        width, count = aligned(size), len(layout.tokens)
+        config = self.decoder.config
         packed = np.zeros(3 * width + self._planner.packed_length(size), np.int32)
         ids, positions, slots = packed[: 3 * width].reshape(3, width)
-        table_starts = self._table_starts[sequences]
-        ids[:count] = tokens
+        ids[:count] = layout.tokens
         if not self.verifies and self._on_cpu:  # what `_run_forward` has a GPU do
-            if tokens.min(initial=0) < 0:
+            if layout.tokens.min(initial=0) < 0:
                 ids[ids < 0] = self.sampled.numpy()[~ids[ids < 0]]
-            np.minimum(np.maximum(ids, 0), self.decoder.config.vocab_size - 1, out=ids)
-        places = ranges(num_computed, counts)  # in each member's table
-        slots[:count] = slots_of(self._host_tables, table_starts.repeat(counts), places)
-        positions[:count] = places  # for RoPE; the two are the same only because a proposal is a chain
-        if len(self._is_long):
-            positions[:count] += self._is_long[sequences].repeat(counts) * self.decoder.config.max_len
+            np.minimum(np.maximum(ids, 0), config.vocab_size - 1, out=ids)
+        positions[:count] = layout.positions
+        if config.switch_len:  # under LongRoPE, a long text reads the second half of the cos/sin cache
+            is_long = layout.sampling["admitted_len"] > config.switch_len
+            positions[:count] += is_long.repeat(layout.counts) * config.max_len
+        slots[:count] = layout.slots
         slots[count:] = self._scratch_slot
-        self._planner.write(packed[3 * width :], size, num_computed, counts, table_starts)
+        self._planner.write(
+            packed[3 * width :], size, layout.num_computed, layout.counts, layout.table_starts
+        )
         self.staging.send(packed, self._forward_inputs)
 
     def _run_forward(self, size: int, attentions: list[Attention] | None = None) -> None:

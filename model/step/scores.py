@@ -15,27 +15,26 @@ def add_scores(
     run: Run, verified: Verified, logits_of: Callable[[Tensor], Tensor], device: torch.device
 ) -> Verified:
     """Score the positions that members ask for. `logits_of` takes rows of the batch's forward."""
+    layout = run.layout
     score_from = run.sampling["score_from"]
-    ends, first_rows = run.held + run.tokens.counts, starts(run.tokens.counts)
     new = np.maximum(verified.tokens.counts, 0)
-    first = np.maximum(score_from, run.held + 1)
-    last = ends - run.picks + new
+    first = np.maximum(score_from, layout.num_computed + 1)
+    last = layout.anchors + new
     counts = np.where((score_from >= 0) & (verified.tokens.counts >= 0), np.maximum(last - first + 1, 0), 0)
     if not counts.any():
         return verified
 
     # The token that follows each row: the next one fed, a new one, or the one after a chunk.
-    following = np.roll(run.tokens.values, -1)
-    following[ranges(first_rows + run.tokens.counts - run.picks, new)] = verified.tokens.values
-    chunks = (run.picks == 0) & (counts > 0)
+    following = np.roll(layout.tokens, -1)
+    following[layout.logits_tokens[ranges(layout.logits_starts, new)]] = verified.tokens.values
+    chunks = (layout.num_logits == 0) & (counts > 0)
     if chunks.any():
         history = run.extras.history
-        assert (history.counts > ends)[chunks].all()
-        following[run.tokens.counts.cumsum()[chunks] - 1] = history.values[
-            (starts(history.counts) + ends)[chunks]
-        ]
+        assert (history.counts > layout.lengths)[chunks].all()
+        last_rows = layout.token_starts + layout.counts - 1
+        following[last_rows[chunks]] = history.values[(starts(history.counts) + layout.lengths)[chunks]]
 
-    rows = ranges(first_rows + first - 1 - run.held, counts)
+    rows = ranges(layout.token_starts + first - 1 - layout.num_computed, counts)
     alternatives = max(0, int(run.sampling["logprobs"].max()))
     ids, scores = _score(rows, following[rows], alternatives, logits_of, device)
     return verified._replace(

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from nebulasd.kernels.sampling_metadata import ANY, END, make_metadata
 from nebulasd.model.network.decoder import Decoder
-from nebulasd.model.step.acceptance import EXACT, Exact, Picks
+from nebulasd.model.step.acceptance import EXACT, Exact, LogitsRows
 from nebulasd.model.step.grammar import Matcher
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.masks import Matchers, report
 from nebulasd.model.step.penalties import plan_edits
 from nebulasd.model.step.runner import Runner
 from nebulasd.model.step.scores import add_scores
-from nebulasd.ragged import ranges, starts
+from nebulasd.ragged import ranges
+from nebulasd.scheduler.layout import ROOT
 from nebulasd.scheduler.messages import Ragged, Run, Verified
 
 
@@ -42,13 +43,15 @@ class Verifier:
         """Queue the batch's work. What this returns waits for the device, and gives the answer."""
         runner = self.runner
         runner.begin(run)
-        runner.forward(np.arange(len(run.held)), run.held, run.tokens.counts, run.tokens.values)
+        runner.forward(run.layout)
         guided = self._matchers.of(run)
         new_tokens = self._sample(run, guided) if run.picks.any() else lambda: Ragged(run.picks)
 
         def finish() -> Verified:
             runner.staging.wait()
-            verified = Verified(new_tokens())
+            tokens = new_tokens()
+            # The KV of the anchor and of each accepted token is valid. The bonus token has not run yet.
+            verified = Verified(tokens, num_valid=run.layout.anchors + np.maximum(tokens.counts, 0))
             if (run.sampling["score_from"] >= 0).any():
                 verified = add_scores(run, verified, runner.logits, self._device)
             return report(run, guided, verified) if guided else verified
@@ -56,35 +59,22 @@ class Verifier:
         return finish
 
     def _sample(self, run: Run, guided: dict[int, Matcher]) -> Callable[[], Ragged]:
-        """What this returns can be called after the wait."""
-        runner = self.runner
-        picking = run.picks > 0
-        firsts = starts(run.picks)[picking]
-        rows = ranges(run.tokens.counts.cumsum() - run.picks, run.picks)
-        positions = ranges(run.held + run.tokens.counts - run.picks + 1, run.picks)
-        sampling = run.sampling.repeat(run.picks)
-        metadata = make_metadata(sampling, positions)
+        """Queue sampling and acceptance. Returns a function that gives the new tokens after the wait."""
+        runner, layout = self.runner, run.layout
+        metadata = make_metadata(run.sampling.repeat(layout.num_logits), layout.sample_positions)
         if guided:
             runner.mask(metadata, *self._matchers.to_verify(run, guided))
-        following = run.tokens.values.take(rows + 1, mode="clip")
-        following[firsts + run.picks[picking] - 1] = END
-        num_logits = Picks(
-            counts=run.picks[picking],
-            rows=rows,
-            positions=positions,
-            seeds=sampling["seed"],
-            metadata=metadata,
-            proposed=following,
-            edits=plan_edits(run),
-        )
-        judged = self._rule.judge(runner, num_logits)
-        sampled = runner.staging.receive(runner.sampled, len(rows))
-        emitted = runner.staging.receive(runner.emitted, len(rows))
+        is_draft = layout.parents != ROOT
+        proposed = np.full(len(metadata), END, np.int32)
+        proposed[layout.parents[is_draft]] = layout.draft_tokens[is_draft]
+        judged = self._rule.judge(runner, LogitsRows(layout, metadata, proposed, plan_edits(run)))
+        sampled = runner.staging.receive(runner.sampled, len(proposed))
+        emitted = runner.staging.receive(runner.emitted, len(proposed))
 
         def new_tokens() -> Ragged:
             counts = np.zeros_like(run.picks)
-            counts[picking] = emitted[firsts]
-            tokens = np.where(judged == ANY, following, sampled)
-            return Ragged(counts, tokens[ranges(firsts, np.maximum(counts[picking], 0))])
+            counts[layout.num_logits > 0] = emitted[~is_draft]
+            tokens = np.where(judged == ANY, proposed, sampled)
+            return Ragged(counts, tokens[ranges(layout.logits_starts, np.maximum(counts, 0))])
 
         return new_tokens

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.messages import Floats, Ints, Ragged, Run
 from nebulasd.scheduler.sim.recording import MAX_ID, Recording
 
@@ -18,12 +19,6 @@ class Answers(Protocol):
 
     def verify(self, run: Run) -> Ragged:
         """Each member's accepted tokens, and then the target's own."""
-
-
-def spread(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of `counts` numbers from `firsts` on: the run of each number, and the number."""
-    sequence = np.arange(len(counts)).repeat(counts)
-    return sequence, np.arange(len(sequence)) + (firsts - counts.cumsum() + counts)[sequence]
 
 
 def leading(flags: np.ndarray, sequence: np.ndarray, sequences: int) -> np.ndarray:
@@ -68,7 +63,7 @@ class Drawn:
         return np.zeros(len(ids), np.int32), np.exp(-self._hazard(ids, positions)).astype(np.float32)
 
     def verify(self, run: Run) -> Ragged:
-        sequence, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
+        sequence, positions = run.layout.logits_sequences, run.layout.sample_positions
         hazard = running_sum(self._hazard(run.ids[sequence], positions), sequence)
         is_accepted = hazard < self._rng.standard_exponential(len(run.ids))[sequence]
         right = np.bincount(sequence[is_accepted], minlength=len(run.ids))
@@ -87,7 +82,7 @@ class Replayed:
     def __init__(self, recording: Recording, order: np.ndarray) -> None:
         answers = recording.answers
         lengths = np.array([answer.prompt_len + len(answer.agreed) for answer in answers])
-        self._starts = (lengths.cumsum() - lengths)[order]
+        self._starts = starts(lengths)[order]
         self._last = lengths[order] - 1
         self._text = np.zeros(lengths.sum(), np.int32)
         self._wrong = np.zeros(lengths.sum(), np.int32)
@@ -111,11 +106,10 @@ class Replayed:
         return (self._text[places] ^ self._wrong[places]) + self._shifts[ids], self._confidence[places]
 
     def verify(self, run: Run) -> Ragged:
-        sequence, positions = spread(run.held + run.tokens.counts - run.picks + 1, run.picks)
+        sequence, positions = run.layout.logits_sequences, run.layout.sample_positions
         ids = run.ids[sequence]
         truth = self._text[self._places(ids, positions)] + self._shifts[ids]
-        _, fed = spread(run.tokens.counts.cumsum() - run.picks + 1, run.picks)
-        # A member's last pick has no proposal. Whatever it is compared with, `num_logits` caps the count.
-        right = leading(truth == run.tokens.values.take(fed, mode="clip"), sequence, len(run.ids))
+        # A sequence's last row has no draft token. Whatever it is compared with, `picks` caps the count.
+        right = leading(truth == np.roll(run.layout.draft_tokens, -1), sequence, len(run.ids))
         counts = np.minimum(right + 1, run.picks).astype(np.int32)
-        return Ragged(counts, truth[spread(run.picks.cumsum() - run.picks, counts)[1]])
+        return Ragged(counts, truth[ranges(run.layout.logits_starts, counts)])

@@ -15,6 +15,7 @@ from itertools import count
 
 import numpy as np
 
+from nebulasd.ragged import owners, ranges
 from nebulasd.scheduler import messages as m
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import BatchShape
@@ -22,7 +23,7 @@ from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.proposing.lookup import Lookup, built_in_lookup
 from nebulasd.scheduler.records.metrics import Timing
 from nebulasd.scheduler.records.stats import Record, Stats
-from nebulasd.scheduler.sim.answers import Answers, Drawn, Replayed, running_sum, spread
+from nebulasd.scheduler.sim.answers import Answers, Drawn, Replayed, running_sum
 from nebulasd.scheduler.sim.scenario import Scenario
 from nebulasd.scheduler.state import Actions
 from nebulasd.scheduler.tables.workers import WorkerSpec
@@ -215,7 +216,7 @@ class Simulation:
     def _begin(self, spec: WorkerSpec, run: m.Run) -> _Running:
         proposals = m.NO_PROPOSALS
         if spec.stage == DRAFT:
-            proposals = self._propose(spec, run, run.held + run.tokens.counts)
+            proposals = self._propose(spec, run, run.layout.lengths)
         counts = run.tokens.counts
         if not self._conditions.prefill:
             counts = np.where(run.held < run.sampling["prompt_len"], run.depth > 0, counts)
@@ -236,7 +237,7 @@ class Simulation:
 
     def _propose(self, spec: WorkerSpec, run: m.Run, firsts: np.ndarray) -> m.Proposals:
         counts = self._depths(spec, run)
-        sequence, positions = spread(firsts, counts)
+        sequence, positions = owners(counts), ranges(firsts, counts).astype(np.int32)
         tokens, confidence = self._answers.guess(run.ids[sequence], positions)
         if spec.stops_early and run.min_confidence:
             logs = np.log(confidence.clip(1e-30), dtype=float)
@@ -253,10 +254,10 @@ class Simulation:
             return
         verified, proposals = m.NO_VERIFIED, running.proposals
         if spec.stage == TARGET:
-            verified = m.Verified(self._answers.verify(run))
+            tokens = self._answers.verify(run)
+            verified = m.Verified(tokens, num_valid=run.layout.anchors + tokens.counts)
         if spec.head:
-            length = run.held + run.tokens.counts - run.picks + 1 + verified.tokens.counts
-            proposals = self._propose(spec, run, length)
+            proposals = self._propose(spec, run, verified.num_valid + 1)
         done = m.Done(
             batch=run.batch,
             began=running.began,

@@ -167,9 +167,9 @@ class KvLedger(KvColumns):
         """A draft has run them. What it wrote of a proposal counts once that is accepted."""
         self.held[rows] = np.minimum(self.written[rows], self.requests.length[rows] - 1)
 
-    def settle(self, rows: np.ndarray) -> None:
-        """A target has run them: all that was written before their last committed token stands."""
-        self.held[rows] = self.written[rows] = np.minimum(self.written[rows], self.requests.length[rows] - 1)
+    def settle(self, rows: np.ndarray, num_valid: np.ndarray) -> None:
+        """After a commit, keep the first `num_valid` positions, as far as they precede the last token."""
+        self.held[rows] = self.written[rows] = np.minimum(num_valid, self.requests.length[rows] - 1)
 
     def seal(self, rows: np.ndarray) -> None:
         """After a batch. An output is hashed only when its request ends or leaves: nobody else has it."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nebulasd.ragged import BLOCK
+from nebulasd.ragged import BLOCK, starts
 from nebulasd.scheduler.messages import (
     DRAFT,
     DRAFTED,
@@ -288,9 +288,9 @@ class RequestTable(RequestColumns):
         proposed = rows[wanted]
         lengths = self.length[proposed]
         sizes = np.minimum(counts[wanted], self.limit[proposed] - lengths - 1)
-        starts = (counts.cumsum() - counts)[wanted]
+        firsts = starts(counts)[wanted]
         for state, length, start, size in zip(
-            *[a.tolist() for a in (self.state[proposed], lengths, starts, sizes)]
+            *[a.tolist() for a in (self.state[proposed], lengths, firsts, sizes)]
         ):
             state.tokens[length:] = tokens[start : start + size]
             if source == DRAFTED:
@@ -413,8 +413,8 @@ class RequestTable(RequestColumns):
         del self.by_id[state.id]
         self.accounts.leave(state.request.account, state.id)
 
-    def tokens(self, rows: np.ndarray, starts: Ints, counts: Ints) -> Ragged:
-        spans = zip(self.state[rows].tolist(), starts.tolist(), counts.tolist())
+    def tokens(self, rows: np.ndarray, firsts: Ints, counts: Ints) -> Ragged:
+        spans = zip(self.state[rows].tolist(), firsts.tolist(), counts.tolist())
         return Ragged(counts, flatten([state.tokens[start : start + size] for state, start, size in spans]))
 
     def texts(self, rows: np.ndarray) -> list[Ints]:

@@ -34,14 +34,18 @@ def test_seeded_faults_with_a_policy_and_a_lookup_that_choose_at_random():
         stats = world.scheduler.stats()
         seen += world.seen + Counter(migrations=stats.target.migrations)
         seen += Counter(looked_up=stats.accepted * (stats.draft.batches == 0))
-    assert seen.keys() >= {"shipments", "migrations", "looked_up", "forced"}
+    assert seen.keys() >= {"shipments", "migrations", "looked_up", "forced", "lost KV"}
 
 
 def counts_a_rejected_position(original):
-    def settle(self, rows):
+    def settle(self, rows, num_valid):
         self.held[rows] = self.written[rows] = np.minimum(self.written[rows], self.requests.length[rows])
 
     return settle
+
+
+def ignores_the_targets_report(original):
+    return lambda self, rows, num_valid: original(self, rows, self.written[rows])
 
 
 def trusts_a_writeback_before_it_lands(original):
@@ -75,6 +79,7 @@ def leaks_a_block(original):
     ("owner", "method", "bug"),
     [
         (KvLedger, "settle", counts_a_rejected_position),
+        (KvLedger, "settle", ignores_the_targets_report),
         (KvLedger, "begin_writeback", trusts_a_writeback_before_it_lands),
         (State, "collect", frees_blocks_under_a_copy),
         (Blocks, "release", leaks_a_block),

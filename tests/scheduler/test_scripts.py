@@ -56,7 +56,8 @@ class Script:
         counts = np.array([-1 if result is None else len(result) for result in results], np.int32)
         tokens = m.Ragged(counts, np.array([token for result in results for token in result or ()], np.int32))
         answer = dict(
-            verified=m.Verified(tokens), proposals=m.Proposals(tokens, kept=np.maximum(counts - 1, 0))
+            verified=m.Verified(tokens, run.layout.anchors + counts),
+            proposals=m.Proposals(tokens, kept=np.maximum(counts - 1, 0)),
         )
         self.step(m.Done(batch=run.batch, began=self.now, at=self.now, **answer))
         if export and (copy := self.take(m.Export, run.worker)):

@@ -175,7 +175,8 @@ class FakeWorker:
                 for id, premise, fed, count, table in sequences
             ]
         )
-        answer = dict(verified=m.Verified(tokens, forced=m.Ragged.of([*self.follow(run, tokens)])))
+        forced = m.Ragged.of([*self.follow(run, tokens)])
+        answer = dict(verified=m.Verified(tokens, num_valid=self.num_valid(run, tokens), forced=forced))
         if self.spec.stage == DRAFT:
             answer = dict(proposals=m.Proposals(tokens, confidence(tokens), np.maximum(tokens.counts - 1, 0)))
         elif self.spec.head:
@@ -211,6 +212,18 @@ class FakeWorker:
             : 1 + next((i for i, token in enumerate(proposal) if token != picked[i]), num_logits - 1)
         ]
 
+    def num_valid(self, run, verified):
+        """A target may lose the KV of accepted tokens, as when it lies in a rejected sibling's slot."""
+        num_valid = run.layout.anchors + verified.counts
+        if self.spec.stage == TARGET and self.world.plug_ins:
+            for i, table in enumerate(run.tables.split()):
+                if verified.counts[i] > 1 and self.world.rng.random() < 0.3:
+                    num_valid[i] -= self.world.rng.randrange(1, verified.counts[i])
+                    for position in range(num_valid[i], run.layout.lengths[i]):
+                        self.pool[int(table[position // BLOCK]) * BLOCK + position % BLOCK] = None
+                    self.world.seen["lost KV"] += 1
+        return num_valid
+
     def follow(self, run, verified):
         """Checks what each matcher is told, and yields some of the tokens to come as forced."""
         guided, picking = run.guided, run.picks if self.spec.stage == TARGET else run.depth
@@ -234,7 +247,7 @@ class FakeWorker:
 
     def head(self, run, verified):
         """Each member's proposal. Its block spoils the slots from the new anchor on."""
-        anchors = run.held + run.tokens.counts - run.picks + verified.counts
+        anchors = run.layout.anchors + verified.counts
         for id, anchor, depth, table in zip(
             run.ids.tolist(), anchors.tolist(), run.depth, run.tables.split()
         ):
@@ -262,6 +275,7 @@ class FakeWorker:
 class World:
     def __init__(self, seed, plug_ins=False):
         rng = self.rng = random.Random(seed)
+        self.plug_ins = plug_ins
         topology = rng.choice(["pooled"] * 4 + ["paired", "colocated"])
         settings = Settings(
             topology=topology,

@@ -29,7 +29,7 @@ from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.runner import aligned
-from nebulasd.ragged import BLOCK, Ints, ranges, slots_of, starts
+from nebulasd.ragged import BLOCK, Ints, slots_of
 from nebulasd.scheduler.messages import Proposals, Run
 
 
@@ -102,7 +102,7 @@ class HeadDrafter(Drafter):
             ]
             tokens[sequences], confidence[sequences] = results[0], results[1].view(np.float32)
         # A row that lay past the end of its member's table proposes nothing.
-        anchors = run.held + run.tokens.counts - run.picks + new
+        anchors = run.layout.anchors + new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
         return self._collect(tokens, confidence, np.minimum(run.depth, room) * (new > 0))
 
@@ -126,10 +126,10 @@ class HeadDrafter(Drafter):
         packed = np.zeros((4, aligned(size)), np.int32)
         packed[2:] = self._scratch_slot
         if run:
-            positions = ranges(run.held, run.tokens.counts)
-            table_starts = starts(run.tables.counts).repeat(run.tokens.counts)
-            slots = slots_of(run.tables.values, table_starts, np.maximum(positions - [[0], [1]], 0))
-            packed[:, : len(positions)] = run.tokens.values, positions, *slots
+            layout = run.layout
+            table_starts = layout.table_starts.repeat(layout.counts)
+            previous = slots_of(layout.block_tables, table_starts, np.maximum(layout.positions - 1, 0))
+            packed[:, : len(previous)] = layout.tokens, layout.positions, layout.slots, previous
         self._target.staging.send(packed.ravel(), self._absorb_inputs)
 
     @torch.inference_mode()
@@ -158,13 +158,13 @@ class HeadDrafter(Drafter):
     def _send_pass(self, size: int, run: Run, sequences: Ints, passes: int) -> None:
         packed, (_, firsts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
         width = self._head.width
-        fed = (run.held + run.tokens.counts)[sequences]
-        table_starts = starts(run.tables.counts)[sequences]
+        fed = run.layout.lengths[sequences]
+        table_starts = run.layout.table_starts[sequences]
         capacity = run.tables.counts[sequences, None] * BLOCK
-        window = (fed - run.picks[sequences])[:, None] + np.arange(self._span)  # from the old anchor on
+        window = run.layout.anchors[sequences, None] + np.arange(self._span)  # from the old anchor on
         inside = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
 
-        firsts[: len(sequences)] = starts(run.picks)[sequences]
+        firsts[: len(sequences)] = run.layout.logits_starts[sequences]
         positions[: window.size] = np.minimum(window, len(self._head.cos_sin) - 1).ravel()
         slots[: window.size] = np.where(window < capacity, inside, self._scratch_slot).ravel()
         ends[: window.size] = np.minimum(window + width, capacity).ravel()

@@ -19,7 +19,9 @@ MESSAGES = [
     m.Started(4, 0.1),
     m.Fetched(4, 0.1, 0.2),
     m.Exported(4, 0.1, 0.2),
-    m.Done(batch=5, began=0.1, at=0.2, verified=m.Verified(m.Ragged(INTS, INTS[:1]), INTS, INTS, FLOATS)),
+    m.Done(
+        batch=5, began=0.1, at=0.2, verified=m.Verified(m.Ragged(INTS, INTS[:1]), INTS, INTS, INTS, FLOATS)
+    ),
     m.Done(batch=6, began=0.1, at=0.2, proposals=m.Proposals(m.Ragged(INTS, INTS), FLOATS, INTS.astype(int))),
 ]
 

@@ -125,7 +125,13 @@ def test_a_hit_replaces_only_a_worse_proposal_of_a_head(confidence, verified):
     run = s.start(T)
     proposals = m.Proposals(m.Ragged.of([[51, 52, 53]]), np.full(3, 0.7, np.float32))
     s.step(
-        m.Done(batch=run.batch, began=0, at=0, verified=m.Verified(m.Ragged.of([[50]])), proposals=proposals)
+        m.Done(
+            batch=run.batch,
+            began=0,
+            at=0,
+            verified=m.Verified(m.Ragged.of([[50]]), run.layout.anchors + 1),
+            proposals=proposals,
+        )
     )
     assert s.start(T).tokens.values.tolist() == [50, *verified]
 

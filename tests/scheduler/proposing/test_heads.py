@@ -25,7 +25,8 @@ class HeadScript(Script):
     def round(self, verified, proposal, seconds=0.0, drafting_s=0.0):
         run = self.start(T)
         answer = dict(
-            verified=m.Verified(m.Ragged.of([verified])), proposals=m.Proposals(m.Ragged.of([proposal]))
+            verified=m.Verified(m.Ragged.of([verified]), run.layout.anchors + len(verified)),
+            proposals=m.Proposals(m.Ragged.of([proposal])),
         )
         self.step(m.Done(batch=run.batch, began=0.0, at=seconds, drafting_s=drafting_s, **answer))
         if copy := self.take(m.Export, T):
