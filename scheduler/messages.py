@@ -157,11 +157,17 @@ class Extras(NamedTuple):
     banned: Ragged = Ragged()
 
 
+class Slots(NamedTuple):
+    """The request slots of a batch's sequences (`tables/slots.py`)."""
+
+    numbers: Ints = NO_INTS  # for each sequence, or -1 if it needs none; empty if none does
+    released: Ints = NO_INTS  # slots whose requests have ended, to be emptied before the batch runs
+
+
 class Guided(NamedTuple):
     """The members that pick or propose under a grammar. The worker has a matcher for each, in a slot."""
 
     sequences: Ints = NO_INTS  # their places in the batch
-    slots: Ints = NO_INTS
     grammars: Ragged = Ragged()  # texts; empty where the slot already has this request's matcher
     known: Ints = NO_INTS  # output tokens that the slot has been sent before
     tokens: Ragged = Ragged()  # the output from there on, up to the member's first pick
@@ -193,7 +199,11 @@ class Verified(NamedTuple):
     stop_after: Ints = NO_INTS  # if any, for each member the new tokens up to its grammar's stop id, or 0
 
 
-NO_EXTRAS, NO_GUIDED, NO_PROPOSALS, NO_VERIFIED = Extras(), Guided(), Proposals(), Verified()
+NO_EXTRAS = Extras()
+NO_GUIDED = Guided()
+NO_SLOTS = Slots()
+NO_PROPOSALS = Proposals()
+NO_VERIFIED = Verified()
 
 
 @dataclass(frozen=True)
@@ -223,6 +233,7 @@ class Run:
     depth: Ints  # a draft proposes up to this many tokens, and so does a target's head after its picks
     extras: Extras = NO_EXTRAS
     guided: Guided = NO_GUIDED
+    slots: Slots = NO_SLOTS
     # A draft that can stops a member's proposal once the product of its confidences falls below this.
     min_confidence: float = 0.0
 

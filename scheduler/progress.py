@@ -18,6 +18,7 @@ from nebulasd.scheduler.messages import (
 from nebulasd.scheduler.proposing import ahead, guiding, path
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.columns import NONE
+from nebulasd.scheduler.tables.commit import agreement, commit
 from nebulasd.scheduler.tables.workers import Bank, Batch
 
 MAX_DEATHS = 3  # in a row, of targets that ran one request
@@ -71,13 +72,16 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         num_logits[chunk] = 0
     depth = depth * ~chunk if drafting else path.depths_in_place(state, worker, rows, num_logits)
     kv.write(rows, num_computed + counts)
+    ids = requests.id[rows]
+    has_grammar = requests.guided[rows]
+    slots = worker.slots.assign(ids, np.ones_like(has_grammar) if worker.spec.keeps_state else has_grammar)
     guided = NO_GUIDED
-    if np.count_nonzero(requests.guided[rows]):
+    if len(slots.numbers):
         guided = guiding.tell(state, worker, rows, (num_computed + num_new) * ~chunk)
     run = Run(
         worker=worker.id,
         batch=batch.id,
-        ids=requests.id[rows],
+        ids=ids,
         held=num_computed,
         tokens=requests.tokens(rows, num_computed, counts),
         tables=kv.tables(rows),
@@ -86,6 +90,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         depth=depth,
         extras=NO_EXTRAS if drafting else requests.extras(rows),
         guided=guided,
+        slots=slots,
         min_confidence=state.tuner.point.min_confidence,
     )
     if drafting and not batch.ahead:  # until it says otherwise, it keeps all of a proposal but the last token
@@ -186,8 +191,8 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
     prefilled = prompts[prompts == requests.length[advanced]].tolist()
 
     if np.count_nonzero(requests.proposed[rows]):
-        state.tuner.observe(*requests.agreement(rows, run.picks, verified.tokens))
-    updates = requests.commit(rows, run.picks, verified)
+        state.tuner.observe(*agreement(requests, rows, run.picks, verified.tokens))
+    updates = commit(requests, rows, run.picks, verified)
     state.kv[TARGET].settle(kept, verified.num_valid[live])
     state.kv[DRAFT].settle(advanced, state.kv[DRAFT].written[advanced])
     if len(cramped := requests.next_round(advanced)):

@@ -109,6 +109,8 @@ class State:
         self.requests.forget(request)
         if request.row != NONE:
             self.retire(request.row)
+        for worker in self.view.workers.values():
+            worker.slots.release(request.id)
         if self.lookup:
             self.lookup.lookups.finish(request)
 

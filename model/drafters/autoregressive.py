@@ -8,16 +8,16 @@ from torch import Tensor
 
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.drafters.base import Drafter
+from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.drafters.spec import DrafterSpec
 from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits, Int32s
-from nebulasd.model.step.masks import Matchers
+from nebulasd.model.step.masks import MaskBuilder, matchers_of
 from nebulasd.model.step.runner import Runner
 from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.layout import BatchLayout
-from nebulasd.scheduler.messages import Floats, Proposals, Ragged, Run
+from nebulasd.scheduler.messages import Floats, Proposals, Ragged
 
 
 class ModelDrafter(Drafter):
@@ -35,30 +35,30 @@ class ModelDrafter(Drafter):
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         self._runner = self._make_runner(pool, limits)
         self._collect = Collector()
-        self._matchers = Matchers()
+        self._mask_builder = MaskBuilder()
 
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
         return Runner(self.decoder, pool, limits, self._vocab, verifies=False)
 
-    def propose(self, run: Run) -> Proposals:
-        draft = _Round(self._runner, self._matchers, run)
+    def propose(self, run: DraftRun) -> Proposals:
+        draft = DraftRound(self._runner, self._mask_builder, run)
         draft.run()
         proposals = self._collect(draft.tokens, draft.confidence, draft.counts, draft.forced)
         return proposals._replace(kept=np.clip(proposals.tokens.counts - 1, 0, draft.fed))
 
 
-class _Round:
+class DraftRound:
     """Each step feeds on the last one's picks on the device, so the host runs ahead and waits once.
 
     On a CPU, or with a grammar in the batch, it sees each pick instead. The draft then picks under the masks
     that the target will have. Forced tokens get no forward of their own: they are fed with the pick before.
     """
 
-    def __init__(self, runner: Runner, matchers: Matchers, run: Run) -> None:
+    def __init__(self, runner: Runner, mask_builder: MaskBuilder, run: DraftRun) -> None:
         self._runner = runner
-        self._matchers = matchers
+        self._mask_builder = mask_builder
         self._run = run
-        self._guided = matchers.of(run)
+        self._guided = matchers_of(run, run.request_slots)
         self._ends = run.layout.lengths
         self._going = run.depth > 0
         self._unseen: list[tuple[Ints, Ints, Int32s, Floats]] = []  # members, places, picks and confidences
@@ -124,7 +124,7 @@ class _Round:
         metadata = make_metadata(self._run.sampling[sequences], layout.sample_positions)
         guided = {i: self._guided[m] for i, m in enumerate(sequences.tolist()) if m in self._guided}
         if guided:
-            masks = self._matchers.masks([*guided.values()], [[]] * len(guided))
+            masks = self._mask_builder.masks([*guided.values()], [[]] * len(guided))
             sound = masks.any(axis=1)  # a grammar that has failed is for the target to report
             runner.mask(metadata, np.array([*guided])[sound], masks[sound])
         runner.sample(layout.logits_tokens, metadata)

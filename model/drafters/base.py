@@ -11,6 +11,7 @@ from torch import Tensor
 from nebulasd.kernels.sampling import sample
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.slots import Slot
 from nebulasd.ragged import Ints
 from nebulasd.scheduler.messages import MAX_DEPTH, Proposals, Ragged, Run
 
@@ -21,12 +22,14 @@ NO_STATES = torch.empty(0, 0, 0)
 class DraftRun(Run):
     """A batch, as a drafter gets it."""
 
+    request_slots: Sequence[Slot] = ()  # for each sequence
     states: Tensor = NO_STATES  # with taps: [tokens, taps, hidden], valid during this call
     verified: Callable[[], Ragged] = Ragged  # with taps: waits for each member's new tokens
 
     @classmethod
-    def of(cls, run: Run, **more: Any) -> "DraftRun":
-        draft_run = cls(**{name: getattr(run, name) for name in Run.__annotations__}, **more)
+    def of(cls, run: Run, request_slots: Sequence[Slot], **more: Any) -> "DraftRun":
+        fields = {name: getattr(run, name) for name in Run.__annotations__}
+        draft_run = cls(**fields, request_slots=request_slots, **more)
         vars(draft_run)["layout"] = run.layout  # so that what a target has derived is not derived again
         return draft_run
 

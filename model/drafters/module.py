@@ -10,7 +10,7 @@ from torch import Tensor
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.spec import DIGITS
-from nebulasd.model.drafters.texts import Memos, Texts
+from nebulasd.model.drafters.texts import Texts
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.ragged import Ints, common_length
 from nebulasd.scheduler.messages import NO_INTS, Proposals, Ragged
@@ -43,7 +43,6 @@ class ModuleDrafter(Drafter):
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         self.__texts = Texts(pool, self.__target.vocab_size)
-        self.__memos = Memos(_Memo)
         self.__device = pool.device
 
     @torch.inference_mode()
@@ -64,13 +63,13 @@ class ModuleDrafter(Drafter):
                     run, sequence, np.append(text, latest[sequence]), states
                 )
                 confidence += shares
-        self.__memos.forget(run)
         return Proposals(Ragged.of(proposals), np.array(confidence, np.float32))
 
     def __draft(
         self, run: DraftRun, sequence: int, text: Ints, states: Tensor
     ) -> tuple[list[int], list[float]]:
-        memo = self.__memos.of(int(run.ids[sequence]))
+        slot = run.request_slots[sequence]
+        memo = slot.drafter_state = slot.drafter_state or _Memo()
         states = states.view(len(states), len(self.taps), self.__target.hidden)
         proposal: list[int] = []
         shares: list[float] = []

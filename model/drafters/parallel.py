@@ -7,10 +7,12 @@ from torch import Tensor
 
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.drafters.autoregressive import ModelDrafter
+from nebulasd.model.drafters.base import DraftRun
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.masks import matchers_of
 from nebulasd.model.step.runner import Runner
 from nebulasd.ragged import ranges, starts
-from nebulasd.scheduler.messages import Proposals, Run
+from nebulasd.scheduler.messages import Proposals
 
 
 class ParallelDrafter(ModelDrafter):
@@ -21,7 +23,7 @@ class ParallelDrafter(ModelDrafter):
         limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
         return Runner(self.decoder, pool, limits, self._vocab, verifies=False, num_logits=limits.depth + 1)
 
-    def propose(self, run: Run) -> Proposals:
+    def propose(self, run: DraftRun) -> Proposals:
         """A mask's KV is wrong even where its proposal stands, so none is kept.
 
         Tokens that a grammar forces open the proposal, and are fed in place of the first masks.
@@ -30,7 +32,10 @@ class ParallelDrafter(ModelDrafter):
         counts = run.tokens.counts + np.maximum(depth - 1, 0)
         fed = np.full(counts.sum(), self._config.pard_token, np.int32)
         fed[ranges(starts(counts), run.tokens.counts)] = run.tokens.values
-        forced = {sequence: own.forced(depth[sequence]) for sequence, own in self._matchers.of(run).items()}
+        forced = {
+            sequence: own.forced(depth[sequence])
+            for sequence, own in matchers_of(run, run.request_slots).items()
+        }
         first_masks = starts(counts) + run.tokens.counts
         for sequence, own in forced.items():
             known = own[: depth[sequence] - 1]

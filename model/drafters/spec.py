@@ -1,6 +1,6 @@
 """All that the rest of the engine knows of a drafter. Importing this costs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,6 @@ from nebulasd.model.drafters.heads.config import HeadConfig
 from nebulasd.model.drafters.heads.formats import MAX_TAPS, load_head_config
 from nebulasd.scheduler.messages import MAX_DEPTH
 from nebulasd.scheduler.plugins import blaming, load_class
-from nebulasd.text.spelling import same_ids
 
 if TYPE_CHECKING:
     from nebulasd.model.drafters.base import Drafter
@@ -35,6 +34,7 @@ class DrafterSpec:
     max_depth: int = MAX_DEPTH
     block: int = 0  # if any, the positions that it runs whatever the depth
     stops_early: bool = False  # on a CPU, it heeds `Run.min_confidence`
+    keeps_state: bool = False  # whether it needs a slot for each request
 
     def reach(self, depth: int) -> int:
         """The positions, from the latest token on, to which proposing may write."""
@@ -60,19 +60,18 @@ class DrafterSpec:
         assert isinstance(self.config, ModelConfig)
         return replace(self, config=replace(self.config, load_quantization=load_quantization))
 
-    def for_tokenizer(self, target: Source) -> "DrafterSpec":
-        """A draft model whose ids mean other text than the target's has to translate."""
-        if not isinstance(self.config, ModelConfig) or self.source.dummy:
-            return self
-        if same_ids(self.source.tokenizer_folder(), target.tokenizer_folder()):
-            return self
+    def translating(
+        self, draft_spelling: Callable[[], Any], target_spelling: Callable[[], Any]
+    ) -> "DrafterSpec":
+        """This draft model, for a target with another tokenizer. Each argument builds a `Spelling`."""
         return replace(
             self,
             kind="translating:TranslatingDrafter",
-            keywords=dict(tokenizer=target),
+            keywords=dict(draft_spelling=draft_spelling, target_spelling=target_spelling),
             kv_width=DIGITS,
             one_pass=False,
             stops_early=True,
+            keeps_state=True,
         )
 
     def weight_bytes(self, itemsize: int) -> int:
@@ -119,6 +118,7 @@ def class_spec(name: str, keywords: Mapping[str, Any], target: ModelConfig) -> D
         keywords=keywords,
         kv_width=checks.integer(*read("kv_width", None), 1, MAX_KV_WIDTH),
         taps=taps,
+        keeps_state=True,
         one_pass=checks.boolean(*read("one_pass", False)),
         max_depth=min(checks.integer(*read("max_depth", MAX_DEPTH), 1), MAX_DEPTH),
     )

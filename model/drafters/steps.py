@@ -13,6 +13,7 @@ from torch import Tensor
 from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.runner import Runner
+from nebulasd.model.step.slots import RequestSlots
 from nebulasd.model.step.verify import Verifier
 from nebulasd.scheduler.messages import NO_PROPOSALS, NO_VERIFIED, Proposals, Run, Verified
 
@@ -36,7 +37,8 @@ class TappedLimits(BufferLimits):
 def draft_step(drafter: Drafter, pool: Tensor, limits: BufferLimits) -> Step:
     own = copy.copy(drafter)
     own.load(pool, limits)
-    return lambda run: StepResult(proposals=own.propose(DraftRun.of(run)))
+    slots = RequestSlots()
+    return lambda run: StepResult(proposals=own.propose(DraftRun.of(run, slots.open(run))))
 
 
 def target_step(verifier: Verifier) -> Step:
@@ -50,10 +52,11 @@ def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: B
     watch = Stopwatch(columns.device)
 
     def step(run: Run) -> StepResult:
-        finish = cache(verifier.launch(run))
+        slots = verifier.slots.open(run)
+        finish = cache(verifier.launch(run, slots))
         states = verifier.runner.features[: len(run.tokens.values)]
         watch.start()
-        proposals = own.propose(DraftRun.of(run, states=states, verified=lambda: finish().tokens))
+        proposals = own.propose(DraftRun.of(run, slots, states=states, verified=lambda: finish().tokens))
         seconds = watch.stop() if run.depth.any() else 0.0
         return StepResult(finish(), proposals, seconds)
 

@@ -1,8 +1,4 @@
-"""For drafters that read a request's whole text: its tokens in the pool, and notes on it in the worker."""
-
-from collections import OrderedDict
-from collections.abc import Callable
-from typing import Generic, TypeVar
+"""For drafters that read a request's whole text: its tokens, stored in the KV pool."""
 
 import numpy as np
 import torch
@@ -13,9 +9,6 @@ from nebulasd.ragged import Ints, slots_of
 from nebulasd.scheduler.messages import Run
 
 SHIFTS = 8 * np.arange(DIGITS)
-SPARE_MEMOS = 4  # beyond those of the requests that a worker seems to serve
-
-T = TypeVar("T")
 
 
 class Texts:
@@ -43,30 +36,3 @@ class Texts:
 
     def _index(self, slots: Ints) -> Tensor:
         return torch.from_numpy(slots).to(self._slots.device, torch.int64)
-
-
-class Memos(Generic[T]):
-    """One for each request that a worker has lately seen. Nobody tells a worker when a request has ended."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        self._memos: OrderedDict[int, T] = OrderedDict()
-        self._largest_batch = 0
-
-    def of(self, id: int) -> T:
-        """A made-up member gets a new one, which is not kept."""
-        if id < 0:
-            return self._make()
-        if id not in self._memos:
-            self._memos[id] = self._make()
-        self._memos.move_to_end(id)
-        return self._memos[id]
-
-    def stalest_first(self) -> list[T]:
-        return list(self._memos.values())
-
-    def forget(self, run: Run) -> list[T]:
-        """After a batch. A worker's requests may take turns in two, so it keeps twice as many."""
-        self._largest_batch = max(self._largest_batch, int((run.ids >= 0).sum()))
-        surplus = len(self._memos) - 2 * self._largest_batch - SPARE_MEMOS
-        return [self._memos.popitem(last=False)[1] for _ in range(surplus)]

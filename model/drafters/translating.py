@@ -1,40 +1,65 @@
 """A draft model with another tokenizer than the target's, matched by text (arXiv 2502.05202).
 
 It reads the target's tokens as bytes, drafts in its own vocabulary, and spells the result in the target's.
-Its positions are not the target's, so its KV lies in a cache of the worker's own. Only the target's tokens
-move with a request, and another worker reads them anew.
+Its positions are not the target's, so its KV lies in a cache on the worker, in blocks that the request's slot
+holds. Only the target's tokens move with a request, and another worker prefills the draft from them.
 """
 
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.drafters.autoregressive import ModelDrafter
+from nebulasd.model.drafters.autoregressive import DraftRound, ModelDrafter
 from nebulasd.model.drafters.base import DraftRun
 from nebulasd.model.drafters.spec import DrafterSpec
-from nebulasd.model.drafters.texts import Memos, Texts
+from nebulasd.model.drafters.texts import Texts
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.masks import MaskBuilder
+from nebulasd.model.step.slots import Slot
 from nebulasd.ragged import BLOCK, Ints, common_length
-from nebulasd.scheduler.messages import NO_INTS, Proposals, Ragged, Run
-from nebulasd.text.spelling import Spelling
+from nebulasd.scheduler.layout import BatchLayout
+from nebulasd.scheduler.messages import NO_GUIDED, NO_INTS, Proposals, Ragged
+from nebulasd.scheduler.tables.blocks import Blocks, IntArray
 
 CACHE_TOKENS = 2**15
 
+Drafted = list[tuple[int, float]]  # tokens in the draft's vocabulary, each with its confidence
+
+
+class Spelling(Protocol):
+    """A vocabulary as bytes. The engine's set-up supplies one for each model."""
+
+    tokens: list[bytes]
+    ids: dict[bytes, int]
+    beginning: Sequence[int]  # the tokens that open every text
+
+    def encode(self, data: bytes) -> list[int]: ...
+
+    def decode(self, ids: Iterable[int]) -> bytes: ...
+
 
 @dataclass(eq=False)
-class _Reading:
+class _Translation:
     """One request's text in the draft's vocabulary."""
 
-    text: Ints = field(default_factory=NO_INTS.copy)  # in the target's
-    ids: list[int] = field(default_factory=list)  # its spelling, then what has been drafted
-    word: tuple[int, int] = (0, 0)  # where its last word starts in both; later text changes nothing before it
-    held: int = 0  # of `ids`, those whose KV is in `blocks`
-    blocks: list[int] = field(default_factory=list)
+    text: Ints = field(default_factory=NO_INTS.copy)  # in the target's vocabulary
+    ids: list[int] = field(default_factory=list)  # the same text in the draft's, then what has been drafted
+    # Where the last word starts in `text` and in `ids`. Later text changes no token before it.
+    last_word: tuple[int, int] = (0, 0)
+    num_computed: int = 0  # of `ids`, how many have their KV in `blocks`
+    blocks: IntArray = field(default_factory=lambda: array("i"))
+
+    @property
+    def num_new(self) -> int:
+        return len(self.ids) - self.num_computed
 
 
 class TranslatingDrafter(ModelDrafter):
@@ -42,162 +67,159 @@ class TranslatingDrafter(ModelDrafter):
         super().__init__(target, spec)
         self._vocab = self._config.vocab_size
         self._target_vocab = target.vocab_size
-        self._target_tokenizer = spec.keywords["tokenizer"]
+        self._keywords = spec.keywords
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
-        """The shared noise goes by the target's ids. A token that it lacks gets one past its table."""
+        """Also number both vocabularies jointly, since the shared noise goes by the target's ids.
+
+        A draft token has the target's id for the same bytes, or else an id past the target's vocabulary.
+        """
         super().load_weights(device, dtype, target)
-        self._ours = Spelling(self._source.tokenizer_folder(), self._vocab)
-        self._theirs = Spelling(self._target_tokenizer.tokenizer_folder(), self._target_vocab)
+        self._ours: Spelling = self._keywords["draft_spelling"]()
+        self._theirs: Spelling = self._keywords["target_spelling"]()
         unused = dict(self._theirs.ids)
         self._from_joint: dict[int, int] = {}
-        extra = self._target_vocab
+        self._joint_size = self._target_vocab
         for id, data in reversed(list(enumerate(self._ours.tokens))):
-            self._from_joint[unused.get(data, extra)] = id
-            extra += unused.pop(data, None) is None
-        self._joint_size = extra
+            if data in unused:
+                self._from_joint[unused.pop(data)] = id
+            else:
+                self._from_joint[self._joint_size] = id
+                self._joint_size += 1
         self._to_joint = torch.tensor(list(self._from_joint)[::-1], device=device)
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
-        self._length = min(self._config.max_len, CACHE_TOKENS)
-        blocks = min(CACHE_TOKENS, limits.rows * (self._length + BLOCK)) // BLOCK
-        cache = pool.new_empty(blocks + 1, BLOCK, self._config.kv_width)
-        self._runner = self._make_runner(cache, replace(limits, length=self._length))
-        self._free = list(range(blocks))[::-1]
+        self._max_len = min(self._config.max_len, CACHE_TOKENS)
+        self._blocks = Blocks(min(CACHE_TOKENS, limits.rows * (self._max_len + BLOCK)) // BLOCK)
+        cache = pool.new_empty(self._blocks.size + 1, BLOCK, self._config.kv_width)
+        self._runner = self._make_runner(cache, replace(limits, length=self._max_len))
         self._texts = Texts(pool, self._target_vocab)
-        self._readings = Memos(_Reading)
 
     @torch.inference_mode()
-    def propose(self, run: DraftRun) -> Proposals:  # type: ignore[override]
-        """A member whose text is too long for the draft, or for its cache, gets no proposal."""
+    def propose(self, run: DraftRun) -> Proposals:
+        """A sequence whose text is too long for the draft, or for its cache, gets no proposal."""
         self._texts.take_in(run)
-        everyone = [self._readings.of(id) for id in run.ids.tolist()]
-        readings = {}
-        for sequence, reading in enumerate(everyone):
-            self._follow(reading, self._texts.read(run, sequence, run.layout.lengths[sequence])[0])
-            if reading.ids and self._reserve(reading, len(reading.ids) + run.depth[sequence], everyone):
-                readings[sequence] = reading
-        drafted = self._draft(run, readings) if readings else {}
-        spelled = [
-            self._spell(drafted.get(sequence, []), depth) for sequence, depth in enumerate(run.depth.tolist())
-        ]
-        dummies = [reading for reading, id in zip(everyone, run.ids) if id < 0]
-        for reading in dummies + self._readings.forget(run):
-            self._release(reading)
-        confidence = np.array([share for _, shares in spelled for share in shares], np.float32)
+        translations = {}
+        for sequence, slot in enumerate(run.request_slots):
+            translation = self._translation(slot)
+            self._follow(translation, self._texts.read(run, sequence, run.layout.lengths[sequence])[0])
+            if translation.ids and self._reserve(translation, len(translation.ids) + run.depth[sequence]):
+                translations[sequence] = translation
+        self._prefill(run, translations)
+        drafted = self._draft(run, translations) if translations else {}
+        spelled = [self._spell(drafted.get(i, []), depth) for i, depth in enumerate(run.depth.tolist())]
+        confidence = np.array([value for _, values in spelled for value in values], np.float32)
         kept = np.zeros(len(spelled), np.int32)
         return Proposals(Ragged.of([tokens for tokens, _ in spelled]), confidence, kept)
 
-    def _follow(self, reading: _Reading, text: Ints) -> None:
-        """Spell what is new, from the start of the last word that still stands."""
-        start, own = reading.word if common_length(reading.text, text) > reading.word[0] > 0 else (0, 0)
-        tokens = [self._theirs.tokens[token] for token in text[start:].tolist()]
-        opens_a_word = (
-            i for i in reversed(range(len(tokens))) if tokens[i][:1] == b" " and tokens[i].strip()
-        )
-        last = next(opens_a_word, 0)
-        ids = reading.ids[:own] if start else list(self._ours.tokenizer.beginning)
+    def _translation(self, slot: Slot) -> _Translation:
+        if slot.drafter_state is None:
+            slot.drafter_state = _Translation()
+            weakref.finalize(slot, self._blocks.release, slot.drafter_state.blocks)
+        return slot.drafter_state
+
+    def _follow(self, translation: _Translation, text: Ints) -> None:
+        """Translate the new part of `text`, from the start of the last word that has not changed."""
+        text_start, ids_start = translation.last_word
+        if text_start == 0 or common_length(translation.text, text) <= text_start:
+            text_start = ids_start = 0
+        tokens = [self._theirs.tokens[token] for token in text[text_start:].tolist()]
+        word_starts = (i for i in reversed(range(len(tokens))) if tokens[i][:1] == b" " and tokens[i].strip())
+        last = next(word_starts, 0)
+        ids = translation.ids[:ids_start] if text_start else list(self._ours.beginning)
         ids += self._ours.encode(b"".join(tokens[:last]))
-        reading.word = start + last, len(ids)
+        translation.last_word = text_start + last, len(ids)
         ids += self._ours.encode(b"".join(tokens[last:]))
-        same = own + common_length(np.array(reading.ids[own:]), np.array(ids[own:]))
-        reading.held = max(0, min(reading.held, same, len(ids) - 1))
-        reading.text = text
-        reading.ids = ids
+        unchanged = ids_start + common_length(translation.ids[ids_start:], ids[ids_start:])
+        translation.num_computed = max(0, min(translation.num_computed, unchanged, len(ids) - 1))
+        translation.text = text
+        translation.ids = ids
 
-    def _reserve(self, reading: _Reading, length: int, busy: list[_Reading]) -> bool:
-        wanted = -(-length // BLOCK) - len(reading.blocks)
-        if length > self._length:
-            return False
-        for other in self._readings.stalest_first() if wanted > len(self._free) else ():
-            if wanted > len(self._free) and other not in busy:
-                self._release(other)
-        if wanted > len(self._free):
-            return False
-        reading.blocks += [self._free.pop() for _ in range(wanted)]
-        return True
+    def _reserve(self, translation: _Translation, length: int) -> bool:
+        """Get blocks for `length` positions. A request that cannot have them gives up those that it has."""
+        missing = -(-length // BLOCK) - len(translation.blocks)
+        if length <= self._max_len and missing <= self._blocks.available:
+            self._blocks.extend(translation.blocks, missing)
+            return True
+        self._blocks.release(translation.blocks)
+        del translation.blocks[:]
+        translation.num_computed = 0
+        return False
 
-    def _release(self, reading: _Reading) -> None:
-        self._free += reading.blocks[::-1]
-        reading.blocks = []
-        reading.held = 0
-
-    def _draft(self, run: DraftRun, readings: dict[int, _Reading]) -> dict[int, list[tuple[int, float]]]:
-        """For each member, tokens of the draft's own with their confidences."""
-        tables = [
-            readings[sequence].blocks if sequence in readings else [] for sequence in range(len(run.ids))
-        ]
-        self._run = replace(run, tables=Ragged.of(tables))
-        self._runner.begin(self._run)
-        drafted: dict[int, list[tuple[int, float]]] = {sequence: [] for sequence in readings}
-        logits = self._catch_up(run, readings)
-        sequences = [sequence for sequence in readings if run.depth[sequence]]
-        while sequences:
-            positions = [self._position(readings[sequence], drafted[sequence]) for sequence in sequences]
-            joint = logits.new_full((len(logits), self._joint_size), -torch.inf)
-            num_logits = run.pick(joint.index_copy_(1, self._to_joint, logits), sequences, positions)
-            going = []
-            for sequence, sampled, share in zip(sequences, *(each.tolist() for each in num_logits)):
-                if sampled >= 0:
-                    drafted[sequence].append((self._from_joint[sampled], share))
-                    readings[sequence].ids.append(self._from_joint[sampled])
-                    going += [sequence] * self._goes_on(run, sequence, drafted[sequence])
-            if sequences := going:
-                logits = self._runner.logits(self._feed(readings, dict.fromkeys(sequences, 1)))
-        self._runner.staging.wait()
-        return drafted
-
-    def _catch_up(self, run: Run, readings: dict[int, _Reading]) -> Tensor:
-        """Feed all that they lack. Returns the logits of those that are to propose."""
+    def _prefill(self, run: DraftRun, translations: dict[int, _Translation]) -> None:
+        """Run chunks of the longest translations, until the rest of them all fit in one forward."""
         room = len(self._runner.hidden)
-        while True:
-            lacking = {sequence: len(reading.ids) - reading.held for sequence, reading in readings.items()}
-            if sum(lacking.values()) <= room:
-                rows = self._feed(readings, lacking)
-                wanted = np.flatnonzero(run.depth[list(lacking)])
-                return self._runner.logits(rows[wanted]) if len(wanted) else rows
-            # Each keeps its last token for the last forward.
-            before = accumulate((count - 1 for count in lacking.values()), initial=0)
-            counts = {
-                sequence: min(count - 1, room - used)
-                for (sequence, count), used in zip(lacking.items(), before)
-            }
-            self._feed(readings, {sequence: count for sequence, count in counts.items() if count > 0})
+        while sum(translation.num_new for translation in translations.values()) > room:
+            sequence = max(translations, key=lambda sequence: translations[sequence].num_new)
+            translation = translations[sequence]
+            chunk = _in_draft_vocabulary(run, {sequence: translation}, min(translation.num_new - 1, room))
+            DraftRound(self._runner, MaskBuilder(), replace(chunk, depth=0 * chunk.depth)).run()
+            translation.num_computed += len(chunk.tokens.values)
 
-    def _feed(self, readings: dict[int, _Reading], counts: dict[int, int]) -> Tensor:
-        """One forward of so many more tokens of these members. Returns the row of each one's last."""
-        fed = [readings[sequence] for sequence in counts]
-        num_computed = np.array([reading.held for reading in fed])
-        tokens = Ragged.of([own.ids[own.held : own.held + count] for own, count in zip(fed, counts.values())])
-        self._runner.forward(
-            self._run.layout.select(
-                np.array(list(counts)),
-                num_computed=num_computed,
-                counts=tokens.counts,
-                num_logits=0 * tokens.counts,
-                tokens=tokens.values,
-            )
-        )
-        for reading, count in zip(fed, counts.values()):
-            reading.held += count
-        return torch.from_numpy(tokens.counts.cumsum() - 1).to(self._to_joint.device)
+    def _draft(self, run: DraftRun, translations: dict[int, _Translation]) -> dict[int, Drafted]:
+        inner = _in_draft_vocabulary(run, translations, len(self._runner.hidden))
+        draft = _TranslatedRound(self, inner, [len(each.text) for each in translations.values()])
+        draft.run()
+        for index, translation in enumerate(translations.values()):
+            translation.num_computed = len(translation.ids) + draft.fed[index]
+            translation.ids += draft.tokens[index, : draft.counts[index]].tolist()
+        return {
+            sequence: list(zip(draft.tokens[i, :count].tolist(), draft.confidence[i].tolist()))
+            for i, (sequence, count) in enumerate(zip(translations, draft.counts))
+        }
 
-    def _position(self, reading: _Reading, drafted: list[tuple[int, float]]) -> int:
-        """Among the target's, of the next token."""
-        return len(reading.text) + len(self._theirs.encode(self._ours.decode(token for token, _ in drafted)))
+    def _spell(self, drafted: Drafted, depth: int) -> tuple[list[int], list[float]]:
+        """Return drafted text as the target's tokens, and their confidences.
 
-    def _goes_on(self, run: Run, sequence: int, drafted: list[tuple[int, float]]) -> bool:
-        likely = np.prod([share for _, share in drafted]) >= run.min_confidence
-        return bool(
-            likely and len(drafted) < run.depth[sequence] and drafted[-1][0] not in self._config.eos_ids
-        )
-
-    def _spell(self, drafted: list[tuple[int, float]], depth: int) -> tuple[list[int], list[float]]:
-        """In the target's vocabulary. A token is as likely as the drafted ones that start inside it."""
+        A token's confidence is the product of those of the drafted tokens that start inside it.
+        """
         tokens = self._theirs.encode(self._ours.decode(token for token, _ in drafted))[:depth]
         ends = np.cumsum([len(self._theirs.tokens[token]) for token in tokens])
         starts = accumulate((len(self._ours.tokens[token]) for token, _ in drafted), initial=0)
-        shares = [1.0] * (len(tokens) + 1)
-        for start, (_, share) in zip(starts, drafted):
-            shares[ends.searchsorted(start, "right")] *= share
-        return tokens, shares[:-1]
+        confidences = [1.0] * (len(tokens) + 1)
+        for start, (_, confidence) in zip(starts, drafted):
+            confidences[ends.searchsorted(start, "right")] *= confidence
+        return tokens, confidences[:-1]
+
+
+def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], most: int) -> DraftRun:
+    """The batch that the draft model itself runs, with up to `most` new tokens for each sequence."""
+    sequences = list(translations)
+    return replace(
+        run,
+        held=np.array([each.num_computed for each in translations.values()], np.int32),
+        tokens=Ragged.of([each.ids[each.num_computed :][:most] for each in translations.values()]),
+        tables=Ragged.of([each.blocks for each in translations.values()]),
+        sampling=run.sampling[sequences],
+        picks=run.picks[sequences],
+        depth=run.depth[sequences],
+        guided=NO_GUIDED,
+    )
+
+
+class _TranslatedRound(DraftRound):
+    """A draft model's round that samples in the joint vocabulary, with the noise of the target's positions."""
+
+    def __init__(self, drafter: TranslatingDrafter, run: DraftRun, target_lengths: list[int]) -> None:
+        super().__init__(drafter._runner, MaskBuilder(), run)
+        self._drafter = drafter
+        self._target_lengths = target_lengths
+
+    def _sample(self, sequences: Ints, layout: BatchLayout) -> None:
+        drafter = self._drafter
+        logits = self._runner.logits(torch.from_numpy(layout.logits_tokens).to(drafter._to_joint.device))
+        joint = logits.new_full((len(logits), drafter._joint_size), -torch.inf)
+        joint.index_copy_(1, drafter._to_joint, logits)
+        texts = [drafter._ours.decode(self.tokens[i, : self.counts[i]]) for i in sequences]
+        positions = [
+            self._target_lengths[i] + len(drafter._theirs.encode(text)) for i, text in zip(sequences, texts)
+        ]
+        sampled, confidences = self._run.pick(joint, sequences, positions)
+        for i, joint_id, confidence in zip(sequences, sampled.tolist(), confidences.tolist()):
+            if joint_id < 0:
+                self._going[i] = False
+                continue
+            token = self.tokens[i, self.counts[i]] = drafter._from_joint[joint_id]
+            self.confidence[i, self.counts[i]] = confidence
+            self.counts[i] += 1
+            self._going[i] = token not in drafter._config.eos_ids

@@ -9,6 +9,7 @@ import numpy as np
 
 from nebulasd.model.step.grammar import MAX_DEBT_S, TOKEN_S, Matcher
 from nebulasd.model.step.limits import Int32s
+from nebulasd.model.step.slots import Slot
 from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.messages import NO_INTS, Ragged, Run, Verified
 
@@ -17,24 +18,26 @@ TOO_SLOW = f"it takes more than {TOKEN_S * 1e3:g} ms a token"
 REPEATS = "the model repeated an item under uniqueItems, or a key under minProperties"
 
 
-class Matchers:
-    def __init__(self) -> None:
-        self._slots: dict[int, Matcher] = {}
-        self._one_by_one = False  # to find out who made the last masks slow
-
-    def of(self, run: Run) -> dict[int, Matcher]:
-        """By member, each after the tokens that come before its first pick."""
-        guided = run.guided
-        matchers: dict[int, Matcher] = {}
-        if not len(guided.sequences):
-            return matchers
-        parts = guided.sequences.tolist(), guided.slots.tolist(), guided.known.tolist(), guided.tokens.split()
-        for grammar, sequence, slot, known, tokens in zip(guided.grammars.texts(), *parts):
-            if grammar:
-                self._slots[slot] = Matcher(grammar)
-            matchers[sequence] = self._slots[slot]
-            matchers[sequence].follow(known, tokens.tolist())
+def matchers_of(run: Run, slots: Sequence[Slot]) -> dict[int, Matcher]:
+    """The matcher of each sequence with a grammar, advanced to the first position that it samples."""
+    guided = run.guided
+    matchers: dict[int, Matcher] = {}
+    if not len(guided.sequences):
         return matchers
+    updates = guided.grammars.texts(), guided.known.tolist(), guided.tokens.split()
+    for sequence, grammar, known, tokens in zip(guided.sequences.tolist(), *updates):
+        slot = slots[sequence]
+        if grammar:
+            slot.matcher = Matcher(grammar)
+        assert slot.matcher
+        slot.matcher.follow(known, tokens.tolist())
+        matchers[sequence] = slot.matcher
+    return matchers
+
+
+class MaskBuilder:
+    def __init__(self) -> None:
+        self._one_by_one = False  # to find out who made the last masks slow
 
     def masks(self, matchers: Sequence[Matcher], proposals: Sequence[list[int]]) -> Int32s:
         """For each in turn, a row for its next token and one after each proposed token, none an end.

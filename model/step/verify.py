@@ -10,10 +10,11 @@ from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.step.acceptance import EXACT, Exact, LogitsRows
 from nebulasd.model.step.grammar import Matcher
 from nebulasd.model.step.limits import BufferLimits
-from nebulasd.model.step.masks import Matchers, report
+from nebulasd.model.step.masks import MaskBuilder, matchers_of, report
 from nebulasd.model.step.penalties import plan_edits
 from nebulasd.model.step.runner import Runner
 from nebulasd.model.step.scores import add_scores
+from nebulasd.model.step.slots import RequestSlots, Slot
 from nebulasd.ragged import ranges
 from nebulasd.scheduler.layout import ROOT
 from nebulasd.scheduler.messages import Ragged, Run, Verified
@@ -32,19 +33,20 @@ class Verifier:
         self.runner = Runner(
             decoder, pool, limits, vocab, verifies=True, num_logits=limits.depth + 1, taps=taps
         )
+        self.slots = RequestSlots()
         self._rule = rule
         self._device = pool.device
-        self._matchers = Matchers()
+        self._mask_builder = MaskBuilder()
 
     def verify(self, run: Run) -> Verified:
-        return self.launch(run)()
+        return self.launch(run, self.slots.open(run))()
 
-    def launch(self, run: Run) -> Callable[[], Verified]:
+    def launch(self, run: Run, slots: Sequence[Slot]) -> Callable[[], Verified]:
         """Queue the batch's work. What this returns waits for the device, and gives the answer."""
         runner = self.runner
         runner.begin(run)
         runner.forward(run.layout)
-        guided = self._matchers.of(run)
+        guided = matchers_of(run, slots)
         new_tokens = self._sample(run, guided) if run.picks.any() else lambda: Ragged(run.picks)
 
         def finish() -> Verified:
@@ -63,7 +65,7 @@ class Verifier:
         runner, layout = self.runner, run.layout
         metadata = make_metadata(run.sampling.repeat(layout.num_logits), layout.sample_positions)
         if guided:
-            runner.mask(metadata, *self._matchers.to_verify(run, guided))
+            runner.mask(metadata, *self._mask_builder.to_verify(run, guided))
         is_draft = layout.parents != ROOT
         proposed = np.full(len(metadata), END, np.int32)
         proposed[layout.parents[is_draft]] = layout.draft_tokens[is_draft]

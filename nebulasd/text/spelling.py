@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nebulasd.model.checkpoint.hub import has_tokenizer
+from nebulasd.model.checkpoint.source import Source
 from nebulasd.text.tokenizer import Tokenizer
 
 _BROKEN = re.compile("([\udc80-\udcff]+)")  # bytes that are no whole character, as `surrogateescape` has them
@@ -26,10 +27,15 @@ class Spelling:
     def __init__(self, folder: str, vocab: int) -> None:
         """`vocab` is the size of the model's table."""
         self.tokenizer = Tokenizer(folder, folder)
+        self.beginning = self.tokenizer.beginning
         self.tokens = [self.tokenizer.token_bytes(id) for id in range(vocab)]
         # Of two that spell the same, the later is the ordinary one: tokens for single bytes come first.
         self.ids = {data: id for id, data in enumerate(self.tokens) if data}
         self._longest = max(map(len, self.ids))
+
+    @classmethod
+    def load(cls, source: Source, vocab: int) -> "Spelling":
+        return cls(source.tokenizer_folder(), vocab)
 
     def decode(self, ids: Iterable[int]) -> bytes:
         return b"".join([self.tokens[id] for id in ids])

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nebulasd.model.checkpoint.config import ModelConfig, named_errors
 from nebulasd.model.checkpoint.headers import read_headers
@@ -18,6 +19,7 @@ from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.plugins import load_class
+from nebulasd.text.spelling import Spelling, same_ids
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -188,7 +190,7 @@ def read_stages(options: Options) -> dict[int, StageModel]:
     if drafter.config:
         own = _fetch(options, drafter.source.model, drafter.config, pickled=bool(drafter.taps))
         tokenizer = Source(model=_located(options.tokenizer)) if options.tokenizer else source
-        drafter = replace(drafter, source=own).for_tokenizer(tokenizer)
+        drafter = _for_tokenizer(replace(drafter, source=own), tokenizer, config.vocab_size)
     if drafter.taps:
         width = target.kv_width + -(-drafter.kv_width // ALIGNMENT) * ALIGNMENT
         return {TARGET: replace(target, kv_width=width, drafter=drafter)}
@@ -264,6 +266,18 @@ def _fetch(
 def _located(name: str) -> str:
     folder = os.path.expanduser(name)
     return os.path.abspath(folder) if os.path.isdir(folder) else name
+
+
+def _for_tokenizer(drafter: DrafterSpec, tokenizer: Source, vocab: int) -> DrafterSpec:
+    """A draft model whose ids mean other text than the target's has to translate."""
+    if not isinstance(drafter.config, ModelConfig) or drafter.source.dummy:
+        return drafter
+    if same_ids(drafter.source.tokenizer_folder(), tokenizer.tokenizer_folder()):
+        return drafter
+    return drafter.translating(
+        partial(Spelling.load, drafter.source, drafter.config.vocab_size),
+        partial(Spelling.load, tokenizer, vocab),
+    )
 
 
 def _stage_model(options: Options, source: Source, config: ModelConfig) -> StageModel:

@@ -143,6 +143,7 @@ class Execution:
             stops_early=bool(self._on_cpu and draft and draft.stops_early),
             spare_blocks=pool.spare_blocks,
             head=head_cost,
+            keeps_state=bool(model.drafter and model.drafter.keeps_state),
             head_reach=tapped.reach(limits.depth) if tapped else 0,
         )
         self._specs.put(spec)

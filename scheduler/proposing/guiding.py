@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nebulasd.scheduler.messages import FORCED, TARGET, Guided, Proposals, Ragged, Run, Verified
+from nebulasd.scheduler.messages import FORCED, NO_GUIDED, TARGET, Guided, Proposals, Ragged, Run, Verified
 from nebulasd.scheduler.state import State
+from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.requests import Offer, RequestTable
+from nebulasd.scheduler.tables.slots import SlotTable
 from nebulasd.scheduler.tables.workers import WorkerState
 
 
@@ -15,7 +17,35 @@ def tell(state: State, worker: WorkerState, rows: np.ndarray, firsts: np.ndarray
     requests = state.requests
     asked = requests.may_propose(rows) & ~requests.uses_draft[rows] & (worker.stage == TARGET)
     most = max(state.tuner.point.depth, state.tuner.lookup_prices.depth)
-    return worker.matchers.tell(requests, rows, firsts, most * asked)
+    return grammar_updates(requests, worker.slots, rows, firsts, most * asked)
+
+
+def grammar_updates(
+    requests: RequestTable, slots: SlotTable, rows: np.ndarray, firsts: np.ndarray, forced: np.ndarray
+) -> Guided:
+    """What a worker's matchers lack. A grammar is sent once for each slot, and then only new tokens are.
+
+    `firsts` is the position of the first token that each sequence samples, or 0 for a prefill chunk.
+    """
+    sequences = np.logical_and(requests.guided[rows], firsts).nonzero()[0]
+    if not len(sequences):
+        return NO_GUIDED
+    grammars, known, tokens = [], [], []
+    for row, first in zip(rows[sequences].tolist(), firsts[sequences].tolist()):
+        state = requests.state[row]
+        slot = slots.by_id[state.id]
+        prompt_len = len(state.request.prompt)
+        grammars.append(state.request.grammar if slot.grammar_tokens == NONE else "")
+        known.append(max(slot.grammar_tokens, 0))
+        tokens.append(state.tokens[prompt_len + known[-1] : first])
+        slot.grammar_tokens = requests.length.item(row) - prompt_len
+    return Guided(
+        sequences=sequences.astype(np.int32),
+        grammars=Ragged.of_texts(grammars),
+        known=np.array(known, np.int32),
+        tokens=Ragged.of(tokens),
+        forced=forced[sequences].astype(np.int32),
+    )
 
 
 def faults(run: Run, verified: Verified) -> Iterator[tuple[int, str]]:

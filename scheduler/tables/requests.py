@@ -1,4 +1,4 @@
-"""Every request's queue place, phase, lengths, tokens and proposal, and the only code that changes them.
+"""Every request's queue place, phase, lengths, tokens and proposal, which only this file and `commit.py` change.
 
 A phase describes a request's next step, so it can be running in one batch and planned in the next:
 
@@ -28,8 +28,6 @@ from nebulasd.scheduler.messages import (
     Proposals,
     Ragged,
     Request,
-    Updates,
-    Verified,
 )
 from nebulasd.scheduler.tables.accounts import Accounts
 from nebulasd.scheduler.tables.blocks import flatten
@@ -300,85 +298,6 @@ class RequestTable(RequestColumns):
         self.source[proposed] = _sources(proposals, source)[wanted] if len(proposals.forced) else source
         self.confidence[proposed] = by_place(proposals)[wanted]
 
-    def agreement(self, rows: np.ndarray, num_logits: np.ndarray, answer: Ragged) -> tuple[np.ndarray, ...]:
-        """Before a commit: the rows with a proposal, its tokens that met the target's, and those that agreed.
-
-        The target's own token also judges the first one that was cut, at no cost.
-        """
-        sequences = (self.live[rows] & (self.proposed[rows] > 0) & (answer.counts > 0)).nonzero()[0]
-        rows = rows[sequences]
-        counts = answer.counts[sequences]
-        tried = np.minimum(counts, self.proposed[rows])
-        accepted = counts - 1
-        if len(cut := (tried == num_logits[sequences]).nonzero()[0]):
-            own = answer.values[answer.counts.clip(min=0).cumsum()[sequences[cut]] - 1]
-            places = (self.length[rows] + accepted)[cut].tolist()
-            accepted[cut] += own == [
-                state.tokens[place] for state, place in zip(self.state[rows[cut]], places)
-            ]
-        return rows, tried, accepted
-
-    def commit(self, rows: np.ndarray, num_logits: np.ndarray, verified: Verified) -> Updates:
-        """Put the target's tokens in place of each proposal, up to the first that ends the request."""
-        updates = Updates()
-        scores = _split_scores(verified)
-        tokens = verified.tokens.values.tolist()
-        lengths = self.length[rows].tolist()
-        stop_after = verified.stop_after.tolist() or [0] * len(rows)
-        end = 0
-        if np.count_nonzero(explained := self.explained[rows]):
-            explained &= self.live[rows] & (verified.tokens.counts > 0)
-            self._explain(rows[explained], num_logits[explained] - 1)
-        sources = self.source[rows].view(f"S{MAX_DEPTH}").ravel()
-        columns = self.state[rows], rows, num_logits, verified.tokens.counts, sources
-        for i, (state, row, picked, size, source) in enumerate(zip(*[each.tolist() for each in columns])):
-            new = tokens[end : end + size] if size > 0 else []
-            end += len(new)
-            if state.row != row or not (new or i in scores):
-                continue
-            drafted = accepted = 0
-            if new:
-                drafted = picked - 1
-                accepted = size - 1
-                if stop_after[i] or not state.stop_ids.isdisjoint(new):
-                    state.unreported["finish"] = "stop"
-                    ends = (length for length, token in enumerate(new, 1) if token in state.stop_ids)
-                    del new[stop_after[i] or next(ends) :]
-                    if len(new) < size:  # what lies past the end was never asked for
-                        drafted = accepted = len(new)
-                elif lengths[i] + size >= state.limit:
-                    assert lengths[i] + size == state.limit
-                    state.unreported["finish"] = "length"
-                del state.tokens[lengths[i] :]
-                state.tokens.fromlist(new)
-                state.target_deaths = 0
-                lengths[i] += len(new)
-            if i in scores:
-                self._score(state, *scores[i], dropped=size - len(new))
-            updates.ids.append(state.id)
-            updates.counts.append(len(new))
-            updates.tokens += new
-            updates.drafted.append(drafted)
-            updates.accepted.append(accepted)
-            updates.sources.append(source)
-            if state.unreported:
-                updates.rare[state.id] = state.unreported
-                state.unreported = {}
-        self.length[rows] = lengths
-        return updates
-
-    def _explain(self, rows: np.ndarray, counts: np.ndarray) -> None:
-        for row, length, size in zip(rows.tolist(), self.length[rows].tolist(), counts.tolist()):
-            state: RequestState = self.state[row]
-            state.unreported["proposed"] = state.tokens[length : length + size].tolist()
-            state.unreported["confidence"] = self.confidence[row, :size].tolist()
-
-    def _score(self, state: RequestState, ids: Ints, values: np.ndarray, dropped: int) -> None:
-        part = np.s_[: len(ids) - dropped, : 1 + (state.request.logprobs or 0)]
-        state.unreported |= dict(logprob_ids=ids[part], logprobs=values[part])
-        state.score_from += len(ids) - dropped
-        self.sampling["score_from"][state.row] = state.score_from
-
     def next_round(self, rows: np.ndarray) -> np.ndarray:
         """Their lengths are known now, so a proposal may shrink. Returns rows that can no longer have one."""
         length = self.length[rows]
@@ -455,13 +374,3 @@ def _sources(proposals: Proposals, source: int) -> np.ndarray:
     sequences, places = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()
     sources[sequences[proposals.forced], places[proposals.forced]] = FORCED
     return sources
-
-
-def _split_scores(verified: Verified) -> dict[int, tuple[Ints, np.ndarray]]:
-    """The ids and logprobs of each member that has some, by its place in the batch."""
-    if not len(verified.scores):
-        return {}
-    ends = verified.score_counts.cumsum()
-    ids = np.split(verified.score_ids.reshape(ends[-1], -1), ends)
-    values = np.split(verified.scores.reshape(ends[-1], -1), ends)
-    return {i: (ids[i], values[i]) for i in verified.score_counts.nonzero()[0].tolist()}

@@ -10,7 +10,7 @@ from nebulasd.scheduler.learning import Learner
 from nebulasd.scheduler.messages import Done, Run
 from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.tables.blocks import Blocks
-from nebulasd.scheduler.tables.matchers import MatcherSlots
+from nebulasd.scheduler.tables.slots import SlotTable
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class WorkerSpec:
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
     spare_blocks: int = 0  # of a target, past `blocks`: the memory of its sibling's pool
     head: Cost | None = None  # of a drafter that runs on this target, right after each verification
+    keeps_state: bool = False  # whether every request needs a slot, and not only those with a grammar
     head_reach: int = 0  # the positions, from the new anchor on, to which that may write KV
 
     @property
@@ -68,7 +69,7 @@ class Batch:
     shape: BatchShape
     ends: float  # predicted
     record: Record
-    ahead: bool = False  # a draft's, while its members are being verified
+    ahead: bool = False  # a draft batch that runs while its requests are still being verified
     run: Run | None = None
     exporting: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
 
@@ -82,7 +83,7 @@ class WorkerState:
         self.stage = spec.stage
         self.node = spec.node
         self.pool = Blocks(spec.blocks)
-        self.matchers = MatcherSlots(4 * spec.max_rows)
+        self.slots = SlotTable(4 * spec.max_rows)
         self._rounds = Learner(spec.cost)
         self._prefills = Learner(spec.cost)  # a token of those costs less than one of a round
         self._head = Learner(spec.head) if spec.head else None

@@ -10,12 +10,13 @@ import torch
 from nebulasd.kernels.noise import gumbel_reference, noise_keys, random_bits_reference
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.source import Source
-from nebulasd.model.drafters.base import Drafter
+from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.spec import checkpoint_spec
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.acceptance import EXACT, Synthetic
 from nebulasd.model.step.limits import BufferLimits
+from nebulasd.model.step.slots import Slot
 from nebulasd.model.step.verify import Verifier
 from nebulasd.ragged import BLOCK
 from nebulasd.scheduler.messages import SAMPLING, Extras, Proposals, Ragged, Run, Verified
@@ -65,7 +66,8 @@ def make_run(
     ends = [n + len(fed) + reach + drafting * max(depth - 1, 0) for _, n, fed, depth in parts]
 
     none = np.zeros(len(parts), np.int32)
-    return Run(
+    return DraftRun(
+        request_slots=[Slot(sequence.row) for sequence in sequences],
         worker=0,
         batch=0,
         ids=np.array([sequence.row for sequence in sequences], np.int32),

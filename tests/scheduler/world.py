@@ -226,11 +226,19 @@ class FakeWorker:
 
     def follow(self, run, verified):
         """Checks what each matcher is told, and yields some of the tokens to come as forced."""
+        for slot in run.slots.released.tolist():
+            self.matchers.pop(slot, None)
         guided, picking = run.guided, run.picks if self.spec.stage == TARGET else run.depth
         assert guided.sequences.tolist() == [
             i for i, id in enumerate(run.ids) if self.world.grammars[id] and picking[i]
         ]
-        parts = guided.slots, guided.grammars.texts(), guided.known, guided.tokens.split(), guided.forced
+        parts = (
+            run.slots.numbers[guided.sequences],
+            guided.grammars.texts(),
+            guided.known,
+            guided.tokens.split(),
+            guided.forced,
+        )
         for sequence, slot, grammar, known, tokens, most in zip(guided.sequences, *parts):
             if grammar:
                 self.matchers[slot] = grammar, []

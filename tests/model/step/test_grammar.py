@@ -11,7 +11,7 @@ import pytest
 from nebulasd.model.checkpoint.hub import fetch_tokenizer
 from nebulasd.model.step import grammar
 from nebulasd.model.step.grammar import Matcher
-from nebulasd.model.step.masks import TOO_SLOW, Matchers
+from nebulasd.model.step.masks import TOO_SLOW, MaskBuilder
 from nebulasd.runtime.setup.layout import SMALL_PAIR
 from nebulasd.scheduler.messages import Guided, Ragged
 from tests.grammars import BREAKS_LATER, PERSON, WISHES, grammar_of, naive, random_schema
@@ -37,16 +37,16 @@ def guide(run, sequences, grammars, forced=0):
     ints = np.array(places, np.int32)
     texts = Ragged.of_texts([grammars[sequences[place].row] for place in places])
     outputs = Ragged.of([sequences[place].output for place in places])
-    return replace(run, guided=Guided(ints, ints, texts, 0 * ints, outputs, 0 * ints + forced))
+    return replace(run, guided=Guided(ints, texts, 0 * ints, outputs, 0 * ints + forced))
 
 
 @pytest.mark.parametrize("together", [1, 2], ids=["alone", "in parallel"])
 def test_rows_that_cannot_be_reached_allow_nothing_and_the_matcher_comes_back(target, together):
     matchers = [started(grammar_of(target, dict(regex="[ab]{2}"))) for _ in range(together)]
     for _ in range(2):
-        masks = Matchers().masks(matchers, [list(b"azb")] * together)
+        masks = MaskBuilder().masks(matchers, [list(b"azb")] * together)
         assert allowed(masks) == [[97, 98], [97, 98], [], []] * together
-        masks = Matchers().masks(matchers, [list(b"abb")] * together)
+        masks = MaskBuilder().masks(matchers, [list(b"abb")] * together)
         assert allowed(masks) == [[97, 98], [97, 98], [EOS], []] * together
 
 
@@ -61,18 +61,18 @@ def test_an_end_token_is_never_consumed(target):
 def test_a_broken_parser_allows_nothing_and_only_past_the_token_that_broke_it(target, together):
     text = grammar_of(target, dict(grammar=BREAKS_LATER))
     matchers = [started(text, b"a") for _ in range(together)]
-    masks = allowed(Matchers().masks(matchers, [list(b"bbx")] * together))
+    masks = allowed(MaskBuilder().masks(matchers, [list(b"bbx")] * together))
     assert masks[0] == list(b"bc") and masks[2:4] == [[], []] and "no choice" in matchers[0].fault
     for matcher in matchers:
         matcher.follow(1, list(b"c"))
-    assert allowed(Matchers().masks(matchers, [[]] * together)) == [list(b"0123456789")] * together
+    assert allowed(MaskBuilder().masks(matchers, [[]] * together)) == [list(b"0123456789")] * together
 
 
 @pytest.mark.download
 @pytest.mark.parametrize("schemas", [8, pytest.param(400, marks=pytest.mark.slow)])
 def test_going_back_and_forth_gives_the_masks_of_a_fresh_matcher(schemas):
     """On a real tokenizer, whose tokens span the grammar's parts."""
-    folder, rng, batch = fetch_tokenizer(SMALL_PAIR[0]), random.Random(0), Matchers()
+    folder, rng, batch = fetch_tokenizer(SMALL_PAIR[0]), random.Random(0), MaskBuilder()
     for _ in range(schemas):
         text = grammar_of(folder, dict(json=random_schema(rng)), 49152, (2,))
         output, expected, straight = [], [], started(text)
