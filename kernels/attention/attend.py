@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
-from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
+from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionPlan, Tiling
 from nebulasd.kernels.cpu import attention as cpu
 from nebulasd.kernels.dispatch import with_twin
 from nebulasd.ragged import BLOCK
@@ -22,18 +22,30 @@ MERGE_PARTS = 8
 def attend_reference(
     q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None
 ) -> None:
-    """Two plain products: on a CPU, PyTorch's fused attention takes twice as long for a few rows."""
+    """Compute `attend` in float32, with one dense masked softmax for each sequence."""
     scale = scale or q.shape[2] ** -0.5
-    keys, values = kv.unbind(1)
-    for group in plan.groups:
-        scores = torch.baddbmm(group.mask, q[group.queries].float(), _gather(keys, group).mT, alpha=scale)
-        out[group.queries] = torch.bmm(scores.softmax(2), _gather(values, group)).type_as(out)
+    mask = plan.attention_mask
+    for num_computed, count, table_start, first_row in plan.sequences.tolist():
+        if count == 0:
+            continue  # padding
+        rows = slice(first_row, first_row + count)
+        end = num_computed + count
+        # Slots before the first query's window are not read, since they may hold NaN.
+        begin = max(mask.oldest(num_computed, num_computed), 0)
+        key_positions = torch.arange(begin, end, device=q.device)
+        query_positions = torch.arange(num_computed, end, device=q.device)[:, None]
 
+        visible = key_positions >= mask.oldest(num_computed, query_positions)
+        if mask.causal:
+            visible = visible & (key_positions <= query_positions)
+        if mask.shifted:
+            visible = visible & ((key_positions > 0) | (query_positions == 0))
 
-def _gather(cached: Tensor, group: AttentionGroup) -> Tensor:
-    """float32 [matrices, positions, dim]."""
-    rows = cached.index_select(0, group.slots).float()
-    return rows.view(-1, group.mask.shape[0], cached.shape[2]).transpose(0, 1)
+        blocks = plan.tables[table_start + key_positions // BLOCK].long()
+        keys, values = kv[blocks * BLOCK + key_positions % BLOCK].float().unbind(1)
+        queries = q[rows].float().unflatten(1, (kv.shape[2], -1))  # [count, KV heads, group, dim]
+        scores = torch.einsum("qhgd,khd->hgqk", queries, keys).mul_(scale).masked_fill_(~visible, -math.inf)
+        out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)
 
 
 @triton.jit

@@ -83,7 +83,6 @@ class AttentionPlanner:
         """A plan may later be moved back by up to `slack` positions, so a window is read from earlier."""
         self.attention_mask = attention_mask
         self._slack = slack
-        self.kv_heads = kv_heads
         self.group = heads // kv_heads
         self.partitions: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
         if device.type == "cuda":
@@ -132,7 +131,6 @@ class AttentionPlanner:
             work=work,
             partials=self.partials,
             weights=self.weights,
-            kv_heads=self.kv_heads,
             attention_mask=self.attention_mask,
         )
 
