@@ -17,12 +17,12 @@ from nebulasd.kernels.cpu import (
     attention,
     compiler,
     dot_matmul,
+    float_matmul,
     fused,
     host,
     matrices,
     moe,
     panels,
-    product,
     quantizer,
     row_quantization,
     sampling,
@@ -170,13 +170,13 @@ def compile_for(triple, instruction, forms):
         modules = attention, fused, matrices, moe, panels, quantizer, row_quantization, sampling
         found = [own for module in modules for own in vars(module).values() if isinstance(own, Kernel)]
         kernels += [(kernel, constants.get(kernel, ())) for kernel in found]
-        kernels += [(product._multiply, form[:2]) for form in panels.FORMS.values()]
+        kernels += [(float_matmul._multiply, form[:2]) for form in panels.FORMS.values()]
     for kernel, constants in kernels:
         module = compiler.to_ir(kernel.function, kernel.kinds(*constants))
         called = {function.name for function in module.functions if function.is_declaration}
         assert all(name.startswith("llvm.") for name in called - {"sqrt"}), called  # none of Numba's runtime
         module.triple, module.data_layout = triple, str(machine.target_data)
-        if kernel in (product._multiply, dot_matmul._matmul, attention._attend, sampling._sample):
+        if kernel in (float_matmul._multiply, dot_matmul._matmul, attention._attend, sampling._sample):
             assert re.search(instruction, machine.emit_assembly(module)), kernel.function
         else:
             assert machine.emit_object(module)
