@@ -9,34 +9,31 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import IO
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
 
-from nebulasd.bench.engine.turns import turns
+from nebulasd.bench.engine.turns import Measurement, service, started, take_turns
 from nebulasd.bench.engine.workloads import RequestSet
 from nebulasd.results import RequestStats
 from nebulasd.runtime.setup.flags import to_flags
 from nebulasd.runtime.setup.options import Options
+from nebulasd.scheduler.records import speculation
 from nebulasd.scheduler.records.metrics import Timing
-from nebulasd.scheduler.records.speculation import Speculation
 
 # A server sends nothing while it prefills, which takes minutes for a wave of long prompts on a small CPU.
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=1800)
 WARM_UP_TOKENS = 16
 
 
-@dataclass
-class Lap:
-    """One server's answers to one load. `seconds` counts only its own turns."""
-
-    texts: list[str] = field(default_factory=list)
-    timings: list[Timing] = field(default_factory=list)
-    seconds: float = 0.0
-    speculation: list[Speculation] = field(default_factory=list)  # of each request, from a server of ours
+class Reply(NamedTuple):
+    text: str
+    timing: Timing
+    stats: list[RequestStats]  # empty unless the server is ours
 
 
 @dataclass(frozen=True)
@@ -62,29 +59,35 @@ def parse_peers(flags: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
 
 def race(
     ours: Mapping[str, Options], peers: Mapping[str, str], loads: Sequence[RequestSet]
-) -> dict[str, list[Lap]]:
-    """Each system's lap of each load. All servers are up throughout, and one works at a time."""
-    theirs = [asyncio.run(_greet(name, url)) for name, url in peers.items()]  # before any model loads
-    with ExitStack() as running:
-        urls = {name: running.enter_context(_our_server(name, options)) for name, options in ours.items()}
-        servers = [asyncio.run(_greet(name, url)) for name, url in urls.items()] + theirs
+) -> dict[str, list[Measurement]]:
+    """Run each load on all the servers, which take turns. Return each server's measurement of each load."""
+    theirs = {name: asyncio.run(_greet(name, url)) for name, url in peers.items()}  # before any model loads
+    with started(ours, _our_server) as urls:
+        servers = {name: asyncio.run(_greet(name, url)) for name, url in urls.items()} | theirs
         warm_up = replace(loads[0], prompts=[loads[0].prompts[0][:WARM_UP_TOKENS]])
-        for server in servers:
-            asyncio.run(_turn(server, warm_up, range(1), Lap()))
-        laps = [_take_turns(servers, load) for load in loads]
-    return {server.name: [lap[server.name] for lap in laps] for server in servers}
+        for server in servers.values():
+            _serve(warm_up, server, slice(1))
+        runs = [
+            take_turns(servers, len(load.prompts), load.concurrency, partial(_serve, load)) for load in loads
+        ]
+    return {name: [_measure(waves[name]) for waves in runs] for name in servers}
 
 
-def _take_turns(servers: Sequence[Server], load: RequestSet) -> dict[str, Lap]:
-    laps = {server.name: Lap() for server in servers}
-    for server, wave in turns(servers, len(load.prompts), load.concurrency):
-        asyncio.run(_turn(server, load, range(len(load.prompts))[wave], laps[server.name]))
-    return laps
+def _serve(load: RequestSet, server: Server, wave: slice) -> tuple[list[Reply], float]:
+    return asyncio.run(_turn(server, load, range(len(load.prompts))[wave]))
+
+
+def _measure(waves: Sequence[tuple[list[Reply], float]]) -> Measurement:
+    """Only the time of the server's own turns counts."""
+    replies = [reply for wave, _ in waves for reply in wave]
+    timings = [reply.timing for reply in replies]
+    counts = speculation.total(stats for reply in replies for stats in reply.stats)
+    figures = service(timings, sum(seconds for _, seconds in waves)) | speculation.figures(counts)
+    return Measurement(figures, [reply.text for reply in replies], timings)
 
 
 @contextmanager
 def _our_server(name: str, options: Options) -> Iterator[str]:
-    print(f"nebulasd: starting {name}", file=sys.stderr)
     command = [sys.executable, "-m", "nebulasd", "serve", "--port", "0", *to_flags(options)]
     environment = {key: value for key, value in os.environ.items() if not key.endswith("_API_KEY")}
     process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
@@ -119,21 +122,17 @@ async def _greet(name: str, url: str) -> Server:
         raise ValueError(f"--peer {name}: {url}/models lists no model: {error!r}") from None
 
 
-async def _turn(server: Server, load: RequestSet, wave: range, lap: Lap) -> None:
+async def _turn(server: Server, load: RequestSet, wave: range) -> tuple[list[Reply], float]:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT) as session:
         began = time.monotonic()
         try:
-            answers = await asyncio.gather(*(_ask(session, server, load, index, lap) for index in wave))
+            replies = await asyncio.gather(*(_ask(session, server, load, index) for index in wave))
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
             raise RuntimeError(f"{server.name} failed a request: {error!r}") from None
-        lap.seconds += time.monotonic() - began
-    lap.texts += [text for text, _ in answers]
-    lap.timings += [timing for _, timing in answers]
+        return replies, time.monotonic() - began
 
 
-async def _ask(
-    session: aiohttp.ClientSession, server: Server, load: RequestSet, index: int, lap: Lap
-) -> tuple[str, Timing]:
+async def _ask(session: aiohttp.ClientSession, server: Server, load: RequestSet, index: int) -> Reply:
     body = dict(
         model=server.model,
         prompt=load.prompts[index],
@@ -145,6 +144,7 @@ async def _ask(
         stream_options=dict(include_usage=True),
     )
     text, usage, timing = "", None, Timing(time.monotonic())
+    reported = []
     async with session.post(f"{server.url}/completions", json=body) as response:
         if response.status != 200:
             raise ValueError(f"status {response.status}: {(await response.text())[:500]}")
@@ -158,11 +158,11 @@ async def _ask(
             for choice in event.get("choices") or ():
                 text += choice["text"]
                 if "drafted_from" in (stats := choice.get("stats") or {}):
-                    lap.speculation.append(RequestStats(**stats))
+                    reported.append(RequestStats(**stats))
                 timing.note(time.monotonic(), bool(choice["text"] or choice.get("finish_reason")))
     if usage is None:
         raise ValueError("its stream reported no usage")
     if usage["prompt_tokens"] != len(load.prompts[index]):
         raise ValueError(f"it read {usage['prompt_tokens']} prompt tokens of {len(load.prompts[index])}")
     timing.tokens = usage["completion_tokens"]
-    return text, timing
+    return Reply(text, timing, reported)

@@ -258,7 +258,7 @@ def _compete(
 ) -> dict[str, list[Measurement]]:
     """A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory."""
     if peers:
-        return {system: [*map(_of_lap, laps)] for system, laps in race.race(ours, peers, loads).items()}
+        return race.race(ours, peers, loads)
     waves = sum(len(load.prompts) / load.concurrency for load in loads)
     if len(ours) > 1 and waves > 1 and not on_gpu and not loads[0].traffic.request_rate:
         return turns.in_turns(ours, loads, synthetic)
@@ -267,13 +267,6 @@ def _compete(
         print(f"nebulasd: running {system}", file=sys.stderr)
         results[system] = turns.alone(options, loads, synthetic)
     return results
-
-
-def _of_lap(lap: race.Lap) -> Measurement:
-    figures = turns.service(lap.timings, lap.seconds) | speculation.figures(
-        speculation.total(lap.speculation)
-    )
-    return Measurement(figures, lap.texts, lap.timings)
 
 
 def _by_category(results: dict[str, list[Measurement]], loads: Sequence[RequestSet]) -> list[report.Row]:

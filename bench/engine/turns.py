@@ -1,10 +1,15 @@
-"""Our own engines under the loads of `bench throughput`: one alone, or several in turns."""
+"""The driver that lets systems take turns over waves of requests, and its use on engines in this process.
+
+A CPU's speed drifts, so systems that are compared stay up together and alternate. `race.py` and
+`bench spec-bench` use the same driver.
+"""
 
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +23,8 @@ from nebulasd.scheduler.records import speculation
 from nebulasd.scheduler.records.metrics import Timing, decode_rate, latencies
 from nebulasd.scheduler.sim.scenario import Traffic
 
-S = TypeVar("S")
+S = TypeVar("S")  # a running system
+R = TypeVar("R")  # its result for one wave
 
 
 class Measurement(NamedTuple):
@@ -27,13 +33,35 @@ class Measurement(NamedTuple):
     timings: Sequence[Timing] = ()
 
 
-def turns(systems: Sequence[S], requests: int, concurrency: int) -> Iterator[tuple[S, slice]]:
-    """A turn is one wave of `concurrency` requests. Each wave starts with another system."""
+@contextmanager
+def started(
+    systems: Mapping[str, Options], start: Callable[[str, Options], AbstractContextManager[S]], note: str = ""
+) -> Iterator[dict[str, S]]:
+    """Start each system with `start(name, options)`, and keep all of them up until the block ends."""
+    with ExitStack() as stack:
+        running = {}
+        for name, options in systems.items():
+            print(f"nebulasd: starting {name}{note}", file=sys.stderr)
+            running[name] = stack.enter_context(start(name, options))
+        yield running
+
+
+def take_turns(
+    systems: Mapping[str, S], requests: int, concurrency: int, serve: Callable[[S, slice], R]
+) -> dict[str, list[R]]:
+    """Give each wave of `concurrency` requests to one system after another, and return each one's results.
+
+    `serve(system, wave)` runs the requests that the slice selects. The order rotates with every wave.
+    """
+    names = list(systems)
+    results: dict[str, list[R]] = {name: [] for name in names}
     firsts = range(0, requests, concurrency)
     for number, first in enumerate(firsts):
         print(f"nebulasd: concurrency {concurrency}, wave {number + 1} of {len(firsts)}", file=sys.stderr)
-        for place in range(len(systems)):
-            yield systems[(number + place) % len(systems)], slice(first, first + concurrency)
+        shift = number % len(names)
+        for name in names[shift:] + names[:shift]:
+            results[name].append(serve(systems[name], slice(first, first + concurrency)))
+    return results
 
 
 def service(timings: Sequence[Timing], seconds: float) -> Row:
@@ -44,8 +72,8 @@ def service(timings: Sequence[Timing], seconds: float) -> Row:
 
 
 def alone(options: Options, loads: Sequence[RequestSet], synthetic: float | None) -> list[Measurement]:
-    with ExitStack() as running:
-        rig, start_s = _start(running, options, loads[0], synthetic)
+    """Run each load whole on one engine, with no other engine up."""
+    with _warm_engine(options, loads[0], synthetic) as (rig, start_s):
         return [
             _measure([rig.run(load.traffic, load.prompts, load.stop_ids, None, load.grammars)], load, start_s)
             for load in loads
@@ -55,37 +83,33 @@ def alone(options: Options, loads: Sequence[RequestSet], synthetic: float | None
 def in_turns(
     systems: Mapping[str, Options], loads: Sequence[RequestSet], synthetic: float | None
 ) -> dict[str, list[Measurement]]:
-    """All engines are up throughout, and one works at a time."""
+    """Run each load on all the engines, which take turns. Return each engine's measurement of each load."""
     results: dict[str, list[Measurement]] = {name: [] for name in systems}
-    with ExitStack() as running:
-        rigs, start_s = dict[str, EngineRig](), dict[str, float]()
-        for name, options in systems.items():
-            print(f"nebulasd: starting {name}", file=sys.stderr)
-            rigs[name], start_s[name] = _start(running, options, loads[0], synthetic)
+    with started(systems, lambda _, options: _warm_engine(options, loads[0], synthetic)) as engines:
         for load in loads:
-            waves: dict[str, list[Served]] = {name: [] for name in systems}
-            for name, wave in turns(list(systems), len(load.prompts), load.concurrency):
-                traffic = replace(load.traffic, requests=len(load.prompts[wave]))
-                waves[name].append(
-                    rigs[name].run(
-                        traffic, load.prompts[wave], load.stop_ids, load.lengths[wave], load.grammars[wave]
-                    )
-                )
-            for name in systems:
-                results[name].append(_measure(waves[name], load, start_s[name]))
+            waves = take_turns(engines, len(load.prompts), load.concurrency, partial(_serve, load))
+            for name, (_, start_s) in engines.items():
+                results[name].append(_measure(waves[name], load, start_s))
     return results
 
 
-def _start(
-    running: ExitStack, options: Options, load: RequestSet, synthetic: float | None
-) -> tuple[EngineRig, float]:
-    """A warm engine, and the seconds that it took to be ready."""
+def _serve(load: RequestSet, engine: tuple[EngineRig, float], wave: slice) -> Served:
+    rig, _ = engine
+    traffic = replace(load.traffic, requests=len(load.prompts[wave]))
+    return rig.run(traffic, load.prompts[wave], load.stop_ids, load.lengths[wave], load.grammars[wave])
+
+
+@contextmanager
+def _warm_engine(
+    options: Options, load: RequestSet, synthetic: float | None
+) -> Iterator[tuple[EngineRig, float]]:
+    """Yield an engine that has served a warm-up, and the seconds that it took to start."""
     began = time.monotonic()
-    rig = running.enter_context(EngineRig(options, synthetic))
-    start_s = time.monotonic() - began
-    traffic = Traffic(requests=2, output_len=min(8, *load.lengths))
-    rig.run(traffic, load.prompts[:1] * 2, load.stop_ids, None, [*load.grammars[:1]] * 2)
-    return rig, start_s
+    with EngineRig(options, synthetic) as rig:
+        start_s = time.monotonic() - began
+        traffic = Traffic(requests=2, output_len=min(8, *load.lengths))
+        rig.run(traffic, load.prompts[:1] * 2, load.stop_ids, None, [*load.grammars[:1]] * 2)
+        yield rig, start_s
 
 
 def _measure(waves: Sequence[Served], load: RequestSet, start_s: float) -> Measurement:

@@ -1,9 +1,8 @@
 """Spec-Bench by its leaderboard's method: one request at a time, every turn, beside plain decoding."""
 
 import argparse
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from urllib.parse import quote
 
@@ -13,7 +12,7 @@ from nebulasd.bench.common.engine_rig import EngineRig
 from nebulasd.bench.common.flags import describe, is_exact, resolve
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.engine.spec_bench import by_task, draw
-from nebulasd.bench.engine.turns import turns
+from nebulasd.bench.engine.turns import started, take_turns
 from nebulasd.bench.engine.variants import OURS, add_variant_flag, describe_variants, parse_variants
 from nebulasd.bench.spec_bench import scores
 from nebulasd.bench.spec_bench.answers import Answer, Examiner, write_answers
@@ -124,19 +123,19 @@ def _examiner(args: argparse.Namespace, setup: Setup) -> Examiner:
 def _answer(
     systems: Mapping[str, Options], examiner: Examiner, questions: Sequence[Prompt], temperature: float
 ) -> dict[str, list[Answer]]:
-    """On new engines, since a drafter may remember these questions from another temperature."""
-    answers: dict[str, list[Answer]] = {name: [] for name in systems}
-    with ExitStack() as running:
-        rigs = {}
-        for name, options in systems.items():
-            print(f"nebulasd: starting {name}, for temperature {temperature:g}", file=sys.stderr)
-            rigs[name] = running.enter_context(EngineRig(options))
-            replace(examiner, max_tokens=min(examiner.max_tokens, 16)).ask(
-                rigs[name], -1, WARM_UP, temperature
-            )
-        for name, wave in turns(list(systems), len(questions), 1):
-            answers[name].append(examiner.ask(rigs[name], wave.start, questions[wave.start], temperature))
-    return answers
+    """Ask every question of new engines, since a drafter may remember it from another temperature."""
+
+    @contextmanager
+    def start(_: str, options: Options) -> Iterator[EngineRig]:
+        with EngineRig(options) as rig:
+            replace(examiner, max_tokens=min(examiner.max_tokens, 16)).ask(rig, -1, WARM_UP, temperature)
+            yield rig
+
+    def ask(rig: EngineRig, wave: slice) -> Answer:
+        return examiner.ask(rig, wave.start, questions[wave.start], temperature)
+
+    with started(systems, start, f", for temperature {temperature:g}") as rigs:
+        return take_turns(rigs, len(questions), 1, ask)
 
 
 def _show(rows: list[Row], title: str) -> None:

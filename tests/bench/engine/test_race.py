@@ -102,9 +102,9 @@ def test_each_wave_goes_to_every_server_and_starts_with_another(serve):
     peers = {
         name: serve(lambda body, name=name: order.append(name) or stream(body, "x")) + "/v1" for name in "abc"
     }
-    laps = race.race({}, peers, [load([[1]] * 5, 2)])
+    results = race.race({}, peers, [load([[1]] * 5, 2)])
     assert "".join(order) == "abc" + "aabbcc" + "bbccaa" + "cab"
-    assert [timing.tokens for timing in laps["b"][0].timings] == [TOKENS] * 5
+    assert [timing.tokens for timing in results["b"][0].timings] == [TOKENS] * 5
 
 
 @pytest.mark.parametrize(
