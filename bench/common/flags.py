@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nebulasd.bench.common.roofline import Machine, Roofline
 from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.runtime.setup.layout import Setup, first_workers, read_stages, with_models
 from nebulasd.runtime.setup.options import Options
@@ -53,6 +54,12 @@ def with_quantization(setup: Setup, name: str, device: str) -> Setup:
     )
     changed = replace(setup, stages=setup.stages | {TARGET: model})
     return first_workers(changed, [[Device(0, device)]] * 2)[0]
+
+
+def stage_roofline(setup: Setup, stage: int, device: str, machine: Machine) -> Roofline:
+    """Return the roofline of a stage's model, with the weights as this device stores them."""
+    config, itemsize = setup.config_on(stage, device), setup.stages[stage].itemsize
+    return Roofline(config, itemsize, machine, setup.weight_itemsize(stage, device), on_cpu=device == "cpu")
 
 
 def is_exact(setup: Setup, device: str) -> bool:

@@ -27,13 +27,6 @@ from nebulasd.scheduler.messages import STAGES, TARGET, Run
 LINK_BLOCKS = 64
 
 
-def timed(task: Callable[[], object]) -> float:
-    """Steps and movers return only when the device has finished, so the host's clock is the right one."""
-    began = time.perf_counter()
-    task()
-    return time.perf_counter() - began
-
-
 class StageRig:
     """It changes the threads and the device of its process, so it belongs in a process of its own."""
 

@@ -23,7 +23,7 @@ def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
     """The median time of a call; on a GPU, with a cold L2. One that waits for it needs `graph=False`."""
     call()
     if device.type != "cuda":
-        return statistics.median(_host_seconds(call) for _ in range(SAMPLES))
+        return statistics.median(timed(call) for _ in range(SAMPLES))
     with torch.cuda.device(device):
         # Reading empties the cache without leaving dirty lines for the call to write back.
         ballast = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size, device=device)
@@ -39,14 +39,15 @@ def in_turns(calls: Mapping[K, Call], laps: int = SAMPLES) -> dict[K, float]:
 
 
 def timed_laps(calls: Mapping[K, Call], laps: int) -> list[dict[K, float]]:
-    return [{key: _host_seconds(call) for key, call in calls.items()} for _ in range(1 + laps)][1:]
+    return [{key: timed(call) for key, call in calls.items()} for _ in range(1 + laps)][1:]
 
 
 def medians(laps: list[dict[K, float]]) -> dict[K, float]:
     return {key: statistics.median(lap[key] for lap in laps) for key in laps[0]}
 
 
-def _host_seconds(call: Call) -> float:
+def timed(call: Call) -> float:
+    """Time a call on the host's clock. That suits steps and movers, which wait for their device."""
     began = time.perf_counter()
     call()
     return time.perf_counter() - began

@@ -8,11 +8,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -28,6 +28,9 @@ from nebulasd.scheduler.records.metrics import Timing
 # A server sends nothing while it prefills, which takes minutes for a wave of long prompts on a small CPU.
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=1800)
 WARM_UP_TOKENS = 16
+
+Body = dict[str, Any]  # of a request to /v1/completions
+R = TypeVar("R")
 
 
 class Reply(NamedTuple):
@@ -74,7 +77,18 @@ def race(
 
 
 def _serve(load: RequestSet, server: Server, wave: slice) -> tuple[list[Reply], float]:
-    return asyncio.run(_turn(server, load, range(len(load.prompts))[wave]))
+    bodies = [
+        dict(
+            model=server.model,
+            prompt=prompt,
+            max_tokens=length,
+            temperature=0,
+            ignore_eos=not load.stop_ids,
+            cache_prompt=False,  # ik_llama.cpp has no flag that turns its prompt cache off
+        )
+        for prompt, length in zip(load.prompts[wave], load.lengths[wave])
+    ]
+    return stream_all(server.name, server.url, bodies, _read_events, TIMEOUT)
 
 
 def _measure(waves: Sequence[tuple[list[Reply], float]]) -> Measurement:
@@ -122,47 +136,59 @@ async def _greet(name: str, url: str) -> Server:
         raise ValueError(f"--peer {name}: {url}/models lists no model: {error!r}") from None
 
 
-async def _turn(server: Server, load: RequestSet, wave: range) -> tuple[list[Reply], float]:
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT) as session:
-        began = time.monotonic()
-        try:
-            replies = await asyncio.gather(*(_ask(session, server, load, index) for index in wave))
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            raise RuntimeError(f"{server.name} failed a request: {error!r}") from None
-        return replies, time.monotonic() - began
+def stream_all(
+    name: str,
+    url: str,
+    bodies: Sequence[Body],
+    read: Callable[[aiohttp.ClientResponse, Body, float], Awaitable[R]],
+    timeout: aiohttp.ClientTimeout,
+) -> tuple[list[R], float]:
+    """Stream all the completions at once. Return what `read` made of each, and the seconds taken.
+
+    `read` gets the response, the request's body, and the time at which the request was sent.
+    """
+
+    async def one(session: aiohttp.ClientSession, body: Body) -> R:
+        streamed = body | dict(stream=True, stream_options=dict(include_usage=True))
+        sent = time.monotonic()
+        async with session.post(f"{url}/completions", json=streamed) as response:
+            if response.status != 200:
+                raise ValueError(f"status {response.status}: {(await response.text())[:500]}")
+            return await read(response, body, sent)
+
+    async def all_at_once() -> tuple[list[R], float]:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as session:
+            began = time.monotonic()
+            results = await asyncio.gather(*(one(session, body) for body in bodies))
+            return results, time.monotonic() - began
+
+    try:
+        return asyncio.run(all_at_once())
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        raise RuntimeError(f"{name} failed a request: {error!r}") from None
 
 
-async def _ask(session: aiohttp.ClientSession, server: Server, load: RequestSet, index: int) -> Reply:
-    body = dict(
-        model=server.model,
-        prompt=load.prompts[index],
-        max_tokens=load.lengths[index],
-        temperature=0,
-        ignore_eos=not load.stop_ids,
-        cache_prompt=False,  # which ik_llama.cpp has no flag for
-        stream=True,
-        stream_options=dict(include_usage=True),
-    )
-    text, usage, timing = "", None, Timing(time.monotonic())
+async def _read_events(response: aiohttp.ClientResponse, body: Body, sent: float) -> Reply:
+    """Parse and time every server-sent event as it arrives."""
+    text = ""
+    usage = None
+    timing = Timing(sent)
     reported = []
-    async with session.post(f"{server.url}/completions", json=body) as response:
-        if response.status != 200:
-            raise ValueError(f"status {response.status}: {(await response.text())[:500]}")
-        async for line in response.content:
-            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-                continue
-            event = json.loads(line[5:])
-            if event.get("error"):
-                raise ValueError(event["error"])
-            usage = event.get("usage") or usage
-            for choice in event.get("choices") or ():
-                text += choice["text"]
-                if "drafted_from" in (stats := choice.get("stats") or {}):
-                    reported.append(RequestStats(**stats))
-                timing.note(time.monotonic(), bool(choice["text"] or choice.get("finish_reason")))
+    async for line in response.content:
+        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+            continue
+        event = json.loads(line[5:])
+        if event.get("error"):
+            raise ValueError(event["error"])
+        usage = event.get("usage") or usage
+        for choice in event.get("choices") or ():
+            text += choice["text"]
+            if "drafted_from" in (stats := choice.get("stats") or {}):
+                reported.append(RequestStats(**stats))
+            timing.note(time.monotonic(), bool(choice["text"] or choice.get("finish_reason")))
     if usage is None:
         raise ValueError("its stream reported no usage")
-    if usage["prompt_tokens"] != len(load.prompts[index]):
-        raise ValueError(f"it read {usage['prompt_tokens']} prompt tokens of {len(load.prompts[index])}")
+    if usage["prompt_tokens"] != len(body["prompt"]):
+        raise ValueError(f"it read {usage['prompt_tokens']} prompt tokens of {len(body['prompt'])}")
     timing.tokens = usage["completion_tokens"]
     return Reply(text, timing, reported)

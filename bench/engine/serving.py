@@ -20,6 +20,7 @@ from aiohttp import web
 
 from nebulasd import checks
 from nebulasd.bench.common import report
+from nebulasd.bench.engine.race import stream_all
 from nebulasd.llm import AsyncLLM
 from nebulasd.params import SamplingParams
 from nebulasd.runtime.setup.flags import add_flags, from_args
@@ -125,24 +126,16 @@ async def _stalled_client(llm: AsyncLLM, port: int) -> AsyncIterator[None]:
 
 
 def _run_clients(port: int, prompts: list[list[int]], sampling: dict[str, Any]) -> tuple[int, float]:
-    """Streams every prompt at once. Returns the tokens received and the seconds taken."""
+    """Stream every prompt at once. Return the tokens received and the seconds taken."""
+    bodies = [dict(prompt=prompt, **sampling) for prompt in prompts]
+    url = f"http://127.0.0.1:{port}/v1"
+    tokens, seconds = stream_all("the server", url, bodies, _read_usage, aiohttp.ClientTimeout())
+    return sum(tokens), seconds
 
-    async def one(session: aiohttp.ClientSession, prompt: list[int]) -> int:
-        body = {"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}, **sampling}
-        async with session.post(f"http://127.0.0.1:{port}/v1/completions", json=body) as response:
-            if response.status != 200:
-                raise RuntimeError(f"the server answered {response.status}: {await response.text()}")
-            # Parsing every event would measure the clients.
-            last = json.loads((await response.read()).rsplit(b"\n\n", 3)[-3].removeprefix(b"data: "))
-        if "usage" not in last:
-            raise RuntimeError(f"a stream ended with {last}")
-        return last["usage"]["completion_tokens"]
 
-    async def all_at_once() -> tuple[int, float]:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-            start = time.perf_counter()
-            tokens = await asyncio.gather(*(one(session, prompt) for prompt in prompts))
-            return sum(tokens), time.perf_counter() - start
-
-    return asyncio.run(all_at_once())
+async def _read_usage(response: aiohttp.ClientResponse, *_: object) -> int:
+    """Return the token count in a stream's last event. Parsing every event would measure the clients."""
+    last = json.loads((await response.read()).rsplit(b"\n\n", 3)[-3].removeprefix(b"data: "))
+    if "usage" not in last:
+        raise ValueError(f"a stream ended with {last}")
+    return last["usage"]["completion_tokens"]

@@ -14,9 +14,9 @@ import torch
 
 from nebulasd import checks
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import describe, is_exact, resolve
+from nebulasd.bench.common.flags import describe, is_exact, resolve, stage_roofline
 from nebulasd.bench.common.isolated import isolated
-from nebulasd.bench.common.roofline import Machine, Roofline
+from nebulasd.bench.common.roofline import Machine
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.engine import hf, race, recorder, structured, turns
@@ -324,15 +324,8 @@ def _add_rooflines(
 ) -> Machine:
     """Each load as full waves of requests of its mean lengths, shared evenly by the devices."""
     target = setup.stages[TARGET]
-    config = target.config
     machine = isolated(_SPAWN, _machine, devices[0], target.dtype, setup.options.threads)
-    roofline = Roofline(
-        config,
-        target.itemsize,
-        machine,
-        setup.weight_itemsize(TARGET, devices[0]),
-        on_cpu=devices[0] == "cpu",
-    )
+    roofline = stage_roofline(setup, TARGET, devices[0], machine)
     read_s = roofline.forward(1, 1, 0).weight_bytes / machine.bytes_per_s
     for result, load in zip(plain, loads):
         rows = max(1, load.concurrency / len(set(devices)))

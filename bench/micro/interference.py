@@ -17,7 +17,8 @@ from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
-from nebulasd.bench.common.stage_rig import StageRig, timed
+from nebulasd.bench.common.stage_rig import StageRig
+from nebulasd.bench.common.timing import timed
 from nebulasd.bench.micro import copies
 from nebulasd.bench.micro.copies import MIB, Way
 from nebulasd.ragged import BLOCK

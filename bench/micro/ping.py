@@ -4,7 +4,7 @@ import select
 import statistics
 from typing import Any
 
-from nebulasd.bench.common.stage_rig import timed
+from nebulasd.bench.common.timing import timed
 from nebulasd.runtime.fleet.ring import Ring
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.scheduler.messages import TARGET

@@ -19,8 +19,8 @@ from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.roofline import Machine, Need, Roofline
-from nebulasd.bench.common.stage_rig import StageRig, timed
-from nebulasd.bench.common.timing import measure_machine
+from nebulasd.bench.common.stage_rig import StageRig
+from nebulasd.bench.common.timing import in_turns, measure_machine, timed
 from nebulasd.bench.micro.fit import fit_cost
 from nebulasd.bench.micro.ping import message_s
 from nebulasd.bench.micro.stage_plots import plot_stages, usual_depth
@@ -240,12 +240,13 @@ def _time_head(
     with rig.stream.awaited():
         times = [[step(run).drafting_s for run in runs.values()] for _ in range(passes)]
         for shape in (shape for shape in runs if shape.batch == 1):
-            tasks = (
-                partial(step, runs[shape]),
-                partial(plain, shape._replace(depth=0).run(rig, len(pool) - 1)),
+            plain_run = shape._replace(depth=0).run(rig, len(pool) - 1)
+            seconds = in_turns(
+                dict(round=partial(step, runs[shape]), plain=partial(plain, plain_run)), passes
             )
-            turns = [[1e3 * timed(task) for task in tasks] for _ in range(passes + 1)]
-            whole.append(_whole_round(shape.context, shape.depth, *map(statistics.median, zip(*turns[1:]))))
+            whole.append(
+                _whole_round(shape.context, shape.depth, 1e3 * seconds["round"], 1e3 * seconds["plain"])
+            )
     return dict(zip(runs, map(statistics.median, zip(*times)))), whole
 
 

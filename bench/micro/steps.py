@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import describe, resolve_pair, with_quantization
+from nebulasd.bench.common.flags import describe, resolve_pair, stage_roofline, with_quantization
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.report import Row, at_most
-from nebulasd.bench.common.roofline import Machine, Roofline
+from nebulasd.bench.common.roofline import Machine
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import Call, medians, timed_laps
@@ -73,13 +73,7 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     pool = torch.randn(BLOCK, model.kv_width, dtype=getattr(torch, model.dtype)).repeat(blocks + 1, 1, 1)
     limits = stage_limits(setup, stage, "cpu", blocks * BLOCK)
     step = make_step(setup, load_stage(setup, stage, CPU), pool, limits)
-    roofline = Roofline(
-        setup.config_on(stage, "cpu"),
-        model.itemsize,
-        Machine(1, 1),
-        setup.weight_itemsize(stage, "cpu"),
-        on_cpu=True,
-    )
+    roofline = stage_roofline(setup, stage, "cpu", Machine(1, 1))  # only its bytes are used
     for tokens, context in shapes:
         batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
         need = roofline.forward(tokens, tokens, context)
