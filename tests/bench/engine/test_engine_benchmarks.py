@@ -7,7 +7,7 @@ import torch
 from nebulasd.bench.cli import main
 from nebulasd.bench.engine.recovery import recovery_s
 from nebulasd.bench.micro.noise import agreement
-from nebulasd.kernels.sampling import pick
+from nebulasd.kernels.sampling import sample
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.scheduler.messages import SAMPLING
 
@@ -48,9 +48,9 @@ def test_footprint(tmp_path, pairs):
 
 
 def test_steps_are_set_beside_the_bytes_that_each_reads(tmp_path, pairs):
-    plain, five, long, draft, rounded, *_ = rows(tmp_path, "steps", *models(pairs)[:4], "--weights", "int4")
-    assert [row["tokens"] for row in (plain, five, draft, rounded)] == [1, 5, 1, 1]
-    assert rounded["read_ms"] < plain["read_ms"] == five["read_ms"] < long["read_ms"]
+    plain, five, long, draft, quantized, *_ = rows(tmp_path, "steps", *models(pairs)[:4], "--weights", "int4")
+    assert [row["tokens"] for row in (plain, five, draft, quantized)] == [1, 5, 1, 1]
+    assert quantized["read_ms"] < plain["read_ms"] == five["read_ms"] < long["read_ms"]
 
 
 def test_rounding_to_4_bits_loses_more_than_to_8(tmp_path, pairs):
@@ -69,15 +69,15 @@ def test_noise(tmp_path, pairs):
         assert 0.3 < row["shared_noise"] < row["rejection_sampling"] < 1
 
 
-def test_the_agreement_formula_is_that_of_the_real_picks():
+def test_the_agreement_formula_is_that_of_the_real_sampler():
     logits, draws = torch.tensor([[2.0, 1, 0, -1, 1], [0, 1.5, 1, -2, 0]]), 20_000
     sampling = np.zeros(draws, SAMPLING)
     sampling["temperature"] = sampling["top_p"] = 1
-    rules, num_logits = (
+    metadata, sampled = (
         torch.from_numpy(make_metadata(sampling, np.arange(draws))),
         torch.zeros(2, draws, dtype=torch.int32),
     )
-    for row, out in zip(logits, num_logits):
-        pick(row.repeat(draws, 1), rules, out)
-    agreed = int((num_logits[0] == num_logits[1]).sum()) / draws
+    for row, out in zip(logits, sampled):
+        sample(row.repeat(draws, 1), metadata, out)
+    agreed = int((sampled[0] == sampled[1]).sum()) / draws
     assert float(agreement(*logits.softmax(-1))) == pytest.approx(agreed, abs=0.015)

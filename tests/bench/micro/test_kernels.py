@@ -13,7 +13,7 @@ from nebulasd.bench.micro import (
     peers,
     sampling_parts,
 )
-from nebulasd.kernels.cpu import product
+from nebulasd.kernels.cpu.matrices import matmul
 from nebulasd.kernels.moe import mix
 from nebulasd.kernels.quantized import multiply
 
@@ -51,7 +51,7 @@ def test_on_a_gpu_it_judges_the_targets(tmp_path):
 
 
 def test_a_peer_that_computes_something_else_is_left_out(monkeypatch):
-    wrong = {"wrong": lambda problem: lambda: 1.05 * peers.twin(problem)()}
+    wrong = {"wrong": lambda problem: lambda: 1.05 * peers.reference(problem)()}
     monkeypatch.setattr(peers, "find_peers", lambda device: (wrong, []))
     bench = kernel_parts.Bench(**CPU_BENCH)
     assert next(kernel_parts.attention(bench))["vs_best_peer"] is None
@@ -64,7 +64,7 @@ def test_a_peer_that_computes_something_else_is_left_out(monkeypatch):
         ("transfer", kernel_parts, "copy_kv", lambda *args, to_host: None),
         ("masks", sampling_parts, "sample", lambda logits, metadata, out, *_: out.fill_(-1)),
         ("quantized", matmul_part, "multiply", lambda *args: 1.05 * multiply(*args)),
-        ("cpu-products", cpu_matmul_part, "matmul", lambda *args: 1.05 * product.multiply(*args)),
+        ("cpu-products", cpu_matmul_part, "matmul", lambda *args: 1.05 * matmul(*args)),
         ("moe", moe_part, "mix", lambda *args: 1.05 * mix(*args)),
     ],
 )
@@ -74,7 +74,7 @@ def test_a_wrong_kernel_stops_the_benchmark(part, module, name, wrong, monkeypat
         next(kernels.PARTS[part][0](kernel_parts.Bench(**CPU_BENCH)))
 
 
-def test_a_quantized_product_has_one_target_for_a_few_rows_and_one_for_all():
+def test_a_quantized_matmul_has_one_target_for_a_few_rows_and_one_for_all():
     shapes = [("int4", 16, 2.6), ("int4", 256, 0.7), ("fp8", 1, 1.5), ("fp8", 32, 1.2)]
     rows = [dict(weights=form, rows=rows, vs_cublas=ratio) for form, rows, ratio in shapes]
     verdicts = [(row["measured"], row["verdict"]) for row in kernels.targets("quantized", rows)]
