@@ -111,7 +111,7 @@ def option(name: str, value: Any, kind: type, choices: tuple[str, ...], low: flo
 def shallow(name: str, value: Any) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        inner = [each.values() if isinstance(each, dict) else each for each in level if _is_nest(each)]
+        inner = [each.values() if isinstance(each, dict) else each for each in level if _is_container(each)]
         if not inner:
             return value
         level = [item for each in inner for item in each]
@@ -135,7 +135,7 @@ def _json_integer(name: str, digits: str) -> int:
         raise bad(name, f"holds a number of {len(digits)} digits; the limit is {limit}") from None
 
 
-def _is_nest(value: Any) -> bool:
+def _is_container(value: Any) -> bool:
     return isinstance(value, (dict, list, tuple))
 
 

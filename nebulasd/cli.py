@@ -53,7 +53,7 @@ def _dispatch(argv: list[str]) -> None:
     parser.usage = f"%(prog)s {module.USAGE}"  # in place of a screen of flags
     args, unknown = parser.parse_known_intermixed_args(argv[1:])
     if unknown:  # the value of a misspelled flag may be an API key
-        flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        flags = [argument.partition("=")[0] for argument in unknown if argument.startswith("-")]
         near = difflib.get_close_matches((flags or [""])[0], known, 1)
         hint = f"; the nearest flag is {near[0]}" if near else ""
         parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}{hint}")

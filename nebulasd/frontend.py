@@ -16,7 +16,7 @@ from nebulasd import checks, vllm_names
 from nebulasd.jobs import Router
 from nebulasd.model.checkpoint.hub import fetch_tokenizer, has_tokenizer
 from nebulasd.model.step.grammar import with_stop_ids
-from nebulasd.output import Output, Sequel
+from nebulasd.output import Continuation, Output
 from nebulasd.params import SamplingParams, model_defaults, tenant_of, to_sampling
 from nebulasd.results import Result
 from nebulasd.runtime.client import EngineError
@@ -179,10 +179,12 @@ class Frontend:
                 prompt=prompt if isinstance(prompt, str) else None,
                 verifier=self.options.custom_verifier,
                 starts_text=starts_text and not grammar,
-                sequel=self._sequel(request, params, chat),
+                continuation=self._continuation(request, params, chat),
             )
 
-    def _sequel(self, request: Request, params: SamplingParams, chat: ChatPrompt | None) -> Sequel | None:
+    def _continuation(
+        self, request: Request, params: SamplingParams, chat: ChatPrompt | None
+    ) -> Continuation | None:
         if params.thinking_token_budget is None:
             return None
         if chat is None:
@@ -191,7 +193,9 @@ class Frontend:
         closing = tokenizer.encode(
             f"\n{tokenizer.reasoning_format.closings[0]}\n\n", self.max_model_len, False
         )
-        return Sequel(closing, replace(request, id=self._next_id(), grammar=self._grammar(params, None)))
+        return Continuation(
+            closing, replace(request, id=self._next_id(), grammar=self._grammar(params, None))
+        )
 
     def _next_id(self) -> int:
         return next(self._ids) % 2**31

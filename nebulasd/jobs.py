@@ -21,12 +21,12 @@ class PendingCall:
         self.open = {output.request.id: output for output in outputs}
         self.post = post
         self._wake = wake
-        self._fresh: dict[int, Output] = {}
+        self._unread: dict[int, Output] = {}
         self._error: EngineError | None = None
 
     @property
     def done(self) -> bool:
-        return not self.open and not self._fresh
+        return not self.open and not self._unread
 
     def feed(self, update: Update) -> tuple[bool, Request | None]:
         """Returns whether the engine should drop this request, and any that it should run in its place."""
@@ -35,7 +35,7 @@ class PendingCall:
             return False, None
         output.feed(update)
         if update.tokens or output.result:
-            self._fresh[output.index] = output
+            self._unread[output.index] = output
             self._wake()
         if not output.result and output.running.id == update.id:
             return False, None
@@ -50,9 +50,9 @@ class PendingCall:
 
     def chunks(self) -> Iterator[Chunk]:
         """What has arrived so far, one chunk an output."""
-        while self._fresh:
-            for index in list(self._fresh):
-                yield self._fresh.pop(index).take()
+        while self._unread:
+            for index in list(self._unread):
+                yield self._unread.pop(index).take()
         if self._error and self.open:
             raise EngineError(*self._error.args)  # a copy each, or all callers would share one traceback
 
@@ -72,7 +72,10 @@ class Router:
     def running(self, job: PendingCall) -> Iterator[None]:
         """Submits a job, and cancels whatever is left of it however the block ends."""
         self.check_process()
-        ids = [*job.open, *(output.sequel.request.id for output in job.open.values() if output.sequel)]
+        ids = [
+            *job.open,
+            *(output.continuation.request.id for output in job.open.values() if output.continuation),
+        ]
         try:
             self._jobs.update(dict.fromkeys(ids, job))
             self.client.submit([output.request for output in job.open.values()])
@@ -99,17 +102,17 @@ class Router:
             _send(post, self._feed, batch)
 
     def _feed(self, batch: list[tuple[PendingCall, Update]]) -> None:
-        dropped, sequels = [], []
+        dropped, continuations = [], []
         for job, update in batch:
-            drop, sequel = job.feed(update)
+            drop, continuation = job.feed(update)
             if drop:
                 dropped.append(update.id)
-            if sequel:
-                sequels.append(sequel)
+            if continuation:
+                continuations.append(continuation)
         self._cancel(dropped)
-        if sequels:
+        if continuations:
             with suppress(EngineError):  # `_fail` tells the callers
-                self.client.submit(sequels)
+                self.client.submit(continuations)
 
     def _cancel(self, ids: list[int]) -> None:
         if ids:

@@ -15,7 +15,7 @@ from nebulasd.text.pieces import MarkFinder, Piece, Sections, StopScanner
 from nebulasd.text.tokenizer import Tokenizer
 
 
-class Sequel(NamedTuple):
+class Continuation(NamedTuple):
     """How an output goes on once its reasoning has used up `thinking_token_budget`."""
 
     closing: list[int]  # tokens that end the reasoning
@@ -34,13 +34,13 @@ class Output:
         *,
         verifier: str | None = None,
         starts_text: bool = False,
-        sequel: Sequel | None = None,
+        continuation: Continuation | None = None,
     ) -> None:
         """`thinking` is None for a raw prompt. For a chat it says whether the prompt left reasoning open."""
         self.index = index
         self.request = request
         self.running = request  # what the engine runs for it now
-        self.sequel = sequel
+        self.continuation = continuation
         self.params = params
         self.verifier = verifier
         self._prompt = prompt
@@ -73,10 +73,10 @@ class Output:
         kept = len(self._tokens) - before
         self._score(update, kept)
 
-        cut_in_run = (self.scanner.stopped or self._is_over_budget()) and kept <= update.accepted
+        cut_within_accepted = (self.scanner.stopped or self._is_over_budget()) and kept <= update.accepted
         stats = self._stats
         stats.rounds += bool(before and kept)
-        drafted, accepted = (kept, kept) if cut_in_run else (update.drafted, update.accepted)
+        drafted, accepted = (kept, kept) if cut_within_accepted else (update.drafted, update.accepted)
         self._verdicts[drafted, accepted, update.sources] += 1
         if self.params.explain and kept:
             self._rounds.append(_round(update, drafted, accepted, kept))
@@ -89,7 +89,7 @@ class Output:
         if self.scanner.stopped:
             self._finish("stop", None)
         elif finish:
-            self._pass_on(self._detokenizer.flush() if self._detokenizer else [], last=True)
+            self._push_pieces(self._detokenizer.flush() if self._detokenizer else [], last=True)
             stopped = self.scanner.stopped and finish != "error"
             self._finish("stop" if stopped else finish, update.error)
 
@@ -97,7 +97,7 @@ class Output:
         """Everything since the last call, so a slow reader gets fewer chunks rather than a queue of them."""
         start, self._tokens_taken = self._tokens_taken, len(self._tokens)
         self.taken, self._pieces = self._pieces, []
-        self._texts.append(_shown(self.taken))
+        self._texts.append(_visible_text(self.taken))
         rounds = self._rounds[self._rounds_taken :] if self.params.explain else None
         self._rounds_taken = len(self._rounds)
         tokens = self._tokens[start:]
@@ -116,19 +116,19 @@ class Output:
 
     def _decode(self, token: int) -> None:
         if detokenizer := self._detokenizer:
-            self._pass_on(detokenizer.feed(token), last=False)
+            self._push_pieces(detokenizer.feed(token), last=False)
             if detokenizer.waiting and self.scanner.would_complete(detokenizer.waiting):
-                self._pass_on(detokenizer.flush(), last=False)
+                self._push_pieces(detokenizer.flush(), last=False)
 
     def _is_over_budget(self) -> bool:
-        if not self.sequel or not self._chat_steps or not self._chat_steps[1].is_reasoning:
+        if not self.continuation or not self._chat_steps or not self._chat_steps[1].is_reasoning:
             return False
         return len(self._tokens) >= (self.params.thinking_token_budget or 0)
 
     def _end_reasoning(self) -> Finish | None:
         """Writes the closing mark for the model, and makes the request for the answer, if there is room."""
-        assert self.sequel
-        (closing, request), self.sequel = self.sequel, None
+        assert self.continuation
+        (closing, request), self.continuation = self.continuation, None
         for token in closing[: request.max_tokens - len(self._tokens)]:
             if not self.scanner.stopped:
                 self._tokens.append(token)
@@ -144,7 +144,7 @@ class Output:
         )
         return None
 
-    def _pass_on(self, pieces: list[Piece], last: bool) -> None:
+    def _push_pieces(self, pieces: list[Piece], last: bool) -> None:
         for step in self._chat_steps or ():
             pieces = step.feed(pieces, last)
         self._pieces += self.scanner.feed(pieces, len(self._tokens) > self.params.min_tokens, last)
@@ -153,11 +153,14 @@ class Output:
         ids, values = update.logprob_ids, update.logprobs
         if ids is None or values is None:
             return
-        of_prompt = len(ids) - len(update.tokens)
+        num_prompt_rows = len(ids) - len(update.tokens)
         if self.params.prompt_logprobs is not None:
-            self.prompt_scores.add(ids[:of_prompt], values[:of_prompt])
+            self.prompt_scores.add(ids[:num_prompt_rows], values[:num_prompt_rows])
         if self.params.logprobs is not None:
-            self.scores.add(ids[of_prompt : of_prompt + kept], values[of_prompt : of_prompt + kept])
+            self.scores.add(
+                ids[num_prompt_rows : num_prompt_rows + kept],
+                values[num_prompt_rows : num_prompt_rows + kept],
+            )
 
     def _logprobs(self, start: int) -> list[Logprob] | None:
         if self.params.logprobs is None or not self.lists_logprobs:
@@ -173,7 +176,7 @@ class Output:
         self._stats.count(self._verdicts)
         self._stats.tokens_per_round = len(self._tokens[1:]) / max(self._stats.rounds, 1)
         self.result = Result(
-            text="".join(self._texts) + _shown(self._pieces),
+            text="".join(self._texts) + _visible_text(self._pieces),
             token_ids=self._tokens,
             prompt_token_ids=list(self.request.prompt),
             finish_reason=reason,
@@ -203,5 +206,5 @@ def _round(update: Update, drafted: int, accepted: int, kept: int) -> Round:
     )
 
 
-def _shown(pieces: list[Piece]) -> str:
+def _visible_text(pieces: list[Piece]) -> str:
     return "".join([piece.text for piece in pieces if not piece.hidden])

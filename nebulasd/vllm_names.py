@@ -18,14 +18,14 @@ from nebulasd.scheduler.messages import MAX_DEPTH
 
 
 @dataclass(frozen=True)
-class Fixed:
+class Unsupported:
     """An option that we lack. It may be given as None, or as one of `harmless`."""
 
     instead: str
     harmless: tuple[Any, ...] = ()
 
 
-EITHER = Fixed("", (False, True))
+EITHER = Unsupported("", (False, True))
 QUANTIZED = "name a quantized checkpoint; its format is read from its config.json"
 
 PARSERS = ("hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral")
@@ -56,57 +56,59 @@ ENGINE = {
     "trust_remote_code": EITHER,  # no checkpoint's code is ever run
     "disable_log_stats": EITHER,
     "disable_custom_all_reduce": EITHER,
-    "async_scheduling": Fixed("the next batch is always planned while one runs", (True,)),
-    "enable_chunked_prefill": Fixed("raise max_num_batched_tokens to prefill in one piece", (True,)),
-    "enable_auto_tool_choice": Fixed("a request can set tool_choice to none", (True,)),
-    "enable_prompt_tokens_details": Fixed("usage always has the cached tokens", (True,)),
-    "enable_expert_parallel": Fixed("tensor_parallel_size divides every expert", (False,)),
-    "skip_tokenizer_init": Fixed("give token ids as prompts, and read token_ids", (False,)),
-    "tool_call_parser": Fixed("the chat template tells how calls are read", PARSERS),
-    "reasoning_parser": Fixed("reasoning is read between <think> marks", ("qwen3", "deepseek_r1")),
-    "pipeline_parallel_size": Fixed("tensor_parallel_size spreads a model over devices", (1,)),
-    "block_size": Fixed(f"a KV block has {BLOCK} tokens", (BLOCK,)),
-    "kv_cache_dtype": Fixed("the KV has the type that dtype names", ("auto",)),
-    "kv_cache_memory_bytes": Fixed("set device_kv_tokens"),
-    "num_gpu_blocks_override": Fixed("set device_kv_tokens"),
-    "swap_space": Fixed("set host_kv_tokens", (0, 4)),
-    "cpu_offload_gb": Fixed(f"set tensor_parallel_size, or {QUANTIZED}", (0,)),
-    "tokenizer_mode": Fixed("tokenizer names another Hugging Face tokenizer", ("auto", "hf")),
-    "tokenizer_revision": Fixed("revision covers the target's own tokenizer; else name a folder"),
-    "generation_config": Fixed("set the sampling values in each request", ("auto",)),
-    "override_generation_config": Fixed("set the sampling values in each request"),
-    "chat_template_content_format": Fixed("templates get each message as a string", ("auto", "string")),
-    "structured_outputs_config": Fixed("llguidance holds every grammar, and needs no setting"),
-    "guided_decoding_backend": Fixed("llguidance holds every grammar", ("auto", "guidance")),
-    "attention_backend": Fixed("attention is one Triton kernel"),
-    "compilation_config": Fixed("nothing is compiled by torch; enforce_eager turns CUDA graphs off"),
-    "scheduling_policy": Fixed("policy names a scheduling rule", ("fcfs",)),
-    "max_logprobs": Fixed("a request may ask for up to 20", (20,)),
-    "runner": Fixed("only text is generated", ("auto", "generate")),
-    "task": Fixed("only text is generated", ("auto", "generate")),
-    "enable_lora": Fixed("merge the adapter into its base model", (False,)),
-    "lora_modules": Fixed("merge the adapter into its base model"),
-    "limit_mm_per_prompt": Fixed("prompts are text alone"),
-    "logits_processors": Fixed("use logit_bias or structured_outputs"),
-    "download_dir": Fixed("set HF_HUB_CACHE in the environment"),
-    "hf_token": Fixed("set HF_TOKEN in the environment"),
-    "device_ids": Fixed("set target_devices and draft_devices"),
-    "config": Fixed("give the file's options as flags"),
-    "uvicorn_log_level": Fixed("the log has one level", ("info",)),
-    "ssl_keyfile": Fixed("end TLS at a proxy"),
-    "ssl_certfile": Fixed("end TLS at a proxy"),
+    "async_scheduling": Unsupported("the next batch is always planned while one runs", (True,)),
+    "enable_chunked_prefill": Unsupported("raise max_num_batched_tokens to prefill in one piece", (True,)),
+    "enable_auto_tool_choice": Unsupported("a request can set tool_choice to none", (True,)),
+    "enable_prompt_tokens_details": Unsupported("usage always has the cached tokens", (True,)),
+    "enable_expert_parallel": Unsupported("tensor_parallel_size divides every expert", (False,)),
+    "skip_tokenizer_init": Unsupported("give token ids as prompts, and read token_ids", (False,)),
+    "tool_call_parser": Unsupported("the chat template tells how calls are read", PARSERS),
+    "reasoning_parser": Unsupported("reasoning is read between <think> marks", ("qwen3", "deepseek_r1")),
+    "pipeline_parallel_size": Unsupported("tensor_parallel_size spreads a model over devices", (1,)),
+    "block_size": Unsupported(f"a KV block has {BLOCK} tokens", (BLOCK,)),
+    "kv_cache_dtype": Unsupported("the KV has the type that dtype names", ("auto",)),
+    "kv_cache_memory_bytes": Unsupported("set device_kv_tokens"),
+    "num_gpu_blocks_override": Unsupported("set device_kv_tokens"),
+    "swap_space": Unsupported("set host_kv_tokens", (0, 4)),
+    "cpu_offload_gb": Unsupported(f"set tensor_parallel_size, or {QUANTIZED}", (0,)),
+    "tokenizer_mode": Unsupported("tokenizer names another Hugging Face tokenizer", ("auto", "hf")),
+    "tokenizer_revision": Unsupported("revision covers the target's own tokenizer; else name a folder"),
+    "generation_config": Unsupported("set the sampling values in each request", ("auto",)),
+    "override_generation_config": Unsupported("set the sampling values in each request"),
+    "chat_template_content_format": Unsupported("templates get each message as a string", ("auto", "string")),
+    "structured_outputs_config": Unsupported("llguidance holds every grammar, and needs no setting"),
+    "guided_decoding_backend": Unsupported("llguidance holds every grammar", ("auto", "guidance")),
+    "attention_backend": Unsupported("attention is one Triton kernel"),
+    "compilation_config": Unsupported("nothing is compiled by torch; enforce_eager turns CUDA graphs off"),
+    "scheduling_policy": Unsupported("policy names a scheduling rule", ("fcfs",)),
+    "max_logprobs": Unsupported("a request may ask for up to 20", (20,)),
+    "runner": Unsupported("only text is generated", ("auto", "generate")),
+    "task": Unsupported("only text is generated", ("auto", "generate")),
+    "enable_lora": Unsupported("merge the adapter into its base model", (False,)),
+    "lora_modules": Unsupported("merge the adapter into its base model"),
+    "limit_mm_per_prompt": Unsupported("prompts are text alone"),
+    "logits_processors": Unsupported("use logit_bias or structured_outputs"),
+    "download_dir": Unsupported("set HF_HUB_CACHE in the environment"),
+    "hf_token": Unsupported("set HF_TOKEN in the environment"),
+    "device_ids": Unsupported("set target_devices and draft_devices"),
+    "config": Unsupported("give the file's options as flags"),
+    "uvicorn_log_level": Unsupported("the log has one level", ("info",)),
+    "ssl_keyfile": Unsupported("end TLS at a proxy"),
+    "ssl_certfile": Unsupported("end TLS at a proxy"),
 }
 DRAFTING = {
     "parallel_drafting": EITHER,  # the checkpoint tells
-    "draft_tensor_parallel_size": Fixed("a draft worker has one device; draft_workers adds more", (1,)),
-    "quantization": Fixed(f"set draft_quantization, or {QUANTIZED}"),
-    "revision": Fixed("download that revision, and name its folder"),
-    "rejection_sample_method": Fixed("verification is always exact", ("standard",)),
-    "suffix_decoding_max_tree_depth": Fixed("matches of up to 32 tokens are compared", (24, 32)),
-    "suffix_decoding_max_cached_requests": Fixed("enable_prefix_caching says if outputs are kept", (10000,)),
-    "suffix_decoding_corpus_tokens": Fixed("enable_prefix_caching says if outputs are kept", (2**20,)),
-    "suffix_decoding_max_spec_factor": Fixed("depth auto chooses each proposal's length", (1,)),
-    "suffix_decoding_min_token_prob": Fixed("depth auto chooses each proposal's length", (0.1,)),
+    "draft_tensor_parallel_size": Unsupported("a draft worker has one device; draft_workers adds more", (1,)),
+    "quantization": Unsupported(f"set draft_quantization, or {QUANTIZED}"),
+    "revision": Unsupported("download that revision, and name its folder"),
+    "rejection_sample_method": Unsupported("verification is always exact", ("standard",)),
+    "suffix_decoding_max_tree_depth": Unsupported("matches of up to 32 tokens are compared", (24, 32)),
+    "suffix_decoding_max_cached_requests": Unsupported(
+        "enable_prefix_caching says if outputs are kept", (10000,)
+    ),
+    "suffix_decoding_corpus_tokens": Unsupported("enable_prefix_caching says if outputs are kept", (2**20,)),
+    "suffix_decoding_max_spec_factor": Unsupported("depth auto chooses each proposal's length", (1,)),
+    "suffix_decoding_min_token_prob": Unsupported("depth auto chooses each proposal's length", (0.1,)),
 }
 LOOKUPS = {"ngram": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
 MODEL_METHODS = ("draft_model", "eagle3", "dflash", "dspark")
@@ -114,9 +116,9 @@ NGRAM_WINDOW = {"prompt_lookup_min": "shortest", "prompt_lookup_max": "longest"}
 CALL = {
     "lora_request": ENGINE["lora_modules"],
     "priority": ENGINE["scheduling_policy"],
-    "chat_template": Fixed("give it to LLM()"),
+    "chat_template": Unsupported("give it to LLM()"),
     "chat_template_content_format": ENGINE["chat_template_content_format"],
-    "tokenization_kwargs": Fixed("set add_special_tokens, or give token ids"),
+    "tokenization_kwargs": Unsupported("set add_special_tokens, or give token ids"),
 }
 SAMPLING = {
     "best_of": "ask for n outputs with logprobs, and choose",
@@ -141,7 +143,7 @@ SHORT_FLAGS = {
 
 def engine_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `LLM`, in our spelling. None leaves an option that we lack unset."""
-    rest = _without_fixed(given, ENGINE)
+    rest = _drop_unsupported(given, ENGINE)
     ours: dict[str, Any] = {}
     speculative = dict(checks.mapping("speculative_config", rest.pop("speculative_config", None) or {}))
     for name, key in SPECULATIVE.items():
@@ -157,7 +159,9 @@ def engine_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _value(name, value) for name, value in ours.items()}
 
 
-def _without_fixed(given: Mapping[str, Any], table: dict[str, Fixed], prefix: str = "") -> dict[str, Any]:
+def _drop_unsupported(
+    given: Mapping[str, Any], table: dict[str, Unsupported], prefix: str = ""
+) -> dict[str, Any]:
     for name, value in given.items():
         if name in table and value is not None and value not in (harmless := table[name].harmless):
             limit = f"is supported only as {' or '.join(map(str, harmless))}"
@@ -184,7 +188,7 @@ def _value(name: str, value: Any) -> Any:
 
 def _drafting(config: dict[str, Any]) -> dict[str, Any]:
     """Our options for a `speculative_config`."""
-    config = _without_fixed(config, DRAFTING, "speculative_config: ")
+    config = _drop_unsupported(config, DRAFTING, "speculative_config: ")
     config = {key: value for key, value in config.items() if value is not None}
     if not config:
         return {}
@@ -223,7 +227,7 @@ def _draft(method: Any, model: Any) -> Any:
 def call_keywords(ours: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `LLM.generate` or `LLM.chat`, with those that came in vLLM's spelling."""
     ours = dict(ours)
-    for name, value in _without_fixed(theirs, CALL).items():
+    for name, value in _drop_unsupported(theirs, CALL).items():
         if (renamed := {"sampling_params": "params", "messages": "conversations"}.get(name)) in ours:
             _put(ours, str(renamed), value, name)
         elif name in ("add_generation_prompt", "continue_final_message") and "chat_template_kwargs" in ours:
@@ -250,32 +254,32 @@ def refuse_sampling_keywords(keywords: Mapping[str, Any]) -> None:
 def command_line(argv: list[str]) -> list[str]:
     """A command and its flags, in our spelling."""
     end = argv.index("--") if "--" in argv else len(argv)
-    words = map(_dashed, argv[:end])
+    arguments = map(_dashed, argv[:end])
     theirs: dict[str, Any] = {}
-    kept = [each for word in words for each in _translated(word, words, theirs)]
-    given = {_keyword(word): "" for word in kept if word.startswith("--")}
+    kept = [each for argument in arguments for each in _translated(argument, arguments, theirs)]
+    given = {_keyword(argument): "" for argument in kept if argument.startswith("--")}
     added = {name: value for name, value in engine_keywords(given | theirs).items() if name not in given}
     return [*kept, *(_flag(name, value) for name, value in added.items()), *argv[end:]]
 
 
-def _dashed(word: str) -> str:
+def _dashed(argument: str) -> str:
     """A flag by its long name, with dashes for underscores. Any other word stays as it is."""
-    if flag := re.fullmatch(r"(?s)(--[a-z][a-z0-9_-]*|-[a-z]+)((?:\.[\w-]+)?(?:=.*)?)", word):
+    if flag := re.fullmatch(r"(?s)(--[a-z][a-z0-9_-]*|-[a-z]+)((?:\.[\w-]+)?(?:=.*)?)", argument):
         return SHORT_FLAGS.get(flag[1], flag[1]).replace("_", "-") + flag[2]
-    return word
+    return argument
 
 
-def _translated(word: str, following: Iterator[str], theirs: dict[str, Any]) -> list[str]:
+def _translated(argument: str, following: Iterator[str], theirs: dict[str, Any]) -> list[str]:
     """What stands for a word. A flag that only vLLM has goes into `theirs`, with its value."""
-    name, _, key = _keyword(word).partition(".") if word.startswith("--") else ("", "", "")
+    name, _, key = _keyword(argument).partition(".") if argument.startswith("--") else ("", "", "")
     switch = name.removeprefix("no_")
     if switch in ENGINE and any(isinstance(value, bool) for value in ENGINE[switch].harmless):
-        theirs[switch] = _parsed(word.partition("=")[2].lower()) if "=" in word else switch == name
+        theirs[switch] = _parsed(argument.partition("=")[2].lower()) if "=" in argument else switch == name
         return []
     is_ours = name in VALUES or name in SIZES
     if not (is_ours or name in (*RENAMED, *SPECULATIVE, *ENGINE, "speculative_config")):
-        return [word]
-    flag, equals, text = word.partition("=")
+        return [argument]
+    flag, equals, text = argument.partition("=")
     if not equals and (text := next(following, "--")).startswith("--"):
         raise ValueError(f"{flag} needs a value")
     if is_ours:

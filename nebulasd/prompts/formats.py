@@ -71,9 +71,12 @@ def json_entries(name: str, text: str, column: str | None) -> Iterator[Entry]:
         outline = value.outline
         if isinstance(outline, list) and not is_conversation(outline) and not is_list_of(outline, int):
             for number, item in enumerate(_members(value), 1):
-                yield f"{name}, line {item.line}, item {number}", _under(shared, _record(item), column)
+                yield (
+                    f"{name}, line {item.line}, item {number}",
+                    _with_shared_fields(shared, _record(item), column),
+                )
         else:
-            yield f"{name}, line {value.line}", _under(shared, _record(value), column)
+            yield f"{name}, line {value.line}", _with_shared_fields(shared, _record(value), column)
 
 
 def _json_values(name: str, text: str) -> list[_Value | _Damage]:
@@ -140,12 +143,12 @@ def _unwrapped(value: _Value, column: str | None) -> tuple[_Value, dict[str, Any
     }
 
 
-def _under(shared: dict[str, Any], record: Any, column: str | None) -> Any:
+def _with_shared_fields(shared: dict[str, Any], record: Any, column: str | None) -> Any:
     if not shared or isinstance(record, ValueError):
         return record
     record = record if isinstance(record, dict) else {column or "prompt": record}
-    own = {plain_key(key) for key, value in record.items() if value is not None}
-    return record | {key: value for key, value in shared.items() if key not in own}
+    record_keys = {plain_key(key) for key, value in record.items() if value is not None}
+    return record | {key: value for key, value in shared.items() if key not in record_keys}
 
 
 def _record(value: _Value) -> Any:

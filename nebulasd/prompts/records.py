@@ -69,7 +69,7 @@ def is_list_of(value: Any, kind: type) -> bool:
 
 
 def is_conversation(value: Any) -> bool:
-    return is_list_of(value, dict) and {"role", "content"} <= _renamed(value[0]).keys()
+    return is_list_of(value, dict) and {"role", "content"} <= _standard_keys(value[0]).keys()
 
 
 def to_prompt(where: str, record: Any, column: str | None) -> Prompt:
@@ -90,12 +90,12 @@ def to_prompt(where: str, record: Any, column: str | None) -> Prompt:
     if (
         not column
         and "instruction" in beside
-        and not _holds(content, _text("instruction", beside["instruction"]))
+        and not _contains_text(content, _text("instruction", beside["instruction"]))
     ):
         raise ValueError(f"{key} lacks the record's instruction; name the right one with --column")
     tools = _tools(beside)
     if (earlier := _earlier_turns(beside)) or tools:
-        content = _after(earlier, content)
+        content = _prepend_turns(earlier, content)
     category = str(beside.get("category", "")).strip() or None
     raw = in_batch and key == "prompt"
     return Prompt(where, content, _id(fields), category, tools, raw, _later_turns(key, fields))
@@ -150,7 +150,7 @@ def _with_inputs(content: Content, fields: dict[str, Any]) -> Content:
         value = fields[name]
         text = _text(name, str(value) if type(value) in (int, float) else value)
         is_rendered = "instruction" in fields or not isinstance(content, str) or len(text) >= _QUOTE_CHARS
-        if not text.strip() or (is_rendered and _holds(content, text)):
+        if not text.strip() or (is_rendered and _contains_text(content, text)):
             continue
         if not isinstance(content, str):
             raise ValueError(f"{name} can go only with a prompt that is text")
@@ -158,7 +158,7 @@ def _with_inputs(content: Content, fields: dict[str, Any]) -> Content:
     return content
 
 
-def _holds(content: Any, text: str) -> bool:
+def _contains_text(content: Any, text: str) -> bool:
     texts = (
         [content] if isinstance(content, str) else [each["content"] for each in content if type(each) is dict]
     )
@@ -205,13 +205,13 @@ def _exchanges(name: str, history: Any) -> list[list[Any]]:
     if is_list_of(pairs, str):
         pairs = [pairs[first : first + 2] for first in range(0, len(pairs), 2)]
     elif is_list_of(pairs, dict):
-        pairs = [[_first(_renamed(pair), keys) for keys in (_ASKERS, _ANSWERERS)] for pair in pairs]
+        pairs = [[_first(_standard_keys(pair), keys) for keys in (_ASKERS, _ANSWERERS)] for pair in pairs]
     if not all(isinstance(pair, list) and len(pair) == 2 and None not in pair for pair in pairs):
         raise ValueError(f"{name} must hold messages, or pairs of question and answer, not {brief(history)}")
     return pairs
 
 
-def _after(earlier: list[dict[str, Any]], content: Any) -> list[dict[str, Any]]:
+def _prepend_turns(earlier: list[dict[str, Any]], content: Any) -> list[dict[str, Any]]:
     if is_list_of(content, int):
         raise ValueError("system, history and tools cannot go with a prompt of token ids")
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -222,7 +222,7 @@ def _content(value: Any) -> Content:
     if is_list_of(value, int):
         return value
     turns = [value] if isinstance(value, dict) else value
-    if is_list_of(turns, dict) and any("role" in _renamed(turn) for turn in turns):
+    if is_list_of(turns, dict) and any("role" in _standard_keys(turn) for turn in turns):
         messages = _messages(turns)
         while messages and messages[-1]["role"] == "assistant":  # a data set's own answer
             messages.pop()
@@ -239,7 +239,7 @@ def _content(value: Any) -> Content:
 
 
 def _messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    messages = [_renamed(turn) for turn in turns]
+    messages = [_standard_keys(turn) for turn in turns]
     for place, message in enumerate(messages):
         if isinstance(role := message.get("role"), str):
             message["role"] = _SPEAKERS.get(plain_key(role), plain_key(role))
@@ -248,7 +248,7 @@ def _messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return read_messages(messages)
 
 
-def _renamed(given: dict[str, Any]) -> dict[str, Any]:
+def _standard_keys(given: dict[str, Any]) -> dict[str, Any]:
     names = {"from": "role", "value": "content", "parts": "content"}  # ShareGPT's and Gemini's
     return {names.get(plain_key(key), plain_key(key)): value for key, value in given.items()}
 
@@ -258,7 +258,7 @@ def _text(name: str, value: Any) -> str:
     if isinstance(value, list):
         return "\n".join(_text(name, part) for part in value)
     if isinstance(value, dict):
-        part = _renamed(value)
+        part = _standard_keys(value)
         if part.get("type", "text") not in _TEXT_TYPES:
             raise ValueError(f"{name} has a part of type {brief(part['type'])}; only text is supported")
         if (inner := _first(part, ("content", "text"))) is not None:

@@ -7,7 +7,7 @@ it. So a grammar without recursion becomes one lexeme, and in any other each cha
 import graphlib
 import re
 
-_WORD = re.compile(
+_TOKEN = re.compile(
     r"""\s+ | \#.*
     | (?P<rule>[\w-]+)\s*::=
     | (?P<name>[\w-]+)
@@ -28,7 +28,7 @@ def to_lark(text: str) -> str:
     rules = _rules(text)
     if "root" not in rules:
         raise ValueError("it is neither GBNF with a rule `root` nor Lark with a rule `start`")
-    uses = {name: [word["name"] for word in words if word["name"]] for name, words in rules.items()}
+    uses = {name: [token["name"] for token in tokens if token["name"]] for name, tokens in rules.items()}
     if unknown := {used for names in uses.values() for used in names} - rules.keys():
         raise ValueError(f"GBNF rule {min(unknown)!r} is not defined")
     try:
@@ -37,50 +37,52 @@ def to_lark(text: str) -> str:
     except graphlib.CycleError:
         prefix = "r"
     names = {name: f"{prefix}{number}" for number, name in enumerate(rules)}
-    lines = [f"{names[name]}: {_body(words, names)}" for name, words in rules.items()]
+    lines = [f"{names[name]}: {_body(tokens, names)}" for name, tokens in rules.items()]
     return "\n".join([f"start: {names['root']}", *lines])
 
 
 def _rules(text: str) -> dict[str, list[re.Match[str]]]:
     rules: dict[str, list[re.Match[str]]] = {}
-    words = None
+    tokens = None
     at = 0
     while at < len(text):
-        word = _WORD.match(text, at)
-        if word and word["rule"]:
-            words = rules[word["rule"]] = []
-        elif not word or (word.lastgroup and words is None):
+        token = _TOKEN.match(text, at)
+        if token and token["rule"]:
+            tokens = rules[token["rule"]] = []
+        elif not token or (token.lastgroup and tokens is None):
             line = text.count("\n", 0, at) + 1
             raise ValueError(f"it is not GBNF, at line {line}: {text[at : at + 20]!r}")
-        elif word.lastgroup and words is not None:
-            words.append(word)
-        at = word.end()
+        elif token.lastgroup and tokens is not None:
+            tokens.append(token)
+        at = token.end()
     return rules
 
 
-def _body(words: list[re.Match[str]], names: dict[str, str]) -> str:
+def _body(tokens: list[re.Match[str]], names: dict[str, str]) -> str:
     parts = ["("]
-    for part in [*(_part(word, names) for word in words), ")"]:
+    for part in [*(_part(token, names) for token in tokens), ")"]:
         if part in "|)" and parts[-1] in "|(":
             parts.append('""')
         parts.append(part)
     return " ".join(parts)
 
 
-def _part(word: re.Match[str], names: dict[str, str]) -> str:
-    if word["name"]:
-        return names[word["name"]]
-    if word["literal"] is not None:
-        characters = [f"/{_code(each)}/" for each in re.findall(_CHARACTER, word["literal"])]
+def _part(token: re.Match[str], names: dict[str, str]) -> str:
+    if token["name"]:
+        return names[token["name"]]
+    if token["literal"] is not None:
+        characters = [f"/{_character_regex(each)}/" for each in re.findall(_CHARACTER, token["literal"])]
         return f"({' '.join(characters)})" if characters else '""'
-    if word["set"] is not None:
-        spans = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", word["set"])
-        members = "".join(f"{_code(first)}-{_code(last or first)}" for first, last in spans)
-        return f"/[{word['negated']}{members}]/"
-    return "/(?s:.)/" if word["sign"] == "." else "".join(word["sign"].split())
+    if token["set"] is not None:
+        spans = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", token["set"])
+        members = "".join(
+            f"{_character_regex(first)}-{_character_regex(last or first)}" for first, last in spans
+        )
+        return f"/[{token['negated']}{members}]/"
+    return "/(?s:.)/" if token["sign"] == "." else "".join(token["sign"].split())
 
 
-def _code(spelled: str) -> str:
+def _character_regex(spelled: str) -> str:
     """One character, as a regex."""
     if len(spelled) > 2:
         return rf"\x{{{spelled[2:]}}}"

@@ -45,13 +45,13 @@ def build(heading: str, kind: str, text: str, thinking: str | None, tenant: byte
     spelled = tokenizer.tokenize_str(text.replace("\\", ""))
     options = NO_FORCING if any(map(tokenizer.is_special_token, set(spelled))) else ""
     parts = [{"name": "answer", "lark_grammar": lark + options}]
-    _try(f"{heading}\n{json.dumps({'grammars': parts})}")  # alone, so that its own first token is tried
+    _trial_run(f"{heading}\n{json.dumps({'grammars': parts})}")  # alone, so that its own first token is tried
     if thinking:
         parts.insert(0, {"lark_grammar": thinking + options})
     return f"{heading}\n{json.dumps({'grammars': parts})}"
 
 
-def _try(grammar: str) -> None:
+def _trial_run(grammar: str) -> None:
     matcher = Matcher(grammar)
     matcher.extend([])
     if matcher.ready:
@@ -93,7 +93,7 @@ def _serve(caller: Connection, heading: str, failure: ValueError | None) -> None
     if not failure:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if not os.fork():
-            _last(_compile, caller, heading, asked)
+            _run_and_exit(_compile, caller, heading, asked)
         status = os.waitstatus_to_exitcode(os.wait()[1])
         if status == -signal.SIGPROF:
             failure = ValueError(f"it is too complex: compiling it takes more than {COMPILE_S:g} s")
@@ -103,7 +103,7 @@ def _serve(caller: Connection, heading: str, failure: ValueError | None) -> None
         caller.send(failure)
 
 
-def _last(task: Callable[..., None], *arguments: object) -> NoReturn:
+def _run_and_exit(task: Callable[..., None], *arguments: object) -> NoReturn:
     """All that a fork does."""
     try:
         task(*arguments)
@@ -115,7 +115,7 @@ def _last(task: Callable[..., None], *arguments: object) -> NoReturn:
         os._exit(0)
 
 
-def main(line: socket.socket, heading: str) -> None:
+def main(control_socket: socket.socket, heading: str) -> None:
     """Each message on the line is a caller's socket. It ends when the line closes."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     failure = None
@@ -123,10 +123,10 @@ def main(line: socket.socket, heading: str) -> None:
         load_tokenizer(heading)
     except (OSError, ValueError) as error:
         failure = ValueError(f"llguidance cannot read the tokenizer: {error}")
-    while numbers := socket.recv_fds(line, 1, 1)[1]:
-        with Connection(numbers[0]) as caller:
+    while descriptors := socket.recv_fds(control_socket, 1, 1)[1]:
+        with Connection(descriptors[0]) as caller:
             if not os.fork():
-                _last(_serve, caller, heading, failure)
+                _run_and_exit(_serve, caller, heading, failure)
 
 
 if __name__ == "__main__":

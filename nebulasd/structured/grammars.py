@@ -33,17 +33,17 @@ class GrammarCompiler:
         self._owner = os.getpid()
         self._ask = functools.lru_cache(256)(self._ask_process)
 
-    def compile(self, wanted: StructuredOutputsParams, thinking: str | None, tenant: bytes) -> str:
+    def compile(self, params: StructuredOutputsParams, thinking: str | None, tenant: bytes) -> str:
         """For `Request.grammar`. `thinking` is from `thinking_rules`."""
         with checks.blaming(FIELD):
-            reply = self._ask(*wanted.source(), thinking, tenant)
+            reply = self._ask(*params.source(), thinking, tenant)
         if isinstance(reply, ValueError):
             raise checks.bad(FIELD, f"cannot be used: {reply}")
         return reply
 
     def close(self) -> None:
         if self._process and os.getpid() == self._owner:
-            self._line.close()
+            self._control_socket.close()
             self._process.kill()
             self._process.wait()
 
@@ -54,7 +54,7 @@ class GrammarCompiler:
                 with theirs, self._lock:
                     if not self._process or self._process.poll() is not None:
                         self._start()
-                    socket.send_fds(self._line, [b"?"], [theirs.fileno()])
+                    socket.send_fds(self._control_socket, [b"?"], [theirs.fileno()])
                 ours.send((kind, text, thinking, tenant))
                 return ours.recv()
             except (EOFError, OSError) as error:
@@ -63,7 +63,7 @@ class GrammarCompiler:
     def _start(self) -> None:
         heading = self._heading
         self.close()
-        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control_socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
         threads = dict(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # none, since it forks
         with theirs:

@@ -81,7 +81,7 @@ def json_rule(name: str, schema: Any) -> str:
 
 def mark_rule(tokenizer: Tokenizer, mark: str) -> str:
     """A mark in Lark: its token if it has one, and else its letters."""
-    return next((f"<[{id}]>" for id, own in tokenizer.marks.items() if own == mark), json.dumps(mark))
+    return next((f"<[{id}]>" for id, text in tokenizer.marks.items() if text == mark), json.dumps(mark))
 
 
 def thinking_rules(tokenizer: Tokenizer, prompt: ChatPrompt | None) -> str | None:

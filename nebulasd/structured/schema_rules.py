@@ -14,8 +14,8 @@ from nebulasd.model.step.grammar import DISTINCT
 from nebulasd.structured.schemas import BOUNDS, Schema, is_huge, may_repeat_keys, mended, resolve, walk
 
 _LARK = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/|(%json\s*)')
-_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_NOTES |= {"$schema", "$defs", "definitions", "x-guidance"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+_ANNOTATIONS |= {"$comment", "$schema", "$defs", "definitions", "x-guidance"}
 _MAX_SET = 64  # the bits of a rule's parameter
 
 
@@ -32,13 +32,13 @@ def with_exact_schemas(lark: str) -> str:
 
 
 def _rule(schema: Schema) -> str:
-    if not any(_is_special(each) for each in walk(schema)):
+    if not any(_needs_lark_rules(each) for each in walk(schema)):
         return f"%json {json.dumps(mended(schema), ensure_ascii=False)}"
     rules = _Rules(schema)
     return "\n".join(["%lark {", f"start: {rules.name(schema)}", *rules.lines, "}"])
 
 
-def _is_special(schema: Schema) -> bool:
+def _needs_lark_rules(schema: Schema) -> bool:
     numbers = [schema.get(key) for key in ("const", "enum", *BOUNDS)]
     return is_huge(numbers) or schema.get("uniqueItems") is True or may_repeat_keys(schema)
 
@@ -75,7 +75,7 @@ class _Rules:
     def _body(self, given: Any) -> str:
         if not isinstance(given, dict):
             return self._leaf({"allOf": [given]})
-        schema = {key: value for key, value in given.items() if key not in _NOTES}
+        schema = {key: value for key, value in given.items() if key not in _ANNOTATIONS}
         keys, kind = schema.keys(), schema.get("type")
         if keys == {"$ref"}:
             return self.name(resolve(self._root, schema))
@@ -85,10 +85,10 @@ class _Rules:
             return " | ".join(map(_literal, values))
         if isinstance(kind, list) and not keys & {"const", "enum"}:
             return " | ".join(self.name(schema | {"type": each}) for each in kind)
-        if kind == "integer" and keys <= {"type", "format", *BOUNDS} and _is_special(schema):
+        if kind == "integer" and keys <= {"type", "format", *BOUNDS} and _needs_lark_rules(schema):
             return f"/{_integers(schema)}/"
         if schema.get("uniqueItems") is True:
-            return self._set(schema)
+            return self._unique_array(schema)
         if may_repeat_keys(schema):
             return self._add(self._leaf(schema | {"x-keys-are-checked": True}), f'[capture="{DISTINCT}"]')
         if kind == "array" and keys <= {"type", "items", "prefixItems", "minItems", "maxItems"}:
@@ -131,20 +131,20 @@ class _Rules:
 
     def _array(self, schema: Schema) -> str:
         items, least, most = schema.get("items", True), schema.get("minItems", 0), schema.get("maxItems")
-        heads = (schema.get("prefixItems") or [items])[:most]
+        prefix_items = (schema.get("prefixItems") or [items])[:most]
         if items is False or least > (least if most is None else most) or isinstance(items, list):
             return self._leaf(schema)
-        counts = f"{max(least - len(heads), 0)},{'' if most is None else most - len(heads)}"
-        rest = "" if most == len(heads) else f"({self._comma} {self.name(items)}){{{counts}}}"
-        for place, head in reversed([*enumerate(heads)]):
-            rest = f"({self._comma * bool(place)} {self.name(head)} {rest}){'?' * (place >= least)}"
+        counts = f"{max(least - len(prefix_items), 0)},{'' if most is None else most - len(prefix_items)}"
+        rest = "" if most == len(prefix_items) else f"({self._comma} {self.name(items)}){{{counts}}}"
+        for place, item in reversed([*enumerate(prefix_items)]):
+            rest = f"({self._comma * bool(place)} {self.name(item)} {rest}){'?' * (place >= least)}"
         return f'"[" {rest} "]"'
 
-    def _set(self, schema: Schema) -> str:
+    def _unique_array(self, schema: Schema) -> str:
         """Items from a short list are each allowed once. Any others are compared when the output ends."""
         schema = {key: value for key, value in schema.items() if key != "uniqueItems"}
         items = resolve(self._root, schema.get("items"))
-        listed = isinstance(items, dict) and items.keys() - _NOTES - {"type"} == {"enum"}
+        listed = isinstance(items, dict) and items.keys() - _ANNOTATIONS - {"type"} == {"enum"}
         values = [*dict.fromkeys(map(_literal, _values(items)))] if listed else []
         least, most = schema.get("minItems", 0), min(schema.get("maxItems", _MAX_SET), len(values))
         plain = schema.keys() <= {"type", "items", "minItems", "maxItems"}
@@ -163,7 +163,7 @@ class _Rules:
 def _without_definitions(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    return copy.deepcopy({key: value for key, value in schema.items() if key not in _NOTES})
+    return copy.deepcopy({key: value for key, value in schema.items() if key not in _ANNOTATIONS})
 
 
 def _literal(value: Any) -> str:

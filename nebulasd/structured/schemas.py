@@ -16,13 +16,21 @@ EXACT = 2**53  # llguidance reads every number as a double
 LARGEST = 9 * 10**18  # and its ranges as 64-bit integers
 BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # the side that is in
 
-_HOLD_ONE = ("items", "additionalItems", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
-_HOLD_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMA_KEYS = (
+    "items",
+    "additionalItems",
+    "additionalProperties",
+    "prefixItems",
+    "anyOf",
+    "oneOf",
+    "allOf",
+)
+_NAMED_SUBSCHEMA_KEYS = ("properties", "patternProperties", "$defs", "definitions")
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]")
 
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_LEAP = "(0[48]|[2468][048]|[13579][26])"
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_DATE = rf"(([1-9]\d{{3}}|0[1-9]\d\d|00[1-9]\d|000[1-9])-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_DATE = rf"(([1-9]\d{{3}}|0[1-9]\d\d|00[1-9]\d|000[1-9])-({_DAY})|(\d\d{_LEAP}|{_LEAP}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_CLOCK})"
 _PATTERNS = {
@@ -36,7 +44,7 @@ _PATTERNS = {
         for version in range(1, 9)
     },
 }
-_SAME_AS: dict[str, Schema] = {
+_FORMAT_REWRITES: dict[str, Schema] = {
     "hostname": {"format": "hostname", "maxLength": 253},
     "idn-hostname": {"format": "hostname", "maxLength": 253},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
@@ -47,7 +55,17 @@ _SAME_AS: dict[str, Schema] = {
     **{name: {"pattern": f"^{pattern}$"} for name, pattern in _PATTERNS.items()},
 }
 # llguidance holds the first of these, and refuses the last three. To JSON Schema, any other is only a note.
-_LEFT = ("duration", "email", "ipv4", "ipv6", "uri", "uuid", "regex", "uri-template", "relative-json-pointer")
+_LLGUIDANCE_FORMATS = (
+    "duration",
+    "email",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+    "regex",
+    "uri-template",
+    "relative-json-pointer",
+)
 
 
 def walk(schema: Any) -> Iterator[Schema]:
@@ -57,8 +75,8 @@ def walk(schema: Any) -> Iterator[Schema]:
             yield from walk(each)
     elif isinstance(schema, dict):
         yield schema
-        yield from walk([schema.get(key) for key in _HOLD_ONE])
-        for key in _HOLD_BY_NAME:
+        yield from walk([schema.get(key) for key in _SUBSCHEMA_KEYS])
+        for key in _NAMED_SUBSCHEMA_KEYS:
             if isinstance(named := schema.get(key), dict):
                 yield from walk([*named.values()])
 
@@ -134,10 +152,10 @@ def _mend_bounds(schema: Schema) -> None:
 
 def _mend_format(schema: Schema) -> None:
     name = schema.get("format")
-    if isinstance(name, str) and name not in _LEFT:
+    if isinstance(name, str) and name not in _LLGUIDANCE_FORMATS:
         del schema["format"]
-        if name in _SAME_AS:
-            _require(schema, _SAME_AS[name])
+        if name in _FORMAT_REWRITES:
+            _require(schema, _FORMAT_REWRITES[name])
 
 
 def _mend_choices(schema: Schema) -> None:
@@ -158,16 +176,16 @@ def _mend_names(schema: Schema, root: Schema) -> None:
     if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties"}:
         return
     values = schema.get("additionalProperties", True)
-    rules = names.keys() - {"type", "title", "description"}
-    if rules == {"enum"} and isinstance(names["enum"], list):
+    keywords = names.keys() - {"type", "title", "description"}
+    if keywords == {"enum"} and isinstance(names["enum"], list):
         schema["properties"] = {name: values for name in names["enum"] if isinstance(name, str)}
-    elif rules == {"pattern"}:
+    elif keywords == {"pattern"}:
         schema["patternProperties"] = {str(names["pattern"]): values}
-    elif rules <= {"minLength", "maxLength"}:
+    elif keywords <= {"minLength", "maxLength"}:
         schema["patternProperties"] = {
             f"^.{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$": values
         }
-    elif rules == {"format"} and (name := str(names["format"])) in (*_PATTERNS, "uuid"):
+    elif keywords == {"format"} and (name := str(names["format"])) in (*_PATTERNS, "uuid"):
         schema["patternProperties"] = {f"^{_PATTERNS.get(name, _PATTERNS['uuid4'])}$": values}
     else:
         return

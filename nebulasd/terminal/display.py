@@ -65,7 +65,7 @@ class Display:
     def spans(self, rounds: Iterable[Round], last: bool = True) -> Iterator[Span]:
         """A character that tokens share goes with the last of them. Control tokens are spelled out."""
         for each in rounds:
-            for (source, accepted), run in groupby(_fates(each), lambda fate: fate[1:]):
+            for (source, accepted), run in groupby(_token_outcomes(each), lambda outcome: outcome[1:]):
                 data = b"".join(self._spelled(token) for token, *_ in run)
                 yield Span(
                     self._decoder.decode(data) if accepted else data.decode(errors="replace"),
@@ -79,7 +79,7 @@ class Display:
         return (self._tokenizer and self._tokenizer.token_bytes(token)) or f"<{token}>".encode()
 
 
-def _fates(each: Round) -> Iterator[tuple[int, str, bool]]:
+def _token_outcomes(each: Round) -> Iterator[tuple[int, str, bool]]:
     for place, (token, source) in enumerate(zip(each.proposed, each.sources)):
         yield token, source, place < each.accepted
     for token in each.token_ids[each.accepted :]:

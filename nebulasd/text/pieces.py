@@ -41,22 +41,22 @@ class MarkFinder:
         self._marks = marks
         self._pattern = re.compile(f"({'|'.join(map(re.escape, marks)) or '(?!)'})")
         self._starts = {mark[0] for mark in marks}
-        self._held = ""
+        self._pending = ""
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
         found = []
         for piece in pieces:
             if piece.hidden or piece.is_mark:
-                found += [Piece(self._held), piece]
-                self._held = ""
+                found += [Piece(self._pending), piece]
+                self._pending = ""
                 continue
-            *parts, rest = self._pattern.split(self._held + piece.text)
+            *parts, rest = self._pattern.split(self._pending + piece.text)
             found += [Piece(part, is_mark=part in self._marks) for part in parts]
             safe = len(rest) if self._starts.isdisjoint(rest) else partial_mark(rest, self._marks)
             found.append(Piece(rest[:safe]))
-            self._held = rest[safe:]
+            self._pending = rest[safe:]
         if last:
-            found.append(Piece(self._held))
+            found.append(Piece(self._pending))
         return [piece for piece in found if piece.text]
 
 
@@ -110,8 +110,8 @@ class Sections:
         if _is_blank(piece):
             self._blank.append(piece)
             return []
-        words, space = _cut(piece, len(piece.text.rstrip()))
-        placed = self._settle("reasoning", words)
+        content, space = _cut(piece, len(piece.text.rstrip()))
+        placed = self._settle("reasoning", content)
         self._blank.append(space)
         return placed
 
@@ -149,8 +149,8 @@ class StopScanner:
         # Only a stop string that names the reasoning's marks is meant for what comes before the answer.
         self._early_stops = [stop for stop in stops if any(mark in stop for mark in reasoning_marks)]
         self._keep_stop = keep_stop
-        self._held: list[Piece] = []
-        self._held_text = ""
+        self._pending: list[Piece] = []
+        self._pending_text = ""
         self.stopped = False
         self.found: str | None = None  # the stop string that stopped it
 
@@ -162,25 +162,25 @@ class StopScanner:
         for place, piece in enumerate(pieces):
             if piece.is_mark and piece.text == self.until and piece.section == "answer":
                 self._stops = ()
-                return safe + self._held + pieces[place:]
+                return safe + self._pending + pieces[place:]
             safe += self._scan(piece, may_stop)
             if self.stopped:
                 return safe
-        return safe + self._held if last else safe
+        return safe + self._pending if last else safe
 
     def would_complete(self, pieces: list[Piece]) -> bool:
         """Whether the last of these pieces, which have not been fed, ends a stop string."""
         if not self._stops or not pieces[-1].text:
             return False
         longest = 4 * max(map(len, self._stops))  # a character may take four pieces
-        text = self._held_text + "".join(piece.text for piece in pieces[-longest:])
+        text = self._pending_text + "".join(piece.text for piece in pieces[-longest:])
         return any(stop in text for stop in self._stops)
 
     def _scan(self, piece: Piece, may_stop: bool) -> list[Piece]:
         stops = self._stops if piece.section == "answer" else self._early_stops
-        seen, text = len(self._held_text), self._held_text + piece.text
-        self._held.append(piece)
-        self._held_text = text
+        seen, text = len(self._pending_text), self._pending_text + piece.text
+        self._pending.append(piece)
+        self._pending_text = text
         found = [
             (start, start + len(stop))
             for stop in stops
@@ -196,13 +196,15 @@ class StopScanner:
     def _release(self, length: int) -> list[Piece]:
         """The first `length` characters that are held. Short of a stop, a mark is not cut."""
         released = []
-        while length and (len(self._held[0].text) <= length or self.stopped or not self._held[0].is_mark):
-            piece, self._held[0] = _cut(self._held[0], length)
-            if not self._held[0].text:
-                del self._held[0]
+        while length and (
+            len(self._pending[0].text) <= length or self.stopped or not self._pending[0].is_mark
+        ):
+            piece, self._pending[0] = _cut(self._pending[0], length)
+            if not self._pending[0].text:
+                del self._pending[0]
             released.append(piece)
             length -= len(piece.text)
-            self._held_text = self._held_text[len(piece.text) :]
+            self._pending_text = self._pending_text[len(piece.text) :]
         return released
 
 

@@ -59,9 +59,9 @@ class Quoting:
         rendering, with every bracket guarded, shows that. It is used only then, because such guards also hide
         the tags that a template may look for.
         """
-        quoted = _changed(inputs, self._guard_tokens)
+        quoted = _map_strings(inputs, self._guard_tokens)
         text = render(quoted).replace(_ESCAPED_GUARD, GUARD)
-        strict = _changed(quoted, self._guard_brackets)
+        strict = _map_strings(quoted, self._guard_brackets)
         for message in strict.messages:
             for key in ("content", "name"):
                 if (
@@ -132,7 +132,7 @@ def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def _changed(inputs: TemplateInputs, change: Callable[[str, bool], str]) -> TemplateInputs:
+def _map_strings(inputs: TemplateInputs, change: Callable[[str, bool], str]) -> TemplateInputs:
     """`change` gets each string, and whether the model wrote it."""
 
     def visit(value: Any, by_model: bool) -> Any:

@@ -123,15 +123,15 @@ class ChatTemplate:
             return TemplateInputs(
                 folding.with_tools_described(messages, tools, self.call_format), None, variables
             )
-        cures: dict[str, Callable[[list[Message]], list[Message]]] = {
+        rewrites: dict[str, Callable[[list[Message]], list[Message]]] = {
             LATER_SYSTEM: folding.later_systems_as_user,
             TURN: folding.alternating,
             CALLS: partial(folding.calls_as_text, form=self.call_format),
             RESULT: folding.results_as_user,
             SYSTEM: folding.system_as_user,
         }
-        for part, cure in cures.items():
-            if part in lost and (rewritten := cure(messages)) != messages:
+        for part, rewrite in rewrites.items():
+            if part in lost and (rewritten := rewrite(messages)) != messages:
                 return TemplateInputs(rewritten, tools, variables)
         return None
 

@@ -93,10 +93,10 @@ class Tokenizer:
             self._bytes[id] = self._spell(self._backend.id_to_token(id))
         return self._bytes[id]
 
-    def end_ids(self, of_the_model: Sequence[int], vocab: int) -> tuple[int, ...]:
+    def end_ids(self, model_ids: Sequence[int], vocab: int) -> tuple[int, ...]:
         """A checkpoint's config may leave out the token that ends a turn."""
-        own = [self.eos_id] if self.eos_id is not None and self.eos_id < vocab else []
-        return (*of_the_model, *own)
+        tokenizer_ids = [self.eos_id] if self.eos_id is not None and self.eos_id < vocab else []
+        return (*model_ids, *tokenizer_ids)
 
     def token_name(self, id: int) -> str:
         """As the vocabulary spells it."""
@@ -147,10 +147,10 @@ class Tokenizer:
 
     def encode_part(self, text: str, truncation: Truncation, add_special_tokens: bool) -> list[int]:
         """One end of a raw prompt, behind the beginning token if there is to be one."""
-        ids = _ids(self._backend, self._enough_of("prompt", text, truncation))
+        ids = _ids(self._backend, self._part_to_tokenize("prompt", text, truncation))
         return truncation.cut(ids, self.beginning if add_special_tokens else ())
 
-    def _enough_of(self, field: str, text: str, truncation: Truncation) -> str:
+    def _part_to_tokenize(self, field: str, text: str, truncation: Truncation) -> str:
         """An end of the text that holds the tokens to keep, so that a long text is not tokenized whole."""
         size = _WINDOW_CHARS
         while size < len(text):
@@ -193,7 +193,7 @@ class Tokenizer:
         thinking = self.reasoning_format.is_open_after(self._quoting.last_turn(text))
         beginning = self.beginning if add_special_tokens else []
         if truncation:
-            ids = self._quoting.encode(self._enough_of("messages", text, truncation), _ids)
+            ids = self._quoting.encode(self._part_to_tokenize("messages", text, truncation), _ids)
             prompt = ChatPrompt(truncation.cut(ids, beginning))
             thinking &= truncation.side == "left" or len(beginning) + len(ids) <= truncation.keep
         else:
@@ -216,8 +216,8 @@ def _load(folder: str) -> Any:
     if _is_byte_level(labelled) or not Path(folder, "tokenizer.json").is_file():
         return labelled
     # The class that a checkpoint names may rebuild a byte-level tokenizer as SentencePiece, losing spaces.
-    own = PreTrainedTokenizerFast.from_pretrained(folder)
-    return own if _is_byte_level(own) else labelled
+    generic = PreTrainedTokenizerFast.from_pretrained(folder)
+    return generic if _is_byte_level(generic) else labelled
 
 
 def _is_byte_level(tokenizer: Any) -> bool:

@@ -130,7 +130,7 @@ def test_an_unknown_flag_gets_the_nearest(capsys):
     assert "the nearest flag is --max-num-batched-tokens" in capsys.readouterr().err
 
 
-def test_no_flag_of_ours_is_taken_for_one_of_theirs():
+def test_no_flag_of_ours_is_taken_for_one_of_vllms():
     theirs = {*vllm_names.ENGINE, *vllm_names.RENAMED, *vllm_names.SPECULATIVE}
     for module in [
         "terminal.generate",
@@ -145,7 +145,7 @@ def test_no_flag_of_ours_is_taken_for_one_of_theirs():
 
 
 @pytest.mark.parametrize("line", ["m", "--model m", "--target m", "--port 1 m", ""])
-def test_their_api_key_is_read_however_the_model_is_named(line, monkeypatch):
+def test_vllms_api_key_is_read_however_the_model_is_named(line, monkeypatch):
     monkeypatch.setattr(os, "environ", {"VLLM_API_KEY": "k"})
     parser = argparse.ArgumentParser()
     serve.add_arguments(parser)
@@ -184,7 +184,7 @@ def test_a_result_says_what_stopped_it(llm, engine):
     assert stopped(stop_token_ids=[66]) == ("A", "stop", 66)
 
 
-def test_chat_takes_their_keywords(llm):
+def test_chat_takes_vllms_keywords(llm):
     (result,) = llm.chat(messages=HELLO, sampling_params=SamplingParams(), add_generation_prompt=False)
     tokenizer = llm.get_tokenizer()
     assert result.prompt == tokenizer.apply_chat_template(HELLO, tokenize=False)

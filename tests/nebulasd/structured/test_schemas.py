@@ -25,8 +25,8 @@ def allowed(pairs):
 
     heading = grammar_of(pairs["qwen3"][0], dict(regex="a")).partition("\n")[0]
 
-    def allowed(texts, **wish):
-        grammar, kept = build(heading, *read_structured(wish).source(), None, b""), []
+    def allowed(texts, **constraint):
+        grammar, kept = build(heading, *read_structured(constraint).source(), None, b""), []
         for text in texts:
             matcher = Matcher(grammar)
             matcher.follow(0, list(text.encode()))

@@ -19,8 +19,8 @@ PROMPT = list(b"Who?")
 LETTERS = dict(regex="[a-z]{2,30}")
 
 
-def params(wish, **others):
-    return SamplingParams(**dict(temperature=0, max_tokens=64, structured_outputs=wish) | others)
+def params(constraint, **others):
+    return SamplingParams(**dict(temperature=0, max_tokens=64, structured_outputs=constraint) | others)
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +41,13 @@ def llm(pair):
 def mixed(target):
     """Every kind of grammar, greedy and sampled, beside a request with none. Also what each must give."""
     settings = [{}, dict(temperature=1.5, seed=3), dict(temperature=2, top_k=3, seed=4)]
-    cases = [(wish, settings[(i + j) % 3]) for i, wish in enumerate(WISHES) for j in range(2)]
+    cases = [(constraint, settings[(i + j) % 3]) for i, constraint in enumerate(WISHES) for j in range(2)]
     batch = prompts([*range(3, 3 + len(cases)), 9])
-    expected = [naive(target, prompt, wish, 64, **own) for prompt, (wish, own) in zip(batch, cases)]
-    asked = [params(wish, **own) for wish, own in cases]
+    expected = [
+        naive(target, prompt, constraint, 64, **sampling)
+        for prompt, (constraint, sampling) in zip(batch, cases)
+    ]
+    asked = [params(constraint, **sampling) for constraint, sampling in cases]
     return batch, [*asked, greedy(64)], expected + references([target], batch[-1:], 64)
 
 
@@ -252,15 +255,15 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize("wish, cause", REFUSED, ids=[cause for _, cause in REFUSED])
-def test_a_bad_grammar_is_refused_with_its_cause(llm, wish, cause):
+@pytest.mark.parametrize("constraint, cause", REFUSED, ids=[cause for _, cause in REFUSED])
+def test_a_bad_grammar_is_refused_with_its_cause(llm, constraint, cause):
     with pytest.raises(BadField, match=cause) as refusal:
-        llm.prepare(PROMPT, params(wish))
+        llm.prepare(PROMPT, params(constraint))
     assert refusal.value.field == "structured_outputs"
 
 
 @pytest.mark.parametrize(
-    "wish, cause",
+    "constraint, cause",
     [
         ({}, "exactly one"),
         (dict(json_object=False), "exactly one"),
@@ -279,9 +282,9 @@ def test_a_bad_grammar_is_refused_with_its_cause(llm, wish, cause):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_misshapen_wish_is_refused_at_once(wish, cause):
+def test_a_malformed_constraint_is_refused_at_once(constraint, cause):
     with pytest.raises(BadField, match=cause) as refusal:
-        params(wish)
+        params(constraint)
     assert refusal.value.field == "structured_outputs"
 
 

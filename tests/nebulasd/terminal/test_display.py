@@ -53,7 +53,7 @@ def test_a_chat_keeps_its_history_until_it_is_cleared(command, engines, capsys):
     out, err = capsys.readouterr()
     assert out == "Yes.\n" * 3 and err.count("tokens/s") == 3 and "1 of the lines got no answer" in err
     turns = [prompt_text(engines[0].next_request()).split("\n")[1::2] for _ in range(3)]
-    assert turns == [["Be brief.", *own, ""] for own in (["one"], ["one", "Yes.", "two"], ["three"])]
+    assert turns == [["Be brief.", *history, ""] for history in (["one"], ["one", "Yes.", "two"], ["three"])]
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(command, engines, monkeypatch, capsys):

@@ -70,7 +70,7 @@ def test_every_text_reaches_the_prompt_once(tool_model, habit):
 
 @pytest.mark.download
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM3-3B"])
-def test_so_it_does_under_published_templates(model):
+def test_every_text_reaches_the_prompt_under_published_templates(model):
     assert_nothing_is_lost(Tokenizer(model, fetch(model, weights=False)), 30)
 
 
