@@ -115,7 +115,8 @@ class Frontend:
     ) -> list[int]:
         """The checked token ids of a conversation, ready for the assistant's turn."""
         self._router.check_process()
-        tokenizer, limit = self._need_tokenizer("chat"), self.max_model_len
+        tokenizer = self._need_tokenizer("chat")
+        limit = self.max_model_len
         ids = tokenizer.encode_chat(read_messages(messages, limit), tools, chat_template_kwargs, limit)
         self._check_ids("messages", ids, "at least ")
         return ids
@@ -224,12 +225,11 @@ class Frontend:
             sampling = replace(sampling, seed=self._seeds.getrandbits(64))
         if params.ignore_eos and grammar:  # it goes on for as long as the grammar can
             sampling = replace(sampling, min_tokens=room)
+        max_tokens = params.max_tokens or max(self._defaults.max_tokens or room, params.min_tokens)
         return Request(
             id=self._next_id(),
             prompt=ids,
-            max_tokens=min(
-                params.max_tokens or max(self._defaults.max_tokens or room, params.min_tokens), room
-            ),
+            max_tokens=min(max_tokens, room),
             stop_ids=frozenset(stop_ids),
             sampling=sampling,
             speculate=params.speculate,

@@ -40,9 +40,11 @@ class PendingCall:
         if not output.result and output.running.id == update.id:
             return False, None
         del self.open[update.id]
-        if not output.result:
-            self.open[output.running.id] = output
-        return update.finish is None, None if output.result else output.running
+        still_running = update.finish is None
+        if output.result:
+            return still_running, None
+        self.open[output.running.id] = output
+        return still_running, output.running
 
     def fail(self, error: EngineError) -> None:
         self._error = error

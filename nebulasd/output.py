@@ -75,8 +75,12 @@ class Output:
 
         cut_within_accepted = (self.scanner.stopped or self._is_over_budget()) and kept <= update.accepted
         stats = self._stats
-        stats.rounds += bool(before and kept)
-        drafted, accepted = (kept, kept) if cut_within_accepted else (update.drafted, update.accepted)
+        if before and kept:  # the step that gives the first token is no round
+            stats.rounds += 1
+        if cut_within_accepted:  # proposed tokens after the cut count as neither drafted nor accepted
+            drafted = accepted = kept
+        else:
+            drafted, accepted = update.drafted, update.accepted
         self._verdicts[drafted, accepted, update.sources] += 1
         if self.params.explain and kept:
             self._rounds.append(_round(update, drafted, accepted, kept))
@@ -95,7 +99,8 @@ class Output:
 
     def take(self) -> Chunk:
         """Everything since the last call, so a slow reader gets fewer chunks rather than a queue of them."""
-        start, self._tokens_taken = self._tokens_taken, len(self._tokens)
+        start = self._tokens_taken
+        self._tokens_taken = len(self._tokens)
         self.taken, self._pieces = self._pieces, []
         self._texts.append(_visible_text(self.taken))
         rounds = self._rounds[self._rounds_taken :] if self.params.explain else None
@@ -128,7 +133,8 @@ class Output:
     def _end_reasoning(self) -> Finish | None:
         """Writes the closing mark for the model, and makes the request for the answer, if there is room."""
         assert self.continuation
-        (closing, request), self.continuation = self.continuation, None
+        closing, request = self.continuation
+        self.continuation = None
         for token in closing[: request.max_tokens - len(self._tokens)]:
             if not self.scanner.stopped:
                 self._tokens.append(token)

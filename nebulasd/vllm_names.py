@@ -274,7 +274,10 @@ def _translated(argument: str, following: Iterator[str], theirs: dict[str, Any])
     name, _, key = _keyword(argument).partition(".") if argument.startswith("--") else ("", "", "")
     switch = name.removeprefix("no_")
     if switch in ENGINE and any(isinstance(value, bool) for value in ENGINE[switch].harmless):
-        theirs[switch] = _parsed(argument.partition("=")[2].lower()) if "=" in argument else switch == name
+        if "=" in argument:
+            theirs[switch] = _parsed(argument.partition("=")[2].lower())
+        else:
+            theirs[switch] = not name.startswith("no_")
         return []
     is_ours = name in VALUES or name in SIZES
     if not (is_ours or name in (*RENAMED, *SPECULATIVE, *ENGINE, "speculative_config")):

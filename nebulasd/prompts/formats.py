@@ -190,7 +190,8 @@ def _headers(rows: list[_Row], column: str | None) -> list[_Row]:
     if not headers:
         return [max(rows, key=lambda row: (not row.is_prose, row.width, -row.number))]
     best = headers[0]
-    below = [row for row in headers if row.number in numbers[numbers.index(best.number) + 1 :][:1]]
+    next_number = next((number for number in numbers if number > best.number), None)
+    below = [row for row in headers if row.number == next_number]
     if below and below[0].width > 1 and not below[0].is_prose:
         shape = below[0].number, best.delimiter, best.width
         is_its_row = any((row.number, row.delimiter, row.width) == shape for row in rows)
@@ -240,7 +241,8 @@ def _csv_rows(
     done = 0  # lines
     try:
         for number, row in enumerate(reader):
-            where, source = f"{name}, line {done + 1}", "".join(lines[done : reader.line_num])
+            where = f"{name}, line {done + 1}"
+            source = "".join(lines[done : reader.line_num])
             done = reader.line_num
             content = "".join(row).strip()
             if number < skip or not content or FENCE.fullmatch(content):

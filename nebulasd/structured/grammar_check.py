@@ -56,7 +56,8 @@ def _trial_run(grammar: str) -> None:
     matcher.extend([])
     if matcher.ready:
         allowed = int.from_bytes(matcher.parser.compute_bitmask(), "little")
-        if allowed := allowed & ~sum(1 << end for end in matcher.vocabulary.ends):
+        allowed &= ~sum(1 << end for end in matcher.vocabulary.ends)
+        if allowed:
             matcher.extend([allowed.bit_length() - 1])
     if matcher.ready:
         matcher.follow(0, [])  # it goes back, as speculation will

@@ -27,7 +27,9 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: tuple[str, str | None], vocab_size: int, end_ids: Sequence[int]) -> None:
         """`tokenizer` is a name and a revision."""
-        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = end_ids
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()

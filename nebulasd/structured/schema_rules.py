@@ -130,14 +130,17 @@ class _Rules:
         return f'"{{" {first} "}}"'
 
     def _array(self, schema: Schema) -> str:
-        items, least, most = schema.get("items", True), schema.get("minItems", 0), schema.get("maxItems")
+        items = schema.get("items", True)
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
         prefix_items = (schema.get("prefixItems") or [items])[:most]
         if items is False or least > (least if most is None else most) or isinstance(items, list):
             return self._leaf(schema)
         counts = f"{max(least - len(prefix_items), 0)},{'' if most is None else most - len(prefix_items)}"
         rest = "" if most == len(prefix_items) else f"({self._comma} {self.name(items)}){{{counts}}}"
         for place, item in reversed([*enumerate(prefix_items)]):
-            rest = f"({self._comma * bool(place)} {self.name(item)} {rest}){'?' * (place >= least)}"
+            comma = self._comma if place else ""
+            optional = "?" if place >= least else ""
+            rest = f"({comma} {self.name(item)} {rest}){optional}"
         return f'"[" {rest} "]"'
 
     def _unique_array(self, schema: Schema) -> str:
@@ -157,7 +160,8 @@ class _Rules:
             f'{rest}::_: "" %if bit_count_ge(_, {least})',
             f"| {self._comma} {item}::_ %if bit_count_lt(_, {most})",
         ]
-        return f'"[" {item}::0x0{"?" * (not least)} "]"'
+        optional = "" if least else "?"
+        return f'"[" {item}::0x0{optional} "]"'
 
 
 def _without_definitions(schema: Any) -> Any:
@@ -197,17 +201,20 @@ def _integers(schema: Schema) -> str:
 def _naturals(low: int, high: int) -> list[str]:
     """A regex for each number of digits."""
     widths = range(len(str(low)), len(str(high)) + 1) if low <= high else ()
-    return [
-        _between(str(max(low, 10 ** (width - 1) * (width > 1))), str(min(high, 10**width - 1)))
-        for width in widths
-    ]
+    regexes = []
+    for width in widths:
+        smallest = 10 ** (width - 1) if width > 1 else 0
+        largest = 10**width - 1
+        regexes.append(_between(str(max(low, smallest)), str(min(high, largest))))
+    return regexes
 
 
 def _between(low: str, high: str) -> str:
     """Both have the same number of digits."""
     if low == high:
         return low
-    first, last, left = int(low[0]), int(high[0]), len(low) - 1
+    first, last = int(low[0]), int(high[0])
+    left = len(low) - 1  # digits after the first
     if first == last:
         return low[0] + _between(low[1:], high[1:])
     if (low[1:], high[1:]) == ("0" * left, "9" * left):

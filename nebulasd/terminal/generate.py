@@ -121,7 +121,8 @@ def _print_in_order(llm: LLM, chunks: Iterator[Chunk], sources: list[Prompt], as
     """Prints each result once all before it are printed, so an interrupted run leaves a clean prefix."""
     results: list[Result] = []
     early: dict[int, Result] = {}
-    with tqdm(total=len(sources), unit="request", leave=False, disable=len(sources) == 1 or None) as bar:
+    disable = True if len(sources) == 1 else None  # None shows the bar only on a terminal
+    with tqdm(total=len(sources), unit="request", leave=False, disable=disable) as bar:
         for chunk in chunks:
             if chunk.result is None:
                 continue

@@ -44,7 +44,9 @@ class Detokenizer:
             return [Piece(unfinished)]
         text = self._tokenizer.decode(self._byte_run, starts_text=self._starts_text)
         pieces = self.waiting
-        self._byte_run, self.waiting, self._starts_text = [], [], False
+        self._byte_run = []
+        self.waiting = []
+        self._starts_text = False
         if text == "".join(piece.text for piece in pieces if not piece.hidden):
             return pieces
         return [Piece(text), *(piece for piece in pieces if piece.hidden)]

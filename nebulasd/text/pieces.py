@@ -178,7 +178,8 @@ class StopScanner:
 
     def _scan(self, piece: Piece, may_stop: bool) -> list[Piece]:
         stops = self._stops if piece.section == "answer" else self._early_stops
-        seen, text = len(self._pending_text), self._pending_text + piece.text
+        seen = len(self._pending_text)
+        text = self._pending_text + piece.text
         self._pending.append(piece)
         self._pending_text = text
         found = [

@@ -115,7 +115,8 @@ class Quoting:
         """
         backend = copy.deepcopy(self._backend)
         backend.encode_special_tokens = True
-        secret, tokens = _rare_characters(), backend.get_added_tokens_decoder()
+        secret = _rare_characters()
+        tokens = backend.get_added_tokens_decoder()
         aliases = {id: f"{secret}{id}{secret}" for id in self._special}
         backend.add_tokens(
             [

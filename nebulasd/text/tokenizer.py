@@ -195,7 +195,8 @@ class Tokenizer:
         if truncation:
             ids = self._quoting.encode(self._part_to_tokenize("messages", text, truncation), _ids)
             prompt = ChatPrompt(truncation.cut(ids, beginning))
-            thinking &= truncation.side == "left" or len(beginning) + len(ids) <= truncation.keep
+            if truncation.side != "left" and len(beginning) + len(ids) > truncation.keep:
+                thinking = False  # the end of the prompt, which opened the reasoning, was cut off
         else:
             _check_length("messages", len(text), limit)
             prompt = ChatPrompt(beginning + self._quoting.encode(text, partial(_encode, limit=limit)))
