@@ -1,6 +1,6 @@
-"""Many-for-many speculative decoding. The names below are the public surface.
+"""Many-for-many speculative decoding. The names below are the public API.
 
-They are imported on first use, because every worker process and the simulator pass through this file.
+They are imported on first use, because every worker process and the simulator import this package.
 """
 
 from importlib import import_module

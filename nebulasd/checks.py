@@ -1,4 +1,4 @@
-"""Checks of users' values. Each returns the value in its plain type, or raises ValueError naming it."""
+"""Validates users' values. A check returns the value in its plain type, or raises ValueError naming it."""
 
 import json
 import math
@@ -13,7 +13,7 @@ MAX_NESTING = 128  # far below what templates and Python's own JSON can follow
 
 
 class BadField(ValueError):
-    """A fault that lies in one field of a request, such as `messages[0].role`."""
+    """An error in one field of a request, such as `messages[0].role`."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(field, message)
@@ -28,7 +28,7 @@ class TooLong(BadField):
 
 
 class TooDeep(BadField):
-    """Lists and objects beyond `MAX_NESTING` levels."""
+    """Lists and objects that are nested more than `MAX_NESTING` levels deep."""
 
 
 def bad(name: str, problem: str) -> BadField:
@@ -37,7 +37,7 @@ def bad(name: str, problem: str) -> BadField:
 
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
-    """Whatever is wrong inside the block is wrong with `field`."""
+    """Attribute any ValueError raised inside the block to `field`, as a `BadField`."""
     try:
         yield
     except BadField as error:
@@ -93,7 +93,10 @@ def mapping(name: str, value: Any, most: float = math.inf) -> dict[Any, Any]:
 
 
 def option(name: str, value: Any, kind: type, choices: tuple[str, ...], low: float, high: float) -> None:
-    """One of `choices`, or else a `kind`: a number within the bounds, or anything if there are no choices."""
+    """Check that an option is one of `choices`, or a number of type `kind` from `low` to `high`.
+
+    If `kind` is not numeric and there are no choices, any instance of `kind` passes.
+    """
     if isinstance(value, str) and value in choices:
         return
     allowed = [repr(choice) for choice in choices]
@@ -109,6 +112,7 @@ def option(name: str, value: Any, kind: type, choices: tuple[str, ...], low: flo
 
 
 def shallow(name: str, value: Any) -> Any:
+    """Return `value`, unless it is nested more than `MAX_NESTING` levels deep."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         inner = [each.values() if isinstance(each, dict) else each for each in level if _is_container(each)]
@@ -119,6 +123,7 @@ def shallow(name: str, value: Any) -> Any:
 
 
 def json_text(name: str, source: str) -> Any:
+    """Parse JSON text, within the limits on nesting and on an integer's digits."""
     try:
         return shallow(name, json.loads(source, parse_int=lambda digits: _json_integer(name, digits)))
     except json.JSONDecodeError as error:

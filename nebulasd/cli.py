@@ -1,4 +1,4 @@
-"""The `nebulasd` command: picks a subcommand and turns its errors into exit statuses."""
+"""The `nebulasd` command: runs a subcommand and turns its errors into exit statuses."""
 
 import argparse
 import difflib
@@ -22,7 +22,7 @@ _MODULES = {"generate": "terminal.generate", "chat": "terminal.chat", "serve": "
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Returns 0 when done, 2 for bad input and 1 for anything else."""
+    """Return the exit status: 0 on success, 2 for bad input and 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
     try:
@@ -52,7 +52,7 @@ def _dispatch(argv: list[str]) -> None:
     known = re.findall(r"--[\w-]+", parser.format_usage())
     parser.usage = f"%(prog)s {module.USAGE}"  # in place of a screen of flags
     args, unknown = parser.parse_known_intermixed_args(argv[1:])
-    if unknown:  # the value of a misspelled flag may be an API key
+    if unknown:  # print only the flags, since the value of a misspelled one may be an API key
         flags = [argument.partition("=")[0] for argument in unknown if argument.startswith("-")]
         near = difflib.get_close_matches((flags or [""])[0], known, 1)
         hint = f"; the nearest flag is {near[0]}" if near else ""

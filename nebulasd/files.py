@@ -1,4 +1,4 @@
-"""Output files: none replaces an input, and each is written whole or not at all."""
+"""Safe output files: an output never replaces an input, and is written atomically."""
 
 import os
 import secrets
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def writable(path: str, option: str) -> Path:
-    """Refuse now what could otherwise be found out only after the whole run."""
+    """Return the absolute path of an output file, or refuse it now instead of failing after the run."""
     file = Path(path).absolute()
     if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
         raise ValueError(f"{option}: cannot write to {path!r}")
@@ -17,7 +17,10 @@ def writable(path: str, option: str) -> Path:
 
 
 def spare_inputs(option: str, output: str | Path, values: Iterable[object]) -> None:
-    """`values` are the other options. Any may name a file that is read, or a model's folder."""
+    """Raise ValueError if writing `output` would overwrite an input.
+
+    `values` are the values of the other options. Any of them may name an input file or a model's folder.
+    """
     if not os.path.isfile(output):
         return
     for value in values:
@@ -31,7 +34,7 @@ def spare_inputs(option: str, output: str | Path, values: Iterable[object]) -> N
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields where to write. That takes the place of `path` only if the block ends well."""
+    """Yield a temporary path to write to. That file replaces `path` only if the block raises no error."""
     if path.exists() and not path.is_file():  # a pipe or a device
         yield path
         return
@@ -47,7 +50,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _create_like(new: Path, old: Path) -> None:
-    """Before anything is written, so that the content is never open to more readers than it was."""
+    """Create an empty file with the owner and permissions of `old`.
+
+    This comes before any write, so that the new content never has more readers than the old had.
+    """
     new.touch(0o600)
     status = old.stat()
     with suppress(PermissionError):  # only root can give a file away

@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share: the engine's life, and checking prompts before any work starts."""
+"""What `LLM` and `AsyncLLM` share: starting and stopping the engine, and turning prompts into requests."""
 
 import difflib
 import itertools
@@ -38,7 +38,7 @@ log = logging.getLogger("nebulasd")
 
 class Frontend:
     def __init__(self, target: str | None = None, draft: str | None = None, **options: Any) -> None:
-        """Starts an engine and waits until it is ready. The keywords are `Options`, or vLLM's."""
+        """Start an engine and wait until it is ready. The keywords are fields of `Options`, or vLLM's."""
         options = vllm_names.engine_keywords({"target": target, "draft": draft, **options})
         _check_names(options)
         self._router = Router(Options(**options))
@@ -66,7 +66,7 @@ class Frontend:
         self._closing.callback(self._grammars.close)
 
     def close(self) -> None:
-        """Stops every process of the engine. Calls still in progress raise `EngineError`."""
+        """Stop every process of the engine. Calls still in progress raise `EngineError`."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -81,18 +81,18 @@ class Frontend:
         return self._client.error
 
     def stats(self) -> Stats:
-        """The engine's totals since it started, and its present queue."""
+        """Return the engine's totals since it started, and the current state of its queue."""
         return self._client.stats()
 
     def workers(self) -> list[WorkerInfo]:
         return self._client.workers()
 
     def get_tokenizer(self) -> Any:
-        """The tokenizer in use, as transformers loads it."""
+        """Return the tokenizer in use, as transformers loads it."""
         return self._need_tokenizer("get_tokenizer").for_users
 
     def encode(self, prompt: str | Sequence[int], *, add_special_tokens: bool = True) -> list[int]:
-        """The checked token ids of a raw prompt."""
+        """Return the validated token ids of a raw prompt."""
         self._router.check_process()
         if isinstance(prompt, ChatPrompt):
             return self._check_ids("messages", prompt, "at least ")
@@ -113,7 +113,7 @@ class Frontend:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The checked token ids of a conversation, ready for the assistant's turn."""
+        """Return the validated token ids of a conversation, ready for the assistant's turn."""
         self._router.check_process()
         tokenizer = self._need_tokenizer("chat")
         limit = self.max_model_len
@@ -124,7 +124,7 @@ class Frontend:
     def prepare(
         self, prompts: Prompts, params: Params, add_special_tokens: bool = True, *, account: int = 0
     ) -> list[Output]:
-        """One output for each choice of each prompt. The engine has seen none of them yet.
+        """Validate the prompts and return `n` outputs for each, without submitting any to the engine.
 
         Under load, each `account` gets an equal share of the engine.
         """
@@ -153,7 +153,7 @@ class Frontend:
         return [self.encode_chat(messages, **template) for messages in batch]
 
     def _with_prompts(self, results: list[Result]) -> list[Result]:
-        """The results of chats, each with the text that the template made."""
+        """Set each chat result's `prompt` to the text that the chat template rendered."""
         return [
             replace(result, prompt=self._need_tokenizer("chat").decode(result.prompt_token_ids))
             for result in results
@@ -163,7 +163,7 @@ class Frontend:
         self, first: int, prompt: object, ids: list[int], params: SamplingParams, account: int
     ) -> Iterator[Output]:
         chat = prompt if isinstance(prompt, ChatPrompt) else None
-        if grammar := self._grammar(params, chat):  # a stop string could only cut it short of a match
+        if grammar := self._grammar(params, chat):  # a stop string could only cut a valid output short
             params = replace(params, stop=None)
         if chat:
             starts_text = not chat.continues
@@ -186,6 +186,7 @@ class Frontend:
     def _continuation(
         self, request: Request, params: SamplingParams, chat: ChatPrompt | None
     ) -> Continuation | None:
+        """Prepare the request that writes the answer if the reasoning uses up its token budget."""
         if params.thinking_token_budget is None:
             return None
         if chat is None:
@@ -202,7 +203,7 @@ class Frontend:
         return next(self._ids) % 2**31
 
     def _grammar(self, params: SamplingParams, chat: ChatPrompt | None) -> str:
-        """After a `chat` that leaves room for reasoning, the grammar starts with that."""
+        """Compile a request's grammar, if any. If `chat` allows reasoning, that may precede the answer."""
         if params.structured_outputs is None:
             return ""
         with checks.blaming(FIELD):
@@ -223,7 +224,7 @@ class Frontend:
         sampling = to_sampling(params, self._defaults, choice, self._config.vocab_size, self.max_model_len)
         if params.seed is None and self.options.seed is not None:
             sampling = replace(sampling, seed=self._seeds.getrandbits(64))
-        if params.ignore_eos and grammar:  # it goes on for as long as the grammar can
+        if params.ignore_eos and grammar:  # generate for as long as the grammar allows
             sampling = replace(sampling, min_tokens=room)
         max_tokens = params.max_tokens or max(self._defaults.max_tokens or room, params.min_tokens)
         return Request(
@@ -291,7 +292,7 @@ def _load_tokenizer(options: Options) -> Tokenizer | None:
 
 
 def _plain(value: Any) -> Any:
-    """An array or tensor as lists."""
+    """Convert an array or a tensor to lists, and return any other value unchanged."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -1,4 +1,4 @@
-"""Carries updates from the engine's reader thread to whichever thread or event loop asked for them."""
+"""Routes updates from the engine's reader thread to the thread or event loop that made each call."""
 
 import os
 from collections import defaultdict
@@ -11,11 +11,11 @@ from nebulasd.runtime.client import Client, EngineError, check_owner
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Request, Update
 
-Post = Callable[[Callable[[], None]], object]  # has a function called on the caller's thread
+Post = Callable[[Callable[[], None]], object]  # schedules a function on the caller's thread
 
 
 class PendingCall:
-    """The outputs of one call. Only the caller's thread touches it."""
+    """The outputs of one API call. Only the caller's thread uses this object."""
 
     def __init__(self, outputs: list[Output], post: Post, wake: Callable[[], None] = lambda: None) -> None:
         self.open = {output.request.id: output for output in outputs}
@@ -29,7 +29,7 @@ class PendingCall:
         return not self.open and not self._unread
 
     def feed(self, update: Update) -> tuple[bool, Request | None]:
-        """Returns whether the engine should drop this request, and any that it should run in its place."""
+        """Apply an update. Return (whether to cancel its request, a request to run instead or None)."""
         output = self.open.get(update.id)
         if output is None:
             return False, None
@@ -51,16 +51,16 @@ class PendingCall:
         self._wake()
 
     def chunks(self) -> Iterator[Chunk]:
-        """What has arrived so far, one chunk an output."""
+        """Yield what has arrived since the last call, as one chunk for each output that has grown."""
         while self._unread:
             for index in list(self._unread):
                 yield self._unread.pop(index).take()
         if self._error and self.open:
-            raise EngineError(*self._error.args)  # a copy each, or all callers would share one traceback
+            raise EngineError(*self._error.args)  # a copy, or all callers would share one traceback
 
 
 class Router:
-    """Owns the engine. It holds no reference to the `LLM`, so that a forgotten one can be collected."""
+    """Owns the engine's client. It has no reference to the `LLM`, so an unclosed `LLM` can be collected."""
 
     def __init__(self, options: Options) -> None:
         self._jobs: dict[int, PendingCall] = {}
@@ -72,7 +72,7 @@ class Router:
 
     @contextmanager
     def running(self, job: PendingCall) -> Iterator[None]:
-        """Submits a job, and cancels whatever is left of it however the block ends."""
+        """Submit a call's requests, and cancel the unfinished ones however the block ends."""
         self.check_process()
         ids = [
             *job.open,

@@ -27,7 +27,7 @@ class LLM(Frontend):
         use_tqdm: bool = False,
         **vllm: Any,
     ) -> list[Result]:
-        """Results in the order of the prompts, `n` for each. No chat template is applied."""
+        """Return `n` results for each prompt, in the order of the prompts. No chat template is applied."""
         params = call_keywords({"params": params}, vllm)["params"]
         outputs = self.prepare(prompts, params, add_special_tokens)
         with closing(self._run(outputs)) as chunks:
@@ -44,7 +44,7 @@ class LLM(Frontend):
         use_tqdm: bool = False,
         **vllm: Any,
     ) -> list[Result]:
-        """As `generate`, for one list of messages or several, through the chat template."""
+        """Like `generate`, but apply the chat template to one list of messages, or to several lists."""
         ours = dict(conversations=conversations, params=params, chat_template_kwargs=chat_template_kwargs)
         given = call_keywords(ours, vllm)
         params = given.pop("params")
@@ -54,11 +54,11 @@ class LLM(Frontend):
     def stream(
         self, prompts: Prompts, params: Params = None, *, add_special_tokens: bool = True
     ) -> Generator[Chunk, None, None]:
-        """Chunks of all the outputs as they are made. Closing the iterator cancels what is unfinished."""
+        """Yield chunks of all the outputs as they grow. Closing the iterator cancels unfinished requests."""
         return self._run(self.prepare(prompts, params, add_special_tokens))
 
     def resize(self, *, draft_workers: int | None = None, target_workers: int | None = None) -> None:
-        """Adds or drains workers, also under load, and returns when the pools have these sizes."""
+        """Add or drain workers, even under load, and return once the worker pools have these sizes."""
         self._client.resize(draft_workers, target_workers)
 
     def _run(self, outputs: list[Output]) -> Generator[Chunk, None, None]:
@@ -102,7 +102,7 @@ class AsyncLLM(Frontend):
                 yield chunk
 
     async def run(self, outputs: list[Output]) -> AsyncGenerator[Chunk, None]:
-        """`stream` for the outputs of `prepare`."""
+        """Like `stream`, for outputs that `prepare` has already built."""
         arrived = asyncio.Event()
         job = PendingCall(outputs, asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
         with self._router.running(job):

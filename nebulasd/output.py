@@ -16,10 +16,10 @@ from nebulasd.text.tokenizer import Tokenizer
 
 
 class Continuation(NamedTuple):
-    """How an output goes on once its reasoning has used up `thinking_token_budget`."""
+    """What an output needs to move on to its answer once reasoning has used up `thinking_token_budget`."""
 
     closing: list[int]  # tokens that end the reasoning
-    request: Request  # for the answer; its prompt and its lengths are not final
+    request: Request  # for the answer; `Output._end_reasoning` sets its prompt and lengths
 
 
 class Output:
@@ -39,14 +39,14 @@ class Output:
         """`thinking` is None for a raw prompt. For a chat it says whether the prompt left reasoning open."""
         self.index = index
         self.request = request
-        self.running = request  # what the engine runs for it now
+        self.running = request  # the request in the engine: the first one, or its continuation
         self.continuation = continuation
         self.params = params
         self.verifier = verifier
         self._prompt = prompt
         self.scores = Scores(params.logprobs or 0)
         self.prompt_scores = Scores(params.prompt_logprobs or 0)  # from the second token on
-        self.lists_logprobs = True  # in chunks and the result; a reader of the arrays turns this off
+        self.lists_logprobs = True  # false if the caller reads `scores`, and needs no `Logprob` lists
         self.taken: list[Piece] = []  # the latest chunk's text, with its hidden tokens and its sections
         self.result: Result | None = None
         self._detokenizer = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, starts_text)
@@ -64,8 +64,8 @@ class Output:
         self._rounds_taken = 0
         self._tokens: list[int] = []
         self._tokens_taken = 0
-        self._texts: list[str] = []  # of the chunks so far
-        self._pieces: list[Piece] = []  # since the latest chunk
+        self._texts: list[str] = []  # the text of each chunk so far
+        self._pieces: list[Piece] = []  # the text since the latest chunk
 
     def feed(self, update: Update) -> None:
         before = len(self._tokens)
@@ -98,7 +98,7 @@ class Output:
             self._finish("stop" if stopped else finish, update.error)
 
     def take(self) -> Chunk:
-        """Everything since the last call, so a slow reader gets fewer chunks rather than a queue of them."""
+        """Return one chunk with all that is new since the last call, so a slow reader builds no queue."""
         start = self._tokens_taken
         self._tokens_taken = len(self._tokens)
         self.taken, self._pieces = self._pieces, []
@@ -109,7 +109,7 @@ class Output:
         return Chunk(self.index, self._texts[-1], tokens, self._logprobs(start), self.result, rounds)
 
     def _append(self, update: Update) -> None:
-        """Adds the update's tokens, up to one that completes a stop string or uses up the budget."""
+        """Append the update's tokens, up to one that completes a stop string or the reasoning budget."""
         shows_stop = self.params.include_stop_str_in_output and not self.request.grammar
         hide_last = update.finish == "stop" and not shows_stop
         for place, token in enumerate(update.tokens, 1):
@@ -131,7 +131,10 @@ class Output:
         return len(self._tokens) >= (self.params.thinking_token_budget or 0)
 
     def _end_reasoning(self) -> Finish | None:
-        """Writes the closing mark for the model, and makes the request for the answer, if there is room."""
+        """Force the tokens that close the reasoning, and set `running` to the request for the answer.
+
+        Returns "length" instead if `max_tokens` leaves no room for an answer.
+        """
         assert self.continuation
         closing, request = self.continuation
         self.continuation = None
@@ -151,6 +154,7 @@ class Output:
         return None
 
     def _push_pieces(self, pieces: list[Piece], last: bool) -> None:
+        """Pass decoded text through the chat's steps and the stop scanner, and keep it for the next chunk."""
         for step in self._chat_steps or ():
             pieces = step.feed(pieces, last)
         self._pieces += self.scanner.feed(pieces, len(self._tokens) > self.params.min_tokens, last)

@@ -108,7 +108,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def model_defaults(generation: Mapping[str, Any]) -> SamplingParams:
-    """What a model's `generation_config.json` asks for."""
+    """Return the sampling defaults that a model's `generation_config.json` sets."""
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     values: dict[str, Any] = {name: generation.get(name) for name in names}
     if generation.get("do_sample") is False:
@@ -122,7 +122,7 @@ def model_defaults(generation: Mapping[str, Any]) -> SamplingParams:
 def to_sampling(
     params: SamplingParams, defaults: SamplingParams, choice: int, vocab_size: int, max_len: int
 ) -> Sampling:
-    """The engine's settings for the `choice`-th of a prompt's `n` outputs."""
+    """Return the engine's sampling settings for output number `choice` of a prompt's `n` outputs."""
 
     def value(name: str, neutral: float) -> Any:
         return next(v for v in (getattr(params, name), getattr(defaults, name), neutral) if v is not None)
@@ -146,7 +146,10 @@ def to_sampling(
 
 
 def tenant_of(params: SamplingParams) -> bytes:
-    """Hashed apart from KV blocks, so that no salt can stand for the start of another tenant's text."""
+    """Hash `cache_salt` into the tenant key that separates prefix caches.
+
+    The hash differs from that of KV blocks, so that no salt can collide with another tenant's prefix.
+    """
     salt = params.cache_salt
     return hashlib.blake2b(salt.encode(), digest_size=16, person=b"tenant").digest() if salt else b""
 

@@ -13,13 +13,13 @@ class RequestStats(Speculation):
 
 @dataclass(frozen=True)
 class Round:
-    """One step of the target that gave tokens."""
+    """One step of the target that produced tokens."""
 
-    proposed: list[int]  # the tokens that it verified
-    sources: list[str]  # of each: draft, lookup or grammar
-    confidence: list[float | None]  # the proposer's own, where it gave one
-    accepted: int  # how many of them stood
-    token_ids: list[int]  # that the output gained: those, then the target's own unless the output had ended
+    proposed: list[int]  # the proposed tokens that the target verified
+    sources: list[str]  # who proposed each token: draft, lookup or grammar
+    confidence: list[float | None]  # the proposer's confidence in each token, if it gave one
+    accepted: int  # how many of the proposed tokens were accepted
+    token_ids: list[int]  # the accepted tokens, then the bonus token unless the output had ended
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Logprob:
 
 @dataclass(frozen=True)
 class CompletionOutput:
-    """A `Result` as vLLM lays it out."""
+    """A `Result` in the shape of vLLM's `CompletionOutput`."""
 
     text: str
     token_ids: list[int]
     finish_reason: str
     stop_reason: str | int | None
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None  # at each position, its token and then the likeliest ones
+    logprobs: list[dict[int, Logprob]] | None  # at each position, the sampled token, then the likeliest
     index: int = 0
 
 
@@ -52,12 +52,10 @@ class Result:
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob | None] | None = None  # nothing predicts the first token
     error: str | None = None
-    stop_reason: str | int | None = field(
-        default=None, compare=False
-    )  # a stop string, or one of stop_token_ids
+    stop_reason: str | int | None = field(default=None, compare=False)  # the stop string or stop token id
     prompt: str | None = field(default=None, compare=False)  # None if it was given as token ids
     rounds: list[Round] | None = field(default=None, compare=False)  # with `explain`
-    verifier: str | None = None  # the class that judged its proposals, if the output may not be exact
+    verifier: str | None = None  # the custom verifier's class, if any; the output may then not be exact
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -82,9 +80,9 @@ def _by_id(scored: Logprob) -> dict[int, Logprob]:
 class Chunk:
     """What one output has gained since its previous chunk."""
 
-    index: int  # where its result stands in the list that `generate` would return
+    index: int  # the output's position in the list that `generate` would return
     text: str
     token_ids: list[int]
     logprobs: list[Logprob] | None
     result: Result | None  # on an output's last chunk
-    rounds: list[Round] | None = None  # with `explain`, those that gave `token_ids`
+    rounds: list[Round] | None = None  # with `explain`, the rounds that produced `token_ids`

@@ -1,4 +1,4 @@
-"""Logprobs as arrays. A score takes 8 bytes here, and over 100 as part of a `Logprob`."""
+"""Compact storage of logprobs. An entry takes 8 bytes here, and over 100 as part of a `Logprob`."""
 
 from array import array
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""vLLM's spellings, in keywords and on the command line, and the whole of their translation into ours.
+"""Translates vLLM's keywords and command-line flags into ours. All such translation is in this file.
 
-An option of theirs is renamed, or dropped if it asks for what happens anyway, or refused with the nearest
-thing that we have. None of this changes a name of our own.
+A vLLM option is renamed, or dropped if it asks for what happens anyway, or refused with a hint at our nearest
+equivalent. NebulaSD's own names pass through unchanged.
 """
 
 import json
@@ -19,9 +19,9 @@ from nebulasd.scheduler.messages import MAX_DEPTH
 
 @dataclass(frozen=True)
 class Unsupported:
-    """An option that we lack. It may be given as None, or as one of `harmless`."""
+    """A vLLM option that we lack. It is ignored if its value is None or `harmless`, and else refused."""
 
-    instead: str
+    instead: str  # the error's hint: what to do instead
     harmless: tuple[Any, ...] = ()
 
 
@@ -36,7 +36,7 @@ RENAMED = {
     "data_parallel_size": "target_workers",
     "distributed_executor_backend": "executor",
 }
-SPECULATIVE = {  # the keys of `speculative_config` that also stand alone
+SPECULATIVE = {  # the keys of `speculative_config` that are also top-level options
     "spec_method": "method",
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
@@ -76,8 +76,8 @@ ENGINE = {
     "generation_config": Unsupported("set the sampling values in each request", ("auto",)),
     "override_generation_config": Unsupported("set the sampling values in each request"),
     "chat_template_content_format": Unsupported("templates get each message as a string", ("auto", "string")),
-    "structured_outputs_config": Unsupported("llguidance holds every grammar, and needs no setting"),
-    "guided_decoding_backend": Unsupported("llguidance holds every grammar", ("auto", "guidance")),
+    "structured_outputs_config": Unsupported("llguidance enforces every grammar, and needs no setting"),
+    "guided_decoding_backend": Unsupported("llguidance enforces every grammar", ("auto", "guidance")),
     "attention_backend": Unsupported("attention is one Triton kernel"),
     "compilation_config": Unsupported("nothing is compiled by torch; enforce_eager turns CUDA graphs off"),
     "scheduling_policy": Unsupported("policy names a scheduling rule", ("fcfs",)),
@@ -97,7 +97,7 @@ ENGINE = {
     "ssl_certfile": Unsupported("end TLS at a proxy"),
 }
 DRAFTING = {
-    "parallel_drafting": EITHER,  # the checkpoint tells
+    "parallel_drafting": EITHER,  # the checkpoint decides this
     "draft_tensor_parallel_size": Unsupported("a draft worker has one device; draft_workers adds more", (1,)),
     "quantization": Unsupported(f"set draft_quantization, or {QUANTIZED}"),
     "revision": Unsupported("download that revision, and name its folder"),
@@ -142,7 +142,7 @@ SHORT_FLAGS = {
 
 
 def engine_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of `LLM`, in our spelling. None leaves an option that we lack unset."""
+    """Translate the keywords of `LLM` into our option names and values."""
     rest = _drop_unsupported(given, ENGINE)
     ours: dict[str, Any] = {}
     speculative = dict(checks.mapping("speculative_config", rest.pop("speculative_config", None) or {}))
@@ -187,7 +187,7 @@ def _value(name: str, value: Any) -> Any:
 
 
 def _drafting(config: dict[str, Any]) -> dict[str, Any]:
-    """Our options for a `speculative_config`."""
+    """Translate a `speculative_config` into our options `draft`, `depth` and `draft_config`."""
     config = _drop_unsupported(config, DRAFTING, "speculative_config: ")
     config = {key: value for key, value in config.items() if value is not None}
     if not config:
@@ -195,17 +195,17 @@ def _drafting(config: dict[str, Any]) -> dict[str, Any]:
     model, depth = config.pop("model", None), config.pop("num_speculative_tokens", None)
     window = {NGRAM_WINDOW[key]: config.pop(key) for key in NGRAM_WINDOW if key in config}
     draft = _draft(config.pop("method", "ngram" if window and not model else None), model)
-    config.pop("max_model_len", None)  # the draft's own; past it a request goes on without speculation
+    config.pop("max_model_len", None)  # the draft's limit; past it a request goes on without speculation
     if config:
         keys = "model, method, num_speculative_tokens, prompt_lookup_min and prompt_lookup_max"
         raise ValueError(f"speculative_config: {brief(next(iter(config)))} is not supported; {keys} are")
     if window and draft != "ngram":
         raise ValueError("speculative_config: prompt_lookup_min and prompt_lookup_max need the method ngram")
-    if window:  # as in vLLM, one bound alone is both
+    if window:  # as in vLLM, a bound that is given alone sets both bounds
         window = dict.fromkeys(NGRAM_WINDOW.values(), next(iter(window.values()))) | window
     if depth is not None:
         name = "speculative_config: num_speculative_tokens"
-        if draft in LOOKUPS:  # it is only the most that a lookup may propose
+        if draft in LOOKUPS:  # for a lookup this is only an upper bound, so it can be lowered
             depth = min(checks.integer(name, depth, 1), MAX_DEPTH)
         depth = checks.integer(name, depth, 1, MAX_DEPTH)
     return {"draft": draft, "depth": depth, "draft_config": window or None}
@@ -225,7 +225,7 @@ def _draft(method: Any, model: Any) -> Any:
 
 
 def call_keywords(ours: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `LLM.generate` or `LLM.chat`, with those that came in vLLM's spelling."""
+    """Merge vLLM's keywords for `LLM.generate` or `LLM.chat` (`theirs`) into our arguments (`ours`)."""
     ours = dict(ours)
     for name, value in _drop_unsupported(theirs, CALL).items():
         if (renamed := {"sampling_params": "params", "messages": "conversations"}.get(name)) in ours:
@@ -239,20 +239,20 @@ def call_keywords(ours: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, 
 
 
 def plain_prompt(prompt: Any) -> Any:
-    """vLLM also takes a prompt inside a dictionary."""
+    """Unwrap a prompt that is given in vLLM's dictionary form."""
     if isinstance(prompt, Mapping) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
         return next(iter(prompt.values()))
     return prompt
 
 
 def refuse_sampling_keywords(keywords: Mapping[str, Any]) -> None:
-    """With the type of error that any other unknown keyword gets."""
+    """Refuse vLLM's sampling keywords that we lack, with the TypeError of any unknown keyword."""
     for name in keywords.keys() & SAMPLING.keys():
         raise TypeError(f"{name} is not supported: {SAMPLING[name]}")
 
 
 def command_line(argv: list[str]) -> list[str]:
-    """A command and its flags, in our spelling."""
+    """Translate vLLM's flags in a command line into ours."""
     end = argv.index("--") if "--" in argv else len(argv)
     arguments = map(_dashed, argv[:end])
     theirs: dict[str, Any] = {}
@@ -263,14 +263,14 @@ def command_line(argv: list[str]) -> list[str]:
 
 
 def _dashed(argument: str) -> str:
-    """A flag by its long name, with dashes for underscores. Any other word stays as it is."""
+    """Return a flag by its long name, with dashes for underscores. Any other argument is unchanged."""
     if flag := re.fullmatch(r"(?s)(--[a-z][a-z0-9_-]*|-[a-z]+)((?:\.[\w-]+)?(?:=.*)?)", argument):
         return SHORT_FLAGS.get(flag[1], flag[1]).replace("_", "-") + flag[2]
     return argument
 
 
 def _translated(argument: str, following: Iterator[str], theirs: dict[str, Any]) -> list[str]:
-    """What stands for a word. A flag that only vLLM has goes into `theirs`, with its value."""
+    """Return the arguments that replace one argument. A flag that only vLLM has moves into `theirs`."""
     name, _, key = _keyword(argument).partition(".") if argument.startswith("--") else ("", "", "")
     switch = name.removeprefix("no_")
     if switch in ENGINE and any(isinstance(value, bool) for value in ENGINE[switch].harmless):

@@ -1,6 +1,7 @@
-"""Cuts a file's text into entries: a record and where it stands, or a ValueError in the record's place.
+"""Splits the text of a prompt file into entries, with one reader for each format.
 
-Damage after which the next record cannot be found is raised instead.
+An entry is (location, record). A damaged record is replaced by its ValueError. If damage hides where the next
+record starts, the error is raised instead.
 """
 
 import csv
@@ -27,7 +28,7 @@ Entry = tuple[str, Any]
 FENCE = re.compile(r"(?m)^ *```\w* *$")  # what copying from Markdown leaves around the content
 _CONTENT = re.compile(r"[^\s\ufeff]")  # files joined by `cat` keep their byte-order marks
 _MEMBER = re.compile(r"[^\s,:]")
-_OUTLINE = json.JSONDecoder(parse_int=len)  # converts no integer, so that a huge one spoils only its record
+_OUTLINE = json.JSONDecoder(parse_int=len)  # converts no integer, so a huge one spoils only its record
 _TITLE_ROWS = 20
 _LISTS = (
     "prompts",
@@ -50,6 +51,8 @@ def text_entries(name: str, text: str, column: str | None) -> Iterator[Entry]:
 
 
 class _Value(NamedTuple):
+    """A JSON value, with its first line, its source text, and its parse by `_OUTLINE`."""
+
     line: int
     source: str
     outline: Any
@@ -80,7 +83,7 @@ def json_entries(name: str, text: str, column: str | None) -> Iterator[Entry]:
 
 
 def _json_values(name: str, text: str) -> list[_Value | _Damage]:
-    """One for JSON, many for JSON Lines."""
+    """Return a file's top-level values: one for JSON, and one a line for JSON Lines."""
     try:
         return list(_scan(text, 1))
     except _Damage as damage:
@@ -115,7 +118,7 @@ def _scan(text: str, first_line: int) -> Iterator[_Value]:
 
 
 def _members(whole: _Value) -> Iterator[_Value]:
-    """A list's items, or an object's keys and values in turn."""
+    """Yield a list's items, or an object's keys and values alternately."""
     line, start, end = whole.line, 0, 1
     while found := _MEMBER.search(whole.source, end, len(whole.source) - 1):
         line += whole.source.count("\n", start, found.start())
@@ -125,7 +128,7 @@ def _members(whole: _Value) -> Iterator[_Value]:
 
 
 def _unwrapped(value: _Value, column: str | None) -> tuple[_Value, dict[str, Any]]:
-    """The list in a document such as `{"prompts": [...]}`, and the fields that all its records share."""
+    """Return the list inside a document such as `{"prompts": [...]}`, and the fields its records share."""
     outline = value.outline
     if not isinstance(outline, dict) or any(holds_prompt(key, column) for key in outline):
         return value, {}
@@ -173,9 +176,10 @@ class _Row(NamedTuple):
 
 
 def _headers(rows: list[_Row], column: str | None) -> list[_Row]:
-    """The first row that names a prompt column and follows only a title, under each delimiter that fits.
+    """Find the header row, and return it once for each delimiter that fits it.
 
-    If there is none, the widest row.
+    `rows` has the file's first rows, split by every delimiter. The header is the first row that names a
+    prompt column and follows at most a title. If there is none, the widest row is returned.
     """
 
     def is_header(row: _Row) -> bool:
@@ -238,7 +242,7 @@ def _csv_rows(
     name: str, lines: list[str], delimiter: str, skip: int, width: int, used: dict[str, int]
 ) -> Iterator[Entry]:
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    done = 0  # lines
+    done = 0  # lines read so far
     try:
         for number, row in enumerate(reader):
             where = f"{name}, line {done + 1}"
@@ -257,7 +261,7 @@ def _csv_rows(
 
 
 def _cell(row: list[str], place: int, source: str) -> str:
-    """White space around a cell is padding, unless it is inside quotes."""
+    """Return a cell's text. White space around it is stripped as padding, unless it is inside quotes."""
     cell = row[place] if place < len(row) else ""
     quoted = '"' + cell.replace('"', '""') + '"'
     return cell if cell.strip() and quoted in source else cell.strip()

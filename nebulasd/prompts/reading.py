@@ -37,9 +37,9 @@ def read_prompts(
     encoding: str | None = None,
     skip: Skip = None,
 ) -> list[Prompt]:
-    """Every prompt of a file, or of standard input for `-`. A fault names the file and the line.
+    """Read every prompt of a file, or of standard input for `-`. An error names the file and the line.
 
-    With `skip`, a fault that spoils only one record is passed to it, and the record is left out.
+    If `skip` is given, an error that spoils only one record is passed to it, and that record is left out.
     """
     name = "standard input" if path == "-" else path
     suffix = Path(path).suffix.lower()

@@ -35,10 +35,10 @@ class Prompt:
     where: str  # for error messages
     content: Content
     id: Any = None
-    category: str | None = None  # benchmarks report each one apart
+    category: str | None = None  # benchmarks report each category separately
     tools: list[Any] | None = None
     raw: bool = False  # the record itself asks for no chat template
-    later_turns: tuple[Any, ...] = ()  # of the user's, unchecked; each follows an answer that is yet to come
+    later_turns: tuple[Any, ...] = ()  # the user's further turns, unchecked; each follows a future answer
 
 
 def plain_key(name: str) -> str:
@@ -46,11 +46,12 @@ def plain_key(name: str) -> str:
 
 
 def holds_prompt(name: str, column: str | None) -> bool:
+    """Whether a key or column name is the user's `column`, or without one, a usual name for a prompt."""
     return plain_key(name) in ((column,) if column else PROMPT_KEYS)
 
 
 def choose(noun: str, names: Collection[str], matches: list[str]) -> str:
-    """The one of `matches` that holds the prompt, where `names` are all the keys or columns."""
+    """Return the one name in `matches` that has the prompt. `names` are all the keys or columns."""
     keys = set(map(plain_key, names))
     if len(matches) > 1 and "instruction" in map(plain_key, matches):
         if keys & {*_INPUT_KEYS, *_ANSWER_KEYS}:  # Alpaca's `text` holds the answer too
@@ -106,7 +107,7 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _is_filled(value: Any) -> bool:
-    """pandas writes an empty cell as NaN."""
+    """Whether a field has content. NaN counts as empty, since pandas writes an empty cell so."""
     return value not in (None, "", [], {}, "[]") and value == value
 
 
@@ -122,7 +123,7 @@ def _id(fields: dict[str, Any]) -> Any:
 
 
 def _prompt_gives_answer_away(fields: dict[str, Any]) -> bool:
-    """Some copies of Alpaca call their training text `prompt`."""
+    """Whether `prompt` ends in the answer. Some copies of Alpaca give their training text that name."""
     prompt, answer = fields.get("prompt"), _first(fields, _ANSWER_KEYS)
     if "instruction" not in fields or not isinstance(prompt, str) or not isinstance(answer, str):
         return False
@@ -145,7 +146,10 @@ def _later_turns(key: str, fields: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _with_inputs(content: Content, fields: dict[str, Any]) -> Content:
-    """Each follows the prompt, unless that already quotes it. A short one could be there by chance."""
+    """Append the record's input fields, such as `context`, unless the prompt already quotes them.
+
+    A short input may appear in a plain prompt by coincidence, so there it is appended anyway.
+    """
     for name in (name for name in _INPUT_KEYS if name in fields):
         value = fields[name]
         text = _text(name, str(value) if type(value) in (int, float) else value)
@@ -166,7 +170,7 @@ def _contains_text(content: Any, text: str) -> bool:
 
 
 def _decoded(name: str, value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON."""
+    """Parse a string that looks like a JSON list or object, which is how a CSV cell stores one."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -254,7 +258,7 @@ def _standard_keys(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(name: str, value: Any) -> str:
-    """Text that is given as a string, as an object that holds it, or as a list of such parts."""
+    """Return the text of a string, of an object that contains one, or of a list of such parts."""
     if isinstance(value, list):
         return "\n".join(_text(name, part) for part in value)
     if isinstance(value, dict):

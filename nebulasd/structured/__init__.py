@@ -1,1 +1,1 @@
-"""From a schema, a pattern or a grammar to what workers take."""
+"""Structured output: compiles a JSON Schema, a regex or a grammar into the form that workers take."""

@@ -1,7 +1,7 @@
-"""llama.cpp's GBNF as llguidance's Lark.
+"""Translates llama.cpp's GBNF into llguidance's Lark.
 
-GBNF has no lexer, and Lark's never gives back a character: `[^\\n]+` would swallow the "." that should end
-it. So a grammar without recursion becomes one lexeme, and in any other each character is a lexeme.
+GBNF has no lexer, and Lark's lexer never backtracks: `[^\\n]+` would swallow the "." that should end it. So a
+grammar without recursion becomes one lexeme, and in a recursive grammar each character is a lexeme.
 """
 
 import graphlib
@@ -33,7 +33,7 @@ def to_lark(text: str) -> str:
         raise ValueError(f"GBNF rule {min(unknown)!r} is not defined")
     try:
         graphlib.TopologicalSorter(uses).prepare()
-        prefix = "R"
+        prefix = "R"  # in Lark, an upper-case name is a lexeme and a lower-case name is a rule
     except graphlib.CycleError:
         prefix = "r"
     names = {name: f"{prefix}{number}" for number, name in enumerate(rules)}
@@ -83,7 +83,7 @@ def _part(token: re.Match[str], names: dict[str, str]) -> str:
 
 
 def _character_regex(spelled: str) -> str:
-    """One character, as a regex."""
+    """Return the regex for one GBNF character, which may be an escape."""
     if len(spelled) > 2:
         return rf"\x{{{spelled[2:]}}}"
     if len(spelled) == 2 and spelled[1].isalnum() and spelled[1] not in _ESCAPES:

@@ -32,15 +32,20 @@ LIMITS = {
 
 
 def build(heading: str, kind: str, text: str, thinking: str | None, tenant: bytes) -> str:
-    """The grammar as workers take it. Raises ValueError with the cause."""
+    """Build and try out a grammar, and return it as workers take it. Raises ValueError with the cause.
+
+    `heading` identifies the tokenizer (`Vocabulary.heading`). `kind` and `text` are from
+    `StructuredOutputsParams.source`, and `thinking` is from `thinking_rules`.
+    """
     if kind == "regex":
         lark = f"start: /{regex_to_lark(text, 'dw')}/"
     elif kind == "grammar" and gbnf.is_gbnf(text):
         lark = gbnf.to_lark(text)
     else:
         lark = with_exact_schemas(text)
-    lark += f"\n// {tenant.hex()}"  # so that it is no hit in a worker's cache for another tenant
-    # llguidance would force the letters of a control token, such as the end, as that token.
+    lark += f"\n// {tenant.hex()}"  # so that tenants share no entry in a worker's grammar cache
+    # If a grammar spells a control token, such as the end token, jump-forward would emit that token for
+    # the text. So such a grammar forces no tokens.
     tokenizer = load_tokenizer(heading)
     spelled = tokenizer.tokenize_str(text.replace("\\", ""))
     options = NO_FORCING if any(map(tokenizer.is_special_token, set(spelled))) else ""
@@ -52,6 +57,7 @@ def build(heading: str, kind: str, text: str, thinking: str | None, tenant: byte
 
 
 def _trial_run(grammar: str) -> None:
+    """Compile a grammar, consume one allowed token and roll it back. Raise ValueError if a step fails."""
     matcher = Matcher(grammar)
     matcher.extend([])
     if matcher.ready:
@@ -60,7 +66,7 @@ def _trial_run(grammar: str) -> None:
         if allowed:
             matcher.extend([allowed.bit_length() - 1])
     if matcher.ready:
-        matcher.follow(0, [])  # it goes back, as speculation will
+        matcher.follow(0, [])  # roll back, as a rejected proposal will
     if matcher.fault or not matcher.ready:
         cause = re.sub(r"^at \S+ failed to compile JSON schema: ", "", matcher.fault)
         remote = re.match(r"Resource '(?:json-schema:///)?(.*?)' is not present", cause)
@@ -74,7 +80,7 @@ def _compile(caller: Connection, heading: str, asked: tuple[str, str, str | None
     for limit, most in LIMITS.items():
         if not 0 <= resource.getrlimit(limit)[0] <= most:
             resource.setrlimit(limit, (most, most))
-    signal.setitimer(signal.ITIMER_PROF, COMPILE_S)  # ends the process, whatever it is in
+    signal.setitimer(signal.ITIMER_PROF, COMPILE_S)  # kills the process, even inside native code
     reply: str | ValueError
     try:
         reply = build(heading, *asked)
@@ -89,7 +95,7 @@ def _compile(caller: Connection, heading: str, asked: tuple[str, str, str | None
 
 
 def _serve(caller: Connection, heading: str, failure: ValueError | None) -> None:
-    """Forks once more, to tell the caller how a compilation died."""
+    """Compile one caller's grammar in a further fork, so that a crash or timeout can be reported."""
     asked = caller.recv()
     if not failure:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -105,7 +111,7 @@ def _serve(caller: Connection, heading: str, failure: ValueError | None) -> None
 
 
 def _run_and_exit(task: Callable[..., None], *arguments: object) -> NoReturn:
-    """All that a fork does."""
+    """Run `task` in a forked child, and end the child whatever happens."""
     try:
         task(*arguments)
     except (EOFError, ConnectionError):  # the caller has gone
@@ -117,7 +123,7 @@ def _run_and_exit(task: Callable[..., None], *arguments: object) -> NoReturn:
 
 
 def main(control_socket: socket.socket, heading: str) -> None:
-    """Each message on the line is a caller's socket. It ends when the line closes."""
+    """Serve callers until the control socket closes. Each message on it carries one caller's socket."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     failure = None
     try:

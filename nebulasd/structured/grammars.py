@@ -1,4 +1,4 @@
-"""From `StructuredOutputsParams` to a grammar that is safe to give a worker."""
+"""Compiles `StructuredOutputsParams`, in a separate process, into a grammar that is safe to give a worker."""
 
 import functools
 import os
@@ -23,7 +23,7 @@ def require_llguidance(purpose: str) -> None:
 
 
 class GrammarCompiler:
-    """Safe to use from several threads. Its process (`grammar_check.py`) starts with the first grammar."""
+    """A thread-safe client of the checking process (`grammar_check.py`), which starts on first use."""
 
     def __init__(self, tokenizer: tuple[str, str | None], vocab_size: int, end_ids: Sequence[int]) -> None:
         """`tokenizer` is a name and a revision."""
@@ -36,7 +36,7 @@ class GrammarCompiler:
         self._ask = functools.lru_cache(256)(self._ask_process)
 
     def compile(self, params: StructuredOutputsParams, thinking: str | None, tenant: bytes) -> str:
-        """For `Request.grammar`. `thinking` is from `thinking_rules`."""
+        """Return the text for `Request.grammar`. `thinking` is the result of `thinking_rules`."""
         with checks.blaming(FIELD):
             reply = self._ask(*params.source(), thinking, tenant)
         if isinstance(reply, ValueError):
@@ -67,7 +67,7 @@ class GrammarCompiler:
         self.close()
         self._control_socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
-        threads = dict(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # none, since it forks
+        threads = dict(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # no threads: it forks
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nebulasd.structured.grammar_check", heading],

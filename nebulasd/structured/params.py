@@ -1,4 +1,4 @@
-"""What a user may ask the output to look like, and that wish as a grammar in llguidance's Lark."""
+"""A user's constraint on the output, and its translation into a grammar in llguidance's Lark."""
 
 import json
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ from nebulasd.text.tokenizer import ChatPrompt, Tokenizer
 
 FIELD = "structured_outputs"
 MAX_GRAMMAR_CHARS = 2**18
-# As `json.dumps` writes. With no white space to choose, none can loop, and whole keys are forced.
+# The layout of `json.dumps`. With fixed white space, a model cannot loop on spaces, and jump-forward can
+# force whole keys.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Set exactly one."""
+    """A constraint on a request's output. Set exactly one field."""
 
     json: dict[str, Any] | str | None = None  # a JSON Schema, or its text
     json_object: bool | None = None
@@ -40,7 +41,7 @@ class StructuredOutputsParams:
             self.source()
 
     def source(self) -> tuple[str, str]:
-        """The kind of text (`regex`, `lark`, or `grammar` for Lark or GBNF), and the text."""
+        """Return (kind, text), where kind is `regex`, `lark`, or `grammar` for either Lark or GBNF."""
         if self.regex is not None:
             return "regex", _sized(f"{FIELD}.regex", self.regex)
         if self.grammar is not None:
@@ -64,9 +65,10 @@ def read_structured(value: Any) -> StructuredOutputsParams:
 
 
 def json_rule(name: str, schema: Any) -> str:
-    """The body of a Lark rule for JSON under a schema, which errors call `name`.
+    """Return the body of a Lark rule for JSON that fits `schema`. Errors call the schema `name`.
 
-    Its keywords are checked when the whole grammar is compiled. A `$ref` can only point inside it.
+    The schema's keywords are checked when the whole grammar is compiled. A `$ref` must point inside the
+    schema.
     """
     if isinstance(schema, str):
         schema = checks.json_text(name, _sized(name, schema))
@@ -80,17 +82,17 @@ def json_rule(name: str, schema: Any) -> str:
 
 
 def mark_rule(tokenizer: Tokenizer, mark: str) -> str:
-    """A mark in Lark: its token if it has one, and else its letters."""
+    """Return Lark for a mark such as `</think>`: its token if it has one, and otherwise its text."""
     return next((f"<[{id}]>" for id, text in tokenizer.marks.items() if text == mark), json.dumps(mark))
 
 
 def thinking_rules(tokenizer: Tokenizer, prompt: ChatPrompt | None) -> str | None:
-    """Lark that lets a reasoning model think before `@answer`, if this prompt leaves it room to."""
+    """Return Lark that lets a model reason before `@answer`, or None if the prompt allows no reasoning."""
     if prompt is None:
         return None
     opening, closing = tokenizer.reasoning_format.openings[0], tokenizer.reasoning_format.closings[0]
     has_token = closing in tokenizer.marks.values()
-    # No text matches a mark's token. Where the mark is letters, the thought ends at their first appearance.
+    # TEXT cannot match a mark's token. If the mark is plain text, `[lazy]` stops at its first appearance.
     thought = f"thought{'' if has_token else '[lazy]'}: TEXT {mark_rule(tokenizer, closing)}\nTEXT: /(?s:.*)/"
     if prompt.thinking:
         return f"start: thought /\\n{{0,2}}/ @answer\n{thought}"

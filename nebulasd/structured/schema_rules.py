@@ -1,7 +1,8 @@
-"""Lark for a JSON Schema. Most go to llguidance whole.
+"""Translates a JSON Schema into Lark. Most schemas are passed to llguidance whole.
 
-It cannot hold integers beyond 2^53, or keep items and keys distinct. A schema that asks for these has its
-objects, arrays and choices spelled out here, down to the parts that llguidance can take.
+llguidance cannot represent integers beyond 2^53, or keep items and keys distinct. If a schema needs either,
+its objects, arrays and choices are written out as Lark rules here, down to the parts that llguidance can
+take.
 """
 
 import copy
@@ -16,10 +17,11 @@ from nebulasd.structured.schemas import BOUNDS, Schema, is_huge, may_repeat_keys
 _LARK = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/|(%json\s*)')
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _ANNOTATIONS |= {"$comment", "$schema", "$defs", "definitions", "x-guidance"}
-_MAX_SET = 64  # the bits of a rule's parameter
+_MAX_SET = 64  # a Lark rule's parameter has this many bits, one for each `enum` value
 
 
 def with_exact_schemas(lark: str) -> str:
+    """Rewrite each `%json` schema in a Lark grammar so that it allows only valid JSON."""
     parts, done = [], 0
     while found := _LARK.search(lark, done):
         end = found.end()
@@ -54,6 +56,7 @@ class _Rules:
         self._count = 0
 
     def name(self, schema: Any) -> str:
+        """Return the name of the rule for a schema, and add that rule if it is new."""
         text = json.dumps(schema)
         if text not in self._names:
             self._names[text] = name = self._new_name()
@@ -98,7 +101,7 @@ class _Rules:
         return self._leaf(schema)
 
     def _leaf(self, schema: Schema) -> str:
-        """For llguidance, with a copy of all that it refers to."""
+        """Leave a schema to llguidance, as a `%json` rule with a copy of all that its `$ref`s point to."""
         parts = [copy.deepcopy(schema)]
         numbers: dict[str, int] = {}
         for part in parts:
@@ -120,7 +123,9 @@ class _Rules:
         if not properties and others is not False:
             member = f"{self.name({'type': 'string'})} {self._colon} {self.name(others)}"
             return f'"{{" ({member} ({self._comma} {member})*)? "}}"'
-        first = rest = '""'  # the properties from here on, if none has come yet and if one has
+        # Built from the last property back. Both rules match the remaining properties: `first` if no
+        # property has been written yet, and `rest`, with its leading comma, if one has.
+        first = rest = '""'
         for key, value in reversed(properties.items()):
             if value is False and key not in required:
                 continue
@@ -144,7 +149,11 @@ class _Rules:
         return f'"[" {rest} "]"'
 
     def _unique_array(self, schema: Schema) -> str:
-        """Items from a short list are each allowed once. Any others are compared when the output ends."""
+        """Return the rule body for an array with `uniqueItems`.
+
+        If the items come from a short `enum`, the grammar allows each value once. Otherwise the array is
+        captured, and its items are compared when the output ends.
+        """
         schema = {key: value for key, value in schema.items() if key != "uniqueItems"}
         items = resolve(self._root, schema.get("items"))
         listed = isinstance(items, dict) and items.keys() - _ANNOTATIONS - {"type"} == {"enum"}
@@ -175,7 +184,7 @@ def _literal(value: Any) -> str:
 
 
 def _values(schema: Schema) -> list[Any]:
-    """Those of its `const` or `enum` that have its type."""
+    """Return the values of a schema's `const` or `enum` that match its `type`."""
     names = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
     kinds = schema.get("type", [*names.values(), "null"])
     kinds = [kinds] if isinstance(kinds, str) else kinds
@@ -188,7 +197,10 @@ def _values(schema: Schema) -> list[Any]:
 
 
 def _integers(schema: Schema) -> str:
-    """A regex. An open end reaches 20 digits past the other."""
+    """Return a regex for the integers within a schema's bounds.
+
+    A missing bound is taken to have 20 more digits than the given one.
+    """
     far = 10**20 * max(int(abs(schema.get(key, 0))) for key in BOUNDS)
     low = max(math.ceil(schema.get("minimum", -far)), math.floor(schema.get("exclusiveMinimum", -far)) + 1)
     high = min(math.floor(schema.get("maximum", far)), math.ceil(schema.get("exclusiveMaximum", far)) - 1)
@@ -199,7 +211,7 @@ def _integers(schema: Schema) -> str:
 
 
 def _naturals(low: int, high: int) -> list[str]:
-    """A regex for each number of digits."""
+    """Return regexes for the non-negative integers from `low` to `high`, one for each digit count."""
     widths = range(len(str(low)), len(str(high)) + 1) if low <= high else ()
     regexes = []
     for width in widths:
@@ -210,7 +222,7 @@ def _naturals(low: int, high: int) -> list[str]:
 
 
 def _between(low: str, high: str) -> str:
-    """Both have the same number of digits."""
+    """Return a regex for the numbers from `low` to `high`, which have the same number of digits."""
     if low == high:
         return low
     first, last = int(low[0]), int(high[0])

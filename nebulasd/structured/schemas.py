@@ -1,6 +1,6 @@
-"""Rewrites a JSON Schema so that llguidance takes it, and so that all that it then allows is valid.
+"""Rewrites a JSON Schema so that llguidance accepts it and allows only valid output.
 
-A rewrite may allow less than the schema does, and never more.
+A rewrite may allow less than the schema does, but never more.
 """
 
 import copy
@@ -14,7 +14,8 @@ Schema = dict[str, Any]
 
 EXACT = 2**53  # llguidance reads every number as a double
 LARGEST = 9 * 10**18  # and its ranges as 64-bit integers
-BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # the side that is in
+# The side of each bound on which values are allowed: 1 is above, and -1 is below.
+BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
 _SUBSCHEMA_KEYS = (
     "items",
@@ -28,7 +29,7 @@ _SUBSCHEMA_KEYS = (
 _NAMED_SUBSCHEMA_KEYS = ("properties", "patternProperties", "$defs", "definitions")
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]")
 
-_LEAP = "(0[48]|[2468][048]|[13579][26])"
+_LEAP = "(0[48]|[2468][048]|[13579][26])"  # two digits that are a multiple of 4, except 00
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _DATE = rf"(([1-9]\d{{3}}|0[1-9]\d\d|00[1-9]\d|000[1-9])-({_DAY})|(\d\d{_LEAP}|{_LEAP}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
@@ -54,7 +55,8 @@ _FORMAT_REWRITES: dict[str, Schema] = {
     },
     **{name: {"pattern": f"^{pattern}$"} for name, pattern in _PATTERNS.items()},
 }
-# llguidance holds the first of these, and refuses the last three. To JSON Schema, any other is only a note.
+# Formats that are left to llguidance, which refuses the last three and enforces the others. A format that is
+# neither here nor rewritten above is only an annotation to JSON Schema, and is dropped.
 _LLGUIDANCE_FORMATS = (
     "duration",
     "email",
@@ -69,7 +71,7 @@ _LLGUIDANCE_FORMATS = (
 
 
 def walk(schema: Any) -> Iterator[Schema]:
-    """It and the schemas inside it. A caller may change each before its insides are listed."""
+    """Yield a schema and all its subschemas. A caller may change each before its children are visited."""
     if isinstance(schema, list):
         for each in schema:
             yield from walk(each)
@@ -82,7 +84,7 @@ def walk(schema: Any) -> Iterator[Schema]:
 
 
 def resolve(root: Schema, schema: Any) -> Any:
-    """What a schema's `$ref` points to, or the schema if it has none."""
+    """Return what a schema's `$ref` points to, or the schema itself if it has no `$ref`."""
     if not isinstance(schema, dict) or "$ref" not in schema:
         return schema
     start, *steps = unquote(str(schema["$ref"])).split("/")
@@ -100,19 +102,20 @@ def resolve(root: Schema, schema: Any) -> Any:
 
 
 def is_huge(value: Any) -> bool:
-    """Whether it is or holds a number that llguidance would round."""
+    """Whether `value` is or contains a number that llguidance would round."""
     if isinstance(value, dict | list):
         return any(map(is_huge, value.values() if isinstance(value, dict) else value))
     return type(value) in (int, float) and abs(value) >= EXACT
 
 
 def may_repeat_keys(schema: Schema) -> bool:
-    """llguidance would count one key twice towards `minProperties`."""
+    """Whether llguidance could satisfy the schema's `minProperties` by writing one key twice."""
     least, required = schema.get("minProperties"), schema.get("required")
     return isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0)
 
 
 def mended(schema: Schema) -> Schema:
+    """Return a copy of a schema with this module's rewrites applied."""
     root = copy.deepcopy(schema)
     for each in [*walk(root)]:
         if is_huge(each.get("const")) or is_huge(each.get("enum")):
@@ -129,7 +132,7 @@ def mended(schema: Schema) -> Schema:
 
 
 def _mend_bounds(schema: Schema) -> None:
-    """Moves each in to 15 digits, so that no text on its good side is read back as a double on the other."""
+    """Tighten each numeric bound to 15 digits, so that no allowed text parses to a double outside it."""
     for key, side in BOUNDS.items():
         value = schema.get(key)
         if type(value) not in (int, float) or (schema.get("type") == "integer" and not is_huge(value)):
@@ -171,7 +174,7 @@ def _mend_choices(schema: Schema) -> None:
 
 
 def _mend_names(schema: Schema, root: Schema) -> None:
-    """`propertyNames` as the keywords that llguidance has. What is left, it refuses."""
+    """Rewrite `propertyNames` with keywords that llguidance has. llguidance refuses any other form."""
     names = resolve(root, schema.get("propertyNames"))
     if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties"}:
         return

@@ -1,4 +1,4 @@
-"""`nebulasd chat`."""
+"""`nebulasd chat`: a conversation with a model in the terminal."""
 
 import argparse
 import re
@@ -87,7 +87,10 @@ class Conversation:
         self._messages = list(self._opening)
 
     def ask(self, question: str) -> None:
-        """What was said before Ctrl-C stays in the conversation. A question with no answer does not."""
+        """Print the answer to a question, and add both to the history.
+
+        An answer that Ctrl-C cut short stays in the history. A question that got no answer does not.
+        """
         messages = [*self._messages, {"role": "user", "content": question}]
         parts: list[str] = []
         try:
@@ -132,7 +135,7 @@ class Conversation:
 
 
 def _lines() -> Iterator[str]:
-    """At a terminal, Ctrl-C drops what has been typed."""
+    """Yield the user's messages. At a terminal, Ctrl-C drops what has been typed."""
     if not sys.stdin.isatty():
         yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
         return
@@ -151,7 +154,11 @@ def _lines() -> Iterator[str]:
 
 
 def _is_input_waiting() -> bool:
-    """Outside `input`, a terminal shows only whole lines, and a paste's last line may have no end."""
+    """Whether more input arrives within `PASTE_GAP_S`, which shows that the last line was pasted.
+
+    The check uses cbreak mode. Otherwise a terminal reports only whole lines, and the last line of a paste
+    may have no newline.
+    """
     mode = termios.tcgetattr(sys.stdin)
     try:
         tty.setcbreak(sys.stdin, termios.TCSANOW)

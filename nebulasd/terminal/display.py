@@ -1,4 +1,4 @@
-"""Answers on a terminal: as text, or explained token by token. A model's text never controls the terminal."""
+"""Prints answers, as text or explained token by token. A model's text never controls the terminal."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from nebulasd.results import Chunk, Result, Round
 from nebulasd.scheduler.messages import SOURCES
 from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
 
-OWN = "target"
+OWN = "target"  # the source of a token that nobody proposed, such as the bonus token
 COLOURS = dict(draft=32, lookup=36, grammar=35)
-FAINT, STRUCK = 2, 9
+FAINT, STRUCK = 2, 9  # ANSI styles
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -35,7 +35,10 @@ def _in_colour() -> bool:
 
 
 def _marked(span: Span) -> str:
-    """Without colour, a span is `[d|text]`, by its source's first letter, or `[d-|text]` if rejected."""
+    """Colour a span by its source. Without colour, write `[d|text]`, or `[d-|text]` if it was rejected.
+
+    The letter is the source's initial.
+    """
     text = printable(span.text if span.accepted else span.text.replace("\n", "\\n"))
     if not _in_colour():
         text = re.sub(r"([\[\]])", r"\\\1", text)
@@ -51,7 +54,7 @@ def legend() -> str:
 
 
 class Display:
-    """Of one output, a part at a time."""
+    """Formats one output for the terminal, a chunk at a time."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
@@ -63,7 +66,10 @@ class Display:
         return printable(text) if sys.stdout.isatty() else text
 
     def spans(self, rounds: Iterable[Round], last: bool = True) -> Iterator[Span]:
-        """A character that tokens share goes with the last of them. Control tokens are spelled out."""
+        """Yield the text of some rounds as runs of tokens with the same source and outcome.
+
+        A character that is split across tokens goes with the last of them. Control tokens are spelled out.
+        """
         for each in rounds:
             for (source, accepted), run in groupby(_token_outcomes(each), lambda outcome: outcome[1:]):
                 data = b"".join(self._spelled(token) for token, *_ in run)
@@ -80,6 +86,7 @@ class Display:
 
 
 def _token_outcomes(each: Round) -> Iterator[tuple[int, str, bool]]:
+    """Yield (token, source, whether accepted) for a round's proposed tokens, then for its bonus token."""
     for place, (token, source) in enumerate(zip(each.proposed, each.sources)):
         yield token, source, place < each.accepted
     for token in each.token_ids[each.accepted :]:
@@ -87,7 +94,7 @@ def _token_outcomes(each: Round) -> Iterator[tuple[int, str, bool]]:
 
 
 def print_answer(chunks: Iterable[Chunk], display: Display) -> Result:
-    """As it comes."""
+    """Print one output as its chunks arrive, and return its result."""
     try:
         for chunk in chunks:
             print(display.show(chunk.text, chunk.rounds, chunk.result is not None), end="", flush=True)

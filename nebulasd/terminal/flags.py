@@ -1,4 +1,4 @@
-"""The flags that say how to answer."""
+"""The sampling and template flags that `generate` and `chat` share."""
 
 import argparse
 import json
@@ -57,7 +57,7 @@ def read_template_kwargs(args: argparse.Namespace) -> dict[str, Any] | None:
 
 def _read_schema(path: str) -> StructuredOutputsParams:
     require_llguidance("--json-schema")  # before the models load
-    most = 16 * MAX_GRAMMAR_CHARS  # indented, in UTF-16
+    most = 16 * MAX_GRAMMAR_CHARS  # bytes, which leaves room for indentation and UTF-16
     try:
         with Path(path).open("rb") as file:
             data = file.read(most + 1)

@@ -1,4 +1,4 @@
-"""`nebulasd generate`."""
+"""`nebulasd generate`: answers prompts from the command line, a file or standard input."""
 
 import argparse
 import json
@@ -118,7 +118,7 @@ def _encode(llm: LLM, prompt: Prompt, args: argparse.Namespace) -> list[int]:
 
 
 def _print_in_order(llm: LLM, chunks: Iterator[Chunk], sources: list[Prompt], as_json: bool) -> list[Result]:
-    """Prints each result once all before it are printed, so an interrupted run leaves a clean prefix."""
+    """Print each result once all earlier ones are printed, so an interrupted run leaves a clean prefix."""
     results: list[Result] = []
     early: dict[int, Result] = {}
     disable = True if len(sources) == 1 else None  # None shows the bar only on a terminal

@@ -1,4 +1,4 @@
-"""What a command says of its answers once they are done."""
+"""The statistics that a command prints after its answers: throughput, acceptance rates and KV traffic."""
 
 from nebulasd.results import Result
 from nebulasd.scheduler.records.speculation import Speculation, figures, total
@@ -6,7 +6,7 @@ from nebulasd.scheduler.records.stats import Stats
 
 
 def summary(results: list[Result], stats: Stats, seconds: float) -> str:
-    # From the results, since the engine also counts what it made between a stop string and its cancellation.
+    # Count from the results. The engine also counts tokens made between a stop string and the cancellation.
     tokens = sum(len(result.token_ids) for result in results)
     counts = total(result.stats for result in results)
     lines = [
@@ -40,4 +40,5 @@ def acceptance(counts: Speculation) -> list[str]:
 
 
 def inexact(result: Result) -> list[str]:
+    """Return a warning line if a custom verifier may have changed the output."""
     return [f"not exact: verifier {result.verifier} judged the proposals"] if result.verifier else []

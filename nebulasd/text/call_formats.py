@@ -1,4 +1,4 @@
-"""How each family of models sets a call of a tool apart from its text, as its chat template shows."""
+"""The tool-call format of each model family, and how to recognise it from a chat template."""
 
 import hashlib
 import json
@@ -12,15 +12,15 @@ XML = "<function="  # the start of a call in Qwen3-Coder's format
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    signs: tuple[str, ...]  # all are in a template that asks for this format
+    signs: tuple[str, ...]  # a template that uses this format contains all of these
     opening: str
-    closing: str = ""  # with none, calls end where their JSON does
-    other_openings: tuple[str, ...] = ()  # that some of the family's models write instead
+    closing: str = ""  # if empty, a call ends where its JSON does
+    other_openings: tuple[str, ...] = ()  # what some of the family's models write instead
     bare_start: str = ""  # a reply that starts with this character may be a call with no opening
     is_xml: bool = False  # such a model sometimes starts a call with XML, and leaves the opening out
-    key: str = "arguments"
+    key: str = "arguments"  # the JSON key of a call's arguments
     several: bool = True  # whether the template takes several calls in one turn
-    id_length: int = 0  # that the template insists on
+    id_length: int = 0  # the length of call ids that the template insists on, or 0
 
     @property
     def openings(self) -> tuple[str, ...]:
@@ -39,6 +39,7 @@ class CallFormat:
         return all(sign in template for sign in self.signs)
 
     def spelled(self, calls: list[Message]) -> str:
+        """Write tool calls as text in this format."""
         functions = (
             {"name": call["function"].get("name"), self.key: call["function"]["arguments"]} for call in calls
         )
@@ -48,7 +49,7 @@ class CallFormat:
         return self.opening + (f"[{', '.join(texts)}]" if self.several else "; ".join(texts))
 
     def with_fitting_ids(self, message: Message) -> Message:
-        """The ids of earlier calls, at the length that the template takes."""
+        """Return the message with its tool-call ids hashed, if need be, to the length the template needs."""
         if not self.id_length:
             return message
         message = dict(message)
@@ -76,5 +77,5 @@ FORMATS = (QWEN_CODER, HERMES, MISTRAL, LLAMA, GRANITE)
 
 
 def call_format(template: str) -> CallFormat:
-    """A template that shows none gets Hermes' format, which a system prompt or a grammar can ask for."""
+    """Detect a template's format. The default is Hermes', which a system prompt or grammar can ask for."""
     return next((each for each in FORMATS if each.is_shown_by(template)), HERMES)

@@ -1,4 +1,4 @@
-"""Chat messages in OpenAI's form, checked and put as chat templates expect them."""
+"""Validates chat messages in OpenAI's form, and converts them to what chat templates expect."""
 
 import math
 from reprlib import repr as brief
@@ -39,10 +39,10 @@ def _message(name: str, given: Any) -> dict[str, Any]:
 
 
 def read_content(name: str, content: Any, kinds: tuple[str, ...] = ("text",), from_tool: bool = False) -> str:
-    """Text, or a list of parts whose types are among `kinds`.
+    """Return the text of a message's content: a string, or a list of parts with types in `kinds`.
 
-    Any other part of a tool's result gets a placeholder. It stays in an agent's history, so refusing it would
-    end the conversation.
+    In a tool's result, a part of any other type becomes a placeholder. The result stays in an agent's
+    history, so refusing it would end the conversation.
     """
     if not isinstance(content, list):
         return checks.text(name, content)
@@ -75,7 +75,7 @@ def _call(name: str, call: Any) -> dict[str, Any]:
 
 
 def parse_arguments(name: str, given: Any) -> Any:
-    """OpenAI sends the arguments as JSON text, but templates serialise them themselves."""
+    """Parse a call's arguments. OpenAI sends them as JSON text, but templates serialise them again."""
     try:
         arguments = checks.json_text(name, given.strip() or "null") if isinstance(given, str) else given
     except checks.TooDeep:

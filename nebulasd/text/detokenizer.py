@@ -1,4 +1,4 @@
-"""Turns an output's tokens into text, one at a time. Joined, the pieces equal transformers' decode."""
+"""Incremental detokenization. Joined, an output's pieces equal what transformers decodes."""
 
 from nebulasd.text.pieces import Piece
 from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
@@ -6,13 +6,13 @@ from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, skip_special: bool, starts_text: bool) -> None:
-        """SentencePiece drops the space that `starts_text`. An output that continues a prompt keeps it."""
+        """If the output `starts_text`, SentencePiece drops its leading space. A continuation keeps it."""
         self._tokenizer = tokenizer
         self._skip_special = skip_special
         self._starts_text = starts_text
         self._decoder = Utf8Decoder("replace")
         # SentencePiece decodes a run of byte tokens as a whole, and one bad byte spoils all of it.
-        # So a run waits until it has ended, together with its pieces as they would be if it is valid.
+        # So a run is buffered until it ends. `waiting` has the pieces that it gives if it proves valid.
         self._byte_run: list[int] = []
         self.waiting: list[Piece] = []
 
@@ -38,7 +38,7 @@ class Detokenizer:
         return [*before, Piece(mark, is_mark=True) if mark else Piece(self._decoder.decode(data))]
 
     def flush(self) -> list[Piece]:
-        """All that is held back, as if the output ended here."""
+        """Return all the text that is still buffered, as if the output ended here."""
         unfinished = self._decoder.decode(b"", True)
         if not self._byte_run:
             return [Piece(unfinished)]

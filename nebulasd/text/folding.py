@@ -18,7 +18,7 @@ Its result comes back between <tool_response> tags. Once you have what you need,
 
 
 def with_tools_described(messages: list[Message], tools: list[Any], form: CallFormat) -> list[Message]:
-    """The system prompt tells the model what the template would have."""
+    """Describe the tools in the system prompt, for a template that does not show them."""
     from transformers.utils.chat_template_utils import get_json_schema
 
     schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
@@ -34,7 +34,10 @@ def with_tools_described(messages: list[Message], tools: list[Any], form: CallFo
 
 
 def later_systems_as_user(messages: list[Message]) -> list[Message]:
-    """A later system message keeps its place, so that the cached prefix before it stays valid."""
+    """Merge the leading system messages, and turn each later one into user text.
+
+    A later message keeps its place, so that the cached prefix before it stays valid.
+    """
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     rest = _as_user(messages[len(leading) :], "system")
     return [_merged(leading), *rest] if leading else rest
@@ -57,7 +60,7 @@ def calls_as_text(messages: list[Message], form: CallFormat) -> list[Message]:
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """User and assistant take turns, and the user begins. Tools' results count as the user's turn."""
+    """Merge messages so that user and assistant alternate, user first. A tool's result counts as user."""
     turns: list[Message] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)
@@ -72,7 +75,7 @@ def alternating(messages: list[Message]) -> list[Message]:
 
 
 def _as_user(messages: list[Message], role: str, wrap: Callable[[str], str] = str) -> list[Message]:
-    """Each message of that role joins the user's turns beside it, or else becomes one."""
+    """Merge each message of `role` into the user's turns beside it, or else make it a user's turn."""
     turns: list[Message] = []
     for _, group in groupby(messages, lambda message: message["role"] in (role, "user")):
         run = list(group)
@@ -84,7 +87,7 @@ def _as_user(messages: list[Message], role: str, wrap: Callable[[str], str] = st
 
 
 def _merged(messages: list[Message]) -> Message:
-    """One message in the first one's role."""
+    """Merge messages into one, which has the role of the first."""
     merged = {key: value for message in reversed(messages) for key, value in message.items()}
     for key in merged.keys() & {"content", "reasoning_content"}:
         merged[key] = "\n\n".join(str(message[key]) for message in messages if message.get(key))

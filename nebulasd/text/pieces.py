@@ -1,7 +1,8 @@
-"""An output's text on its way to the reader. Each step gives the same however the text is split.
+"""The steps that streamed text passes through. No step's result depends on how the text is split.
 
-Tokens become pieces. In a chat, `MarkFinder` then makes each mark a piece of its own, and `Sections` tells
-reasoning from the answer. `StopScanner` comes last.
+The detokenizer turns tokens into pieces. A *mark* is a delimiter of reasoning or of a tool call, such as
+`</think>`. In a chat, `MarkFinder` makes each mark a piece of its own, and `Sections` tells reasoning from
+the answer. `StopScanner` comes last.
 """
 
 import re
@@ -15,7 +16,7 @@ Section = Literal["reasoning", "frame", "answer"]  # the frame is the reasoning'
 
 class Piece(NamedTuple):
     text: str
-    hidden: bool = False  # a control token under `skip_special_tokens`: searched, but not shown
+    hidden: bool = False  # a control token under `skip_special_tokens`: searched for stops, but not shown
     is_mark: bool = False
     section: Section = "answer"
 
@@ -25,7 +26,7 @@ class Piece(NamedTuple):
 
 
 def partial_mark(text: str, marks: Sequence[str]) -> int:
-    """Where the longest ending of `text` starts that more text could complete to a mark."""
+    """Return the start of the longest suffix of `text` that more text could complete to a mark."""
     longest = max(map(len, marks), default=0)
     for start in range(max(0, len(text) - longest + 1), len(text)):
         ending = text[start:]
@@ -35,7 +36,7 @@ def partial_mark(text: str, marks: Sequence[str]) -> int:
 
 
 class MarkFinder:
-    """Finds the marks that have no token. Where there is a token, the same letters are only a quotation."""
+    """Finds the marks that have no token. If a mark has a token, the same text is only a quotation."""
 
     def __init__(self, marks: Sequence[str]) -> None:
         self._marks = marks
@@ -61,12 +62,15 @@ class MarkFinder:
 
 
 class Sections:
-    """Gives each piece its section. Reasoning opens in the prompt, or as the first thing in the reply."""
+    """Gives each piece its section. Reasoning opens in the prompt, or as the first thing in the reply.
+
+    This is a state machine: `_step` is the method that handles the next piece.
+    """
 
     def __init__(self, form: ReasoningFormat, thinking: bool) -> None:
         self._form = form
         self._step = self._before_reasoning if thinking else self._opening
-        self._blank: list[Piece] = []  # its section depends on what follows
+        self._blank: list[Piece] = []  # white space whose section depends on what follows
         self._tagged = False  # whether a tag has opened the answer
 
     @property
@@ -145,17 +149,17 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str], keep_stop: bool, reasoning_marks: Sequence[str]) -> None:
         self._stops = stops
-        self.until: str | None = None  # nothing stops it from the answer's first such mark on
+        self.until: str | None = None  # a mark; once the answer has it, stop strings no longer apply
         # Only a stop string that names the reasoning's marks is meant for what comes before the answer.
         self._early_stops = [stop for stop in stops if any(mark in stop for mark in reasoning_marks)]
         self._keep_stop = keep_stop
         self._pending: list[Piece] = []
         self._pending_text = ""
         self.stopped = False
-        self.found: str | None = None  # the stop string that stopped it
+        self.found: str | None = None  # the stop string that matched
 
     def feed(self, pieces: list[Piece], may_stop: bool, last: bool) -> list[Piece]:
-        """What is now safe to show. Nothing more may be fed once it has `stopped`."""
+        """Return the pieces that are now safe to show. Do not call it again once `stopped` is set."""
         if not self._stops:
             return pieces
         safe: list[Piece] = []
@@ -195,7 +199,7 @@ class StopScanner:
         return self._release(end if self._keep_stop else start)
 
     def _release(self, length: int) -> list[Piece]:
-        """The first `length` characters that are held. Short of a stop, a mark is not cut."""
+        """Release the first `length` pending characters. A mark is split only by a stop string."""
         released = []
         while length and (
             len(self._pending[0].text) <= length or self.stopped or not self._pending[0].is_mark

@@ -16,11 +16,11 @@ from tokenizers import AddedToken
 
 from nebulasd.text.template import TemplateInputs
 
-Encode = Callable[[Any, str], list[int]]  # from a tokenizer's backend and a text
+Encode = Callable[[Any, str], list[int]]  # (a tokenizer's backend, text) -> token ids
 
 
 def _rare_characters() -> str:
-    """From CJK Extension A, which no change of case, normalization or `repr` alters."""
+    """Return random characters of CJK Extension A, which case, normalization and `repr` leave alone."""
     return "".join(chr(0x3400 + secrets.randbelow(6500)) for _ in range(4))
 
 
@@ -36,7 +36,7 @@ class Quoting:
     def __init__(
         self, backend: Any, special: Mapping[int, str], marks: Collection[str], unknown: Any
     ) -> None:
-        """`marks` set reasoning and calls apart, and may be control tokens. `unknown` is the id of <unk>."""
+        """`marks` delimit reasoning and tool calls, and may be control tokens. `unknown` is <unk>'s id."""
         self._backend = backend
         self._special = special
         self._unknown = unknown
@@ -53,11 +53,11 @@ class Quoting:
         )
 
     def render(self, render: Callable[[TemplateInputs], str], inputs: TemplateInputs) -> str:
-        """The guarded text of a conversation.
+        """Render a conversation, with guards inside the control tokens that its inputs spell.
 
-        A template can assemble a control token, as by joining two texts or deleting a word from one. A second
-        rendering, with every bracket guarded, shows that. It is used only then, because such guards also hide
-        the tags that a template may look for.
+        A template can also assemble a control token, as by joining two texts or deleting a word from one. A
+        second rendering, with every bracket guarded, detects that. It is returned only in that case, because
+        such guards also hide the tags that a template may look for.
         """
         quoted = _map_strings(inputs, self._guard_tokens)
         text = render(quoted).replace(_ESCAPED_GUARD, GUARD)
@@ -75,11 +75,11 @@ class Quoting:
         return text if self._control.findall(text) == self._control.findall(strict_text) else strict_text
 
     def last_turn(self, text: str) -> str:
-        """Of a guarded text, what follows the last control token that is not a mark."""
+        """Return the part of a guarded text after its last control token that is not a mark."""
         return self._turn_mark.split(text)[-1]
 
     def encode(self, text: str, encode: Encode) -> list[int]:
-        """The ids of a guarded text. It is encoded whole, since a token may depend on its neighbours."""
+        """Return the ids of a guarded text. It is encoded whole, since tokens depend on their neighbours."""
         written = self._control.findall(text)
         if len(self._control.findall(plain := unguarded(text))) == len(written):
             ids = encode(self._backend, plain)
@@ -98,7 +98,7 @@ class Quoting:
         return id in self._special and id != self._unknown
 
     def _guard_tokens(self, text: str, by_model: bool) -> str:
-        """The model's own marks are left for the template and the tokenizer to find."""
+        """Guard the control tokens and marks in a text. Marks that the model wrote stay unguarded."""
         pattern = self._turn_mark if by_model else self._control_or_mark
         return pattern.sub(lambda match: match[0][0] + GUARD + match[0][1:], text)
 
@@ -109,7 +109,7 @@ class Quoting:
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[str, str], dict[int, int]]:
-        """A backend to which control tokens are text, and secret aliases take their place.
+        """Return a backend that encodes control tokens as text, and has a secret alias for each of them.
 
         Also returns each control token's alias, and the real id for each alias's id.
         """
@@ -134,7 +134,7 @@ def _any_of(names: Iterable[str]) -> re.Pattern[str]:
 
 
 def _map_strings(inputs: TemplateInputs, change: Callable[[str, bool], str]) -> TemplateInputs:
-    """`change` gets each string, and whether the model wrote it."""
+    """Replace each string in the inputs by `change(string, whether the model wrote it)`."""
 
     def visit(value: Any, by_model: bool) -> Any:
         if isinstance(value, str):

@@ -1,11 +1,11 @@
-"""How each family of models sets its reasoning apart from its answer, as its chat template shows."""
+"""The reasoning delimiters of each model family, and how to recognise them from a chat template."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat:
-    sign: str  # in a template that asks for this format
+    sign: str  # a template that uses this format contains this text
     openings: tuple[str, ...]  # the usual mark first, then variants that the model also writes
     closings: tuple[str, ...]
     answer_tags: tuple[str, ...] = ()  # around the answer that follows the reasoning

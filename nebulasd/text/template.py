@@ -40,7 +40,7 @@ class TemplateInputs(NamedTuple):
 
 
 def read_template(given: str) -> str:
-    """The chat template that an option holds, or whose file it names."""
+    """Return the template of the `chat_template` option, which is Jinja text or a file's path."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     try:
@@ -94,7 +94,7 @@ class ChatTemplate:
         return None
 
     def fit(self, messages: list[Message], tools: Any, variables: Any) -> TemplateInputs:
-        """Inputs of which every part reaches the prompt. They are the given ones wherever that is so."""
+        """Return template inputs of which every part reaches the prompt, rewriting them only if needed."""
         if not self.source:
             raise ValueError(f"{self._model} has no chat template: send raw prompts (--raw, /v1/completions)")
         variables = checks.mapping("chat_template_kwargs", {} if variables is None else variables)
@@ -117,7 +117,7 @@ class ChatTemplate:
         return inputs
 
     def _rewrite(self, inputs: TemplateInputs, lost: frozenset[str]) -> TemplateInputs | None:
-        """The mildest change that may bring a lost part back."""
+        """Apply the mildest rewrite that may bring a lost part back, or return None if there is none."""
         messages, tools, variables = inputs
         if TOOLS in lost:
             return TemplateInputs(
@@ -136,6 +136,7 @@ class ChatTemplate:
         return None
 
     def _lost(self, inputs: TemplateInputs) -> frozenset[str]:
+        """Return the parts of a conversation that the template leaves out, or REFUSED if it raises."""
         probe, parts = _probe(inputs)
         if (text := self._try_to_render(probe)) is None:
             return REFUSED
@@ -143,7 +144,7 @@ class ChatTemplate:
         return frozenset(part for number, part in enumerate(parts) if number not in shown)
 
     def _check_fields(self, given: list[Message], inputs: TemplateInputs) -> None:
-        """Refuses a field that is meant for the model, if the prompt is the same without it."""
+        """Refuse a field that is meant for the model, if the prompt is the same without it."""
         for key in _MODEL_FIELDS:
             if (place := next((i for i, message in enumerate(given) if message.get(key)), None)) is None:
                 continue
@@ -154,7 +155,7 @@ class ChatTemplate:
 
 
 def _probe(inputs: TemplateInputs) -> tuple[TemplateInputs, list[str]]:
-    """Also returns which part each number stands for."""
+    """Return the inputs with a number in place of each text, and the part that each number stands for."""
     parts: list[str] = []
 
     def number(part: str) -> str:

@@ -23,16 +23,17 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Tokenizing takes about 100 bytes a character, however few tokens result. So a text may have this many
-# characters for each token that it may have, or else the second number.
-_CHARS_PER_TOKEN, _ALWAYS_ALLOWED_CHARS = 8, 2**20
+# Tokenizing takes about 100 bytes of memory a character, however few tokens result. So a text is limited to
+# max(_CHARS_PER_TOKEN * its token limit, _ALWAYS_ALLOWED_CHARS) characters.
+_CHARS_PER_TOKEN = 8
+_ALWAYS_ALLOWED_CHARS = 2**20
 _WINDOW_CHARS = 8192
 _SPARE_TOKENS = 256  # more than a cut through a word can change
 _CUT_TOKENS = 8  # more than cutting a text in two adds on average
 
 
 class ChatPrompt(list[int]):
-    """The token ids of a conversation. They tell the output that it has reasoning and an answer."""
+    """The token ids of a conversation. The type tells `Output` to separate reasoning from the answer."""
 
     thinking = False  # whether the prompt leaves the reasoning open
     continues = False  # whether the output goes on with the last message, and starts no text of its own
@@ -43,14 +44,14 @@ class Truncation(NamedTuple):
     side: str  # from which the rest is cut: left or right
 
     def cut(self, ids: list[int], beginning: Sequence[int] = ()) -> list[int]:
-        """`beginning` goes before what is kept, and counts."""
+        """Truncate `ids`, and put `beginning` before them. Its tokens count towards `keep`."""
         if self.side == "right":
             return [*beginning, *ids[: self.keep]][: self.keep]
         return [*beginning, *ids[max(0, len(ids) + len(beginning) - self.keep) :]][-self.keep :]
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """A model's tokenizer and chat template. Safe to use from several threads."""
 
     def __init__(self, name: str, folder: str, template: str | None = None) -> None:
         """`template` replaces the tokenizer's own chat template."""
@@ -76,17 +77,17 @@ class Tokenizer:
         self.reasoning_format = self.template.reasoning_format
         self._all_marks = {*self.reasoning_format.marks, *self.call_format.marks}
         self.marks = {id: token.content for id, token in added.items() if token.content in self._all_marks}
-        self.spelled_marks = sorted(self._all_marks - set(self.marks.values()))  # those with no token
+        self.spelled_marks = sorted(self._all_marks - set(self.marks.values()))  # marks with no token
         self.eos_id: int | None = self._hf.eos_token_id
 
     def shares_ids(self, other: "Tokenizer") -> bool:
-        """Whether each id means the same text to both. Either may have more tokens."""
-        added = self._added | other._added  # a family's models name these apart
+        """Whether each id means the same text to both tokenizers. Either may have more tokens."""
+        added = self._added | other._added  # models of one family name added tokens differently
         ids = range(min(self._backend.get_vocab_size(), other._backend.get_vocab_size()))
         return all(id in added or self.token_name(id) == other.token_name(id) for id in ids)
 
     def token_bytes(self, id: int, skip_special: bool = False) -> bytes:
-        """What a token adds to the text before it. The rows that pad an embedding table add nothing."""
+        """Return the bytes that a token adds to the text before it. Ids that pad the embedding add none."""
         if skip_special and id in self.special:
             return b""
         if id not in self._bytes:
@@ -94,16 +95,16 @@ class Tokenizer:
         return self._bytes[id]
 
     def end_ids(self, model_ids: Sequence[int], vocab: int) -> tuple[int, ...]:
-        """A checkpoint's config may leave out the token that ends a turn."""
+        """Add the tokenizer's end token to the model's, since a config may omit the one that ends a turn."""
         tokenizer_ids = [self.eos_id] if self.eos_id is not None and self.eos_id < vocab else []
         return (*model_ids, *tokenizer_ids)
 
     def token_name(self, id: int) -> str:
-        """As the vocabulary spells it."""
+        """Return a token as the vocabulary spells it."""
         return self._backend.id_to_token(id)
 
     def decode(self, ids: Iterable[int], starts_text: bool = True) -> str:
-        """With the control tokens. SentencePiece drops a space that `starts_text`."""
+        """Decode ids, with control tokens. If they start a text, SentencePiece drops a leading space."""
         if starts_text:
             return self._backend.decode(list(ids), skip_special_tokens=False)
         return self._decode_behind_a_token(*map(self.token_name, ids))
@@ -114,7 +115,7 @@ class Tokenizer:
 
     @cached_property
     def byte_tokens(self) -> frozenset[int]:
-        """Those by which SentencePiece spells a character that it has no token for."""
+        """The ids of SentencePiece's byte-fallback tokens, which spell characters that have no token."""
         if "ByteFallback" not in repr(self._backend.decoder):
             return frozenset()
         ids = (self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
@@ -122,7 +123,7 @@ class Tokenizer:
 
     @cached_property
     def for_users(self) -> Any:
-        """transformers' tokenizer. It is a copy, since a call that pads or truncates changes it."""
+        """A copy of transformers' tokenizer, since a user's call that pads or truncates changes it."""
         return copy.deepcopy(self._hf)
 
     def _spell(self, token: str | None) -> bytes:
@@ -137,7 +138,7 @@ class Tokenizer:
         return self._decode_behind_a_token(token).encode()
 
     def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
-        """The ids of a raw prompt. Far past `limit` tokens it gives up, and returns those of a prefix."""
+        """Return the ids of a raw prompt. Far past `limit` tokens, give up and return those of a prefix."""
         _check_length("prompt", len(text), limit)
         ids = _encode(self._backend, text, limit, add_special_tokens)
         bos = self._hf.bos_token
@@ -146,12 +147,12 @@ class Tokenizer:
         return ids
 
     def encode_part(self, text: str, truncation: Truncation, add_special_tokens: bool) -> list[int]:
-        """One end of a raw prompt, behind the beginning token if there is to be one."""
+        """Return the ids of a truncated raw prompt, after the beginning token if one is to be added."""
         ids = _ids(self._backend, self._part_to_tokenize("prompt", text, truncation))
         return truncation.cut(ids, self.beginning if add_special_tokens else ())
 
     def _part_to_tokenize(self, field: str, text: str, truncation: Truncation) -> str:
-        """An end of the text that holds the tokens to keep, so that a long text is not tokenized whole."""
+        """Return an end of the text that covers the tokens to keep, to avoid tokenizing a long text whole."""
         size = _WINDOW_CHARS
         while size < len(text):
             part = text[:size] if truncation.side == "right" else text[-size:]
@@ -163,7 +164,7 @@ class Tokenizer:
 
     @cached_property
     def beginning(self) -> list[int]:
-        """What the tokenizer puts before a raw prompt."""
+        """The beginning (BOS) token that the tokenizer puts before a raw prompt, or an empty list."""
         return [id for id in self._backend.encode("").ids[:1] if id == self._hf.bos_token_id]
 
     def _warn_of_two_beginnings(self, ids: list[int]) -> None:
@@ -185,7 +186,7 @@ class Tokenizer:
         add_special_tokens: bool = False,
         truncation: Truncation | None = None,
     ) -> ChatPrompt:
-        """The ids of a conversation. A message that spells a control token gets that text, not the token."""
+        """Return a conversation's ids. A message that spells a control token gets text, not the token."""
         if not truncation:  # before the template makes copies
             _check_length("messages", sum(len(message["content"]) for message in messages), limit)
         inputs = self.template.fit(messages, tools, variables)

@@ -30,7 +30,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 class ScriptedClient:
     """Answers requests with `answer` (text or ids), three tokens a round. Else the test sends the updates.
 
-    A function in its place is given each request, and returns that one's answer.
+    `answer` may also be a function, which is given each request and returns its answer.
     """
 
     max_len, max_len_reason = 512, "the model's length"

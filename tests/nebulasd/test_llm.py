@@ -41,7 +41,7 @@ def generated_when_idle(llm):
 
 
 def assert_cancelled(llm, generated_before):
-    """Less was made than even one of the crowd makes if it is left to run."""
+    """The engine made fewer tokens than even one endless request makes if it is left to run."""
     assert generated_when_idle(llm) - generated_before < MAX_LEN - len(PROMPT)
 
 

@@ -1,4 +1,4 @@
-"""From a wish and a prompt to a grammar. The engine is scripted."""
+"""How a constraint and a prompt become a grammar, over a scripted engine."""
 
 import shutil
 

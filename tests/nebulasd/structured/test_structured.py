@@ -30,7 +30,7 @@ def pair(pairs):
 
 @pytest.fixture(scope="module")
 def llm(pair):
-    """Requests move between its workers in every round, and its pools are too small for them."""
+    """An engine whose requests change workers in every round, and whose KV pools are too small for them."""
     room = dict(device_kv_tokens=256, host_kv_tokens=256, max_target_batch=3)
     with engine(
         pair, **TWO_AND_TWO, **room, kv="evict", transfer="stream", lookup="suffix", draft_ahead="on"
@@ -39,7 +39,7 @@ def llm(pair):
 
 
 def mixed(target):
-    """Every kind of grammar, greedy and sampled, beside a request with none. Also what each must give."""
+    """Requests with every kind of grammar or none, greedy and sampled, and the output each must give."""
     settings = [{}, dict(temperature=1.5, seed=3), dict(temperature=2, top_k=3, seed=4)]
     cases = [(constraint, settings[(i + j) % 3]) for i, constraint in enumerate(WISHES) for j in range(2)]
     batch = prompts([*range(3, 3 + len(cases)), 9])
@@ -77,7 +77,7 @@ def test_with_no_drafter_forced_text_is_proposed(pair):
     with engine(pair, **nothing) as llm:
         assert tokens(llm.generate(batch, asked)) == expected
         (result,) = llm.generate(PROMPT, params(dict(regex="[ab]0123456789")))
-        # The first token, then eight forced ones and the target's own, then one and the end.
+        # The first token, then eight forced ones and the bonus token, then one and the end token.
         assert (result.stats.rounds, result.stats.drafted, result.stats.accepted) == (2, 9, 9)
 
 
@@ -115,7 +115,7 @@ def test_every_proposer_gives_the_same_output(name, options, tmp_path):
 
 
 def random_parameters(rng):
-    """Each could end an output early, or push it to an edge."""
+    """Sampling settings that could end an output early, or push it to an edge."""
     marks = [*b'9-.0",]}e ']
     choices = dict(
         stop=[chr(each) for each in rng.sample(marks, 3)],

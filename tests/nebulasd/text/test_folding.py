@@ -36,7 +36,7 @@ TEMPLATES = {
 
 
 def random_conversation(rng):
-    """Its texts are word0, word1 and so on, and it has that many."""
+    """Return a conversation whose texts are word0, word1 and so on, and the number of those texts."""
     words = (f"word{number}" for number in range(99))
     messages = []
     for role in [*rng.choices(["system", "developer", "user", "assistant", "call"], k=rng.randint(0, 5))]:
