@@ -47,7 +47,7 @@ class Calibration:
             counts[HITS] *= np.exp(-hits / MEMORY)
         self._stale = True
 
-    def _table(self) -> np.ndarray:
+    def _bin_probabilities(self) -> np.ndarray:
         """A bin with little evidence takes its raw confidence, times the error of its whole kind."""
         if self._stale:
             error = (self._accepted.sum(axis=1) + 2) / (self._tried @ CENTRES + 2)
@@ -61,7 +61,7 @@ class Calibration:
     ) -> np.ndarray:
         """For each proposal and place, the chance that it stands up to there; 0 past its length."""
         width = lengths.max(initial=0)
-        each = self._table()[kind[:, None], EDGES.searchsorted(confidence[:, :width])]
+        each = self._bin_probabilities()[kind[:, None], EDGES.searchsorted(confidence[:, :width])]
         if forced is not None:
             each[forced[:, :width]] = 1
         return (each * (PLACES[:width] < lengths[:, None])).cumprod(axis=1)
@@ -71,7 +71,7 @@ class Calibration:
         shares = self._tried[DRAFTS].flatten()
         shares[-1] += PRIOR_WEIGHT
         cells = shares.cumsum().searchsorted(QUANTILES * shares.sum())
-        probability = self._table()[DRAFTS].ravel()[cells]
+        probability = self._bin_probabilities()[DRAFTS].ravel()[cells]
         raw = np.where(cells % BINS == BINS - 1, 1.0, CENTRES[cells % BINS])
         mean = probability.mean()
         if acceptance < mean:

@@ -63,11 +63,11 @@ class HomesPolicy(Policy):
             places = [place for place in places if place.worker.id in spare]
         elif stage == DRAFT:
             mate = partner(view, target_of(view, row))
-            own = [place for place in places if place.worker is mate]
+            at_partner = [place for place in places if place.worker is mate]
             if view.kv[DRAFT].node[row] != NONE or (
-                own and len(view.serving[DRAFT]) == len(view.pools[TARGET])
+                at_partner and len(view.serving[DRAFT]) == len(view.pools[TARGET])
             ):
-                places = own
+                places = at_partner
         return super().best_place(view, stage, row, places)
 
     def balances(self, view: View, stage: int) -> bool:
@@ -76,13 +76,13 @@ class HomesPolicy(Policy):
     def choose(self, view: View, worker: WorkerState, rows: np.ndarray) -> Choice | None:
         if worker.stage == DRAFT and view.tuner.drafts_all_at_once and away_from(view, worker).any():
             return None
-        own = view.isolate(worker, view.own(worker, rows))
-        choice = self.fill(view, worker, own)
-        if not (choice and choice.full) and len(guests := self._guests(view, worker, rows, choice)):
-            return self.fill(view, worker, np.concatenate([own, guests]))
+        home_rows = view.isolate(worker, view.own(worker, rows))
+        choice = self.fill(view, worker, home_rows)
+        if not (choice and choice.full) and len(stolen := self._steal(view, worker, rows, choice)):
+            return self.fill(view, worker, np.concatenate([home_rows, stolen]))
         return choice
 
-    def _guests(self, view: View, worker: WorkerState, rows: np.ndarray, own: Choice | None) -> np.ndarray:
+    def _steal(self, view: View, worker: WorkerState, rows: np.ndarray, choice: Choice | None) -> np.ndarray:
         """Requests from other homes that may fill a batch's empty rows.
 
         A guest must start here two slacks sooner than its home could start it, and its fetch must end
@@ -94,19 +94,19 @@ class HomesPolicy(Policy):
         splits_a_cohort = view.tuner.drafts_all_at_once or (worker.stage == DRAFT and view.all_colocated)
         if len(pool) == 1 or splits_a_cohort:
             return NO_ROWS
-        start = own.start if own else worker.available(view.now)
+        start = choice.start if choice else worker.available(view.now)
         slack_s = view.tuner.slack_s
         due = np.zeros(1 + max(pool))
         due[list(pool)] = [other.available(view.now) - 2 * slack_s for other in pool.values()]
         away = rows[np.maximum(requests.ready_at[rows], start) < due[kv.home[rows]]]
-        if not len(away) or (own and requests.suspect[rows].any()):
+        if not len(away) or (choice and requests.suspect[rows].any()):
             return NO_ROWS
         movable = (
             (kv.node[away] == worker.node) & (kv.pins[away] == 0) & kv.clean[away] & ~requests.suspect[away]
         )
-        away = away[movable & (requests.ready_at[away] <= start) if own else movable]
-        room = self.max_rows(view, worker) - (len(own.members) if own else 0)
+        away = away[movable & (requests.ready_at[away] <= start) if choice else movable]
+        room = self.max_rows(view, worker) - (len(choice.members) if choice else 0)
         away = away[first(requests.ready_at[away], requests.order[away], room)]
         fetched = view.now + np.cumsum(worker.spec.cost.fetch_s(view.estimate(worker, away)[0]))
-        in_time = fetched <= (start if own or worker.computing else due[kv.home[away]])
+        in_time = fetched <= (start if choice or worker.computing else due[kv.home[away]])
         return away[in_time & (np.cumsum(view.worst_case(worker.stage, away)) <= worker.pool.available // 2)]

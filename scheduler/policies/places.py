@@ -78,14 +78,14 @@ def even_out(view: View, stage: int, source: Place, destination: Place) -> np.nd
     width = 1 if stage == DRAFT else point.depth + 1
     relief = 1 - cost.forward_s(width * fair) / cost.forward_s(width * source.count)
     remaining = np.minimum(requests.limit[rows] - requests.length[rows], 256) / (point.depth + 1)
-    price = _price(view, rows, source.worker, destination.worker)
-    pays = price < remaining * point.round_s * max(relief, 0.05)
+    move_s = _move_s(view, rows, source.worker, destination.worker)
+    pays = move_s < remaining * point.round_s * max(relief, 0.05)
     rows = rows[pays]
-    rows = rows[first(price[pays], requests.order[rows], max(1, fair - destination.count))]
+    rows = rows[first(move_s[pays], requests.order[rows], max(1, fair - destination.count))]
     return rows[np.cumsum(wanted(view, rows)) <= destination.room]
 
 
-def _price(view: View, rows: np.ndarray, source: WorkerState, destination: WorkerState) -> np.ndarray:
+def _move_s(view: View, rows: np.ndarray, source: WorkerState, destination: WorkerState) -> np.ndarray:
     kv = view.kv[source.stage]
     spec = destination.spec
     stored = kv.stored[rows]

@@ -63,12 +63,12 @@ class DepthTuner:
         """Of each row's proposal, the first `tried` tokens met the target's, and the first `accepted` agreed."""
         requests = self._requests
         source = requests.source[rows]
-        chosen = (tried[:, None] > PLACES) & (source != FORCED)
+        compared = (tried[:, None] > PLACES) & (source != FORCED)
         if self._auto:
             kind = kinds(source[:, 0], requests.greedy[rows])
-            self.calibration.observe(kind, requests.confidence[rows], chosen, accepted)
+            self.calibration.observe(kind, requests.confidence[rows], compared, accepted)
         # A forced token inside a draft's proposal fills a place like any other, and so counts for its depth.
-        drafted = (chosen & (source == DRAFTED)).any(axis=1)
+        drafted = (compared & (source == DRAFTED)).any(axis=1)
         count = sum(tried[drafted].tolist())
         fade = TUNING.acceptance_memory**count
         self._accepted = fade * self._accepted + sum(accepted[drafted].tolist())
@@ -78,7 +78,7 @@ class DepthTuner:
 
     def observe_handoff(self, seconds: float) -> None:
         """From when a batch had its inputs and its device until it started. One stall moves this little."""
-        seconds = min(max(seconds, 0.0), 2 * self._handoff_s + TUNING.handoff_floor_s)
+        seconds = min(max(seconds, 0.0), 2 * self._handoff_s + TUNING.handoff_margin_s)
         self._handoff_s += TUNING.handoff_gain * (seconds - self._handoff_s)
 
     def chances(self, rows: np.ndarray) -> np.ndarray:
@@ -120,7 +120,7 @@ class DepthTuner:
         if isinstance(depth := self._settings.depth, int):
             depth *= bool(self._drafter or self._looks_up)
             points = [operating_point(pools, self._load, depth, split, self._rate) for split in (1, 2)]
-            self.point = max(points[: depth + 1] + self._ahead(points[:1], self._rate), key=_merit)
+            self.point = max(points[: depth + 1] + self._points_ahead(points[:1], self._rate), key=_merit)
         else:
             self.point = self._choose()
         room = [len(pools[stage]) * self.point.rows[stage] for stage in (DRAFT, TARGET)]
@@ -143,12 +143,12 @@ class DepthTuner:
         if not self._drafter:
             return plain
         if self.point.depth:
-            point = self._drafting(self._load, self._rate)
+            point = self._best_drafting_point(self._load, self._rate)
             if _merit(point) / plain.tokens_per_s > TUNING.stay_margin:
                 return point
-        return self._begin(plain)
+        return self._begin_drafting(plain)
 
-    def _begin(self, plain: OperatingPoint) -> OperatingPoint:
+    def _begin_drafting(self, plain: OperatingPoint) -> OperatingPoint:
         """Drafting opens with the draft's prefill of every request, so it begins only if it clearly wins."""
         live = self._requests.live.nonzero()[0]
         left = np.minimum(self._requests.limit[live] - self._requests.length[live], TUNING.far_tokens)
@@ -156,16 +156,18 @@ class DepthTuner:
         load = replace(self._load, prompt_share=share)
 
         def wins_at(rate: float) -> bool:
-            return _merit(self._drafting(load, max(rate, 1e-3))) > TUNING.margin * plain.tokens_per_s
+            return (
+                _merit(self._best_drafting_point(load, max(rate, 1e-3))) > TUNING.margin * plain.tokens_per_s
+            )
 
         error = math.sqrt(self._rate * (1 - self._rate) / (self._tried + TUNING.prior_tokens))
         error *= 1 - 1 / load.requests  # a probe of the only request would risk no less
         if wins_at(self._rate - TUNING.caution * error):
-            return self._drafting(load, self._rate)
+            return self._best_drafting_point(load, self._rate)
         self._probing = wins_at(TUNING.easy_rate)
         return plain
 
-    def _drafting(self, load: Load, rate: float) -> OperatingPoint:
+    def _best_drafting_point(self, load: Load, rate: float) -> OperatingPoint:
         """The best point at a depth above 0."""
         pools = self._pools
         assert self._drafter
@@ -176,10 +178,12 @@ class DepthTuner:
         # A batch has room for whole proposals, so a depth that makes it smaller is not made up for by a cut.
         points = [point for point in grid[best.split - 1] if point.rows[TARGET] >= best.rows[TARGET]]
         stops_early = all(worker.spec.stops_early for worker in pools[DRAFT] or pools[TARGET])
-        informed = with_confidence(points, self.calibration.sample(rate), stops_early, self._shared(best))
-        return max(best, informed, *self._ahead(grid[0], rate), key=_merit)
+        informed = with_confidence(
+            points, self.calibration.sample(rate), stops_early, self._fixed_share(best)
+        )
+        return max(best, informed, *self._points_ahead(grid[0], rate), key=_merit)
 
-    def _ahead(self, points: list[OperatingPoint], rate: float) -> list[OperatingPoint]:
+    def _points_ahead(self, points: list[OperatingPoint], rate: float) -> list[OperatingPoint]:
         """Those of these points at which a draft is free to run ahead, if it does."""
         drafts, targets = map(devices, self._pools)
         settings = self._settings
@@ -194,7 +198,7 @@ class DepthTuner:
     def drafts_ahead(self) -> bool:
         return self.point.ahead or self._settings.draft_ahead == "on"
 
-    def _shared(self, point: OperatingPoint) -> float:
+    def _fixed_share(self, point: OperatingPoint) -> float:
         """The part of a draft's step that does not shrink with its batch."""
         assert self._drafter
         rows = point.rows[DRAFT]
@@ -212,7 +216,7 @@ class DepthTuner:
             return fixed_prices(point.depth if self._drafter else 0)
         rows, skipped_s = point.rows[TARGET], point.beside_s
         if point.depth and rows > 1:
-            skipped_s *= (1 - self._shared(point)) / rows
+            skipped_s *= (1 - self._fixed_share(point)) / rows
         return auto_prices(
             point, self._pools[TARGET], self._load.context, skipped_s, self._settings.max_depth
         )

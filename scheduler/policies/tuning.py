@@ -31,7 +31,7 @@ class Tuning:
 
     # The wait between a batch's inputs and its start.
     handoff_gain: float = 0.1  # of each new observation
-    handoff_floor_s: float = 1e-3  # an observation counts up to twice the mean and this, as stalls are rare
+    handoff_margin_s: float = 1e-3  # an observation counts up to twice the mean and this, as stalls are rare
 
 
 TUNING = Tuning()

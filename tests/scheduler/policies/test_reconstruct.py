@@ -40,8 +40,8 @@ def test_algorithm_1_equals_a_plain_loop(seed):
         c = candidates(rng.integers(-8, 20, count), rng.integers(0, 5, count) * rng.integers(0, 2, count))
         c = c._replace(order=rng.permutation(count))
         b = bounds(available=rng.integers(6), rows=rng.integers(1, 20), interval_s=rng.integers(12))
-        choice = reconstruct(c, b)
-        assert (choice.members.tolist(), choice.start) == plain_algorithm_1(c, b)
+        selection = reconstruct(c, b)
+        assert (selection.sequences.tolist(), selection.start) == plain_algorithm_1(c, b)
 
 
 @pytest.mark.parametrize(
@@ -54,21 +54,21 @@ def test_eq_5_and_6_a_batch_starts_when_worker_inputs_and_all_fetches_are_ready(
 
 
 def test_eq_7_and_8_nobody_waits_past_the_interval_and_the_slack():
-    assert reconstruct(candidates([-1, 11, 11.5]), bounds()).members.tolist() == [0, 1]
+    assert reconstruct(candidates([-1, 11, 11.5]), bounds()).sequences.tolist() == [0, 1]
 
 
 def test_eq_7_an_unavoidable_delay_is_not_counted():
-    assert reconstruct(candidates([-50, 31, 33]), bounds(available=30)).members.tolist() == [0, 1]
+    assert reconstruct(candidates([-50, 31, 33]), bounds(available=30)).sequences.tolist() == [0, 1]
 
 
 def test_a_long_prompt_takes_what_the_rounds_leave():
-    choice = reconstruct(candidates([-9, -1, -1, -5], tokens=[5000, 5, 5, 300]), bounds(tokens=100))
-    assert dict(zip(choice.members.tolist(), choice.grants.tolist())) == {0: 90, 1: 5, 2: 5}
+    selection = reconstruct(candidates([-9, -1, -1, -5], tokens=[5000, 5, 5, 300]), bounds(tokens=100))
+    assert dict(zip(selection.sequences.tolist(), selection.scheduled_tokens.tolist())) == {0: 90, 1: 5, 2: 5}
 
 
 def test_rounds_cannot_starve_a_prompt():
-    choice = reconstruct(candidates([-9] + [-1] * 30, tokens=[5000] + [5] * 30), bounds(tokens=100))
-    assert choice.grants[0] == 25 >= MAX_ROUND_TOKENS and choice.grants.sum() == 100
+    selection = reconstruct(candidates([-9] + [-1] * 30, tokens=[5000] + [5] * 30), bounds(tokens=100))
+    assert selection.scheduled_tokens[0] == 25 >= MAX_ROUND_TOKENS and selection.scheduled_tokens.sum() == 100
 
 
 COST = Cost((1, 101), (0.01, 0.02), 1e-6, 1e-4, 1000, 1e6, 2e6)
