@@ -45,12 +45,12 @@ def _layers(raw: Raw) -> range:
 def _smollm3(raw: Raw) -> Raw:
     """Its `no_rope_layers` has 1 for a layer that does rotate."""
     every = read_size(raw, "no_rope_layer_interval", 4)
-    turns = checks.items(
+    rotates = checks.items(
         "config.json: no_rope_layers", raw.get("no_rope_layers") or [n % every for n in _layers(raw)]
     )
     slides = read_switch(raw, "use_sliding_window") and raw.get("sliding_window")
-    kinds = [SLIDING if slides and not own else FULL for own in turns]
-    return dict(_rotates=turns, layer_types=raw.get("layer_types") or kinds)
+    kinds = [SLIDING if slides and not has_rope else FULL for has_rope in rotates]
+    return dict(_rotates=rotates, layer_types=raw.get("layer_types") or kinds)
 
 
 def _gemma3(raw: Raw) -> Raw:
@@ -137,10 +137,10 @@ _REFUSED = {  # by a pattern of `model_type`
 def text_config(raw: Raw) -> Raw:
     """Without the vision tower that Gemma 3 may have, and with its two RoPEs under their older names."""
     if raw.get("model_type") == "gemma3":
-        own = checks.mapping("config.json: text_config", raw.get("text_config"))
+        text = checks.mapping("config.json: text_config", raw.get("text_config"))
         shared = ("eos_token_id", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
         raw = (
-            own
+            text
             | {key: raw[key] for key in shared if key in raw}
             | dict(model_type="gemma3_text", architectures=None)
         )

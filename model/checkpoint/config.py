@@ -23,7 +23,7 @@ from nebulasd.model.checkpoint.headers import Header, check_headers
 from nebulasd.model.checkpoint.hub import fetch, read_json
 from nebulasd.model.checkpoint.lookalikes import refuse_head
 from nebulasd.model.checkpoint.positions import parse_rope, parse_windows, rope_overrides, scaled_length
-from nebulasd.model.checkpoint.quantization import HEAD, Quantization, parse_quantization, quantization_of
+from nebulasd.model.checkpoint.quantization import LM_HEAD, Quantization, parse_quantization, quantization_of
 from nebulasd.model.checkpoint.shapes import MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
 from nebulasd.model.checkpoint.tensors import (
     EMBEDDING,
@@ -38,7 +38,7 @@ DUMMY_MODELS = QWEN3_SHAPES | MOE_SHAPES | PARD_SHAPES
 MAX_HEAD_DIM = 256  # wider heads or larger groups do not fit the attention kernel's tiles
 MAX_GROUP = 32
 MAX_LAYERS = 1024
-UNTURNED: Raw = dict(rope_type="none", pairs=1)
+NO_ROPE: Raw = dict(rope_type="none", pairs=1)
 
 
 @dataclass(frozen=True)
@@ -132,20 +132,20 @@ class ModelConfig:
 
     def weight_bytes(self, itemsize: int, ranks: int = 1, on_cpu: bool = False) -> int:
         """What one rank holds, if a dense weight takes `itemsize`."""
-        own = replace(self.shard(ranks), vocab_size=-(-self.vocab_size // ranks))
-        tables = table_tensors(own)
+        shard = replace(self.shard(ranks), vocab_size=-(-self.vocab_size // ranks))
+        tables = table_tensors(shard)
         if (
             self.tied and self.load_quantization
         ):  # a CPU looks tokens up in the quantized lm_head, and a GPU in a copy
-            tables = table_tensors(own, HEAD) if on_cpu else table_tensors(own, EMBEDDING, HEAD)
-        shared = own.stored_bytes(body_tensors(own) | tables, itemsize, on_cpu)
-        return shared + own.expert_count * own.stored_bytes(expert_tensors(own), itemsize, on_cpu)
+            tables = table_tensors(shard, LM_HEAD) if on_cpu else table_tensors(shard, EMBEDDING, LM_HEAD)
+        shared = shard.stored_bytes(body_tensors(shard) | tables, itemsize, on_cpu)
+        return shared + shard.expert_count * shard.stored_bytes(expert_tensors(shard), itemsize, on_cpu)
 
     def stored_bytes(self, tensors: Shapes, itemsize: int, on_cpu: bool = False) -> int:
         total = 0
         for key, shape in tensors.items():
             module = key.removesuffix(".weight")
-            is_matmul = module.endswith(("_proj", HEAD))
+            is_matmul = module.endswith(("_proj", LM_HEAD))
             if is_matmul and self.quantization and self.quantization.covers(module):
                 total += self.quantization.matrix_bytes(*shape)
             elif is_matmul and self.load_quantization:
@@ -156,26 +156,28 @@ class ModelConfig:
 
     def check(self, name: str, headers: Mapping[str, Header]) -> None:
         """Refuse a checkpoint that lacks a tensor, or has one of another shape or type."""
-        only_head = self.tied and f"{EMBEDDING}.weight" not in headers and f"{HEAD}.weight" in headers
-        tensors = (table_tensors(self, HEAD) if only_head else table_tensors(self)) | body_tensors(self)
+        only_lm_head = self.tied and f"{EMBEDDING}.weight" not in headers and f"{LM_HEAD}.weight" in headers
+        tensors = (table_tensors(self, LM_HEAD) if only_lm_head else table_tensors(self)) | body_tensors(self)
         for index in range(self.expert_count):
             tensors |= expert_tensors(self, index)
-        check_headers(name, headers, tensors, self.quantization, spare=table_tensors(self, EMBEDDING, HEAD))
+        check_headers(
+            name, headers, tensors, self.quantization, spare=table_tensors(self, EMBEDDING, LM_HEAD)
+        )
 
     @property
     def tensor_parallel_sizes(self) -> tuple[int, ...]:
-        return tuple(size for size in range(1, self.heads + 1) if not self._cut_problem(size))
+        return tuple(size for size in range(1, self.heads + 1) if not self._shard_problem(size))
 
     def shard(self, size: int) -> "ModelConfig":
         """The layers of one of `size` ranks. The vocabulary is left whole, as every rank gets all logits."""
-        if problem := self._cut_problem(size):
+        if problem := self._shard_problem(size):
             sizes = ", ".join(map(str, self.tensor_parallel_sizes))
             raise ValueError(f"tensor_parallel_size {size} {problem}; the sizes that work are {sizes}")
         experts = self.experts and replace(self.experts, width=self.experts.width // size)
         heads, kv_heads = self.heads // size, max(self.kv_heads // size, 1)  # ranks may share a KV head
         return replace(self, heads=heads, kv_heads=kv_heads, mlp=self.mlp // size, experts=experts)
 
-    def _cut_problem(self, size: int) -> str | None:
+    def _shard_problem(self, size: int) -> str | None:
         widths = {"columns of attention": self.heads * self.head_dim}
         if not all(spec.sparse for spec in self.specs):
             widths["columns of an MLP"] = self.mlp
@@ -188,7 +190,7 @@ class ModelConfig:
                 return f"does not divide the model's {count} {what}"
         quantization = self.quantization or self.load_quantization
         for width in widths.values():
-            if size > 1 and quantization and (problem := quantization.cut_problem(width // size)):
+            if size > 1 and quantization and (problem := quantization.shard_problem(width // size)):
                 return f"does not suit the weights: {problem}"
         return None
 
@@ -263,11 +265,11 @@ def _parse_layers(
     local = dict(rope_type="default", rope_theta=base, pairs=rope["pairs"]) if base else rope
     specs, ropes = [], [rope]
     for index, window in enumerate(parse_windows(raw, layers)):
-        own = UNTURNED if not rotates[index] else local if window else rope
-        if own not in ropes:
-            ropes.append(own)
+        layer_rope = NO_ROPE if not rotates[index] else local if window else rope
+        if layer_rope not in ropes:
+            ropes.append(layer_rope)
         sparse = experts is not None and index in experts.layers
-        specs.append(LayerSpec(ropes.index(own), window * (window < max_len), sparse))
+        specs.append(LayerSpec(ropes.index(layer_rope), window * (window < max_len), sparse))
     return tuple(specs), tuple(ropes)
 
 

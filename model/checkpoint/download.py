@@ -35,7 +35,7 @@ class Snapshot:
     name: str
     folder: Path  # in the Hub's cache, named after the commit
     listed: frozenset[str] = frozenset()  # those of SMALL_FILES, WEIGHTS and PICKLE that the commit has
-    trouble: str | None = (
+    hub_error: str | None = (
         None  # why the Hub could not say. Only a copy that is whole already can then be used
     )
 
@@ -46,7 +46,7 @@ class Snapshot:
         for file in files:
             if (self.folder / file).is_file():
                 continue
-            if not (cause := self.trouble):
+            if not (cause := self.hub_error):
                 try:
                     _download(self.name, file, self.folder.name, progress)
                     continue
@@ -62,7 +62,7 @@ def snapshot(name: str, revision: str | None) -> Snapshot:
     try:
         found = Snapshot(name, folder, _listing(name, folder))
     except Exception as error:
-        return Snapshot(name, folder, trouble=_cause(error))
+        return Snapshot(name, folder, hub_error=_cause(error))
     found.get(file for file in SMALL_FILES if file in found.listed)
     return found
 
@@ -135,7 +135,7 @@ def _download(name: str, file: str, revision: str | None, progress: bool = False
 
 def _is_absent(error: BaseException) -> bool:
     """A mirror's 404 lacks the Hub's error code, and the library then raises it as a cause."""
-    responses = (getattr(own, "response", None) for own in (error, error.__cause__))
+    responses = (getattr(raised, "response", None) for raised in (error, error.__cause__))
     return any(response is not None and response.status_code == 404 for response in responses)
 
 

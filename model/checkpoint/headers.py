@@ -15,7 +15,7 @@ from nebulasd.model.checkpoint.stored_names import separate
 
 Shape = tuple[int, ...]
 FLOATS = ("F32", "F16", "BF16")
-WORDS = ("I32",)
+INT32 = ("I32",)
 MAX_LINES = 100  # of a refusal
 SCALES = dict(awq="scales", gptq="scales", packed="weight_scale", plain="weight_scale")
 QUANTIZED_PARTS = ("qweight", "weight_packed", *dict.fromkeys(SCALES.values()))
@@ -72,14 +72,14 @@ def quantized_parts(quantization: Quantization, outputs: int, inputs: int) -> di
     packed_outputs = math.ceil(outputs / per_word)
     if storage in ("awq", "gptq"):
         words = (inputs, packed_outputs) if storage == "awq" else (inputs // per_word, outputs)
-        parts = dict(qweight=Part(words, WORDS), qzeros=Part((groups, packed_outputs), WORDS))
+        parts = dict(qweight=Part(words, INT32), qzeros=Part((groups, packed_outputs), INT32))
         parts["scales"] = Part((groups, outputs))
     elif storage == "packed":
         parts = dict(
-            weight_packed=Part((outputs, inputs // per_word), WORDS), weight_scale=Part((rows, groups))
+            weight_packed=Part((outputs, inputs // per_word), INT32), weight_scale=Part((rows, groups))
         )
         if not quantization.symmetric:
-            parts["weight_zero_point"] = Part((packed_outputs, groups), WORDS)
+            parts["weight_zero_point"] = Part((packed_outputs, groups), INT32)
     else:
         parts = dict(weight=Part((outputs, inputs), ("F8_E4M3" if quantization.floating else "I8",)))
         parts[SCALES[storage]] = Part((rows, groups))
@@ -168,7 +168,7 @@ def refuse(name: str, faults: Iterable[str]) -> None:
     alike: dict[str, list[str]] = {}
     for fault in faults:
         alike.setdefault(re.sub(r"\.\d+\.", ".N.", fault), []).append(fault)
-    lines = [_one_line(pattern, own) for pattern, own in alike.items()]
+    lines = [_one_line(pattern, similar) for pattern, similar in alike.items()]
     lines = [line if line.isprintable() else ascii(line) for line in lines]
     if len(lines) > MAX_LINES:
         lines[MAX_LINES:] = [f"and {len(lines) - MAX_LINES} more"]

@@ -33,7 +33,7 @@ def fetch(name: str, *, weights: bool, revision: str | None = None, pickled: boo
             refuse_lookalike(name, Path(folder))
             raise
         folder = str(copy.folder)
-        copy.get(["config.json"] if copy.trouble else [])
+        copy.get(["config.json"] if copy.hub_error else [])
     if not Path(folder, "config.json").is_file():
         refuse_lookalike(name, Path(folder))
         raise ValueError(f"{name} has no config.json")
@@ -57,12 +57,12 @@ def _fetch_weights(copy: Snapshot, pickled: bool) -> None:
         copy.get([file.name for file in weight_files(str(copy.folder))], progress=True)
     elif pickled and copy.has(PICKLE):
         copy.get([PICKLE], progress=True)
-    elif copy.trouble:
+    elif copy.hub_error:
         copy.get([WEIGHT_INDEX if any(copy.folder.glob("*.safetensors")) else WEIGHTS])
-    if copy.trouble and copy.has(TOKENIZER_CONFIG) and not copy.has(GENERATION_CONFIG):
+    if copy.hub_error and copy.has(TOKENIZER_CONFIG) and not copy.has(GENERATION_CONFIG):
         logger.warning(
             "%s has no %s in the cache, and the Hub cannot say whether there is one: %s",
-            *(copy.name, GENERATION_CONFIG, copy.trouble),
+            *(copy.name, GENERATION_CONFIG, copy.hub_error),
         )
 
 
@@ -73,7 +73,7 @@ def fetch_tokenizer(name: str, revision: str | None = None) -> str:
         return local
     copy = snapshot(name, revision)
     vocabulary = "tokenizer.model" if copy.has("tokenizer.model") else "tokenizer.json"
-    if copy.trouble and (copy.has(vocabulary) or copy.has(TOKENIZER_CONFIG)):  # a draft head has neither
+    if copy.hub_error and (copy.has(vocabulary) or copy.has(TOKENIZER_CONFIG)):  # a draft head has neither
         copy.get([vocabulary, TOKENIZER_CONFIG])
     return str(copy.folder)
 

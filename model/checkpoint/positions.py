@@ -26,13 +26,13 @@ ROPE_RANGES = {
 }
 
 
-def _base(raw: Raw) -> float | None:
+def _rope_theta(raw: Raw) -> float | None:
     """RoPE's base, wherever the config has it. A scaling that is added by hand does not repeat it."""
     places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
     return next((each["rope_theta"] for each in places if each and each.get("rope_theta") is not None), None)
 
 
-def _share(raw: Raw) -> float | None:
+def _rotary_factor(raw: Raw) -> float | None:
     """Of a head's elements, that turn."""
     places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
     return next(filter(None, (each.get("partial_rotary_factor") for each in places if each)), None)
@@ -42,8 +42,8 @@ def rope_overrides(raw: Raw, overrides: Raw) -> Raw:
     """A scaling replaces the file's and keeps its base. A base replaces the file's and keeps its scaling."""
     source = overrides if overrides.keys() & {"rope_scaling", "rope_parameters"} else raw
     scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
-    base = _base(raw) if _base(overrides) is None else _base(overrides)
-    share = _share(overrides) or _share(raw)
+    base = _rope_theta(raw) if _rope_theta(overrides) is None else _rope_theta(overrides)
+    share = _rotary_factor(overrides) or _rotary_factor(raw)
     kept = dict(rope_theta=base) | (dict(partial_rotary_factor=share) if share else {})
     return dict(rope_scaling=None, rope_parameters=scaling | kept)
 
@@ -54,7 +54,7 @@ def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> R
     kind = rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ROPE_KEYS:
         raise ValueError(f"RoPE scaling {kind!r} is not supported; {', '.join(ROPE_KEYS)} are")
-    share = checks.number("config.json: partial_rotary_factor", _share(raw) or 1, 2 / head_dim, 1)
+    share = checks.number("config.json: partial_rotary_factor", _rotary_factor(raw) or 1, 2 / head_dim, 1)
     if share < 1 and not may_be_partial:
         raise ValueError("partial_rotary_factor is not supported in this architecture")
     rope["pairs"], odd = divmod(int(head_dim * share), 2)
@@ -68,7 +68,7 @@ def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> R
     # As in transformers, the top level has the last word on this length, but not on the base.
     key = "original_max_position_embeddings"
     rope[key] = read_size(raw, key, read_size(rope, key, max_len))
-    rope["rope_theta"] = 10000.0 if (base := _base(raw)) is None else base
+    rope["rope_theta"] = 10000.0 if (base := _rope_theta(raw)) is None else base
     if kind in ("yarn", "longrope") and rope.get("factor") is None:
         rope["factor"] = max_len / rope[key]
     for key, bounds in ROPE_RANGES.items():

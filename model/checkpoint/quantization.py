@@ -14,11 +14,11 @@ INPUT_MULTIPLE = 16  # of a quantized matrix's inputs, of its groups, and of any
 ROW_MULTIPLE = 64  # inputs to which a held row is padded, as in kernels/packed.py
 GRID = 32  # as there too
 MAX_GROUP = 2**24
-HEAD = "lm_head"
+LM_HEAD = "lm_head"
 ANY_PARENT = r"(?:.*\.)?"
 
 # Keys that tell how the weights were found, or how another engine should run them and round activations.
-HISTORY = frozenset(
+IGNORED_KEYS = frozenset(
     """act_bits act_data_type act_dynamic act_group_size act_sym amp autoround_version backend batch_size
     block_name_to_quantize cache_block_outputs damp_auto_increment damp_percent dataset do_fuse
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input exllama_config fuse_max_seq_len
@@ -53,7 +53,7 @@ class Quantization:
         """The config's word, for estimates and dummy weights. In a checkpoint, the tensors decide."""
         return _matches(self.targets, module) and not _matches(self.ignored, module)
 
-    def cut_problem(self, inputs: int) -> str | None:
+    def shard_problem(self, inputs: int) -> str | None:
         """Why a matrix cannot be cut into parts of so many inputs, if it cannot."""
         if self.reordered:
             return "desc_act (actorder) scatters each group over all inputs, so the inputs cannot be cut"
@@ -85,7 +85,9 @@ INT8_DRAFT = Quantization(storage="plain", bits=8)  # with a scale for each outp
 
 def quantization_of(module: str, load_quantization: Quantization) -> Quantization:
     """The head keeps 8 bits: it is a small part of the weights, and its errors reach the logits undamped."""
-    return LOAD_QUANTIZATIONS["int8"] if module == HEAD and load_quantization.bits < 8 else load_quantization
+    return (
+        LOAD_QUANTIZATIONS["int8"] if module == LM_HEAD and load_quantization.bits < 8 else load_quantization
+    )
 
 
 def _matches(patterns: tuple[str, ...], module: str) -> bool:
@@ -145,7 +147,7 @@ class _Section:
         patterns = []
         for name in checks.items(f"{self.name}.{key}", self.take(key, [])):
             if checks.text(f"{self.name}.{key}", name) == "Linear":
-                patterns.append(rf".*_proj$|{HEAD}$")
+                patterns.append(rf".*_proj$|{LM_HEAD}$")
             else:
                 patterns.append(
                     name[3:] if name.startswith("re:") else rf"{ANY_PARENT}{re.escape(name)}(\.|$)"
@@ -158,7 +160,7 @@ class _Section:
 
     def finish(self) -> None:
         for key, value in self._unread.items():
-            if value and key not in HISTORY:
+            if value and key not in IGNORED_KEYS:
                 raise ValueError(f"{self.name}.{key} is not supported, and is set to {brief(value)}")
 
 
@@ -187,7 +189,7 @@ def _parse_awq(section: _Section) -> Quantization:
         bits=section.choose("bits", 4, default=4),
         symmetric=False,
         group=section.group("group_size", section.take("group_size", 128)),
-        targets=(r".*_proj$", HEAD) if section.switch("lm_head", False) else (r".*_proj$",),
+        targets=(r".*_proj$", LM_HEAD) if section.switch("lm_head", False) else (r".*_proj$",),
         ignored=section.modules("modules_to_not_convert"),
     )
 
@@ -206,7 +208,7 @@ def _parse_gptq(section: _Section) -> Quantization:
         group=group,
         zero_offset=int(section.choose("checkpoint_format", *formats, default=default) == "gptq"),
         reordered=section.switch("desc_act", False) and not in_order,
-        targets=(r".*_proj$", HEAD) if section.switch("lm_head", False) else (r".*_proj$",),
+        targets=(r".*_proj$", LM_HEAD) if section.switch("lm_head", False) else (r".*_proj$",),
     )
 
 
@@ -241,12 +243,12 @@ def _parse_scheme(weights: _Section, layout: str) -> dict[str, Any]:
     if strategy == "block":
         block, group = weights.block("block_structure")
     order = weights.choose("actorder", False, "weight", "static", True, "group", "dynamic", default=False)
-    may_shift = not floating and (block == 1 or not packed)
+    may_have_zeros = not floating and (block == 1 or not packed)
     scheme = dict(
         storage="packed" if packed else "plain",
         bits=weights.choose("num_bits", *([4, 8] if packed else [8])),
         floating=floating,
-        symmetric=weights.choose("symmetric", *([True, False] if may_shift else [True]), default=True),
+        symmetric=weights.choose("symmetric", *([True, False] if may_have_zeros else [True]), default=True),
         group=group,
         block=block,
         reordered=order in (True, "group", "dynamic") and group is not None,

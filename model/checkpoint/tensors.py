@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from nebulasd.model.checkpoint.quantization import HEAD
+from nebulasd.model.checkpoint.quantization import LM_HEAD
 
 if TYPE_CHECKING:
     from nebulasd.model.checkpoint.config import ModelConfig
@@ -44,7 +44,9 @@ def layer_modules(
     norms = dict(attention_norm="input", mlp_norm="post_attention")
     if family.output_norms:
         norms |= dict(
-            attended_norm="post_attention", mlp_norm="pre_feedforward", mixed_norm="post_feedforward"
+            attention_output_norm="post_attention",
+            mlp_norm="pre_feedforward",
+            mlp_output_norm="post_feedforward",
         )
     roles = {role: [Module(f"{prefix}.{name}_layernorm", (hidden,))] for role, name in norms.items()}
     outputs = dict(qkv=(q, kv, kv)) if family.fused else dict(q=(q,), k=(kv,), v=(kv,))
@@ -86,14 +88,14 @@ def tensors_of(layers: Iterable[Roles]) -> Shapes:
 
 def table_tensors(config: "ModelConfig", *tables: str) -> Shapes:
     """By default, those that the model has. Of two tied tables, that is the embedding."""
-    tables = tables or ((EMBEDDING,) if config.tied else (EMBEDDING, HEAD))
+    tables = tables or ((EMBEDDING,) if config.tied else (EMBEDDING, LM_HEAD))
     return {f"{table}.weight": (config.vocab_size, config.hidden) for table in tables}
 
 
 def body_tensors(config: "ModelConfig") -> Shapes:
     """What every token runs: all but the tables and the experts."""
     layers = (
-        layer_modules(config, f"model.layers.{i}", None, own.sparse) for i, own in enumerate(config.specs)
+        layer_modules(config, f"model.layers.{i}", None, spec.sparse) for i, spec in enumerate(config.specs)
     )
     return tensors_of(layers) | {"model.norm.weight": (config.hidden,)}
 

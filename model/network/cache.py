@@ -119,7 +119,7 @@ def _stamps(checkpoint: str) -> list[list[Any]]:
     patterns = "config.json", "*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "chat_template.*"
     small = [file for pattern in patterns for file in Path(checkpoint).glob(pattern)]
     stats = [(file.name, file.stat()) for file in sorted([*small, *stored_files(checkpoint)])]
-    return [[name, own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns] for name, own in stats]
+    return [[name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for name, stat in stats]
 
 
 def _is_stale(entry: Path) -> bool:
@@ -149,7 +149,7 @@ def _encode(matrices: Sequence[LaidOut]) -> memoryview:
         nonlocal end
         if type(value) in CLASSES.values():
             return dict(
-                cls=type(value).__name__, fields={key: describe(own) for key, own in vars(value).items()}
+                cls=type(value).__name__, fields={key: describe(field) for key, field in vars(value).items()}
             )
         if not isinstance(value, Tensor):
             return value

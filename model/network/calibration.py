@@ -30,7 +30,7 @@ from nebulasd.model.network.loader import CPU, Loader
 from nebulasd.model.network.weights import Checkpoint
 from nebulasd.ragged import BLOCK
 
-MOST_TOKENS = 1024
+MAX_TOKENS = 1024
 DAMPING = 0.01  # of the median, added to every input, so that one which the text never used still counts
 
 
@@ -68,21 +68,21 @@ def measure_importance(
     loader = _Observing(config, weights, CPU, torch.float32)
     decoder = _Streaming(loader)
     blocks = len(ids) // BLOCK + 1
-    pool = torch.zeros((blocks + 1) * BLOCK, 2, config.kv_heads, config.head_dim)  # each layer's in turn
+    kv_pool = torch.zeros((blocks + 1) * BLOCK, 2, config.kv_heads, config.head_dim)  # each layer's in turn
 
     def attention(window: int, qkv: Tensor, kv: Tensor) -> Tensor:
         shape = config.heads, config.kv_heads, config.head_dim
         planner = AttentionPlanner(*shape, torch.float32, CPU, attention_mask=AttentionMask(window=window))
-        zero, table = np.zeros(1, np.int32), torch.arange(blocks, dtype=torch.int32)
+        zero, block_table = np.zeros(1, np.int32), torch.arange(blocks, dtype=torch.int32)
         out = torch.empty(len(ids), config.heads, config.head_dim)
-        plan = planner.plan(zero, zero + len(ids), zero, table)
+        plan = planner.plan(zero, zero + len(ids), zero, block_table)
         attend(qkv[:, : config.heads], kv, plan, out, config.scales.attention)
         advance()
         return out
 
     positions = torch.arange(len(ids), dtype=torch.int32)
     attentions = [partial(attention, spec.window) for spec in config.specs]
-    states = decoder.forward(ids, positions, positions, [pool] * config.layers, attentions)
+    states = decoder.forward(ids, positions, positions, [kv_pool] * config.layers, attentions)
     decoder.logits(states[:: max(len(ids) // 128, 1)])  # all the logits could take a gigabyte
     return loader.found
 
@@ -90,7 +90,7 @@ def measure_importance(
 def _token_ids(folder: str, vocab: int) -> list[int]:
     """Without a tokenizer, ids from all over the vocabulary still find most of the large inputs."""
     if not has_tokenizer(folder):
-        return [index * 7919 % vocab for index in range(MOST_TOKENS)]
+        return [index * 7919 % vocab for index in range(MAX_TOKENS)]
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -100,4 +100,4 @@ def _token_ids(folder: str, vocab: int) -> list[int]:
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     except Exception:  # there is no template, or it is a program that refuses this chat in its own way
         ids = tokenizer.encode("\n\n".join(message["content"] for message in messages), verbose=False)
-    return [id % vocab for id in ids[:MOST_TOKENS]]
+    return [id % vocab for id in ids[:MAX_TOKENS]]

@@ -12,7 +12,7 @@ from nebulasd.kernels.cpu.matrices import look_up
 from nebulasd.kernels.cpu.word_panels import WordPanels
 from nebulasd.kernels.fused import add_rms_norm
 from nebulasd.kernels.packed import Packed, dequantize
-from nebulasd.model.checkpoint.quantization import HEAD
+from nebulasd.model.checkpoint.quantization import LM_HEAD
 from nebulasd.model.checkpoint.tensors import EMBEDDING, Module
 from nebulasd.model.network.layers import Attention, Layer
 from nebulasd.model.network.linear import Linear, narrowest, runs_cpu_kernels
@@ -35,7 +35,7 @@ class Decoder:
             return loader.layer(f"model.layers.{index}", sparse=config.specs[index].sparse)
 
         self.activation_dtype = loader.activation_dtype
-        self.embedding, self.output = _load_tables(loader)
+        self.embedding, self.output = _load_embedding_and_lm_head(loader)
         self.layers = self._load_layers(layer)
         self.norm = loader.norm("model.norm")
         self.cos_sin = [cos_sin_cache(rope, config.max_len).to(self.device) for rope in config.ropes]
@@ -55,11 +55,11 @@ class Decoder:
         attentions: Sequence[Attention],
         taps: Sequence[tuple[int, Tensor]] = (),
     ) -> Tensor:
-        """Store the tokens' KV at `slots` of each layer's pool, and return the states that `logits` takes.
+        """Store the tokens' KV at `slots` of each layer's kv_pool, and return the states that `logits` takes.
 
         Each of `taps` is a layer's number, and a tensor that gets the residual stream before that layer.
         The number after the last stands for the states that are returned.
-        `positions` are rows of the rotation tables. Rows with slots in the pool's last block are padding.
+        `positions` are rows of the rotation tables. Rows with slots in the kv_pool's last block are padding.
         """
         eps = self.config.eps
         cos_sin = [table.index_select(0, positions) for table in self.cos_sin]
@@ -67,12 +67,12 @@ class Decoder:
         x = self._embed(tokens)
         residual = torch.zeros_like(x)
         gain = 1.0
-        for index, (layer, pool, attention) in enumerate(zip(self.layers, kv, attentions)):
+        for index, (layer, kv_pool, attention) in enumerate(zip(self.layers, kv, attentions)):
             x = add_rms_norm(x, residual, layer.attention_norm, eps, gain)
             for tapped, out in taps:
                 if tapped == index:
                     out.copy_(residual)
-            x = layer(x, residual, cos_sin[self.config.specs[index].rope], slots, pool, attention, live)
+            x = layer(x, residual, cos_sin[self.config.specs[index].rope], slots, kv_pool, attention, live)
             gain = layer.gain
         x = add_rms_norm(x, residual, self.norm, eps, gain)
         for tapped, out in taps:
@@ -93,9 +93,9 @@ class Decoder:
         if self.shard.size == 1:
             x = self._look_up(tokens)
         else:
-            mine = self.shard.own(self.config.vocab_size)
-            rows = tokens - mine.start
-            inside = rows.clamp(0, mine.stop - mine.start - 1)
+            local_vocab = self.shard.local_slice(self.config.vocab_size)
+            rows = tokens - local_vocab.start
+            inside = rows.clamp(0, local_vocab.stop - local_vocab.start - 1)
             x = self.shard.all_reduce(self._look_up(inside).masked_fill_((inside != rows)[:, None], 0))
         return _scaled(x, self.config.scales.embedding)
 
@@ -109,30 +109,30 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-def _load_tables(loader: Loader) -> tuple[Tensor | WordPanels, Linear]:
+def _load_embedding_and_lm_head(loader: Loader) -> tuple[Tensor | WordPanels, Linear]:
     """As in transformers, tying supplies whichever table the checkpoint lacks, and replaces neither."""
     config = loader.config
-    names = [EMBEDDING, HEAD]
+    names = [EMBEDDING, LM_HEAD]
     if config.tied:
         names = [name for name in names if loader.weights.stores(f"{name}.weight")] or [EMBEDDING]
-    head_module = Module(names[-1], (config.vocab_size,), config.hidden)
-    [head] = loader.laid_out(HEAD, partial(loader.by_outputs, [head_module], HEAD))
+    lm_head_module = Module(names[-1], (config.vocab_size,), config.hidden)
+    [lm_head] = loader.laid_out(LM_HEAD, partial(loader.by_outputs, [lm_head_module], LM_HEAD))
     embedding: Tensor | WordPanels
     if len(names) == 1 and config.load_quantization:  # the quantized lm_head is the embedding too
-        assert isinstance(head, WordPanels | Packed)
-        embedding = head if isinstance(head, WordPanels) else _dense_copy(head, loader.dtype)
-    elif len(names) == 1 and isinstance(head, Tensor):
-        embedding = head
+        assert isinstance(lm_head, WordPanels | Packed)
+        embedding = lm_head if isinstance(lm_head, WordPanels) else _dense_copy(lm_head, loader.dtype)
+    elif len(names) == 1 and isinstance(lm_head, Tensor):
+        embedding = lm_head
     elif runs_cpu_kernels(loader.device):
         stored = loader.weights.dtype_of(f"{names[0]}.weight")
         embedding = narrowest(loader.table(names[0], config.vocab_size, config.hidden, stored), loader.dtype)
     else:
         embedding = loader.table(names[0], config.vocab_size, config.hidden)
-        if isinstance(head, Tensor) and torch.equal(head, embedding):
-            head = embedding
-    output = loader.linear_of(HEAD, [head])
+        if isinstance(lm_head, Tensor) and torch.equal(lm_head, embedding):
+            lm_head = embedding
+    output = loader.linear_of(LM_HEAD, [lm_head])
     if loader.shard.size > 1:
-        output = partial(_all_logits, output, loader.shard, config.vocab_size)
+        output = partial(_gather_logits, output, loader.shard, config.vocab_size)
     return embedding, output
 
 
@@ -142,8 +142,8 @@ def _dense_copy(matrix: Packed, dtype: torch.dtype) -> Tensor:
     return torch.cat([dequantize(matrix, slice(first, first + 4096)).to(dtype) for first in firsts])
 
 
-def _all_logits(own: Linear, shard: Shard, vocab: int, x: Tensor) -> Tensor:
-    widths, logits = [part.stop - part.start for part in shard.parts(vocab)], own(x)
+def _gather_logits(local_lm_head: Linear, shard: Shard, vocab: int, x: Tensor) -> Tensor:
+    widths, logits = [part.stop - part.start for part in shard.parts(vocab)], local_lm_head(x)
     if logits.shape[1] < max(widths):
         logits = F.pad(logits, (0, 1))
     return torch.cat([part[:, :width] for part, width in zip(shard.all_gather(logits), widths)], 1)

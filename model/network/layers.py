@@ -48,8 +48,8 @@ class Layer:
     mlp_norm: Tensor
     mlp: Mlp | Mixture
     all_reduce: Callable[[Tensor], Tensor]  # adds the other ranks' parts
-    attended_norm: Tensor | None = None  # of attention's output
-    mixed_norm: Tensor | None = None  # of the MLP's
+    attention_output_norm: Tensor | None = None  # of attention's output
+    mlp_output_norm: Tensor | None = None  # of the MLP's
 
     def __call__(
         self,
@@ -67,11 +67,11 @@ class Layer:
         """
         qkv = self.qkv(x).view(len(x), -1, kv.shape[3])
         rope_store(qkv, self.qk_norms, self.eps, cos_sin, slots, kv)
-        x = self._whole(self.out(attention(qkv, kv).flatten(1)), self.attended_norm)
+        x = self._reduce_and_norm(self.out(attention(qkv, kv).flatten(1)), self.attention_output_norm)
         x = add_rms_norm(x, residual, self.mlp_norm, self.eps, self.gain)
-        return self._whole(self.mlp(x, live), self.mixed_norm)
+        return self._reduce_and_norm(self.mlp(x, live), self.mlp_output_norm)
 
-    def _whole(self, part: Tensor, norm: Tensor | None) -> Tensor:
+    def _reduce_and_norm(self, part: Tensor, norm: Tensor | None) -> Tensor:
         x = self.all_reduce(part)
         return x if norm is None else add_rms_norm(x, None, norm, self.eps)
 

@@ -77,7 +77,7 @@ class Loader:
 
     def table(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """This rank's rows of a table that is looked up, as the checkpoint has them."""
-        return self._dense(f"{name}.weight", (rows, columns), self.shard.own(rows), dtype)
+        return self._dense(f"{name}.weight", (rows, columns), self.shard.local_slice(rows), dtype)
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
         return self.fused_linear([Module(name, (outputs,), inputs, biased)])
@@ -87,7 +87,7 @@ class Loader:
         biases = [
             self._dense(f"{module.name}.bias", module.shape[:1], rows)
             for module in modules
-            for rows in self._own_rows(module)
+            for rows in self._local_rows(module)
             if module.biased
         ]
         name = modules[0].name
@@ -115,7 +115,7 @@ class Loader:
     def by_outputs(self, modules: Sequence[Module], matmul: str) -> list[Matrix]:
         """This rank's part of the outputs of each matrix that they hold. They take the inputs of `matmul`."""
         return [
-            self._matrix(module, rows, ALL, matmul) for module in modules for rows in self._own_rows(module)
+            self._matrix(module, rows, ALL, matmul) for module in modules for rows in self._local_rows(module)
         ]
 
     def layer(self, prefix: str, inputs: int | None = None, sparse: bool = False) -> Layer:
@@ -128,7 +128,7 @@ class Loader:
             gain=config.scales.residual,
             qkv=self.fused_linear(roles["qkv"]),
             qk_norms=self._qk_norms(*roles["qk_norms"]) if "qk_norms" in roles else None,
-            out=self._summand(*roles["out"]),
+            out=self._row_parallel_linear(*roles["out"]),
             mlp=mlp,
             all_reduce=self.shard.all_reduce,
             **{role: self.norm(modules[0].name) for role, modules in roles.items() if role.endswith("_norm")},
@@ -137,30 +137,33 @@ class Loader:
     def _lay_out(self, matrix: Matrix, count: int = 1) -> LaidOut:
         return lay_out(matrix, self.device, self.dtype, self.config.int8_activations, count)
 
-    def _own_rows(self, module: Module) -> list[slice]:
-        parts = [self.shard.own(outputs, module.head_dim) for outputs in module.outputs]
+    def _local_rows(self, module: Module) -> list[slice]:
+        parts = [self.shard.local_slice(outputs, module.head_dim) for outputs in module.outputs]
         spans = zip(accumulate(module.outputs, initial=0), parts)
-        return [slice(first + own.start, first + own.stop) for first, own in spans]
+        return [slice(first + part.start, first + part.stop) for first, part in spans]
 
     def _qk_norms(self, q: Module, k: Module) -> Tensor:
-        own = self.config.shard(self.shard.size)
-        q_norm, k_norm = (self.norm(module.name, own.head_dim) for module in (q, k))
-        return torch.cat([q_norm.expand(own.heads, -1), k_norm.expand(own.kv_heads, -1)])
+        local = self.config.shard(self.shard.size)
+        q_norm, k_norm = (self.norm(module.name, local.head_dim) for module in (q, k))
+        return torch.cat([q_norm.expand(local.heads, -1), k_norm.expand(local.kv_heads, -1)])
 
     def _mlp(self, roles: dict[str, list[Module]]) -> Mlp:
-        return Mlp(self.fused_linear(roles["gate_up"]), self._summand(*roles["down"]), self.config.gelu)
+        return Mlp(
+            self.fused_linear(roles["gate_up"]), self._row_parallel_linear(*roles["down"]), self.config.gelu
+        )
 
-    def _mixture(self, prefix: str, scorer: Module) -> Mixture:
+    def _mixture(self, prefix: str, router_module: Module) -> Mixture:
         """Experts take the router's inputs. Their hidden units see too few tokens to be calibrated."""
         experts = self.config.experts
         assert experts
         router = self.linear_of(
-            scorer.name, [self._lay_out(self._dense(f"{scorer.name}.weight", scorer.shape))]
+            router_module.name,
+            [self._lay_out(self._dense(f"{router_module.name}.weight", router_module.shape))],
         )
         each = [expert_modules(self.config, prefix, index) for index in range(experts.count)]
         firsts = [module for roles in each for module in roles["gate_up"]]
         reads: dict[str, Read] = dict(
-            gate_up=partial(self.by_outputs, firsts, scorer.name),
+            gate_up=partial(self.by_outputs, firsts, router_module.name),
             down=lambda: [self._by_inputs(*roles["down"]) for roles in each],
         )
         on_cpu = runs_cpu_kernels(self.device)
@@ -176,7 +179,7 @@ class Loader:
             return Mixture(experts, router, partial(in_python, mix_each, lambda index, x: mlps[index](x)))
         return Mixture(experts, router, partial(cpu.mix if on_cpu else mix, **matrices))
 
-    def _summand(self, module: Module) -> Linear:
+    def _row_parallel_linear(self, module: Module) -> Linear:
         """The product of this rank's part of the inputs. The ranks' results add up, so one has the bias."""
         biased = module.biased and self.shard.rank == 0
         bias = self._dense(f"{module.name}.bias", module.outputs) if biased else None
@@ -185,7 +188,7 @@ class Loader:
         )
 
     def _by_inputs(self, module: Module) -> Matrix:
-        return self._matrix(module, ALL, self.shard.own(module.inputs), module.name)
+        return self._matrix(module, ALL, self.shard.local_slice(module.inputs), module.name)
 
     def _matrix(self, module: Module, outputs: slice, inputs: slice, matmul: str) -> Matrix:
         config, name = self.config, module.name

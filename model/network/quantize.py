@@ -38,5 +38,5 @@ def _by_output(weight: Tensor) -> Packed:
     """8 bits, with one scale for each output: for a draft, and for inputs that do not divide into groups."""
     scales = weight.abs().amax(1, keepdim=True).float().div_(127).clamp_(min=1e-20)
     chunks = zip(weight.split(CHUNK_ROWS), scales.split(CHUNK_ROWS))
-    codes = torch.cat([(rows / own).round_().add_(128).byte() for rows, own in chunks])
+    codes = torch.cat([(rows / scale).round_().add_(128).byte() for rows, scale in chunks])
     return pack("int8", codes, scales, None, 0)

@@ -35,8 +35,8 @@ class StoredModule:
         codes = self._codes()
         device = codes.device
         # The stored block of each held output, and the stored group of each held group.
-        blocks = _shares(self.outputs, 1, quantization.block, device)
-        groups = _shares(self.inputs, group or width, quantization.group, device)
+        blocks = _group_ids(self.outputs, 1, quantization.block, device)
+        groups = _group_ids(self.inputs, group or width, quantization.group, device)
         scales = self._scales()[blocks][:, groups]
         zeros = self._zeros(blocks, groups)
         if order is not None:
@@ -84,8 +84,8 @@ class StoredModule:
     def _fields(self, part: str, packed: slice, other: slice, along: int, offset: int = 0) -> Tensor:
         """uint8 [other, packed], from words that each hold several neighbours of dimension `along`."""
         per_word = 32 // self.quantization.bits
-        held = slice(packed.start // per_word, -(-packed.stop // per_word))
-        words = self.read(part, other, held) if along else self.read(part, held, other).T
+        word_span = slice(packed.start // per_word, -(-packed.stop // per_word))
+        words = self.read(part, other, word_span) if along else self.read(part, word_span, other).T
         fields = (words + offset if offset else words).contiguous().view(-1).view(torch.uint8)
         if self.quantization.bits == 4:
             fields = torch.stack([fields & 15, fields >> 4], 1)
@@ -98,7 +98,7 @@ class StoredModule:
         index, size = self.group_index, self.quantization.group
         if index is None:
             return None
-        regular = _shares(slice(0, len(index)), 1, size, index.device)
+        regular = _group_ids(slice(0, len(index)), 1, size, index.device)
         if torch.equal(index.long(), regular):
             return None
         if not self.quantization.reordered:
@@ -109,6 +109,6 @@ class StoredModule:
         return order.int()
 
 
-def _shares(span: slice, step: int, size: int | None, device: torch.device) -> Tensor:
+def _group_ids(span: slice, step: int, size: int | None, device: torch.device) -> Tensor:
     """For every `step` of `span`, which run of `size` it lies in. None is one run."""
     return torch.arange(span.start, span.stop, step, device=device) // (size or span.stop)

@@ -14,43 +14,45 @@ def cos_sin_cache(rope: dict[str, Any], max_len: int) -> Tensor:
     """
     kind, dim = rope["rope_type"], 2 * rope["pairs"]
     if kind == "none":
-        return _table(torch.zeros(rope["pairs"]), max_len)
+        return _cos_sin(torch.zeros(rope["pairs"]), max_len)
     periods = rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     if kind == "longrope":
         stretches = (torch.tensor(rope[key]) for key in ("short_factor", "long_factor"))
-        return torch.cat([_table(1.0 / (own * periods), max_len) for own in stretches]).mul_(_long_gain(rope))
+        return torch.cat([_cos_sin(1.0 / (stretch * periods), max_len) for stretch in stretches]).mul_(
+            _longrope_attention_factor(rope)
+        )
     frequencies = 1.0 / periods
     if kind != "default":
-        slowed = _slowed_share(rope, frequencies)
-        frequencies = frequencies / rope["factor"] * slowed + frequencies * (1 - slowed)
-    table = _table(frequencies, max_len)
-    return table.mul_(_yarn_gain(rope)) if kind == "yarn" else table
+        weight = _interpolation_weight(rope, frequencies)
+        frequencies = frequencies / rope["factor"] * weight + frequencies * (1 - weight)
+    table = _cos_sin(frequencies, max_len)
+    return table.mul_(_yarn_attention_factor(rope)) if kind == "yarn" else table
 
 
-def _table(frequencies: Tensor, max_len: int) -> Tensor:
+def _cos_sin(frequencies: Tensor, max_len: int) -> Tensor:
     """Cosines are rounded from float64, so that they do not depend on the CPU's math library."""
     angles = (torch.arange(max_len, dtype=torch.float32)[:, None] * frequencies).double()
     return torch.cat([angles.cos().float(), angles.sin().float()], 1)
 
 
-def _long_gain(rope: dict[str, Any]) -> float:
+def _longrope_attention_factor(rope: dict[str, Any]) -> float:
     growth = math.log(max(rope["factor"], 1)) / math.log(max(rope["original_max_position_embeddings"], 2))
     return rope.get("attention_factor") or math.sqrt(1 + growth)
 
 
-def _slowed_share(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
+def _interpolation_weight(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
     """How far each frequency moves from its own value (0) to that value over the factor (1)."""
     trained = rope["original_max_position_embeddings"]
     if rope["rope_type"] == "linear":
         return torch.ones_like(frequencies)
     if rope["rope_type"] == "llama3":
-        turns = trained * frequencies / (2 * math.pi)
+        rotations = trained * frequencies / (2 * math.pi)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        return ((high - turns) / (high - low)).clamp(0, 1)
+        return ((high - rotations) / (high - low)).clamp(0, 1)
     pairs = len(frequencies)
     low, high = (
-        pairs * math.log(trained / (turns * 2 * math.pi)) / math.log(rope["rope_theta"])
-        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+        pairs * math.log(trained / (rotations * 2 * math.pi)) / math.log(rope["rope_theta"])
+        for rotations in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
     )
     if rope.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
@@ -58,7 +60,7 @@ def _slowed_share(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
     return ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
 
 
-def _yarn_gain(rope: dict[str, Any]) -> float:
+def _yarn_attention_factor(rope: dict[str, Any]) -> float:
     if rope.get("attention_factor") is not None:
         return rope["attention_factor"]
     growth = 0.1 * math.log(max(rope["factor"], 1))

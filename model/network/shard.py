@@ -23,7 +23,7 @@ class Shard:
         bounds = [length * rank // self.size for rank in range(self.size + 1)]
         return [slice(begin, end) for begin, end in pairwise(bounds)]
 
-    def own(self, length: int, head_dim: int = 1) -> slice:
+    def local_slice(self, length: int, head_dim: int = 1) -> slice:
         """Where there are fewer heads than ranks, neighbouring ranks each get a copy of the same head."""
         heads = length // head_dim
         if head_dim > 1 and heads < self.size:

@@ -27,7 +27,7 @@ from nebulasd.model.checkpoint.stored_names import plain_name
 from nebulasd.model.network.repack import StoredModule, kind_of
 
 DUMMY_PERIOD = 1_048_573  # a prime, so that no two rows of a matrix are equal
-DUMMY_SIZE = 0.02  # the weights' standard deviation
+DUMMY_STD = 0.02  # the weights' standard deviation
 DTYPES = dict(F32=torch.float32, F16=torch.float16, BF16=torch.bfloat16, F8_E4M3=torch.float8_e4m3fn)
 DTYPES |= dict(I8=torch.int8, I32=torch.int32, I64=torch.int64)
 
@@ -138,7 +138,7 @@ class DummyWeights:
 
     def __init__(self, device: torch.device) -> None:
         numbers = torch.randn(DUMMY_PERIOD, generator=torch.Generator().manual_seed(0))
-        self._period = numbers.mul_(DUMMY_SIZE).to(device, torch.bfloat16)
+        self._period = numbers.mul_(DUMMY_STD).to(device, torch.bfloat16)
         self._codes: dict[str, tuple[Tensor, float]] = {}
 
     def stores(self, key: str) -> bool:
@@ -190,7 +190,7 @@ Weights = Checkpoint | DummyWeights
 def _dummy_codes(numbers: Tensor, quantization: Quantization) -> tuple[Tensor, float]:
     """The numbers rounded, and their one scale."""
     levels = 448 if quantization.floating else 2 ** (quantization.bits - 1) - 1
-    scale = 2.0 ** round(math.log2(4 * DUMMY_SIZE / levels))
+    scale = 2.0 ** round(math.log2(4 * DUMMY_STD / levels))
     values = (numbers.cpu().float() / scale).clamp_(-levels, levels)
     if quantization.floating:
         return values.to(torch.float8_e4m3fn).view(torch.uint8).to(numbers.device), scale
@@ -217,6 +217,6 @@ def _spans(module: str, shape: Shape, cut: Cut, quantization: Quantization) -> t
     outputs, inputs = (slice(*span.indices(size)[:2]) for size, span in zip(shape, cut))
     width = inputs.stop - inputs.start
     assert inputs.start % width == 0, "inputs are cut into equal parts"
-    if width < shape[1] and (problem := quantization.cut_problem(width)):
+    if width < shape[1] and (problem := quantization.shard_problem(width)):
         raise ValueError(f"{module}: {problem}")
     return outputs, inputs
