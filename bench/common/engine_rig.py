@@ -71,7 +71,11 @@ class EngineRig:
         self._failure: str | None = None
         self._ids = count()
         self.client = Client(
-            options, self._hear, self._die, synthetic_acceptance=synthetic_acceptance, record=True
+            options,
+            self._on_updates,
+            self._on_failure,
+            synthetic_acceptance=synthetic_acceptance,
+            record=True,
         )
         self.client.wait_ready()
 
@@ -81,7 +85,7 @@ class EngineRig:
     def __exit__(self, *_: object) -> None:
         self.client.close()
 
-    def _hear(self, updates: list[Update]) -> None:
+    def _on_updates(self, updates: list[Update]) -> None:
         now, served = time.monotonic(), self._served
         with self._changed:
             for update in updates:
@@ -96,7 +100,7 @@ class EngineRig:
                     self._failure = self._failure or update.error
                     self._changed.notify()
 
-    def _die(self, error: EngineError) -> None:
+    def _on_failure(self, error: EngineError) -> None:
         with self._changed:
             self._failure = str(error)
             self._changed.notify()
@@ -108,11 +112,11 @@ class EngineRig:
         stop_ids: frozenset[int] = frozenset(),
         lengths: Sequence[int] | None = None,
         grammars: Sequence[str] = (),
-        **given: Any,
+        **request_fields: Any,
     ) -> Served:
         """`prompts` and the outputs' `lengths`, one for each request, replace the traffic's own.
 
-        `given` are fields of every `Request`, which is otherwise greedy.
+        `request_fields` are fields of every `Request`, which is otherwise greedy.
         """
         arrivals, inputs, drawn = traffic.draw()
         outputs = lengths or drawn.tolist()
@@ -129,7 +133,7 @@ class EngineRig:
                         break
                     id = next(self._ids)  # also its seed, from which synthetic acceptance is drawn
                     request = Request(id, prompts[i], int(outputs[i]), stop_ids, Sampling(seed=id))
-                    request = replace(request, **given)
+                    request = replace(request, **request_fields)
                     due.append(replace(request, grammar=grammars[i]) if grammars else request)
                     self._index[id] = i
                     served.timings.append(Timing(now))

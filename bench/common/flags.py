@@ -18,10 +18,10 @@ def sizes(flag: str, text: str | None, default: Sequence[int], low: int, high: i
     """The numbers of a flag such as `--batches 1,8,32`, rising."""
     if text is None:
         return list(default)
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and len(word) < 10 and low <= int(word) <= high for word in words):
+    parts = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and len(word) < 10 and low <= int(word) <= high for word in parts):
         raise ValueError(f"{flag} must be integers from {low} to {high} with commas between, not {text!r}")
-    return sorted(set(map(int, words)))
+    return sorted(set(map(int, parts)))
 
 
 def resolve(options: Options) -> tuple[Setup, list[list[str]]]:

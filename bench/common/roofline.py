@@ -18,7 +18,7 @@ class Machine(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Need:
+class LowerBound:
     """What some forwards cannot avoid. Activations can stay in caches, so they are not counted."""
 
     seconds: float = 0.0
@@ -26,8 +26,8 @@ class Need:
     kv_read_bytes: float = 0.0
     written_bytes: float = 0.0  # new KV, and logits
 
-    def __add__(self, other: "Need") -> "Need":
-        return Need(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other))))
+    def __add__(self, other: "LowerBound") -> "LowerBound":
+        return LowerBound(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other))))
 
 
 class Part(NamedTuple):
@@ -48,24 +48,24 @@ class Roofline:
     )
     on_cpu: bool = False
 
-    def forward(self, tokens: float, num_logits: float, context: float) -> Need:
+    def forward(self, tokens: float, num_logits: float, context: float) -> LowerBound:
         """`num_logits` of the tokens need logits. `context` is the positions held, summed over the members."""
         config, machine, experts = self.config, self.machine, self.config.experts
-        body, head, expert = self._parts
-        weights = body.bytes + head.bytes
-        flops = 2 * (body.elements * tokens + head.elements * num_logits)
+        body, lm_head, expert = self._parts
+        weights = body.bytes + lm_head.bytes
+        flops = 2 * (body.elements * tokens + lm_head.elements * num_logits)
         if experts:
             weights += expert.bytes * (self.touched or experts.touched(tokens))
             flops += 2 * expert.elements * experts.chosen * tokens
         kv = context * config.kv_width * self.itemsize
         seconds = max(weights / machine.bytes_per_s, flops / machine.flops_per_s) + kv / machine.bytes_per_s
         written = (tokens * config.kv_width + num_logits * config.vocab_size) * self.itemsize
-        return Need(seconds, weights, kv, written)
+        return LowerBound(seconds, weights, kv, written)
 
-    def draft_round(self, rows: int, count: int, held: int, depth: int) -> Need:
+    def draft_round(self, rows: int, count: int, context: int, depth: int) -> LowerBound:
         """Each member takes in `count` tokens, then proposes `depth`."""
-        later = (self.forward(rows, rows, rows * (held + count + step)) for step in range(depth - 1))
-        return sum(later, self.forward(rows * count, rows, rows * held))
+        later = (self.forward(rows, rows, rows * (context + count + step)) for step in range(depth - 1))
+        return sum(later, self.forward(rows * count, rows, rows * context))
 
     def plain_wave_s(self, rows: float, prompt: float, output: float) -> float:
         """A batch that is prefilled in one forward, then decoded to the end one token at a time."""

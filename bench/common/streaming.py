@@ -12,22 +12,22 @@ from nebulasd.kernels.cpu.panels import STREAMS
 from nebulasd.kernels.cpu.pointers import Ints
 from nebulasd.kernels.cpu.tiles import full, sum_of
 
-PIECE = 2**16  # words
+PIECE = 2**16  # data
 STEP = 32
 
 
 @Kernel
-def _read(piece: int, words: Ints, apart: int, sums: Ints) -> None:
+def _read(piece: int, data: Ints, stream_stride: int, sums: Ints) -> None:
     """A program owns a PIECE of each stream, and leaves their sum. Prefetching would slow it down."""
     total = full(1, STEP, 0)
     for at in range(piece * PIECE, (piece + 1) * PIECE, STEP):
         for stream in range(STREAMS):
-            total += load(words + stream * apart + at, STEP)
+            total += load(data + stream * stream_stride + at, STEP)
     sums[piece] = sum_of(total)
 
 
 def reader(size: int) -> Callable[[], None]:
     """Reads this many bytes of its own, rounded up to whole pieces."""
     pieces = -(-size // (4 * STREAMS * PIECE))
-    words = torch.ones(STREAMS, pieces, PIECE, dtype=torch.int32)
-    return partial(_read[pieces], words, words.stride(0), words.new_empty(pieces))
+    data = torch.ones(STREAMS, pieces, PIECE, dtype=torch.int32)
+    return partial(_read[pieces], data, data.stride(0), data.new_empty(pieces))

@@ -96,8 +96,8 @@ def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cuda":  # many tiles for each multiprocessor
         size = min(8192, 64 * torch.cuda.get_device_properties(device).multi_processor_count)
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
-    x, product = x.to(activation_dtype(device, dtype)), make_linear([lay_out(weight, device, dtype)])
-    return 2 * size**3 / _limit_seconds(lambda: product(x), device)
+    x, linear = x.to(activation_dtype(device, dtype)), make_linear([lay_out(weight, device, dtype)])
+    return 2 * size**3 / _limit_seconds(lambda: linear(x), device)
 
 
 def measure_machine(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:

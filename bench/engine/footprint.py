@@ -25,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--queue", type=int, nargs="*", default=[], metavar="N", help=help)
 
 
-def family() -> list[psutil.Process]:
+def process_tree() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
 def memory_gb() -> float:
     """Proportional set sizes, so that shared pages count once."""
-    return sum(process.memory_full_info().pss for process in family()) / 1e9
+    return sum(process.memory_full_info().pss for process in process_tree()) / 1e9
 
 
 def checkpoint_bytes(options: Options) -> int:
@@ -58,7 +58,7 @@ def tokenizer_s(folder: str) -> float:
 
 
 def cpu_s() -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in family())
+    return sum(sum(process.cpu_times()[:2]) for process in process_tree())
 
 
 def run(args: argparse.Namespace) -> None:

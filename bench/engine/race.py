@@ -64,9 +64,11 @@ def race(
     ours: Mapping[str, Options], peers: Mapping[str, str], loads: Sequence[RequestSet]
 ) -> dict[str, list[Measurement]]:
     """Run each load on all the servers, which take turns. Return each server's measurement of each load."""
-    theirs = {name: asyncio.run(_greet(name, url)) for name, url in peers.items()}  # before any model loads
+    theirs = {
+        name: asyncio.run(_find_model(name, url)) for name, url in peers.items()
+    }  # before any model loads
     with started(ours, _our_server) as urls:
-        servers = {name: asyncio.run(_greet(name, url)) for name, url in urls.items()} | theirs
+        servers = {name: asyncio.run(_find_model(name, url)) for name, url in urls.items()} | theirs
         warm_up = replace(loads[0], prompts=[loads[0].prompts[0][:WARM_UP_TOKENS]])
         for server in servers.values():
             _serve(warm_up, server, slice(1))
@@ -125,7 +127,7 @@ def _relay(log: IO[str]) -> None:
         sys.stderr.writelines(line for line in log if not line.startswith("Draining"))
 
 
-async def _greet(name: str, url: str) -> Server:
+async def _find_model(name: str, url: str) -> Server:
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10), raise_for_status=True) as session,

@@ -16,7 +16,7 @@ from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.sim.recording import Answer, Recording
 
-SLAB_ROWS = 256  # of logits at once
+CHUNK_ROWS = 256  # of logits at once
 
 
 @torch.inference_mode()
@@ -32,11 +32,13 @@ def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequen
         tokens = torch.tensor([*prompt, *output], device=device)
         fed = tokens[None, :-1].clamp(max=vocab - 1)
         states = model.model(fed, use_cache=False).last_hidden_state[0, -len(output) :]
-        best = [model.lm_head(slab)[:, :vocab].float().softmax(1).max(1) for slab in states.split(SLAB_ROWS)]
-        confidence, num_logits = map(torch.cat, zip(*best))
+        best = [
+            model.lm_head(chunk)[:, :vocab].float().softmax(1).max(1) for chunk in states.split(CHUNK_ROWS)
+        ]
+        confidence, predicted = map(torch.cat, zip(*best))
         answers[tuple(prompt)] = Answer(
             prompt_len=len(prompt),
-            agreed=(num_logits == tokens[len(prompt) :]).cpu().numpy(),
+            agreed=(predicted == tokens[len(prompt) :]).cpu().numpy(),
             confidence=confidence.nan_to_num().cpu().numpy(),
             tokens=tokens.cpu().numpy().astype(np.int32),
             category=category,

@@ -111,13 +111,13 @@ async def _serving(llm: AsyncLLM, streams: int) -> AsyncIterator[int]:
 async def _stalled_client(llm: AsyncLLM, port: int) -> AsyncIterator[None]:
     """A stream that nobody reads. Its tokens are made first, so the others compete only with the stall."""
     body = json.dumps(STALLED)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    header = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     loop = asyncio.get_running_loop()
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.setblocking(False)
         await loop.sock_connect(client, ("127.0.0.1", port))
-        await loop.sock_sendall(client, (head + body).encode())
+        await loop.sock_sendall(client, (header + body).encode())
         if b" 200 " not in (status := await loop.sock_recv(client, 32)):
             raise RuntimeError(f"the stalled client was refused: {status!r}")
         while (stats := llm.stats()).running + stats.queued:

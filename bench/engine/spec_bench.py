@@ -26,7 +26,7 @@ def by_task(questions: Iterable[Q], category: Callable[[Q], str | None]) -> dict
 
 def draw(tasks: dict[str, list[Q]], each: int) -> list[Q]:
     """Evenly spaced within each task, and the tasks in turn, so that every wave has a mix."""
-    drawn = [own[:: max(1, len(own) // each)][:each] for own in tasks.values()]
+    drawn = [task[:: max(1, len(task) // each)][:each] for task in tasks.values()]
     return [question for question in chain(*zip_longest(*drawn)) if question]
 
 
@@ -36,6 +36,6 @@ if __name__ == "__main__":
     parser.add_argument("each", type=int, choices=range(1, 81), metavar="N", help="questions from each task")
     args = parser.parse_args()
     with args.file.open("rb") as lines:
-        tasks = by_task((json.loads(line) for line in lines if line.strip()), lambda own: own["category"])
+        tasks = by_task((json.loads(line) for line in lines if line.strip()), lambda row: row["category"])
     for question in draw(tasks, args.each):
         print(json.dumps(question | dict(category=task_of(question["category"]))))

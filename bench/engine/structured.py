@@ -35,8 +35,10 @@ def make_loads(args: argparse.Namespace, target: StageModel) -> list[workloads.R
     loads = workloads.make_loads(args, target, sizes, read_prompts(str(FILE)))
     with closing(
         GrammarCompiler((target.model, target.revision), target.vocab, target.config.eos_ids)
-    ) as own:
-        grammars = [own.compile(StructuredOutputsParams(json=schema), None, b"") for schema in _schemas()]
+    ) as compiler:
+        grammars = [
+            compiler.compile(StructuredOutputsParams(json=schema), None, b"") for schema in _schemas()
+        ]
     return [replace(load, grammars=[*islice(cycle(grammars), len(load.prompts))]) for load in loads]
 
 

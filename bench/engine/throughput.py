@@ -111,8 +111,10 @@ def run(args: argparse.Namespace) -> None:
     ours |= parse_variants(args.variant, options, [*OURS, *THEIRS, *peers, *CATEGORY_KEYS])
     for system in ours.keys() - {"engine", "plain", "ray"}:  # refuse what cannot start before anything runs
         resolve(ours[system])
-    results = _compete(ours, peers, loads, synthetic, on_gpu)
-    results |= {system: _theirs(system, setup, device, loads) for system in systems if system in THEIRS}
+    results = _run_ours(ours, peers, loads, synthetic, on_gpu)
+    results |= {
+        system: _run_transformers(system, setup, device, loads) for system in systems if system in THEIRS
+    }
     results = {system: results[system] for system in (*systems, *results)}
     settings = asdict(options) | asdict(loads[0].traffic) | dict(prompts=args.prompts)
     settings |= dict(stop_at_end=args.stop_at_end, structured=args.structured)
@@ -120,7 +122,7 @@ def run(args: argparse.Namespace) -> None:
     paced = bool(loads[0].traffic.request_rate)
     if "plain" in results and not paced:
         settings["machine"] = _add_rooflines(results["plain"], loads, setup, devices[TARGET])._asdict()
-    lossy = {system: own.verifier for system, own in ours.items() if own.custom_verifier}
+    lossy = {system: each.verifier for system, each in ours.items() if each.custom_verifier}
     results = dict(sorted(results.items(), key=lambda item: item[0] in lossy))  # the first is the reference
     weights = {system: (ours.get(system) or options).load_quantization for system in results}
     for load_quantization in {*weights.values()}:
@@ -249,7 +251,7 @@ def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traf
     return systems
 
 
-def _compete(
+def _run_ours(
     ours: dict[str, Options],
     peers: dict[str, str],
     loads: Sequence[RequestSet],
@@ -283,7 +285,7 @@ def _by_category(results: dict[str, list[Measurement]], loads: Sequence[RequestS
             if category:
                 groups.setdefault(category, []).append(index)
         if EDITING in groups:
-            groups[NOT_EDITING] = [index for index, own in enumerate(load.categories) if own != EDITING]
+            groups[NOT_EDITING] = [index for index, name in enumerate(load.categories) if name != EDITING]
         for category, chosen in groups.items():
             rates = {
                 system: decode_rate([runs[i].timings[index] for index in chosen])
@@ -300,7 +302,9 @@ def _over_plain(row: report.Row) -> report.Row:
     return {key: row[key] for key in CATEGORY_KEYS} | speedups
 
 
-def _theirs(system: str, setup: Setup, device: str, loads: Sequence[RequestSet]) -> list[Measurement]:
+def _run_transformers(
+    system: str, setup: Setup, device: str, loads: Sequence[RequestSet]
+) -> list[Measurement]:
     print(f"nebulasd: running {system}", file=sys.stderr)
     attempts = [isolated(_SPAWN, hf.serve, system, setup, device, loads)]
     if system == "generate_batch" and device != "cpu":  # its graphs pad, so they win only on some loads
@@ -331,8 +335,8 @@ def _add_rooflines(
         rows = max(1, load.concurrency / len(set(devices)))
         output = fmean([timing.tokens for timing in result.timings] or load.lengths)
         wave_s = roofline.plain_wave_s(rows, fmean(map(len, load.prompts)), output)
-        floor_s = wave_s * len(load.prompts) / load.concurrency
-        result.figures.update(floor_s=floor_s, over_floor=result.figures["seconds"] / floor_s)
+        roofline_s = wave_s * len(load.prompts) / load.concurrency
+        result.figures.update(floor_s=roofline_s, over_floor=result.figures["seconds"] / roofline_s)
         if rate := result.figures.get("decode_tokens_per_s"):
             result.figures.update(over_weights_read=1 / rate / read_s)
     return roofline.machine

@@ -80,10 +80,12 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
         bound = 1.6 if options.load_quantization and options.load_quantization.bits == 4 else 2
         yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), bound)
     if options.has_drafter and options.depth == "auto":
-        fixed = [s for s, own in run.ours.items() if own.draft == options.draft and own.depth != "auto"]
+        fixed = [
+            s for s, variant in run.ours.items() if variant.draft == options.draft and variant.depth != "auto"
+        ]
         yield at_least("CPU: auto over the best fixed depth", over("engine", fixed), 1.0)
-    for system, own in run.ours.items():
-        if own.lookup_name != "none" and not own.has_drafter:
+    for system, variant in run.ours.items():
+        if variant.lookup_name != "none" and not variant.has_drafter:
             ratios = {task: over(system, ["plain"], row) for task, row in categories.items()}
             worst = min(filter(None, ratios.values()), default=None)
             yield at_least(f"CPU: lookup alone ({system}) over plain, editing", ratios.get(EDITING), 4)

@@ -115,20 +115,20 @@ def _warm_engine(
 def _measure(waves: Sequence[Served], load: RequestSet, start_s: float) -> Measurement:
     """The figures of each wave's steady window count by the wave's time."""
     figures: Row = {}
-    each = [served.metrics(load.concurrency) for served in waves]
-    for name in each[0]:
-        known = [(own[name], served.seconds) for own, served in zip(each, waves) if own[name] is not None]
+    steady = [served.metrics(load.concurrency) for served in waves]
+    for name in steady[0]:
+        known = [(row[name], served.seconds) for row, served in zip(steady, waves) if row[name] is not None]
         values, weights = np.array(known, float).reshape(-1, 2).T
         figures[name] = float(values @ weights / weights.sum()) if known else None
     timings = [timing for served in waves for timing in served.timings]
     counts = speculation.total(served.speculation for served in waves)
-    figures |= service(timings, sum(served.seconds for served in waves)) | _movement(waves)
+    figures |= service(timings, sum(served.seconds for served in waves)) | _kv_traffic(waves)
     figures |= speculation.figures(counts)
     figures |= dict(start_s=start_s, speculated=counts.drafted > 0)
     return Measurement(figures, [output for served in waves for output in served.outputs], timings)
 
 
-def _movement(waves: Sequence[Served]) -> Row:
+def _kv_traffic(waves: Sequence[Served]) -> Row:
     """Over the whole run. The wait (Eq. G.1) is that of the stage which it costs more."""
     records = [record for served in waves for record in served.records]
     shares = []

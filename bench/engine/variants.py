@@ -50,13 +50,13 @@ def parse_variants(flags: Sequence[str], base: Options, taken: Collection[str]) 
     add_flags(parser, Options, without=FIXED)
     variants: dict[str, Options] = {}
     for flag in flags:
-        name, equals, words = (part.strip() for part in flag.partition("="))
+        name, equals, arguments = (part.strip() for part in flag.partition("="))
         if not name or not equals:
             raise ValueError(f"--variant takes NAME=FLAGS, as in 'fixed=--depth 4', not {flag!r}")
         if name in variants or name in taken:
             raise ValueError(f"--variant: the name {name!r} is taken")
         try:
-            changes: dict[str, Any] = dict(trace=None) | vars(parser.parse_args(shlex.split(words)))
+            changes: dict[str, Any] = dict(trace=None) | vars(parser.parse_args(shlex.split(arguments)))
             if changes.get("draft", base.draft) != base.draft:  # those keywords were for another class
                 changes.setdefault("draft_config", None)
             variants[name] = replace(base, **changes)

@@ -85,6 +85,6 @@ def _rows(form: str, matrix: Matrix, panels: CpuMatrix, sizes: list[int], cold_b
         )
 
 
-def _each(product: Callable[..., object], matrices: list[CpuMatrix] | list[Tensor]) -> None:
+def _each(multiply: Callable[..., object], matrices: list[CpuMatrix] | list[Tensor]) -> None:
     for matrix in matrices:
-        product(matrix)
+        multiply(matrix)

@@ -154,7 +154,9 @@ def _measure(
     modes = ("graphs", "eager") if rig.on_gpu else ("eager",)
     steps = {mode: partial(rig.make_step(pool, mode == "graphs"), batch) for mode in modes}
     rows, rates = [], []
-    lane = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))  # as a worker's copy lane
+    copier = ThreadPoolExecutor(
+        1, initializer=torch.set_num_threads, initargs=(1,)
+    )  # as a worker's copy lane
     for mib in plan.sizes_mib:
         print(f"nebulasd: copying {mib} MiB beside the {name}", file=sys.stderr)
         tokens = max(1, mib * MIB // token_bytes)
@@ -163,7 +165,7 @@ def _measure(
             copy = partial(movers[way], segments)
             cell = dict(stage=name, way=way.label, **way._asdict(), mib=mib)
             with annotate(f"rate: {way.direction}, {way.label}, {mib} MiB"):
-                seconds = lane.submit(_fastest, copy).result()
+                seconds = copier.submit(_fastest, copy).result()
                 least = _one_copy_s(rig, pool[used:], host, tokens, way)
             rates.append(cell | dict(gb_per_s=size / seconds / 1e9, of_one_copy=least / seconds))
             for mode, step in steps.items():
@@ -171,7 +173,7 @@ def _measure(
                     annotate(f"{name}, {mode}: {way.direction}, {way.label}, {mib} MiB"),
                     rig.stream.awaited(),
                 ):
-                    rows.append(cell | dict(mode=mode) | _slowdown(step, copy, lane, plan.samples))
+                    rows.append(cell | dict(mode=mode) | _slowdown(step, copy, copier, plan.samples))
     if rig.on_gpu:
         torch.cuda.profiler.stop()  # has nsys flush its trace, since a forked child runs no exit handlers
     return rows, rates
@@ -194,7 +196,7 @@ def _one_copy_s(rig: StageRig, pool: torch.Tensor, host: torch.Tensor, tokens: i
 
 
 def _slowdown(
-    step: Callable[[], object], copy: Callable[[], object], lane: ThreadPoolExecutor, samples: int
+    step: Callable[[], object], copy: Callable[[], object], copier: ThreadPoolExecutor, samples: int
 ) -> report.Row:
     """Eq. D.1. Batches with and without a copy alternate, so that clock drift falls on both."""
 
@@ -208,7 +210,7 @@ def _slowdown(
         with annotate("alone"):
             alone.append(timed(step))
         with annotate("overlapped"):
-            copying = lane.submit(background)
+            copying = copier.submit(background)
             overlapped.append(timed(step))
             copying.result()
     slowdowns = [slowed / base - 1 for base, slowed in zip(alone, overlapped)]
@@ -240,7 +242,7 @@ def judge(rows: list[report.Row], rates: list[report.Row]) -> list[report.Row]:
     found = []
     for mover in ("stream", "process"):
         slow, fast = (
-            [r for r in part if r["mover"] == mover and _shipped(r)] for part in (_as_served(rows), rates)
+            [r for r in part if r["mover"] == mover and _engine_uses(r)] for part in (_as_served(rows), rates)
         )
         slowdown = max((row["slowdown"] for row in slow if row["mib"] == 1024), default=None)
         share = min((row["of_one_copy"] for row in fast if row["mib"] >= 32), default=None)
@@ -249,7 +251,7 @@ def judge(rows: list[report.Row], rates: list[report.Row]) -> list[report.Row]:
     return found
 
 
-def _shipped(row: report.Row) -> bool:
+def _engine_uses(row: report.Row) -> bool:
     """Whether the engine, under one `--transfer` or the other, would make this copy in this way."""
     chunked = (row["mover"], row["direction"]) == ("process", "h2d") and row["mib"] * MIB > CHUNK_BYTES
     return row["chunk_mib"] == (CHUNK_BYTES // MIB if chunked else None)
@@ -272,7 +274,7 @@ def favoured(rows: list[report.Row]) -> tuple[str | None, int | None]:
         return best if all(high[best] < low[name] for name in choices if name != best) else None
 
     movers = {
-        name: [row for row in rows if row["mover"] == name and _shipped(row)]
+        name: [row for row in rows if row["mover"] == name and _engine_uses(row)]
         for name in ("stream", "process")
     }
     chunks: dict[int, list[report.Row]] = {}

@@ -112,14 +112,15 @@ def prefill(bench: Bench) -> Iterator[Row]:
         quick=[(1, 2048, 0)],
         cpu=[(1, 64, 0), (1, 16, 48)],
     )
-    for (model, config), (batch, count, held) in itertools.product(MODELS.items(), shapes):
+    for (model, config), (batch, count, num_computed) in itertools.product(MODELS.items(), shapes):
         torch.cuda.empty_cache()
         row = _race(
-            bench, peers.Problem(config, np.full(batch, held + count), count, bench.device, bench.dtype)
+            bench,
+            peers.Problem(config, np.full(batch, num_computed + count), count, bench.device, bench.dtype),
         )
-        flops = 4 * batch * count * (held + (count + 1) / 2) * config.heads * config.head_dim
+        flops = 4 * batch * count * (num_computed + (count + 1) / 2) * config.heads * config.head_dim
         share = flops / bench.flops_per_s * 1e6 / row["us"]
-        yield dict(model=model, batch=batch, tokens=count, held=held, peak_flops=share) | row
+        yield dict(model=model, batch=batch, tokens=count, held=num_computed, peak_flops=share) | row
 
 
 def transfer(bench: Bench) -> Iterator[Row]:
@@ -183,9 +184,9 @@ def fusions(bench: Bench) -> Iterator[Row]:
         for name, (arguments, moved) in cases.items():
             ours, reference = getattr(fused, name), getattr(fused, f"{name}_reference")
             require(all(map(agree, _effects(ours, arguments), _effects(reference, arguments))), name)
-            us, twin_us = bench.us(partial(ours, *arguments)), bench.us(partial(reference, *arguments))
+            us, reference_us = bench.us(partial(ours, *arguments)), bench.us(partial(reference, *arguments))
             share = moved / bench.bytes_per_s * 1e6 / us
-            yield dict(fusion=name, model=model, tokens=tokens, us=us, twin_us=twin_us, bandwidth=share)
+            yield dict(fusion=name, model=model, tokens=tokens, us=us, twin_us=reference_us, bandwidth=share)
 
 
 def _effects(function: Callable[..., Tensor | None], arguments: tuple[Any, ...]) -> list[Tensor]:

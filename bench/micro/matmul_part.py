@@ -46,9 +46,9 @@ def matmuls(bench: Bench) -> Iterator[Row]:
 def _row(bench: Bench, x: Tensor, matrix: Packed, dense: Tensor) -> Row:
     times = {}
     for tiling in _candidates(x):
-        product = partial(multiply, x, matrix, None, tiling)
-        require(agree(product(), F.linear(x, dense)), f"the {matrix.kind} product with {tiling}")
-        times[tiling] = bench.us(product)
+        matmul = partial(multiply, x, matrix, None, tiling)
+        require(agree(matmul(), F.linear(x, dense)), f"the {matrix.kind} product with {tiling}")
+        times[tiling] = bench.us(matmul)
     us, cublas_us = times[choose_tiling(x)], bench.us(partial(F.linear, x, dense))
     best = min(times, key=times.__getitem__)
     return dict(

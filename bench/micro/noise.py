@@ -52,13 +52,13 @@ def run(args: argparse.Namespace) -> None:
     for temperature in TEMPERATURES:
         sampling = dict(do_sample=True, temperature=temperature, top_k=0, top_p=1.0)
         answers = models[0].generate(**inputs, **sampling, max_new_tokens=length, min_new_tokens=length)
-        chances = []
+        probabilities = []
         for answer, mask in zip(answers, inputs["attention_mask"]):
             ids = answer[None, int((mask == 0).sum()) : -1]
             logits = (model(ids, logits_to_keep=length).logits[0, :, :vocab].double() for model in models)
             p, q = ((each / temperature).softmax(-1).clamp(min=1e-100) for each in logits)
-            chances.append(torch.stack([torch.minimum(p, q).sum(-1), agreement(p, q)]))
-        rejection, shared = torch.cat(chances, 1).mean(1).tolist()
+            probabilities.append(torch.stack([torch.minimum(p, q).sum(-1), agreement(p, q)]))
+        rejection, shared = torch.cat(probabilities, 1).mean(1).tolist()
         row = dict(temperature=temperature, positions=len(texts) * length, rejection_sampling=rejection)
         rows.append(row | dict(shared_noise=shared, loss=1 - shared / rejection))
     table(rows, f"Chance that a token of {args.draft} is accepted, along the samples of {args.target}")

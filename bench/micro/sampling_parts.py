@@ -66,17 +66,19 @@ def _mask_row(bench: Bench, batch: int, name: str) -> Row:
     rows, vocab = logits.shape
     metadata = plain.clone()
     metadata[:, MASK_COLUMN] = torch.arange(1, rows + 1, device=bench.device)
-    table = plain.new_zeros(rows, -(-vocab // 32))
-    on_host = torch.empty(table.numel(), dtype=torch.int32, pin_memory=bench.on_gpu).random_(-(2**31), 2**31)
+    bitmasks = plain.new_zeros(rows, -(-vocab // 32))
+    on_host = torch.empty(bitmasks.numel(), dtype=torch.int32, pin_memory=bench.on_gpu).random_(
+        -(2**31), 2**31
+    )
     sampled, expected, untouched = plain.new_empty(rows), plain.new_empty(rows), logits.clone()
 
     def masked() -> None:
-        copy_int32(table.view(-1), on_host, to_host=False)
-        sample(logits, metadata, sampled, None, table)
+        copy_int32(bitmasks.view(-1), on_host, to_host=False)
+        sample(logits, metadata, sampled, None, bitmasks)
 
-    plain_us = bench.us(partial(sample, logits, plain, sampled, None, table))
+    plain_us = bench.us(partial(sample, logits, plain, sampled, None, bitmasks))
     us = bench.us(masked)
-    sample_reference(untouched, metadata, expected, None, table)
+    sample_reference(untouched, metadata, expected, None, bitmasks)
     require(int((sampled != expected).sum()) <= rows // 100, "the masked pick")
     added = (us - plain_us) / _verification_us(bench, batch)
     return dict(sampling=name, batch=batch, us=us, plain_us=plain_us, of_verification_floor=added)

@@ -25,14 +25,14 @@ def plot_stages(out: Path, rows: list[report.Row], context: int, label: str) -> 
         ]
 
     for stage in STAGES:
-        own = [row for row in rounds if row["stage"] == stage]
-        depth = usual_depth(row["depth"] for row in own)
+        stage_rounds = [row for row in rounds if row["stage"] == stage]
+        depth = usual_depth(row["depth"] for row in stage_rounds)
         deep = [
             row | dict(read=row["weights_read_mib"] + row["kv_read_mib"])
-            for row in own
+            for row in stage_rounds
             if row["depth"] == depth
         ]
-        short = [row for row in own if row["context"] == context]
+        short = [row for row in stage_rounds if row["context"] == context]
         times, title = dict(measured="ms", floor="floor_ms"), f"{stage}, depth {depth}{label}"
         plot(f"stages-{stage}", lines(deep, "ms", "context", **times), y="ms", title=title)
         traffic = lines(deep, "MiB", "context", read="read", written="written_mib")

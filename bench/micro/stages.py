@@ -18,7 +18,7 @@ import torch
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.common.isolated import isolated
-from nebulasd.bench.common.roofline import Machine, Need, Roofline
+from nebulasd.bench.common.roofline import Machine, LowerBound, Roofline
 from nebulasd.bench.common.stage_rig import StageRig
 from nebulasd.bench.common.timing import in_turns, measure_machine, timed
 from nebulasd.bench.micro.fit import fit_cost
@@ -61,31 +61,31 @@ class Shape(NamedTuple):
     depth: int
     intake: int = 1
 
-    def count_and_picks(self, stage: int) -> tuple[int, int]:
+    def tokens_and_logits(self, stage: int) -> tuple[int, int]:
         return (self.intake, self.depth) if stage == DRAFT else (self.intake + self.depth, self.depth + 1)
 
     def length(self, stage: int) -> int:
-        return self.context + sum(self.count_and_picks(stage))
+        return self.context + sum(self.tokens_and_logits(stage))
 
     def blocks(self, stage: int) -> int:
         return self.batch * -(-self.length(stage) // BLOCK)
 
     def run(self, rig: StageRig, blocks: int, then: int = 0) -> Run:
-        count, num_logits = self.count_and_picks(rig.stage)
+        count, num_logits = self.tokens_and_logits(rig.stage)
         vocab = rig.model.config.vocab_size
         return synthetic_run(rig.stage, self.batch, count, self.context, num_logits, blocks, then, vocab)
 
     def workload(self, stage: int) -> BatchShape:
-        tokens = self.batch * self.count_and_picks(stage)[0]
+        tokens = self.batch * self.tokens_and_logits(stage)[0]
         return BatchShape(self.batch, tokens, self.batch * self.context, self.depth * (stage == DRAFT))
 
-    def need(self, stage: int, roofline: Roofline) -> Need:
+    def lower_bound(self, stage: int, roofline: Roofline) -> LowerBound:
         if stage == DRAFT and roofline.config.pard_token is not None:
             tokens = self.batch * (self.intake + self.depth - 1)
             return roofline.forward(tokens, self.batch * self.depth, self.batch * self.context)
         if stage == DRAFT:
             return roofline.draft_round(self.batch, self.intake, self.context, self.depth)
-        count, num_logits = self.count_and_picks(stage)
+        count, num_logits = self.tokens_and_logits(stage)
         return roofline.forward(self.batch * count, self.batch * num_logits, self.batch * self.context)
 
 
@@ -198,7 +198,7 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
             stage,
             shape,
             s,
-            shape.need(stage, replace(roofline, touched=touched.get(shape))),
+            shape.lower_bound(stage, replace(roofline, touched=touched.get(shape))),
             cost.batch_s(work),
         )
         | (dict(experts_read=touched[shape]) if touched else {})
@@ -208,8 +208,10 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     activity = tuple((shape.batch, share) for shape, share in active.items())
     profile = StageProfile(cost, model.config.weight_bytes(itemsize), activity)
     memory = rig.weight_bytes + rig.kv_bytes
-    own = Measured(rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap)
-    return [_measured_head(rig, *head, own, roofline, rates), own] if head else [own]
+    measured = Measured(
+        rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap
+    )
+    return [_measured_head(rig, *head, measured, roofline, rates), measured] if head else [measured]
 
 
 def _time(
@@ -269,10 +271,10 @@ def _measured_head(
     cost = fit_cost(works, [*seconds.values()], head.kv_width * roofline.itemsize, rates, head.one_pass)
     rows = []
     for (shape, s), work in zip(seconds.items(), works):
-        need = shape.need(DRAFT, roofline)
+        bound = shape.lower_bound(DRAFT, roofline)
         if head.one_pass:
-            need = roofline.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
-        rows.append(_row(DRAFT, shape, s, need, cost.batch_s(work)))
+            bound = roofline.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
+        rows.append(_row(DRAFT, shape, s, bound, cost.batch_s(work)))
     profile = StageProfile(cost, rig.weight_bytes - target.profile.weight_bytes)
     return replace(target, rows=rows, profile=profile, workspace_bytes=0, rounds=rounds)
 
@@ -305,25 +307,25 @@ def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int
         [rig.make_step(pool, graphs=False) for _ in range(2)],
         max(1, cpu_threads(rig.setup.options.threads) // 2),
     )
-    with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as lanes:
+    with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as threads:
         ratios = [
             timed(lambda: [step(batch) for step in steps])
-            / timed(lambda: list(lanes.map(lambda step: step(batch), steps)))
+            / timed(lambda: list(threads.map(lambda step: step(batch), steps)))
             for _ in range(2 * passes + 1)
         ]
     return max(1.0, statistics.median(ratios))
 
 
-def _row(stage: int, shape: Shape, seconds: float, need: Need, model_s: float) -> report.Row:
+def _row(stage: int, shape: Shape, seconds: float, bound: LowerBound, model_s: float) -> report.Row:
     return dict(
         stage=STAGES[stage],
         **shape._asdict(),
         ms=1e3 * seconds,
-        floor_ms=1e3 * need.seconds,
-        over_floor=seconds / need.seconds,
-        weights_read_mib=need.weight_bytes / 2**20,
-        kv_read_mib=need.kv_read_bytes / 2**20,
-        written_mib=need.written_bytes / 2**20,
+        floor_ms=1e3 * bound.seconds,
+        over_floor=seconds / bound.seconds,
+        weights_read_mib=bound.weight_bytes / 2**20,
+        kv_read_mib=bound.kv_read_bytes / 2**20,
+        written_mib=bound.written_bytes / 2**20,
         model_ms=1e3 * model_s,
     )
 

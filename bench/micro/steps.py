@@ -76,8 +76,8 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     roofline = stage_roofline(setup, stage, "cpu", Machine(1, 1))  # only its bytes are used
     for tokens, context in shapes:
         batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
-        need = roofline.forward(tokens, tokens, context)
-        yield tokens, context, partial(step, batch), int(need.weight_bytes + need.kv_read_bytes)
+        bound = roofline.forward(tokens, tokens, context)
+        yield tokens, context, partial(step, batch), int(bound.weight_bytes + bound.kv_read_bytes)
 
 
 def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], list[Row]]:
@@ -86,7 +86,7 @@ def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], lis
     usual = [(1, SHORT), (5, SHORT), (1, LONG)]
     models = {STORED: _steps(setup, TARGET, usual), "draft": _steps(setup, DRAFT, usual[:1])}
     models |= {name: _steps(_with_weights(setup, name), TARGET, usual) for name in weights}
-    cases = [(name, *case) for name, own in models.items() for case in own]
+    cases = [(name, *case) for name, steps in models.items() for case in steps]
     most = max(size for *_, size in cases)
     calls: dict[object, Call] = {index: case[3] for index, case in enumerate(cases)}
     times = timed_laps(calls | {"read": reader(most)}, laps)

@@ -64,8 +64,8 @@ def run(args: argparse.Namespace) -> None:
     options = setup.options
     variants = parse_variants(args.variant, options, ("engine", PLAIN))
     systems = {"engine": options} | variants
-    for own in list(systems.values())[1:]:  # refuse what cannot start before anything runs
-        resolve(own)
+    for system in list(systems.values())[1:]:  # refuse what cannot start before anything runs
+        resolve(system)
     systems[PLAIN] = replace(options, **OURS[PLAIN])
     examiner = _examiner(args, setup)
     for question in questions:
@@ -73,13 +73,15 @@ def run(args: argparse.Namespace) -> None:
 
     rows = []
     # A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory.
-    groups = [systems] if devices[TARGET][0] == "cpu" else [{name: own} for name, own in systems.items()]
+    groups = (
+        [systems] if devices[TARGET][0] == "cpu" else [{name: system} for name, system in systems.items()]
+    )
     for temperature in temperatures:
         answers: dict[str, list[Answer]] = {}
         for group in groups:
             answers |= _answer(group, examiner, questions, temperature)
-        for name, own in systems.items():
-            about = dict(temperature=temperature, system=name, verifier=own.verifier)
+        for name, system in systems.items():
+            about = dict(temperature=temperature, system=name, verifier=system.verifier)
             rows += [about | row for row in scores.score(answers[name], answers[PLAIN])]
             if args.out:
                 model_id = f"{quote(name, safe='')}-temperature-{temperature:g}"
@@ -101,7 +103,7 @@ def _questions(args: argparse.Namespace) -> list[Prompt]:
     if checks.integer("--limit", limit, 1) >= len(questions):
         return questions
     tasks = by_task(questions, lambda question: question.category)
-    each = next(n for n in range(1, limit + 1) if sum(min(n, len(own)) for own in tasks.values()) >= limit)
+    each = next(n for n in range(1, limit + 1) if sum(min(n, len(task)) for task in tasks.values()) >= limit)
     return draw(tasks, each)[:limit]
 
 
@@ -150,10 +152,10 @@ def _show(rows: list[Row], title: str) -> None:
 def _check_equal(rows: list[Row], systems: Mapping[str, Options], must_be_equal: bool) -> None:
     base = systems[PLAIN]
     for row in rows:
-        name, own = row["system"], systems[row["system"]]
+        name, options = row["system"], systems[row["system"]]
         if row["task"] != scores.OVERALL or row["temperature"] or name == PLAIN:
             continue
         print(f"\n{name}: {row['same_answers']:.1%} of the greedy answers equal plain decoding's")
-        alike = all(getattr(own, key) == getattr(base, key) for key in SHAPING)
+        alike = all(getattr(options, key) == getattr(base, key) for key in SHAPING)
         if row["same_answers"] < 1 and alike and must_be_equal:
             raise RuntimeError(f"{name} gave other greedy tokens than plain decoding")

@@ -20,30 +20,36 @@ Pair = tuple[Answer, Answer]  # a system's, and plain decoding's
 def score(answers: Sequence[Answer], plain: Sequence[Answer]) -> list[Row]:
     pairs = list(zip(answers, plain))
     tasks = by_task(pairs, lambda pair: pair[0].question.category) | {OVERALL: pairs}
-    return [dict(task=task, questions=len(own)) | _speed(own) | _distance(own) for task, own in tasks.items()]
+    return [
+        dict(task=task, questions=len(group)) | _speed(group) | _distance(group)
+        for task, group in tasks.items()
+    ]
 
 
 def _counts(answer: Answer) -> Speculation:
     return total(turn.speculation for turn in answer.turns)
 
 
-def _spread(values: list[float]) -> float | None:
+def _stdev(values: list[float]) -> float | None:
     return stdev(values) if len(values) > 1 else None
 
 
 def _speed(pairs: list[Pair]) -> Row:
     """A spread is the standard deviation over the questions."""
     ours, plain = zip(*pairs)
-    rate, plain_rate = (fmean(answer.tokens_per_s for answer in own) for own in (ours, plain))
+    rate, plain_rate = (fmean(answer.tokens_per_s for answer in answers) for answers in (ours, plain))
     decoding, plain_decoding = (
-        decode_rate([turn.timings[0] for answer in own for turn in answer.turns]) for own in (ours, plain)
+        decode_rate([turn.timings[0] for answer in answers for turn in answer.turns])
+        for answers in (ours, plain)
     )
     return figures(total(map(_counts, ours))) | dict(
-        tokens_per_round_sd=_spread([own.tokens_per_round for own in map(_counts, ours) if own.rounds]),
+        tokens_per_round_sd=_stdev(
+            [counts.tokens_per_round for counts in map(_counts, ours) if counts.rounds]
+        ),
         mean_accepted_tokens=fmean([gain for answer in ours for gain in answer.accept_lengths] or [0]),
         tokens_per_s=rate,
         speed_up=rate / plain_rate,
-        speed_up_sd=_spread([own.tokens_per_s / other.tokens_per_s for own, other in pairs]),
+        speed_up_sd=_stdev([answer.tokens_per_s / baseline.tokens_per_s for answer, baseline in pairs]),
         decode_tokens_per_s=decoding,
         decode_speed_up=decoding / plain_decoding if decoding and plain_decoding else None,
     )
@@ -51,10 +57,11 @@ def _speed(pairs: list[Pair]) -> Row:
 
 def _distance(pairs: list[Pair]) -> Row:
     """Both share their seeds, so an exact system gives plain decoding's tokens when it samples too."""
-    outputs = [turn for own, other in pairs for turn in zip(own.outputs, other.outputs)]
+    outputs = [turn for answer, baseline in pairs for turn in zip(answer.outputs, baseline.outputs)]
     return dict(
-        same_answers=fmean(own == other for own, other in outputs),
-        agreement=sum(common_length(*turn) for turn in outputs) / sum(len(other) for _, other in outputs),
+        same_answers=fmean(output == expected for output, expected in outputs),
+        agreement=sum(common_length(*turn) for turn in outputs)
+        / sum(len(expected) for _, expected in outputs),
         similarity=fmean(1.0 if a == b else SequenceMatcher(None, a, b, False).ratio() for a, b in outputs),
     )
 
@@ -69,11 +76,11 @@ def draw(out: Path | None, rows: list[Row], title: str) -> None:
         for panels, temperature in zip(figure.subplots(len(temperatures), 2, squeeze=False), temperatures):
             for axes, key in zip(panels, ("speed_up", "tokens_per_round")):
                 for index, system in enumerate(systems):
-                    own = [
+                    bars = [
                         row for row in rows if (row["temperature"], row["system"]) == (temperature, system)
                     ]
                     places = [place - 0.4 + (index + 0.5) * width for place in range(len(tasks))]
-                    heights, spreads = ([row[name] or 0 for row in own] for name in (key, f"{key}_sd"))
+                    heights, spreads = ([row[name] or 0 for row in bars] for name in (key, f"{key}_sd"))
                     axes.bar(places, heights, width, yerr=spreads, capsize=2, label=_literal(system))
                 axes.axhline(1, color="black", linewidth=0.8)
                 axes.set_xticks(range(len(tasks)), map(_literal, tasks), rotation=20, ha="right")

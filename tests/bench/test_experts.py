@@ -1,4 +1,4 @@
-"""More tokens touch more experts: in the floor, in what is timed, and so in the depth that is chosen."""
+"""More tokens touch more experts: in the roofline, in what is timed, and so in the depth that is chosen."""
 
 import json
 from dataclasses import replace
@@ -26,7 +26,7 @@ from tests.scheduler.policies.test_policy import FAST, closed_loop, run
 from tests.tiny import make_pair
 
 SPARSE = ModelConfig.load("Qwen/Qwen3-30B-A3B", dummy=True)
-FLOOR = Roofline(SPARSE, 2, Machine(3e12, 8e14))
+ROOFLINE = Roofline(SPARSE, 2, Machine(3e12, 8e14))
 EXPERT = 48 * 3 * 2048 * 768  # weights, over all layers
 SHARED = SPARSE.parameters - 128 * EXPERT - 151_936 * 2048
 
@@ -36,11 +36,11 @@ def pair(tmp_path_factory):
     return make_pair(tmp_path_factory.mktemp("sparse"), "qwen3_moe", mlp_only_layers=[0])
 
 
-def test_the_floor_reads_the_experts_touched_and_multiplies_by_those_chosen():
-    assert FLOOR.forward(1, 1, 0).weight_bytes == 2 * (SHARED + 8 * EXPERT)
-    assert FLOOR.forward(500, 1, 0).weight_bytes == pytest.approx(2 * (SHARED + 128 * EXPERT))
-    assert replace(FLOOR, touched=20).forward(500, 1, 0).weight_bytes == 2 * (SHARED + 20 * EXPERT)
-    assert FLOOR.forward(8192, 8192, 0).seconds == pytest.approx(8192 * 2 * (SHARED + 8 * EXPERT) / 8e14)
+def test_the_roofline_reads_the_experts_touched_and_multiplies_by_those_chosen():
+    assert ROOFLINE.forward(1, 1, 0).weight_bytes == 2 * (SHARED + 8 * EXPERT)
+    assert ROOFLINE.forward(500, 1, 0).weight_bytes == pytest.approx(2 * (SHARED + 128 * EXPERT))
+    assert replace(ROOFLINE, touched=20).forward(500, 1, 0).weight_bytes == 2 * (SHARED + 20 * EXPERT)
+    assert ROOFLINE.forward(8192, 8192, 0).seconds == pytest.approx(8192 * 2 * (SHARED + 8 * EXPERT) / 8e14)
 
 
 @pytest.mark.parametrize("tokens", [5, 20])
@@ -50,24 +50,24 @@ def test_random_tokens_touch_as_many_experts_as_expected(tokens):
     assert np.mean(touched) == pytest.approx(SPARSE.experts.touched(tokens), rel=0.02)
 
 
-def test_the_floor_counts_quantized_bytes():
+def test_the_roofline_counts_quantized_bytes():
     gptq = dict(quantization_config=dict(quant_method="gptq", bits=4, group_size=128))
     config = ModelConfig.load("Qwen/Qwen3-30B-A3B", dummy=True, overrides=gptq)
-    read = replace(FLOOR, config=config).forward(500, 1, 0).weight_bytes
+    read = replace(ROOFLINE, config=config).forward(500, 1, 0).weight_bytes
     assert read == pytest.approx(config.weight_bytes(2) - 2 * 151_936 * 2048)
-    assert 0.27 < read / FLOOR.forward(500, 1, 0).weight_bytes < 0.29
+    assert 0.27 < read / ROOFLINE.forward(500, 1, 0).weight_bytes < 0.29
 
 
-def calibrated(floor, monkeypatch):
-    """The start-up's cost of a GPU that runs at the floor, and on which like tokens share their experts."""
+def calibrated(roofline, monkeypatch):
+    """The start-up's cost of a GPU that runs at the roofline, and on which like tokens share their experts."""
 
     class OnGpu(torch.Tensor):
         is_cuda = True
 
     def step(batch):
-        touched = floor.touched or SPARSE.experts.touched(len(set(batch.tokens.values.tolist())))
+        touched = roofline.touched or SPARSE.experts.touched(len(set(batch.tokens.values.tolist())))
         tokens = len(batch.tokens.values)
-        return replace(floor, touched=touched).forward(tokens, batch.picks.sum(), batch.held.sum()).seconds
+        return replace(roofline, touched=touched).forward(tokens, batch.picks.sum(), batch.held.sum()).seconds
 
     monkeypatch.setattr(calibrate, "fastest", lambda task, *args, **kwargs: task())
     pool, limits = torch.empty(2049, BLOCK, 1).as_subclass(OnGpu), BufferLimits(512, 2048, 4096, 16, True)
@@ -75,24 +75,24 @@ def calibrated(floor, monkeypatch):
 
 
 def test_calibration_follows_the_bend_of_the_curve(monkeypatch):
-    cost = calibrated(FLOOR, monkeypatch)
+    cost = calibrated(ROOFLINE, monkeypatch)
     for tokens in range(1, 200):
-        assert cost.forward_s(tokens) == pytest.approx(FLOOR.forward(tokens, tokens, 0).seconds, rel=0.05)
+        assert cost.forward_s(tokens) == pytest.approx(ROOFLINE.forward(tokens, tokens, 0).seconds, rel=0.05)
 
 
 def test_auto_depth_drafts_less_where_each_token_brings_its_own_experts(monkeypatch):
     """Alone, a request pays for each token that it verifies. In a crowd, all experts are read anyway."""
     draft = replace(FAST.stages[0].cost, seconds=(2e-4, 3e-4, 5e-3), context_s=0)
 
-    def verified_per_round(floor, concurrency):
-        costs = StageProfile(draft, 0), StageProfile(calibrated(floor, monkeypatch), 0)
+    def verified_per_round(roofline, concurrency):
+        costs = StageProfile(draft, 0), StageProfile(calibrated(roofline, monkeypatch), 0)
         profile = Profile.from_dict(json.loads(json.dumps(replace(FAST, stages=costs).to_dict())))
         stats = run(closed_loop(concurrency, 100), 0.6, profiles=(profile,)).stats
         return stats.drafted / stats.rounds
 
-    as_if_dense = replace(FLOOR, touched=8)
-    assert verified_per_round(FLOOR, 1) < 1 < 2 < verified_per_round(as_if_dense, 1)
-    assert verified_per_round(FLOOR, 48) > 2
+    as_if_dense = replace(ROOFLINE, touched=8)
+    assert verified_per_round(ROOFLINE, 1) < 1 < 2 < verified_per_round(as_if_dense, 1)
+    assert verified_per_round(ROOFLINE, 48) > 2
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def test_the_answer_files_give_the_figures_of_the_table(run, tmp_path):
         assert sum(choice["accept_lengths"]) == sum(choice["new_tokens"]) - len(choice["turns"])
     steps = [length for choice in ours for length in choice["accept_lengths"]]
     assert overall["engine"]["mean_accepted_tokens"] == pytest.approx(fmean(steps))
-    rates = [fmean(sum(c["new_tokens"]) / sum(c["wall_time"]) for c in own) for own in (ours, plain)]
+    rates = [fmean(sum(c["new_tokens"]) / sum(c["wall_time"]) for c in system) for system in (ours, plain)]
     assert overall["engine"]["speed_up"] == pytest.approx(rates[0] / rates[1])
 
 
@@ -62,7 +62,11 @@ def test_a_question_that_cannot_run_is_refused_before_any_does(run, capsys, turn
 def test_a_variants_draft_gets_no_keywords_of_anothers():
     base = Options(draft="examples.drafter:Bigrams", draft_config=dict(start=3))
     flags = ["a=--draft examples.lookup:SharedTrigrams", "b=--depth 2", "c=--draft-config {}"]
-    assert [own.draft_config for own in parse_variants(flags, base, ()).values()] == [None, dict(start=3), {}]
+    assert [variant.draft_config for variant in parse_variants(flags, base, ()).values()] == [
+        None,
+        dict(start=3),
+        {},
+    ]
 
 
 class Null:

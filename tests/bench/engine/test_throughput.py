@@ -97,14 +97,14 @@ def test_variants_take_turns_and_the_recording_predicts_their_rounds(bench, tmp_
 
     first, second = read_recording(str(tmp_path / "rounds.json")).answers
     assert (first.category, first.tokens[:5].tolist(), len(first.agreed)) == ("editing", [65] * 5, 40)
-    stood = []
+    accepted = []
     for answer in (first, second, first):
         position = 1
         while position < 39:  # the last token needs no proposal
-            stood.append(answer.agreed[position])
-            position += 1 + stood[-1]
-    assert 0 < sum(stood) < len(stood)
-    assert result["rows"][1]["acceptance"] == pytest.approx(sum(stood) / len(stood))
+            accepted.append(answer.agreed[position])
+            position += 1 + accepted[-1]
+    assert 0 < sum(accepted) < len(accepted)
+    assert result["rows"][1]["acceptance"] == pytest.approx(sum(accepted) / len(accepted))
 
 
 def test_only_systems_with_the_same_weights_are_compared(bench):
@@ -121,7 +121,9 @@ def test_the_drafting_targets_keep_edits_apart():
     ours = dict(engine=auto, two=Options(draft="small", depth=2), four=Options(draft="small", depth=4))
     ours |= dict(alone=Options(draft="suffix"), plain=Options(draft="none", depth=0))
     rates = {"editing": (60, 20, 30, 25, 10), "qa": (9, 9, 9, 9, 10), "all but editing": (18, 15, 12, 11, 10)}
-    by_category = [dict(zip(ours, own), category=name, concurrency=1) for name, own in rates.items()]
+    by_category = [
+        dict(zip(ours, task_rates), category=name, concurrency=1) for name, task_rates in rates.items()
+    ]
     rows = [dict(system=system, concurrency=1, decode_tokens_per_s=1) for system in ours]
     judged = judge(rows, JudgedRun(options=auto, on_gpu=False, ours=ours, by_category=by_category))
     assert [(row["measured"], row["target"]) for row in judged] == [

@@ -28,10 +28,10 @@ def stages(pairs, *flags):
 
 
 def test_a_small_forward_is_bound_by_its_weights_and_kv():
-    need = QWEN3_8B.forward(160, 160, 32 * 1024)
-    assert (need.weight_bytes, need.kv_read_bytes) == (WEIGHTS, 32 * 1024 * 144 * 1024)
-    assert need.written_bytes == 160 * (144 * 1024 + 2 * 151_936)
-    assert need.seconds == pytest.approx((WEIGHTS + need.kv_read_bytes) / 3e12)
+    bound = QWEN3_8B.forward(160, 160, 32 * 1024)
+    assert (bound.weight_bytes, bound.kv_read_bytes) == (WEIGHTS, 32 * 1024 * 144 * 1024)
+    assert bound.written_bytes == 160 * (144 * 1024 + 2 * 151_936)
+    assert bound.seconds == pytest.approx((WEIGHTS + bound.kv_read_bytes) / 3e12)
 
 
 def test_a_large_forward_is_bound_by_arithmetic():
@@ -40,23 +40,23 @@ def test_a_large_forward_is_bound_by_arithmetic():
 
 
 def test_a_draft_round_reads_weights_and_its_growing_kv_at_every_step():
-    need = QWEN3_8B.draft_round(rows=2, count=2, held=10, depth=3)
-    assert (need.weight_bytes, need.kv_read_bytes) == (3 * WEIGHTS, 2 * (10 + 12 + 13) * 144 * 1024)
+    bound = QWEN3_8B.draft_round(rows=2, count=2, context=10, depth=3)
+    assert (bound.weight_bytes, bound.kv_read_bytes) == (3 * WEIGHTS, 2 * (10 + 12 + 13) * 144 * 1024)
 
 
-def test_the_floor_of_a_plain_wave_is_that_of_its_forwards():
+def test_the_roofline_of_a_plain_wave_is_that_of_its_forwards():
     forwards = [QWEN3_8B.forward(400, 4, 0), *(QWEN3_8B.forward(4, 4, 4 * (100 + i)) for i in range(9))]
-    assert QWEN3_8B.plain_wave_s(4, 100, 10) == pytest.approx(sum(need.seconds for need in forwards))
+    assert QWEN3_8B.plain_wave_s(4, 100, 10) == pytest.approx(sum(bound.seconds for bound in forwards))
 
 
 @pytest.mark.parametrize("steps", [(0,), (1, 4)], ids=["target", "draft"])
 def test_the_fit_finds_the_cost_that_made_the_times(steps):
     cost = Cost((1, 8, 64), (0.01, 0.012, 0.05), 2e-6, 3e-4, 100, 1e9, 2e9)
     works = [
-        BatchShape(rows, rows * count, rows * held, step)
+        BatchShape(rows, rows * count, rows * context, step)
         for rows in (1, 2, 8, 32, 64)
         for count in (1, 2)
-        for held in (16, 512)
+        for context in (16, 512)
         for step in steps
     ]
     fitted = fit_cost(works, [cost.batch_s(work) for work in works], 100, (1e9, 2e9))
@@ -111,7 +111,7 @@ def test_bad_input_names_its_flag(pairs, flag, value):
         stages(pairs, flag, value)
 
 
-def test_a_prefill_may_have_more_members_than_any_round(pairs, monkeypatch, capsys):
+def test_a_prefill_may_have_more_requests_than_any_round(pairs, monkeypatch, capsys):
     monkeypatch.setattr(stages_bench, "QUICK", replace(stages_bench.QUICK, chunks=[256]))
     stages(pairs, "--batches", "1")
     assert len(re.findall(r"prefill\W+2\b", capsys.readouterr().out)) == 2
@@ -130,10 +130,10 @@ def test_a_one_pass_drafter_is_set_beside_a_plain_step_and_its_cost_goes_in_the_
     saved = json.loads((tmp_path / "stages.json").read_text())
     assert {(16, 4), (64, 4)} <= {(row["context"], row["depth"]) for row in saved["settings"]["rounds"]}
     profile = Profile.from_dict(json.loads((tmp_path / "profile.json").read_text()))
-    cost, own_bytes = profile.stages[0].cost, 4 * ModelConfig.load(target).kv_width
+    cost, target_bytes = profile.stages[0].cost, 4 * ModelConfig.load(target).kv_width
     assert (profile.head, cost.one_pass, profile.stops_early) == (head, True, False)
     assert profile.max_depth == (7 if head else 16)
-    assert profile.stages[1].cost.token_bytes == own_bytes + head * cost.token_bytes
+    assert profile.stages[1].cost.token_bytes == target_bytes + head * cost.token_bytes
     wanted = dict(stage="draft", kind="round", batch=4, context=64, depth=4)
     [row] = [row for row in saved["rows"] if wanted.items() <= row.items()]
     assert row["model_ms"] == pytest.approx(1e3 * cost.batch_s(BatchShape(4, 4, 256, 1 if head else 4)))
