@@ -9,7 +9,7 @@ from nebulasd.files import spare_inputs
 # For each command, its module under bench/ and what it measures.
 BENCHMARKS = {
     "kernels": ("micro.kernels", "the kernels beside their peers and the memory bandwidth"),
-    "stages": ("micro.stages", "draft and verification times beside their floors; writes a profile"),
+    "stages": ("micro.stages", "draft and verification times beside their rooflines; writes a profile"),
     "steps": ("micro.steps", "a CPU's steps for one request, beside one read of their weights"),
     "rounding": ("micro.rounding", "what --quantization int8 and int4 change in a model's predictions"),
     "throughput": ("engine.throughput", "end to end, beside plain decoding, transformers and other servers"),
@@ -24,7 +24,7 @@ BENCHMARKS = {
 }
 MODULES = {"simulate": "sim.simulate", "plan": "sim.capacity"}
 MODULES |= {name: module for name, (module, _) in BENCHMARKS.items()}
-ALSO_WRITES = {"stages": "profile.json", "throughput": "rounds.json"}  # under --out, beside NAME*.json
+ALSO_WRITES = {"stages": "profile.json", "throughput": "rounds.json"}  # under --out, besides NAME*.json
 
 
 def main(argv: list[str]) -> None:

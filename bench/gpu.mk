@@ -1,4 +1,4 @@
-# Every GPU figure of docs/performance.md, from a bare tree with no network or weights.
+# Measures every GPU target of docs/performance.md, from a bare tree with no network or weights.
 # The including Makefile defines PY. Each part writes to a folder of its own under OUT.
 # QUICK=1 runs the same commands at tiny sizes, as a check that they run.
 
@@ -75,7 +75,7 @@ gpu-bench-long:
 	$(GPU_END_TO_END) --systems engine --depth 4 --synthetic-acceptance 0.8 \
 		--concurrencies 1,16,64 --input-len 7936 --output-len 256 $(QUICK_SWEEP)
 
-# With no synthetic acceptance, which transformers could not be given.
+# This part has no synthetic acceptance, since transformers does not support it.
 gpu-bench-transformers:
 	$(GPU_END_TO_END) --systems engine,generate_batch --requests 256 --input-len 128 --output-len 128 \
 		$(QUICK_LOAD)

@@ -18,7 +18,7 @@ FILLS = {"draft": "#7ee787", "lookup": "#79c0ff", "grammar": "#d2a8ff", OWN: "#f
 
 
 def placed(spans: Iterable[Span]) -> Iterator[tuple[int, int, Span]]:
-    """Each word, with its line and its column."""
+    """Wrap the spans, and yield each word with its line and column."""
     line = column = 0
     for span in spans:
         text = printable(span.text if span.accepted else span.text.replace("\n", "\\n"))

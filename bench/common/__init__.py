@@ -1,1 +1,1 @@
-"""What the benchmarks share: flags, timing, floors, rigs and reports."""
+"""What the benchmarks share: flags, timing, rooflines, reports, and rigs that run a stage or an engine."""

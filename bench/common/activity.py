@@ -12,7 +12,7 @@ PERIOD_S = 0.2  # NVML wants its two samples more than 100 ms apart
 
 
 class Activity:
-    """Samples the GPUs with these NVML indices while it is entered."""
+    """A context manager that samples the GPUs with the given NVML indices, on a thread."""
 
     def __init__(self, indices: Sequence[int]) -> None:
         self._indices = indices
@@ -29,7 +29,7 @@ class Activity:
         self._thread.join()
 
     def mean(self, window: tuple[float, float]) -> float | None:
-        """U_eff of Eq. C.1: the counters weigh by time themselves. None where they are not offered."""
+        """Return the time-weighted share of busy SMs in the window (U_eff of Eq. C.1), or None if unknown."""
         overlaps = [
             (min(end, window[1]) - max(start, window[0]), busy) for start, end, busy in self._readings
         ]
@@ -42,14 +42,16 @@ class Activity:
         with suppress(pynvml.NVMLError), ExitStack() as stack:  # an older GPU or driver refuses
             pynvml.nvmlInit()
             handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in self._indices]
-            old, new = ([pynvml.nvmlGpmSampleAlloc() for _ in handles] for _ in range(2))
+            old = [pynvml.nvmlGpmSampleAlloc() for _ in handles]
+            new = [pynvml.nvmlGpmSampleAlloc() for _ in handles]
             for sample in old + new:
                 stack.callback(pynvml.nvmlGpmSampleFree, sample)
             began = _take(handles, old)
             while not self._stop.wait(PERIOD_S):
                 now = _take(handles, new)
                 self._readings.append((began, now, sum(map(_busy, old, new)) / len(handles)))
-                old, new, began = new, old, now
+                old, new = new, old
+                began = now
 
 
 def _take(handles: list[Any], samples: list[Any]) -> float:
@@ -60,7 +62,8 @@ def _take(handles: list[Any], samples: list[Any]) -> float:
 
 def _busy(before: Any, after: Any) -> float:
     query = pynvml.c_nvmlGpmMetricsGet_t()
-    query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, 1
+    query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+    query.numMetrics = 1
     query.sample1, query.sample2 = before, after
     query.metrics[0].metricId = pynvml.NVML_GPM_METRIC_SM_UTIL
     pynvml.nvmlGpmMetricsGet(query)

@@ -21,13 +21,13 @@ from nebulasd.scheduler.sim.scenario import Traffic
 
 @dataclass
 class Served:
-    """One run. Times are on the monotonic clock."""
+    """What an engine produced for one load. Times are on the monotonic clock."""
 
     outputs: list[list[int]]
     timings: list[Timing]
     records: list[Record]
-    devices: dict[int, object]  # of each worker
-    gains: list[int] = field(default_factory=list)  # the tokens of each step of each request, as they came
+    devices: dict[int, object]  # by worker id
+    gains: list[int] = field(default_factory=list)  # the number of tokens in each update, in order of arrival
     verdicts: Counter[Verdict] = field(default_factory=Counter)
 
     @property
@@ -42,9 +42,10 @@ class Served:
         return max(timing.last for timing in self.timings) - self.timings[0].arrived
 
     def metrics(self, in_flight: int | None = None) -> Metrics:
-        """Over the steady window, apart from the latencies, the acceptance and the `overall` rate.
+        """Return the run's figures, most of which cover only its steady window.
 
-        The service fraction is that of `in_flight` requests, by default of all.
+        Latencies, acceptance and `overall_tokens_per_s` cover the whole run. The service fraction (Eq. H.2)
+        assumes `in_flight` requests at a time, by default all of them.
         """
         requests = in_flight or len(self.timings)
         steady = summarize(self.records, steady_window(self.records), self.devices, requests)
@@ -55,7 +56,7 @@ class Served:
 
 
 def random_prompts(lengths: np.ndarray, vocab: int, seed: int) -> list[list[int]]:
-    """Runs on one engine need different seeds, or the later ones find their prompts cached."""
+    """Return random token ids. Give each run on an engine its own seed, or prefix caching skips prefills."""
     rng = np.random.default_rng([seed, 2])
     return [rng.integers(vocab, size=int(length)).tolist() for length in lengths]
 
@@ -67,7 +68,8 @@ class EngineRig:
         if synthetic_acceptance is not None and not 0 <= synthetic_acceptance <= 1:
             raise ValueError(f"synthetic_acceptance must be from 0 to 1, not {synthetic_acceptance}")
         self._changed = threading.Condition()
-        self._served, self._index = Served([], [], [], {}), dict[int, int]()
+        self._served = Served([], [], [], {})
+        self._index: dict[int, int] = {}  # from the id of a request in flight to its place in the load
         self._failure: str | None = None
         self._ids = count()
         self.client = Client(
@@ -86,7 +88,8 @@ class EngineRig:
         self.client.close()
 
     def _on_updates(self, updates: list[Update]) -> None:
-        now, served = time.monotonic(), self._served
+        now = time.monotonic()
+        served = self._served
         with self._changed:
             for update in updates:
                 i = self._index[update.id]
@@ -114,9 +117,10 @@ class EngineRig:
         grammars: Sequence[str] = (),
         **request_fields: Any,
     ) -> Served:
-        """`prompts` and the outputs' `lengths`, one for each request, replace the traffic's own.
+        """Submit the traffic's requests as they arrive, and return when all have finished.
 
-        `request_fields` are fields of every `Request`, which is otherwise greedy.
+        `prompts` and the output `lengths` have an entry for each request, and replace the random ones.
+        `request_fields` are set on every `Request`, which is otherwise greedy.
         """
         arrivals, inputs, drawn = traffic.draw()
         outputs = lengths or drawn.tolist()
@@ -124,10 +128,12 @@ class EngineRig:
         if (longest := max(len(p) + n for p, n in zip(prompts, outputs))) > self.client.max_len:
             raise ValueError(f"a request of {longest} tokens is past {self.client.max_len_reason}")
         served = self._served = Served([[] for _ in prompts], [], [], {})
-        began, most = time.monotonic(), traffic.concurrency or len(prompts)
+        began = time.monotonic()
+        most = traffic.concurrency or len(prompts)
         with self._changed:
             while not self._failure and (self._index or len(served.timings) < len(prompts)):
-                now, due = time.monotonic(), []
+                now = time.monotonic()
+                due = []
                 while (i := len(served.timings)) < len(prompts) and len(self._index) < most:
                     if began + arrivals[i] > now:
                         break
@@ -144,6 +150,6 @@ class EngineRig:
         if self._failure:
             raise EngineError(self._failure)
         served.records = [record for record in self.client.records() if record.prepared >= began]
-        # A target of several devices counts once, with the draft on its first.
+        # A tensor-parallel target counts as its first device, which it may share with a draft.
         served.devices = {w.id: (w.node, w.device.split(",")[0]) for w in self.client.workers()}
         return served

@@ -15,7 +15,7 @@ MODEL_FLAGS = ("target", "draft", "target_devices", "draft_devices", "dtype", "l
 
 
 def sizes(flag: str, text: str | None, default: Sequence[int], low: int, high: int) -> list[int]:
-    """The numbers of a flag such as `--batches 1,8,32`, rising."""
+    """Parse a flag such as `--batches 1,8,32` into distinct numbers in ascending order."""
     if text is None:
         return list(default)
     parts = [word.strip() for word in text.split(",")]
@@ -25,7 +25,7 @@ def sizes(flag: str, text: str | None, default: Sequence[int], low: int, high: i
 
 
 def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
-    """The setup that a local engine would have, and the device of each worker or rank of each stage."""
+    """Return the setup that a local engine would have and, for each stage, its workers' or ranks' devices."""
     options = with_models(options)
     check_machine(options)
     setup = Setup(options, read_stages(options), None, False)
@@ -36,7 +36,7 @@ def resolve(options: Options) -> tuple[Setup, list[list[str]]]:
 
 
 def resolve_pair(options: Options, heads: bool = False) -> tuple[Setup, list[str]]:
-    """Two models, and the first device of each. With `heads`, the draft may be the target's head."""
+    """Return a setup with a draft model, and each stage's first device. `heads` also allows a draft head."""
     setup, devices = resolve(options)
     if not (setup.drafter and setup.drafter.shape) or not (heads or DRAFT in setup.stages):
         what = "a model or a head" if heads else "a model"
@@ -45,7 +45,7 @@ def resolve_pair(options: Options, heads: bool = False) -> tuple[Setup, list[str
 
 
 def with_quantization(setup: Setup, name: str, device: str) -> Setup:
-    """The same models on a device, with the target as `--quantization name` makes it."""
+    """Return the setup moved to `device`, with the target quantized as by `--quantization name`."""
     model = setup.stages[TARGET]
     model = replace(
         model,
@@ -68,7 +68,7 @@ def is_exact(setup: Setup, device: str) -> bool:
 
 
 def proposers(options: Options) -> str:
-    """All that propose tokens."""
+    """Name the drafter and the lookup, for a title."""
     names = [f"draft {options.draft}"] if options.has_drafter else []
     if options.lookup_name != "none":
         names.append(f"lookup {options.lookup_name}")
@@ -76,7 +76,7 @@ def proposers(options: Options) -> str:
 
 
 def describe(setup: Setup, devices: Sequence[str], with_lookup: bool = False) -> str:
-    """A benchmark of a whole engine runs its lookup too."""
+    """Name the models, dtype and devices, for a title. Pass `with_lookup` if a whole engine runs."""
     options = setup.options
     parts = [f"target {options.target}", proposers(options) if with_lookup else f"draft {options.draft}"]
     if options.load_format == "dummy":

@@ -1,4 +1,4 @@
-"""A measurement in a process of its own, which gives all its GPU memory back and leaves no settings."""
+"""Runs a measurement in a child process, so that its GPU memory and its global settings end with it."""
 
 import sys
 import traceback
@@ -10,7 +10,10 @@ R = TypeVar("R")
 
 
 def isolated(context: Any, function: Callable[..., R], *args: object) -> R:
-    """`function(*args)` in a child of this multiprocessing context. A ValueError crosses as itself."""
+    """Return `function(*args)`, run in a child of the multiprocessing `context`.
+
+    A ValueError is raised again here, and any other failure becomes a RuntimeError.
+    """
     ours, theirs = context.Pipe()
     process = context.Process(target=_answer, args=(theirs, function, args), daemon=True)
     process.start()

@@ -29,7 +29,7 @@ def cell(value: object) -> str:
 
 
 def table(rows: list[Row], title: str) -> None:
-    """Printed as Markdown, so that it can be pasted."""
+    """Print the rows as a Markdown table, so that they can be pasted."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     cells = [columns, *([cell(row.get(column)) for column in columns] for row in rows)]
     widths = [max(len(line[i]) for line in cells) for i in range(len(columns))]
@@ -83,7 +83,7 @@ def save(out: Path | None, name: str, settings: Row, rows: list[Row]) -> None:
 
 
 def canvas(out: Path | None, name: str, title: str, size: tuple[float, float]) -> Iterator[Any]:
-    """Yields a figure and saves it afterwards, or yields nothing where there can be no plot."""
+    """Yield a figure to draw on, then save it. Yield nothing without `out` or without matplotlib."""
     if out is None:
         return
     if not find_spec("matplotlib"):
@@ -109,7 +109,7 @@ def plot(
     logx: bool = False,
     title: str | None = None,
 ) -> None:
-    """Lines over a numeric `x`, else bars; one series for each value of `by`."""
+    """Plot `y` as lines if `x` is numeric, and otherwise as bars, with a series for each value of `by`."""
     rows = [row for row in rows if row.get(y) is not None]
     for figure in canvas(out if rows else None, name, title or name, (7.5, 4)):
         axes = figure.subplots()
@@ -145,5 +145,7 @@ def at_least(what: str, measured: float | None, bound: float) -> Row:
 
 
 def _verdict(what: str, measured: float | None, target: str, met: bool) -> Row:
-    verdict = "not measured" if measured is None else "met" if met else "missed"
+    verdict = "met" if met else "missed"
+    if measured is None:
+        verdict = "not measured"
     return dict(what=what, measured=measured, target=target, verdict=verdict)

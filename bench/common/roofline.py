@@ -1,4 +1,4 @@
-"""The least time in which a machine could run a batch, counted from the model's shapes."""
+"""The roofline model: the least time in which a machine could run a batch, from the model's shapes."""
 
 from dataclasses import astuple, dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ class Machine(NamedTuple):
 
 @dataclass(frozen=True)
 class LowerBound:
-    """What some forwards cannot avoid. Activations can stay in caches, so they are not counted."""
+    """The least time and memory traffic of some forwards. Activations are left out: they fit in caches."""
 
     seconds: float = 0.0
     weight_bytes: float = 0.0
@@ -42,14 +42,17 @@ class Roofline:
     config: ModelConfig
     itemsize: int
     machine: Machine
-    weight_itemsize: int | None = None  # where dense weights are held in fewer bytes than the KV
-    touched: float | None = (
-        None  # the experts that a sparse layer was seen to read; None assumes an even choice
-    )
+    weight_itemsize: int | None = None  # where dense weights are stored in fewer bytes than the KV
+    # How many experts an MoE layer was seen to read. None assumes that tokens choose experts uniformly.
+    touched: float | None = None
     on_cpu: bool = False
 
     def forward(self, tokens: float, num_logits: float, context: float) -> LowerBound:
-        """`num_logits` of the tokens need logits. `context` is the positions held, summed over the members."""
+        """Bound one forward over `tokens` tokens, of which `num_logits` need logits.
+
+        `context` is the number of computed tokens, summed over the sequences.
+        seconds = max(weight bytes / bandwidth, FLOPs / peak) + KV bytes / bandwidth
+        """
         config, machine, experts = self.config, self.machine, self.config.experts
         body, lm_head, expert = self._parts
         weights = body.bytes + lm_head.bytes
@@ -63,18 +66,18 @@ class Roofline:
         return LowerBound(seconds, weights, kv, written)
 
     def draft_round(self, rows: int, count: int, context: int, depth: int) -> LowerBound:
-        """Each member takes in `count` tokens, then proposes `depth`."""
+        """Bound a round in which each of `rows` sequences runs `count` new tokens and proposes `depth`."""
         later = (self.forward(rows, rows, rows * (context + count + step)) for step in range(depth - 1))
         return sum(later, self.forward(rows * count, rows, rows * context))
 
     def plain_wave_s(self, rows: float, prompt: float, output: float) -> float:
-        """A batch that is prefilled in one forward, then decoded to the end one token at a time."""
+        """Return the least time to prefill a batch in one forward and decode it without speculation."""
         step = self.forward(rows, rows, rows * (prompt + output / 2 - 1))
         return self.forward(rows * prompt, rows, 0).seconds + (output - 1) * step.seconds
 
     @cached_property
     def _parts(self) -> list[Part]:
-        """The body, the head, and one expert of each sparse layer. An embedding is only looked up."""
+        """The layers, `lm_head`, and one expert of each MoE layer. The embedding is only looked up."""
         config, itemsize = self.config, self.weight_itemsize or self.itemsize
         parts = body_tensors(config), table_tensors(config, HEAD), expert_tensors(config)
         return [

@@ -1,4 +1,4 @@
-"""How far a benchmark's figures could move on noise alone, so that it concludes nothing within that."""
+"""Bootstrap confidence intervals, so that a benchmark does not judge a target on noise."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -21,7 +21,7 @@ def resampled(samples: Sequence[T], random: np.random.Generator) -> list[T]:
 def with_intervals(
     targets: list[Row], judge_resampled: Callable[[np.random.Generator], list[Row]]
 ) -> list[Row]:
-    """Adds each target's 95% bootstrap interval. One that holds the bound is neither met nor missed.
+    """Add each target's 95% bootstrap interval. If that contains the bound, the verdict is `within noise`.
 
     `judge_resampled` judges the targets again, on samples that are drawn with replacement from the run's.
     """

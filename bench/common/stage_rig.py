@@ -1,4 +1,4 @@
-"""One stage's model and pool, set up as in a worker but with no engine around them."""
+"""One stage's model and KV pool, set up as in a worker but with no engine around them."""
 
 import sys
 import time
@@ -28,13 +28,16 @@ LINK_BLOCKS = 64
 
 
 class StageRig:
-    """It changes the threads and the device of its process, so it belongs in a process of its own."""
+    """One stage's loaded model. It sets its process's threads and device, so build it under `isolated`."""
 
     def __init__(self, setup: Setup, stage: int, device: str) -> None:
         sys.setswitchinterval(2e-4)
         torch.set_num_threads(cpu_threads(setup.options.threads))
-        self.setup, self.stage, self.model = setup, stage, setup.stages[stage]
-        self.device, self.dtype = torch.device(device), getattr(torch, self.model.dtype)
+        self.setup = setup
+        self.stage = stage
+        self.model = setup.stages[stage]
+        self.device = torch.device(device)
+        self.dtype = getattr(torch, self.model.dtype)
         self.weight_bytes = setup.weight_bytes(stage, device)
         self.on_gpu = self.device.type == "cuda"
         if self.on_gpu:
@@ -56,11 +59,14 @@ class StageRig:
         if self.on_gpu:
             self.workspace_bytes = working_bytes(setup, stage, self._loaded, self.device)
         left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
-        self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # room for a pool
+        self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # for the KV pool
         self.stream = SideStream(self.device)
 
     def make_pool(self, blocks: int, shared: bool = False) -> tuple[torch.Tensor, Arena | None]:
-        """It holds noise, on which a GPU draws its real power. An arena lets others map a CPU's pool."""
+        """Return a KV pool full of noise, on which a GPU draws its real power.
+
+        With `shared`, a CPU's pool lies in the arena that is also returned, which other processes can map.
+        """
         shape = blocks + 1, BLOCK, self.model.kv_width
         in_arena = shared and not self.on_gpu
         arena = Arena((blocks + 1) * BLOCK * self.model.token_bytes) if in_arena else None
@@ -73,18 +79,19 @@ class StageRig:
         return pool, arena
 
     def make_step(self, pool: torch.Tensor, graphs: bool, plain: bool = False) -> Step:
-        """Call it inside `stream.awaited()`, as a worker does. A `plain` target runs without its head."""
+        """Return a step, to be called inside `stream.awaited()`. `plain` leaves out the draft head."""
         limits = stage_limits(self.setup, self.stage, str(self.device), (len(pool) - 1) * BLOCK)
         loaded = self._loaded._replace(drafter=None) if plain and self.head else self._loaded
         with self.stream.awaited():
             return make_step(self.setup, loaded, pool, replace(limits, graphs=graphs))
 
     def experts_touched(self, pool: torch.Tensor, runs: Iterable[Run]) -> list[float]:
-        """For each run, the experts that a sparse layer reads in a forward, on average.
+        """For each run, return the mean number of experts that an MoE layer reads in a forward.
 
-        They are counted in a pass of their own, with no graphs: tokens do not choose experts evenly.
+        Tokens do not choose experts uniformly, so the experts are counted, in a separate pass without graphs.
         """
-        layers, counts = self.decoder.layers, list[torch.Tensor]()
+        layers = self.decoder.layers
+        counts: list[torch.Tensor] = []
 
         def counting(layer: Layer) -> Layer:
             if not isinstance(mlp := layer.mlp, Mixture):
@@ -96,7 +103,8 @@ class StageRig:
 
             return replace(layer, mlp=replace(mlp, mix=mix))
 
-        step, touched = self.make_step(pool, graphs=False, plain=True), []
+        step = self.make_step(pool, graphs=False, plain=True)
+        touched = []
         self.decoder.layers = list(map(counting, layers))
         with self.stream.awaited():
             for run in runs:
@@ -117,9 +125,12 @@ class StageRig:
         return activity.mean((began, time.monotonic()))
 
     def link_rates(self, pool: torch.Tensor) -> list[float]:
-        """Bytes per second to the device and back, through the default mover. It leaves torch one thread."""
+        """Measure the bytes per second of KV copies to the device and back, with the default mover.
+
+        This leaves torch with one thread.
+        """
         host = kv_tensor(Arena(LINK_BLOCKS * BLOCK * self.model.token_bytes), self.model)
         if self.on_gpu:
             pin(host)
-        torch.set_num_threads(1)  # as in a worker's copy lanes
+        torch.set_num_threads(1)  # as in a worker's copy threads
         return [link_rate(kernel_mover(pool, host, to_host), pool, LINK_BLOCKS) for to_host in (False, True)]

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""One read of some memory by a CPU's cores: the time that no step over those bytes can beat."""
+"""A kernel that only reads memory, on all of a CPU's cores. No step over as many bytes can be faster."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +12,13 @@ from nebulasd.kernels.cpu.panels import STREAMS
 from nebulasd.kernels.cpu.pointers import Ints
 from nebulasd.kernels.cpu.tiles import full, sum_of
 
-PIECE = 2**16  # data
+PIECE = 2**16  # int32 elements
 STEP = 32
 
 
 @Kernel
 def _read(piece: int, data: Ints, stream_stride: int, sums: Ints) -> None:
-    """A program owns a PIECE of each stream, and leaves their sum. Prefetching would slow it down."""
+    """Each program sums one PIECE of every stream into `sums`. Prefetching would slow it down."""
     total = full(1, STEP, 0)
     for at in range(piece * PIECE, (piece + 1) * PIECE, STEP):
         for stream in range(STREAMS):
@@ -27,7 +27,7 @@ def _read(piece: int, data: Ints, stream_stride: int, sums: Ints) -> None:
 
 
 def reader(size: int) -> Callable[[], None]:
-    """Reads this many bytes of its own, rounded up to whole pieces."""
+    """Allocate `size` bytes, rounded up to whole pieces, and return a function that reads them once."""
     pieces = -(-size // (4 * STREAMS * PIECE))
     data = torch.ones(STREAMS, pieces, PIECE, dtype=torch.int32)
     return partial(_read[pieces], data, data.stride(0), data.new_empty(pieces))

@@ -20,12 +20,12 @@ LIMIT_WINDOW_S = 0.25
 
 
 def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
-    """The median time of a call; on a GPU, with a cold L2. One that waits for it needs `graph=False`."""
+    """Return a call's median time, on a GPU with a cold L2. Pass `graph=False` if the call synchronizes."""
     call()
     if device.type != "cuda":
         return statistics.median(timed(call) for _ in range(SAMPLES))
     with torch.cuda.device(device):
-        # Reading empties the cache without leaving dirty lines for the call to write back.
+        # Reading the ballast empties the cache without leaving dirty lines for the call to write back.
         ballast = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size, device=device)
         if not graph:
             return _device_seconds(call, ballast.sum)
@@ -34,11 +34,12 @@ def seconds(call: Call, device: torch.device, *, graph: bool = True) -> float:
 
 
 def in_turns(calls: Mapping[K, Call], laps: int = SAMPLES) -> dict[K, float]:
-    """The median time of each on a CPU, after a first call. They take turns, since its speed drifts."""
+    """Return each call's median time, after a warm-up. The calls alternate, since a CPU's speed drifts."""
     return medians(timed_laps(calls, laps))
 
 
 def timed_laps(calls: Mapping[K, Call], laps: int) -> list[dict[K, float]]:
+    """Time every call once in each lap, after one lap of warm-up."""
     return [{key: timed(call) for key, call in calls.items()} for _ in range(1 + laps)][1:]
 
 
@@ -76,7 +77,7 @@ def _replay_seconds(call: Call) -> float:
 
 
 def _limit_seconds(call: Call, device: torch.device) -> float:
-    """A CPU is shared, and a few samples can all fall in one disturbance. Its limit is its best."""
+    """Time a call that measures a peak. A shared CPU can be slow for several samples, so take its best."""
     if device.type == "cuda":
         return seconds(call, device)
     return fastest(call, LIMIT_WINDOW_S, most=1000)
@@ -85,7 +86,7 @@ def _limit_seconds(call: Call, device: torch.device) -> float:
 def _bandwidth(device: torch.device) -> float:
     if device.type != "cuda":
         return 2**29 / _limit_seconds(reader(2**29), device)
-    floats = min(2**27, 8 * torch.cuda.get_device_properties(device).L2_cache_size)  # far more than it holds
+    floats = min(2**27, 8 * torch.cuda.get_device_properties(device).L2_cache_size)  # far more than L2 holds
     source, destination = torch.ones(2, floats, device=device)
     read = source.nbytes / _limit_seconds(source.sum, device)
     return max(read, 2 * source.nbytes / _limit_seconds(lambda: destination.copy_(source), device))
@@ -96,12 +97,16 @@ def _arithmetic(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cuda":  # many tiles for each multiprocessor
         size = min(8192, 64 * torch.cuda.get_device_properties(device).multi_processor_count)
     x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
-    x, linear = x.to(activation_dtype(device, dtype)), make_linear([lay_out(weight, device, dtype)])
+    x = x.to(activation_dtype(device, dtype))
+    linear = make_linear([lay_out(weight, device, dtype)])
     return 2 * size**3 / _limit_seconds(lambda: linear(x), device)
 
 
 def measure_machine(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Bytes per second (on a GPU the better of reading and copying), and a large product's FLOP/s."""
+    """Return the memory's bytes per second, and a large matmul's FLOP/s.
+
+    On a GPU, the bandwidth is the better of reading and copying.
+    """
     rates = _bandwidth(device), _arithmetic(device, dtype)
-    torch.cuda.empty_cache()  # callers size their pools from the free memory
+    torch.cuda.empty_cache()  # callers size their KV pools from the free memory
     return rates

@@ -30,7 +30,7 @@ def process_tree() -> list[psutil.Process]:
 
 
 def memory_gb() -> float:
-    """Proportional set sizes, so that shared pages count once."""
+    """Sum the proportional set sizes of this process and its children, so that shared pages count once."""
     return sum(process.memory_full_info().pss for process in process_tree()) / 1e9
 
 
@@ -50,7 +50,7 @@ def checkpoint_bytes(options: Options) -> int:
 
 
 def tokenizer_s(folder: str) -> float:
-    """What a new Python takes to import transformers and load the tokenizer. No start can take less."""
+    """Time a new Python that imports transformers and loads the tokenizer. No engine can start faster."""
     program = "import sys, transformers; transformers.AutoTokenizer.from_pretrained(sys.argv[1])"
     began = time.monotonic()
     subprocess.run([sys.executable, "-c", program, folder], check=True)
@@ -64,7 +64,8 @@ def cpu_s() -> float:
 def run(args: argparse.Namespace) -> None:
     if min(args.queue, default=1) < 1:
         raise ValueError(f"--queue takes positive counts, not {min(args.queue)}")
-    options, idle_s = from_args(args, Options), 0.5 if args.quick else 10
+    options = from_args(args, Options)
+    idle_s = 0.5 if args.quick else 10
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
     with LLM(**asdict(options)) as llm:
         stream = llm.stream([list(range(1, 41))], replace(params, max_tokens=64))

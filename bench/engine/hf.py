@@ -1,4 +1,4 @@
-"""transformers on the same weights and the same requests: greedy, and past end tokens."""
+"""The transformers baselines, on the same weights and requests. They are greedy and ignore end tokens."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,16 +23,18 @@ Outputs = list[list[int]]
 def serve(
     system: str, setup: Setup, device: str, loads: Sequence[RequestSet], graphs: bool = False
 ) -> list[tuple[Outputs, float]]:
-    """Each load's outputs and seconds. Loading, cache set-up and warm-up are not timed."""
+    """Return each load's outputs and seconds. Loading, cache set-up and warm-up are not timed."""
     torch.set_num_threads(cpu_threads(setup.options.threads))
-    on_gpu, dummy = device != "cpu", setup.options.load_format == "dummy"
+    on_gpu = device != "cpu"
+    dummy = setup.options.load_format == "dummy"
     if on_gpu:
         torch.cuda.set_device(device)
-    model, results = load_model(setup.stages[TARGET], device, dummy), []
+    results = []
+    model = load_model(setup.stages[TARGET], device, dummy)
     draft = load_model(setup.stages[DRAFT], device, dummy) if system == "assisted" else None
     with _runner(system, model, draft, graphs) as run:
         for load in loads:
-            # A GPU captures graphs and picks kernels for each new shape; a CPU has only lazy set-up.
+            # A GPU captures graphs and chooses kernels for each new shape; a CPU has only lazy set-up.
             run(load if on_gpu else replace(load, prompts=load.prompts[:1], lengths=[2]))
             began = time.perf_counter()
             results.append((run(load), time.perf_counter() - began))
@@ -55,7 +57,7 @@ def load_model(stage: StageModel, device: str, dummy: bool) -> Any:
 
 
 def _fill(model: Any, config: ModelConfig, device: torch.device) -> None:
-    """With the engine's random weights. Quantized ones are dequantized."""
+    """Fill the model with the engine's random weights, dequantizing those that are quantized."""
     weights = DummyWeights(device)
     for key, weight in _as_stored(model):
         if weight.ndim == 1:
@@ -70,7 +72,7 @@ def _fill(model: Any, config: ModelConfig, device: torch.device) -> None:
 
 
 def _as_stored(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its weights under a checkpoint's names. In memory, transformers fuses a layer's experts."""
+    """Yield the model's weights under their checkpoint names, splitting experts that transformers fuses."""
     for key, weight in model.named_parameters():
         if weight.ndim < 3:
             yield key, weight.data
@@ -83,7 +85,7 @@ def _as_stored(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _config(ours: ModelConfig) -> Any:
-    """From the keys that we read, since the built-in shapes have no files."""
+    """Build a transformers config from ours, since the built-in model shapes have no config.json."""
     from transformers import AutoConfig
 
     rope = ours.ropes[0]
@@ -112,8 +114,9 @@ def _runner(system: str, model: Any, draft: Any, graphs: bool) -> Iterator[Calla
 
 
 def _generate(model: Any, draft: Any, load: RequestSet) -> Outputs:
-    """Left-padded batches, one after another. Assisted generation takes only one request at a time."""
-    size, outputs = load.concurrency if draft is None else 1, list[list[int]]()
+    """Run left-padded static batches, one after another. Assisted generation takes one request at a time."""
+    size = load.concurrency if draft is None else 1
+    outputs: Outputs = []
     for first in range(0, len(load.prompts), size):
         prompts, lengths = load.prompts[first : first + size], load.lengths[first : first + size]
         width = max(map(len, prompts))
@@ -130,7 +133,8 @@ def _generate(model: Any, draft: Any, load: RequestSet) -> Outputs:
 
 
 def _generate_batch(manager: Any, load: RequestSet) -> Outputs:
-    ids, done = list[str](), dict[str, list[int]]()
+    ids: list[str] = []
+    done: dict[str, list[int]] = {}
     while len(done) < len(load.prompts):
         while (i := len(ids)) < len(load.prompts) and i - len(done) < load.concurrency:
             ids.append(manager.add_request(load.prompts[i], max_new_tokens=load.lengths[i]))

@@ -1,4 +1,4 @@
-"""OpenAI-compatible servers, ours among them, timed over HTTP on the same token ids and in turns."""
+"""The benchmarks' HTTP client, and the race in which OpenAI-compatible servers take turns on one load."""
 
 import asyncio
 import json
@@ -42,12 +42,12 @@ class Reply(NamedTuple):
 @dataclass(frozen=True)
 class Server:
     name: str
-    url: str  # up to and with /v1
+    url: str  # ends with /v1
     model: str
 
 
 def parse_peers(flags: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
-    """From each `--peer NAME=URL` to the address of its API."""
+    """Parse each `--peer NAME=URL`, and return the address of each API, ending in /v1."""
     peers: dict[str, str] = {}
     for flag in flags:
         name, _, url = (part.strip() for part in flag.partition("="))
@@ -94,7 +94,7 @@ def _serve(load: RequestSet, server: Server, wave: slice) -> tuple[list[Reply], 
 
 
 def _measure(waves: Sequence[tuple[list[Reply], float]]) -> Measurement:
-    """Only the time of the server's own turns counts."""
+    """Combine a server's waves on one load. Only the time of its own turns counts."""
     replies = [reply for wave, _ in waves for reply in wave]
     timings = [reply.timing for reply in replies]
     counts = speculation.total(stats for reply in replies for stats in reply.stats)
@@ -104,6 +104,7 @@ def _measure(waves: Sequence[tuple[list[Reply], float]]) -> Measurement:
 
 @contextmanager
 def _our_server(name: str, options: Options) -> Iterator[str]:
+    """Run `nebulasd serve` on a free port, and yield the address of its API."""
     command = [sys.executable, "-m", "nebulasd", "serve", "--port", "0", *to_flags(options)]
     environment = {key: value for key, value in os.environ.items() if not key.endswith("_API_KEY")}
     process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)

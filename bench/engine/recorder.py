@@ -16,12 +16,15 @@ from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.sim.recording import Answer, Recording
 
-CHUNK_ROWS = 256  # of logits at once
+CHUNK_ROWS = 256  # rows of logits that are computed at once
 
 
 @torch.inference_mode()
 def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequence[int]]) -> Recording:
-    """A prompt that the load repeats is recorded once, since a lookup would know its second answer."""
+    """Record where the draft agrees with each output, and its confidence there.
+
+    A repeated prompt is recorded once, since a lookup would already know its second answer.
+    """
     torch.set_num_threads(cpu_threads(setup.options.threads))
     model = load_model(setup.stages[DRAFT], device, dummy=False)
     vocab = min(setup.stages[DRAFT].vocab, setup.stages[TARGET].vocab)

@@ -1,4 +1,4 @@
-"""How soon service resumes after a worker is killed under load, when its stage has another."""
+"""How soon service resumes after a worker is killed under load, when its stage has another worker."""
 
 import argparse
 import os
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def kill_one(rig: EngineRig, traffic: Traffic, stage: str) -> tuple[float, float, float]:
+    """Kill the stage's worker with the most KV, a third of the way through a load. See `recovery_s`."""
     client = rig.client
     while any(worker.state != "ready" for worker in client.workers()):
         time.sleep(0.1)
@@ -41,12 +42,14 @@ def kill_one(rig: EngineRig, traffic: Traffic, stage: str) -> tuple[float, float
 
 
 def recovery_s(batches: list[tuple[float, list[int]]]) -> tuple[float, float, float]:
-    """Seconds from the kill to the next token, and until every request in progress has had one; and the
-    longest wait between two tokens before the kill.
+    """Return three times: from the kill to the next token, from the kill until every request in progress
+    has had a token, and the longest gap between a request's tokens before the kill.
 
-    `batches` has each target batch's end, counted from the kill, and its members.
+    `batches` has each target batch's end, in seconds after the kill, and the ids of its requests.
     """
-    waits, last, usual = dict[int, float](), dict[int, float](), 0.0
+    waits: dict[int, float] = {}  # each request's first token after the kill
+    last: dict[int, float] = {}  # and its last one before the kill
+    usual = 0.0
     for at, ids in sorted(batches):
         if at > 0:
             waits = dict.fromkeys(ids, at) | waits

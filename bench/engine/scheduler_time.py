@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Timed(Simulation):
-    """Adds up the CPU time of the scheduler's calls, and of coding their messages for the rings."""
+    """Adds up the CPU time of the scheduler's calls, and of serializing their messages for the rings."""
 
     def __init__(self, scenario: Scenario, lookup: Callable[[], Lookup] | None) -> None:
         super().__init__(scenario, lookup)
@@ -42,7 +42,7 @@ class Timed(Simulation):
 
     def _schedule(self) -> float:
         self._do(self._timed("progress", self.scheduler.advance, self._now))
-        self._timed("progress", self.scheduler.write_back, self._now)  # else `plan` would
+        self._timed("progress", self.scheduler.write_back, self._now)  # or `plan` would be charged
         actions = self._timed("plan", self.scheduler.plan, self._now)
         self._do(actions)
         return actions.wake
@@ -87,10 +87,8 @@ def measure(requests: int, drafts: int, targets: int, verify_s: float, batches: 
     simulation.seconds.update(plan=0.0, progress=0.0)
     stats = simulation.run(warm + verify_s * batches / targets).stats
     verified, drafted = stats.target.batches - before[0], stats.draft.batches - before[1]
-    plan_s, engine_s = (
-        simulation.seconds["plan"] / (verified + drafted),
-        sum(simulation.seconds.values()) / verified,
-    )
+    plan_s = simulation.seconds["plan"] / (verified + drafted)
+    engine_s = sum(simulation.seconds.values()) / verified
     return dict(
         live_requests=stats.running,
         workers=f"{drafts or 'lookup'}+{targets}",

@@ -109,7 +109,10 @@ async def _serving(llm: AsyncLLM, streams: int) -> AsyncIterator[int]:
 
 @asynccontextmanager
 async def _stalled_client(llm: AsyncLLM, port: int) -> AsyncIterator[None]:
-    """A stream that nobody reads. Its tokens are made first, so the others compete only with the stall."""
+    """Keep a stream open that nobody reads.
+
+    Its tokens are all generated first, so that the other streams compete only with the stall.
+    """
     body = json.dumps(STALLED)
     header = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     loop = asyncio.get_running_loop()

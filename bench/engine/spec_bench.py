@@ -25,7 +25,7 @@ def by_task(questions: Iterable[Q], category: Callable[[Q], str | None]) -> dict
 
 
 def draw(tasks: dict[str, list[Q]], each: int) -> list[Q]:
-    """Evenly spaced within each task, and the tasks in turn, so that every wave has a mix."""
+    """Take `each` evenly spaced questions from every task, interleaved so that every wave has a mix."""
     drawn = [task[:: max(1, len(task) // each)][:each] for task in tasks.values()]
     return [question for question in chain(*zip_longest(*drawn)) if question]
 

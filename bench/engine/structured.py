@@ -43,7 +43,7 @@ def make_loads(args: argparse.Namespace, target: StageModel) -> list[workloads.R
 
 
 def validate(target: StageModel, results: Mapping[str, Sequence[Measurement]]) -> None:
-    """Every output that reached its end must fit its schema."""
+    """Raise if an output that reached its end token does not fit its schema."""
     import jsonschema
 
     tokenizer = workloads.tokenizer_of(target.model)

@@ -38,8 +38,8 @@ THEIRS = ("generate_batch", "generate", "assisted")
 GPU = dict(requests=256, input_len=128, output_len=128)
 CPU = dict(requests=16, input_len=32, output_len=32)
 QUICK = dict(requests=4, input_len=8, output_len=8)
-LEAST_AGREEMENT = 0.9  # in float32, where only a near tie of two logits can part two outputs
-LEAST_PEER_AGREEMENT = 0.25  # a peer may compute in 16 bits, and part at any close pair of logits
+LEAST_AGREEMENT = 0.9  # in float32, where only a near tie of two logits can make outputs differ
+LEAST_PEER_AGREEMENT = 0.25  # a peer may compute in 16 bits, and diverge at any close pair of logits
 SERVICE = (
     *("overall_tokens_per_s", "decode_tokens_per_s", "tokens_per_s", "rounds_per_s"),
     *("ttft_median_ms", "ttft_p99_ms", "tpot_median_ms", "tpot_p99_ms", "agreement", "over_floor"),
@@ -51,7 +51,7 @@ INSIDE = (
 SPECULATION = tuple(speculation.figures(speculation.Speculation()))
 CATEGORY_KEYS = ("category", "concurrency", "requests")
 
-# Not the workers' fork server: transformers and the floor get the user's own environment.
+# Not the workers' fork server: transformers and the roofline get the user's own environment.
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -83,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--synthetic-acceptance",
         type=float,
         metavar="P",
-        help="do all the work, but let each proposed token stand with this probability",
+        help="do all the work, but accept each proposed token with this probability",
     )
     add_flags(parser, Traffic, "traffic")
     add_flags(parser, Options)
@@ -100,8 +100,10 @@ def run(args: argparse.Namespace) -> None:
     # Loads repeat prompts, so with prefix reuse only the first would prefill.
     options = from_args(args, Options, enable_prefix_caching=False)
     setup, devices = resolve(options if synthetic is None else options.without_default_lookup())
-    options, device = setup.options, devices[TARGET][0]
-    on_gpu, used = device != "cpu", devices[DRAFT] + devices[TARGET]
+    options = setup.options
+    device = devices[TARGET][0]
+    on_gpu = device != "cpu"
+    used = devices[DRAFT] + devices[TARGET]
     sizes = QUICK if args.quick else GPU if on_gpu else CPU
     target = setup.stages[TARGET]
     loads = structured.make_loads(args, target) if args.structured else make_loads(args, target, sizes)
@@ -145,7 +147,8 @@ def run(args: argparse.Namespace) -> None:
         report.table(by_category, f"By category, tokens/s after each request's first{label}")
         if "plain" in results and len(results) > 1:
             report.table([*map(_over_plain, by_category)], f"By category, speed-up over plain{label}")
-    label = "; random weights" * (options.load_format == "dummy") + label
+    if options.load_format == "dummy":
+        label = f"; random weights{label}"
     judged = JudgedRun(
         options=options,
         on_gpu=on_gpu,
@@ -177,9 +180,10 @@ def run(args: argparse.Namespace) -> None:
             must_agree = is_exact(setup, device) if all(pair) else setup.stages[TARGET].dtype == "float32"
             if same_dtype and must_agree:
                 raise RuntimeError(f"{row['system']} gave other tokens than {row['against']}")
-    for row in rows if not options.load_quantization else ():  # a peer rounds in a way of its own
-        if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
-            raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
+    if not options.load_quantization:  # a peer quantizes in its own way, so its texts would differ
+        for row in rows:
+            if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
+                raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
     if args.structured:
         structured.validate(target, results)
 
@@ -190,7 +194,10 @@ def _judge_resampled(
     run: JudgedRun,
     random: np.random.Generator,
 ) -> list[report.Row]:
-    """Only requests that ran one at a time are samples of their own."""
+    """Judge the targets again on a bootstrap resample of the requests.
+
+    Only requests that ran one at a time are independent samples, so other loads give no rows.
+    """
     place = next((place for place, load in enumerate(loads) if load.concurrency == 1), None)
     if place is None or run.paced or len(loads[place].prompts) < LEAST_SAMPLES:
         return []
@@ -209,6 +216,7 @@ def _judge_resampled(
 def _record(
     args: argparse.Namespace, setup: Setup, drafts: list[str], load: RequestSet, run: Measurement | None
 ) -> None:
+    """Write rounds.json for `simulate --replay`, or say why this run cannot be recorded."""
     if not (setup.drafter and setup.drafter.is_causal_lm) or not drafts:
         print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
     elif (
@@ -226,15 +234,19 @@ def _record(
 
 
 def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traffic) -> list[str]:
-    """Of the defaults, those that cannot run are left out. One that is named is refused."""
-    text, synthetic, options = args.systems, args.synthetic_acceptance, setup.options
+    """Return the systems to run. A default that cannot run is left out, and a named one is refused."""
+    text = args.systems
+    synthetic = args.synthetic_acceptance
+    options = setup.options
     if args.peer and (traffic.request_rate or synthetic is not None or options.load_format == "dummy"):
         raise ValueError("--peer takes no --request-rate, --synthetic-acceptance or --load-format dummy")
-    flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
     flags = {
         "--structured": args.structured,
         "--quantization": setup.stages[TARGET].config.load_quantization,
-    } | flags
+        "--request-rate": traffic.request_rate,
+        "--stop-at-end": args.stop_at_end,
+        "--peer": args.peer,
+    }
     cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
     if not (setup.drafter and setup.drafter.is_causal_lm) or synthetic is not None:
         cannot["assisted"] = "needs an ordinary model as --draft, and takes no --synthetic-acceptance"
@@ -258,7 +270,10 @@ def _run_ours(
     synthetic: float | None,
     on_gpu: bool,
 ) -> dict[str, list[Measurement]]:
-    """A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory."""
+    """Measure our engines and any peers.
+
+    A CPU's speed drifts, so engines on it take turns. On a GPU, each takes all the memory and runs alone.
+    """
     if peers:
         return race.race(ours, peers, loads)
     waves = sum(len(load.prompts) / load.concurrency for load in loads)
@@ -272,9 +287,10 @@ def _run_ours(
 
 
 def _by_category(results: dict[str, list[Measurement]], loads: Sequence[RequestSet]) -> list[report.Row]:
-    """Only of requests that ran one at a time: in a shared batch, each one's speed is also the others'.
+    """Return each system's decode rate for each category of prompts.
 
-    Edits would flatter a mean, so where there are some, the other requests also get a row together.
+    Only loads at concurrency 1 count: in a shared batch, a request's speed depends on the others.
+    Edits would flatter a mean, so if there are any, all other requests also get a joint row.
     """
     rows = []
     for i, load in enumerate(loads):
@@ -326,7 +342,10 @@ def _machine(device: str, dtype: str, threads: int | None) -> Machine:
 def _add_rooflines(
     plain: list[Measurement], loads: Sequence[RequestSet], setup: Setup, devices: list[str]
 ) -> Machine:
-    """Each load as full waves of requests of its mean lengths, shared evenly by the devices."""
+    """Add rooflines to plain decoding's figures, and return the machine's measured limits.
+
+    Each load is modelled as full waves of requests of its mean lengths, split evenly over the devices.
+    """
     target = setup.stages[TARGET]
     machine = isolated(_SPAWN, _machine, devices[0], target.dtype, setup.options.threads)
     roofline = stage_roofline(setup, TARGET, devices[0], machine)
@@ -343,7 +362,7 @@ def _add_rooflines(
 
 
 def _add_agreement(results: dict[str, list[Measurement]], synthetic: bool) -> None:
-    """The share of output that comes before a request's first difference from the first exact system."""
+    """Add `agreement`: the share of tokens before a request first differs from the first exact system."""
     for runs in zip(*results.values()):
         exact = [
             (s, run) for s, run in zip(results, runs) if not (synthetic and run.figures.get("speculated"))
@@ -359,7 +378,8 @@ def _traffic(args: argparse.Namespace, loads: Sequence[RequestSet]) -> str:
     prompts = f"prompts of {args.prompts}" if args.prompts else f"{traffic.input_len} random tokens in"
     prompts = "prompts with JSON schemas" if args.structured else prompts
     arrivals = f"{traffic.request_rate:g} arrivals a second" if traffic.request_rate else "all at once"
-    return f"{prompts}, {'up to ' * args.stop_at_end}{traffic.output_len} tokens out, {arrivals}"
+    length = f"up to {traffic.output_len}" if args.stop_at_end else traffic.output_len
+    return f"{prompts}, {length} tokens out, {arrivals}"
 
 
 def _show(rows: list[report.Row], what: str) -> None:

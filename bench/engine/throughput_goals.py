@@ -1,4 +1,4 @@
-"""The end-to-end speed targets that a run of `bench throughput` bears on."""
+"""The end-to-end speed targets, and which of them a run of `bench throughput` can judge."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from nebulasd.bench.common.report import Row, at_least, at_most
 from nebulasd.runtime.setup.options import Options
 
 SATURATING = 128  # requests in flight
-TUNED_PEERS = ("ik", "openvino")  # peers whose names start so have lower targets than llama.cpp
+TUNED_PEERS = ("ik", "openvino")  # peers with these name prefixes have lower targets than llama.cpp
 EDITING, NOT_EDITING = "editing", "all but editing"  # the category of bench/edits.jsonl, and all others
 
 
@@ -15,14 +15,14 @@ EDITING, NOT_EDITING = "editing", "all but editing"  # the category of bench/edi
 class JudgedRun:
     options: Options
     on_gpu: bool
-    devices: int = 1  # that the engine used; transformers gets one
+    devices: int = 1  # how many the engine used; transformers gets one
     paced: bool = False  # arrivals set the throughput, so it is the same for every system
-    acceptance: float | None = None  # synthetic
+    acceptance: float | None = None  # --synthetic-acceptance
     peers: tuple[str, ...] = ()
-    prompt_tokens: float = 0  # their mean
+    prompt_tokens: float = 0  # the mean length of a prompt
     ours: Mapping[str, Options] = field(default_factory=dict)  # by system
     by_category: Sequence[Row] = ()  # each system's tokens/s after the first
-    structured: bool = False  # under schemas, which would flatter the other targets
+    structured: bool = False  # outputs follow JSON schemas, which would flatter the other targets
 
 
 def judge(rows: Sequence[Row], run: JudgedRun) -> list[Row]:
@@ -40,7 +40,10 @@ def judge(rows: Sequence[Row], run: JudgedRun) -> list[Row]:
 
 
 def _against_peers(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]:
-    """Prompts are included. A run of 512 random tokens is judged by its time to the first token."""
+    """Judge the engine against the fastest peer of each kind, at concurrency 1 or 8.
+
+    Speed is overall throughput, or time to the first token for single prompts of 512 tokens.
+    """
     prefill = level == 1 and run.prompt_tokens == 512
     if level not in (1, 8):
         return
@@ -67,7 +70,7 @@ def _against_peers(systems: dict[str, Row], level: int, run: JudgedRun) -> Itera
 
 
 def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
-    """Rates after the first token. Edits count only for the target that is about them."""
+    """Judge the decode rates at concurrency 1. Editing prompts count only towards the target for edits."""
     categories = {row["category"]: row for row in run.by_category if row["concurrency"] == 1}
     rates = categories.pop(NOT_EDITING, {} if EDITING in categories else rates)
 
@@ -120,7 +123,9 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
     if options.executor == "local":
         yield at_least("Ray over local, in rounds/s", over("engine", ours="ray", key="rounds_per_s"), 0.85)
     if options.depth == "auto" and options.draft != "none":
-        bound = 1.6 if run.on_gpu and run.acceptance == 0.8 and level <= 8 else 0.97 if run.on_gpu else 0.98
+        bound = 0.97 if run.on_gpu else 0.98
+        if run.on_gpu and run.acceptance == 0.8 and level <= 8:
+            bound = 1.6
         yield at_least("depth auto over plain decoding", over("plain"), bound)
     if run.on_gpu and run.devices == 1 and level == 256:
         yield at_least("engine over transformers' generate_batch", over("generate_batch"), 2)

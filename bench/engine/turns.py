@@ -65,7 +65,7 @@ def take_turns(
 
 
 def service(timings: Sequence[Timing], seconds: float) -> Row:
-    """What a client sees."""
+    """Return the throughput and latencies that a client sees."""
     overall = sum(timing.tokens for timing in timings) / seconds
     rates = dict(seconds=seconds, overall_tokens_per_s=overall, decode_tokens_per_s=decode_rate(timings))
     return rates | latencies(timings)
@@ -113,7 +113,7 @@ def _warm_engine(
 
 
 def _measure(waves: Sequence[Served], load: RequestSet, start_s: float) -> Measurement:
-    """The figures of each wave's steady window count by the wave's time."""
+    """Combine an engine's waves on one load. Steady-window figures are weighted by each wave's duration."""
     figures: Row = {}
     steady = [served.metrics(load.concurrency) for served in waves]
     for name in steady[0]:
@@ -129,7 +129,7 @@ def _measure(waves: Sequence[Served], load: RequestSet, start_s: float) -> Measu
 
 
 def _kv_traffic(waves: Sequence[Served]) -> Row:
-    """Over the whole run. The wait (Eq. G.1) is that of the stage which it costs more."""
+    """Return the MiB of KV moved, and the exposed KV wait (Eq. G.1) over compute time in the worse stage."""
     records = [record for served in waves for record in served.records]
     shares = []
     for stage in range(len(STAGES)):

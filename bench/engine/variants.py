@@ -10,7 +10,7 @@ from nebulasd.bench.common.flags import proposers
 from nebulasd.runtime.setup.flags import add_flags
 from nebulasd.runtime.setup.options import Options
 
-# What each built-in one changes in the engine options.
+# What each built-in system changes in the engine options.
 OURS: dict[str, dict[str, Any]] = {
     "engine": {},
     "plain": dict(draft="none", draft_config=None, lookup="none", depth=0, draft_workers=None, trace=None)
@@ -38,14 +38,14 @@ def add_variant_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def describe_variants(systems: Mapping[str, Options]) -> str:
-    """For the end of a title."""
+    """Name each `--variant`'s proposers, for the end of a title."""
     return "".join(
         f"; {name} has {proposers(options)}" for name, options in systems.items() if name not in OURS
     )
 
 
 def parse_variants(flags: Sequence[str], base: Options, taken: Collection[str]) -> dict[str, Options]:
-    """From each `--variant NAME=FLAGS` to the engine's options with those flags on top."""
+    """Parse each `--variant NAME=FLAGS`, and return the `base` options with those flags applied."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     add_flags(parser, Options, without=FIXED)
     variants: dict[str, Options] = {}
@@ -57,7 +57,7 @@ def parse_variants(flags: Sequence[str], base: Options, taken: Collection[str]) 
             raise ValueError(f"--variant: the name {name!r} is taken")
         try:
             changes: dict[str, Any] = dict(trace=None) | vars(parser.parse_args(shlex.split(arguments)))
-            if changes.get("draft", base.draft) != base.draft:  # those keywords were for another class
+            if changes.get("draft", base.draft) != base.draft:  # the base draft_config is for another class
                 changes.setdefault("draft_config", None)
             variants[name] = replace(base, **changes)
         except ValueError as error:

@@ -20,9 +20,11 @@ from nebulasd.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class RequestSet:
+    """A load: the requests of one run, and how they arrive."""
+
     traffic: Traffic
     prompts: list[list[int]]
-    lengths: list[int]  # of the outputs, at most
+    lengths: list[int]  # each request's max_tokens
     stop_ids: frozenset[int]  # empty unless outputs stop at the end token
     categories: list[str | None]
     grammars: Sequence[str] = ()  # if any, one for each prompt
@@ -35,9 +37,9 @@ class RequestSet:
 def make_loads(
     args: argparse.Namespace, target: StageModel, defaults: dict[str, int], records: Sequence[Prompt] = ()
 ) -> list[RequestSet]:
-    """One for each concurrency. `records` stand in for `--prompts`."""
+    """Return a load for each concurrency. `records` are used if there is no `--prompts`."""
     if (args.prompts or records) and hasattr(args, "input_len"):
-        raise ValueError("--input-len is for made-up prompts; leave it out with --prompts")
+        raise ValueError("--input-len is for random prompts; leave it out with --prompts")
     records = read_prompts(args.prompts) if args.prompts else records
     given = _encode(records, target)
     stop_ids = _end_tokens(target) if args.stop_at_end else frozenset()
@@ -73,8 +75,9 @@ def _end_tokens(target: StageModel) -> frozenset[int]:
 
 
 def _encode(prompts: Sequence[Prompt], target: StageModel) -> list[list[int]]:
-    """Text goes through the chat template where the target has one."""
-    tokenizer, encoded = None, []
+    """Return each prompt's token ids. Text goes through the chat template, if the target has one."""
+    tokenizer = None
+    encoded = []
     for prompt in prompts:
         content: Any = prompt.content
         if isinstance(content[0], int):

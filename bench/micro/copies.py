@@ -26,11 +26,14 @@ MIB = 1 << 20
 
 
 class Way(NamedTuple):
-    """`stream` and `process` are the engine's movers; `thread` is `process` without the process."""
+    """One way to copy KV. `stream` and `process` are the engine's two movers.
+
+    `thread` issues the same memcpys as `process`, but from a thread of the worker.
+    """
 
     mover: str
     direction: str  # h2d or d2h
-    chunk_mib: int | None = None  # most in flight; None submits the whole copy at once
+    chunk_mib: int | None = None  # the most MiB in flight; None submits the whole copy at once
 
     @property
     def label(self) -> str:
@@ -48,8 +51,9 @@ def all_ways(chunks_mib: Sequence[int]) -> list[Way]:
 
 
 def scattered(tokens: int, first_block: int, blocks: int) -> Ints:
-    """Segments between shuffled blocks, as in a pool that has been in use."""
-    rng, used = np.random.default_rng(0), -(-tokens // BLOCK)
+    """Return (pool slot, host slot, count) segments between shuffled blocks, as in a used KV pool."""
+    rng = np.random.default_rng(0)
+    used = -(-tokens // BLOCK)
     near, far = first_block + rng.permutation(blocks)[:used], rng.permutation(blocks)[:used]
     counts = np.minimum(BLOCK, tokens - BLOCK * np.arange(used))
     return np.stack([near * BLOCK, far * BLOCK, counts], 1).astype(np.int32).ravel()
@@ -62,7 +66,7 @@ def connect(
     arena: Arena | None,
     host: torch.Tensor,
 ) -> dict[Way, Mover]:
-    """`pipes` lead to `dma_main`. `arena` is the memory of a CPU pool."""
+    """Return a mover for each way. `pipes` lead to `dma_main`, and `arena` backs a CPU's KV pool."""
     if pool.is_cuda:
         pin(host)
     first = next(iter(pipes.values()))
@@ -72,9 +76,10 @@ def connect(
 
 
 def dma_main(pipes: dict[Way, Connection], stage: StageModel, store: Arena) -> None:
-    """Serves each way on its pipe, until the other ends close."""
+    """The DMA process: serve each way's copies on its pipe, until the other ends close."""
     torch.set_num_threads(1)
-    first, host = next(iter(pipes.values())), kv_tensor(store, stage)
+    first = next(iter(pipes.values()))
+    host = kv_tensor(store, stage)
     try:
         shared = first.recv()
     except EOFError:

@@ -1,4 +1,4 @@
-"""The part of `nebulasd bench kernels` that times a CPU's products, at the shapes of SmolLM2-1.7B."""
+"""The part of `nebulasd bench kernels` that times a CPU's matmuls, at the shapes of SmolLM2-1.7B."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ COLD_BYTES = 2**28  # a matrix is copied until its copies fill this much, so tha
 
 
 def matmuls(bench: Bench) -> Iterator[Row]:
-    """PyTorch multiplies the same weights in float32, and also in bfloat16, which rounds the inputs."""
+    """Time our matmuls beside PyTorch on the same weights, in float32 and in the less exact bfloat16."""
     sizes, cold_bytes = ([5], 1) if bench.quick else ([1, 5, 16, 128], COLD_BYTES)
     for name, shape in ({"small": (64, 256)} if bench.quick else SHAPES).items():
         for form, activations, matrix in _matrices(name, shape):
@@ -39,7 +39,7 @@ def matmuls(bench: Bench) -> Iterator[Row]:
 
 
 def _matrices(name: str, shape: tuple[int, int]) -> Iterator[tuple[str, str, Matrix]]:
-    """The weights' form, the activations' type, and a matrix."""
+    """Yield the weights' format, the activations' dtype, and a random matrix in that format."""
     make = partial(DummyWeights(CPU).matrix, f"{name}_proj", shape, device=CPU)
     for form in (*DENSE, *FORMS):
         yield form, "float32", make(quantization=FORMS.get(form), dtype=DENSE.get(form))

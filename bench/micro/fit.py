@@ -15,10 +15,10 @@ def fit_cost(
     rates: Sequence[float],
     one_pass: bool = False,
 ) -> Cost:
-    """Least squares on relative errors. `rates` are the link's, in and out.
+    """Fit a `Cost` by least squares on relative errors. `rates` are the KV copy rates, in and out.
 
-    `Cost.batch_s` is linear in the rises between the curve's points and in its two slopes, so it gives
-    the columns itself. None of them may be negative: more work never takes less time.
+    `Cost.batch_s` is linear in the rises between the curve's points and in its two slopes, so evaluating it
+    at unit vectors gives the design matrix. No term may be negative: more work never takes less time.
     """
     widest = [work.tokens + work.rows * (work.steps - 1) if one_pass else work.rows for work in works]
     points = _points([rows if work.steps else work.tokens for work, rows in zip(works, widest)])
@@ -36,7 +36,7 @@ def fit_cost(
 
 
 def _points(counts: Sequence[int]) -> tuple[int, ...]:
-    """The largest measured size in each doubling, so that several batches decide each point."""
+    """Choose the curve's points: the largest size in each doubling, so that several batches decide each."""
     largest = sorted({(count - 1).bit_length(): count for count in sorted(counts)}.values())
     return tuple(largest) if len(largest) > 1 else (largest[0], largest[0] + 1)
 

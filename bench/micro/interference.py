@@ -75,11 +75,12 @@ def run(args: argparse.Namespace) -> None:
     rows, rates = list[report.Row](), list[report.Row]()
     for stage, device in enumerate(devices):
         slowdowns, copied = _with_dma(context, setup, stage, device, plan)
-        rows, rates = rows + slowdowns, rates + copied
+        rows += slowdowns
+        rates += copied
 
-    what = describe(setup, devices) + ". A CPU's copies compete for its cores, and say nothing of a GPU" * (
-        not on_gpu
-    )
+    what = describe(setup, devices)
+    if not on_gpu:
+        what += ". A CPU's copies compete for its cores, and say nothing of a GPU"
     report.table(_wide(rows, "slowdown", 100), f"Slowdown in percent (Eq. D.1), by MiB copied: {what}")
     report.table(
         _wide(rates, "of_one_copy", 1), "Rate as a share of one contiguous pinned copy, by MiB copied"
@@ -108,8 +109,11 @@ def run(args: argparse.Namespace) -> None:
             for row in rows
             if (row["stage"], row["mode"]) == (stage_name, mode) and row["chunk_mib"] in (None, 32)
         ]
-        title = f"{stage_name}, {mode}" + ", on a CPU" * (not on_gpu)
-        title += ", random weights" * (setup.options.load_format == "dummy")
+        title = f"{stage_name}, {mode}"
+        if not on_gpu:
+            title += ", on a CPU"
+        if setup.options.load_format == "dummy":
+            title += ", random weights"
         report.plot(
             args.out, f"interference-{stage_name}-{mode}", lines, "mib", "slowdown", "way", True, title
         )
@@ -118,7 +122,8 @@ def run(args: argparse.Namespace) -> None:
 def _with_dma(
     context: Any, setup: Setup, stage: int, device: str, plan: Plan
 ) -> tuple[list[report.Row], list[report.Row]]:
-    model, ways = setup.stages[stage], copies.all_ways(plan.chunks_mib)
+    model = setup.stages[stage]
+    ways = copies.all_ways(plan.chunks_mib)
     block_bytes = BLOCK * model.token_bytes
     store = Arena(-(-plan.sizes_mib[-1] * MIB // block_bytes) * block_bytes)
     pipes = {way: context.Pipe() for way in ways if way.mover == "process"}
@@ -139,9 +144,15 @@ def _with_dma(
 def _measure(
     setup: Setup, stage: int, device: str, plan: Plan, store: Arena, pipes: dict[Way, Connection]
 ) -> tuple[list[report.Row], list[report.Row]]:
-    """The batch has the pool's first blocks, and the copies the rest."""
-    rig, ways, name = StageRig(setup, stage, device), copies.all_ways(plan.chunks_mib), STAGES[stage]
-    host, token_bytes = kv_tensor(store, rig.model), rig.model.token_bytes
+    """Return one stage's slowdowns, and the copy rates.
+
+    The batch uses the first blocks of the KV pool, and the copies use the rest.
+    """
+    rig = StageRig(setup, stage, device)
+    ways = copies.all_ways(plan.chunks_mib)
+    name = STAGES[stage]
+    host = kv_tensor(store, rig.model)
+    token_bytes = rig.model.token_bytes
     count, num_logits = (1, DEPTH) if stage == DRAFT else (DEPTH + 1, DEPTH + 1)
     used = plan.batches[stage] * -(-(plan.context + count + num_logits) // BLOCK)
     if (used + len(host)) * BLOCK * token_bytes > rig.kv_bytes:
@@ -154,13 +165,12 @@ def _measure(
     modes = ("graphs", "eager") if rig.on_gpu else ("eager",)
     steps = {mode: partial(rig.make_step(pool, mode == "graphs"), batch) for mode in modes}
     rows, rates = [], []
-    copier = ThreadPoolExecutor(
-        1, initializer=torch.set_num_threads, initargs=(1,)
-    )  # as a worker's copy lane
+    copier = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))  # as in a worker
     for mib in plan.sizes_mib:
         print(f"nebulasd: copying {mib} MiB beside the {name}", file=sys.stderr)
         tokens = max(1, mib * MIB // token_bytes)
-        segments, size = copies.scattered(tokens, used, len(host)), tokens * token_bytes
+        segments = copies.scattered(tokens, used, len(host))
+        size = tokens * token_bytes
         for way in [way for way in ways if (way.chunk_mib or 0) < mib]:  # one chunk is the whole copy
             copy = partial(movers[way], segments)
             cell = dict(stage=name, way=way.label, **way._asdict(), mib=mib)
@@ -198,7 +208,7 @@ def _one_copy_s(rig: StageRig, pool: torch.Tensor, host: torch.Tensor, tokens: i
 def _slowdown(
     step: Callable[[], object], copy: Callable[[], object], copier: ThreadPoolExecutor, samples: int
 ) -> report.Row:
-    """Eq. D.1. Batches with and without a copy alternate, so that clock drift falls on both."""
+    """Measure the slowdown of Eq. D.1. Steps with and without a copy alternate, so drift affects both."""
 
     def background() -> None:
         with annotate("copy"):
@@ -223,7 +233,7 @@ def _resampled(rows: list[report.Row], random: np.random.Generator) -> list[repo
 
 
 def _wide(rows: list[report.Row], figure: str, scale: float) -> list[report.Row]:
-    """A line for each way of copying, and a column for each size."""
+    """Pivot the rows into a line for each way of copying, and a column for each size."""
     names = [name for name in ("stage", "mode", "direction", "way") if name in rows[0]]
     lines: dict[tuple[str, ...], report.Row] = {}
     for row in rows:
@@ -234,11 +244,12 @@ def _wide(rows: list[report.Row], figure: str, scale: float) -> list[report.Row]
 
 
 def _as_served(rows: list[report.Row]) -> list[report.Row]:
+    """Keep the rows that ran with CUDA graphs, as an engine does, if there are any."""
     return [row for row in rows if row["mode"] == "graphs"] or rows
 
 
 def judge(rows: list[report.Row], rates: list[report.Row]) -> list[report.Row]:
-    """The worst over stages and directions, for each of the engine's movers."""
+    """Judge each of the engine's movers by its worst stage and direction."""
     found = []
     for mover in ("stream", "process"):
         slow, fast = (
@@ -258,9 +269,10 @@ def _engine_uses(row: report.Row) -> bool:
 
 
 def favoured(rows: list[report.Row]) -> tuple[str | None, int | None]:
-    """The `--transfer`, and the DMA process's chunk size (0 for none), that slow a stage least.
+    """Return the `--transfer`, and the DMA process's chunk size (0 for none), that slow a stage least.
 
-    Each is None unless, at the largest size, all of its samples are below all of every rival's worst case.
+    Each is None unless it wins clearly at the largest size: all its samples must be below all the samples
+    of each rival's worst case.
     """
     largest = max(row["mib"] for row in rows)
     rows = [row for row in _as_served(rows) if row["mib"] == largest]

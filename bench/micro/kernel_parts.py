@@ -40,7 +40,9 @@ class Bench:
         return self.device.type == "cuda"
 
     def sizes(self, *, full: list[Any], quick: list[Any], cpu: list[Any]) -> list[Any]:
-        return cpu if not self.on_gpu else quick if self.quick else full
+        if not self.on_gpu:
+            return cpu
+        return quick if self.quick else full
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
@@ -50,14 +52,14 @@ class Bench:
 
 
 def agree(ours: Tensor, reference: Tensor) -> bool:
-    """Each vector is within 16-bit rounding, relative to its own size: long contexts give small values."""
+    """Whether each vector's error is within 2% of its own norm. Long contexts give small values."""
     error = (ours.float() - reference.float()).norm(dim=-1)
     return bool((error <= 0.02 * reference.float().norm(dim=-1)).all())
 
 
 def require(agreed: bool, what: str) -> None:
     if not agreed:
-        raise RuntimeError(f"{what} disagrees with its twin")
+        raise RuntimeError(f"{what} disagrees with its reference implementation")
 
 
 def _race(bench: Bench, problem: peers.Problem) -> Row:
@@ -118,13 +120,14 @@ def prefill(bench: Bench) -> Iterator[Row]:
             bench,
             peers.Problem(config, np.full(batch, num_computed + count), count, bench.device, bench.dtype),
         )
+        # QK and PV each take 2 FLOPs per query, key, head and dimension. The bracket is a query's mean keys.
         flops = 4 * batch * count * (num_computed + (count + 1) / 2) * config.heads * config.head_dim
         share = flops / bench.flops_per_s * 1e6 / row["us"]
         yield dict(model=model, batch=batch, tokens=count, held=num_computed, peak_flops=share) | row
 
 
 def transfer(bench: Bench) -> Iterator[Row]:
-    """Suffixes of 1 to 5 tokens, and whole blocks, of Qwen3-8B."""
+    """Time copies of Qwen3-8B's KV, as suffixes of 1 to 5 tokens and as whole blocks."""
     shapes = bench.sizes(
         full=[("suffixes", 8), ("suffixes", 32), ("suffixes", 128), ("blocks", 16), ("blocks", 256)],
         quick=[("suffixes", 32), ("blocks", 16)],
@@ -135,7 +138,8 @@ def transfer(bench: Bench) -> Iterator[Row]:
 
 
 def _transfer_row(bench: Bench, kind: str, count: int, to_host: bool) -> Row:
-    rng, width = np.random.default_rng(0), MODELS["8B"].kv_width
+    rng = np.random.default_rng(0)
+    width = MODELS["8B"].kv_width
     tokens = rng.integers(1, 6, count) if kind == "suffixes" else np.full(count, BLOCK)
     offsets = rng.integers(0, BLOCK - tokens + 1)
     slots = [rng.permutation(count) * BLOCK + offsets for _ in range(2)]
@@ -190,6 +194,6 @@ def fusions(bench: Bench) -> Iterator[Row]:
 
 
 def _effects(function: Callable[..., Tensor | None], arguments: tuple[Any, ...]) -> list[Tensor]:
-    """A call's result and its arguments afterwards, on copies of them."""
+    """Call the function on copies of its arguments. Return the result and those copies, to be compared."""
     copies = [value.clone() if isinstance(value, Tensor) else value for value in arguments]
     return [value for value in (function(*copies), *copies) if isinstance(value, Tensor)]

@@ -67,7 +67,7 @@ def _verdict(
     bound: float,
     summary: Callable[[list[float]], float] | None = None,
 ) -> Row:
-    """By default a target is judged by its worst shape."""
+    """Judge a target by `summary` of the values, which by default is the worst of them."""
     row: Row = dict(target=what, wanted=f"{sign} {bound}", measured=None, verdict="not measured")
     if values:
         measured = (summary or (min if sign == ">=" else max))(values)

@@ -1,4 +1,4 @@
-"""The part of `nebulasd bench kernels` that times the quantized products of one layer of Qwen3-8B."""
+"""The part of `nebulasd bench kernels` that times the quantized matmuls of one layer of Qwen3-8B."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from nebulasd.kernels.quantized import Tiling, choose_tiling, multiply, tilings_
 from nebulasd.model.checkpoint.quantization import INT8_DRAFT, Quantization
 from nebulasd.model.network.weights import DummyWeights
 
-FORMS = {  # as Qwen publishes them, and as a draft is rounded
+FORMS = {  # as Qwen publishes them, and as a draft is quantized at load
     "int4": Quantization(storage="awq", bits=4, symmetric=False, group=128),
     "fp8": Quantization(storage="plain", bits=8, floating=True, group=128, block=128),
     "int8": INT8_DRAFT,
@@ -47,7 +47,7 @@ def _row(bench: Bench, x: Tensor, matrix: Packed, dense: Tensor) -> Row:
     times = {}
     for tiling in _candidates(x):
         matmul = partial(multiply, x, matrix, None, tiling)
-        require(agree(matmul(), F.linear(x, dense)), f"the {matrix.kind} product with {tiling}")
+        require(agree(matmul(), F.linear(x, dense)), f"the {matrix.kind} matmul with {tiling}")
         times[tiling] = bench.us(matmul)
     us, cublas_us = times[choose_tiling(x)], bench.us(partial(F.linear, x, dense))
     best = min(times, key=times.__getitem__)
@@ -62,7 +62,7 @@ def _row(bench: Bench, x: Tensor, matrix: Packed, dense: Tensor) -> Row:
 
 
 def _candidates(x: Tensor) -> list[Tiling]:
-    """The engine's choice and its neighbours in the table, each split more and less."""
+    """Return the engine's tiling and those with half to twice its rows, each with several split-K sizes."""
     chosen = choose_tiling(x)
     near = [tiling for tiling in tilings_for(x) if chosen.rows / 2 <= tiling.rows <= chosen.rows * 2]
     return [*dict.fromkeys([chosen, *(each._replace(per_sm=count) for each in near for count in PER_SM)])]

@@ -1,4 +1,4 @@
-"""The part of `nebulasd bench kernels` that times one sparse layer of Qwen3-30B-A3B, routing included."""
+"""The part of `nebulasd bench kernels` that times one MoE layer of Qwen3-30B-A3B, routing included."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,7 +24,7 @@ WEIGHTS = {"dense": None, "fp8": FORMS["fp8"], "int4": FORMS["int4"]}
 
 
 def moe(bench: Bench) -> Iterator[Row]:
-    """Random tokens choose experts evenly. A CPU runs a small layer."""
+    """Time the layer on random tokens, which choose experts uniformly. A CPU runs a small layer."""
     assert MODEL.experts
     full = MODEL.hidden, MODEL.experts
     small = 128, replace(MODEL.experts, count=16, chosen=2, width=128)
@@ -62,9 +62,9 @@ def _row(bench: Bench, experts: Experts, x: Tensor, gate_up: Matrix, down: Matri
 
 
 def _batched_us(bench: Bench, routing: Routing, gate_up: Tensor, down: Tensor) -> float:
-    """cuBLAS at its best: two batched products over as many experts as were touched, evenly loaded.
+    """Time cuBLAS at its best: two batched matmuls over as many experts as were touched, evenly loaded.
 
-    It is spared routing, gathering and the sum, and knows the counts, which a graph cannot.
+    It skips routing, gathering and the final sum, and knows the token counts, which a CUDA graph cannot.
     """
     touched = int(routing.counts.count_nonzero())
     first, second = (

@@ -1,4 +1,4 @@
-"""What sharing noise costs in acceptance, against rejection sampling, on a real pair's logits."""
+"""What shared noise costs in acceptance rate, against rejection sampling, on a real pair's logits."""
 
 import argparse
 from importlib.resources import files
@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def agreement(p: Tensor, q: Tensor) -> Tensor:
-    """The chance that picks from p and from q under one Gumbel noise are the same token.
+    """Return the probability that samples from p and q with the same Gumbel noise are the same token.
 
-    Both are token i with probability 1 / sum over j of max(p_j / p_i, q_j / q_i). In order of p / q,
-    the first term is the larger from i on, and the second before it.
+    Both are token i with probability 1 / sum over j of max(p_j / p_i, q_j / q_i). With tokens sorted by
+    p / q, the first term is the larger for j >= i, and the second for j < i.
     """
     order = (p / q).argsort(-1)
     p, q = p.gather(-1, order), q.gather(-1, order)
@@ -39,15 +39,17 @@ def run(args: argparse.Namespace) -> None:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     models: list[Any] = [AutoModelForCausalLM.from_pretrained(f, dtype=dtype).to(device) for f in folders]
     tokenizer = AutoTokenizer.from_pretrained(folders[0], padding_side="left")
-    texts = (
-        files("nebulasd.bench").joinpath("prompts.txt").read_text().splitlines()[: 2 if args.quick else None]
-    )
+    texts = files("nebulasd.bench").joinpath("prompts.txt").read_text().splitlines()
+    if args.quick:
+        texts = texts[:2]
     chats = [[dict(role="user", content=text)] for text in texts]
     inputs = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-    inputs, length = inputs.to(device), 4 if args.quick else 32
-    vocab, rows = min(model.config.vocab_size for model in models), list[Row]()
+    inputs = inputs.to(device)
+    length = 4 if args.quick else 32
+    vocab = min(model.config.vocab_size for model in models)
+    rows: list[Row] = []
     torch.manual_seed(0)
     for temperature in TEMPERATURES:
         sampling = dict(do_sample=True, temperature=temperature, top_k=0, top_p=1.0)
@@ -61,5 +63,5 @@ def run(args: argparse.Namespace) -> None:
         rejection, shared = torch.cat(probabilities, 1).mean(1).tolist()
         row = dict(temperature=temperature, positions=len(texts) * length, rejection_sampling=rejection)
         rows.append(row | dict(shared_noise=shared, loss=1 - shared / rejection))
-    table(rows, f"Chance that a token of {args.draft} is accepted, along the samples of {args.target}")
+    table(rows, f"Probability that a token of {args.draft} is accepted, along the samples of {args.target}")
     save(args.out, "noise", dict(target=args.target, draft=args.draft), rows)

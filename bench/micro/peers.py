@@ -22,7 +22,7 @@ Run = Callable[[], Tensor]  # its result has the shape of q, or one that `Proble
 
 
 class Problem:
-    """Members with `count` query tokens each, whose contexts lie in shuffled blocks of a pool."""
+    """A batch of sequences with `count` query tokens each, whose KV lies in shuffled blocks of a pool."""
 
     def __init__(
         self, config: ModelConfig, lengths: Ints, count: int, device: torch.device, dtype: torch.dtype
@@ -51,13 +51,16 @@ class Problem:
 
     @cached_property
     def packed(self) -> Tensor:
-        """[2, positions of all members, KV heads, dim]"""
+        """The keys and values without paging, as [2, positions of all sequences, KV heads, dim]."""
         positions = ranges(np.zeros_like(self.lengths), self.lengths)
         slots = slots_of(self.host_tables, starts(self.blocks).repeat(self.lengths), positions)
         return self.kv.transpose(0, 1).index_select(1, self.ints(slots))
 
     def restore(self, out: Tensor) -> Tensor:
-        """Undo SDPA's [members, heads, tokens, dim], with or without a group folded into the tokens."""
+        """Give a peer's output the shape of q.
+
+        SDPA returns [sequences, heads, tokens, dim], perhaps with each GQA group folded into the tokens.
+        """
         if out.ndim == 3:
             return out
         return out.reshape(len(out), -1, self.count, out.shape[3]).transpose(1, 2).flatten(0, 1)
@@ -83,9 +86,10 @@ def _sdpa(backend: SDPBackend, problem: Problem) -> Run:
         raise NotImplementedError("it takes no ragged batch")
     keys, values = problem.packed.unflatten(1, (sequences, length)).transpose(2, 3)
     q = problem.q.unflatten(0, (sequences, count)).transpose(1, 2)
-    prefill, mask = count == length, None
+    prefill = count == length
+    mask = None
     if not prefill:
-        # With a group folded into the query tokens, it too reads KV once.
+        # With each GQA group folded into the query tokens, SDPA reads KV only once, as our kernel does.
         q = q.reshape(sequences, keys.shape[1], -1, q.shape[3])
         if count > 1:
             mask = (
@@ -142,7 +146,7 @@ def _flashinfer(problem: Problem) -> Run:
 
 
 def find_peers(device: torch.device) -> tuple[dict[str, Callable[[Problem], Run]], list[str]]:
-    """The peers that can run here, and the names of those that cannot."""
+    """Return the peers that can run here, and the names of the optional ones that cannot."""
     if device.type != "cuda":
         return {"sdpa": partial(_sdpa, SDPBackend.MATH)}, ["flash-attn", "FlashInfer"]
     peers: dict[str, Callable[[Problem], Run]] = {

@@ -22,8 +22,9 @@ def _echo(there: Ring, back: Ring, trips: int) -> None:
 
 
 def message_s(context: Any, trips: int = 50) -> float:
-    """Half of a small batch's trip to another process and back, over the control plane's rings."""
-    there, back, message = Ring(), Ring(), synthetic_run(TARGET, 8, 5, 64, 5, 64)
+    """Return half of a small batch's round trip to another process, over the engine's rings."""
+    there, back = Ring(), Ring()
+    message = synthetic_run(TARGET, 8, 5, 64, 5, 64)
     echo = context.Process(target=_echo, args=(there, back, trips), daemon=True)
     echo.start()
 

@@ -45,10 +45,12 @@ def run(args: argparse.Namespace) -> None:
     size = min(2 * BLOCK if args.quick else CHUNK, target.max_len)
     chunks = _chunks(args.text, target.model, size, checks.integer("--chunks", args.chunks, 1, MOST_CHUNKS))
     torch.set_num_threads(cpu_threads(setup.options.threads))
-    exact, rows = _logprobs(setup, device, chunks), []
+    exact = _logprobs(setup, device, chunks)
+    rows = []
     for name in LOAD_QUANTIZATIONS:
         quantized = with_quantization(setup, name, str(device))
         ours = _logprobs(quantized, device, chunks)
+        # KL(P || Q) = sum of P * (log P - log Q), where p and q are log-probabilities.
         divergence = torch.cat([(p.exp() * (p - q)).sum(1) for p, q in zip(exact, ours)])
         same = torch.cat([p.argmax(1) == q.argmax(1) for p, q in zip(exact, ours)]).float()
         row = dict(weights=name, gb=quantized.weight_bytes(TARGET, str(device)) / 1e9, positions=len(same))
@@ -79,7 +81,8 @@ def _logprobs(setup: Setup, device: torch.device, chunks: list[list[int]]) -> li
     limits = replace(stage_limits(setup, TARGET, str(device), blocks * BLOCK), graphs=False)
     decoder = load_stage(setup, TARGET, device).target
     assert decoder is not None
-    verifier, scored = Verifier(decoder, pool, limits), []
+    verifier = Verifier(decoder, pool, limits)
+    scored = []
     for chunk in chunks:
         verifier.verify(replace(synthetic_run(TARGET, 1, size, 0, 0, blocks), tokens=Ragged.of([chunk])))
         logits = verifier.runner.logits(torch.arange(size // 2, size - 1, device=device))

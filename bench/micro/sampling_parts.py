@@ -1,4 +1,4 @@
-"""The parts of `nebulasd bench kernels` that time the pick, with and without a grammar's masks."""
+"""The parts of `nebulasd bench kernels` that time sampling, with and without a grammar's masks."""
 
 import itertools
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ SAMPLINGS = {  # temperature, top-k, top-p
 
 
 def sampling(bench: Bench) -> Iterator[Row]:
-    """Picks and accepted lengths at depth 4, on random logits. The verification has contexts of 1,024."""
+    """Time sampling and acceptance at depth 4 on random logits, against a verification at context 1,024."""
     for batch, name in itertools.product(bench.sizes(full=[1, 32, 128], quick=[32], cpu=[1]), SAMPLINGS):
         yield _sampling_row(bench, batch, name)
 
@@ -45,16 +45,16 @@ def _sampling_row(bench: Bench, batch: int, name: str) -> Row:
     # Rounding may move a token across the edge of a nucleus.
     require(int((sampled != expected).sum()) <= rows // 100, "sampling")
     if name == "greedy":
-        require(torch.equal(sampled.long(), logits.argmax(1)), "the greedy pick")
+        require(torch.equal(sampled.long(), logits.argmax(1)), "greedy sampling")
         row["argmax_us"] = bench.us(partial(logits.argmax, 1))
     row["bandwidth"] = logits.nbytes / bench.bytes_per_s * 1e6 / row["us"]
     return row | dict(of_verification_floor=row["us"] / _verification_us(bench, batch))
 
 
 def masks(bench: Bench) -> Iterator[Row]:
-    """A random mask on each of 5 positions: copying them from the host and picking, beside a plain pick.
+    """Time copying a random mask for each of 5 positions and sampling with it, beside unmasked sampling.
 
-    The host makes the masks while the forward runs, so that time is not in it.
+    The host makes the masks while the forward runs, so that time is not counted.
     """
     batches = bench.sizes(full=[1, 32, 128], quick=[32], cpu=[1])
     for batch, name in itertools.product(batches, ("greedy", "top-k, top-p")):
@@ -79,13 +79,13 @@ def _mask_row(bench: Bench, batch: int, name: str) -> Row:
     plain_us = bench.us(partial(sample, logits, plain, sampled, None, bitmasks))
     us = bench.us(masked)
     sample_reference(untouched, metadata, expected, None, bitmasks)
-    require(int((sampled != expected).sum()) <= rows // 100, "the masked pick")
+    require(int((sampled != expected).sum()) <= rows // 100, "masked sampling")
     added = (us - plain_us) / _verification_us(bench, batch)
     return dict(sampling=name, batch=batch, us=us, plain_us=plain_us, of_verification_floor=added)
 
 
 def _sampling_inputs(bench: Bench, batch: int, name: str) -> tuple[Tensor, Tensor]:
-    """Logits and rules for 5 positions of each member."""
+    """Return random logits and their sampling metadata, for 5 positions of each sequence."""
     records = np.zeros(5 * batch, SAMPLING)
     records["temperature"], records["top_k"], records["top_p"] = SAMPLINGS[name]
     metadata = torch.from_numpy(make_metadata(records, np.arange(len(records)))).to(bench.device)

@@ -1,7 +1,7 @@
-"""Draft and verification times over batch size, context and depth, beside their floors.
+"""Draft and verification times over batch size, context and depth, beside their rooflines.
 
-A head is timed inside its target's step, and listed as the draft.
-With --out it also writes profile.json, which `simulate` and `plan` read.
+A draft head is timed inside its target's step, and listed as the draft.
+With --out the command also writes profile.json, which `simulate` and `plan` read.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.common.isolated import isolated
-from nebulasd.bench.common.roofline import Machine, LowerBound, Roofline
+from nebulasd.bench.common.roofline import LowerBound, Machine, Roofline
 from nebulasd.bench.common.stage_rig import StageRig
 from nebulasd.bench.common.timing import in_turns, measure_machine, timed
 from nebulasd.bench.micro.fit import fit_cost
@@ -53,7 +53,10 @@ PROMPT = 128  # a longer chunk is made of several prompts
 
 
 class Shape(NamedTuple):
-    """A batch of like members. Each holds `context` positions and takes in `intake` committed tokens."""
+    """A batch of identical requests, each with `context` computed tokens and `intake` new ones.
+
+    The field names are columns of the stored results.
+    """
 
     kind: str
     batch: int
@@ -62,6 +65,7 @@ class Shape(NamedTuple):
     intake: int = 1
 
     def tokens_and_logits(self, stage: int) -> tuple[int, int]:
+        """Return how many tokens each request runs, and how many it samples."""
         return (self.intake, self.depth) if stage == DRAFT else (self.intake + self.depth, self.depth + 1)
 
     def length(self, stage: int) -> int:
@@ -77,7 +81,8 @@ class Shape(NamedTuple):
 
     def workload(self, stage: int) -> BatchShape:
         tokens = self.batch * self.tokens_and_logits(stage)[0]
-        return BatchShape(self.batch, tokens, self.batch * self.context, self.depth * (stage == DRAFT))
+        steps = self.depth if stage == DRAFT else 0
+        return BatchShape(self.batch, tokens, self.batch * self.context, steps)
 
     def lower_bound(self, stage: int, roofline: Roofline) -> LowerBound:
         if stage == DRAFT and roofline.config.pard_token is not None:
@@ -98,11 +103,11 @@ class Measured:
     device_bytes: int  # for weights and KV, if this stage were alone
     workspace_bytes: int
     overlap: float
-    rounds: list[report.Row] = field(default_factory=list)  # of a head: see `_whole_round`
+    rounds: list[report.Row] = field(default_factory=list)  # for a draft head: see `_whole_round`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for name, what in dict(batches="requests", contexts="tokens held", depths="tokens proposed").items():
+    for name, what in dict(batches="requests", contexts="computed tokens", depths="tokens proposed").items():
         gpu, cpu = (",".join(map(str, getattr(grid, name))) for grid in (GPU, CPU))
         parser.add_argument(f"--{name}", metavar="N,N", help=f"{what} (default: {gpu}; on a CPU {cpu})")
     add_flags(parser, Options, "models", only=(*MODEL_FLAGS, "device_kv_tokens", "enforce_eager"))
@@ -133,13 +138,16 @@ def run(args: argparse.Namespace) -> None:
         for stage in sorted(setup.stages)
         for measured in isolated(context, _measure, replace(setup, options=wide), stage, devices[stage], grid)
     ]
-    rows, models = [row for stage in stages for row in stage.rows], describe(setup, devices)
-    report.table(rows, f"Stages: {models}. Floors are at {stages[TARGET].machine}.")
+    rows = [row for stage in stages for row in stage.rows]
+    models = describe(setup, devices)
+    report.table(rows, f"Stages: {models}. Rooflines are at {stages[TARGET].machine}.")
     for name, stage in zip(STAGES, stages):
         errors = [abs(row["model_ms"] / row["ms"] - 1) for row in stage.rows]
         note = f"{name}: the fitted model is off by {statistics.median(errors):.0%} at the median"
         note += f" and {max(errors):.0%} at worst"
-        print(f"\n{note}" + f"; {stage.left_out} shapes did not fit the pool" * bool(stage.left_out))
+        if stage.left_out:
+            note += f"; {stage.left_out} shapes did not fit the KV pool"
+        print(f"\n{note}")
     rounds = stages[DRAFT].rounds or _whole_rounds(rows)
     report.table(rounds, "A whole round of one request beside a plain step, without the engine's messages.")
     targets = _targets([] if "cpu" in devices else rows, head=DRAFT not in setup.stages)
@@ -154,31 +162,33 @@ def run(args: argparse.Namespace) -> None:
         report.save(args.out, "stages", settings, rows)
         profile = _profile(setup, devices, stages, message_s(context))
         report.write_json(args.out / "profile.json", profile.to_dict())
-        plot_stages(
-            args.out, rows, grid.contexts[0], ", random weights" * (setup.options.load_format == "dummy")
-        )
+        label = ", random weights" if setup.options.load_format == "dummy" else ""
+        plot_stages(args.out, rows, grid.contexts[0], label)
 
 
 def _shapes(stage: int, grid: Grid) -> list[Shape]:
     # A draft has no round at depth 0. One forward, the paper's figure 6a, takes its place.
-    depths = sorted({max(depth, int(stage == DRAFT)) for depth in grid.depths})
+    least_depth = 1 if stage == DRAFT else 0
+    depths = sorted({max(depth, least_depth) for depth in grid.depths})
     shapes = [Shape("round", b, c, d) for d, c, b in product(depths, grid.contexts, grid.batches)]
     for chunk in grid.chunks:
-        shapes.append(Shape("prefill", -(-chunk // PROMPT), 0, int(stage == DRAFT), min(chunk, PROMPT)))
-    if stage == DRAFT:  # after a proposal that stood whole, the draft is two tokens behind
+        shapes.append(Shape("prefill", -(-chunk // PROMPT), 0, least_depth, min(chunk, PROMPT)))
+    if stage == DRAFT:  # after a proposal that was accepted whole, the draft is two tokens behind
         shapes += [Shape("catch-up", batch, grid.contexts[0], depths[-1], 2) for batch in grid.batches]
     return shapes
 
 
 def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured]:
-    """The stage, after its head if it has one."""
-    rig, asked = StageRig(setup, stage, device), _shapes(stage, grid)
-    model, machine = rig.model, Machine(*measure_machine(rig.device, rig.dtype))
+    """Time one stage. A target with a draft head gives two results, and the head's comes first."""
+    rig = StageRig(setup, stage, device)
+    asked = _shapes(stage, grid)
+    model = rig.model
+    machine = Machine(*measure_machine(rig.device, rig.dtype))
     room = (setup.options.device_kv_tokens or rig.kv_bytes // model.token_bytes) // BLOCK
     shapes = [s for s in asked if s.blocks(stage) <= room and s.length(stage) <= model.max_len]
     if not any(shape.kind == "round" for shape in shapes):
         raise ValueError(
-            f"no {STAGES[stage]} round fits a pool of {max(room, 0) * BLOCK} tokens and a model of "
+            f"no {STAGES[stage]} round fits a KV pool of {max(room, 0) * BLOCK} tokens and a model of "
             f"{model.max_len}; lower --batches or --contexts, or raise --device-kv-tokens"
         )
     print(f"nebulasd: timing {len(shapes)} shapes of the {STAGES[stage]}", file=sys.stderr)
@@ -190,7 +200,8 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     runs = (shape.run(rig, len(pool) - 1) for shape in shapes)
     touched = dict(zip(shapes, rig.experts_touched(pool, runs))) if model.config.experts else {}
     works = [shape.workload(stage) for shape in shapes]
-    rates, itemsize = rig.link_rates(pool), setup.weight_itemsize(stage, device)
+    rates = rig.link_rates(pool)
+    itemsize = setup.weight_itemsize(stage, device)
     cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass)
     roofline = Roofline(rig.decoder.config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
     rows = [
@@ -217,7 +228,10 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
 def _time(
     rig: StageRig, step: Step, blocks: int, shapes: list[Shape], grid: Grid
 ) -> tuple[list[float], dict[Shape, float]]:
-    """Medians over whole passes, so that a slow spell spoils no shape entirely; then some SM activities."""
+    """Return each shape's median time, and the SM activity of some shapes.
+
+    Each pass times every shape once, so that a slow spell spoils no shape entirely.
+    """
     tasks = [partial(step, shape.run(rig, blocks)) for shape in shapes]
     sampled = "round", grid.contexts[0], usual_depth(shape.depth for shape in shapes if shape.kind == "round")
     with rig.stream.awaited():
@@ -234,7 +248,10 @@ def _time(
 def _time_head(
     rig: StageRig, step: Step, pool: torch.Tensor, shapes: list[Shape], passes: int
 ) -> tuple[dict[Shape, float], list[report.Row]]:
-    """The head's own time after each verification; and whole rounds, in turns with a target that has none."""
+    """Return the draft head's time after each verification, and rows that compare whole rounds.
+
+    A whole round of one request is timed in turns with a plain step of a target without the head.
+    """
     rounds = {shape._replace(depth=max(shape.depth, 1)): None for shape in shapes if shape.kind == "round"}
     runs = {shape: shape.run(rig, len(pool) - 1, then=shape.depth) for shape in rounds}
     plain = rig.make_step(pool, graphs=not rig.setup.options.enforce_eager, plain=True)
@@ -260,7 +277,10 @@ def _measured_head(
     roofline: Roofline,
     rates: list[float],
 ) -> Measured:
-    """Its cost counts members, and a block takes as long at every depth."""
+    """Fit and report the draft head's times, as if it were the draft stage.
+
+    Its cost is a function of the number of requests. A one-pass head takes as long at every depth.
+    """
     head = rig.head
     assert head and head.shape
     width = head.block
@@ -280,7 +300,7 @@ def _measured_head(
 
 
 def _whole_rounds(rows: list[report.Row]) -> list[report.Row]:
-    """With a draft model, a round is its time and the target's."""
+    """Compare one request's rounds with plain steps. A round is the draft's time plus the target's."""
     ms = {
         (r["stage"], r["context"], r["depth"]): r["ms"]
         for r in rows
@@ -300,13 +320,11 @@ def _whole_round(context: int, depth: int, round_ms: float, plain_ms: float) -> 
 
 
 def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int) -> float:
-    """How much faster two small rounds go side by side on half the cores each than one after the other."""
+    """Return the speed-up of two small rounds run side by side, on half the cores each, over in sequence."""
     shape = min(shapes, key=lambda s: (s.kind != "round", abs(s.batch - 4), abs(s.depth - 4), s.context))
     batch = shape.run(rig, len(pool) - 1)
-    steps, half = (
-        [rig.make_step(pool, graphs=False) for _ in range(2)],
-        max(1, cpu_threads(rig.setup.options.threads) // 2),
-    )
+    steps = [rig.make_step(pool, graphs=False) for _ in range(2)]
+    half = max(1, cpu_threads(rig.setup.options.threads) // 2)
     with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as threads:
         ratios = [
             timed(lambda: [step(batch) for step in steps])
@@ -335,13 +353,14 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
     machine = report.hardware()
     device = devices[TARGET]
     head = setup.stages[TARGET].drafter
-    if device == "cpu":  # pools are sized apart from the weights there
-        name, memory = (
-            f"{machine['cores']} cores",
-            target.device_bytes + (not head) * draft.profile.weight_bytes,
-        )
+    if device == "cpu":
+        name = f"{machine['cores']} cores"
+        memory = target.device_bytes
+        if not head:  # a CPU's KV pools do not shrink to make room for the draft's weights
+            memory += draft.profile.weight_bytes
     else:
-        name, memory = machine["gpus"][int(device[5:])], target.device_bytes - draft.workspace_bytes
+        name = machine["gpus"][int(device.removeprefix("cuda:"))]
+        memory = target.device_bytes - draft.workspace_bytes
     limits = setup.batch_limits(TARGET, device)
     name = f"{name}: {describe(setup, devices)}"
     overlap = (draft.overlap + target.overlap) / 2
@@ -379,5 +398,5 @@ def _targets(rows: list[report.Row], head: bool) -> list[report.Row]:
         report.at_most(
             f"{what} over its floor: batch {n}, depth 4, context 1,024", ratios.get((stage, n)), bound
         )
-        for what, stage, n, bound in wanted[: 1 if head else None]
+        for what, stage, n, bound in (wanted[:1] if head else wanted)
     ]

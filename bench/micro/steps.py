@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
 SHORT, LONG = 32, 2000  # contexts
 DRAFT_STEPS = 4
 STORED = "as stored"
-LAYOUTS = {  # as they are published; these get random weights
+LAYOUTS = {  # published quantization formats, which are timed on random weights
     "awq": Quantization(storage="awq", bits=4, symmetric=False, group=128),
     "gptq8": Quantization(storage="gptq", bits=8, group=128),
     "fp8": Quantization(storage="plain", bits=8, floating=True, group=128, block=128),
@@ -52,7 +52,10 @@ def run(args: argparse.Namespace) -> None:
         start_forkserver(), measure, setup, [*dict.fromkeys(args.weights)], 1 if args.quick else 25
     )
     random = [name for name in args.weights if name in LAYOUTS]
-    report.table(rows, describe(setup, ["cpu"]) + f"; random weights in {', '.join(random)}" * bool(random))
+    title = describe(setup, ["cpu"])
+    if random:
+        title += f"; random weights in {', '.join(random)}"
+    report.table(rows, title)
     report.table(targets, report.TARGETS_TITLE)
     report.save(args.out, "steps", asdict(setup.options) | dict(targets=targets), rows)
 
@@ -66,7 +69,7 @@ def _with_weights(setup: Setup, name: str) -> Setup:
 
 
 def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[tuple[int, int, Call, int]]:
-    """For each count of tokens and context: a step, and the bytes that one of its forwards must read."""
+    """For each shape, yield its tokens and context, a step, and the bytes that one forward must read."""
     model = setup.stages[stage]
     shapes = [(tokens, min(context, model.max_len - 2 * BLOCK)) for tokens, context in shapes]
     blocks = max(context for _, context in shapes) // BLOCK + 2
@@ -81,7 +84,7 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
 
 
 def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], list[Row]]:
-    """The steps, and the targets that they meet or miss."""
+    """Return a row for each step, and a row for each target that the steps meet or miss."""
     torch.set_num_threads(cpu_threads(setup.options.threads))
     usual = [(1, SHORT), (5, SHORT), (1, LONG)]
     models = {STORED: _steps(setup, TARGET, usual), "draft": _steps(setup, DRAFT, usual[:1])}

@@ -20,7 +20,7 @@ from nebulasd.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Answer:
-    """Each list has an entry for each turn."""
+    """An engine's answer to one question. `texts` and `turns` have an entry for each turn of the chat."""
 
     question: Prompt
     texts: list[str]
@@ -32,17 +32,19 @@ class Answer:
 
     @property
     def accept_lengths(self) -> list[int]:
-        """The tokens of each round. As in Spec-Bench's loops, the prefill is no step."""
+        """The number of tokens that each round gave. As in Spec-Bench, the prefill is not a step."""
         return [gain for turn in self.turns for gain in turn.gains[1:]]
 
     @property
     def tokens_per_s(self) -> float:
-        """As the leaderboard has it, with the time of the prompts."""
+        """The rate as the leaderboard defines it, which includes the time of the prefills."""
         return sum(map(len, self.outputs)) / sum(turn.seconds for turn in self.turns)
 
 
 @dataclass(frozen=True)
 class Examiner:
+    """Puts questions to an engine through the model's chat template."""
+
     tokenizer: Tokenizer
     template_kwargs: dict[str, Any] | None
     stop_ids: frozenset[int]
@@ -50,7 +52,7 @@ class Examiner:
     seed: int
 
     def check(self, question: Prompt, max_len: int) -> None:
-        """Before anything runs: every turn must fit, however long the answers before it are."""
+        """Refuse a question unless all its turns fit `max_len`, however long the earlier answers are."""
         if is_list_of(question.content, int):
             raise ValueError(f"--prompts: {question.where}: a question must be text, not token ids")
         messages = _opening(question)
@@ -65,7 +67,7 @@ class Examiner:
             )
 
     def ask(self, rig: EngineRig, number: int, question: Prompt, temperature: float) -> Answer:
-        """Each question is a tenant of its own, so that no lookup or cache has seen another's text."""
+        """Run all turns of a question, as a separate tenant so that no lookup or cache knows the others."""
         answer = Answer(question, [], [])
         messages = _opening(question)
         for place, later in enumerate([*question.later_turns, None]):
@@ -92,7 +94,7 @@ def _opening(question: Prompt) -> list[dict[str, Any]]:
 
 
 def write_answers(path: Path, model_id: str, answers: Sequence[Answer]) -> None:
-    """In the order of their ids, as its scripts expect. `version` is ours, and they ignore it."""
+    """Write the answers in order of question id, as Spec-Bench's scripts expect. They ignore `version`."""
     records = [_record(model_id, number, answer) for number, answer in enumerate(answers)]
     records.sort(key=lambda record: (len(str(record["question_id"])), str(record["question_id"])))
     with replacing(path) as file:

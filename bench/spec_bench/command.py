@@ -28,7 +28,7 @@ from nebulasd.text.tokenizer import Tokenizer
 
 PLAIN = "plain"
 WARM_UP = Prompt("the warm-up", "Count from one to twenty, in words.")
-SHAPING = ("verifier", "quantization", "dtype", "revision", "hf_overrides")  # options that shape the output
+SHAPING = ("verifier", "quantization", "dtype", "revision", "hf_overrides")  # these change the output
 TABLES = {
     "Speed, with its standard deviation over questions": (
         *("questions", "tokens_per_round", "tokens_per_round_sd", "mean_accepted_tokens", "tokens_per_s"),
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         examiner.check(question, setup.stages[TARGET].max_len)
 
     rows = []
-    # A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory.
+    # A CPU's speed drifts, so engines on it take turns. On a GPU, each takes all the memory.
     groups = (
         [systems] if devices[TARGET][0] == "cpu" else [{name: system} for name, system in systems.items()]
     )
@@ -99,10 +99,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _questions(args: argparse.Namespace) -> list[Prompt]:
     questions = read_prompts(args.prompts)
-    limit = args.limit if args.limit is not None else 6 if args.quick else len(questions)
+    default = 6 if args.quick else len(questions)
+    limit = default if args.limit is None else args.limit
     if checks.integer("--limit", limit, 1) >= len(questions):
         return questions
     tasks = by_task(questions, lambda question: question.category)
+    # The fewest questions from each task that reach the limit.
     each = next(n for n in range(1, limit + 1) if sum(min(n, len(task)) for task in tasks.values()) >= limit)
     return draw(tasks, each)[:limit]
 
@@ -112,7 +114,8 @@ def _examiner(args: argparse.Namespace, setup: Setup) -> Examiner:
     name, revision = options.tokenizer_source
     template = options.chat_template and read_template(options.chat_template)
     tokenizer = Tokenizer(name, fetch_tokenizer(name, revision), template)
-    most = args.max_tokens if args.max_tokens is not None else 8 if args.quick else 1024
+    default = 8 if args.quick else 1024
+    most = default if args.max_tokens is None else args.max_tokens
     return Examiner(
         tokenizer=tokenizer,
         template_kwargs=read_template_kwargs(args),

@@ -1,4 +1,4 @@
-"""From answers to the figures of each task, and their picture."""
+"""Scores and plots a system's answers to Spec-Bench, task by task."""
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
@@ -14,7 +14,7 @@ from nebulasd.scheduler.records.speculation import Speculation, figures, total
 
 OVERALL = "overall"
 
-Pair = tuple[Answer, Answer]  # a system's, and plain decoding's
+Pair = tuple[Answer, Answer]  # a system's answer, and plain decoding's
 
 
 def score(answers: Sequence[Answer], plain: Sequence[Answer]) -> list[Row]:
@@ -35,7 +35,7 @@ def _stdev(values: list[float]) -> float | None:
 
 
 def _speed(pairs: list[Pair]) -> Row:
-    """A spread is the standard deviation over the questions."""
+    """Return the speed and acceptance figures. Each `_sd` is a standard deviation over the questions."""
     ours, plain = zip(*pairs)
     rate, plain_rate = (fmean(answer.tokens_per_s for answer in answers) for answers in (ours, plain))
     decoding, plain_decoding = (
@@ -56,7 +56,7 @@ def _speed(pairs: list[Pair]) -> Row:
 
 
 def _distance(pairs: list[Pair]) -> Row:
-    """Both share their seeds, so an exact system gives plain decoding's tokens when it samples too."""
+    """Compare outputs with plain decoding's. Seeds are shared, so an exact system's samples match too."""
     outputs = [turn for answer, baseline in pairs for turn in zip(answer.outputs, baseline.outputs)]
     return dict(
         same_answers=fmean(output == expected for output, expected in outputs),
@@ -67,7 +67,7 @@ def _distance(pairs: list[Pair]) -> Row:
 
 
 def draw(out: Path | None, rows: list[Row], title: str) -> None:
-    """For each temperature, a panel of speed-ups and one of tokens per round."""
+    """Plot two panels for each temperature: speed-ups, and tokens per round."""
     temperatures, systems, tasks = (
         list(dict.fromkeys(row[key] for row in rows)) for key in ("temperature", "system", "task")
     )
@@ -89,5 +89,5 @@ def draw(out: Path | None, rows: list[Row], title: str) -> None:
 
 
 def _literal(text: str) -> str:
-    """matplotlib would read dollars as the marks of a formula."""
+    """Escape dollar signs, which matplotlib would read as the start of a formula."""
     return text.replace("$", r"\$")

@@ -59,7 +59,7 @@ def test_the_roofline_counts_quantized_bytes():
 
 
 def calibrated(roofline, monkeypatch):
-    """The start-up's cost of a GPU that runs at the roofline, and on which like tokens share their experts."""
+    """Calibrate a GPU that runs at the roofline, and on which equal tokens share their experts."""
 
     class OnGpu(torch.Tensor):
         is_cuda = True

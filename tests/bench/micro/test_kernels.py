@@ -70,7 +70,7 @@ def test_a_peer_that_computes_something_else_is_left_out(monkeypatch):
 )
 def test_a_wrong_kernel_stops_the_benchmark(part, module, name, wrong, monkeypatch):
     monkeypatch.setattr(module, name, wrong)
-    with pytest.raises(RuntimeError, match="disagrees with its twin"):
+    with pytest.raises(RuntimeError, match="disagrees with its reference"):
         next(kernels.PARTS[part][0](kernel_parts.Bench(**CPU_BENCH)))
 
 
