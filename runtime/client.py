@@ -20,7 +20,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from nebulasd.files import replacing, spare_inputs, writable
-from nebulasd.runtime.fleet.fleet import STARTING, TICK_S, EngineError
+from nebulasd.runtime.fleet.fleet import STARTUP_TIMEOUTS, TICK_S, EngineError
 from nebulasd.runtime.setup.layout import Setup, read_stages, with_models
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.preflight import check_machine
@@ -32,7 +32,7 @@ from nebulasd.scheduler.records.trace import timeline
 
 __all__ = ["Client", "EngineError", "check_owner"]
 
-SUBMIT_SIZE = 4096  # requests in one message: the engine's pulse stops while it decodes one
+SUBMIT_SIZE = 4096  # requests in one message: the engine's heartbeat stops while it decodes one
 
 
 class Client:
@@ -76,9 +76,9 @@ class Client:
         self._outbox: SimpleQueue[object] = SimpleQueue()
 
         self._pipe, theirs = Pipe()
-        self._pulse, their_pulse = Pipe()
+        self._heartbeat, their_heartbeat = Pipe()
         self._cause = "the engine process died"
-        inherited = theirs.fileno(), their_pulse.fileno()
+        inherited = theirs.fileno(), their_heartbeat.fileno()
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "nebulasd.runtime.engine", *map(str, inherited)],
@@ -89,7 +89,7 @@ class Client:
             start_new_session=True,  # Ctrl-C is the caller's to handle
         )
         theirs.close()
-        their_pulse.close()
+        their_heartbeat.close()
         self._outbox.put(self._setup)
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._read, self._write)]
         for thread in self._threads:
@@ -160,13 +160,13 @@ class Client:
                 self._pipe.send(message)
 
     def _watch(self) -> None:
-        """Kill an engine whose pulse has stopped. Counted in checks, so a paused machine is safe."""
+        """Kill an engine whose heartbeat has stopped. Counted in checks, so a paused machine is safe."""
         timeout, silent_s = self.options.hang_timeout_s, 0.0
-        with self._pulse, suppress(EOFError, OSError):
-            while silent_s <= timeout * (1 if self.max_len else STARTING):
+        with self._heartbeat, suppress(EOFError, OSError):
+            while silent_s <= timeout * (1 if self.max_len else STARTUP_TIMEOUTS):
                 silent_s += TICK_S
-                if self._pulse.poll(TICK_S):
-                    self._pulse.recv_bytes()
+                if self._heartbeat.poll(TICK_S):
+                    self._heartbeat.recv_bytes()
                     silent_s = 0
             self._cause = f"the engine process gave no sign of life for {timeout:g} s (--hang-timeout-s)"
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -231,7 +231,7 @@ class Client:
 def _folder_for_sockets(options: Options) -> str:
     """A socket's path has 107 bytes at most, of which the fork server needs 32 and Ray 67."""
     room = 107 - (67 if options.executor == "ray" else 32)
-    return own if len(os.fsencode(own := tempfile.gettempdir())) <= room else "/tmp"
+    return folder if len(os.fsencode(folder := tempfile.gettempdir())) <= room else "/tmp"
 
 
 def check_owner(pid: int) -> None:

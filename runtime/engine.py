@@ -39,19 +39,19 @@ class Engine:
         while self._supervisor.scheduler is None:
             if self._wait(math.inf):  # the client says nothing before `ready` but goodbye
                 raise EOFError
-            self._hear_fleet()
+            self._poll_fleet()
         scheduler, wake = self._supervisor.scheduler, math.inf
         self._client.send(("ready", scheduler.max_len))
         while True:
             while self._wait(wake):
-                self._hear_client(scheduler, *self._client.recv())
+                self._handle_call(scheduler, *self._client.recv())
                 wake = 0.0
-            self._hear_fleet()
-            self._do(scheduler.advance(time.monotonic()))
+            self._poll_fleet()
+            self._apply(scheduler.advance(time.monotonic()))
             self._resize()
             with annotate("plan"):
                 actions = scheduler.plan(time.monotonic())
-            self._do(actions)
+            self._apply(actions)
             wake = min(actions.wake, self._supervisor.tick(time.monotonic()))
 
     def _wait(self, until: float) -> bool:
@@ -62,14 +62,14 @@ class Engine:
             raise EOFError
         return self._client.fileno() in readable
 
-    def _hear_fleet(self) -> None:
+    def _poll_fleet(self) -> None:
         for notice in self._fleet.poll():
             if isinstance(notice, Spawned | Up | Down):
                 self._supervisor.handle(notice, time.monotonic())
             elif self._supervisor.scheduler:
                 self._supervisor.scheduler.handle(notice)
 
-    def _hear_client(self, scheduler: Scheduler, kind: str, call: int, argument: Any) -> None:
+    def _handle_call(self, scheduler: Scheduler, kind: str, call: int, argument: Any) -> None:
         match kind:
             case "submit":
                 for request in argument:
@@ -106,7 +106,7 @@ class Engine:
             self._client.send(("reply", (call, outcome)))
             self._resizes.popleft()
 
-    def _do(self, actions: Actions) -> None:
+    def _apply(self, actions: Actions) -> None:
         if actions.commands:
             self._fleet.send(actions.commands)
         if actions.updates:
@@ -123,16 +123,16 @@ def _fleet(setup: Setup) -> Fleet:
     return Cluster(setup.placement)
 
 
-def _beat(pulse: Connection) -> None:
+def _beat(heartbeat: Connection) -> None:
     with suppress(OSError):
         while True:
-            pulse.send_bytes(b"")
+            heartbeat.send_bytes(b"")
             time.sleep(TICK_S)
 
 
-def main(client: Connection, pulse: Connection) -> None:
-    wake_on_close(pulse)
-    threading.Thread(target=_beat, args=(pulse,), daemon=True).start()
+def main(client: Connection, heartbeat: Connection) -> None:
+    wake_on_close(heartbeat)
+    threading.Thread(target=_beat, args=(heartbeat,), daemon=True).start()
     fleet, failure = None, None
     try:
         setup = client.recv()

@@ -83,13 +83,13 @@ def _is_local(name: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def read_origins(words: Sequence[str]) -> tuple[str, ...]:
+def read_origins(values: Sequence[str]) -> tuple[str, ...]:
     """Each word is an origin, several with commas between, or a JSON list of them."""
     flag = "--allowed-origins"
     origins: list[object] = []
-    for word in words:
-        is_json = word.lstrip().startswith("[")
-        origins += checks.items(flag, checks.json_text(flag, word)) if is_json else word.split(",")
+    for value in values:
+        is_json = value.lstrip().startswith("[")
+        origins += checks.items(flag, checks.json_text(flag, value)) if is_json else value.split(",")
     return tuple(_origin(flag, checks.text(f"each of {flag}", origin)) for origin in origins)
 
 

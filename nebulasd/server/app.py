@@ -27,10 +27,10 @@ from nebulasd.server.calls.body import Json, load, model_name, top_fields
 from nebulasd.server.calls.errors import Refusal, as_refusal, busy, http_log
 from nebulasd.server.calls.preparing import Job, Preparer
 from nebulasd.server.calls.reply import Api, Reply
-from nebulasd.server.intake import Intake, TooSlowHere
 from nebulasd.server.metrics import Metrics
-from nebulasd.server.places import Places
+from nebulasd.server.receiving import Receiver, TooSlowHere
 from nebulasd.server.sending import Sender
+from nebulasd.server.slots import RequestSlots
 from nebulasd.server.tracing import Tracer
 from nebulasd.server.visits import CLIENT_LEFT, Visit
 
@@ -70,10 +70,10 @@ class Server:
     def __init__(self, llm: AsyncLLM, service: Service, limits: Limits) -> None:
         self._llm = llm
         self._service = service
-        self._places = Places(limits.max_requests, max(len(service.api_keys), 1))
+        self._slots = RequestSlots(limits.max_requests, max(len(service.api_keys), 1))
         self._metrics = Metrics(llm)
-        self._intake = Intake(limits.max_body_bytes, limits.max_pending_bytes, limits.client_timeout_s)
-        self._preparer = Preparer(llm, service.template_kwargs, self._places.most_for_a_key)
+        self._receiver = Receiver(limits.max_body_bytes, limits.max_pending_bytes, limits.client_timeout_s)
+        self._preparer = Preparer(llm, service.template_kwargs, self._slots.most_for_a_key)
         self._sender = Sender(limits.client_timeout_s, limits.keep_alive_s)
         self._tracer = Tracer(llm._client) if service.trace else None
         self._tracing = asyncio.Lock()
@@ -102,7 +102,7 @@ class Server:
         get("/metrics", self._scrape)
         get("/trace", self._trace)
         # A disconnect cancels the handler, and with it the request, even while nothing is being written.
-        # Only `Intake` decompresses a body, so that nobody without a key can make the server do so.
+        # Only `Receiver` decompresses a body, so that nobody without a key can make the server do so.
         return web.AppRunner(
             app,
             handler_cancellation=True,
@@ -115,7 +115,7 @@ class Server:
     async def drain(self) -> None:
         """Refuses new requests, and returns when those in progress have been answered."""
         self._draining = True
-        await self._places.until_all_are_free()
+        await self._slots.until_all_are_free()
 
     @web.middleware
     async def _unrouted(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -183,9 +183,9 @@ class Server:
             return job, api.reply(job, visit.id, self._service.names[0])
 
         self._check_serving()
-        with self._places.take(caller.account, 1):  # before the body is read, which bounds bodies too
-            job, reply = await self._intake.take(request, prepare)
-            with self._places.take(caller.account, len(job.outputs) - 1):
+        with self._slots.take(caller.account, 1):  # before the body is read, which bounds bodies too
+            job, reply = await self._receiver.receive(request, prepare)
+            with self._slots.take(caller.account, len(job.outputs) - 1):
                 visit.outputs, visit.ignored = job.outputs, job.call.ignored
                 async with aclosing(self._advance(visit, reply)) as grown:
                     if job.call.stream:
@@ -216,9 +216,9 @@ class Server:
             return convert(self._preparer, body)
 
         self._check_serving()
-        with self._places.take(visit.caller.account, 1):
+        with self._slots.take(visit.caller.account, 1):
             return await self._sender.document(
-                request, visit.headers, await self._intake.take(request, answer)
+                request, visit.headers, await self._receiver.receive(request, answer)
             )
 
     async def _models(self, request: web.Request, visit: Visit) -> web.Response:

@@ -48,7 +48,7 @@ class Sender:
                     if silent_since and time.monotonic() - silent_since >= self._keep_alive_s / 2:
                         await response.write(reply.keep_alive())
 
-        pulse, failure = asyncio.create_task(keep_alive()), None
+        keep_alive_task, failure = asyncio.create_task(keep_alive()), None
         try:
             async for index in grown:
                 if not (events := reply.events(index)):  # as while the reasoning is hidden
@@ -63,7 +63,7 @@ class Sender:
         except Exception as error:
             failure = as_refusal(error)
         finally:
-            pulse.cancel()
+            keep_alive_task.cancel()
         yield reply.ending(failure)
 
     async def _blocks(self, parts: Iterator[str]) -> AsyncGenerator[bytes, None]:

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help = f"{help} (default: {default})"
         server.add_argument(name, type=type(default), default=default, metavar=metavar, help=help)
 
-    def words(name: str, metavar: str, help: str) -> None:
+    def list_flag(name: str, metavar: str, help: str) -> None:
         server.add_argument(name, nargs="+", action="extend", default=[], metavar=metavar, help=help)
 
     add_model_argument(parser)
@@ -42,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server = parser.add_argument_group("server")
     flag("--host", "127.0.0.1", "HOST", "address to listen on")
     flag("--port", 8000, "PORT", "0 picks a free one")
-    words("--api-key", "KEY", "require one of these keys; by default $NEBULASD_API_KEY or $VLLM_API_KEY")
-    words("--served-model-name", "NAME", "replies carry the first; by default the target's name")
-    words("--allowed-origins", "ORIGIN", "whose pages may call from a browser, or *; by default none")
+    list_flag("--api-key", "KEY", "require one of these keys; by default $NEBULASD_API_KEY or $VLLM_API_KEY")
+    list_flag("--served-model-name", "NAME", "replies carry the first; by default the target's name")
+    list_flag("--allowed-origins", "ORIGIN", "whose pages may call from a browser, or *; by default none")
     server.add_argument("--default-chat-template-kwargs", metavar="JSON", help="under those of a request")
     server.add_argument(
         "--enable-log-requests",

@@ -14,7 +14,7 @@ from nebulasd.server.visits import Visit
 
 # A trace holds the latest batches that stay within the first two bounds.
 MAX_BATCHES = 4096
-MAX_MEMBERS = 2**16  # summed over the batches, each of which lists its own
+MAX_SEQUENCES = 2**16  # summed over the batches, each of which lists its own
 MAX_CHOICES = 2**14  # whose ids are remembered once they have ended
 
 
@@ -47,9 +47,9 @@ class Tracer:
 
 
 def _latest(records: list[Record]) -> list[Record]:
-    members = 0
-    for place in reversed(range(len(records))):
-        members += records[place].rows
-        if members > MAX_MEMBERS:
-            return records[place + 1 :]
+    sequences = 0
+    for index in reversed(range(len(records))):
+        sequences += records[index].rows
+        if sequences > MAX_SEQUENCES:
+            return records[index + 1 :]
     return records

@@ -99,10 +99,12 @@ class Cluster:
                 self._known.add(info["NodeID"])
                 gpus = int(info["Resources"].get("GPU", 0))
                 roles = [name in info["Resources"] or not self._roles for name in RESOURCES]
-                own = self._placement
+                placement = self._placement
                 if not roles[TARGET]:  # its drafts then leave no GPU to targets
-                    own = replace(own, stages=tuple(stage for stage in own.stages if stage != TARGET))
-                devices = [own.offered(stage, gpus) if role else [] for stage, role in enumerate(roles)]
+                    placement = replace(
+                        placement, stages=tuple(stage for stage in placement.stages if stage != TARGET)
+                    )
+                devices = [placement.offered(stage, gpus) if role else [] for stage, role in enumerate(roles)]
                 if any(devices):
                     members.append(Member(len(self._known) - 1, info, devices))
         return members

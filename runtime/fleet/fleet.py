@@ -12,7 +12,7 @@ from nebulasd.scheduler.tables.workers import WorkerSpec
 Culprit = Literal["worker", "input", "plug-in"]
 
 TICK_S = 0.5  # between heartbeats, and between the checks on them
-STARTING = 6  # hang timeouts allowed for a heartbeat while a process loads
+STARTUP_TIMEOUTS = 6  # hang timeouts allowed for a heartbeat while a process loads
 
 
 class EngineError(RuntimeError):

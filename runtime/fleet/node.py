@@ -14,7 +14,16 @@ from typing import Any
 import numpy as np
 
 from nebulasd.ragged import BLOCK
-from nebulasd.runtime.fleet.fleet import STARTING, TICK_S, Culprit, Down, EngineError, Notice, Spawned, Up
+from nebulasd.runtime.fleet.fleet import (
+    STARTUP_TIMEOUTS,
+    TICK_S,
+    Culprit,
+    Down,
+    EngineError,
+    Notice,
+    Spawned,
+    Up,
+)
 from nebulasd.runtime.fleet.forks import ForkWatch, start_forkserver
 from nebulasd.runtime.fleet.links import BEAT, COMPUTE, EXPORT, STATUS_ROWS, Link, new_status, status_rows
 from nebulasd.runtime.fleet.ranks import Quorum, merge_specs, split_group
@@ -29,7 +38,7 @@ from nebulasd.scheduler.messages import TARGET, Command, Ship
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
 CPU_KV_SHARE = 24  # by default, the pools of CPU workers may grow to this fraction of free memory
-STUCK = 30  # hang timeouts allowed for one batch or copy
+STUCK_TIMEOUTS = 30  # hang timeouts allowed for one batch or copy
 
 
 @dataclass(eq=False)
@@ -142,7 +151,8 @@ class Node:
         lanes = 2 if self.setup.transfer == "process" else 0
         pipes = [[self._context.Pipe() for _ in range(lanes)] for _ in links]
         ends = [
-            [replace(link, dma=tuple(p[i] for p in own)) for link, own in zip(links, pipes)] for i in (0, 1)
+            [replace(link, dma=tuple(p[i] for p in pairs)) for link, pairs in zip(links, pipes)]
+            for i in (0, 1)
         ]
         self._spawn(running, "execution", "execution_main", ends[0], part)
         if lanes:
@@ -158,7 +168,7 @@ class Node:
         self._unchanged[row] = 0
         running.processes.append(process)
         running.controls.append(ours)
-        self._watch(ours.fileno(), running, partial(self._hear, running, ours, process))
+        self._watch(ours.fileno(), running, partial(self._read_control, running, ours, process))
 
     def _watch(self, fd: int, running: _Running, handler: Callable[[], object]) -> None:
         self._selector.register(fd, selectors.EVENT_READ, (running, handler))
@@ -169,7 +179,7 @@ class Node:
         if running.quorum.fault:
             self._end(running, running.quorum.fault)
 
-    def _hear(self, running: _Running, control: Connection, process: BaseProcess) -> None:
+    def _read_control(self, running: _Running, control: Connection, process: BaseProcess) -> None:
         try:
             message = control.recv()
         except (EOFError, OSError):
@@ -212,7 +222,7 @@ class Node:
             process.kill()
             self._watch(process.sentinel, running, partial(self._selector.unregister, process.sentinel))
 
-    def _bury(self, running: _Running) -> None:
+    def _clean_up(self, running: _Running) -> None:
         """Only once every process has been reaped can none of their copies land."""
         assert running.cause is not None
         reason = running.cause if isinstance(running.cause, str) else _how_it_ended(running.cause)
@@ -254,16 +264,16 @@ class Node:
             if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have ended its group
                 key.data[1]()
         if time.monotonic() >= self._checked + TICK_S:
-            self._check_pulses()
+            self._check_heartbeats()
         for running in [running for running in self._groups.values() if running.cause is not None]:
             if not any(process.is_alive() for process in running.processes):
-                self._bury(running)
+                self._clean_up(running)
         if any(running.reported and not running.up for running in self._groups.values()):
             self._announce()
         notices, self._notices = self._notices, []
         return notices
 
-    def _check_pulses(self) -> None:
+    def _check_heartbeats(self) -> None:
         """Counted in checks, not seconds, so that pausing the whole machine kills nobody."""
         self._checked, timeout = time.monotonic(), self._options.hang_timeout_s
         self._unchanged = np.where(self._rows == self._seen, self._unchanged + 1, 0)
@@ -271,14 +281,20 @@ class Node:
         busy_s = self._unchanged * (self._seen > 0) * TICK_S
         for running in [running for running in self._groups.values() if running.cause is None]:
             lanes = np.s_[[link.row for link in running.links], COMPUTE : EXPORT + 1]
-            if self._unchanged[running.rows, BEAT].max() * TICK_S > timeout * (1 if running.up else STARTING):
+            if self._unchanged[running.rows, BEAT].max() * TICK_S > timeout * (
+                1 if running.up else STARTUP_TIMEOUTS
+            ):
                 self._end(running, f"a process gave no sign of life for {timeout:g} s (--hang-timeout-s)")
-            elif busy_s[running.rows, COMPUTE].max() > timeout * STUCK:
+            elif busy_s[running.rows, COMPUTE].max() > timeout * STUCK_TIMEOUTS:
                 self._end(
-                    running, f"its ranks waited over {timeout * STUCK:g} s for each other (--hang-timeout-s)"
+                    running,
+                    f"its ranks waited over {timeout * STUCK_TIMEOUTS:g} s for each other (--hang-timeout-s)",
                 )
-            elif busy_s[lanes].max() > timeout * STUCK:
-                self._end(running, f"a batch or a copy ran for over {timeout * STUCK:g} s (--hang-timeout-s)")
+            elif busy_s[lanes].max() > timeout * STUCK_TIMEOUTS:
+                self._end(
+                    running,
+                    f"a batch or a copy ran for over {timeout * STUCK_TIMEOUTS:g} s (--hang-timeout-s)",
+                )
 
     def close(self) -> None:
         for group in list(self._groups):

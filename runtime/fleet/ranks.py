@@ -27,15 +27,15 @@ def split_group(group: Group) -> Iterator[tuple[int, Group]]:
 def merge_specs(group: Group, specs: Sequence[WorkerSpec]) -> Iterator[WorkerSpec]:
     """One for each worker. The first device stands for the hardware that the group shares."""
     for role in group.roles:
-        own = [spec for spec in specs if spec.id == role.id]
-        cost, size = own[0].cost, len(own)
+        rank_specs = [spec for spec in specs if spec.id == role.id]
+        cost, size = rank_specs[0].cost, len(rank_specs)
         cost = replace(
             cost,
             token_bytes=size * cost.token_bytes,
-            fetch_bytes_per_s=size * min(spec.cost.fetch_bytes_per_s for spec in own),
-            write_bytes_per_s=size * min(spec.cost.write_bytes_per_s for spec in own),
+            fetch_bytes_per_s=size * min(spec.cost.fetch_bytes_per_s for spec in rank_specs),
+            write_bytes_per_s=size * min(spec.cost.write_bytes_per_s for spec in rank_specs),
         )
-        yield replace(own[0], device=group.device.names[0], cost=cost)
+        yield replace(rank_specs[0], device=group.device.names[0], cost=cost)
 
 
 class Quorum:

@@ -19,7 +19,7 @@ from nebulasd.scheduler.records.stats import WorkerInfo
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
 FAILED_STARTS = 3  # of every target in a row, before waiting requests are told
-PATIENCE = 6  # hang timeouts to wait for a node that offers a target
+NO_TARGET_TIMEOUTS = 6  # hang timeouts to wait for a node that offers a target
 
 
 @dataclass(eq=False)
@@ -121,9 +121,9 @@ class Supervisor:
         if self._resize and slot in self._resize.new:
             self._finish_resize()
         else:
-            self._enlist(joining)
+            self._sync_scheduler(joining)
 
-    def _enlist(self, slots: Sequence[SupervisedGroup]) -> None:
+    def _sync_scheduler(self, slots: Sequence[SupervisedGroup]) -> None:
         """Have the scheduler use the wanted workers of these groups, and drain the others."""
         assert self.scheduler is not None
         for slot in slots:
@@ -179,7 +179,7 @@ class Supervisor:
         self._no_target_since = math.inf if targets else min(now, self._no_target_since)
         if targets and all(slot.failed_starts >= FAILED_STARTS for slot in targets):
             raise EngineError(f"no target worker is left, and none restarts: {targets[0].reason}")
-        if now - self._no_target_since > PATIENCE * self.setup.options.hang_timeout_s:
+        if now - self._no_target_since > NO_TARGET_TIMEOUTS * self.setup.options.hang_timeout_s:
             raise EngineError("no target worker is left, and no node offers a device for one")
         return min((slot.restart_at for slot in self._slots.values()), default=math.inf)
 
@@ -236,13 +236,13 @@ class Supervisor:
             for slot, role in by_health[size:]:
                 slot.unwanted.add(role.id)
         self._resize = None
-        self._enlist(list(self._slots.values()))
+        self._sync_scheduler(list(self._slots.values()))
 
     def _undo_resize(self, error: Exception) -> None:
         assert self._resize is not None
         for slot, role in self._resize.revived + [(s, r) for s in self._resize.new for r in s.group.roles]:
             slot.unwanted.add(role.id)
-        self._enlist([slot for slot, _ in self._resize.revived])
+        self._sync_scheduler([slot for slot, _ in self._resize.revived])
         self._resize, self.failure = None, error
 
     def _grow(self, stage: int, resize: Resize) -> list[tuple[int, Device]]:

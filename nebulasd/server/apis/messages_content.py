@@ -13,8 +13,8 @@ _TEXT_BLOCKS = ("text", "document", "search_result", "tool_reference")
 def read_turns(system: Any, messages: Any) -> list[Json]:
     text = read_content("system", system)
     turns = [{"role": "system", "content": text}] if text else []
-    for place, message in enumerate(checks.items("messages", messages)):
-        turns += _turns(f"messages[{place}]", message)
+    for index, message in enumerate(checks.items("messages", messages)):
+        turns += _turns(f"messages[{index}]", message)
     return turns
 
 
@@ -26,8 +26,8 @@ def _turns(name: str, given: Any) -> list[Json]:
     if not isinstance(content, list):
         return [{"role": role, "content": checks.text(f"{name}.content", content)}]
     texts, thoughts, calls, results = [], [], [], []
-    for place, block in enumerate(content):
-        path = f"{name}.content[{place}]"
+    for index, block in enumerate(content):
+        path = f"{name}.content[{index}]"
         kind = checks.text(f"{path}.type", checks.mapping(path, block).get("type"))
         if kind == "tool_result" and role != "assistant":
             results.append(_result(path, block))
@@ -35,7 +35,7 @@ def _turns(name: str, given: Any) -> list[Json]:
             calls.append(_call(path, block))
         elif kind == "thinking" and role == "assistant":
             thoughts.append(checks.text(f"{path}.thinking", block.get("thinking")))
-        elif not _is_the_providers_own(kind):
+        elif not _is_provider_only(kind):
             texts.append(_text(path, block, from_tool=bool(results)))  # a tool's file may follow its result
     turn: Json = {"role": role, "content": "\n".join(texts)}
     if thoughts:
@@ -45,7 +45,7 @@ def _turns(name: str, given: Any) -> list[Json]:
     return results if results and not texts else [*results, turn]
 
 
-def _is_the_providers_own(kind: str) -> bool:
+def _is_provider_only(kind: str) -> bool:
     """Sealed reasoning, and the use of tools that only Anthropic runs."""
     return kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))
 
@@ -69,7 +69,7 @@ def _result(path: str, block: Json) -> Json:
 def _joined(path: str, content: Any, from_tool: bool) -> str:
     if not isinstance(content, list):
         return checks.text(path, content)
-    return "\n".join(_text(f"{path}[{place}]", block, from_tool) for place, block in enumerate(content))
+    return "\n".join(_text(f"{path}[{index}]", block, from_tool) for index, block in enumerate(content))
 
 
 def _text(path: str, block: Any, from_tool: bool) -> str:

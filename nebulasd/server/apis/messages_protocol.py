@@ -52,7 +52,7 @@ def read_conversation(body: Json) -> Chat:
     if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         chat["continue_final_message"] = True
     given = checks.items("tools", body.pop("tools", []))
-    tools = {"tools": [_tool(f"tools[{place}]", tool) for place, tool in enumerate(given)]}
+    tools = {"tools": [_tool(f"tools[{index}]", tool) for index, tool in enumerate(given)]}
     tools |= _choice(body.pop("tool_choice", None))
     return replace(
         read_chat(chat, read_tools(tools, flat=True)), thinking=_thinking(body.pop("thinking", None))

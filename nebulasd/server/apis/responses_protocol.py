@@ -120,8 +120,8 @@ def _messages(instructions: Any, items: Any) -> list[Json]:
         return [*messages, {"role": "user", "content": items}]
     if not isinstance(items, list) or not items:
         raise checks.bad("input", f"must be a string or a list of items, not {brief(items)}")
-    for place, item in enumerate(items):
-        message = _message(f"input[{place}]", fields_of(f"input[{place}]", item))
+    for index, item in enumerate(items):
+        message = _message(f"input[{index}]", fields_of(f"input[{index}]", item))
         if message is None:
             continue
         if messages and _continues(messages[-1], message):

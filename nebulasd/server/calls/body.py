@@ -73,14 +73,14 @@ def _brackets(data: bytes | bytearray) -> int:
 
 def fields_of(name: str, value: Any) -> Json:
     """A copy of an object, in which null means unset and 16.0 is an integer."""
-    return {key: _whole(item) for key, item in checks.mapping(name, value).items() if item is not None}
+    return {key: _int_if_whole(item) for key, item in checks.mapping(name, value).items() if item is not None}
 
 
 def top_fields(given: Json) -> Json:
     return {key: value for key, value in fields_of("the body", given).items() if not _IGNORED.fullmatch(key)}
 
 
-def _whole(value: Any) -> Any:
+def _int_if_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -53,13 +53,13 @@ class Call:
         return (1 if self.chat else len(self.prompts)) * self.params.n
 
     @property
-    def holds_calls(self) -> bool:
+    def constrains_calls(self) -> bool:
         """Whether the grammar is one of tool calls. A format alone would leave no way to make one."""
-        return bool(self.chat and self.chat.tools.callable and (self.chat.tools.held or self.format))
+        return bool(self.chat and self.chat.tools.callable and (self.chat.tools.needs_grammar or self.format))
 
     @property
     def needs_grammar(self) -> bool:
-        return bool(self.format) or self.holds_calls
+        return bool(self.format) or self.constrains_calls
 
     def without_inputs(self) -> "Call":
         """What the reply still needs once the prompts are token ids."""

@@ -58,11 +58,11 @@ def _answer(format: Format) -> str:
 
 
 def _calls(functions: Sequence[Function], key: str) -> list[str]:
-    rules = [f"call: {' | '.join(f'call_{place}' for place in range(len(functions)))}"]
-    for place, function in enumerate(functions):
+    rules = [f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}"]
+    for index, function in enumerate(functions):
         head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{key}": '
-        arguments = f"arguments_{place}" if function.strict else "any_arguments"
-        rules.append(f'call_{place}: {json.dumps(head, ensure_ascii=False)} {arguments} "}}"')
+        arguments = f"arguments_{index}" if function.strict else "any_arguments"
+        rules.append(f'call_{index}: {json.dumps(head, ensure_ascii=False)} {arguments} "}}"')
         if function.strict:
             rules.append(f"{arguments}: {_arguments(function)}")
     return [*rules, f"any_arguments: {json_rule('tools', _ANY_OBJECT)}"]

@@ -21,20 +21,20 @@ def fragments(value: Any) -> Iterator[str]:
     """The text of `at_once`, in parts."""
     if isinstance(value, dict):
         yield "{"
-        for place, (key, item) in enumerate(value.items()):
-            yield f"{', ' if place else ''}{json.dumps(key)}: "
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(key)}: "
             yield from fragments(item)
         yield "}"
     elif isinstance(value, list | Nested):
         yield "["
-        for place, item in enumerate(value):
-            yield ", " if place else ""
+        for index, item in enumerate(value):
+            yield ", " if index else ""
             yield from fragments(item)
         yield "]"
     elif isinstance(value, Iterator):
         yield "["
-        for place, batch in enumerate(iter(lambda: list(islice(value, _BATCH)), [])):
-            yield (", " if place else "") + at_once(batch)[1:-1]
+        for index, batch in enumerate(iter(lambda: list(islice(value, _BATCH)), [])):
+            yield (", " if index else "") + at_once(batch)[1:-1]
         yield "]"
     else:
         yield json.dumps(value)

@@ -85,13 +85,13 @@ class ReplyParser:
     def _add_content(self, text: str) -> None:
         if self._trim:
             text = text.lstrip()
-        if words := text.rstrip():
-            self._deltas.append(("content", self._gap + words))
+        if stripped := text.rstrip():
+            self._deltas.append(("content", self._gap + stripped))
             self._gap = ""
             self._trim = False
             self._after_call = False
             self._has_content = True
-        self._gap += text[len(words) :]
+        self._gap += text[len(stripped) :]
 
     def _add_calls(self, deltas: list[Delta]) -> None:
         for kind, text in deltas:
@@ -115,7 +115,7 @@ class ReplyParser:
             functions = None
         if functions is None and not (self._eager and call.begun):
             # A stray quote may have hidden the true end, and good calls after it.
-            ends = (place for place, piece in enumerate(call.pieces, 1) if piece.mark == closing)
+            ends = (index for index, piece in enumerate(call.pieces, 1) if piece.mark == closing)
             end = next(ends, len(call.pieces))
             self._add_content(call.opening + "".join(piece.text for piece in call.pieces[:end]))
             return call.pieces[end:]
@@ -136,17 +136,17 @@ class CallsInReasoning:
     def __init__(self, form: CallFormat, schemas: Schemas) -> None:
         self._form = form
         self._schemas = schemas
-        self._held: list[Piece] = []  # from an opening mark on
+        self._buffered: list[Piece] = []  # from an opening mark on
         self._latest: str | None = None  # the mark, if one is the last thing held
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
         passed = []
         for piece in pieces:
-            if self._held and not self._goes_on(piece):
-                passed += self._held
-                self._held = []
-            if self._held or (piece.section == "reasoning" and piece.mark in self._form.openings):
-                self._held.append(piece)
+            if self._buffered and not self._goes_on(piece):
+                passed += self._buffered
+                self._buffered = []
+            if self._buffered or (piece.section == "reasoning" and piece.mark in self._form.openings):
+                self._buffered.append(piece)
                 self._latest = self._latest if piece.text.isspace() else piece.mark
             else:
                 passed.append(piece)
@@ -162,11 +162,11 @@ class CallsInReasoning:
         return piece.mark in self._form.openings
 
     def _at_the_end(self) -> list[Piece]:
-        moved = [piece._replace(section="answer") for piece in self._held if piece.section == "reasoning"]
+        moved = [piece._replace(section="answer") for piece in self._buffered if piece.section == "reasoning"]
         kinds = {
             kind for kind, _ in joined(ReplyParser(self._form, self._schemas, math.inf).feed(moved, True))
         }
-        return moved if kinds == {"call", "arguments"} else self._held
+        return moved if kinds == {"call", "arguments"} else self._buffered
 
 
 class _OpenCall:

@@ -36,7 +36,7 @@ class Job:
     outputs: list[Output]
     tokenizer: Tokenizer | None
     tools: Tools  # without what the template was shown
-    held: bool  # to a grammar, so a call of a tool that has begun is sound as far as it goes
+    constrained: bool  # to a grammar, so a call of a tool that has begun is sound as far as it goes
 
 
 class Preparer:
@@ -58,16 +58,20 @@ class Preparer:
             tools = replace(tools, max_calls=min(tools.max_calls, 1))
         with _renaming(call.names):
             call = replace(call, prompts=self._prompts(call))
-            outputs = self._with_tools(call, tools) if call.holds_calls else self._with(call, call.format)
+            outputs = (
+                self._outputs_with_tools(call, tools)
+                if call.constrains_calls
+                else self._outputs(call, call.format)
+            )
         _check_scores(call, outputs)
-        if call.holds_calls and not (tools.required or call.format):
+        if call.constrains_calls and not (tools.required or call.format):
             self._stop_in_free_text(call, outputs)
         return Job(
             call=call.without_inputs(),
             outputs=outputs,
             tokenizer=self.llm.tokenizer,
             tools=replace(tools, shown=None),
-            held=call.holds_calls,
+            constrained=call.constrains_calls,
         )
 
     def _stop_in_free_text(self, call: Call, outputs: list[Output]) -> None:
@@ -125,23 +129,23 @@ class Preparer:
             return self.tokenizer().encode_part(prompt, truncation, add_special_tokens)
         return truncation.cut(prompt) if isinstance(prompt, list) else prompt
 
-    def _with(self, call: Call, format: Format | None) -> list[Output]:
+    def _outputs(self, call: Call, format: Format | None) -> list[Output]:
         if format is None:
             return self.llm.prepare(call.prompts, call.params, call.add_special_tokens, account=call.account)
         with _renaming({f"{FIELD}.json": format.field, FIELD: format.field} if format.field != FIELD else {}):
             params = replace(call.params, structured_outputs=format.outputs)
             return self.llm.prepare(call.prompts, params, call.add_special_tokens, account=call.account)
 
-    def _with_tools(self, call: Call, tools: Tools) -> list[Output]:
+    def _outputs_with_tools(self, call: Call, tools: Tools) -> list[Output]:
         if tools.required and any(each.parameters and not each.strict for each in tools.callable):
             # A forced call is held to its schema where that can be done. Only `strict` is a promise.
             with suppress(checks.BadField):
                 strict = tuple(
                     replace(each, strict=each.strict or bool(each.parameters)) for each in tools.callable
                 )
-                return self._with(call, self._grammar("tools", replace(tools, callable=strict), None))
+                return self._outputs(call, self._grammar("tools", replace(tools, callable=strict), None))
         try:
-            return self._with(call, self._grammar("tools", tools, call.format))
+            return self._outputs(call, self._grammar("tools", tools, call.format))
         except checks.BadField as error:
             if error.field == "tools":
                 self._find_the_schema_at_fault(call, tools)
@@ -153,17 +157,17 @@ class Preparer:
     def _find_the_schema_at_fault(self, call: Call, tools: Tools) -> None:
         """Raises its error, which has a better name. The suspects are halved, since each check takes time."""
         if call.format and not tools.required:
-            self._with(call, call.format)
+            self._outputs(call, call.format)
         suspects = tuple(each for each in tools.callable if each.strict)
         while len(suspects) > 1:
             half = suspects[: len(suspects) // 2]
             try:
-                self._with(call, self._grammar("tools", replace(tools, callable=half), None))
+                self._outputs(call, self._grammar("tools", replace(tools, callable=half), None))
                 suspects = suspects[len(half) :]
             except checks.BadField:
                 suspects = half
         for each in suspects:
-            self._with(
+            self._outputs(
                 call, self._grammar(f"{each.field}.parameters", replace(tools, callable=suspects), None)
             )
 

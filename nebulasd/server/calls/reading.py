@@ -15,8 +15,8 @@ class ChatReader:
         form, tools = job.tokenizer.call_format, job.tools
         self._functions = {function.name: function for function in tools.callable}
         schemas = {name: function.parameters for name, function in self._functions.items()}
-        self.parser = ReplyParser(form, schemas, tools.max_calls, eager=job.call.stream or job.held)
-        self._mover = CallsInReasoning(form, schemas) if tools.max_calls and not job.held else None
+        self.parser = ReplyParser(form, schemas, tools.max_calls, eager=job.call.stream or job.constrained)
+        self._mover = CallsInReasoning(form, schemas) if tools.max_calls and not job.constrained else None
         self._output = output
         self._is_silent = job.call.score_only
         self._hidden = set() if job.call.include_reasoning else {"reasoning"}

@@ -44,7 +44,7 @@ class Tools:
     max_calls: float = 0  # in one reply
 
     @property
-    def held(self) -> bool:
+    def needs_grammar(self) -> bool:
         """Whether calls are held to a grammar."""
         return self.required or self.restricted or any(function.strict for function in self.callable)
 
@@ -77,8 +77,8 @@ def _functions(
     path: str, tools: Any, flat: bool, namespace: Json | None = None
 ) -> Iterator[tuple[Function, Json]]:
     """Each with what the template is shown of it."""
-    for place, tool in enumerate(checks.items(path, tools)):
-        kind, field, fields = _described(f"{path}[{place}]", tool, flat)
+    for index, tool in enumerate(checks.items(path, tools)):
+        kind, field, fields = _described(f"{path}[{index}]", tool, flat)
         if kind == "namespace" and namespace is None:
             yield from _functions(f"{field}.tools", fields.get("tools"), flat, fields)
         elif kind in _KINDS:
@@ -152,7 +152,7 @@ def _choice(choice: Any, offered: set[str], flat: bool) -> tuple[str, set[str]]:
     allowed = fields_of(name, choice if flat else choice.get("allowed_tools"))
     if not (tools := checks.items(f"{name}.tools", allowed.get("tools"))):
         raise checks.bad(f"{name}.tools", "is empty")
-    chosen = {_chosen(f"{name}.tools[{place}]", tool, offered, flat) for place, tool in enumerate(tools)}
+    chosen = {_chosen(f"{name}.tools[{index}]", tool, offered, flat) for index, tool in enumerate(tools)}
     return one_of(f"{name}.mode", allowed.get("mode"), "auto", "required"), chosen
 
 

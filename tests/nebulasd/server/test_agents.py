@@ -46,8 +46,8 @@ def call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def text(words, kind="text"):
-    return {"type": kind, "text": words}
+def text(phrase, kind="text"):
+    return {"type": kind, "text": phrase}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -73,14 +73,16 @@ def test_a_round_as_codex_makes_it(url, engine, stream):
     extras = dict(store=False, include=["reasoning.encrypted_content"], prompt_cache_key="a", newer_field=1)
     extras |= dict(reasoning={"effort": "medium", "summary": "auto"}, text={"verbosity": "low"})
     turns = ("developer", "You may write in /src."), ("user", "The folder is /src."), ("user", "Fix it.")
-    items = [dict(type="message", role=role, content=[text(words, "input_text")]) for role, words in turns]
+    items = [dict(type="message", role=role, content=[text(phrase, "input_text")]) for role, phrase in turns]
 
     engine.answer = call("files__open", path="a.py") + call("patch", input='-a\n+"b"')
     opened, patched = output_of(items)
     assert [opened[key] for key in ("type", "namespace", "name")] == ["function_call", "files", "open"]
     assert [patched[key] for key in ("type", "name", "input")] == ["custom_tool_call", "patch", '-a\n+"b"']
     first = prompt_text(engine.next_request())
-    assert all(words in first for _, words in turns) and "start: /.+/" in first and "web_search" not in first
+    assert (
+        all(phrase in first for _, phrase in turns) and "start: /.+/" in first and "web_search" not in first
+    )
 
     picture = [text("It holds a.", "input_text"), {"type": "input_image", "image_url": "data:,"}]
     results = [
@@ -91,7 +93,7 @@ def test_a_round_as_codex_makes_it(url, engine, stream):
     assert output_of([*items, opened, patched, *results])[0]["content"][0]["text"] == "Done."
     second = prompt_text(engine.next_request())
     assert second.startswith(first) and call("files__open", path="a.py") in second
-    assert all(words in second for words in ("It holds a.", "[image not shown", "Patched."))
+    assert all(phrase in second for phrase in ("It holds a.", "[image not shown", "Patched."))
 
 
 def test_a_round_as_claude_code_makes_it(url, engine):
@@ -112,7 +114,7 @@ def test_a_round_as_claude_code_makes_it(url, engine):
     reply, first = ask(messages, "1a")
     [used] = reply["content"]
     assert (reply["stop_reason"], used["name"], used["input"]) == ("tool_use", "Read", {"path": "a.png"})
-    assert all(words in first for words in ("Be exact.", "My notes.", "Look at", "/src"))
+    assert all(phrase in first for phrase in ("Be exact.", "My notes.", "Look at", "/src"))
 
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     blocks = [image, {"type": "tool_reference", "tool_name": "Edit"}]
@@ -125,7 +127,7 @@ def test_a_round_as_claude_code_makes_it(url, engine):
     engine.answer = "Done."
     reply, second = ask(messages, "2b")
     assert reply["content"] == [text("Done.")] and second.startswith(first)
-    assert all(words in second for words in ("I will look.", "[image not shown", "Edit", "Go on."))
+    assert all(phrase in second for phrase in ("I will look.", "[image not shown", "Edit", "Go on."))
 
 
 def test_a_billing_line_costs_no_prefix_however_a_router_passes_it_on(url, engine):

@@ -90,7 +90,7 @@ def test_a_limit_and_a_failure_in_a_stream(scripted):
 
 
 @pytest.mark.parametrize(
-    "changes, status, words",
+    "changes, status, phrase",
     [
         (dict(max_tokens=None), 400, "max_tokens"),
         (dict(messages=[]), 400, "messages is empty"),
@@ -109,12 +109,12 @@ def test_a_limit_and_a_failure_in_a_stream(scripted):
         (dict(model="other"), 404, "'other' is not served"),
     ],
 )
-def test_errors_have_anthropics_shape(scripted, changes, status, words):
+def test_errors_have_anthropics_shape(scripted, changes, status, phrase):
     code, text = fetch(scripted[0], PATH, ASK | changes)
     kind = {400: "invalid_request_error", 404: "not_found_error"}[status]
     body = json.loads(text)
     assert (code, body["type"], body["error"]["type"]) == (status, "error", kind)
-    assert words in body["error"]["message"]
+    assert phrase in body["error"]["message"]
 
 
 def test_a_key_is_one_tenant_in_either_header_and_limits_hold(tool_model, engines):

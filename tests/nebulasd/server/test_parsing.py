@@ -41,18 +41,18 @@ def note(arguments):
     return f'<tool_call>{{"name": "write_note", "arguments": {arguments}}}</tool_call>'
 
 
-class Words:
+class PieceTokenizer:
     """A tokenizer with no token for any mark, whose tokens are the given pieces of a text."""
 
     spelled_marks = MARKS
 
     reasoning_format, byte_tokens, byte_level = THINK, (), True
 
-    def __init__(self, words):
-        self.marks, self.special, self._words = {}, {}, words
+    def __init__(self, pieces):
+        self.marks, self.special, self._pieces = {}, {}, pieces
 
     def token_bytes(self, id):
-        return self._words[id].encode()
+        return self._pieces[id].encode()
 
 
 def text_of(deltas, kind):
@@ -74,8 +74,8 @@ def parse(tokenizer, ids, thinking=False, max_calls=math.inf, eager=False, read=
 
 
 def assert_parsed(marked, text, expected, **how):
-    for words in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
-        assert parse(Words(words), range(len(words)), **how) == expected
+    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+        assert parse(PieceTokenizer(pieces), range(len(pieces)), **how) == expected
     for tokenizer in marked.values():
         assert parse(tokenizer, tokenizer.encode(text, 10**6), **how) == expected
 
@@ -196,8 +196,8 @@ def test_stop_strings_apply_to_the_answer(marked, text, thinking, stop, expected
 
 
 def test_text_is_released_as_soon_as_it_cannot_be_a_mark():
-    words = ["<think>\nOne </", "b></think>Two <to", "p>"]
-    output = Output(0, Request(0, [1], 100), SamplingParams(), Words(words), thinking=False)
+    pieces = ["<think>\nOne </", "b></think>Two <to", "p>"]
+    output = Output(0, Request(0, [1], 100), SamplingParams(), PieceTokenizer(pieces), thinking=False)
     parser, released = ReplyParser(HERMES, {}, math.inf), []
     for id in range(3):
         output.feed(Update(0, [id]))

@@ -109,9 +109,9 @@ def test_a_stream_builds_the_same_items_event_by_event(scripted):
     assert (first.status, first.output, first.usage, first.id) == ("in_progress", [], None, final.id)
     assert [event.item for event in events if event.type == "response.output_item.done"] == final.output
     for index, (item, (_, text)) in enumerate(zip(final.output, said(final))):
-        own = [event for event in events if getattr(event, "item_id", None) == item.id]
-        assert {event.output_index for event in own} == {index}
-        assert "".join(getattr(event, "delta", "") for event in own) == text
+        item_events = [event for event in events if getattr(event, "item_id", None) == item.id]
+        assert {event.output_index for event in item_events} == {index}
+        assert "".join(getattr(event, "delta", "") for event in item_events) == text
     engine.answer = EVERYTHING
     with openai_client(url) as client:
         assert said(client.responses.create(model="tiny", **ASK)) == said(final)

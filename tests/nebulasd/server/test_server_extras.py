@@ -250,7 +250,7 @@ def test_the_trace_is_off_by_default_behind_the_key_and_bounded(llm, engine, mon
     with serving(llm) as url:
         status, text = fetch(url, "/trace")
         assert status == 404 and "--enable-trace" in text
-    monkeypatch.setattr(tracing, "MAX_MEMBERS", 10)
+    monkeypatch.setattr(tracing, "MAX_SEQUENCES", 10)
     monkeypatch.setattr(tracing, "MAX_CHOICES", 2)
     batch = Record(0, 1, 0, prepared=0.0, requests=np.arange(3), compute=(1.0, 2.0))
     engine.keep_records = lambda count: None

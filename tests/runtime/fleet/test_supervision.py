@@ -80,12 +80,12 @@ def test_a_dying_process_holds_nobody_up_and_is_reported_once_it_is_gone(local, 
 def test_ranks_that_wait_for_each_other_at_start_up_are_ended(local):
     """The process beats, but its last collective recedes."""
     running = local._groups[0]
-    own = local._rows[running.rows[0]]
-    own[COMPUTE] = 1
-    for check in range(int(node.STUCK * 10 / TICK_S) + 2):
+    status = local._rows[running.rows[0]]
+    status[COMPUTE] = 1
+    for check in range(int(node.STUCK_TIMEOUTS * 10 / TICK_S) + 2):
         assert running.cause is None
-        own[BEAT] = check + 1
-        local._check_pulses()
+        status[BEAT] = check + 1
+        local._check_heartbeats()
     assert "its ranks waited over 300 s for each other" in running.cause
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from nebulasd.server.calls.errors import busy
 
 
-class Places:
+class RequestSlots:
     """Half of them are set aside for the keys in equal shares. The rest go to whoever comes first."""
 
     def __init__(self, limit: int, keys: int) -> None:
@@ -22,7 +22,7 @@ class Places:
     @contextmanager
     def take(self, key: int, count: int) -> Iterator[None]:
         taken = self._taken + Counter({key: count})
-        if sum(max(places - self._reserved, 0) for places in taken.values()) > self._common:
+        if sum(max(slots - self._reserved, 0) for slots in taken.values()) > self._common:
             raise busy(
                 f"this key's share of the queue is full; all share {self._limit} requests (--max-requests)"
             )

@@ -22,17 +22,17 @@ class TooSlowHere(Exception):
     """The work on a body is not bounded by its size, as where a schema has to be compiled."""
 
 
-class Intake:
+class Receiver:
     def __init__(self, max_body_bytes: int, max_pending_bytes: int, timeout_s: float) -> None:
         self._max_body_bytes = max_body_bytes
         self._max_pending_bytes = max(max_pending_bytes, max_body_bytes)
         self._timeout_s = timeout_s
         self._pending_bytes = 0
-        self._large_lane = ThreadPoolExecutor(1, "large-bodies")
-        self._slow_lane = ThreadPoolExecutor(SLOW_THREADS, "slow-bodies")
-        self._large_slow_lane = ThreadPoolExecutor(1, "large-slow-bodies")
+        self._large_executor = ThreadPoolExecutor(1, "large-bodies")
+        self._slow_executor = ThreadPoolExecutor(SLOW_THREADS, "slow-bodies")
+        self._large_slow_executor = ThreadPoolExecutor(1, "large-slow-bodies")
 
-    async def take(self, request: web.Request, parse: Callable[[bytearray, bool], Parsed]) -> Parsed:
+    async def receive(self, request: web.Request, parse: Callable[[bytearray, bool], Parsed]) -> Parsed:
         """Nothing here keeps the body afterwards, as `request.read` would.
 
         `parse` is told whether it may be slow. If it raises `TooSlowHere`, it runs again in a lane where it
@@ -40,19 +40,21 @@ class Intake:
         """
         body = bytearray()
         try:
-            await self._receive(request, body)
+            await self._read_body(request, body)
             run = asyncio.get_running_loop().run_in_executor
             is_large = len(body) > LARGE_BYTES
             with suppress(TooSlowHere):
                 if len(body) <= INLINE_BYTES:
                     return parse(body, False)
-                return await run(self._large_lane if is_large else None, parse, body, False)
-            return await run(self._large_slow_lane if is_large else self._slow_lane, parse, body, True)
+                return await run(self._large_executor if is_large else None, parse, body, False)
+            return await run(
+                self._large_slow_executor if is_large else self._slow_executor, parse, body, True
+            )
         finally:
             self._pending_bytes -= len(body)
             body.clear()  # a traceback, or a cancelled call that waits in its lane, still refers to it
 
-    async def _receive(self, request: web.Request, body: bytearray) -> None:
+    async def _read_body(self, request: web.Request, body: bytearray) -> None:
         self._check_size(request.content_length or 0)
         encoding = request.headers.get("Content-Encoding", "identity").strip().lower()
         if encoding not in ("identity", "gzip", "deflate"):
