@@ -1,4 +1,4 @@
-"""Every scheduling decision. A policy reads a `View` and answers; it writes none of the scheduler's state."""
+"""Scheduling policies. A policy reads a `View` and returns decisions; it never writes scheduler state."""
 
 from nebulasd.scheduler.plugins import names_a_class
 from nebulasd.scheduler.policies.checked import CheckedPolicy

@@ -1,4 +1,4 @@
-"""Algorithm 1 and Eq. 5 to 8, on arrays with one entry per eligible request."""
+"""The paper's batch reconstruction (Algorithm 1, Eq. 5 to 8), on arrays with one entry per request."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -10,29 +10,30 @@ from nebulasd.scheduler.cost import MAX_ROUND_TOKENS
 
 
 class Candidates(NamedTuple):
-    finished: np.ndarray  # whether the predecessor has
-    ready: np.ndarray  # its end, observed or predicted
-    fetch_s: np.ndarray
-    tokens: np.ndarray  # the most that the step has to run
-    order: np.ndarray
+    finished: np.ndarray  # whether the request's previous stage (its predecessor) has finished
+    ready: np.ndarray  # when the predecessor ends, observed or predicted
+    fetch_s: np.ndarray  # the time to fetch the request's KV
+    tokens: np.ndarray  # the most tokens that the request's step has to run
+    order: np.ndarray  # of arrival, which breaks ties
 
 
 class Bounds(NamedTuple):
     now: float
-    available: float  # the worker's, a_w
+    available: float  # a_w, when the worker can start a batch
     rows: int  # B_max
-    tokens: int
-    interval_s: float  # g_s
-    slack_s: float  # Delta_s
+    tokens: int  # the batch's token budget
+    interval_s: float  # g_s, the service interval
+    slack_s: float  # Delta_s, the delay allowed for forming a batch
 
 
 class Selection(NamedTuple):
     sequences: np.ndarray  # indices of candidates, in ranked order
-    scheduled_tokens: np.ndarray  # tokens for each; less than it needs for a chunk
+    scheduled_tokens: np.ndarray  # for each request; a prefill chunk has fewer than the request needs
     start: float  # Eq. 6
 
 
 def reconstruct(candidates: Candidates, bounds: Bounds) -> Selection:
+    """Algorithm 1: rank the candidates, and batch the first ones that make no request miss its deadline."""
     finished, ready, fetch_s, tokens, order = candidates
     solo = np.maximum(np.maximum(ready, bounds.available), bounds.now + fetch_s)  # Eq. 6 for {r}
     # Line 2. Finished predecessors ended in the past and solo starts are not, so one key orders both.
@@ -45,7 +46,7 @@ def reconstruct(candidates: Candidates, bounds: Bounds) -> Selection:
 
 
 def first(key: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
-    """Indices of the `count` least (key, order), least first. Of many, only those are sorted."""
+    """Return the indices of the `count` least (key, order), least first, without sorting a long array."""
     if len(key) <= max(count, 256):
         return np.lexsort((order, key))[:count]
     cut = np.partition(key, count - 1)[count - 1]
@@ -57,7 +58,11 @@ def first(key: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
 
 
 def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bounds) -> tuple[np.ndarray, ...]:
-    """Line 3, under the token budget. Prefills, oldest first, share what rounds leave, or a quarter."""
+    """Line 3: return the best-ranked candidates that fit the batch, and the tokens scheduled for each.
+
+    Chunked prefill: prefills, oldest first, share the tokens that rounds leave, and at least a quarter of the
+    budget.
+    """
     long = tokens > MAX_ROUND_TOKENS
     if np.count_nonzero(long):
         rounds, prefills = np.flatnonzero(~long), np.flatnonzero(long)
@@ -65,12 +70,11 @@ def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bound
         prefills = prefills[first(order[prefills], order[prefills], bounds.rows)]
         budget = max(bounds.tokens - int(tokens[rounds].sum()), bounds.tokens // 4, MAX_ROUND_TOKENS)
         chunks = np.minimum(tokens[prefills], budget - (np.cumsum(tokens[prefills]) - tokens[prefills]))
-        front = np.concatenate([rounds, prefills[chunks >= MAX_ROUND_TOKENS]])
+        large_enough = chunks >= MAX_ROUND_TOKENS
+        front = np.concatenate([rounds, prefills[large_enough]])
         ranked = first(key[front], order[front], bounds.rows)
-        front, scheduled_tokens = (
-            front[ranked],
-            np.concatenate([tokens[rounds], chunks[chunks >= MAX_ROUND_TOKENS]])[ranked],
-        )
+        front = front[ranked]
+        scheduled_tokens = np.concatenate([tokens[rounds], chunks[large_enough]])[ranked]
     else:
         front = first(key, order, bounds.rows)
         scheduled_tokens = tokens[front]
@@ -81,19 +85,21 @@ def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bound
 def admissible(
     ready: np.ndarray, fetch_s: np.ndarray, deadline: np.ndarray, now: float, available: float
 ) -> tuple[np.ndarray, float]:
-    """Lines 4 to 8: take each request in turn if the batch still starts by every member's deadline.
+    """Lines 4 to 8: add each request in order if the batch still starts by the deadline of all in it.
 
-    Returns those taken and the start. Fetches share one link, so Eq. 5 is their sum.
+    Returns the indices taken and the batch's start. Fetches share one link, so Eq. 5 is their sum.
     """
     taken = np.arange(len(ready))
     while True:
         inputs = np.maximum(np.maximum.accumulate(ready[taken]), available)
         kv_ready = now + np.add.accumulate(fetch_s[taken])
-        start, due = np.maximum(inputs, kv_ready), np.minimum.accumulate(deadline[taken])
+        start = np.maximum(inputs, kv_ready)  # of each prefix of `taken`, as a batch
+        due = np.minimum.accumulate(deadline[taken])
         late = int((start > due).argmax())
         if not late:  # the first is never late: its deadline is past its solo start
             return taken, float(start[-1])
         # The bounds only tighten, so whoever cannot join this prefix cannot join a longer one.
-        rest, last = taken[late + 1 :], late - 1
+        rest = taken[late + 1 :]
+        last = late - 1
         start = np.maximum(np.maximum(ready[rest], inputs[last]), kv_ready[last] + fetch_s[rest])
         taken = np.concatenate([taken[:late], rest[start <= np.minimum(deadline[rest], due[last])]])

@@ -1,4 +1,4 @@
-"""A user's policy. Whatever it answers either keeps every request's KV sound, or is refused by name."""
+"""Wraps a user's policy, and refuses by name any answer that could corrupt a request's KV."""
 
 import math
 from reprlib import repr as brief

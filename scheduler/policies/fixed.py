@@ -1,4 +1,4 @@
-"""The baselines `paired` and `colocated`: a request keeps one pair of workers, and one cohort on it."""
+"""The baselines `paired` and `colocated`: a request stays on one pair of workers, and in one cohort."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from nebulasd.scheduler.policies.view import Choice, View
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.workers import WorkerState
 
-NEVER = 1e9  # seconds: a slack that binds nothing
+NEVER = 1e9  # seconds: a slack so long that no deadline applies
 
 
 class FixedPolicy(Policy):
@@ -20,7 +20,7 @@ class FixedPolicy(Policy):
 
     def place(self, view: View, stage: int, rows: np.ndarray) -> np.ndarray:
         homes = super().place(view, stage, rows)
-        if stage == TARGET:  # each joins its pair's smallest cohort
+        if stage == TARGET:  # each request joins its pair's smallest cohort
             self._cohort = np.pad(self._cohort, (0, len(view.requests.live) - len(self._cohort)))
             known = np.where(view.requests.live, view.kv[TARGET].home, NONE)
             for row, home in zip(rows[homes != NONE], homes):
@@ -43,7 +43,7 @@ class FixedPolicy(Policy):
         return False
 
     def choose(self, view: View, worker: WorkerState, rows: np.ndarray) -> Choice | None:
-        """One cohort a batch, drafted only when all of it has come back."""
+        """Batch one cohort at a time. A cohort is drafted only once all its requests have been verified."""
         rows = view.own(worker, rows)
         if worker.stage == DRAFT:
             rows = rows[~np.isin(self._cohort[rows], self._cohort[away_from(view, worker)])]

@@ -1,4 +1,4 @@
-"""The default under `retain`: a request keeps a home in each stage, and moves only where that pays."""
+"""The default policy under `retain`: a request keeps a home worker in each stage, unless moving pays."""
 
 import numpy as np
 
@@ -20,10 +20,10 @@ def partner(view: View, target: WorkerState) -> WorkerState | None:
 
 
 def away_from(view: View, draft: WorkerState) -> np.ndarray:
-    """Which rows have this draft for their home, and have not yet come back to it.
+    """Return a mask of the rows whose home is this draft worker, and which have not yet come back to it.
 
-    Those that have just skipped it for a lookup's hit do not count. They wait for the draft, to be verified
-    together with its batch.
+    Rows that have just skipped the draft for a lookup's hit do not count. They wait for the draft, so that
+    they are verified together with its batch.
     """
     requests = view.requests
     skipped = (requests.proposed > 0) & (requests.source[:, 0] == LOOKED_UP) & ~requests.running
@@ -32,7 +32,7 @@ def away_from(view: View, draft: WorkerState) -> np.ndarray:
 
 
 def spare_drafts(view: View, row: int) -> list[int]:
-    """The drafts on the row's node whose devices nothing else uses. There it can be drafted ahead."""
+    """Return the ids of the drafts on the row's node whose devices are otherwise idle, for drafting ahead."""
     others = view.requests.live.copy()
     used = {*view.kv[TARGET].home[others].tolist()}
     others[row] = False
@@ -44,16 +44,20 @@ def spare_drafts(view: View, row: int) -> list[int]:
 
 class HomesPolicy(Policy):
     def unplaced(self, view: View, rows: np.ndarray) -> np.ndarray:
-        """A draft that shares its device also follows a request that moves to that device's target."""
+        """Also mark co-located rows whose draft home is not beside their target, or on a spare device.
+
+        A request's draft thus follows it to another target's device, and moves to a spare one to draft ahead.
+        """
         new = super().unplaced(view, rows)
         if view.all_colocated and (draft := target_of(view, rows[0]).sibling):
             kv = view.kv[DRAFT]
-            homes = (view.tuner.point.ahead and spare_drafts(view, rows[0])) or [draft.id]
+            spare = spare_drafts(view, rows[0]) if view.tuner.point.ahead else []
+            homes = spare or [draft.id]
             new |= (kv.node[rows] == draft.node) & (kv.home[rows, None] != homes).all(axis=1)
         return new
 
     def best_place(self, view: View, stage: int, row: int, places: list[Place]) -> Place | None:
-        """In pools of one size a target's partner comes first: a batch then waits for one draft."""
+        """With as many drafts as targets, prefer the target's partner, so a batch waits for one draft."""
         if (
             stage == DRAFT
             and view.all_colocated
@@ -83,10 +87,10 @@ class HomesPolicy(Policy):
         return choice
 
     def _steal(self, view: View, worker: WorkerState, rows: np.ndarray, choice: Choice | None) -> np.ndarray:
-        """Requests from other homes that may fill a batch's empty rows.
+        """Work stealing: return requests from other workers that may fill the empty rows of `choice`.
 
-        A guest must start here two slacks sooner than its home could start it, and its fetch must end
-        before the batch could start anyway, unless the worker would idle. This becomes its home.
+        A request must start here at least two slacks earlier than its home could start it. Its KV fetch must
+        end before the batch could start anyway, unless the worker would idle. This worker becomes its home.
         """
         requests = view.requests
         kv = view.kv[worker.stage]
@@ -96,7 +100,7 @@ class HomesPolicy(Policy):
             return NO_ROWS
         start = choice.start if choice else worker.available(view.now)
         slack_s = view.tuner.slack_s
-        due = np.zeros(1 + max(pool))
+        due = np.zeros(1 + max(pool))  # by home: a request stolen from there must start before this
         due[list(pool)] = [other.available(view.now) - 2 * slack_s for other in pool.values()]
         away = rows[np.maximum(requests.ready_at[rows], start) < due[kv.home[rows]]]
         if not len(away) or (choice and requests.suspect[rows].any()):

@@ -1,4 +1,4 @@
-"""What a lookup's hit is worth at an operating point, in tokens, beside the draft that it would replace."""
+"""The prices, in tokens, by which a lookup's hit is weighed against the draft that it would replace."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,20 +14,25 @@ from nebulasd.scheduler.tables.workers import WorkerState
 @dataclass(frozen=True, kw_only=True)
 class LookupPrices:
     token_s: float = 0.0  # the time in which a target makes a token
-    verified_token: float = 0.0  # the tokens that it makes in the time of verifying one more
+    verified_token: float = 0.0  # the tokens that a target makes in the time of verifying one more
     draft_worth: float = 0.0  # the tokens that a request loses by skipping its draft
-    depth: int = 0  # the most to look up, whatever the draft's depth
+    depth: int = 0  # the most tokens to look up, whatever the draft's depth
 
 
 def fixed_prices(draft_depth: int) -> LookupPrices:
-    """At a fixed depth nothing is learnt, so no request's proposals depend on another's."""
+    """Return prices for a fixed depth. Nothing is learnt, so no request's proposals depend on another's."""
     return LookupPrices(draft_worth=sum(TUNING.rival_rate**place for place in range(1, 1 + draft_depth)))
 
 
 def auto_prices(
     point: OperatingPoint, targets: Sequence[WorkerState], context: int, skipped_s: float, max_depth: int
 ) -> LookupPrices:
-    """`skipped_s` is the time that a round saves if one request skips its draft."""
+    """Return prices under `auto`. `skipped_s` is the time that a round saves if one request skips its draft.
+
+    token_s        = targets / tokens per second
+    verified_token = (what one more token for every row adds to a batch's time) / rows / token_s
+    draft_worth    = max(accepted - verified_token * verified - skipped_s / token_s, 0)
+    """
     rows = point.rows[TARGET]
     tokens = rows * (1 + point.verified) + np.array([0, rows])
     before, after = targets[0].cost.curve(tokens, rows * context).tolist()

@@ -8,16 +8,17 @@ from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.tables.workers import WorkerState
 
-Pools = Sequence[Sequence[WorkerState]]  # of each stage
+Pools = Sequence[Sequence[WorkerState]]  # the workers of each stage
 
-# The paper's 160, 130 and 30 ms, as multiples of its round of 115 ms.
-INTERVALS, SLACK = (1.39, 1.13), 0.26
+# The paper's service intervals (160 and 130 ms) and slack (30 ms), as multiples of its round of 115 ms.
+INTERVALS = (1.39, 1.13)
+SLACK = 0.26
 
 
 @dataclass(frozen=True)
 class Load:
     requests: int
-    context: int  # their mean length
+    context: int  # the requests' mean length
     prompt_share: float  # prompt tokens, which a draft has to prefill, per output token
     handoff_s: float = 0.0  # lost before each batch, to the engine and its messages
 
@@ -29,9 +30,9 @@ class OperatingPoint:
     rows: tuple[int, int] = (1, 1)  # in a batch of each stage
     round_s: float = 0.0
     tokens_per_s: float = 0.0
-    verified: float = 0.0  # proposed tokens, in a mean round of a request
-    accepted: float = 0.0
-    request_s: tuple[float, float] = (0.0, 0.0)  # drafting and verifying, over the rows of their batches
+    verified: float = 0.0  # proposed tokens that are verified, in a mean round of a request
+    accepted: float = 0.0  # and that are accepted
+    request_s: tuple[float, float] = (0.0, 0.0)  # each stage's batch time, divided by the batch's rows
     beside_s: float = 0.0  # from one verification's end to the next one's start on its worker
     min_confidence: float = 0.0  # as in `Run`
     ahead: bool = False  # whether drafts continue during verification
@@ -42,18 +43,31 @@ def devices(pool: Sequence[WorkerState]) -> set[tuple[int, str]]:
 
 
 def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: float) -> OperatingPoint:
-    """Eq. 2 and 3 for a closed loop of requests, at `rate` acceptance per position."""
-    rows, capacity, round_s, cycle_s = [1, 1], [math.inf, math.inf], 0.0, 0.0
+    """Predict the throughput of a closed loop of requests at one depth and acceptance rate (Eq. 2 and 3).
+
+      tokens a round = 1 + rate + ... + rate^depth
+      capacity       = a stage's devices * rows in a batch / (batch time + handoff)
+      rounds/s       = min(draft capacity, target capacity, requests / time for one request's cycle)
+
+    Where the stages share devices their times add, so the two capacities become 1 / (1 / draft + 1 / target).
+    The draft's capacity also pays for its prefill of the prompts.
+    """
+    rows = [1, 1]
+    capacity = [math.inf, math.inf]
+    round_s = 0.0
+    cycle_s = 0.0
     request_s = [0.0, 0.0]
     used = [devices(pool) for pool in pools]
     drafted = bool(depth and pools[DRAFT])
     for stage in (DRAFT, TARGET) if drafted else (TARGET,):
-        worker, width = pools[stage][0], depth + 1 if stage == TARGET else 1
+        worker = pools[stage][0]
+        drafting = stage == DRAFT
+        width = 1 if drafting else depth + 1  # tokens of each request in a forward
         share = math.ceil(load.requests / (len(pools[stage]) * split))
         count = rows[stage] = max(1, min(share, worker.spec.max_rows, worker.spec.max_tokens // width))
-        shape = BatchShape(count, count * width, count * load.context, depth * (stage == DRAFT))
+        shape = BatchShape(count, count * width, count * load.context, depth if drafting else 0)
         seconds = worker.predict(shape)
-        request_s[stage] = (seconds + load.handoff_s * (stage == DRAFT)) / count
+        request_s[stage] = (seconds + load.handoff_s if drafting else seconds) / count
         if depth and worker.spec.head:
             seconds = worker.predict(shape._replace(steps=depth))
             request_s[DRAFT] = seconds / count - request_s[TARGET]
@@ -87,7 +101,14 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
 
 
 def drafting_ahead(point: OperatingPoint, rate: float) -> OperatingPoint:
-    """The same point if each request has a target to itself, and its draft goes on during verification."""
+    """Return the point as it would be if each request had its own target, and was drafted ahead.
+
+    With draft time D, verification time V and depth k, the draft makes k + 1 tokens during a verification. It
+    must draft again unless the proposal and its guess at the bonus token were all accepted. So the target
+    waits
+
+      max(D (k + 1) / k - V, 0) + (1 - rate^(k + 1)) D
+    """
     draft_s = point.request_s[DRAFT] * point.rows[DRAFT]
     verify_s = point.round_s - draft_s
     right = rate ** (point.depth + 1)

@@ -1,4 +1,7 @@
-"""Where KV rests between rounds: a worker's pool under `retain`, a node's store under `evict`."""
+"""Load balancing between *places*, where KV is kept between rounds.
+
+A place is a worker's KV pool under `retain`, and a node's host store under `evict`.
+"""
 
 from dataclasses import dataclass
 
@@ -13,21 +16,22 @@ from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.workers import WorkerState
 
 HEADROOM = 4 * BLOCK  # tokens of growth kept free for every request, so that preemption is rare
-TOLERANCE = 1.25  # between the busiest place and the idlest
+TOLERANCE = 1.25  # requests move only if one place's pressure is more than this many times another's
 
 
 @dataclass
 class Place:
-    worker: WorkerState  # under `evict`, any one of the node's
-    owner: int  # its value in the column that `owners` returns
-    count: int
+    worker: WorkerState  # under `evict`, any one of the node's workers
+    owner: int  # the worker's or node's id, as in the column that `owners` returns
+    count: int  # requests
     room: int  # blocks neither used nor promised
-    speed: float = 0.0
+    speed: float = 0.0  # typical batches a second, summed over the place's workers
 
     def pressure(self, extra: int = 0) -> float:
         return (self.count + extra) / self.speed
 
     def holds(self, blocks: int) -> bool:
+        """Whether a request of this many blocks fits. An empty place takes any request."""
         return blocks <= self.room or not self.count
 
     def take(self, blocks: int) -> int:
@@ -37,14 +41,17 @@ class Place:
 
 
 def owners(view: View, stage: int) -> np.ndarray:
+    """For each row, return the id of its place: a worker's under `retain`, and a node's under `evict`."""
     return view.kv[stage].home if view.settings.retains else view.kv[stage].node
 
 
 def wanted(view: View, rows: np.ndarray) -> np.ndarray:
+    """For each row, return the blocks to set aside: its present length and some room to grow."""
     return blocks_for(np.minimum(view.requests.length[rows] + HEADROOM, view.requests.limit[rows]))
 
 
 def survey(view: View, stage: int) -> list[Place]:
+    """Return the stage's places, each with its present load, free room and speed."""
     kv = view.kv[stage]
     retains = view.settings.retains
     rows = np.flatnonzero(view.requests.live & (owners(view, stage) != NONE))
@@ -64,7 +71,13 @@ def survey(view: View, stage: int) -> list[Place]:
 
 
 def even_out(view: View, stage: int, source: Place, destination: Place) -> np.ndarray:
-    """The rows whose move from a busy place to an idle one pays, the cheapest first."""
+    """Return the rows whose move from a busy place to an idle one pays, the cheapest first.
+
+    A move pays if it takes less time than it saves over the request's remaining rounds:
+
+      move_s < remaining rounds * round_s * max(relief, 0.05)
+      relief = 1 - forward time at the destination's fair share of requests / forward time at the source
+    """
     if source.pressure() <= TOLERANCE * destination.pressure(1):
         return np.empty(0, int)
     requests = view.requests
@@ -74,7 +87,7 @@ def even_out(view: View, stage: int, source: Place, destination: Place) -> np.nd
     rows = np.flatnonzero(
         requests.live & (owners(view, stage) == source.owner) & (view.kv[stage].node != NONE)
     )
-    # Two requests leave a batch about as long as one, so the gain counts only what a move relieves.
+    # A batch of two takes about as long as a batch of one, so the gain is measured in time, not in requests.
     width = 1 if stage == DRAFT else point.depth + 1
     relief = 1 - cost.forward_s(width * fair) / cost.forward_s(width * source.count)
     remaining = np.minimum(requests.limit[rows] - requests.length[rows], 256) / (point.depth + 1)
@@ -86,10 +99,11 @@ def even_out(view: View, stage: int, source: Place, destination: Place) -> np.nd
 
 
 def _move_s(view: View, rows: np.ndarray, source: WorkerState, destination: WorkerState) -> np.ndarray:
+    """For each row, return the time to move its KV: fetch or ship what is stored, and recompute the rest."""
     kv = view.kv[source.stage]
     spec = destination.spec
     stored = kv.stored[rows]
-    # A prompt that is being prefilled will be held by the time that the row can move.
+    # A prompt that is being prefilled will have been computed by the time that the row can move.
     num_computed = np.where(kv.pins[rows] > 0, view.requests.length[rows], kv.held[rows])
     recompute = np.maximum(num_computed - stored, 0) * spec.prefill_s
     if source.node == destination.node:

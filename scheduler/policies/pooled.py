@@ -16,17 +16,17 @@ NO_ROWS = np.empty(0, int)
 
 
 class Policy:
-    """The scheduler calls the first five methods. A subclass overrides those that it has a rule for."""
+    """The scheduler calls the first five methods. A subclass overrides those that it wants to change."""
 
     def __init__(self) -> None:
         self._balance_at = [0.0, 0.0]
-        self._asleep: dict[int, tuple[Batch, float]] = {}  # by worker: its running batch, and until when
+        self._asleep: dict[int, tuple[Batch, float]] = {}  # by worker id: (running batch, no planning until)
 
     def place(self, view: View, stage: int, rows: np.ndarray) -> np.ndarray:
-        """A home for each row, or NONE.
+        """Return a home (a worker's id) for each row, or NONE.
 
-        For TARGET the rows are the head of the queue, and the first NONE has the rest wait. For DRAFT they
-        are the members of one target batch that are to be drafted next, and NONE changes nothing.
+        For TARGET, the rows are the front of the queue, and the first NONE makes the rest wait. For DRAFT,
+        they are the requests of one target batch that are to be drafted next, and NONE changes nothing.
         """
         homes = np.full(len(rows), NONE)
         new = np.arange(len(rows)) if stage == TARGET else self.unplaced(view, rows).nonzero()[0]
@@ -41,7 +41,7 @@ class Policy:
         return homes
 
     def rebalance(self, view: View, stage: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rows that have a place in the stage, and a new home for each."""
+        """Return the rows to move, which must already have a place in the stage, and a new home for each."""
         if view.now < self._balance_at[stage]:
             return NO_ROWS, NO_ROWS
         self._balance_at[stage] = view.now + 2 * view.tuner.point.round_s
@@ -54,7 +54,7 @@ class Policy:
         return np.concatenate([NO_ROWS, *moves]), homes
 
     def batch(self, view: View, worker: WorkerState, rows: np.ndarray) -> Choice | None:
-        """The next batch of a worker that has a free bank, from rows that wait for its stage."""
+        """Choose the next batch of a worker that has a free bank, from the rows that wait for its stage."""
         running, until = self._asleep.get(worker.id, (None, 0.0))
         if view.now < until and running is worker.computing:
             return Choice(NO_ROWS, NO_ROWS, freeze_at=until)
@@ -71,11 +71,11 @@ class Policy:
         return choice
 
     def depths(self, view: View, rows: np.ndarray) -> np.ndarray:
-        """The most tokens to propose next, for members of a target batch that starts now."""
+        """Return the most tokens to propose next, for each request of a target batch that starts now."""
         return view.tuner.depths(rows, view.now)
 
     def cut(self, view: View, rows: np.ndarray, budget: int) -> np.ndarray:
-        """How much of each proposal a target batch verifies. `budget` is what its other tokens leave."""
+        """Return how many tokens of each proposal to verify, given the `budget` that other tokens leave."""
         depth = view.requests.depth[rows]
         if view.settings.depth != "auto" or not np.count_nonzero(depth):
             return depth
@@ -85,20 +85,20 @@ class Policy:
         return len(view.pools[stage] if view.settings.retains else view.stores[stage]) > 1
 
     def unplaced(self, view: View, rows: np.ndarray) -> np.ndarray:
-        """Which rows need a home in the draft stage."""
+        """Return a mask of the rows that need a home in the draft stage."""
         kv = view.kv[DRAFT]
         new = kv.node[rows] == NONE
         return new & (kv.host_node[rows] == NONE) & (kv.pins[rows] == 0) if np.count_nonzero(new) else new
 
     def best_place(self, view: View, stage: int, row: int, places: list[Place]) -> Place | None:
-        """Of those that have room for the row."""
+        """Return the place that is least loaded once the row has joined. All `places` have room for it."""
         return min(places, key=lambda place: place.pressure(1), default=None)
 
     def choose(self, view: View, worker: WorkerState, rows: np.ndarray) -> Choice | None:
         return self.fill(view, worker, view.isolate(worker, view.own(worker, rows)))
 
     def fill(self, view: View, worker: WorkerState, rows: np.ndarray) -> Choice | None:
-        """Algorithm 1. A batch that is not full is frozen as late as preparing it allows."""
+        """Form a batch by Algorithm 1. One that is not full is frozen as late as preparing it allows."""
         if not len(rows):
             return None
         requests = view.requests
@@ -121,12 +121,11 @@ class Policy:
         if len(sequences) == bounds.rows or scheduled_tokens.sum() > bounds.tokens - MAX_ROUND_TOKENS:
             return Choice(rows[sequences], scheduled_tokens, start, freeze_at=-math.inf, full=True)
         lead_s = 1e-3 + 0.05 * view.tuner.point.round_s  # for PREPARE's own trip, and errors of prediction
-        return Choice(
-            rows[sequences], scheduled_tokens, start, start - 1.1 * float(fetch_s[sequences].sum()) - lead_s
-        )
+        freeze_at = start - 1.1 * float(fetch_s[sequences].sum()) - lead_s
+        return Choice(rows[sequences], scheduled_tokens, start, freeze_at)
 
     def max_rows(self, view: View, worker: WorkerState) -> int:
-        """B_max: the user's limit, or else a share that keeps both pools and every worker busy."""
+        """Return B_max: the user's limit, or else a share that keeps every worker of both stages busy."""
         settings = view.settings
         point = view.tuner.point
         homes_divide = settings.retains and point.split == 1
@@ -139,7 +138,11 @@ class Policy:
 
 
 def _outruns_a_draft(view: View, sequences: np.ndarray) -> bool:
-    """A lookup's hits are ready at once. The rest of their cohort can join once its draft has started."""
+    """Whether a target batch should wait, because it holds lookup hits whose cohort is about to be drafted.
+
+    A hit is ready at once, and would be verified alone. The rest of its cohort can join the batch once their
+    draft has started.
+    """
     requests = view.requests
     hits = sequences[requests.source[sequences, 0] == LOOKED_UP]
     if not len(hits):

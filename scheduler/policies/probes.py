@@ -1,4 +1,4 @@
-"""Plain decoding shows no acceptance rate. So while drafting is off, some time goes to trying it."""
+"""Probes: plain decoding shows no acceptance rate, so a little time goes to drafting for one request."""
 
 import math
 
@@ -19,9 +19,10 @@ class Probes:
         self._saved_at = now
 
     def choose(self, backlog: np.ndarray, drafter: Cost, context: int, waits_s: float) -> int | None:
-        """The request of a target batch that is cheapest to draft, if enough time has been saved for it.
+        """Return the index of the request that is cheapest to draft, if enough time has been saved for it.
 
-        `backlog` is the tokens that the draft lacks of each. A probe also loses `waits_s`.
+        `backlog` is the tokens that the draft would have to prefill for each request of a target batch. A
+        probe costs its draft batch and `waits_s`.
         """
         cheapest = int(backlog.argmin())
         shape = BatchShape(1, max(int(backlog[cheapest]), 1), context, TUNING.probe_depth)

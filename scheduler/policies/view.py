@@ -1,4 +1,4 @@
-"""What a policy sees, and what it answers."""
+"""A policy's input, `View`, and the batch that it returns, `Choice`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,10 +17,10 @@ from nebulasd.scheduler.tables.workers import WorkerState
 class Choice(NamedTuple):
     """A worker's next batch."""
 
-    members: np.ndarray  # rows, the most urgent first
-    grants: np.ndarray  # the most tokens that each may run; a prefill with fewer than it needs runs a chunk
+    members: np.ndarray  # the rows of the batch's requests, the most urgent first
+    grants: np.ndarray  # scheduled tokens of each; a prefill that gets fewer than it needs is chunked
     start: float = 0.0  # when the batch is expected to start (Eq. 6)
-    freeze_at: float = 0.0  # until then, or until something happens, ask again instead of preparing it
+    freeze_at: float = 0.0  # before this time the batch is not prepared, and the policy is asked again
     full: bool = False
 
 
@@ -37,7 +37,7 @@ class View:
         self.requests = kv[TARGET].requests.view
         self.kv = [ledger.view for ledger in kv]
         self.workers: dict[int, WorkerState] = {}
-        self.pools = [ledger.workers for ledger in kv]  # the same, for each stage
+        self.pools = [ledger.workers for ledger in kv]  # the workers of each stage, by id
         self.stores = [ledger.stores for ledger in kv]
         self._ledgers = kv
         self.refresh()
@@ -45,11 +45,11 @@ class View:
     def refresh(self) -> None:
         self.serving = [[worker for worker in pool.values() if worker.serving] for pool in self.pools]
         self.draft_max_len = min((worker.spec.max_len for worker in self.serving[DRAFT]), default=0)
-        # Each draft shares a device with a target, and takes that target's requests.
+        # Whether each draft shares a device with a target, and takes that target's requests.
         self.all_colocated = self.settings.retains and all(worker.sibling for worker in self.workers.values())
 
     def estimate(self, worker: WorkerState, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For running each row's next step on `worker`: the tokens to fetch, and the most to run."""
+        """For each row's next step on `worker`, return the tokens of KV to fetch and the most to run."""
         return self._ledgers[worker.stage].estimate(worker, rows)
 
     def worst_case(self, stage: int, rows: np.ndarray) -> np.ndarray:
@@ -57,20 +57,20 @@ class View:
         return self._ledgers[stage].worst_case(rows)
 
     def reachable(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
-        """Those whose KV is on the worker's node, and in no other worker's bank."""
+        """Return the rows whose KV is on the worker's node, and in no other worker's bank."""
         kv = self.kv[worker.stage]
         return rows[
             (kv.node[rows] == worker.node) & ((kv.resident_on[rows] == worker.id) | (kv.pins[rows] == 0))
         ]
 
     def own(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
-        """Line 1 of Algorithm 1: the reachable rows whose home is this worker, or any worker."""
+        """Line 1 of Algorithm 1: the reachable rows whose home is this worker or, under `evict`, unset."""
         home = self.kv[worker.stage].home[rows]
         at_home = home == worker.id
         return self.reachable(worker, rows[at_home if self.settings.retains else at_home | (home == NONE)])
 
     def isolate(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
-        """A request that is suspected of killing targets runs alone, when its turn comes."""
+        """Drop the rows suspected of crashing targets, or return one alone if it has waited longest."""
         if worker.stage == TARGET and np.count_nonzero(suspect := self.requests.suspect[rows]):
             oldest = int(np.argmin(self.requests.ready_at[rows]))
             return rows[[oldest]] if suspect[oldest] else rows[~suspect]
