@@ -1,4 +1,4 @@
-"""The OpenAI Agents SDK on a local server. The second tool needs what the first returns.
+"""Runs the OpenAI Agents SDK against a local server. The agent passes one tool's result to another.
 
 nebulasd serve HuggingFaceTB/SmolLM2-1.7B-Instruct --chat-template examples/smollm2_tools.jinja
 python -m examples.agent http://127.0.0.1:8000/v1
@@ -38,7 +38,7 @@ def get_weather(city: str) -> str:
 
 
 class AnswerAfterTheWeather(AgentHooks):
-    """SmolLM2 can choose a tool, but not when to stop. So it must call one until the weather is known."""
+    """SmolLM2 can choose a tool, but not when to stop. So calls are forced until the weather is known."""
 
     async def on_tool_end(self, context: Any, agent: Agent, tool: Tool, result: object) -> None:
         if tool.name == get_weather.name:
@@ -46,7 +46,7 @@ class AnswerAfterTheWeather(AgentHooks):
 
 
 async def ask(url: str) -> RunResult:
-    set_tracing_disabled(True)  # or the SDK sends each run to OpenAI
+    set_tracing_disabled(True)  # otherwise the SDK sends each run to OpenAI
     async with AsyncOpenAI(base_url=url, api_key="none") as client:
         served = (await client.models.list()).data[0].id
         agent = Agent(

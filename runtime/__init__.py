@@ -1,1 +1,1 @@
-"""Processes, control plane, host store, transfers and supervision."""
+"""Runs the scheduler and the models: processes, control plane, host stores, KV transfers and supervision."""

@@ -1,4 +1,4 @@
-"""The user's side of an engine process. It imports no torch and never touches CUDA."""
+"""Starts the engine process and talks to it from the user's process. It never imports torch or uses CUDA."""
 
 import atexit
 import json
@@ -32,7 +32,7 @@ from nebulasd.scheduler.records.trace import timeline
 
 __all__ = ["Client", "EngineError", "check_owner"]
 
-SUBMIT_SIZE = 4096  # requests in one message: the engine's heartbeat stops while it decodes one
+SUBMIT_SIZE = 4096  # requests per message, since the engine's heartbeat stops while it unpickles one
 
 
 class Client:
@@ -58,7 +58,7 @@ class Client:
         if synthetic_acceptance is not None:
             options = options.without_default_lookup()
         self.options = with_models(options)
-        make_policy(self.options)  # refuses a bad one before anything is downloaded
+        make_policy(self.options)  # refuses a bad policy before anything is downloaded
         if options.executor == "local" or options.ray_address == "local":
             check_machine(self.options)
         self._setup = Setup(
@@ -66,10 +66,13 @@ class Client:
         )
         print(announce(self._setup), file=sys.stderr)
         self.vocab = self._setup.stages[TARGET].vocab
-        self._on_updates, self._on_death = on_updates, on_death
+        self._on_updates = on_updates
+        self._on_death = on_death
         self.error: EngineError | None = None
-        self.max_len, self.max_len_reason = 0, ""
-        self._closed, self._owner = False, os.getpid()
+        self.max_len = 0  # until the engine is ready
+        self.max_len_reason = ""
+        self._closed = False
+        self._owner = os.getpid()
         self._ready: Future[int] = Future()
         self._calls: dict[int, Future[Any]] = {}
         self._call_ids = count()
@@ -126,7 +129,7 @@ class Client:
         return self._call("workers")
 
     def keep_records(self, count: int) -> None:
-        """From now on the engine keeps at least this many of the latest."""
+        """Make the engine keep the records of at least the latest `count` batches from now on."""
         self._outbox.put(("keep", 0, count))
 
     def records(self, latest: int | None = None) -> list[Record]:
@@ -154,14 +157,18 @@ class Client:
         return result
 
     def _write(self) -> None:
-        """A thread of its own, so that no caller blocks, and Ctrl-C cannot cut a message in two."""
+        """Send queued messages on a thread, so that no caller blocks and Ctrl-C cannot split a message."""
         with suppress(OSError):
             while message := self._outbox.get():
                 self._pipe.send(message)
 
     def _watch(self) -> None:
-        """Kill an engine whose heartbeat has stopped. Counted in checks, so a paused machine is safe."""
-        timeout, silent_s = self.options.hang_timeout_s, 0.0
+        """Kill the engine if its heartbeat stops.
+
+        Silence is counted in checks and not by the clock, so pausing the whole machine does not kill it.
+        """
+        timeout = self.options.hang_timeout_s
+        silent_s = 0.0
         with self._heartbeat, suppress(EOFError, OSError):
             while silent_s <= timeout * (1 if self.max_len else STARTUP_TIMEOUTS):
                 silent_s += TICK_S
@@ -172,7 +179,7 @@ class Client:
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def _listen(self) -> Exception:
-        """Returns what ended the engine."""
+        """Dispatch the engine's messages until it ends, and return the error that says why it ended."""
         while True:
             try:
                 kind, content = self._pipe.recv()
@@ -229,12 +236,16 @@ class Client:
 
 
 def _folder_for_sockets(options: Options) -> str:
-    """A socket's path has 107 bytes at most, of which the fork server needs 32 and Ray 67."""
+    """Return a temporary folder whose path is short enough for Unix sockets.
+
+    A socket's path has at most 107 bytes, of which the fork server needs 32 and Ray 67.
+    """
     room = 107 - (67 if options.executor == "ray" else 32)
-    return folder if len(os.fsencode(folder := tempfile.gettempdir())) <= room else "/tmp"
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= room else "/tmp"
 
 
 def check_owner(pid: int) -> None:
-    """Comes before any wait: a fork copies none of the threads that would end it."""
+    """Raise in a forked child. Call it before any wait, since the threads that end waits are not forked."""
     if os.getpid() != pid:
         raise EngineError("the engine belongs to the process that started it, not to this forked child")

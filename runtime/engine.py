@@ -1,4 +1,4 @@
-"""The engine process: it feeds the scheduler from the client and the fleet, and does what it says."""
+"""The engine process: it passes client and worker events to the scheduler, and carries out its actions."""
 
 import math
 import os
@@ -29,18 +29,21 @@ MAX_RECORDS = 200_000
 
 class Engine:
     def __init__(self, client: Connection, setup: Setup, fleet: Fleet) -> None:
-        self._client, self._fleet, self._parent = client, fleet, os.getppid()
+        self._client = client
+        self._fleet = fleet
+        self._parent = os.getppid()
         self._supervisor = Supervisor(setup, fleet)
         self._records: deque[Record] = deque(maxlen=MAX_RECORDS if setup.record else 0)
-        self._resizes: deque[tuple[int, Any]] = deque()  # the first is under way
+        self._resizes: deque[tuple[int, Any]] = deque()  # (call id, sizes); the first is under way
         self._resizing = False
 
     def run(self) -> None:
         while self._supervisor.scheduler is None:
-            if self._wait(math.inf):  # the client says nothing before `ready` but goodbye
+            if self._wait(math.inf):  # before `ready`, the client can only be closing
                 raise EOFError
             self._poll_fleet()
-        scheduler, wake = self._supervisor.scheduler, math.inf
+        scheduler = self._supervisor.scheduler
+        wake = math.inf
         self._client.send(("ready", scheduler.max_len))
         while True:
             while self._wait(wake):
@@ -55,7 +58,7 @@ class Engine:
             wake = min(actions.wake, self._supervisor.tick(time.monotonic()))
 
     def _wait(self, until: float) -> bool:
-        """Sleep until there is news or it is time. True if the client has something to say."""
+        """Sleep until a message arrives, `until` or the next tick. Return whether the client sent one."""
         timeout = max(0.0, min(until - time.monotonic(), TICK_S))
         readable = select.select([self._client.fileno(), self._fleet.fileno()], [], [], timeout)[0]
         if os.getppid() != self._parent:  # a fork of the client may be keeping its end of the pipe open
@@ -92,6 +95,7 @@ class Engine:
                 raise EOFError
 
     def _resize(self) -> None:
+        """Run the queued resizes one at a time, and reply to the client as each one ends."""
         while self._resizes:
             call, sizes = self._resizes[0]
             try:
@@ -151,7 +155,8 @@ def main(client: Connection, heartbeat: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # `select` alone waits for under a millisecond, and takes no number above 1,023. The caller's may be.
+    # The engine uses `select`, since only it can wait for under a millisecond. It takes no file descriptor
+    # above 1,023, and the inherited ones may be higher, so they are duplicated to low numbers.
     lines = [Connection(os.dup(int(number))) for number in sys.argv[1:]]
     for number in sys.argv[1:]:
         os.close(int(number))

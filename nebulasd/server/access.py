@@ -1,4 +1,4 @@
-"""Who may call: API keys, and the sites whose pages may use the server from a browser."""
+"""Access control: API keys, CORS, and the Host and Origin checks of a server that has no key."""
 
 import hashlib
 import hmac
@@ -23,15 +23,19 @@ _HEADER_NAMES = re.compile(r"[\w!#$%&'*+.^`|~, -]*", re.ASCII)
 
 class Caller(NamedTuple):
     key: bytes = b""
-    account: int = 0  # which of the server's keys that is
+    account: int = 0  # the index of `key` among the server's API keys
 
     def salt(self, given: str | None) -> str:
-        """The `cache_salt` that the engine gets: the client's, within its key."""
+        """Return the engine's `cache_salt`: a hash of the API key, then the salt that the client gave."""
         return hashlib.sha256(self.key).hexdigest() + (given or "")
 
 
 def identify(request: web.Request, keys: Sequence[str]) -> Caller:
-    """A key may come in any of the usual headers. Routers send their own in another, so any match will do."""
+    """Return the caller, or raise a 401 if the route needs an API key and none matches.
+
+    The key may come in any of the usual headers. A proxy may send a key of its own in another header, so a
+    match in any one is enough.
+    """
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     texts = [request.headers.get(name, "") for name in ("x-api-key", "api-key")]
     texts.append(token if scheme.lower() == "bearer" else "")
@@ -51,7 +55,10 @@ def identify(request: web.Request, keys: Sequence[str]) -> Caller:
 
 
 def refuse_foreign_pages(request: web.Request, origins: Collection[str], hosts: Collection[str]) -> None:
-    """For a server with no key. Any page can post to it unasked, or point its own name at this machine."""
+    """Raise a 403 for a Host or Origin that is not allowed. This protects a server with no API key.
+
+    Any web page can post to such a server (CSRF), or point its own domain at this machine (DNS rebinding).
+    """
     if "*" in origins:
         return
     host = request.headers.get("Host", "localhost").lower()
@@ -84,7 +91,7 @@ def _is_local(name: str) -> bool:
 
 
 def read_origins(values: Sequence[str]) -> tuple[str, ...]:
-    """Each word is an origin, several with commas between, or a JSON list of them."""
+    """Parse `--allowed-origins`. Each value is one origin, a comma-separated list or a JSON list."""
     flag = "--allowed-origins"
     origins: list[object] = []
     for value in values:
@@ -94,7 +101,7 @@ def read_origins(values: Sequence[str]) -> tuple[str, ...]:
 
 
 def _origin(flag: str, given: str) -> str:
-    """As a browser spells it."""
+    """Normalize an origin to a browser's spelling: lower case, with no final slash or default port."""
     origin = given.strip().lower().removesuffix("/")
     if origin != "*" and not (origin.isascii() and _ORIGIN.fullmatch(origin)):
         raise ValueError(f"{flag} holds {brief(given)}; an origin is * or like https://example.com:3000")
@@ -117,7 +124,7 @@ def is_preflight(request: web.Request) -> bool:
 
 
 def answer_preflight(request: web.Request, origins: Collection[str]) -> web.Response:
-    """A browser asks before it sends a page's request, and sends no key with the question."""
+    """Answer a CORS preflight. Browsers send it without the API key, so none is required."""
     if not _allowed(request, origins):
         raise Refusal(403, "this origin is not among the server's --allowed-origins")
     names = request.headers.get("Access-Control-Request-Headers", "")
@@ -133,4 +140,6 @@ def answer_preflight(request: web.Request, origins: Collection[str]) -> web.Resp
 
 def _allowed(request: web.Request, origins: Collection[str]) -> str | None:
     origin = request.headers.get("Origin")
-    return "*" if "*" in origins else origin if origin in origins else None
+    if "*" in origins:
+        return "*"
+    return origin if origin in origins else None

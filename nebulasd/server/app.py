@@ -1,4 +1,4 @@
-"""The server's routes, and what every request passes through."""
+"""The server's routes, and the steps that all requests share: access checks, errors, metrics and logging."""
 
 import asyncio
 import time
@@ -49,20 +49,20 @@ _POLLED = ("/health", "/metrics")  # these are logged only when they fail
 
 @dataclass(frozen=True)
 class Limits:
-    max_requests: int = 4096  # choices in progress, queued ones included
+    max_requests: int = 4096  # counted in choices (prompts times n), queued or running
     max_body_bytes: int = 8 * 2**20
-    max_pending_bytes: int = 256 * 2**20  # of all the bodies that are arriving or waiting to be parsed
-    client_timeout_s: float = 60.0  # to send a body, or to take what was written
-    keep_alive_s: float = 5.0  # between signs of life on a silent stream
+    max_pending_bytes: int = 256 * 2**20  # over all bodies that are arriving or waiting to be parsed
+    client_timeout_s: float = 60.0  # for a client to send its body, or to read what the server wrote
+    keep_alive_s: float = 5.0  # between keep-alive events on a silent stream
 
 
 @dataclass(frozen=True)
 class Service:
-    names: tuple[str, ...]  # of the model; replies carry the first
+    names: tuple[str, ...]  # the served model names; replies carry the first
     api_keys: tuple[str, ...] = ()
     origins: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()  # names for this server beside the loopback's, or *
-    template_kwargs: Json = field(default_factory=dict)  # under those of a request
+    hosts: tuple[str, ...] = ()  # allowed Host names in addition to loopback, or *
+    template_kwargs: Json = field(default_factory=dict)  # defaults, which a request's values override
     trace: bool = False
 
 
@@ -125,6 +125,7 @@ class Server:
         return await handler(request)
 
     async def _visit(self, route: Route, api: Api, request: web.Request) -> web.StreamResponse:
+        """Handle one HTTP request, then add the common headers and record its metrics, trace and log line."""
         resource = request.match_info.route.resource
         visit = Visit(resource.canonical if resource else "none", api.id_prefix, self._metrics)
         visit.headers[api.id_header] = visit.id
@@ -146,6 +147,7 @@ class Server:
                 visit.log(status)
 
     async def _answer(self, route: Route, api: Api, request: web.Request, visit: Visit) -> web.StreamResponse:
+        """Check access and run the route. Any exception becomes an error reply in the API's format."""
         try:
             service = self._service
             if access.is_preflight(request):
@@ -183,7 +185,8 @@ class Server:
             return job, api.reply(job, visit.id, self._service.names[0])
 
         self._check_serving()
-        with self._slots.take(caller.account, 1):  # before the body is read, which bounds bodies too
+        # One slot is taken before the body is read, which also bounds the number of bodies in memory.
+        with self._slots.take(caller.account, 1):
             job, reply = await self._receiver.receive(request, prepare)
             with self._slots.take(caller.account, len(job.outputs) - 1):
                 visit.outputs, visit.ignored = job.outputs, job.call.ignored
@@ -209,6 +212,8 @@ class Server:
     async def _convert(
         self, convert: Callable[[Preparer, Json], Json], request: web.Request, visit: Visit
     ) -> web.StreamResponse:
+        """Serve a route that only converts between text and tokens, and generates nothing."""
+
         def answer(data: bytearray, may_be_slow: bool) -> Json:
             body = top_fields(load(data))
             self._check_model(model_name(body))
@@ -222,7 +227,7 @@ class Server:
             )
 
     async def _models(self, request: web.Request, visit: Visit) -> web.Response:
-        """With OpenAI's fields and Anthropic's, which do not clash."""
+        """List the served models, or describe one, with both OpenAI's and Anthropic's fields."""
 
         def card(name: str) -> Json:
             return {

@@ -124,7 +124,9 @@ def _worker_metrics(workers: list[WorkerInfo]) -> Iterator[Metric]:
     labels = ["worker", "stage", "device"]
     up = GaugeMetricFamily(PREFIX + "worker_ready", "Whether a worker takes work", labels=labels)
     busy = CounterMetricFamily(PREFIX + "worker_busy_seconds", "Its rate is the busy share", labels=labels)
-    used = GaugeMetricFamily(PREFIX + "kv_cache_usage_perc", "Share of a worker's pool in use", labels=labels)
+    used = GaugeMetricFamily(
+        PREFIX + "kv_cache_usage_perc", "Share of a worker's KV pool in use", labels=labels
+    )
     for worker in workers:
         values = [str(worker.id), worker.stage, worker.device]
         up.add_metric(values, worker.state == "ready")

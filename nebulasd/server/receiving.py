@@ -1,4 +1,4 @@
-"""Takes in the bodies of requests, within bounds on their memory and on the threads that they occupy."""
+"""Receives and parses request bodies, with bounds on the memory and the threads that they use."""
 
 import asyncio
 import zlib
@@ -11,15 +11,17 @@ from aiohttp import web
 
 from nebulasd.server.calls.errors import Refusal, busy
 
-INLINE_BYTES = 8192  # a smaller body is read and tokenized sooner than a busy loop would hear from a thread
-LARGE_BYTES = 2**17  # larger bodies take turns, since parsing and tokenizing multiply their size
+# A body up to this size is parsed and tokenized on the event loop. That takes less time than a busy loop
+# would need to get the result from a thread.
+INLINE_BYTES = 8192
+LARGE_BYTES = 2**17  # larger bodies are parsed one at a time, since parsing multiplies their memory
 SLOW_THREADS = 4  # so that one hard schema does not hold up the other schemas
 
 Parsed = TypeVar("Parsed")
 
 
 class TooSlowHere(Exception):
-    """The work on a body is not bounded by its size, as where a schema has to be compiled."""
+    """Raised by a parser whose work is not bounded by the body's size, such as compiling a schema."""
 
 
 class Receiver:
@@ -33,10 +35,11 @@ class Receiver:
         self._large_slow_executor = ThreadPoolExecutor(1, "large-slow-bodies")
 
     async def receive(self, request: web.Request, parse: Callable[[bytearray, bool], Parsed]) -> Parsed:
-        """Nothing here keeps the body afterwards, as `request.read` would.
+        """Read the body and return `parse(body, may_be_slow)`. Unlike `request.read`, keep no copy of it.
 
-        `parse` is told whether it may be slow. If it raises `TooSlowHere`, it runs again in a lane where it
-        may. Only the bytes wait meanwhile, since they are what the budget counts.
+        `parse` first runs with `may_be_slow` false. If it raises `TooSlowHere`, it runs again, with true, on
+        a thread reserved for slow work. Only the raw bytes are kept in between, since they are what
+        `max_pending_bytes` counts.
         """
         body = bytearray()
         try:
@@ -52,14 +55,14 @@ class Receiver:
             )
         finally:
             self._pending_bytes -= len(body)
-            body.clear()  # a traceback, or a cancelled call that waits in its lane, still refers to it
+            body.clear()  # a traceback, or a cancelled call in an executor's queue, still refers to it
 
     async def _read_body(self, request: web.Request, body: bytearray) -> None:
         self._check_size(request.content_length or 0)
         encoding = request.headers.get("Content-Encoding", "identity").strip().lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise Refusal(415, "the body's Content-Encoding must be gzip, deflate or none")
-        inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # it reads either header
+        inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # accepts a gzip or a zlib header
         received = 0
         try:
             async with asyncio.timeout(self._timeout_s):

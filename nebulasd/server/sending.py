@@ -1,4 +1,4 @@
-"""Writes replies at the pace at which their clients read."""
+"""Writes replies, whole or as server-sent events, no faster than their clients read them."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ class Sender:
     def __init__(self, timeout_s: float, keep_alive_s: float) -> None:
         self._timeout_s = timeout_s
         self._keep_alive_s = keep_alive_s
-        # One thread, since each one more would take the interpreter lock from the event loop more often.
+        # One thread, since each extra thread would take the GIL from the event loop more often.
         self._encoder = ThreadPoolExecutor(1, "encoder")
 
     async def document(self, request: web.Request, headers: Headers, value: Json) -> web.StreamResponse:
@@ -30,14 +30,18 @@ class Sender:
     async def stream(
         self, request: web.Request, headers: Headers, reply: Reply, grown: AsyncGenerator[int, None]
     ) -> web.StreamResponse:
-        """`grown` yields the index of an output whenever the reply has more of it."""
+        """Send the reply as server-sent events. `grown` yields the index of each output that has grown."""
         response = _response(headers, "text/event-stream")
         return await self._send(request, response, self._events(response, reply, grown))
 
     async def _events(
         self, response: web.StreamResponse, reply: Reply, grown: AsyncGenerator[int, None]
     ) -> AsyncGenerator[bytes, None]:
-        """The headers go at once, since a prefill can take longer than a client waits for them."""
+        """Yield the bytes of a stream, and write keep-alives while it is silent.
+
+        The opening comes at once, even if it is empty, so that the headers are sent. A prefill can take
+        longer than a client waits for them.
+        """
         yield reply.opening()
         silent_since: float | None = time.monotonic()  # None while an event is being written
 
@@ -48,10 +52,11 @@ class Sender:
                     if silent_since and time.monotonic() - silent_since >= self._keep_alive_s / 2:
                         await response.write(reply.keep_alive())
 
-        keep_alive_task, failure = asyncio.create_task(keep_alive()), None
+        keep_alive_task = asyncio.create_task(keep_alive())
+        failure = None
         try:
             async for index in grown:
-                if not (events := reply.events(index)):  # as while the reasoning is hidden
+                if not (events := reply.events(index)):  # for example, while reasoning is hidden
                     continue
                 silent_since = None
                 if isinstance(events, bytes):
@@ -67,7 +72,10 @@ class Sender:
         yield reply.ending(failure)
 
     async def _blocks(self, parts: Iterator[str]) -> AsyncGenerator[bytes, None]:
-        """A block is encoded only once the client has taken the one before, so long replies take turns."""
+        """Encode `parts` on a thread, a block at a time.
+
+        A block is encoded only after the previous one has been written, so long replies share the thread.
+        """
         while block := await asyncio.get_running_loop().run_in_executor(self._encoder, next_block, parts):
             yield block
             if len(block) < BLOCK_BYTES:
@@ -85,7 +93,7 @@ class Sender:
                         await response.write(piece)
         except (TimeoutError, ConnectionError):
             if request.transport:
-                request.transport.abort()  # a polite close would wait for the client to read
+                request.transport.abort()  # a graceful close would wait for the client to read
         return response
 
 
@@ -94,5 +102,8 @@ def _response(headers: Headers, content_type: str) -> web.StreamResponse:
 
 
 def _may_block(request: web.Request, piece: bytes) -> bool:
-    """A timer costs as much as a short event, which cannot block while all before it has left."""
+    """Whether writing `piece` may block, and so needs a timeout.
+
+    A short piece cannot block while the write buffer is empty, and a timer would cost as much as the write.
+    """
     return len(piece) > 4096 or not request.transport or request.transport.get_write_buffer_size() > 0

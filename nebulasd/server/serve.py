@@ -1,4 +1,4 @@
-"""`nebulasd serve`: the socket, the engine and the signals."""
+"""The `nebulasd serve` command: its flags, socket, engine and signal handling."""
 
 import argparse
 import asyncio
@@ -45,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     list_flag("--api-key", "KEY", "require one of these keys; by default $NEBULASD_API_KEY or $VLLM_API_KEY")
     list_flag("--served-model-name", "NAME", "replies carry the first; by default the target's name")
     list_flag("--allowed-origins", "ORIGIN", "whose pages may call from a browser, or *; by default none")
-    server.add_argument("--default-chat-template-kwargs", metavar="JSON", help="under those of a request")
+    server.add_argument(
+        "--default-chat-template-kwargs", metavar="JSON", help="defaults that a request may override"
+    )
     server.add_argument(
         "--enable-log-requests",
         action=argparse.BooleanOptionalAction,
@@ -97,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _service(args: argparse.Namespace) -> Service:
     variable = os.environ.get("NEBULASD_API_KEY", os.environ.get("VLLM_API_KEY") or None)
-    # No header can carry the line break that ends a key read from a file.
+    # Keys are stripped, since one read from a file ends in a line break, which no header can carry.
     keys = tuple(dict.fromkeys(key.strip() for key in args.api_key or [variable] if key is not None))
     if not all(keys):
         raise ValueError("the API key is empty; leave it out to serve without one")
@@ -114,14 +116,17 @@ def _service(args: argparse.Namespace) -> Service:
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is below the length of the queue."""
+    """Raise the limit on open files, since the usual 1,024 is below the default `--max-requests`."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the models load, so that a port in use is reported at once. Listening waits for the engine."""
+    """Bind the socket before the models load, so that a port in use is reported at once.
+
+    The socket listens only once the engine is ready.
+    """
     checks.integer("--port", port, 0, 65535)
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -1,4 +1,4 @@
-"""The server's limit on requests in progress, of which each API key is sure of a share."""
+"""Limits the requests in progress (`--max-requests`), and guarantees each API key a share of them."""
 
 import asyncio
 from collections import Counter
@@ -9,7 +9,7 @@ from nebulasd.server.calls.errors import busy
 
 
 class RequestSlots:
-    """Half of them are set aside for the keys in equal shares. The rest go to whoever comes first."""
+    """Half of the slots are reserved for the keys in equal shares. The rest are first come, first served."""
 
     def __init__(self, limit: int, keys: int) -> None:
         self._limit = limit
@@ -21,6 +21,7 @@ class RequestSlots:
 
     @contextmanager
     def take(self, key: int, count: int) -> Iterator[None]:
+        """Occupy `count` slots for the API key with index `key`, or raise a 429 if they are not free."""
         taken = self._taken + Counter({key: count})
         if sum(max(slots - self._reserved, 0) for slots in taken.values()) > self._common:
             raise busy(

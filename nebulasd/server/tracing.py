@@ -1,4 +1,4 @@
-"""The timeline of a running server's latest batches, with the ids that replies and the log give requests."""
+"""`GET /trace`: a timeline of the latest batches, with the request ids that replies and the log use."""
 
 import asyncio
 import math
@@ -14,8 +14,8 @@ from nebulasd.server.visits import Visit
 
 # A trace holds the latest batches that stay within the first two bounds.
 MAX_BATCHES = 4096
-MAX_SEQUENCES = 2**16  # summed over the batches, each of which lists its own
-MAX_CHOICES = 2**14  # whose ids are remembered once they have ended
+MAX_SEQUENCES = 2**16  # batch sizes, summed over the batches, since each batch lists its requests
+MAX_CHOICES = 2**14  # finished choices whose request ids are remembered
 
 
 class Tracer:
@@ -38,7 +38,7 @@ class Tracer:
                 self._ended_choices -= len(self._ended.popleft().requests)
 
     async def take(self) -> Json:
-        # In this order, so that no batch has a member that came after the callers were listed.
+        # Records are fetched before callers are listed, so that no batch has a request newer than that list.
         records = _latest(await asyncio.to_thread(self._client.records, MAX_BATCHES))
         now = time.monotonic()
         callers = [*self._ended, *(replace(caller, end=now) for caller in self._running.values())]

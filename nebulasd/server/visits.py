@@ -1,4 +1,4 @@
-"""One HTTP request's id, counts and times, and the line that it leaves in the log."""
+"""The request log, and `Visit`: the id, token counts and times of one HTTP request."""
 
 import json
 import logging
@@ -16,21 +16,22 @@ from nebulasd.server.calls.errors import Refusal
 from nebulasd.server.metrics import Metrics, Stopwatch
 
 CLIENT_LEFT = 499  # the status in the log of a request whose client has gone
-_QUOTATION = re.compile(r"""(?<!\w)['"]|, not |: |\n""")  # from here on, an error may quote the client's text
+# An error message is cut at the first match before it is logged, since the rest may quote the client's text.
+_QUOTATION = re.compile(r"""(?<!\w)['"]|, not |: |\n""")
 
 request_log = logging.getLogger("nebulasd.requests")
 
 
 class Visit:
     def __init__(self, route: str, id_prefix: str, metrics: Metrics) -> None:
-        """`route` is the server's own spelling, since a path is the client's text."""
+        """`route` is the route's pattern and not the path, which is client text and must not be logged."""
         self.id = id_prefix + secrets.token_hex(16)
         self.route = route
         self.stopwatch = Stopwatch(metrics)
-        self.headers = {"X-Request-Id": self.id}  # of the reply
+        self.headers = {"X-Request-Id": self.id}  # to add to the reply
         self.caller = Caller()
         self.outputs: list[Output] = []
-        self.ignored: tuple[str, ...] = ()  # fields of the body
+        self.ignored: tuple[str, ...] = ()  # unknown fields of the body that were ignored
         self.refusal: Refusal | None = None
 
     def log(self, status: int) -> None:
@@ -41,7 +42,7 @@ class Visit:
             fields["total_s"] = f"{time.monotonic() - self.stopwatch.arrival:.3f}"
             if self.ignored:
                 fields["ignored"] = json.dumps(",".join(self.ignored)[:200])
-            if self.refusal and self.route != "none":  # that message has the client's path
+            if self.refusal and self.route != "none":  # an unknown route's error quotes the path
                 fields["reason"] = json.dumps(_QUOTATION.split(str(self.refusal), 1)[0][:200].strip())
             request_log.info("%s", " ".join(f"{name}={value}" for name, value in fields.items()))
 
@@ -63,7 +64,7 @@ class Visit:
 
 
 class _NeverWaiting(logging.StreamHandler):
-    """Drops lines while the stream is a full pipe: the event loop writes them, so all clients would wait."""
+    """Drops log lines while the stream is a full pipe, since a blocked event loop would stall all clients."""
 
     dropped = 0
 
@@ -79,7 +80,7 @@ class _NeverWaiting(logging.StreamHandler):
     def _is_full(self) -> bool:
         try:
             return not select.select([], [self.stream], [], 0)[1]
-        except (OSError, ValueError):  # it is no file
+        except (OSError, ValueError):  # the stream has no file descriptor
             return False
 
 

@@ -22,14 +22,17 @@ from nebulasd.scheduler.messages import STAGES, TARGET, Command, Ints, Ship, Shi
 from nebulasd.scheduler.plugins import PluginError
 
 RESOURCES = tuple(f"nebulasd_{stage}" for stage in STAGES)
-PLACE_S = 20  # for a node to take its actor
+PLACE_S = 20  # how long to wait for Ray to schedule a node's actor
 
 Call = tuple[str, Any]  # a method of Node, and its argument
 
 
 class NodeActor:
+    """The Ray actor that runs one machine's `Node`, and reads and writes its host stores."""
+
     def __init__(self, placement: Placement) -> None:
-        self._node, self._lock = Node(placement), threading.Lock()
+        self._node = Node(placement)
+        self._lock = threading.Lock()
 
     def apply(self, calls: list[Call]) -> None:
         with self._lock:
@@ -37,15 +40,16 @@ class NodeActor:
                 getattr(self._node, method)(argument)
 
     def news(self) -> tuple[float, list[Notice]]:
-        """This node's time, and its notices once it has some."""
+        """Wait up to a tick for notices, and return this node's clock time with them."""
         wait([self._node.fileno()], TICK_S)
         with self._lock:
             notices = self._node.poll()
         return time.monotonic(), notices
 
     def _slots(self, stage: int) -> list[np.ndarray]:
-        """Of each rank's part of the store."""
-        width, parts = self._node.setup.stages[stage].token_bytes, self._node.stores[stage].parts
+        """Return each rank's part of a stage's host store, as a [token slots, bytes per token] array."""
+        width = self._node.setup.stages[stage].token_bytes
+        parts = self._node.stores[stage].parts
         return [np.frombuffer(part.bytes, np.uint8).reshape(-1, width) for part in parts]
 
     def read(self, stage: int, segments: Ints) -> list[np.ndarray]:
@@ -55,14 +59,17 @@ class NodeActor:
     def write(self, stage: int, segments: Ints, parts: list[np.ndarray]) -> None:
         for slots, kv in zip(self._slots(stage), parts):
             for at, _, count in segments.reshape(-1, 3).tolist():
-                slots[at : at + count], kv = kv[:count], kv[count:]
+                slots[at : at + count] = kv[:count]
+                kv = kv[count:]
 
 
 class Member:
-    """The engine's end of one node."""
+    """The engine's handle on one node of the cluster."""
 
     def __init__(self, number: int, info: dict[str, Any], devices: list[list[str]]) -> None:
-        self.number, self.info, self.devices = number, info, devices
+        self.number = number
+        self.info = info
+        self.devices = devices  # by stage
         self.calls: SimpleQueue[Call | None] = SimpleQueue()
         self.groups: set[int] = set()
         self.actor: Any = None
@@ -72,13 +79,12 @@ class Cluster:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._news: SimpleQueue[Notice | tuple[Member, str | None]] = (
-            SimpleQueue()
-        )  # a node joins, or why it left
+        # Notices, and changes of membership: (member, None) when a node joins, (member, reason) when it left.
+        self._news: SimpleQueue[Notice | tuple[Member, str | None]] = SimpleQueue()
         self._known: set[str] = set()
         self._closing = threading.Event()
         self._node_of: dict[int, int] = {}  # by worker
-        # A cluster that gives its nodes no roles lets every node take both.
+        # If no node declares a `nebulasd_*` resource, every node serves both stages.
         self._roles = any(
             name in node["Resources"] for node in ray.nodes() if node["Alive"] for name in RESOURCES
         )
@@ -100,7 +106,7 @@ class Cluster:
                 gpus = int(info["Resources"].get("GPU", 0))
                 roles = [name in info["Resources"] or not self._roles for name in RESOURCES]
                 placement = self._placement
-                if not roles[TARGET]:  # its drafts then leave no GPU to targets
+                if not roles[TARGET]:  # a draft-only node need not keep GPUs for targets
                     placement = replace(
                         placement, stages=tuple(stage for stage in placement.stages if stage != TARGET)
                     )
@@ -172,7 +178,7 @@ class Cluster:
             self._post((member, f"its node was lost: {error}"))
 
     def _send_calls(self, member: Member) -> None:
-        """One call in flight keeps them in order, and what gathers meanwhile travels together."""
+        """Forward queued calls to a node, in batches. Only one batch is in flight, which keeps the order."""
         while first := member.calls.get():
             calls = [first, *(member.calls.get() for _ in range(member.calls.qsize()))]
             if None in calls:
@@ -180,7 +186,10 @@ class Cluster:
             ray.get(member.actor.apply.remote(calls))
 
     def _receive_news(self, member: Member) -> None:
-        offset = float("inf")  # from its clock to ours: the least seen has the least travel time in it
+        """Pass a node's notices on to the engine, with their times converted to the engine's clock."""
+        # offset = our clock - the node's. The smallest difference seen includes the least network delay.
+        # The estimate may rise a little with each reply, so that it follows clock drift.
+        offset = float("inf")
         while True:
             sent, notices = ray.get(member.actor.news.remote())
             offset = min(offset + 1e-5, time.monotonic() - sent)
@@ -218,7 +227,7 @@ class Cluster:
             self._members[node].calls.put(("send", by_node[node]))
 
     def _ship(self, ship: Ship) -> None:
-        """The KV goes from node to node through Ray's object store, and never through the engine."""
+        """Copy KV between two nodes' host stores through Ray's object store, bypassing the engine."""
         if not {ship.source, ship.destination} <= self._members.keys():
             self._post(Shipped(ship.shipment, False))
             return

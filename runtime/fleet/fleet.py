@@ -1,4 +1,7 @@
-"""The one interface through which an engine reaches workers, on its own machine or on many."""
+"""`Fleet`: the interface through which an engine reaches its workers, on one machine or on many.
+
+Workers start and stop in groups. A group is one CPU worker, or the workers that share GPUs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from nebulasd.scheduler.tables.workers import WorkerSpec
 Culprit = Literal["worker", "input", "plug-in"]
 
 TICK_S = 0.5  # between heartbeats, and between the checks on them
-STARTUP_TIMEOUTS = 6  # hang timeouts allowed for a heartbeat while a process loads
+STARTUP_TIMEOUTS = 6  # while a process loads, its heartbeat may be silent for this many hang timeouts
 
 
 class EngineError(RuntimeError):
@@ -21,19 +24,23 @@ class EngineError(RuntimeError):
 
 @dataclass(frozen=True)
 class Spawned:
+    """A group's processes have started, and are loading their models."""
+
     group: int
     pids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Up:
+    """A group's workers are ready to run batches."""
+
     group: int
     specs: tuple[WorkerSpec, ...]
 
 
 @dataclass(frozen=True)
 class Down:
-    """Every process of the group has been reaped, or its node is gone. Nothing of it comes after this."""
+    """Every process of the group has been reaped, or its node is gone. No event of the group follows."""
 
     group: int
     reason: str
@@ -45,7 +52,7 @@ Notice = Event | Spawned | Up | Down
 
 class Fleet(Protocol):
     def devices(self, stage: int) -> list[Device]:
-        """Where workers can run now. It changes as nodes come and go."""
+        """Return the devices on which a stage's workers can run now. They change as nodes come and go."""
 
     def open(self, setup: Setup) -> None:
         """Called once, before the first group starts."""
@@ -55,12 +62,12 @@ class Fleet(Protocol):
     def stop(self, group: int) -> None: ...
 
     def send(self, commands: Sequence[Command]) -> None:
-        """Never blocks. A worker gets its commands in order; those for a dead one are dropped."""
+        """Send without blocking. Each worker gets its commands in order; a dead worker's are dropped."""
 
     def fileno(self) -> int:
-        """Readable when `poll` has news."""
+        """Return a file descriptor that is readable when `poll` has notices."""
 
     def poll(self) -> list[Notice]:
-        """Never waits. Call it at least every TICK_S."""
+        """Return the new notices without waiting. Call it at least every TICK_S."""
 
     def close(self) -> None: ...

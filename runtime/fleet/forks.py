@@ -1,4 +1,4 @@
-"""The server that workers fork from. It has imported torch and never touches CUDA, so they start fast."""
+"""The fork server, from which workers start fast: it has imported torch, but never touches CUDA."""
 
 import os
 import threading
@@ -13,16 +13,17 @@ from nebulasd.runtime.fleet.fleet import TICK_S
 
 
 def start_forkserver() -> Any:
-    """Returns the multiprocessing context."""
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # long enough to bridge two operators, and no longer
+    """Set the workers' environment, start the fork server and return its multiprocessing context."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # OpenMP spins just long enough to bridge two operators
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # huge pages, for a CPU's weights
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # oneDNN keeps a kernel for every batch size that it has met
-    # That is meant for the caller's own code. Our kernels have no Python form.
+    # NUMBA_DISABLE_JIT is meant for the caller's code. Our CPU kernels cannot run as plain Python.
     os.environ.pop("NUMBA_DISABLE_JIT", None)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # such memory cannot be shared by CUDA IPC
+    # Drop `expandable_segments`, since CUDA IPC cannot share memory that is allocated that way.
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         kept = [
             part for part in os.environ.pop(name, "").split(",") if part and "expandable_segments" not in part
         ]
@@ -34,7 +35,7 @@ def start_forkserver() -> Any:
 
 
 class ForkWatch:
-    """Without its fork server, a node can neither start a worker nor learn that one is gone."""
+    """Detects a dead or stopped fork server, without which a node can neither start nor reap workers."""
 
     def __init__(self, timeout_s: float) -> None:
         self.failure: str | None = None
@@ -42,7 +43,10 @@ class ForkWatch:
         threading.Thread(target=self._watch, args=(timeout_s,), daemon=True).start()
 
     def _watch(self, timeout_s: float) -> None:
-        """On a thread, because starting a worker waits for the server. Killing it ends that wait."""
+        """Poll the fork server, and kill it if it stays stopped.
+
+        This runs on a thread because starting a worker blocks on the server. The kill ends that wait.
+        """
         stopped_s = 0.0
         with suppress(psutil.NoSuchProcess):
             while (status := self._server.status()) != psutil.STATUS_ZOMBIE:

@@ -21,12 +21,15 @@ from nebulasd.runtime.fleet.stores import Store
 from nebulasd.runtime.setup.layout import Role
 from nebulasd.scheduler.plugins import PluginError
 
-# Columns of the status table. Each cell has one writer and is one aligned word, so it cannot be torn.
-# A lane's cell holds the time at which its present job began, or 0. In a process's own row, COMPUTE is
-# the time of its last collective at start-up (`collectives.py`). USES_CORES is 1 while a worker computes
-# with its share of the CPU's cores; kernels scan that column, so columns are contiguous.
+# Columns of the status table, which has a row for each process and for each rank of a worker. Each cell has
+# one writer and is one aligned word, so it cannot be torn.
+# - BEAT is the time of a process's last heartbeat.
+# - COMPUTE, FETCH and EXPORT are the times at which a worker's three lanes (threads) began their current
+#   jobs, or 0. In a process's row, COMPUTE is the time of its last collective at start-up (`collectives.py`).
+# - USES_CORES is 1 while a worker computes with its share of the CPU's cores. Kernels scan this column, so
+#   the table is stored by column.
 BEAT, COMPUTE, FETCH, EXPORT, USES_CORES = range(5)
-STATUS_ROWS = 8192  # three for each of the most workers, and some for those being replaced
+STATUS_ROWS = 8192  # three per worker at the maximum worker count, and spares for workers being replaced
 
 
 def new_status() -> Arena:
@@ -39,16 +42,16 @@ def status_rows(status: Arena) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Link:
-    """One worker's, or one rank's."""
+    """The channels between a node and one worker, or one rank of a tensor-parallel worker."""
 
     role: Role
     rank: int  # within its worker
-    row: int
+    row: int  # in the status table
     commands: Ring
     events: Ring
     store: Store | None
     rendezvous: Fd | None  # the file in which the ranks of a worker find each other
-    dma: tuple[Connection, ...] = ()  # for fetches and for exports; empty unless a DMA process moves its KV
+    dma: tuple[Connection, ...] = ()  # pipes for fetches and exports; empty unless a DMA process moves the KV
 
 
 def wake_on_close(line: Connection) -> None:
@@ -59,10 +62,11 @@ def wake_on_close(line: Connection) -> None:
 
 
 class Child:
-    """A process's line to its node: it beats, reports, and exits when the node's end closes."""
+    """A child process's connection to its node: it reports heartbeats and errors, and exits on EOF."""
 
     def __init__(self, control: Connection, status: Arena, row: int) -> None:
-        self._control, self._sending = control, threading.Lock()
+        self._control = control
+        self._sending = threading.Lock()
         self.status = status_rows(status)
         self.own_status = self.status[row]
         wake_on_close(control)
@@ -71,7 +75,7 @@ class Child:
     def _beat(self) -> None:
         while True:
             self.own_status[BEAT] = time.monotonic()
-            if self._control.poll(TICK_S):  # nothing is ever sent this way
+            if self._control.poll(TICK_S):  # the node never writes here, so readable means closed
                 os._exit(0)
 
     def report(self, message: object) -> None:
@@ -85,7 +89,7 @@ class Child:
         """Any error in any thread ends the process, after the node has been told its cause."""
         try:
             task()
-        except (EOFError, ConnectionError):  # a sibling died, and its own end is the news
+        except (EOFError, ConnectionError):  # a sibling process died; let the node see that death first
             time.sleep(2 * TICK_S)
             os._exit(1)
         except BaseException as error:

@@ -37,23 +37,23 @@ from nebulasd.runtime.setup.preflight import check_node
 from nebulasd.scheduler.messages import TARGET, Command, Ship
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
-CPU_KV_SHARE = 24  # by default, the pools of CPU workers may grow to this fraction of free memory
+CPU_KV_SHARE = 24  # by default, the KV pools of CPU workers may grow to 1/24 of free memory
 STUCK_TIMEOUTS = 30  # hang timeouts allowed for one batch or copy
 
 
 @dataclass(eq=False)
 class _Running:
+    """The processes and channels of a group that has been started and not yet cleaned up."""
+
     group: Group
-    quorum: Quorum  # of its target's ranks
+    quorum: Quorum  # merges the events of the target's ranks
     links: list[Link] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # of the status table, one per process
     processes: list[BaseProcess] = field(default_factory=list)
     controls: list[Connection] = field(default_factory=list)
-    specs: list[WorkerSpec] = field(
-        default_factory=list
-    )  # that its processes have reported, one for each link
+    specs: list[WorkerSpec] = field(default_factory=list)  # reported so far; each link reports one
     up: bool = False
-    cause: str | BaseProcess | None = None  # of its end: a message, or the process that went first
+    cause: str | BaseProcess | None = None  # why the group ended: a message, or the first process to die
     at_fault: Culprit = "worker"
 
     @property
@@ -66,13 +66,16 @@ def _child(module: str, function: str, *args: Any) -> None:
 
 
 def cpu_kv_tokens(setup: Setup, memory: int) -> int:
-    """A CPU worker's default pool: the longest request, if the targets' pools fit a quarter of `memory`.
+    """Return the default size of a CPU worker's KV pool, in tokens.
 
-    It is the same with and without a draft. A pool takes memory only as it fills.
+    The pool fits the longest request (at least 4,096 tokens), as far as the targets' pools fit a quarter of
+    `memory`. It gets 1/CPU_KV_SHARE of `memory` if that is more. The size is the same with and without a
+    draft, and a pool takes memory only as it fills.
     """
     target = setup.stages[TARGET]
     tokens = memory // (target.token_bytes * target.ranks * max(target.workers, 1))
-    return min(max(tokens // CPU_KV_SHARE, min(max(target.max_len, 4096), tokens // 4), BLOCK), 1 << 17)
+    longest_request = min(max(target.max_len, 4096), tokens // 4)
+    return min(max(tokens // CPU_KV_SHARE, longest_request, BLOCK), 1 << 17)
 
 
 def _how_it_ended(process: BaseProcess) -> str:
@@ -85,16 +88,18 @@ def _how_it_ended(process: BaseProcess) -> str:
 
 class Node:
     def __init__(self, placement: Placement) -> None:
-        self._placement, self._options = placement, placement.options
+        self._placement = placement
+        self._options = placement.options
         self._gpus = placement.gpu_count()
         self._selector = selectors.EpollSelector()
         self._status = new_status()
         self._rows = status_rows(self._status)
         self._unused_rows = list(range(STATUS_ROWS))
-        self._seen, self._unchanged = self._rows.copy(), np.zeros(self._rows.shape, int)
+        self._seen = self._rows.copy()  # the status table at the last check
+        self._unchanged = np.zeros(self._rows.shape, int)  # checks in a row at which a cell had not changed
         self._checked = 0.0
         self._groups: dict[int, _Running] = {}
-        self._links: dict[int, list[Link]] = {}  # for each rank of each worker
+        self._links: dict[int, list[Link]] = {}  # by worker id, one link for each rank
         self._notices: list[Notice] = []
 
     def devices(self, stage: int) -> list[Device]:
@@ -102,7 +107,8 @@ class Node:
 
     def open(self, setup: Setup) -> None:
         check_node(self._placement)
-        self.setup, memory = setup.stamped(), usable_memory()
+        self.setup = setup.stamped()
+        memory = usable_memory()
         devices = {stage: [name for d in self.devices(stage) for name in d.names] for stage in setup.stages}
         weights = sum(
             setup.weight_bytes(stage, "cpu") * model.ranks * model.workers
@@ -147,7 +153,7 @@ class Node:
         return link
 
     def _spawn_rank(self, running: _Running, part: Group, links: list[Link]) -> None:
-        """One device's execution process, and its DMA process if it has one."""
+        """Start one device's execution process, and its DMA process if it has one."""
         lanes = 2 if self.setup.transfer == "process" else 0
         pipes = [[self._context.Pipe() for _ in range(lanes)] for _ in links]
         ends = [
@@ -159,7 +165,8 @@ class Node:
             self._spawn(running, "movers", "dma_main", ends[1])
 
     def _spawn(self, running: _Running, module: str, main: str, links: list[Link], *more: object) -> None:
-        (ours, theirs), row = self._context.Pipe(), self._unused_rows.pop()
+        ours, theirs = self._context.Pipe()
+        row = self._unused_rows.pop()
         running.rows.append(row)
         args = module, main, theirs, self._status, row, self.setup, links, *more
         process = self._context.Process(target=_child, args=args, daemon=True)
@@ -191,7 +198,11 @@ class Node:
             self._end(running, *message)
 
     def _announce(self) -> None:
-        """Groups come up only once the stores' sizes are settled, which takes all of their first workers."""
+        """Report `Up` for the groups that have loaded.
+
+        A group that uses a host store waits until the store's size is settled, which needs the reports of all
+        the store's first workers.
+        """
         starting = [running for running in self._groups.values() if not running.up and running.cause is None]
         sizing = [r for r in starting if any(link.store and not link.store.settled for link in r.links)]
         if not all(running.reported for running in sizing):
@@ -213,7 +224,8 @@ class Node:
         """Kill the group. A process can take seconds to give its GPU back, so nothing waits for it here."""
         if running.cause is not None:
             return
-        running.cause, running.at_fault = cause, at_fault
+        running.cause = cause
+        running.at_fault = at_fault
         for key in [key for key in self._selector.get_map().values() if key.data[0] is running]:
             self._selector.unregister(key.fd)
         for link in running.links:
@@ -223,7 +235,10 @@ class Node:
             self._watch(process.sentinel, running, partial(self._selector.unregister, process.sentinel))
 
     def _clean_up(self, running: _Running) -> None:
-        """Only once every process has been reaped can none of their copies land."""
+        """Free a dead group's resources and report `Down`.
+
+        Call it only once every process has been reaped, since until then one of their KV copies may land.
+        """
         assert running.cause is not None
         reason = running.cause if isinstance(running.cause, str) else _how_it_ended(running.cause)
         for process in running.processes:
@@ -274,27 +289,25 @@ class Node:
         return notices
 
     def _check_heartbeats(self) -> None:
-        """Counted in checks, not seconds, so that pausing the whole machine kills nobody."""
-        self._checked, timeout = time.monotonic(), self._options.hang_timeout_s
+        """Kill each group whose heartbeat has stopped, or that is stuck in a collective, a batch or a copy.
+
+        Time is counted in checks and not by the clock, so pausing the whole machine kills nothing.
+        """
+        self._checked = time.monotonic()
+        timeout = self._options.hang_timeout_s
+        stuck_s = timeout * STUCK_TIMEOUTS
         self._unchanged = np.where(self._rows == self._seen, self._unchanged + 1, 0)
         self._seen = self._rows.copy()
         busy_s = self._unchanged * (self._seen > 0) * TICK_S
         for running in [running for running in self._groups.values() if running.cause is None]:
             lanes = np.s_[[link.row for link in running.links], COMPUTE : EXPORT + 1]
-            if self._unchanged[running.rows, BEAT].max() * TICK_S > timeout * (
-                1 if running.up else STARTUP_TIMEOUTS
-            ):
+            silent_s = self._unchanged[running.rows, BEAT].max() * TICK_S
+            if silent_s > timeout * (1 if running.up else STARTUP_TIMEOUTS):
                 self._end(running, f"a process gave no sign of life for {timeout:g} s (--hang-timeout-s)")
-            elif busy_s[running.rows, COMPUTE].max() > timeout * STUCK_TIMEOUTS:
-                self._end(
-                    running,
-                    f"its ranks waited over {timeout * STUCK_TIMEOUTS:g} s for each other (--hang-timeout-s)",
-                )
-            elif busy_s[lanes].max() > timeout * STUCK_TIMEOUTS:
-                self._end(
-                    running,
-                    f"a batch or a copy ran for over {timeout * STUCK_TIMEOUTS:g} s (--hang-timeout-s)",
-                )
+            elif busy_s[running.rows, COMPUTE].max() > stuck_s:
+                self._end(running, f"its ranks waited over {stuck_s:g} s for each other (--hang-timeout-s)")
+            elif busy_s[lanes].max() > stuck_s:
+                self._end(running, f"a batch or a copy ran for over {stuck_s:g} s (--hang-timeout-s)")
 
     def close(self) -> None:
         for group in list(self._groups):

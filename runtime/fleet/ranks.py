@@ -17,7 +17,7 @@ from nebulasd.scheduler.tables.workers import WorkerSpec
 
 
 def split_group(group: Group) -> Iterator[tuple[int, Group]]:
-    """What each execution process runs: a rank of the target, and the drafts on its device."""
+    """Yield (rank, group) for each execution process: a rank of the target, and the drafts on its device."""
     for rank, name in enumerate(group.device.names):
         roles = tuple(role for role in group.roles if role.stage == TARGET or role.rank == rank)
         if roles:
@@ -25,10 +25,11 @@ def split_group(group: Group) -> Iterator[tuple[int, Group]]:
 
 
 def merge_specs(group: Group, specs: Sequence[WorkerSpec]) -> Iterator[WorkerSpec]:
-    """One for each worker. The first device stands for the hardware that the group shares."""
+    """Merge the ranks' specs into one for each worker. The group's first device names the shared hardware."""
     for role in group.roles:
         rank_specs = [spec for spec in specs if spec.id == role.id]
-        cost, size = rank_specs[0].cost, len(rank_specs)
+        cost = rank_specs[0].cost
+        size = len(rank_specs)
         cost = replace(
             cost,
             token_bytes=size * cost.token_bytes,
@@ -39,11 +40,11 @@ def merge_specs(group: Group, specs: Sequence[WorkerSpec]) -> Iterator[WorkerSpe
 
 
 class Quorum:
-    """Holds a worker's events back until every rank has sent them. Ranks send each kind in one order."""
+    """Buffers a worker's events until every rank has sent them. Ranks send each kind in the same order."""
 
     def __init__(self, size: int) -> None:
         self._heard: dict[type, list[deque[Any]]] = defaultdict(lambda: [deque() for _ in range(size)])
-        self.fault: str | None = None  # after which no event counts
+        self.fault: str | None = None  # how the ranks disagreed; once it is set, all events are dropped
 
     def hear(self, rank: int, events: list[Any]) -> Iterator[Event]:
         for event in events:
@@ -57,7 +58,10 @@ class Quorum:
 
 
 def _disagreement(events: list[Any]) -> str | None:
-    """Ranks pick from the same logits, so one that picks other tokens has computed wrong numbers."""
+    """Return a message if the ranks sampled different tokens.
+
+    They sample from the same logits, so a difference means that one has computed wrong numbers.
+    """
     first = events[0]
     for rank, event in enumerate(events[1:], 1):
         assert event.batch == first.batch
@@ -69,8 +73,12 @@ def _disagreement(events: list[Any]) -> str | None:
 
 
 def _merged(events: list[Any]) -> Event:
-    """The first rank's event. A forward begins with its last rank, and a copy with its first."""
-    first, at = events[0], max(event.at for event in events)
+    """Return rank 0's event, with times that cover all ranks.
+
+    A forward begins when its last rank does, and a copy when its first rank does. Both end with the last.
+    """
+    first = events[0]
+    at = max(event.at for event in events)
     if isinstance(first, Started):
         return replace(first, at=at)
     began = [event.began for event in events]

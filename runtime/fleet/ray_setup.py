@@ -12,14 +12,14 @@ CONNECT_S = 15
 PRIVATE = dict(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
-    RAY_worker_niceness="0",  # else any other program comes before the workers
+    RAY_worker_niceness="0",  # otherwise Ray runs the workers at a lower priority than other programs
     http_proxy="http://127.0.0.1:0",
     no_proxy="127.0.0.1,localhost",
 )
 
 
 def connect(address: str | None) -> None:
-    """Call it before Ray is imported, which is when Ray reads its environment."""
+    """Join or start a cluster. Call it before importing Ray, which reads its environment on import."""
     if address == "local":
         os.environ.update(PRIVATE)
     import ray

@@ -1,4 +1,4 @@
-"""The control plane between an engine and a worker (appendix E.3): rings of fixed-layout records."""
+"""The control plane between an engine and a worker (appendix E.3): ring buffers of fixed-layout records."""
 
 import os
 import struct
@@ -17,19 +17,19 @@ _PREFIX = struct.Struct("qq")  # a record's size and kind
 
 
 def _leaves(kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each number and array of a message, through the named tuples that it holds."""
+    """Yield the (dotted path, type) of each number and array in a message type, nested ones included."""
     for name, part in kind.__annotations__.items():
         yield from _leaves(part, f"{path}{name}.") if hasattr(part, "_fields") else [(path + name, part)]
 
 
 def _builder(kind: Any) -> Callable[[Iterator[Any]], Any]:
-    """Makes a message of its leaves."""
+    """Return a function that builds a message of this type from an iterator over its leaves."""
     parts = {name: _builder(p) if hasattr(p, "_fields") else next for name, p in kind.__annotations__.items()}
     return lambda leaves: kind(**{name: build(leaves) for name, build in parts.items()})
 
 
 class _Layout:
-    """A header with each number and each array's length, then the arrays."""
+    """A message type's wire format: a header with each number and each array's length, then the arrays."""
 
     def __init__(self, kind: Any) -> None:
         paths, types = zip(*_leaves(kind))
@@ -67,23 +67,26 @@ def decode(record: bytearray) -> Any:
 
 
 class Ring:
-    """A bounded single-producer, single-consumer stream of records.
+    """A bounded single-producer, single-consumer queue of records in shared memory.
 
-    The doorbells carry the indices. The producer adds the bytes that it wrote to one eventfd, and the
-    consumer adds the bytes that it took to the other. So rings that coalesce lose nothing, the system
-    call orders the memory on any processor, and a producer that dies half-way has published nothing.
+    Two eventfds replace shared head and tail indices. The producer adds the bytes that it wrote to
+    `doorbell`, and the consumer adds the bytes that it took to `credit`. So coalesced notifications lose
+    nothing, the system call orders memory on any processor, and a producer that dies in the middle of a write
+    has published nothing.
     """
 
     def __init__(self, size: int = 1 << 20) -> None:
-        self._arena, self._size = Arena(size), size
+        self._arena = Arena(size)
+        self._size = size
         self.doorbell = Fd(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         self.credit = Fd(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
-        self._position, self._room = 0, size
-        self._taken = 0  # by the consumer, and not yet given back
+        self._position = 0
+        self._room = size  # bytes that the producer may write without more credit
+        self._taken = 0  # bytes that the consumer has read and not yet returned as credit
         self.backlog = bytearray()  # the producer's unsent bytes, or the consumer's unfinished record
 
     def send(self, message: object) -> None:
-        """Never blocks. While there is a `backlog`, wait for `credit` and call `flush`."""
+        """Send without blocking. While a `backlog` remains, the caller must wait for `credit` and `flush`."""
         self.backlog += encode(message)
         self.flush()
 
@@ -107,14 +110,16 @@ class Ring:
             os.eventfd_write(self.credit.number, self._taken)
             self._taken = 0
         messages = []
-        while len(self.backlog) >= _PREFIX.size and len(self.backlog) >= (
-            n := _PREFIX.unpack_from(self.backlog)[0]
-        ):
-            messages.append(decode(self.backlog[:n]))
-            del self.backlog[:n]
+        while len(self.backlog) >= _PREFIX.size:
+            size = _PREFIX.unpack_from(self.backlog)[0]
+            if len(self.backlog) < size:
+                break
+            messages.append(decode(self.backlog[:size]))
+            del self.backlog[:size]
         return messages
 
     def _advance(self, count: int) -> list[tuple[int, int]]:
+        """Move on by `count` bytes, and return their (start, stop) spans: two if they wrap around."""
         start, end = self._position, self._position + count
         self._position = end % self._size
         return [(start, end)] if end <= self._size else [(start, self._size), (0, self._position)]

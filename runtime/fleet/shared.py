@@ -29,7 +29,7 @@ def _receive(duplicate: Any) -> Fd:
 
 
 class Arena:
-    """Zeroed bytes, which cost memory only once they are touched or pinned."""
+    """A zeroed shared buffer, whose pages cost memory only once they are touched or pinned."""
 
     def __init__(self, size: int, fd: Fd | None = None) -> None:
         if fd is None:

@@ -8,7 +8,8 @@ from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
-# Under `retain` a store copies the pools. Under `evict` it holds every request, and they only two batches.
+# A host store's size, as a multiple of the workers' KV pools. Under `retain` the store mirrors the KV pools.
+# Under `evict` it holds every request's KV, while a KV pool holds only two batches.
 POOLS_PER_STORE = {"retain": 1, "evict": 4}
 MOST_BYTES_PER_GPU = 32 << 30  # pinning takes time
 MOST_TOKENS = 1 << 22
@@ -16,14 +17,18 @@ MOST_TOKENS = 1 << 22
 
 @dataclass(frozen=True)
 class Store:
-    """It is as large as it may become, and costs memory only as far as it is used or pinned."""
+    """One stage's KV in host memory.
 
-    parts: tuple[Arena, ...]  # for each rank, the KV of its heads
+    The store is mapped at the largest size that it may reach, but only used or pinned pages cost memory.
+    """
+
+    parts: tuple[Arena, ...]  # for each rank, the KV of that rank's attention heads
     blocks: int
-    per_pool_block: int = 0  # if not 0, it needs only this many for each block of one GPU's pools
-    settled: bool = False  # the scheduler counts on all `blocks`
+    per_pool_block: int = 0  # if not 0, store blocks wanted per block of the stage's KV pools on one GPU
+    settled: bool = False  # the size is final, and the scheduler relies on all `blocks`
 
     def wanted(self, pool_blocks: int) -> int:
+        """Return how many store blocks to use, given the blocks of the stage's KV pools on one device."""
         if self.settled or not self.per_pool_block:
             return self.blocks
         return min(self.blocks, self.per_pool_block * pool_blocks)
@@ -32,7 +37,10 @@ class Store:
 def make_stores(
     setup: Setup, devices: Mapping[int, Sequence[str]], cpu_tokens: int, memory: int
 ) -> dict[int, Store]:
-    """`devices` are those that this node offers each stage, and `cpu_tokens` is a CPU worker's pool."""
+    """Allocate a host store for each stage that needs one.
+
+    `devices` are those that this node offers each stage. `cpu_tokens` is a CPU worker's KV pool size.
+    """
     options = setup.options
     stages = {index: stage for index, stage in setup.stages.items() if setup.has_store(index)}
     token_bytes = sum(stage.token_bytes * stage.ranks for stage in stages.values())
@@ -42,7 +50,8 @@ def make_stores(
         )
     stores = {}
     for index, stage in stages.items():
-        gpus, per_pool_block = len(set(devices[index]) - {"cpu"}), 0
+        gpus = len(set(devices[index]) - {"cpu"})
+        per_pool_block = 0
         if options.host_kv_tokens:
             tokens = options.host_kv_tokens
         elif gpus:
@@ -57,7 +66,7 @@ def make_stores(
 
 
 def settle(stores: dict[int, Store], specs: Sequence[WorkerSpec]) -> None:
-    """Fix each store at what all of its first workers reach."""
+    """Fix each store's size at the number of blocks that all of its first workers can access."""
     for spec in specs:
         if store := stores.get(spec.stage):
             stores[spec.stage] = replace(store, blocks=min(store.blocks, spec.host_blocks), settled=True)

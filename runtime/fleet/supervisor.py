@@ -1,4 +1,4 @@
-"""Keeps the pools at their sizes: starts, restarts, drains and stops groups of workers."""
+"""Keeps the worker pools at their sizes: it starts, restarts, drains and stops groups of workers."""
 
 import math
 import sys
@@ -18,13 +18,13 @@ from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 from nebulasd.scheduler.records.stats import WorkerInfo
 from nebulasd.scheduler.tables.workers import WorkerSpec
 
-FAILED_STARTS = 3  # of every target in a row, before waiting requests are told
+FAILED_STARTS = 3  # the engine fails once every target has failed to start this many times in a row
 NO_TARGET_TIMEOUTS = 6  # hang timeouts to wait for a node that offers a target
 
 
 @dataclass(eq=False)
 class SupervisedGroup:
-    """A group through all its restarts."""
+    """The state of one group across all its restarts. The supervisor calls it a slot."""
 
     group: Group
     state: str = "starting"  # then ready; dead until `restart_at`; stopping until its processes are gone
@@ -32,7 +32,7 @@ class SupervisedGroup:
     pids: tuple[int, ...] = ()
     specs: dict[int, WorkerSpec] = field(default_factory=dict)
     unwanted: set[int] = field(default_factory=set)  # its workers that are draining, or drained
-    idle_deaths: int = 0  # in a row, with no batch finished between them
+    idle_deaths: int = 0  # deaths in a row with no batch finished between them
     failed_starts: int = 0
     restart_at: float = math.inf
     reason: str = ""
@@ -41,17 +41,17 @@ class SupervisedGroup:
         return [r for r in self.group.roles if r.id not in self.unwanted and stage in (None, r.stage)]
 
     def shown(self) -> list[WorkerSpec]:
-        """Its specs, each with its own devices in place of the one that stands for the group's."""
+        """Return the workers' specs for display, each naming its own devices and not the group's first."""
         return [replace(self.specs[r.id], device=self.group.device_of(r).name) for r in self.group.roles]
 
 
 @dataclass
 class Resize:
-    """It changes nothing that requests depend on until all of its new workers are up."""
+    """A resize in progress. It changes nothing that requests depend on until all its new workers are up."""
 
-    sizes: dict[int, int]  # of the stages that it names
+    sizes: dict[int, int]  # the wanted worker count of each stage that is resized
     new: list[SupervisedGroup]
-    revived: list[tuple[SupervisedGroup, Role]]  # drained workers that still had their pools
+    revived: list[tuple[SupervisedGroup, Role]]  # drained workers that still had their KV pools
 
 
 class Supervisor:
@@ -59,13 +59,14 @@ class Supervisor:
         self._fleet = fleet
         self._devices = [fleet.devices(DRAFT), fleet.devices(TARGET)]
         self.setup, placed = first_workers(setup, self._devices)
-        self._most = [setup.options.draft_workers, setup.options.target_workers]
+        self._most = [setup.options.draft_workers, setup.options.target_workers]  # None means no limit
         self._slots: dict[int, SupervisedGroup] = {}
         self._ids = count()
-        self._no_target_since, self._looked = math.inf, 0.0
-        self.scheduler: Scheduler | None = None  # once the first workers have said what they can hold
+        self._no_target_since = math.inf
+        self._looked = 0.0  # when nodes were last checked
+        self.scheduler: Scheduler | None = None  # made once the first workers report their KV capacity
         self._resize: Resize | None = None
-        self.failure: Exception | None = None  # of a worker that `resize` asked for
+        self.failure: Exception | None = None  # why a worker that `resize` asked for failed to start
         fleet.open(self.setup)
         self._add([(stage, device) for stage in (DRAFT, TARGET) for device in placed[stage]])
 
@@ -74,6 +75,7 @@ class Supervisor:
         return sorted(pairs, key=lambda pair: pair[1].pair)
 
     def _add(self, workers: Sequence[tuple[int, Device]]) -> list[SupervisedGroup]:
+        """Start a worker for each (stage, device). Workers that share a GPU go in one group."""
         taken = [{role.pair for _, role in self._wanted(stage)} for stage in (DRAFT, TARGET)]
         groups: dict[object, tuple[Device, list[Role]]] = {}
         targets = [device for stage, device in workers if stage == TARGET and not device.on_cpu]
@@ -104,7 +106,9 @@ class Supervisor:
             self._down(slot, notice, now)
 
     def _up(self, slot: SupervisedGroup, notice: Up) -> None:
-        slot.state, slot.failed_starts, slot.specs = "ready", 0, {spec.id: spec for spec in notice.specs}
+        slot.state = "ready"
+        slot.failed_starts = 0
+        slot.specs = {spec.id: spec for spec in notice.specs}
         joining = [slot]
         if self.scheduler is None:
             joining = list(self._slots.values())
@@ -150,12 +154,15 @@ class Supervisor:
         for worker in workers:
             self.scheduler.lose(worker.id, now)
         slot.idle_deaths = 0 if any(worker.busy_s for worker in workers) else slot.idle_deaths + 1
-        slot.failed_starts += slot.state == "starting"
-        slot.state, slot.pids = "dead", ()
+        if slot.state == "starting":
+            slot.failed_starts += 1
+        slot.state = "dead"
+        slot.pids = ()
+        # Exponential backoff: 0.25 s * 2^idle_deaths, and at most 30 s.
         slot.restart_at = now + min(0.25 * 2 ** min(slot.idle_deaths, 8), 30)
 
     def tick(self, now: float) -> float:
-        """Returns when it next has something to do."""
+        """Follow node changes, stop unwanted groups and restart dead ones. Return the next restart time."""
         if self.scheduler is None:
             return math.inf
         if now >= self._looked + TICK_S:
@@ -173,7 +180,9 @@ class Supervisor:
                     replace(role, kv_tokens=slot.specs[role.id].blocks * BLOCK) for role in slot.wanted()
                 ]
                 slot.group = replace(slot.group, roles=tuple(roles), min_len=self.scheduler.max_len)
-                slot.state, slot.restart_at, slot.generation = "starting", math.inf, slot.generation + 1
+                slot.state = "starting"
+                slot.restart_at = math.inf
+                slot.generation += 1
                 self._fleet.start(slot.group)
         targets = [slot for slot, _ in self._wanted(TARGET)]
         self._no_target_since = math.inf if targets else min(now, self._no_target_since)
@@ -191,22 +200,22 @@ class Supervisor:
                 slot.unwanted = {role.id for role in slot.group.roles}
         new = []
         for stage in self.setup.stages:
-            known, self._devices[stage] = self._devices[stage], self._fleet.devices(stage)
-            fresh, most = (
-                [device for device in self._devices[stage] if device not in known],
-                self._most[stage],
-            )
-            new += [
-                (stage, d) for d in fresh[: None if most is None else max(0, most - len(self._wanted(stage)))]
-            ]
+            known = self._devices[stage]
+            self._devices[stage] = self._fleet.devices(stage)
+            fresh = [device for device in self._devices[stage] if device not in known]
+            if (most := self._most[stage]) is not None:
+                fresh = fresh[: max(0, most - len(self._wanted(stage)))]
+            new += [(stage, device) for device in fresh]
         if new:
             self._add(new)
 
     def resize(self, sizes: Sequence[int | None]) -> None:
-        """Begin to reach these sizes. `settled` says when it is over, and `failure` how it went."""
+        """Start resizing the worker pools. `settled` says when that is over, and `failure` if it failed."""
         options = self.setup.options
-        replace(options, draft_workers=sizes[DRAFT], target_workers=sizes[TARGET])  # checks them
-        if DRAFT not in self.setup.stages and options.draft != "none":  # a lookup or a head needs no worker
+        replace(options, draft_workers=sizes[DRAFT], target_workers=sizes[TARGET])  # validates the sizes
+        if (
+            DRAFT not in self.setup.stages and options.draft != "none"
+        ):  # lookups and draft heads have no workers
             sizes = [None, sizes[TARGET]]
         counts = [len(self._wanted(stage)) if size is None else size for stage, size in enumerate(sizes)]
         for stage, size in enumerate(counts):
@@ -227,7 +236,8 @@ class Supervisor:
         self._finish_resize()
 
     def _finish_resize(self) -> None:
-        resize, pooled = self._resize, self.setup.options.topology == "pooled"
+        resize = self._resize
+        pooled = self.setup.options.topology == "pooled"
         if resize is None or any(slot.state != "ready" for slot in resize.new):
             return
         for stage, size in resize.sizes.items():
@@ -243,16 +253,19 @@ class Supervisor:
         for slot, role in self._resize.revived + [(s, r) for s in self._resize.new for r in s.group.roles]:
             slot.unwanted.add(role.id)
         self._sync_scheduler([slot for slot, _ in self._resize.revived])
-        self._resize, self.failure = None, error
+        self._resize = None
+        self.failure = error
 
     def _grow(self, stage: int, resize: Resize) -> list[tuple[int, Device]]:
+        """Revive a stage's drained workers, and return a (stage, device) for each worker still needed."""
         size = resize.sizes[stage]
-        for slot in self._slots.values():  # a worker drained from a shared process still has its pool
+        for slot in self._slots.values():  # a worker drained from a shared process still has its KV pool
             for role in slot.group.roles if slot.state == "ready" else ():
                 if role.id in slot.unwanted and role.stage == stage and len(self._wanted(stage)) < size:
                     slot.unwanted.remove(role.id)
                     resize.revived.append((slot, role))
-        used, added = Counter(slot.group.device_of(role) for slot, role in self._wanted(stage)), []
+        used = Counter(slot.group.device_of(role) for slot, role in self._wanted(stage))
+        added = []
         for _ in range(size - len(self._wanted(stage))):
             device = min(self._devices[stage], key=used.__getitem__)
             used[device] += 1
@@ -270,7 +283,8 @@ class Supervisor:
         listed = []
         for slot in self._slots.values():
             for role in slot.group.roles:
-                worker, device = self.scheduler.workers.get(role.id), slot.group.device_of(role)
+                worker = self.scheduler.workers.get(role.id)
+                device = slot.group.device_of(role)
                 if worker or role.id not in slot.unwanted:
                     state = "draining" if role.id in slot.unwanted else slot.state
                     pool = (worker.pool.size, worker.pool.size - worker.pool.available) if worker else (0, 0)

@@ -1,1 +1,1 @@
-"""Each API's own requests and replies."""
+"""The request and reply formats of each API."""

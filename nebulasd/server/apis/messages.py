@@ -1,4 +1,4 @@
-"""Puts an output in the shape of Anthropic's Message: blocks of content, and the events that build them."""
+"""Formats an output as an Anthropic Message: its content blocks, and the stream events that build them."""
 
 import secrets
 from contextlib import suppress
@@ -25,7 +25,7 @@ ERRORS = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-# For each kind of the parser's: the type of its block, and the type and the key of that block's deltas.
+# The parser's kind of delta: (content block type, type of that block's deltas, key of a delta's text).
 BLOCKS = {
     "content": ("text", "text_delta", "text"),
     "reasoning": ("thinking", "thinking_delta", "thinking"),
@@ -35,11 +35,10 @@ BLOCKS = {
 
 def anthropic_error(refusal: Refusal) -> Json:
     kind = "api_error" if refusal.status >= 500 else ERRORS.get(refusal.status, "invalid_request_error")
-    too_long = refusal.code == "context_length_exceeded"  # agents shorten their history on these words
-    return {
-        "type": "error",
-        "error": {"type": kind, "message": "prompt is too long: " * too_long + str(refusal)},
-    }
+    message = str(refusal)
+    if refusal.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # agents shorten their history when they see this phrase
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def count_tokens(preparer: Preparer, body: Json) -> Json:
@@ -61,7 +60,7 @@ class Message:
         output.lists_logprobs = False
         self._job = job
         self._reader = ChatReader(job, output)
-        self._blocks: list[tuple[Json, list[str]]] = []  # each as it starts, and its deltas
+        self._blocks: list[tuple[Json, list[str]]] = []  # (the block as first sent, its deltas' texts)
         self._events: list[Json] = []
         self._message: Json = {
             "id": id,
@@ -124,8 +123,14 @@ class Message:
     def _finish(self, result: Result) -> None:
         self._end_block()
         sequence = result.stop_reason if isinstance(result.stop_reason, str) else None
-        reason = "stop_sequence" if sequence else "tool_use" if self._reader.parser.calls else "end_turn"
-        reason = "max_tokens" if self._job.call.finish_reason(result) == "length" else reason
+        if self._job.call.finish_reason(result) == "length":
+            reason = "max_tokens"
+        elif sequence:
+            reason = "stop_sequence"
+        elif self._reader.parser.calls:
+            reason = "tool_use"
+        else:
+            reason = "end_turn"
         delta = {"stop_reason": reason, "stop_sequence": sequence}
         usage = _usage(Usage.of(self._job))
         self._message |= delta | {"usage": usage}
@@ -141,7 +146,7 @@ def _filled(block: Json, text: str) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """The three counts of input add up to the prompt."""
+    """Return usage in Anthropic's form, in which the three input counts add up to the prompt's length."""
     return {
         "input_tokens": usage.prompt - usage.cached,
         "cache_creation_input_tokens": 0,

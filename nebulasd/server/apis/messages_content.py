@@ -1,4 +1,4 @@
-"""Reads the `system` and `messages` of a request to Anthropic's API as a chat's messages."""
+"""Converts the `system` and `messages` of an Anthropic request to chat messages."""
 
 from reprlib import repr as brief
 from typing import Any
@@ -19,7 +19,7 @@ def read_turns(system: Any, messages: Any) -> list[Json]:
 
 
 def _turns(name: str, given: Any) -> list[Json]:
-    """The results of tools come inside a user's message, and each becomes a turn before it."""
+    """Convert one message to chat turns. Each tool result in it becomes a `tool` turn before its text."""
     message = fields_of(name, given)
     role = one_of(f"{name}.role", message.get("role"), "user", "assistant", "system")
     content = message.get("content")
@@ -46,7 +46,7 @@ def _turns(name: str, given: Any) -> list[Json]:
 
 
 def _is_provider_only(kind: str) -> bool:
-    """Sealed reasoning, and the use of tools that only Anthropic runs."""
+    """Whether a block is redacted reasoning, or the call or result of a tool that only Anthropic runs."""
     return kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))
 
 
@@ -73,7 +73,11 @@ def _joined(path: str, content: Any, from_tool: bool) -> str:
 
 
 def _text(path: str, block: Any, from_tool: bool) -> str:
-    """What a tool returned stays in the history, so it gets a placeholder where a user's own gets a 400."""
+    """Return a content block as text.
+
+    An unsupported block gets a 400, unless a tool returned it. Then it becomes a placeholder, since it stays
+    in the conversation's history.
+    """
     kind = checks.text(f"{path}.type", checks.mapping(path, block).get("type"))
     if kind == "text":
         return checks.text(f"{path}.text", block.get("text"))

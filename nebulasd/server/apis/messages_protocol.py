@@ -1,4 +1,4 @@
-"""Reads a request to Anthropic's Messages API as the chat that it stands for."""
+"""Parses a request to Anthropic's Messages API into the equivalent chat `Call`."""
 
 from dataclasses import replace
 from typing import Any
@@ -68,7 +68,7 @@ def read_output_format(body: Json) -> Format | None:
 
 
 def _thinking(given: Any) -> bool | None:
-    """None leaves it to the model."""
+    """Return whether to turn reasoning on, or None (`adaptive`) to leave that to the chat template."""
     if given is None:
         return False
     kind = one_of(

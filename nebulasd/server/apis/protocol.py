@@ -1,4 +1,4 @@
-"""Reads the bodies of OpenAI's completion requests. Every fault is a ValueError that names its field."""
+"""Parses OpenAI's completion and chat completion requests. Every error is a ValueError naming its field."""
 
 import json
 from dataclasses import fields
@@ -58,7 +58,7 @@ def read_completion(given: Json) -> Call:
 
 
 def _call(body: Json, sampling: Json, **specific: Any) -> Call:
-    """Adds what the two completion routes share."""
+    """Build the `Call`, reading the fields that the two completion routes share."""
     stream = switch(body, "stream", False)
     if (top := body.pop("prompt_logprobs", None)) is not None:
         checks.integer("prompt_logprobs", top, 0, MAX_LOGPROBS)
@@ -103,14 +103,17 @@ def read_sampling(body: Json) -> Json:
 
 
 def to_params(sampling: Json) -> Json:
-    """Fields of a `Call`. A `max_tokens` of 0 only runs the prompt, to score it or to cache it."""
+    """Return the `params` and `score_only` fields of a `Call`.
+
+    A `max_tokens` of 0 only prefills the prompt, to score it or to cache it.
+    """
     score_only = type(sampling.get("max_tokens")) is int and sampling["max_tokens"] == 0
     params = SamplingParams(**sampling | {"max_tokens": 1} if score_only else sampling)
     return {"params": params, "score_only": score_only}
 
 
 def read_one_sampling(body: Json) -> Json:
-    """For an API whose reply has one output, and no place for its rounds."""
+    """Like `read_sampling`, but refuse `n` and `explain`: the API's reply has one output and no rounds."""
     sampling = read_sampling(body)
     for name, only in dict(n=1, explain=False).items():
         if sampling.get(name, only) != only:

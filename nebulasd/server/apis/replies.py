@@ -1,4 +1,4 @@
-"""Puts outputs in the shapes of OpenAI's completions."""
+"""Formats outputs as OpenAI completions and chat completions, whole or streamed."""
 
 import time
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Completion:
         }
         if call.include_usage:
             self._head["usage"] = None
-        self._once: Json = {}  # for the whole reply, or its first event
+        self._once: Json = {}  # fields sent once: in the whole reply, or in a stream's first event
 
     def add(self, chunk: Chunk) -> None:
         self._choices[chunk.index].add(chunk)
@@ -77,7 +77,7 @@ class ChatCompletion(Completion):
 
     def __init__(self, job: Job, id: str, model: str) -> None:
         super().__init__(job, id, model)
-        self._once = self._choices[0].about_the_prompt()  # the choices share it
+        self._once = self._choices[0].about_the_prompt()  # all choices have the same prompt
 
 
 def _event(data: Json) -> bytes:

@@ -1,4 +1,4 @@
-"""Puts an output in the shape of OpenAI's Response: a list of items, and the events that build it."""
+"""Formats an output as an OpenAI Response: its list of items, and the stream events that build it."""
 
 import secrets
 import time
@@ -16,7 +16,7 @@ from nebulasd.server.calls.reading import ChatReader
 from nebulasd.server.calls.reply import Usage
 from nebulasd.server.calls.tools import Function
 
-Event = tuple[str, Json]  # a type, without its "response.", and fields
+Event = tuple[str, Json]  # (event type without the "response." prefix, fields)
 
 
 class Response:
@@ -50,9 +50,8 @@ class Response:
         for kind, text in joined(self._reader.read(chunk.result is not None)):
             if kind == "call":
                 function = self._reader.function(text)
-                self._begin(
-                    (_CustomCall if function.is_custom else _FunctionCall)(len(self._items), function)
-                )
+                call_type = _CustomCall if function.is_custom else _FunctionCall
+                self._begin(call_type(len(self._items), function))
                 continue
             if not self._items or self._items[-1].kind != kind:
                 self._begin((_Message if kind == "content" else _Reasoning)(len(self._items)))
@@ -72,7 +71,7 @@ class Response:
         return self.events(0)
 
     def keep_alive(self) -> bytes:
-        """An event, since Codex's timeout does not count a comment."""
+        """Return an `in_progress` event, since an SSE comment does not reset Codex's timeout."""
         self._emit([("in_progress", {"response": self.whole()})])
         return self.events(0)
 
@@ -101,7 +100,7 @@ class Response:
 
     def _finish(self, status: str) -> None:
         if not self._items or (status == "completed" and self._items[-1].kind == "reasoning"):
-            self._begin(_Message(len(self._items)))  # clients look for an answer, be it empty
+            self._begin(_Message(len(self._items)))  # clients expect an answer, even an empty one
         self._emit(self._items[-1].end(status))
         usage = Usage.of(self._job)
         self._response["status"] = status
@@ -116,7 +115,7 @@ class Response:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
 
     def _reasoning_tokens(self) -> int:
-        """Up to and including the mark that ends the reasoning."""
+        """Count the output tokens up to and including the marker that ends the reasoning."""
         tokenizer, result = self._job.tokenizer, self._output.result
         if not tokenizer or not result or self._items[0].kind != "reasoning":
             return 0
@@ -131,7 +130,7 @@ class Response:
 
 
 class _Item:
-    """One item of the output. Each method returns the events that tell of its change."""
+    """One item of the output. `begin`, `grow` and `end` return the stream events that report the change."""
 
     kind: Kind
     _prefix: str
@@ -192,7 +191,7 @@ class _Text(_Item):
     """An item whose content is one part."""
 
     _part_type: str
-    _in_item: ClassVar[Json]  # the constant fields
+    _in_item: ClassVar[Json]  # constant fields of the item; below, those of its part and its events
     _in_part: ClassVar[Json] = {}
     _in_events: ClassVar[Json] = {}
 

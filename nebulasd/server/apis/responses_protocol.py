@@ -1,4 +1,4 @@
-"""Reads a request for a Response as the chat that it stands for. Nothing is kept between requests."""
+"""Parses a request to OpenAI's Responses API into the equivalent chat `Call`. The server keeps no state."""
 
 from reprlib import repr as brief
 from typing import Any
@@ -20,7 +20,7 @@ from nebulasd.server.calls.formats import read_format
 from nebulasd.server.calls.tools import INPUT, full_name, read_tools
 from nebulasd.text.chat import parse_arguments, read_content
 
-MAX_REPEATED_BYTES = 2**20  # of the fields that the reply gives back, which are kept until it ends
+MAX_REPEATED_BYTES = 2**20  # for the request fields that the reply echoes, which are kept until it ends
 
 _STATELESS = "this server keeps nothing between requests"
 _STATEFUL = {
@@ -29,7 +29,7 @@ _STATEFUL = {
     "prompt": "send the text as `instructions` or `input`",
     "background": "wait for the reply, or stream it",
 }
-_REPEATED: Json = {  # with their defaults
+_REPEATED: Json = {  # the request fields that a Response echoes, with their defaults
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
@@ -93,7 +93,7 @@ def _effort(given: Any) -> str | None:
 
 
 def _check_include(include: Any) -> None:
-    """The other values ask for parts of items that are never made here."""
+    """Refuse logprobs. Other values of `include` concern items that this server never produces."""
     if "message.output_text.logprobs" in checks.items("include", include):
         raise checks.bad("include", "cannot ask for logprobs; /v1/chat/completions has them")
 
@@ -132,7 +132,10 @@ def _messages(instructions: Any, items: Any) -> list[Json]:
 
 
 def _continues(turn: Json, message: Json) -> bool:
-    """An assistant's turn comes as several items: its reasoning first, then its text and its calls."""
+    """Whether `message` belongs to the assistant turn before it.
+
+    One assistant turn arrives as several items: its reasoning first, then its text and its tool calls.
+    """
     if not turn["role"] == message["role"] == "assistant" or "reasoning" in message:
         return False
     return "content" not in turn or "content" not in message
@@ -146,7 +149,7 @@ def _merge(turn: Json, message: Json) -> None:
 
 
 def _message(name: str, item: Json) -> Json | None:
-    """None for the record of a tool that only OpenAI runs."""
+    """Convert an input item to a chat message. Return None for an item of a tool that only OpenAI runs."""
 
     def text(key: str) -> str:
         return checks.text(f"{name}.{key}", item.get(key))

@@ -6,7 +6,9 @@ from nebulasd.server.calls.body import Json, refuse_the_rest, switch
 from nebulasd.server.calls.preparing import Preparer
 from nebulasd.server.calls.tools import read_tools
 
-MAX_TOKENS = 2**18  # or the model's length: clients count a text to learn by how much it is too long
+# The limit is this or the model's length, whichever is larger: clients tokenize a text that is too long to
+# learn how much to cut.
+MAX_TOKENS = 2**18
 
 
 def tokenize(preparer: Preparer, body: Json) -> Json:

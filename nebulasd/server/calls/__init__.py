@@ -1,1 +1,1 @@
-"""What every API shares: a call, the job that it becomes, and the parts of a reply."""
+"""What all APIs share: the parsed request (`Call`), its engine outputs (`Job`), tool calls and replies."""

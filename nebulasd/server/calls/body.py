@@ -1,4 +1,4 @@
-"""A request's body as fields. Readers take out those that they know, and what is left is refused by name."""
+"""Helpers for reading a JSON body. Parsers pop the fields they know, and the rest are refused or ignored."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from nebulasd import checks, vllm_names
 
 Json = dict[str, Any]
 
-MAX_CONTAINERS = 2**18  # lists and objects in a body; parsing millions holds the interpreter for seconds
+MAX_CONTAINERS = 2**18  # lists and objects in a body; parsing millions holds the GIL for seconds
 MAX_UNKNOWN_FIELDS = 256
 
 _STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
@@ -72,7 +72,7 @@ def _brackets(data: bytes | bytearray) -> int:
 
 
 def fields_of(name: str, value: Any) -> Json:
-    """A copy of an object, in which null means unset and 16.0 is an integer."""
+    """Return a copy of a JSON object without its null fields, and with floats such as 16.0 as integers."""
     return {key: _int_if_whole(item) for key, item in checks.mapping(name, value).items() if item is not None}
 
 
@@ -85,6 +85,7 @@ def _int_if_whole(value: Any) -> Any:
 
 
 def switch(body: Json, name: str, default: bool) -> bool:
+    """Pop a boolean field from the body."""
     return checks.boolean(name, body.pop(name, default))
 
 
@@ -98,7 +99,10 @@ def one_of(name: str, value: Any, *choices: str) -> str:
 
 
 def refuse_the_rest(body: Json, neutral: Mapping[str, Any], within: str = "") -> None:
-    """`neutral` has more unsupported fields that clients send anyway, with the value that does nothing."""
+    """Raise for any field left in `body`, unless it is empty or has a value that changes nothing.
+
+    `neutral` adds to `_NEUTRAL`: unsupported fields that clients send anyway, each with its no-op value.
+    """
     neutral = _NEUTRAL | dict(neutral)
     for key, value in body.items():
         if value in ("", [], {}):  # it asks for nothing
@@ -110,9 +114,10 @@ def refuse_the_rest(body: Json, neutral: Mapping[str, Any], within: str = "") ->
 
 
 def ignore_the_rest(body: Json, known: Collection[str], within: str = "") -> tuple[str, ...]:
-    """For an API that gains optional fields faster than a server can follow. Returns the names of those.
+    """Return the names of the fields left in `body`, which are ignored.
 
-    It still refuses a misspelling of a `known` field, and a sampler's setting that would change the output.
+    This is for APIs that gain optional fields faster than a server can follow. A misspelling of a `known`
+    field, or a setting that would change the output, is still refused.
     """
     checks.mapping(within or "the body", body, MAX_UNKNOWN_FIELDS)
     refused = {

@@ -1,4 +1,4 @@
-"""What a request asks for, whichever API it came by."""
+"""`Call`: a parsed generation request, in a form that is the same for every API."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,14 +12,14 @@ from nebulasd.server.calls.tools import Tools
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
-    """A conversation, and how the template is to show it."""
+    """A conversation, with the tools and settings for rendering it with the chat template."""
 
     messages: Any
     tools: Tools
     template_kwargs: Json
     effort: str | None = None
     thinking: bool | None = None  # None leaves it to `effort` or to the template
-    add_special_tokens: bool = False  # the template has its own
+    add_special_tokens: bool = False  # the template writes the special tokens itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Call:
     model: str | None
     params: SamplingParams
     stream: bool
-    account: int = 0  # which of the API keys it came with
+    account: int = 0  # the index of the request's API key
     chat: Chat | None = None
     prompts: list[Any] = field(default_factory=list)  # texts or token ids, where there is no chat
     format: Format | None = None
@@ -41,11 +41,11 @@ class Call:
     echo: bool = False
     score_only: bool = False  # max_tokens was 0: one token is made, and dropped
     ignored: tuple[str, ...] = ()  # fields that are not known here
-    repeated: Json = field(default_factory=dict)  # the fields that a Response gives back
-    names: dict[str, str] = field(default_factory=dict)  # the client's, where they differ from a chat's
+    repeated: Json = field(default_factory=dict)  # the request fields that a Response echoes
+    names: dict[str, str] = field(default_factory=dict)  # for errors: a chat's field name to this API's
 
     def finish_reason(self, result: Result) -> str:
-        """With a `max_tokens` of 0 the limit ended the output, whatever its dropped token was."""
+        """Return the finish reason. With `max_tokens` 0 it is "length", whatever the dropped token was."""
         return "length" if self.score_only else result.finish_reason
 
     @property
@@ -54,7 +54,10 @@ class Call:
 
     @property
     def constrains_calls(self) -> bool:
-        """Whether the grammar is one of tool calls. A format alone would leave no way to make one."""
+        """Whether decoding needs the tool-call grammar.
+
+        It also does when tools come with an output format, since the format's grammar alone allows no call.
+        """
         return bool(self.chat and self.chat.tools.callable and (self.chat.tools.needs_grammar or self.format))
 
     @property
@@ -62,5 +65,5 @@ class Call:
         return bool(self.format) or self.constrains_calls
 
     def without_inputs(self) -> "Call":
-        """What the reply still needs once the prompts are token ids."""
+        """Return a copy with only what the reply still needs once the prompts are tokenized."""
         return replace(self, prompts=self.prompts if self.echo else [], chat=None, format=None)

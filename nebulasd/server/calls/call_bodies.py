@@ -1,4 +1,4 @@
-"""Reads what stands after a call's opening mark: JSON, Qwen3-Coder's XML, or Mistral's name and arguments."""
+"""Parses the text after a tool call's opening marker: JSON, Qwen3-Coder's XML or Mistral's `NAME[ARGS]`."""
 
 import json
 import re
@@ -11,17 +11,17 @@ from nebulasd.structured.schemas import resolve
 from nebulasd.text.call_formats import XML
 
 Called = tuple[str, str]  # a function's name, and its arguments in JSON
-Schemas = Mapping[str, Json | None]  # of the functions on offer, by name
+Schemas = Mapping[str, Json | None]  # each offered function's parameter schema, by name
 
 _NAMED = re.compile(r"\s*([\w.-]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _FUNCTION = re.compile(r"(?s)\s*<function=([^>\n]+)>(.*?)</function>(?=\s*(?:<function=|\Z))")
 _PARAMETER = re.compile(r"(?s)\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))")
 _NEXT = re.compile(r'\s*[;,]?\s*(?=\{\s*"(?:name|type)")')
-_PYTHONS = {"True": True, "False": False, "None": None}  # as a template prints them
+_PYTHONS = {"True": True, "False": False, "None": None}  # Python literals, as Jinja templates print them
 
 
 def read_calls(body: str, schemas: Schemas) -> tuple[list[Called], str] | None:
-    """The calls and the text after them. None unless each is one that a client can parse and send back."""
+    """Return the tool calls and the text after them, or None if a client could not parse and resend one."""
     try:
         calls, end = _xml(body, schemas) if body.lstrip().startswith(XML) else _json(body)
         return [_called(checks.shallow("the call", call)) for call in calls], body[end:]
@@ -55,7 +55,7 @@ def _xml(body: str, schemas: Schemas) -> tuple[list[Any], int]:
 
 
 def _each(element: re.Pattern[str], text: str) -> list[tuple[str, str]]:
-    """The names and contents of elements that fill the text."""
+    """Return the (name, content) of each XML element. Raise if the text holds anything else."""
     found, at, text = [], 0, text.rstrip()
     while at < len(text):
         if not (match := element.match(text, at)):
@@ -66,7 +66,7 @@ def _each(element: re.Pattern[str], text: str) -> list[tuple[str, str]]:
 
 
 def _types(schema: Any, root: Json, depth: int = 4) -> set[str]:
-    """Those that a schema names. XML has only text, so they decide whether `12` is a number."""
+    """Return the JSON types that a schema names. XML has only text, so they decide if `12` is a number."""
     if not isinstance(schema, dict) or not depth:
         return set()
 
@@ -82,6 +82,7 @@ def _types(schema: Any, root: Json, depth: int = 4) -> set[str]:
 
 
 def _typed(text: str, types: set[str]) -> Any:
+    """Parse an XML parameter as JSON. Keep the text if that fails, or if the schema wants a string."""
     try:
         value = _PYTHONS[text.strip()] if text.strip() in _PYTHONS else checks.json_text("it", text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The grammar of a reply that may call tools, in llguidance's Lark. `parsing.py` reads what it allows."""
+"""Builds the llguidance Lark grammar for a reply that may call tools. `parsing.py` parses such replies."""
 
 import json
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 def call_grammar(tokenizer: Tokenizer, tools: Tools, format: Format | None) -> str:
-    """A model writes one call between the marks, or a list of them, whichever it was trained to."""
-    form, several = tokenizer.call_format, tools.max_calls > 1
+    """Return the grammar. It allows one call or a list between the markers, since models differ in that."""
+    form = tokenizer.call_format
+    several = tools.max_calls > 1
     closing = f"SPACE? {mark_rule(tokenizer, form.closing)}" if form.closing else ""
     listed = 'call ("," SPACE? call)*' if several else "call"
     if not tools.required and not format:
@@ -32,7 +33,8 @@ def call_grammar(tokenizer: Tokenizer, tools: Tools, format: Format | None) -> s
 
 
 def _start(tokenizer: Tokenizer, tools: Tools, format: Format | None) -> list[str]:
-    form, several = tokenizer.call_format, tools.max_calls > 1
+    form = tokenizer.call_format
+    several = tools.max_calls > 1
     mark = mark_rule(tokenizer, form.opening)
     only_calls = f"{mark} calls (SPACE? {mark} calls)*" if several else f"{mark} calls"
     if form.usually_bare:
@@ -44,8 +46,10 @@ def _start(tokenizer: Tokenizer, tools: Tools, format: Format | None) -> list[st
     if form.usually_bare:
         letters = ["ANY: /(?s:.*)/", f"MARK: {json.dumps(form.opening)}"]
         return [f"start: {only_calls} | TEXT?", r"TEXT: /\s*[^\s{](?s:.*)/ & ~(ANY MARK ANY)", *letters]
-    # No text matches a mark's token. Where the mark is letters, the text ends at their first appearance.
-    opening = f"opening{'[lazy]' * (form.opening in tokenizer.spelled_marks)}: TEXT {mark}"
+    # TEXT never matches a marker that has its own token. It can match one that is spelled with ordinary
+    # tokens, so there the rule is lazy: the text ends at the marker's first appearance.
+    rule = "opening[lazy]" if form.opening in tokenizer.spelled_marks else "opening"
+    opening = f"{rule}: TEXT {mark}"
     start = "start: (opening calls)* TEXT" if several else "start: opening calls | TEXT"
     return [start, opening, "TEXT: /(?s:.*)/"]
 

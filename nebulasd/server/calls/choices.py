@@ -1,4 +1,4 @@
-"""One choice of a completion. Streamed or not, it takes in the same chunks.
+"""Builds one choice of a completion from the engine's chunks, the same way whether it is streamed or not.
 
 Lists that grow with the tokens are iterators over the outputs' arrays, and cost nothing until encoded.
 """
@@ -22,7 +22,7 @@ def call_id() -> str:
 
 
 def about_the_verifier(output: Output) -> Json:
-    """Every reply says so if its output may not be the target's own."""
+    """Return the `verifier` field, which warns that the output may differ from the target's alone."""
     return {"verifier": output.verifier} if output.verifier else {}
 
 
@@ -51,7 +51,7 @@ class Choice:
                 self._ending["rounds"] = map(asdict, chunk.result.rounds)
 
     def render(self) -> Json:
-        """Everything that was added since the last call."""
+        """Return the choice's JSON, with everything that was added since the last call."""
         choice = {"index": self._output.index, "logprobs": None, "finish_reason": None, **self._ending}
         ids, self._ids = self._ids, []
         choice |= self._fields(ids)
@@ -80,7 +80,7 @@ class Choice:
         yield from self._output.prompt_scores.read(range(len(self._output.request.prompt) - 1))
 
     def _ranked(self, score: Logprob) -> Json:
-        """vLLM's form. A token that is not among the alternatives has no known rank."""
+        """Return one position's logprobs in vLLM's form. A token outside the top logprobs has a null rank."""
         ranks = {id: rank for rank, id in enumerate(score.top, 1)}
         values = {score.token_id: score.logprob} | dict(islice(score.top.items(), self._call.prompt_logprobs))
         return {
@@ -105,8 +105,8 @@ class ChatChoice(Choice):
         super().__init__(job, output)
         self._reader = ChatReader(job, output)
         self._deltas: list[Delta] = []
-        self._calls = 0  # rendered so far
-        self._call_keys = "function", "arguments"  # of the latest
+        self._calls = 0  # tool calls rendered so far
+        self._call_keys = "function", "arguments"  # the latest tool call's type, and its arguments' key
 
     def add(self, chunk: Chunk) -> None:
         super().add(chunk)
@@ -131,7 +131,8 @@ class ChatChoice(Choice):
     def _add_to_calls(self, calls: list[Json], kind: str, text: str) -> None:
         if kind == "call":
             is_custom = self._reader.function(text).is_custom
-            self._call_keys = shape, key = ("custom", "input") if is_custom else ("function", "arguments")
+            self._call_keys = ("custom", "input") if is_custom else ("function", "arguments")
+            shape, key = self._call_keys
             calls.append(
                 {"index": self._calls, "id": call_id(), "type": shape, shape: {"name": text, key: ""}}
             )
@@ -212,7 +213,7 @@ class TextChoice(Choice):
         for id in ids:
             yield offset
             piece = decoder.decode(self._bytes(id))
-            # The tokenizer may have added a beginning token or a leading space that the text lacks.
+            # The tokenizer may have added a BOS token or a leading space that the text lacks.
             offset += next(
                 (len(form) for form in (piece, piece.lstrip()) if prompt.startswith(form, offset)), 0
             )

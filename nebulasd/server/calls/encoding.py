@@ -1,4 +1,4 @@
-"""JSON in blocks, so that a long reply is never in memory whole. An iterator stands for a long list."""
+"""Encodes JSON in blocks, so that a long reply is never whole in memory. Iterators are encoded as lists."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 BLOCK_BYTES = 2**16
-_BATCH = 16  # items in one call of the encoder, which holds the interpreter lock
+_BATCH = 16  # items in one call of the encoder, which holds the GIL
 
 
 class Nested(map):
@@ -18,7 +18,7 @@ at_once = json.JSONEncoder(default=list, check_circular=False).encode
 
 
 def fragments(value: Any) -> Iterator[str]:
-    """The text of `at_once`, in parts."""
+    """Yield the JSON text that `at_once` would return, in small parts."""
     if isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
@@ -41,7 +41,7 @@ def fragments(value: Any) -> Iterator[str]:
 
 
 def next_block(parts: Iterator[str]) -> bytes:
-    """At least `BLOCK_BYTES`, unless it is the last."""
+    """Join parts into a block of at least `BLOCK_BYTES`. Only the last block is shorter."""
     block = bytearray()
     for part in parts:
         block += part.encode()

@@ -1,4 +1,4 @@
-"""Any failure of a request, as an HTTP status and a message."""
+"""Maps every failure of a request to a `Refusal`: an HTTP status and a message."""
 
 import logging
 
@@ -9,7 +9,7 @@ from nebulasd.checks import BadField, TooLong
 from nebulasd.runtime.client import EngineError
 
 log = logging.getLogger("nebulasd")
-http_log = logging.getLogger("nebulasd.http")  # what aiohttp has to say
+http_log = logging.getLogger("nebulasd.http")  # aiohttp logs here
 
 
 class Refusal(Exception):
@@ -56,7 +56,7 @@ def as_refusal(error: Exception) -> Refusal:
 
 
 def _without_the_request(record: logging.LogRecord) -> bool:
-    """The HTTP parser's errors quote the line at fault, which may hold an API key."""
+    """Strip the details from logged HTTP parse errors, since they quote a line that may hold an API key."""
     if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError | RequestPayloadError):
         record.msg = f"{record.getMessage()}: it is not valid HTTP ({type(error).__name__})"
         record.args = record.exc_info = None

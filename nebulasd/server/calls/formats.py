@@ -1,4 +1,4 @@
-"""Reads the form that an answer must have: OpenAI's formats, or vLLM's `structured_outputs`."""
+"""Parses a request's structured output format: OpenAI's formats, or vLLM's `structured_outputs`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,15 @@ from nebulasd.server.calls.body import Json, fields_of, one_of, refuse_the_rest
 
 @dataclass(frozen=True)
 class Format:
-    field: str  # where the client put it
+    field: str  # the format's path in the request, for error messages
     outputs: Json  # as `SamplingParams.structured_outputs` takes it
 
 
 def read_format(body: Json, name: str, given: Any, flat: bool = False) -> Format | None:
-    """`given` is OpenAI's field `name`. In a request for a Response it is `flat`, with no `json_schema`."""
+    """Return the requested format, if any. `given` is the value of the OpenAI-style field called `name`.
+
+    With `flat`, as in Responses and Messages, the schema need not be nested under `json_schema`.
+    """
     openai = None if given is None else _openai_format(name, fields_of(name, given), flat)
     outputs = fields_of("structured_outputs", body.pop("structured_outputs", {}))
     if openai and outputs:
@@ -23,7 +26,10 @@ def read_format(body: Json, name: str, given: Any, flat: bool = False) -> Format
 
 
 def _openai_format(name: str, given: Json, flat: bool) -> Format | None:
-    """Servers differ on where the schema stands, and llama.cpp takes one beside `json_object`."""
+    """Parse an OpenAI-style format leniently.
+
+    Servers differ on where the schema goes, and llama.cpp accepts one beside `json_object`.
+    """
     kind = one_of(f"{name}.type", given.pop("type", None), "text", "json_object", "json_schema")
     if "json_schema" in given or (kind == "json_schema" and not flat and "schema" not in given):
         inner = fields_of(f"{name}.json_schema", given.pop("json_schema", None))

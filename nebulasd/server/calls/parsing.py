@@ -1,4 +1,7 @@
-"""Sorts the pieces of an assistant's reply into reasoning, content and tool calls."""
+"""The streaming parser that splits an assistant's reply into reasoning, content and tool calls.
+
+A mark is a marker such as `<tool_call>`. A bare call is a tool call that has no opening mark.
+"""
 
 import json
 import math
@@ -15,25 +18,28 @@ from nebulasd.text.call_formats import XML, CallFormat
 from nebulasd.text.pieces import Piece, partial_mark
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
-Delta = tuple[Kind, str]  # a `call` has the function's name, and the `arguments` after it are its own
+Delta = tuple[Kind, str]  # a `call` delta holds a function's name, and its `arguments` deltas follow it
 
 _HEAD = re.compile(r'[\s\[,}]*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 _MAX_HEAD_CHARS = 1024
 
 
 def joined(deltas: list[Delta]) -> list[Delta]:
-    """Neighbours of one kind as one, and none that is empty. Two calls always have arguments between them."""
+    """Merge adjacent deltas of one kind and drop empty ones. Arguments always separate two calls."""
     runs = ((kind, "".join(text for _, text in run)) for kind, run in groupby(deltas, itemgetter(0)))
     return [(kind, text) for kind, text in runs if text or kind == "call"]
 
 
 class ReplyParser:
-    """Gives the same parts however the text is split. White space around calls is dropped."""
+    """Parses a reply incrementally, with the same result however the text is split into pieces.
+
+    White space around tool calls is dropped.
+    """
 
     def __init__(self, form: CallFormat, schemas: Schemas, max_calls: float, eager: bool = False) -> None:
-        """With `max_calls` 0, calls stay text.
+        """With `max_calls` 0, tool calls are left in the content.
 
-        An `eager` parser gives out arguments as they come, so it cannot take back a call that breaks.
+        An `eager` parser emits arguments as they arrive, so it cannot retract a call that proves malformed.
         """
         self.calls = 0
         self._form = form
@@ -42,7 +48,7 @@ class ReplyParser:
         self._eager = eager
         self._deltas: list[Delta] = []
         self._call: _OpenCall | None = None
-        self._surplus = False  # the latest call is one too many
+        self._surplus = False  # the latest call is beyond `max_calls`, and is dropped
         self._gap = ""  # white space that is content only if more content follows
         self._trim = False  # white space is being dropped
         self._after_call = False
@@ -50,7 +56,7 @@ class ReplyParser:
         self._may_be_bare = bool(form.bare_start)
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Delta]:
-        """Whatever is now certain."""
+        """Consume pieces, and return the deltas that later text can no longer change."""
         self._deltas = []
         queue = deque(pieces)
         while queue or (last and self._call):
@@ -97,12 +103,13 @@ class ReplyParser:
         for kind, text in deltas:
             if kind == "call":
                 self._surplus = self.calls >= self._max_calls
-                self.calls += not self._surplus
+                if not self._surplus:
+                    self.calls += 1
             if not self._surplus:
                 self._deltas.append((kind, text))
 
     def _close(self, call: "_OpenCall") -> list[Piece]:
-        """Returns the pieces that have to be read again."""
+        """Emit the open call, as content if it is malformed. Return the pieces that must be parsed again."""
         self._call = None
         closing = self._form.closing
         while call.pieces and call.pieces[-1].hidden and not call.pieces[-1].is_mark:
@@ -131,13 +138,16 @@ class ReplyParser:
 
 
 class CallsInReasoning:
-    """Moves calls that end the reasoning to the answer, if no other comes. Some models never close it."""
+    """Moves tool calls from the end of the reasoning to the answer, if no other answer follows.
+
+    Some models call a tool without closing their reasoning.
+    """
 
     def __init__(self, form: CallFormat, schemas: Schemas) -> None:
         self._form = form
         self._schemas = schemas
-        self._buffered: list[Piece] = []  # from an opening mark on
-        self._latest: str | None = None  # the mark, if one is the last thing held
+        self._buffered: list[Piece] = []  # the pieces since a call's opening mark
+        self._latest: str | None = None  # the last buffered piece other than white space, if it is a mark
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
         passed = []
@@ -153,6 +163,7 @@ class CallsInReasoning:
         return passed + self._at_the_end() if last else passed
 
     def _goes_on(self, piece: Piece) -> bool:
+        """Whether the buffered pieces, followed by `piece`, may still be nothing but tool calls."""
         if piece.section != "reasoning":
             return piece.section == "frame"
         if piece.text.isspace() or self._latest not in (*self._form.openings, self._form.closing):
@@ -170,13 +181,14 @@ class CallsInReasoning:
 
 
 class _OpenCall:
-    """What has followed a call's first mark. An end mark inside a JSON string is part of that string.
+    """Collects the text after a tool call's opening mark. A closing mark inside a JSON string is just text.
 
-    It follows calls that give their name and then an object of arguments. Any other is read once it is whole.
+    A JSON call that gives its name and then an object of arguments is parsed as it arrives. Any other form is
+    parsed once it is complete.
     """
 
     def __init__(self, form: CallFormat, opening: str, names: Container[str] | None = None) -> None:
-        """With no `opening`, only one of the `names` tells a call from an answer in JSON."""
+        """For a bare call, `opening` is empty, and only a name in `names` tells it from a JSON answer."""
         self.opening = opening
         self.pieces: list[Piece] = []
         self.begun = 0  # calls whose name is known
@@ -184,7 +196,7 @@ class _OpenCall:
         self._names = names
         self._deltas: list[Delta] = []
         self._head = ""  # the text since the mark, or since the latest arguments
-        self._depth = 0  # of brackets in the arguments
+        self._depth = 0  # bracket nesting within the arguments
         self._in_string = False
         self._escaped = False
 
@@ -196,7 +208,7 @@ class _OpenCall:
         return self._names is None or name in self._names
 
     def ends_at(self, queue: deque[Piece]) -> bool:
-        """Takes the next piece, unless that opens another call."""
+        """Return whether the call ends at the next piece. Consume that piece unless it opens another call."""
         if not self._form.closing and queue[0].mark in self._form.openings and not self._in_string:
             return True
         self.pieces.append(piece := queue.popleft())
@@ -220,12 +232,15 @@ class _OpenCall:
             self._in_string = not self._in_string
         if self._depth or (is_syntax and character == "{" and self._begins()):
             self._deltas.append(("arguments", character))
-            self._depth += is_syntax * ((character in "{[") - (character in "}]"))
+            if is_syntax and character in "{[":
+                self._depth += 1
+            elif is_syntax and character in "}]":
+                self._depth -= 1
         elif len(self._head) < _MAX_HEAD_CHARS:
             self._head += character
 
     def _begins(self) -> bool:
-        """Whether the brace that has come opens a call's arguments."""
+        """Return whether the `{` just read opens a call's arguments. If it does, emit the function's name."""
         if len(self._head) >= _MAX_HEAD_CHARS or not (head := _HEAD.fullmatch(self._head)):
             return False
         try:

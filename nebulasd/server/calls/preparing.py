@@ -1,4 +1,4 @@
-"""Turns a call into outputs for the engine: its prompts become token ids, and its formats a grammar."""
+"""Turns a `Call` into outputs for the engine: it tokenizes the prompts and compiles the grammar."""
 
 import re
 from collections.abc import Iterator
@@ -20,27 +20,29 @@ from nebulasd.text.chat import read_messages
 from nebulasd.text.pieces import StopScanner
 from nebulasd.text.tokenizer import ChatPrompt, Tokenizer, Truncation
 
-# These three hold for each HTTP request.
+# Limits for one HTTP request.
 MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_SCORES = 2**22  # logprobs of prompts
-MAX_OUTPUT_SCORES = 2**24  # logprobs of outputs, were all to reach `max_tokens`
+MAX_OUTPUT_SCORES = 2**24  # logprobs of outputs, if every output reaches `max_tokens`
 
-# Claude Code's system prompt has a line that changes in every request, which would hide the cached prefix.
-# A router may pass it on by any API, alone or joined to its neighbours.
+# Claude Code's system prompt has a line that changes in every request, which would defeat prefix caching.
+# A proxy may forward it through any API, as a message of its own or joined to other system text.
 _BILLING = re.compile(r"x-anthropic-billing-header:(?:[ \t]*\w+=[^;\s]*;?)*\s*")
 
 
 @dataclass(frozen=True)
 class Job:
+    """A call that is ready to run: its outputs, and what is needed to parse them."""
+
     call: Call  # without its inputs
     outputs: list[Output]
     tokenizer: Tokenizer | None
-    tools: Tools  # without what the template was shown
-    constrained: bool  # to a grammar, so a call of a tool that has begun is sound as far as it goes
+    tools: Tools  # without `shown`, which only the chat template needs
+    constrained: bool  # tool calls follow a grammar, so even an unfinished call is valid so far
 
 
 class Preparer:
-    """Safe to use from several threads."""
+    """Turns calls into jobs. It is safe to use from several threads."""
 
     def __init__(self, llm: AsyncLLM, template_kwargs: Json, max_requests: int) -> None:
         self.llm = llm
@@ -75,7 +77,10 @@ class Preparer:
         )
 
     def _stop_in_free_text(self, call: Call, outputs: list[Output]) -> None:
-        """A grammar turns stop strings off, but before the first call they can spoil nothing."""
+        """Apply stop strings until the first tool call opens.
+
+        A grammar normally turns stop strings off, but stopping in the free text before a call breaks nothing.
+        """
         form, params = self.tokenizer().call_format, call.params
         if form.usually_bare:
             return
@@ -138,7 +143,7 @@ class Preparer:
 
     def _outputs_with_tools(self, call: Call, tools: Tools) -> list[Output]:
         if tools.required and any(each.parameters and not each.strict for each in tools.callable):
-            # A forced call is held to its schema where that can be done. Only `strict` is a promise.
+            # Constrain a forced call to its schema if that compiles. Only a `strict` tool's schema must.
             with suppress(checks.BadField):
                 strict = tuple(
                     replace(each, strict=each.strict or bool(each.parameters)) for each in tools.callable
@@ -155,7 +160,10 @@ class Preparer:
         return Format(field, {"grammar": call_grammar(self.tokenizer(), tools, format)})
 
     def _find_the_schema_at_fault(self, call: Call, tools: Tools) -> None:
-        """Raises its error, which has a better name. The suspects are halved, since each check takes time."""
+        """Raise the error of the schema that does not compile, so that the message names its field.
+
+        The tools are bisected, since each compilation takes time.
+        """
         if call.format and not tools.required:
             self._outputs(call, call.format)
         suspects = tuple(each for each in tools.callable if each.strict)
@@ -184,7 +192,11 @@ def _without_billing(messages: list[Json]) -> list[Json]:
 
 
 def _reasoning_variables(tokenizer: Tokenizer, chat: Chat) -> Json:
-    """An effort is advice, and a model with no switch ignores it. Only `none` is a demand."""
+    """Return the chat template variables that control reasoning.
+
+    An effort is a hint, which a template with no such variable ignores. Only `none` is refused if it cannot
+    be honoured.
+    """
     if chat.effort is None and chat.thinking is None:
         return {}
     template = tokenizer.template
@@ -200,7 +212,7 @@ def _reasoning_variables(tokenizer: Tokenizer, chat: Chat) -> Json:
 
 @contextmanager
 def _renaming(names: dict[str, str]) -> Iterator[None]:
-    """An error names the field that the client sent, not the one that it was turned into."""
+    """Make errors name the field that the client sent, not the one that it was converted to."""
     try:
         yield
     except checks.BadField as error:

@@ -1,4 +1,4 @@
-"""What a chat's output has gained, as reasoning, content, and calls of the tools that were offered."""
+"""Reads the new text of a chat's output as deltas of reasoning, content and tool calls."""
 
 import json
 from contextlib import suppress
@@ -20,17 +20,17 @@ class ChatReader:
         self._output = output
         self._is_silent = job.call.score_only
         self._hidden = set() if job.call.include_reasoning else {"reasoning"}
-        if tools.required:  # its grammar allows no content, so any is the start of a call that was cut short
+        if tools.required:  # the grammar allows no content, so any content is a call that was cut short
             self._hidden.add("content")
-        self._custom_arguments: list[str] | None = None  # of a call that is still being written
+        self._custom_arguments: list[str] | None = None  # buffered while a custom tool's call is unfinished
 
     def function(self, name: str) -> Function:
-        """The model may also name one that was not offered."""
+        """Return the function of this name, or a placeholder if the model names one that was not offered."""
         unknown = Function(name=name, offered_name=name, parameters=None, strict=False, field="")
         return self._functions.get(name, unknown)
 
     def read(self, last: bool) -> list[Delta]:
-        """The `arguments` of a custom tool are its input, which comes whole."""
+        """Return the new deltas. A custom tool's input comes whole, as one `arguments` delta."""
         if self._is_silent:
             return []
         pieces = self._mover.feed(self._output.taken, last) if self._mover else self._output.taken

@@ -1,4 +1,4 @@
-"""What the server needs of an API: how it reads a call, and how it shapes a reply or a failure."""
+"""The interface that each API implements: how it parses a request, and formats a reply or an error."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,20 +12,20 @@ from nebulasd.server.calls.preparing import Job
 
 
 class Reply(Protocol):
-    """A route's shape for a job. Streamed or not, it takes in the same chunks."""
+    """Builds a job's reply in one API's format, from the same chunks whether it is streamed or not."""
 
     def add(self, chunk: Chunk) -> None: ...
 
     def whole(self) -> Json: ...
 
     def events(self, index: int) -> bytes | Iterator[str]:
-        """What an output has gained. If that may be long, it comes in parts that are yet to be encoded."""
+        """Return the stream events for what is new in an output: bytes, or lazy parts if they may be long."""
 
     def opening(self) -> bytes:
-        """What a stream starts with, before the engine has answered."""
+        """Return the bytes that start a stream, before the engine has answered."""
 
     def keep_alive(self) -> bytes:
-        """Something that adds nothing, and that this API's clients take as a sign of life."""
+        """Return bytes that add nothing to the reply, but keep this API's clients from timing out."""
 
     def ending(self, failure: Refusal | None) -> bytes: ...
 
@@ -49,7 +49,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Api:
-    """Of one route. The defaults are OpenAI's, and serve the routes that generate nothing."""
+    """The formats of one route. The defaults are OpenAI's, and serve the routes that generate nothing."""
 
     read: Callable[[Json], Call] | None = None
     reply: Callable[[Job, str, str], Reply] | None = None  # from a job, its id and the model's name

@@ -29,7 +29,7 @@ class Function:
     name: str  # as the model sees it
     parameters: Json | None
     strict: bool
-    field: str  # where the client put it
+    field: str  # the function's path in the request, for error messages
     offered_name: str
     namespace: str | None = None
     is_custom: bool = False
@@ -37,7 +37,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Tools:
-    shown: list[Json] | None = None  # to the template, in the form of a chat completion
+    shown: list[Json] | None = None  # what the chat template gets, in the chat completions format
     callable: tuple[Function, ...] = ()
     required: bool = False
     restricted: bool = False  # `tool_choice` has named the functions
@@ -45,7 +45,7 @@ class Tools:
 
     @property
     def needs_grammar(self) -> bool:
-        """Whether calls are held to a grammar."""
+        """Whether `tool_choice` or a `strict` tool requires constrained decoding."""
         return self.required or self.restricted or any(function.strict for function in self.callable)
 
 
@@ -54,7 +54,10 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 def read_tools(body: Json, flat: bool = False) -> Tools:
-    """In a request for a Response the objects are `flat`: what a chat nests under their type is in them."""
+    """Pop and parse `tools`, `tool_choice` and `parallel_tool_calls`.
+
+    With `flat`, as in Responses, a tool's fields are beside its `type`, not nested under `function`.
+    """
     offered = list(_functions("tools", body.pop("tools", []), flat))
     functions = [function for function, _ in offered]
     mode, chosen = _choice(body.pop("tool_choice", "auto"), {function.name for function in functions}, flat)
@@ -76,7 +79,7 @@ def read_tools(body: Json, flat: bool = False) -> Tools:
 def _functions(
     path: str, tools: Any, flat: bool, namespace: Json | None = None
 ) -> Iterator[tuple[Function, Json]]:
-    """Each with what the template is shown of it."""
+    """Yield each offered function, with the definition that the chat template gets for it."""
     for index, tool in enumerate(checks.items(path, tools)):
         kind, field, fields = _described(f"{path}[{index}]", tool, flat)
         if kind == "namespace" and namespace is None:
@@ -89,7 +92,7 @@ def _functions(
 
 
 def _described(path: str, tool: Any, flat: bool) -> tuple[str, str, Json]:
-    """The type of a tool or of a choice of one, and the path and the fields that describe it."""
+    """Return the (type, path in the request, fields) of a tool, or of a `tool_choice` that names one."""
     fields = fields_of(path, tool)
     kind = fields.get("type")
     if kind not in _KINDS:
@@ -134,7 +137,7 @@ def _shown(function: Function, fields: Json) -> Json:
 
 
 def _check_names(functions: list[Function]) -> None:
-    """A call must say which of the offered tools it is for."""
+    """Refuse different tools that the model would see under one name, since a call would be ambiguous."""
     first: dict[str, Function] = {}
     for function in functions:
         other = first.setdefault(function.name, function)
@@ -143,7 +146,10 @@ def _check_names(functions: list[Function]) -> None:
 
 
 def _choice(choice: Any, offered: set[str], flat: bool) -> tuple[str, set[str]]:
-    """`auto`, `none`, `required` or `named`, and the only functions that may be called, if it lists any."""
+    """Parse `tool_choice` into a mode (`auto`, `none`, `required` or `named`) and a set of function names.
+
+    Only those functions may be called. The set is empty if any may be.
+    """
     if not isinstance(choice, dict):
         return one_of("tool_choice", choice, "auto", "none", "required"), set()
     if choice.get("type") != "allowed_tools":

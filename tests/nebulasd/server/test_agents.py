@@ -140,7 +140,7 @@ def test_a_billing_line_costs_no_prefix_however_a_router_passes_it_on(url, engin
 
 
 @pytest.mark.parametrize("route", ASKS)
-def test_a_stream_shows_signs_of_life_before_its_first_token(url, engine, route):
+def test_a_stream_sends_keep_alives_before_its_first_token(url, engine, route):
     with closing(send(url, route, ASKS[route] | dict(stream=True))) as connection:
         stream = connection.getresponse()
         for _ in range(3):

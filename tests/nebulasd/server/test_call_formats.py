@@ -1,4 +1,4 @@
-"""A whole tool round under a template of each family. Each keeps the published one's rules."""
+"""A whole tool round under a small template for each family, which behaves as the published one does."""
 
 import json
 import shutil
@@ -106,7 +106,7 @@ def test_a_whole_round(family, has_token, tool_model, engines, tmp_path):
 @pytest.mark.parametrize(
     "family, call", [("llama", SKY.replace("arguments", "parameters")), ("mistral", f"[TOOL_CALLS][{SKY}]")]
 )
-def test_a_grammar_holds_a_call_in_the_familys_own_form(family, call, tool_model, engines, tmp_path):
+def test_a_grammar_constrains_a_call_to_the_familys_format(family, call, tool_model, engines, tmp_path):
     def allows(text):
         matcher = Matcher(grammar)
         matcher.follow(0, llm.tokenizer.encode(text, 999))
@@ -148,7 +148,7 @@ def test_a_field_that_a_template_would_drop_is_refused(message, field, tool_mode
 
 
 def test_tools_are_described_where_a_template_reads_only_a_messages_own(tool_model, engines, tmp_path):
-    """As Phi-4-mini's does."""
+    """Phi-4-mini's template reads tools only from a message."""
     template = "{% for m in messages %}{{ m.content }}{{ m['tools'] if 'tools' in m }}{% endfor %}"
     with with_template(tool_model, tmp_path, template) as llm:
         llm.max_model_len = 4096

@@ -1,4 +1,4 @@
-"""What one caller can learn of another, or cost the others."""
+"""Isolation between API keys: what one caller can learn of another, or cost the others."""
 
 import gzip
 import json

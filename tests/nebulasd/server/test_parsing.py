@@ -1,4 +1,4 @@
-"""A chat's reply, from tokens to reasoning, content and calls."""
+"""Parsing a chat's reply from tokens into reasoning, content and tool calls."""
 
 import json
 import math

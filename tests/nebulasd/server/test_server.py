@@ -264,7 +264,7 @@ def test_structured_output_that_is_cut_says_length(client, Verdict, stream):
 @pytest.mark.parametrize(
     "outputs, pattern", [({"regex": r"\d{3}"}, r"\d{3}"), ({"choice": ["a", "bc"]}, "a|bc")]
 )
-def test_vllms_structured_outputs_hold_both_completions(url, outputs, pattern):
+def test_vllms_structured_outputs_constrain_both_completion_routes(url, outputs, pattern):
     pytest.importorskip("llguidance")
     (text,) = answer_to(url, TEXT, {"prompt": "a", "structured_outputs": outputs})["choices"]
     (chat,) = answer_to(url, CHAT, {"messages": HELLO, "structured_outputs": outputs})["choices"]

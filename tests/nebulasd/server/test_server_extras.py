@@ -112,7 +112,7 @@ def test_a_prompt_is_truncated_from_either_side(scripted):
     assert (reply["choices"][0]["text"], reply["usage"]["prompt_tokens"]) == ("def", 3)
 
 
-def test_a_chat_gets_the_beginning_token_only_when_it_asks(llm, engine):
+def test_a_chat_gets_the_bos_token_only_when_it_asks(llm, engine):
     engine.answer = ""
     llm.tokenizer.beginning = [256]
     with serving(llm) as url:

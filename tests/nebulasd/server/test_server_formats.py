@@ -82,7 +82,7 @@ CASES = [  # what is asked, and the replies that it allows and forbids
         ["{}", "1"],
     ),
     ({"response_format": {"type": "json_schema", "schema": CITY}, "tools": None}, ['{"city": "a"}'], ["{}"]),
-    (  # a schema that no grammar can hold is no promise unless it is strict
+    (  # a schema that cannot be compiled is not enforced, unless the tool is strict
         {"tools": [tool("sun", {"properties": {"a": {"not": {}}}})], "tool_choice": "required"},
         [block(LOOSE)],
         ["a"],

@@ -405,7 +405,7 @@ def test_a_body_is_dropped_once_it_is_parsed(llm, engine):
     assert kept < 1_000_000 < len(body) < peak
 
 
-def test_large_bodies_take_turns_within_a_budget_and_hold_up_no_smaller_one(llm, engine, monkeypatch):
+def test_large_bodies_queue_within_a_budget_and_delay_no_smaller_one(llm, engine, monkeypatch):
     parsing, go_on, load = [], threading.Event(), app.load
 
     def slow_when_large(body):

@@ -46,7 +46,7 @@ def kill(llm, stage):
     ids=str,
 )
 def test_signals_at_random_moments_change_no_output(pairs, options, faults):
-    """Each run of eight has SIGKILL and SIGSTOP for the execution and DMA process of either stage."""
+    """Every eight faults cover SIGKILL and SIGSTOP on the execution and DMA processes of both stages."""
     rng = random.Random(faults)
     with engine(pairs["qwen3"], **TWO_AND_TWO, max_target_batch=3, hang_timeout_s=2, **options) as llm:
         calm = tokens(llm.generate(BATCH, MIXED))
@@ -67,7 +67,7 @@ def test_signals_at_random_moments_change_no_output(pairs, options, faults):
 
 @pytest.mark.gpu
 def test_losing_either_of_two_gpus_changes_no_output(pairs):
-    """One loses its execution process, and then the other its DMA process."""
+    """One GPU loses its execution process, and then the other GPU loses its DMA process."""
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     both = dict(draft_devices="cuda:0,cuda:1", target_devices="cuda:0,cuda:1")
@@ -155,7 +155,7 @@ def test_soak(pairs, requests):
         return sum(process.num_fds() for process in processes), memory[0], sum(memory)
 
     with engine(pairs["qwen3"], **TWO_AND_TWO, device_kv_tokens=2048, host_kv_tokens=2048) as llm:
-        for _ in range(8):  # until the pools and oneDNN's kernel cache are full
+        for _ in range(8):  # until the KV pools and oneDNN's kernel cache are full
             wave(250)
         before = footprint()
         for _ in range(4):

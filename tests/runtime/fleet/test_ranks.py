@@ -1,4 +1,4 @@
-"""Targets of two ranks, in real engines. They answer as targets of one do."""
+"""Tensor-parallel targets of two ranks, in real engines. Their output matches that of one rank."""
 
 import ipaddress
 import os

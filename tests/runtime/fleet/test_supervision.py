@@ -22,7 +22,7 @@ from tests.scheduler.world import spec
 
 
 class LingeringProcess:
-    """After `kill` it stays until `end` is called, as one does that is giving a GPU's memory back."""
+    """A fake process that survives `kill` until `end` is called, like one that is freeing GPU memory."""
 
     pid, exitcode, killed = 1, None, False
 
@@ -78,7 +78,7 @@ def test_a_dying_process_holds_nobody_up_and_is_reported_once_it_is_gone(local, 
 
 
 def test_ranks_that_wait_for_each_other_at_start_up_are_ended(local):
-    """The process beats, but its last collective recedes."""
+    """The process keeps sending heartbeats, but completes no further collective."""
     running = local._groups[0]
     status = local._rows[running.rows[0]]
     status[COMPUTE] = 1
