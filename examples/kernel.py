@@ -10,7 +10,7 @@ from nebulasd.kernels.dispatch import with_twin
 TILE = 1024
 
 
-def soft_cap_twin(logits: torch.Tensor, cap: float) -> None:
+def soft_cap_reference(logits: torch.Tensor, cap: float) -> None:
     logits.copy_(cap * torch.tanh(logits.float() / cap))
 
 
@@ -22,16 +22,16 @@ def _soft_cap(logits, cap, count, TILE: tl.constexpr):
     tl.store(logits + at, cap * (2 * tl.sigmoid(2 * x / cap) - 1), mask=at < count)
 
 
-@with_twin(soft_cap_twin)
+@with_twin(soft_cap_reference)
 def soft_cap(logits: torch.Tensor, cap: float) -> None:
     _soft_cap[(triton.cdiv(logits.numel(), TILE),)](logits, cap, logits.numel(), TILE)
 
 
 if __name__ == "__main__":
     for size in (TILE - 1, TILE, TILE + 1):
-        ours = 50 * torch.randn(size, device="cuda" if torch.cuda.is_available() else "cpu")
-        twin = ours.clone()
-        soft_cap(ours, 30.0)
-        soft_cap_twin(twin, 30.0)
-        torch.testing.assert_close(ours, twin, atol=1e-4, rtol=0)
+        actual = 50 * torch.randn(size, device="cuda" if torch.cuda.is_available() else "cpu")
+        expected = actual.clone()
+        soft_cap(actual, 30.0)
+        soft_cap_reference(expected, 30.0)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
     print("the kernel matches its twin")

@@ -16,8 +16,8 @@ TILE = 32
 
 
 def accept_reference(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
-    goes_on = (sampled >= 0) & ((sampled == proposed) | (proposed == ANY))
-    accepted = F.pad(goes_on.int(), (0, WINDOW - 1)).unfold(0, WINDOW, 1).cumprod(1).sum(1)
+    matches = (sampled >= 0) & ((sampled == proposed) | (proposed == ANY))
+    accepted = F.pad(matches.int(), (0, WINDOW - 1)).unfold(0, WINDOW, 1).cumprod(1).sum(1)
     last = sampled[torch.arange(len(sampled), device=sampled.device) + accepted]
     out.copy_(torch.where(last >= 0, accepted + 1, -1))
 
@@ -28,10 +28,10 @@ def _accept(sampled, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexp
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
     ahead = tl.arange(0, WINDOW)[None, :]
     at = row[:, None] + ahead
-    ours = tl.load(sampled + at, mask=at < rows, other=-1)
-    theirs = tl.load(proposed + at, mask=at < rows, other=-1)
-    goes_on = (ours >= 0) & ((ours == theirs) | (theirs == ANY))
-    accepted = tl.min(tl.where(goes_on, WINDOW, ahead), 1)
+    target = tl.load(sampled + at, mask=at < rows, other=-1)
+    draft = tl.load(proposed + at, mask=at < rows, other=-1)
+    matches = (target >= 0) & ((target == draft) | (draft == ANY))
+    accepted = tl.min(tl.where(matches, WINDOW, ahead), 1)
     last = tl.load(sampled + row + accepted, mask=row + accepted < rows, other=-1)
     tl.store(out + row, tl.where(last >= 0, accepted + 1, -1), mask=row < rows)
 

@@ -103,7 +103,7 @@ def _rope_store(
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     dim = tl.arange(0, TILE_HALF)[None, :]
     live = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
-    turns = head < HEADS + KV_HEADS
+    rotates = head < HEADS + KV_HEADS
     at = head * 2 * HALF + dim
     apart = HALF
     if PAIRS < HALF:
@@ -115,16 +115,16 @@ def _rope_store(
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if norms is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low = low * scale * tl.load(norms + at, mask=live & turns, other=0.0).to(tl.float32)
-        high = high * scale * tl.load(norms + at + apart, mask=live & turns, other=0.0).to(tl.float32)
+        low = low * scale * tl.load(norms + at, mask=live & rotates, other=0.0).to(tl.float32)
+        high = high * scale * tl.load(norms + at + apart, mask=live & rotates, other=0.0).to(tl.float32)
     cos = tl.load(cos_sin + token * 2 * PAIRS + dim, mask=dim < PAIRS, other=1.0)
     sin = tl.load(cos_sin + token * 2 * PAIRS + PAIRS + dim, mask=dim < PAIRS, other=0.0)
-    new_low = tl.where(turns, (low * cos - high * sin).to(raw_low.dtype), raw_low)
-    new_high = tl.where(turns, (high * cos + low * sin).to(raw_low.dtype), raw_high)
+    new_low = tl.where(rotates, (low * cos - high * sin).to(raw_low.dtype), raw_low)
+    new_high = tl.where(rotates, (high * cos + low * sin).to(raw_low.dtype), raw_high)
     # Where the tile is smaller than the program, several warps hold one element: all must have read it.
     tl.debug_barrier()
-    tl.store(row, new_low, mask=live & turns)
-    tl.store(row + apart, new_high, mask=live & turns)
+    tl.store(row, new_low, mask=live & rotates)
+    tl.store(row + apart, new_high, mask=live & rotates)
     cached = kv + tl.load(slots + token).to(tl.int64) * SLOT_STRIDE + (at - HEADS * 2 * HALF)
     tl.store(cached, new_low, mask=live & (head >= HEADS))
     tl.store(cached + apart, new_high, mask=live & (head >= HEADS))

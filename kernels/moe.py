@@ -66,21 +66,21 @@ def _route(
     row = logits + token.to(tl.int64) * EXPERTS
     scores = tl.load(row + expert, mask=expert < EXPERTS, other=float("-inf")).to(tl.float32)
     odds = tl.exp(scores - tl.max(scores))
-    chances = odds / tl.sum(odds)
+    probabilities = odds / tl.sum(odds)
 
     # A row of NaN still goes to experts that exist, and its shares stay NaN.
-    left = tl.where(expert < EXPERTS, tl.where(chances >= 0, chances, 0.0), -1.0)
+    left = tl.where(expert < EXPERTS, tl.where(probabilities >= 0, probabilities, 0.0), -1.0)
     place = tl.full([TILE_EXPERTS], -1, tl.int32)
     for index in tl.static_range(CHOSEN):
         best = expert == tl.argmax(left, 0)
         place = tl.where(best, index, place)
         left = tl.where(best, -1.0, left)
     if NORMALIZED:
-        chances /= tl.sum(tl.where(place >= 0, chances, 0.0))
+        probabilities /= tl.sum(tl.where(place >= 0, probabilities, 0.0))
 
     visits = place >= (0 if live is None else tl.where(tl.load(live + token) != 0, 0, CHOSEN))
     pair = token * CHOSEN + place
-    tl.store(shares + pair, tl.where(visits, chances, 0.0), mask=place >= 0)
+    tl.store(shares + pair, tl.where(visits, probabilities, 0.0), mask=place >= 0)
     entry = tl.atomic_add(counts + expert, 1, mask=visits, sem="relaxed")
     tl.store(pairs + expert.to(tl.int64) * tokens + entry, pair, mask=visits)
 
@@ -170,8 +170,8 @@ def _multiply(
         pair = tl.load(pairs + expert.to(tl.int64) * tokens + entry, mask=live, other=0).to(tl.int64)
         sources = x + (pair // CHOSEN if GATED else pair)[:, None] * INPUTS
         output = tl.arange(0, TILE_OUTPUTS)
-        own = (tl.program_id(0) * COLUMNS + output % COLUMNS) % WIDTH  # past the end, any row will do
-        rows = expert * (OUTPUTS // EXPERTS) + output // COLUMNS * WIDTH + own
+        expert_row = (tl.program_id(0) * COLUMNS + output % COLUMNS) % WIDTH  # past the end, any row will do
+        rows = expert * (OUTPUTS // EXPERTS) + output // COLUMNS * WIDTH + expert_row
 
         total = tl.zeros([TILE_OUTPUTS, TILE_PAIRS], tl.float32)
         for start in range(0, INPUTS, TILE_INPUTS):

@@ -78,7 +78,7 @@ class Packed:
 
     def to(self, device: torch.device) -> "Packed":
         parts: dict[str, Any] = {
-            name: own.to(device) for name, own in vars(self).items() if torch.is_tensor(own)
+            name: part.to(device) for name, part in vars(self).items() if torch.is_tensor(part)
         }
         return replace(self, **parts)
 

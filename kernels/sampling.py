@@ -67,15 +67,17 @@ def sample_reference(
         rows = ((metadata[:, 2] == mode) & valid).nonzero()[:, 0]
         if not len(rows):
             continue
-        scores, own = logits[rows], metadata[rows]
+        scores, mode_metadata = logits[rows], metadata[rows]
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)[None]
         if mode == FILTERED:
-            allowed = scores >= _thresholds_reference(scores, top[rows, None], own)
+            allowed = scores >= _thresholds_reference(scores, top[rows, None], mode_metadata)
             scores, ids = scores.masked_fill_(~allowed, -math.inf).topk(
                 int(allowed.sum(1).max()), sorted=False
             )
-        noise = gumbel_reference(random_bits_reference(own[:, 0:1], own[:, 1:2], ids.int()))
-        scores = scores.mul_(own.view(torch.float32)[:, 4:5]).add_(noise)
+        noise = gumbel_reference(
+            random_bits_reference(mode_metadata[:, 0:1], mode_metadata[:, 1:2], ids.int())
+        )
+        scores = scores.mul_(mode_metadata.view(torch.float32)[:, 4:5]).add_(noise)
         sampled[rows] = (
             torch.where(scores == scores.amax(1, keepdim=True), ids, logits.shape[1]).amin(1).long()
         )
@@ -85,9 +87,9 @@ def sample_reference(
 
 
 @triton.jit
-def _scores(x, ids, rule):
-    noise = gumbel(random_bits(tl.load(rule), tl.load(rule + 1), ids))
-    return x * tl.load(rule + 4).to(tl.float32, bitcast=True) + noise
+def _scores(x, ids, row_metadata):
+    noise = gumbel(random_bits(tl.load(row_metadata), tl.load(row_metadata + 1), ids))
+    return x * tl.load(row_metadata + 4).to(tl.float32, bitcast=True) + noise
 
 
 @triton.jit
@@ -116,19 +118,19 @@ def _scan(
     A logit that the row's mask forbids is overwritten with minus infinity, so `_sample` needs no mask.
     """
     row = tl.program_id(1).to(tl.int64)
-    rule = metadata + row * METADATA_WIDTH
+    row_metadata = metadata + row * METADATA_WIDTH
     span = tl.program_id(0) * TILE + tl.arange(0, TILE)
     ids = span[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
-    own = logits + row * STRIDE
-    x = tl.load(own + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
+    row_logits = logits + row * STRIDE
+    x = tl.load(row_logits + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
     if masks is not None:
-        place = tl.load(rule + 7).to(tl.int64)
+        place = tl.load(row_metadata + 7).to(tl.int64)
         if place > 0:
             words = tl.load(masks + (place - 1) * ((VOCAB + 31) // 32) + ids // 32, mask=ids < VOCAB, other=0)
             x = tl.where((words >> (ids % 32)) & 1 != 0, x, float("-inf"))
-            tl.store(own + ids, x, mask=ids < VOCAB)
-    if tl.load(rule + 2) == 1:  # SAMPLED
-        x = _scores(x, ids, rule)
+            tl.store(row_logits + ids, x, mask=ids < VOCAB)
+    if tl.load(row_metadata + 2) == 1:  # SAMPLED
+        x = _scores(x, ids, row_metadata)
     peak = tl.max(tl.where(x == x, x, float("inf")), 1)
     tl.store(peaks + row * SPANS + span, peak, mask=span < SPANS)
     if masses is not None:
@@ -201,13 +203,13 @@ def _raise_threshold(
 
 @triton.jit
 def _sample_filtered(
-    logits, rule, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
+    logits, row_metadata, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
     """The token, and its confidence."""
-    top_k = tl.load(rule + 3)
-    scale = tl.load(rule + 4).to(tl.float32, bitcast=True)
-    threshold = top - tl.load(rule + 5).to(tl.float32, bitcast=True)
-    top_p = tl.load(rule + 6).to(tl.float32, bitcast=True)
+    top_k = tl.load(row_metadata + 3)
+    scale = tl.load(row_metadata + 4).to(tl.float32, bitcast=True)
+    threshold = top - tl.load(row_metadata + 5).to(tl.float32, bitcast=True)
+    top_p = tl.load(row_metadata + 6).to(tl.float32, bitcast=True)
     if (top_k > 0) & (top_k < VOCAB):
         threshold = _raise_threshold(
             logits, listed, peak, threshold, top, 0.0, top_k.to(tl.float32), VOCAB, SPAN, TILE
@@ -223,7 +225,7 @@ def _sample_filtered(
     mass = tl.zeros([TILE, SPAN], tl.float32)
     for start in range(0, count, TILE):
         x, ids = _load_spans(logits, listed, start, count, VOCAB, SPAN, TILE)
-        scores = tl.where(x >= threshold, _scores(x, ids, rule), float("-inf"))
+        scores = tl.where(x >= threshold, _scores(x, ids, row_metadata), float("-inf"))
         best_ids = tl.where(scores > best, ids, best_ids)
         better = tl.maximum(best, scores)
         mass = mass * _relative(best, better) + _relative(scores, better)
@@ -251,24 +253,26 @@ def _sample(
 ):
     """A program owns one row, and reads only the spans whose peaks can matter."""
     row = tl.program_id(0).to(tl.int64)
-    rule = metadata + row * METADATA_WIDTH
-    own = logits + row * STRIDE
-    mode = tl.load(rule + 2)
+    row_metadata = metadata + row * METADATA_WIDTH
+    row_logits = logits + row * STRIDE
+    mode = tl.load(row_metadata + 2)
     span = tl.arange(0, TILE_SPANS)
     peak = tl.load(peaks + row * SPANS + span, mask=span < SPANS, other=float("-inf"))
     top = tl.max(peak)
     if tl.abs(top) == float("inf"):
         tl.store(out + row, -1)
     elif mode == 2:  # FILTERED
-        token, share = _sample_filtered(own, rule, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE)
+        token, share = _sample_filtered(
+            row_logits, row_metadata, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE
+        )
         tl.store(out + row, token)
         if confidence is not None:
             tl.store(confidence + row, share)
     else:
         ids = tl.min(tl.where(peak == top, span, SPANS)) * SPAN + tl.arange(0, SPAN)
-        x = tl.load(own + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
+        x = tl.load(row_logits + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
         if mode == 1:  # SAMPLED
-            x = _scores(x, ids, rule)
+            x = _scores(x, ids, row_metadata)
         tl.store(out + row, tl.min(tl.where(x == tl.max(x), ids, VOCAB)))
         if confidence is not None:
             mass = tl.load(masses + row * SPANS + span, mask=span < SPANS, other=0.0)

@@ -14,7 +14,7 @@ from nebulasd.kernels.dispatch import with_twin
 SMS_PER_COPY_PROGRAM = 16
 MOST_COPY_PROGRAMS = 8
 COPY_BYTES = 32768
-WORDS = 1024
+INT32_TILE = 1024
 
 
 def copy_programs(device: torch.device) -> int:
@@ -27,11 +27,11 @@ def copy_programs(device: torch.device) -> int:
 def copy_kv_reference(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> None:
     pool, host = pool.flatten(0, 1), host.flatten(0, 1)
     for device_slot, host_slot, tokens in segments.tolist():
-        near, far = pool[device_slot : device_slot + tokens], host[host_slot : host_slot + tokens]
+        on_device, on_host = pool[device_slot : device_slot + tokens], host[host_slot : host_slot + tokens]
         if to_host:
-            far.copy_(near, non_blocking=True)
+            on_host.copy_(on_device, non_blocking=True)
         else:
-            near.copy_(far, non_blocking=True)
+            on_device.copy_(on_host, non_blocking=True)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["segments"])
@@ -46,19 +46,19 @@ def _copy_kv(
 ):
     """Tiles are dealt to the programs in turn across all segments, so ragged suffixes load them evenly."""
     programs = tl.num_programs(0)
-    turn = tl.program_id(0)
+    first_tile = tl.program_id(0)
     for segment in range(count):
-        near = pool + tl.load(segments + 3 * segment).to(tl.int64) * WIDTH
-        far = host + tl.load(segments + 3 * segment + 1).to(tl.int64) * WIDTH
+        on_device = pool + tl.load(segments + 3 * segment).to(tl.int64) * WIDTH
+        on_host = host + tl.load(segments + 3 * segment + 1).to(tl.int64) * WIDTH
         size = tl.load(segments + 3 * segment + 2) * WIDTH
         tiles = (size + TILE - 1) // TILE
-        for tile in range(turn, tiles, programs):
+        for tile in range(first_tile, tiles, programs):
             at = tile * TILE + tl.arange(0, TILE)
             if TO_HOST:
-                tl.store(far + at, tl.load(near + at, mask=at < size), mask=at < size)
+                tl.store(on_host + at, tl.load(on_device + at, mask=at < size), mask=at < size)
             else:
-                tl.store(near + at, tl.load(far + at, mask=at < size), mask=at < size)
-        turn = (turn + programs - tiles % programs) % programs
+                tl.store(on_device + at, tl.load(on_host + at, mask=at < size), mask=at < size)
+        first_tile = (first_tile + programs - tiles % programs) % programs
 
 
 @with_twin(copy_kv_reference)
@@ -75,11 +75,11 @@ def copy_kv(pool: Tensor, host: Tensor, segments: Tensor, *, to_host: bool) -> N
         )
 
 
-def copy_int32_reference(near: Tensor, far: Tensor, *, to_host: bool) -> None:
+def copy_int32_reference(on_device: Tensor, on_host: Tensor, *, to_host: bool) -> None:
     if to_host:
-        far.copy_(near[: len(far)])
+        on_host.copy_(on_device[: len(on_host)])
     else:
-        near[: len(far)].copy_(far)
+        on_device[: len(on_host)].copy_(on_host)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -90,11 +90,11 @@ def _copy_int32(source, destination, count, TILE: tl.constexpr):
 
 
 @with_twin(copy_int32_reference)
-def copy_int32(near: Tensor, far: Tensor, *, to_host: bool) -> None:
-    """Copy between all of the pinned vector `far` and the front of `near`.
+def copy_int32(on_device: Tensor, on_host: Tensor, *, to_host: bool) -> None:
+    """Copy between all of the pinned vector `on_host` and the front of `on_device`.
 
     A memcpy of a batch's few words would queue on the copy engine, behind whole chunks of KV.
     """
-    assert len(far) <= len(near)
-    source, destination = (near, far) if to_host else (far, near)
-    _copy_int32[(triton.cdiv(len(far), WORDS),)](source, destination, len(far), WORDS)
+    assert len(on_host) <= len(on_device)
+    source, destination = (on_device, on_host) if to_host else (on_host, on_device)
+    _copy_int32[(triton.cdiv(len(on_host), INT32_TILE),)](source, destination, len(on_host), INT32_TILE)

@@ -114,7 +114,7 @@ class AttentionPlanner:
         used = 0
         for tiling, chosen, partitions, items in zip(self.partitions, (~long, long), work[::2], work[1::2]):
             if chosen.any():
-                used = self._deal(
+                used = self._assign_tiles(
                     tiling, sequences[chosen], partitions, items, merges.reshape(-1, MERGE), used
                 )
 
@@ -150,7 +150,7 @@ class AttentionPlanner:
             lengths += [4 * triton.cdiv(partitions + 1, 4), ITEM * (tiles + partitions)]
         return lengths
 
-    def _deal(
+    def _assign_tiles(
         self, tiling: Tiling, sequences: Ints, partitions: Ints, items: Ints, merges: Ints, used: int
     ) -> int:
         """Deal the members' tiles to the lanes. Partial rows are taken from `used` on; returns their end."""

@@ -113,9 +113,9 @@ def _attend(
 
     With `partials`, it owns one partition of those heads for all tiles, and leaves the merging to `_merge`.
     """
-    head_run, own = divmod(program, PARTS if partials else tokens)
-    tiles = range(tokens) if partials else range(own, own + 1)
-    parts = range(own, own + 1) if partials else range(PARTS)
+    head_run, tile_or_part = divmod(program, PARTS if partials else tokens)
+    tiles = range(tokens) if partials else range(tile_or_part, tile_or_part + 1)
+    parts = range(tile_or_part, tile_or_part + 1) if partials else range(PARTS)
     pitch, size, width = pitch_of(dim), MIXED + pitch_of(dim), QUERIES // group
     layout = slot_stride * itemsize, dim * itemsize, kv_heads * dim * itemsize, dim
     queries, states = scratch(QUERIES, MAX_DIM, np.float32), scratch(STATES, MAX_STATE, np.float32)
@@ -132,8 +132,8 @@ def _attend(
             firsts[query] = max(oldest, min(shifted, position))
             ends[query] = position + 1 if causal else sequence[0] + sequence[1]
         most = QUERIES // count  # heads at a time
-        for turn in range((run + most - 1) // most):
-            first_head, heads = head_run * run + turn * most, min(most, run - turn * most)
+        for head_pass in range((run + most - 1) // most):
+            first_head, heads = head_run * run + head_pass * most, min(most, run - head_pass * most)
             for index in range(heads * count):
                 token, head = _place(index, count, group, row, first_head)
                 source = q + token * q_stride + head * dim
@@ -148,8 +148,12 @@ def _attend(
                 token, head = _place(index, count, group, row, first_head)
                 result = token * kv_heads * group + head
                 if partials:
-                    for at in range(size if states[own * apart + index * size + TOTAL] != 0 else MIXED):
-                        partials[(result * PARTS + own) * size + at] = states[own * apart + index * size + at]
+                    for at in range(
+                        size if states[tile_or_part * apart + index * size + TOTAL] != 0 else MIXED
+                    ):
+                        partials[(result * PARTS + tile_or_part) * size + at] = states[
+                            tile_or_part * apart + index * size + at
+                        ]
                 else:
                     _merge_parts(states + index * size, apart, dim, out + result * dim)
 

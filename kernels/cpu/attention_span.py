@@ -87,7 +87,7 @@ def _score(shape, queries, keys, dim, scores):
 
 
 @device
-def _soften(shares, first, end, dim, state):
+def _update_softmax(shares, first, end, dim, state):
     """From a span's scores to softmax numerators, within [first, end). It rescales the state to a new top."""
     scores = where((arange(SPAN) >= first) & (arange(SPAN) < end), load(shares, SPAN), -math.inf)
     old_top = state[TOP]
@@ -116,7 +116,7 @@ def _mix(shape, states, shares, values, first, end, dim):
 
 
 @device
-def _seen(visible, query, start):
+def _visible_range(visible, query, start):
     """The range of the block at `start` that a query sees."""
     firsts, ends = visible
     return min(max(firsts[query] - start, 0), BLOCK), max(min(ends[query] - start, BLOCK), 0)
@@ -148,12 +148,12 @@ def attend_span(kv, READ, layout, table, start, heads, count, queries, visible, 
     for head in range(heads):
         for query in range(count):
             index = head * count + query
-            _soften(
+            _update_softmax(
                 shares + index * SPAN, firsts[query] - start, ends[query] - start, dim, states + index * size
             )
     for at in blocks:
         block = kv + to_values + table[(start + at) // BLOCK] * BLOCK * slot_bytes
-        written = _seen(visible, count - 1, start + at)[1]
+        written = _visible_range(visible, count - 1, start + at)[1]
         for head in range(heads):
             if head + AHEAD < heads:
                 _prefetch_head(block + (head + AHEAD) * head_bytes, slot_bytes, head_bytes)
@@ -161,8 +161,8 @@ def attend_span(kv, READ, layout, table, start, heads, count, queries, visible, 
             query = 0
             while query < count:
                 rows, index = min(ROWS, count - query), head * count + query
-                first, end = _seen(visible, query, start + at)
-                if _seen(visible, query + rows - 1, start + at) != (first, end):
+                first, end = _visible_range(visible, query, start + at)
+                if _visible_range(visible, query + rows - 1, start + at) != (first, end):
                     rows = 1
                 if first < end:
                     operands = states + index * size, shares + index * SPAN + at, cached, first, end, dim

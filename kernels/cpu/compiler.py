@@ -94,8 +94,8 @@ def _file(function: Any, kinds: Sequence[types.Type]) -> Path:
         kind.dispatcher.__qualname__ if isinstance(kind, types.Dispatcher) else str(kind) for kind in kinds
     ]
     facts = function.__module__, names, host.NAME, host.FEATURES, numba.__version__, llvm.llvm_version_info
-    own = Path(function.__code__.co_filename).read_bytes()  # it may lie outside this package
-    digest = hashlib.sha256(source_digest() + own + repr(facts).encode()).hexdigest()
+    source = Path(function.__code__.co_filename).read_bytes()  # it may lie outside this package
+    digest = hashlib.sha256(source_digest() + source + repr(facts).encode()).hexdigest()
     return cache_folder() / f"{function.__name__.strip('_')}-{digest[:32]}"
 
 

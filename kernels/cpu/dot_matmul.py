@@ -221,8 +221,8 @@ def _matmul(
             else:
                 _add_tiles(inputs, record, ADD, *rest)
             if BITS == 8 and zeros:
-                own = zeros + (panel * groups + index) * PANEL
-                _subtract_zero_points(inputs, count, record, own, totals, group)
+                zero_points = zeros + (panel * groups + index) * PANEL
+                _subtract_zero_points(inputs, count, record, zero_points, totals, group)
         for row in range(count):
             result = load(totals + row * PANEL, PANEL)
             store_up_to(out + (first + row) * outputs + column, result, outputs - column)

@@ -58,9 +58,11 @@ def _arm(builder, sums, weights, inputs):
 def _portable(builder, sums, weights, inputs):
     """The even bytes and then the odd ones, as 16-bit integers, which hold a product exactly."""
     eight, sixteen = SHORTS([8] * SHORTS.count), WORDS([16] * LANES)
-    odd = [builder.bitcast(own, SHORTS) for own in (_signed(builder, weights), inputs)]
-    for operands in [builder.shl(own, eight) for own in odd], odd:
-        products = builder.bitcast(builder.mul(*(builder.ashr(own, eight) for own in operands)), WORDS)
+    odd = [builder.bitcast(operand, SHORTS) for operand in (_signed(builder, weights), inputs)]
+    for operands in [builder.shl(operand, eight) for operand in odd], odd:
+        products = builder.bitcast(
+            builder.mul(*(builder.ashr(operand, eight) for operand in operands)), WORDS
+        )
         for half in builder.shl(products, sixteen), products:
             sums = builder.add(sums, builder.ashr(half, sixteen))
     return sums

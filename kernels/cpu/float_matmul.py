@@ -44,20 +44,22 @@ def _strips(zero, x, stride, count, codes, apart, sums, ahead, passes, WIDEN, BI
         end = min(begin + block, count)
         for first in range(0, PANEL, columns):
             tile = load_rows(sums + first, PANEL, rows, columns) if begin else zero
-            at, own = begin, codes + begin // STREAMS * step
+            at, cursor = begin, codes + begin // STREAMS * step
             while at < end:
                 for stream in range(STREAMS if columns < PANEL else 0):
                     prefetch(ahead + stream * apart, span)
-                tile = fma(load_rows(x + at, stride, rows, 1), WIDEN(own, first, columns), tile)
-                tile = fma(load_rows(x + at + 1, stride, rows, 1), WIDEN(own + apart, first, columns), tile)
+                tile = fma(load_rows(x + at, stride, rows, 1), WIDEN(cursor, first, columns), tile)
                 tile = fma(
-                    load_rows(x + at + 2, stride, rows, 1), WIDEN(own + 2 * apart, first, columns), tile
+                    load_rows(x + at + 1, stride, rows, 1), WIDEN(cursor + apart, first, columns), tile
                 )
                 tile = fma(
-                    load_rows(x + at + 3, stride, rows, 1), WIDEN(own + 3 * apart, first, columns), tile
+                    load_rows(x + at + 2, stride, rows, 1), WIDEN(cursor + 2 * apart, first, columns), tile
+                )
+                tile = fma(
+                    load_rows(x + at + 3, stride, rows, 1), WIDEN(cursor + 3 * apart, first, columns), tile
                 )
                 ahead += pace
-                own += step
+                cursor += step
                 at += STREAMS
             store_rows(sums + first, PANEL, tile)
         begin = end
@@ -111,7 +113,7 @@ def _multiply(
     for index in range(passes):
         first = index * rows // passes
         height = (index + 1) * rows // passes - first
-        own = x + first * inputs
+        pass_x = x + first * inputs
         ahead = codes + (
             LEAD if passes == 1 else size + index * size // passes
         )  # passes share the next panel
@@ -122,7 +124,7 @@ def _multiply(
         while begin < inputs:
             count = min(MAX_SHIFTED_RUN if zeros else MAX_RUN, (part + 1) * group - begin)
             rest = (
-                own + begin,
+                pass_x + begin,
                 inputs,
                 count,
                 codes + begin // STREAMS * step,
@@ -148,7 +150,7 @@ def _multiply(
             for row in range(height):
                 run = load(sums + row * PANEL, PANEL)
                 if zeros:  # a zero point is the weight of one more input: minus the sum of the others
-                    shift = -_sum(own + row * inputs + begin, count)
+                    shift = -_sum(pass_x + row * inputs + begin, count)
                     run = fma(shift, WIDEN(zeros + part * step, 0, PANEL), run)
                 scale = load(scales + part * PANEL, PANEL) if scales else full(1, PANEL, 1.0)
                 store(totals + row * PANEL, fma(run, scale, load(totals + row * PANEL, PANEL)))

@@ -77,16 +77,19 @@ def _rope_store(
     qkv += token * (heads + 2 * kv_heads) * dim
     cosines = cos_sin + token * 2 * half
     for head in range(heads + kv_heads):
-        own = qkv + head * dim
+        vector = qkv + head * dim
         if norms:
-            _rms_norm(own, norms + head * dim, own, dim, eps)
+            _rms_norm(vector, norms + head * dim, vector, dim, eps)
         for at in range(0, half, LANES):
             left = half - at
-            low, high = load_up_to(own + at, LANES, left, 0.0), load_up_to(own + half + at, LANES, left, 0.0)
+            low, high = (
+                load_up_to(vector + at, LANES, left, 0.0),
+                load_up_to(vector + half + at, LANES, left, 0.0),
+            )
             cos = load_up_to(cosines + at, LANES, left, 0.0)
             sin = load_up_to(cosines + half + at, LANES, left, 0.0)
-            store_up_to(own + at, low * cos - high * sin, left)
-            store_up_to(own + half + at, high * cos + low * sin, left)
+            store_up_to(vector + at, low * cos - high * sin, left)
+            store_up_to(vector + half + at, high * cos + low * sin, left)
     width = 2 * kv_heads * dim
     for at in range(0, width, LANES):
         tile = load_up_to(qkv + heads * dim + at, LANES, width - at, 0.0)

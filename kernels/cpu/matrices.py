@@ -37,10 +37,10 @@ def _look_up(
     """A program owns one token. An id that has no row gets the nearest, so nothing is read out of bounds."""
     panel, lane = divmod(min(max(ids[token], 0), outputs - 1), PANEL)
     for index in range(groups):
-        own = records + (panel * groups + index) * size + lane
-        scale, first = cast(own, np.float32)[0], index * group
+        record = records + (panel * groups + index) * size + lane
+        scale, first = cast(record, np.float32)[0], index * group
         for at in range(min(group, inputs - first)):
-            code = cast(own + (1 + at // 4) * PANEL, np.uint8)[at % 4]
+            code = cast(record + (1 + at // 4) * PANEL, np.uint8)[at % 4]
             out[token * inputs + first + at] = (np.float32(code) - np.float32(128)) * scale
 
 

@@ -38,10 +38,10 @@ def _route(
     for expert in range(experts):
         counts[expert] = 0
     for token in range(tokens):
-        scores, own = logits + token * experts, shares + token * chosen
+        scores, token_shares = logits + token * experts, shares + token * chosen
         if live and not live[token]:
             for place in range(chosen):
-                own[place] = 0
+                token_shares[place] = 0
             continue
         top = scores[0]
         for expert in range(experts):
@@ -57,13 +57,13 @@ def _route(
             for expert in range(experts):  # a row of NaN still goes to different experts
                 if odds[expert] > odds[best] or odds[best] < 0:
                     best = expert
-            own[place] = odds[best] / total
-            taken += own[place]
+            token_shares[place] = odds[best] / total
+            taken += token_shares[place]
             odds[best] = -1
             pairs[best * tokens + counts[best]] = token * chosen + place
             counts[best] += 1
         for place in range(chosen * normalized):
-            own[place] /= taken
+            token_shares[place] /= taken
 
 
 def route(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
@@ -93,8 +93,8 @@ def _gather(
         first += counts[expert]
         expert += 1
     count = counts[expert] if expert < experts else 0
-    own = jobs + job * JOB
-    own[0], own[1], own[2] = expert, first, count
+    fields = jobs + job * JOB
+    fields[0], fields[1], fields[2] = expert, first, count
     for entry in range(count):
         pair = pairs[expert * tokens + entry]
         rows[pair] = first + entry
@@ -119,9 +119,9 @@ def _combine(
     for pair in range(token * chosen, (token + 1) * chosen):
         share = shares[pair]
         if share != 0:
-            own = outputs + rows[pair] * hidden
+            output = outputs + rows[pair] * hidden
             for at in range(hidden):
-                out[at] += share * own[at]
+                out[at] += share * output[at]
 
 
 def mix(x: Tensor, routing: Routing, gate_up: CpuMatrix, down: CpuMatrix) -> Tensor:

@@ -72,14 +72,14 @@ def _int4(codes, first, columns):
 
 
 @device
-def _turn(source, out, order, height, width, streams, apart):
+def _transpose_panel(source, out, order, height, width, streams, apart):
     """A few columns at a time, so that the lines being written stay in L1."""
     for first in range(0, width, 32):
         for stream in range(streams):
             for place in range(height):
-                row, own = source + order[place] * width + stream, out + stream * apart + place
+                row, column = source + order[place] * width + stream, out + stream * apart + place
                 for at in range(first // streams, min(first + 32, width) // streams):
-                    own[at * height] = row[at * streams]
+                    column[at * height] = row[at * streams]
 
 
 @Kernel
@@ -100,11 +100,11 @@ def _transpose(
     out += panel * part * size
     rest = order, height, width, streams, panels * part
     if size == 1:
-        _turn(source, out, *rest)
+        _transpose_panel(source, out, *rest)
     elif size == 2:
-        _turn(cast(source, np.int16), cast(out, np.int16), *rest)
+        _transpose_panel(cast(source, np.int16), cast(out, np.int16), *rest)
     else:
-        _turn(cast(source, np.int32), cast(out, np.int32), *rest)
+        _transpose_panel(cast(source, np.int32), cast(out, np.int32), *rest)
 
 
 def _by_input(codes: Tensor, streams: int, fields: int = 1) -> Tensor:

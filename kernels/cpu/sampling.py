@@ -38,9 +38,9 @@ def _mix(x):
 
 
 @device
-def _noise(ids, rule):
+def _noise(ids, row_metadata):
     """`gumbel(random_bits(...))` of `kernels/noise.py`."""
-    bits = view(_mix(_mix(ids ^ rule[0]) + rule[1]), np.uint32)
+    bits = view(_mix(_mix(ids ^ row_metadata[0]) + row_metadata[1]), np.uint32)
     u = minimum((convert(bits, np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
     return 0.0 - log(where(u < 1 / 32, series, 0.0 - log(1 - u)))
@@ -77,9 +77,9 @@ def _raise_threshold(logits, vocab, low, top, scale, need):
 
 
 @device
-def _threshold(logits, vocab, rule, top):
+def _threshold(logits, vocab, row_metadata, top):
     """The lowest logit that min-p, top-k and top-p allow."""
-    top_k, numbers = rule[3], cast(rule, np.float32)
+    top_k, numbers = row_metadata[3], cast(row_metadata, np.float32)
     scale, threshold, top_p = numbers[4], top - numbers[5], numbers[6]
     if 0 < top_k < vocab:
         threshold = _raise_threshold(logits, vocab, threshold, top, np.float32(0), np.float32(top_k))
@@ -103,9 +103,9 @@ def _sample(
 ) -> None:
     """A program owns one row. Noise is drawn only where some logit reaches the floor."""
     logits += row * stride
-    rule = metadata + row * METADATA_WIDTH
-    if masks and rule[MASK_COLUMN]:
-        words = masks + (rule[MASK_COLUMN] - 1) * ((vocab + 31) // 32)
+    row_metadata = metadata + row * METADATA_WIDTH
+    if masks and row_metadata[MASK_COLUMN]:
+        words = masks + (row_metadata[MASK_COLUMN] - 1) * ((vocab + 31) // 32)
         for token in range(vocab):
             if not words[token >> 5] >> (token & 31) & 1:
                 logits[token] = -math.inf
@@ -118,16 +118,18 @@ def _sample(
         out[row] = -1
         return
 
-    sampled = rule[2] != GREEDY
+    sampled = row_metadata[2] != GREEDY
     threshold = (
-        _threshold(logits, vocab, rule, top) if sampled else np.float32(top - HOPELESS * bool(confidence))
+        _threshold(logits, vocab, row_metadata, top)
+        if sampled
+        else np.float32(top - HOPELESS * bool(confidence))
     )
     best, best_ids, mass = full(1, STEP, LOWEST), full(1, STEP, 0), full(1, STEP, 0.0)
     for at in range(0, vocab, STEP):
         x = load_up_to(logits + at, STEP, vocab - at, -math.inf)
         if max_of(x) >= threshold:
             ids = at + arange(STEP)
-            scores = x * cast(rule, np.float32)[4] + _noise(ids, rule) if sampled else x
+            scores = x * cast(row_metadata, np.float32)[4] + _noise(ids, row_metadata) if sampled else x
             scores = where(x >= threshold, scores, -math.inf)
             best_ids = where(scores > best, ids, best_ids)
             better = maximum(scores, best)

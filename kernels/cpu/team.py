@@ -58,8 +58,8 @@ def _run_programs(board, thread, sem_post):
     A claimed program keeps its launch from ending, so CURRENT is read only after the claim.
     """
     threads, done = atomic_load(board + THREADS), 0
-    for turn in range(threads):
-        share = _seat(board, (thread + turn) % threads) + SHARE
+    for offset in range(threads):
+        share = _seat(board, (thread + offset) % threads) + SHARE
         while True:
             claim = atomic_load(share)  # looking first spares the owner its cache line
             if claim >> 32 < claim & 0xFFFFFFFF:
@@ -139,7 +139,9 @@ def _lead(_, board, sem_wait, sem_post, launches, count, cores, busy, workers):
 
 
 _libc = ctypes.CDLL(None)
-_SEMAPHORE_CALLS = [ctypes.cast(own, ctypes.c_void_p).value or 0 for own in (_libc.sem_wait, _libc.sem_post)]
+_SEMAPHORE_CALLS = [
+    ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_libc.sem_wait, _libc.sem_post)
+]
 
 
 @functools.cache

@@ -151,7 +151,7 @@ def test_the_other_families_fusions_compile(compiled):
     assert len(compiled) == 4
 
 
-def test_the_plan_has_a_lane_for_each_program_that_fits(arch, compiled):
+def test_the_plan_has_a_partition_for_each_program_that_fits(arch, compiled):
     partitions = fit_partitions(ModelConfig.load("Qwen/Qwen3-8B", dummy=True), torch.bfloat16)
     # Two short programs an SM, which on sm_89 takes smaller tiles, and one long one. There are 8 KV heads.
     expected = {80: {64: 27, 128: 13}, 89: {32: 32, 128: 16}, 90: {64: 33, 128: 16}}

@@ -39,7 +39,7 @@ def main_loop(ptx):
 
 
 @pytest.mark.parametrize(("kind", "dtype", "rows"), CASES)
-def test_a_product_widens_in_registers(kind, dtype, rows, arch, compiled, monkeypatch, tmp_path):  # noqa: F811
+def test_a_matmul_widens_in_registers(kind, dtype, rows, arch, compiled, monkeypatch, tmp_path):  # noqa: F811
     gpu = GPUS[arch]
     monkeypatch.setattr(quantized, "_gpu", lambda device: gpu)
     x, matrix = torch.empty(rows, SIZE, dtype=getattr(torch, dtype)), empty_matrix(kind)

@@ -15,7 +15,7 @@ def dense_experts(experts, hidden, width, like):
     return (gate_up / hidden**0.5).to(like), (down / width**0.5).to(like)
 
 
-def test_the_twins_match_the_definition():
+def test_the_references_match_the_definition():
     torch.manual_seed(0)
     x, logits = torch.randn(9, 16), torch.randn(9, 6)
     gate_up, down = dense_experts(6, 16, 8, x)

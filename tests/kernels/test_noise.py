@@ -7,7 +7,7 @@ import torch
 from nebulasd.kernels.noise import gumbel_reference, noise_keys, random_bits_reference
 from nebulasd.kernels.sampling import sample_reference
 from nebulasd.kernels.sampling_metadata import HOPELESS
-from tests.kernels.test_sampling import rules_for, run
+from tests.kernels.test_sampling import metadata_for, run
 
 
 def assert_follows(counts, probabilities):
@@ -60,7 +60,7 @@ def test_the_winning_noise_over_a_real_vocabulary_is_gumbel():
     ids=str,
 )
 @pytest.mark.parametrize("varying", ["seeds", "positions"])
-def test_picks_follow_transformers_distribution(setting, varying):
+def test_samples_follow_transformers_distribution(setting, varying):
     from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
     draws = 20000
@@ -70,7 +70,7 @@ def test_picks_follow_transformers_distribution(setting, varying):
         if name in setting:
             scores = warper(setting[name])(None, scores)
     fixed = dict(seeds=np.zeros(draws), positions=np.zeros(draws))
-    metadata = rules_for([setting] * draws, **(fixed | {varying: np.arange(draws)}))
+    metadata = metadata_for([setting] * draws, **(fixed | {varying: np.arange(draws)}))
     assert_follows(
         np.bincount(run(sample_reference, logits.expand(draws, -1), metadata), minlength=100),
         scores.softmax(1)[0],

@@ -61,7 +61,7 @@ def test_every_code_becomes_its_weight_rounded_once(kind, group, zeros, dtype, d
 
 
 @pytest.mark.parametrize(("kind", "group", "zeros"), LAYOUTS)
-def test_a_product_is_split_along_its_inputs(kind, group, zeros, device, dtype, assert_close):
+def test_a_matmul_is_split_along_its_inputs(kind, group, zeros, device, dtype, assert_close):
     matrix = random_packed(kind, group, zeros, 40, 768 if group > 32 else 608, device)
     x, bias = torch.randn(3, matrix.inputs).to(device, dtype), torch.randn(40).to(device, dtype)
     x[1, 7] = torch.nan
@@ -91,7 +91,7 @@ def test_splits_are_summed_in_float32(device):
 @pytest.mark.parametrize(
     ("kind", "group", "zeros"), [("int4", 128, True), ("int8", 0, False), ("fp8", 128, False)]
 )
-def test_a_large_product_is_right_and_the_same_in_every_run(kind, group, zeros, rows):
+def test_a_large_matmul_is_right_and_the_same_in_every_run(kind, group, zeros, rows):
     matrix = random_packed(kind, group, zeros, 4096, 12288, torch.device("cuda"))
     x = torch.randn(rows, 12288, device="cuda", dtype=torch.bfloat16)
     first = multiply(x, matrix, None)

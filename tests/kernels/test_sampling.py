@@ -30,7 +30,7 @@ SETTINGS = [
 ]
 
 
-def rules_for(settings, seeds=None, positions=None):
+def metadata_for(settings, seeds=None, positions=None):
     sampling = np.zeros(len(settings), SAMPLING)
     sampling["top_p"] = 1
     sampling["seed"] = np.arange(len(settings)) if seeds is None else seeds
@@ -49,12 +49,12 @@ def run(function, logits, metadata):
 
 
 @pytest.mark.parametrize("vocab", [100, 4097])
-def test_pick_matches_twin(vocab, device, dtype):
+def test_sample_matches_reference(vocab, device, dtype):
     repeats, vocab = (8, 37 * vocab) if device.type == "cuda" else (1, vocab)
     logits = (2 * torch.randn(len(SETTINGS) * repeats, vocab + 15)).to(device, dtype)
     logits[:, vocab:] = 100  # a padded table's columns
     logits[:, 3] = -torch.inf
-    metadata = rules_for(SETTINGS * repeats)
+    metadata = metadata_for(SETTINGS * repeats)
     assert run(sample, logits[:, :vocab], metadata) == run(
         sample_reference, logits[:, :vocab].cpu(), metadata
     )
@@ -69,7 +69,7 @@ def test_a_mask_comes_before_the_filters(vocab, device, dtype):
     allowed[4] = torch.arange(vocab) == 31  # the sign bit
     bits = np.packbits(np.pad(allowed.numpy(), ((0, 0), (0, -vocab % 32))), axis=1, bitorder="little")
     masks = torch.from_numpy(bits.view(np.int32)).flip(0)
-    plain = rules_for(SETTINGS)
+    plain = metadata_for(SETTINGS)
     expected = run(sample_reference, logits[:, :vocab].cpu().masked_fill(~allowed, -torch.inf), plain)
     assert expected[1:3] == [-1, vocab - 1] and expected[4] == 31
 
@@ -84,13 +84,13 @@ def test_a_mask_comes_before_the_filters(vocab, device, dtype):
 def test_filters_cut_at_the_exact_token(setting, device):
     logits = torch.full((20, 300), -torch.inf, device=device)
     logits[:, [290, 5, 6, 140]] = torch.tensor([0.003, 0.002, 0.001, 0.0], device=device)
-    assert set(run(sample, logits, rules_for([dict(temperature=1, **setting)] * 20))) == {290, 5, 6}
+    assert set(run(sample, logits, metadata_for([dict(temperature=1, **setting)] * 20))) == {290, 5, 6}
 
 
 def test_confidence_is_the_share_of_the_winning_score(device):
     logits = 2 * torch.randn(3, 4500)
     logits[:, 128:256] = -torch.inf
-    metadata = rules_for([dict(), dict(temperature=2), dict(temperature=2, top_k=3000)])
+    metadata = metadata_for([dict(), dict(temperature=2), dict(temperature=2, top_k=3000)])
     ids = torch.arange(4500, dtype=torch.int32)[None]
     scores = logits / 2 + noise.gumbel_reference(
         noise.random_bits_reference(metadata[:, :1], metadata[:, 1:2], ids)
@@ -109,7 +109,7 @@ def test_ties_and_broken_rows(device):
     logits[0, [299, 130, 131]] = 1
     logits[1, 200], logits[2, 0], logits[3] = torch.nan, torch.inf, -torch.inf
     for setting in dict(), dict(temperature=1), dict(temperature=1, top_p=0.5):
-        metadata = rules_for([dict(), *[setting] * 3])
+        metadata = metadata_for([dict(), *[setting] * 3])
         assert run(sample, logits, metadata) == run(sample_reference, logits, metadata) == [130, -1, -1, -1]
 
 
@@ -121,7 +121,7 @@ def _noise_of(bits, hashed, out, SIZE: tl.constexpr):
     tl.store(out + at, noise.gumbel(words.to(tl.uint32)))
 
 
-def test_noise_matches_twin_up_to_the_extreme_integers(device):
+def test_noise_matches_reference_up_to_the_extreme_integers(device):
     bits = torch.randint(-(2**31), 2**31, (1024,), dtype=torch.int32, device=device)
     bits[:7] = torch.tensor([-(2**31), -1, 0, 1, 2**31 - 1, 2**27 - 1, 2**27 + 99])
     hashed, gumbels = torch.empty_like(bits), torch.empty(1024, device=device)

@@ -51,7 +51,7 @@ def test_a_copy_leaves_most_sms_to_compute(sms, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 1024, 1025])
-def test_copy_words(count, device):
+def test_copy_int32(count, device):
     sent, back = (torch.ones(count, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2))
     sent.random_(2, 1000)
     near = torch.zeros(2000, dtype=torch.int32, device=device)

@@ -52,7 +52,7 @@ def run(function, q, kv, plan):
 
 @pytest.mark.parametrize("attention_mask", ATTENTION_MASKS)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_twin_matches_the_definition(batch, attention_mask):
+def test_reference_matches_the_definition(batch, attention_mask):
     q, kv, plan, contexts = make_case(
         BATCHES[batch], 6, 2, 16, torch.float32, torch.device("cpu"), attention_mask=attention_mask
     )
@@ -71,7 +71,7 @@ def test_twin_matches_the_definition(batch, attention_mask):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_kernel_matches_twin(batch, device, dtype, assert_close):
+def test_kernel_matches_reference(batch, device, dtype, assert_close):
     shape = (32, 8, 128) if device.type == "cuda" else (3, 1, 16)
     q, kv, plan, _ = make_case(
         BATCHES[batch], *shape, dtype, device, partitions=None if device.type == "cuda" else 3
@@ -81,7 +81,7 @@ def test_kernel_matches_twin(batch, device, dtype, assert_close):
 
 
 @pytest.mark.parametrize("attention_mask", ATTENTION_MASKS[1:])
-def test_the_other_sights(attention_mask, device):
+def test_the_other_attention_masks(attention_mask, device):
     sequences = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
     q, kv, plan, _ = make_case(
         sequences, 8, 2, 16, torch.float16, device, partitions=4, attention_mask=attention_mask

@@ -38,11 +38,11 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
         assert parts == [
             [first + stride * i for i in range(n)] for first, stride, n, _ in plan.merges.tolist()
         ]
-        taken = [row for own in parts for row in own]
+        taken = [row for token_parts in parts for row in token_parts]
         assert len(set(taken)) == len(taken) and max(taken, default=0) < len(plan.partials)
 
 
-def test_each_tiling_has_lanes_of_its_own():
+def test_each_tiling_has_partitions_of_its_own():
     planner = planning.AttentionPlanner(4, 1, 16, torch.float16, torch.device("cpu"), 33)
     short, long = planner.partitions
     planner.partitions[long] = 16
@@ -52,7 +52,7 @@ def test_each_tiling_has_lanes_of_its_own():
     assert busy == {short: 33, long: 16}
 
 
-def test_a_ragged_batch_loads_the_lanes_evenly():
+def test_a_ragged_batch_loads_the_partitions_evenly():
     num_computed = np.array([32000, *[100] * 20, *[3000] * 11])
     [(tiling, partitions, items)] = make_plan(num_computed, np.full(32, 5), group=4).work
     lengths = (items[:, 5] - items[:, 4]).numpy()

@@ -10,7 +10,7 @@ from tests.kernels.attention.test_attention import ATTENTION_MASKS, BATCHES, mak
 
 @pytest.mark.parametrize("attention_mask", ATTENTION_MASKS)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_kernel_matches_twin(batch, attention_mask, device, dtype, assert_close):
+def test_kernel_matches_reference(batch, attention_mask, device, dtype, assert_close):
     q, kv, plan, _ = make_case(BATCHES[batch], 6, 2, 64, dtype, device, attention_mask=attention_mask)
     assert_close(run(attend, q, kv, plan), run(attend_reference, q, kv, plan))
 
@@ -30,8 +30,8 @@ def test_a_querys_bits_are_the_same_in_any_chunk(chunk, device, dtype, threads):
     threads(3)
     for num_computed in range(0, 111, chunk):
         part = q[num_computed : num_computed + chunk]
-        own = planner.plan(np.array([num_computed]), np.array([len(part)]), np.array([0]), plan.tables)
-        assert torch.equal(run(attend, part, kv, own), whole[num_computed : num_computed + chunk])
+        chunk_plan = planner.plan(np.array([num_computed]), np.array([len(part)]), np.array([0]), plan.tables)
+        assert torch.equal(run(attend, part, kv, chunk_plan), whole[num_computed : num_computed + chunk])
 
 
 @pytest.mark.parametrize("attention_mask", ATTENTION_MASKS)

@@ -168,7 +168,7 @@ def compile_for(triple, instruction, forms):
         read, write = FLOAT_ACCESS[torch.float16]
         constants = {attention._attend: (read,), quantizer._quantize: (read,), fused._rope_store: (write,)}
         modules = attention, fused, matrices, moe, panels, quantizer, row_quantization, sampling
-        found = [own for module in modules for own in vars(module).values() if isinstance(own, Kernel)]
+        found = [value for module in modules for value in vars(module).values() if isinstance(value, Kernel)]
         kernels += [(kernel, constants.get(kernel, ())) for kernel in found]
         kernels += [(float_matmul._multiply, form[:2]) for form in panels.FORMS.values()]
     for kernel, constants in kernels:

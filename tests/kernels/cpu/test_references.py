@@ -17,19 +17,19 @@ from tests.kernels.test_fused import test_add_rms_norm, test_gate_mul, test_rope
 from tests.kernels.test_moe import dense_experts, test_routing
 from tests.kernels.test_sampling import (
     SETTINGS,
-    rules_for,
+    metadata_for,
     run,
     test_a_mask_comes_before_the_filters,
     test_accept,
     test_confidence_is_the_share_of_the_winning_score,
     test_filters_cut_at_the_exact_token,
-    test_pick_matches_twin,
+    test_sample_matches_reference,
     test_ties_and_broken_rows,
 )
 from tests.quantize import random_packed
 
 
-def test_float32_goes_to_the_kernel_and_16_bits_to_the_twin(monkeypatch):
+def test_float32_goes_to_the_kernel_and_16_bits_to_the_reference(monkeypatch):
     launches, run_launches = [], team.run
     monkeypatch.setattr(team, "run", lambda words: launches.append(run_launches(words)))
     fused.gate_mul(torch.ones(1, 2, dtype=torch.bfloat16))
@@ -61,8 +61,8 @@ def test_exp_and_log_are_within_two_units_of_the_last_place():
     assert ends[:3].tolist() == [1, 0, 0] and ends[3].isnan()
 
 
-def test_many_seeds_pick_as_the_twin_does():
-    logits, metadata = 3 * torch.randn(20 * len(SETTINGS), 1000), rules_for(20 * SETTINGS)
+def test_many_seeds_sample_as_the_reference_does():
+    logits, metadata = 3 * torch.randn(20 * len(SETTINGS), 1000), metadata_for(20 * SETTINGS)
     assert run(sample, logits, metadata) == run(sample_reference, logits, metadata)
 
 

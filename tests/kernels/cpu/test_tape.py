@@ -38,9 +38,9 @@ def test_launches_in_a_row_are_one_native_call_over_a_few_buffers():
     x, buffers, places = torch.randn(2, 2**12), tape.Buffers(), set()
 
     def halve():
-        own = x
-        while own.shape[1] > 1:
-            own = gate_mul(own.view(2, -1))
+        hidden = x
+        while hidden.shape[1] > 1:
+            hidden = gate_mul(hidden.view(2, -1))
             places.add(gate_mul(x).data_ptr())
 
     assert len(tape.record(halve, buffers).steps) == 1
