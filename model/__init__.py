@@ -1,1 +1,1 @@
-"""Qwen3 and Llama over a paged KV pool: config, weights, forward, graphs, drafting, verification."""
+"""Running models over a paged KV cache: checkpoints, the decoder, graphs, drafting and verification."""

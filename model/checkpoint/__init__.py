@@ -1,1 +1,1 @@
-"""What a checkpoint's files say: its config, its tensors and where to fetch them. No torch is needed."""
+"""Fetching a checkpoint, parsing its config and checking its tensors, all without importing torch."""

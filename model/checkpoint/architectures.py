@@ -1,4 +1,4 @@
-"""How the supported architectures differ. Each is the one decoder, with a choice of layers."""
+"""How the supported architectures differ. All run on the same decoder, with different options."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nebulasd import checks
 from nebulasd.model.checkpoint.fields import Raw, read_number, read_size, read_switch
 
-# The routing kernel holds one token's scores in registers, and unrolls its choices.
+# The routing kernel holds one token's scores in registers, and unrolls its top-k loop.
 MAX_EXPERTS = 512
 MAX_CHOSEN = 16
 GELU = "gelu_pytorch_tanh"
@@ -16,25 +16,27 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Scales(NamedTuple):
+    """Constant multipliers that some families apply during the forward."""
+
     embedding: float = 1.0
-    attention: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
-    residual: float = 1.0  # of what attention and the MLP add
+    attention: float | None = None  # multiplies the attention scores; by default 1 / sqrt(head_dim)
+    residual: float = 1.0  # multiplies what attention and the MLP add to the residual stream
     logits: float = 1.0
 
 
 @dataclass(frozen=True)
 class Architecture:
     class_name: str  # in transformers
-    defaults: Raw  # of the keys that a config.json leaves out
-    fixed: Raw = field(default_factory=dict)  # whatever a config.json says, as transformers ignores it
-    derive: Callable[[Raw], Raw] = lambda raw: {}  # the common keys, from the family's own
+    defaults: Raw  # for the keys that a config.json leaves out
+    fixed: Raw = field(default_factory=dict)  # overrides the keys that transformers ignores in this family
+    derive: Callable[[Raw], Raw] = lambda raw: {}  # translates the family's own keys into the common ones
     qk_norm: bool = False
     qkv_bias: bool = False  # on Q, K and V even without `attention_bias`, which covers O too
-    sparse: bool = False
+    sparse: bool = False  # a mixture of experts
     fused: bool = False  # Q, K and V are stored as one matrix, and so are gate and up
     partial_rope: bool = False
-    output_norms: bool = False  # on what attention and the MLP add
-    norm_offset: int = 0  # that is added to every norm's stored weights
+    output_norms: bool = False  # the outputs of attention and of the MLP are normed too
+    norm_offset: int = 0  # added to every norm's stored weights
     overflows_float16: bool = False
 
 
@@ -43,7 +45,7 @@ def _layers(raw: Raw) -> range:
 
 
 def _smollm3(raw: Raw) -> Raw:
-    """Its `no_rope_layers` has 1 for a layer that does rotate."""
+    """Despite its name, SmolLM3's `no_rope_layers` has 1 for a layer that does use RoPE."""
     every = read_size(raw, "no_rope_layer_interval", 4)
     rotates = checks.items(
         "config.json: no_rope_layers", raw.get("no_rope_layers") or [n % every for n in _layers(raw)]
@@ -68,7 +70,7 @@ def _gemma3(raw: Raw) -> Raw:
 
 
 def _phi3(raw: Raw) -> Raw:
-    """Its first checkpoints have other names for LongRoPE."""
+    """The first Phi-3 checkpoints call LongRoPE `su` or `yarn`."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     early = (rope.get("rope_type") or rope.get("type")) in ("su", "yarn")
     return dict(rope_scaling=rope | dict(rope_type="longrope")) if early else {}
@@ -82,7 +84,7 @@ def _granite(raw: Raw) -> Raw:
 
 _QWEN = dict(max_position_embeddings=32768, sliding_window=4096, max_window_layers=28)
 _UNBIASED = dict(attention_bias=False, mlp_bias=False)
-_ALL_SLIDE = dict(use_sliding_window=True, max_window_layers=0)  # if there is a window
+_ALL_SLIDE = dict(use_sliding_window=True, max_window_layers=0)  # if a window is set, all layers use it
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", dict(max_position_embeddings=2048, use_sliding_window=True)),
     "mistral": Architecture(
@@ -126,7 +128,7 @@ ARCHITECTURES = {
     ),
     "granite": Architecture("GraniteForCausalLM", dict(max_position_embeddings=2048), derive=_granite),
 }
-_REFUSED = {  # by a pattern of `model_type`
+_REFUSED = {  # the reason to give, by a pattern of `model_type`
     r"qwen3_(5|next)|mamba|jamba|hybrid|nemotron_h|falcon_h1|lfm2|rwkv|recurrent": (
         "it has recurrent layers, whose state cannot be taken back when a proposal is rejected"
     ),
@@ -135,7 +137,7 @@ _REFUSED = {  # by a pattern of `model_type`
 
 
 def text_config(raw: Raw) -> Raw:
-    """Without the vision tower that Gemma 3 may have, and with its two RoPEs under their older names."""
+    """Return the config without Gemma 3's vision tower, and with Gemma's two RoPEs under their older keys."""
     if raw.get("model_type") == "gemma3":
         text = checks.mapping("config.json: text_config", raw.get("text_config"))
         shared = ("eos_token_id", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
@@ -144,10 +146,8 @@ def text_config(raw: Raw) -> Raw:
             | {key: raw[key] for key in shared if key in raw}
             | dict(model_type="gemma3_text", architectures=None)
         )
-    if (
-        FULL in (ropes := raw.get("rope_parameters") or {})
-        and raw.get("model_type", "gemma3_text") == "gemma3_text"
-    ):
+    ropes = raw.get("rope_parameters") or {}
+    if FULL in ropes and raw.get("model_type", "gemma3_text") == "gemma3_text":
         local = ropes.get(SLIDING) or {}
         if local.get("rope_type", "default") != "default":
             raise ValueError("a scaled RoPE in the sliding layers is not supported")
@@ -171,19 +171,22 @@ def find_architecture(raw: Raw) -> Architecture:
 class Experts:
     """The sparse layers of a mixture of experts (MoE). Each expert is a small MLP."""
 
-    count: int  # in a layer
-    chosen: int  # by each token
-    width: int
-    normalized: bool  # whether a token's shares are rescaled to sum to 1
+    count: int  # experts in a layer
+    chosen: int  # experts for each token (top-k)
+    width: int  # an expert's intermediate size
+    normalized: bool  # whether a token's routing weights are rescaled to sum to 1
     layers: frozenset[int]  # the others have a dense MLP
 
     def touched(self, tokens: float) -> float:
-        """The experts of a layer that a forward reads, on average, if tokens choose evenly and apart."""
+        """Return how many of a layer's experts a forward of `tokens` tokens is expected to read.
+
+        If n tokens each choose k of E experts, uniformly and independently, that is E (1 - (1 - k/E)^n).
+        """
         return self.count * (1 - (1 - self.chosen / self.count) ** tokens)
 
 
 def parse_experts(raw: Raw, layers: int) -> Experts | None:
-    """None if every layer is dense."""
+    """Return the MoE settings, or None if every layer is dense."""
     key = "num_local_experts" if "num_local_experts" in raw else "num_experts"
     dense = checks.items("config.json: mlp_only_layers", raw.get("mlp_only_layers") or [])
     dense_layers = {checks.integer("config.json: mlp_only_layers", index) for index in dense}

@@ -1,4 +1,4 @@
-"""A checkpoint's shape. Importing this costs neither torch nor transformers."""
+"""`ModelConfig`: a model's shape, parsed from config.json without importing torch or transformers."""
 
 import math
 from collections.abc import Mapping
@@ -35,7 +35,9 @@ from nebulasd.model.checkpoint.tensors import (
 )
 
 DUMMY_MODELS = QWEN3_SHAPES | MOE_SHAPES | PARD_SHAPES
-MAX_HEAD_DIM = 256  # wider heads or larger groups do not fit the attention kernel's tiles
+MAX_HEAD_DIM = (
+    256  # wider attention heads, or more query heads to a KV head, do not fit the attention kernel's tiles
+)
 MAX_GROUP = 32
 MAX_LAYERS = 1024
 NO_ROPE: Raw = dict(rope_type="none", pairs=1)
@@ -45,9 +47,9 @@ NO_ROPE: Raw = dict(rope_type="none", pairs=1)
 class LayerSpec:
     """What may differ between a model's layers."""
 
-    rope: int  # among the model's `ropes`
-    window: int  # the latest positions that a query sees; 0 for all
-    sparse: bool  # its MLP is a mixture of experts
+    rope: int  # an index into `ModelConfig.ropes`
+    window: int  # the sliding window, in positions; 0 for full attention
+    sparse: bool  # whether the layer's MLP is a mixture of experts
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,14 @@ class ModelConfig:
     architecture: str  # a key of ARCHITECTURES
     vocab_size: int
     hidden: int
-    mlp: int  # the width of a dense layer's
+    mlp: int  # the intermediate size of a dense layer's MLP
     specs: tuple[LayerSpec, ...]
     heads: int
     kv_heads: int
     head_dim: int
     max_len: int
     eps: float
-    tied: bool
+    tied: bool  # tie_word_embeddings
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
@@ -70,16 +72,14 @@ class ModelConfig:
     eos_ids: tuple[int, ...]
     gelu: bool  # in place of SiLU
     scales: Scales
-    ropes: tuple[Raw, ...] = field(hash=False)  # as `parse_rope` gives them; the first is the model's own
-    raw: Raw = field(compare=False, repr=False)  # that it was parsed from
-    generation: Raw = field(hash=False)
-    pard_token: int | None = None  # the mask of a draft that proposes in one forward
+    ropes: tuple[Raw, ...] = field(hash=False)  # as `parse_rope` gives them; the first is the main one
+    raw: Raw = field(compare=False, repr=False)  # the config.json that this was parsed from
+    generation: Raw = field(hash=False)  # generation_config.json
+    pard_token: int | None = None  # the mask token of a PARD draft, which proposes in one forward
     experts: Experts | None = None
-    quantization: Quantization | None = None
-    load_quantization: Quantization | None = (
-        None  # of the products that the checkpoint holds dense, as they load
-    )
-    asks_int8_activations: bool = False  # for the matrices that the checkpoint holds quantized
+    quantization: Quantization | None = None  # the format of a checkpoint that is stored quantized
+    load_quantization: Quantization | None = None  # applied at load to the matrices that are stored dense
+    asks_int8_activations: bool = False  # for the matrices that are stored quantized
 
     @classmethod
     def load(
@@ -112,7 +112,7 @@ class ModelConfig:
 
     @property
     def switch_len(self) -> int | None:
-        """Under LongRoPE, a text that is longer than this has other rotations at all its positions."""
+        """Under LongRoPE, the length past which a sequence uses the long factors at all its positions."""
         rope = self.ropes[0]
         return rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
 
@@ -131,12 +131,11 @@ class ModelConfig:
         return elements(shared) + self.expert_count * elements(expert_tensors(self))
 
     def weight_bytes(self, itemsize: int, ranks: int = 1, on_cpu: bool = False) -> int:
-        """What one rank holds, if a dense weight takes `itemsize`."""
+        """Return the bytes of weights on one rank, if each dense weight takes `itemsize` bytes."""
         shard = replace(self.shard(ranks), vocab_size=-(-self.vocab_size // ranks))
         tables = table_tensors(shard)
-        if (
-            self.tied and self.load_quantization
-        ):  # a CPU looks tokens up in the quantized lm_head, and a GPU in a copy
+        if self.tied and self.load_quantization:
+            # A CPU looks embeddings up in the quantized lm_head, and a GPU in a dense copy.
             tables = table_tensors(shard, LM_HEAD) if on_cpu else table_tensors(shard, EMBEDDING, LM_HEAD)
         shared = shard.stored_bytes(body_tensors(shard) | tables, itemsize, on_cpu)
         return shared + shard.expert_count * shard.stored_bytes(expert_tensors(shard), itemsize, on_cpu)
@@ -169,15 +168,17 @@ class ModelConfig:
         return tuple(size for size in range(1, self.heads + 1) if not self._shard_problem(size))
 
     def shard(self, size: int) -> "ModelConfig":
-        """The layers of one of `size` ranks. The vocabulary is left whole, as every rank gets all logits."""
+        """Return the config of one of `size` ranks. The vocabulary stays whole: each rank gets all logits."""
         if problem := self._shard_problem(size):
             sizes = ", ".join(map(str, self.tensor_parallel_sizes))
             raise ValueError(f"tensor_parallel_size {size} {problem}; the sizes that work are {sizes}")
         experts = self.experts and replace(self.experts, width=self.experts.width // size)
-        heads, kv_heads = self.heads // size, max(self.kv_heads // size, 1)  # ranks may share a KV head
+        heads = self.heads // size
+        kv_heads = max(self.kv_heads // size, 1)  # ranks may share a KV head
         return replace(self, heads=heads, kv_heads=kv_heads, mlp=self.mlp // size, experts=experts)
 
     def _shard_problem(self, size: int) -> str | None:
+        """Return why the model cannot be sharded over `size` ranks, or None if it can."""
         widths = {"columns of attention": self.heads * self.head_dim}
         if not all(spec.sparse for spec in self.specs):
             widths["columns of an MLP"] = self.mlp
@@ -196,7 +197,7 @@ class ModelConfig:
 
 
 def _overridden(raw: Raw, overrides: Raw) -> Raw:
-    """An override replaces its setting under every name that the file may have for it."""
+    """Apply `hf_overrides`. Each replaces its setting under every name that the file may have for it."""
     raw = text_config(raw)
     overrides = text_config((overrides.get("text_config") or {}) | overrides)
     merged = raw | overrides | rope_overrides(raw, overrides)
@@ -212,9 +213,12 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
     raw = architecture.defaults | {key: value for key, value in raw.items() if not key.startswith("_")}
     raw |= architecture.fixed
     raw |= architecture.derive(raw)
-    if (activation := raw.get("hidden_act", "silu")) not in ("silu", GELU)[: 2 - architecture.sparse]:
+    activation = raw.get("hidden_act", "silu")
+    supported = ("silu",) if architecture.sparse else ("silu", GELU)
+    if activation not in supported:
         raise ValueError(f"activation {brief(activation)} is not supported")
-    hidden, layers = read_size(raw, "hidden_size"), read_size(raw, "num_hidden_layers", high=MAX_LAYERS)
+    hidden = read_size(raw, "hidden_size")
+    layers = read_size(raw, "num_hidden_layers", high=MAX_LAYERS)
     heads, kv_heads, head_dim = _parse_heads(raw, hidden)
     trained_len = read_size(raw, "max_position_embeddings")
     rope = parse_rope(raw, trained_len, head_dim, architecture.partial_rope)
@@ -257,24 +261,30 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
 def _parse_layers(
     raw: Raw, layers: int, rope: Raw, max_len: int, experts: Experts | None
 ) -> tuple[tuple[LayerSpec, ...], tuple[Raw, ...]]:
-    """Each layer, and the RoPEs among them."""
+    """Return each layer's spec, and the distinct RoPEs that the specs refer to."""
     rotates = raw.get("_rotates", [True] * layers)
     if len(rotates) < layers:
         raise ValueError(f"config.json: no_rope_layers names {len(rotates)} of its {layers} layers")
     base = raw.get("_local_base")
     local = dict(rope_type="default", rope_theta=base, pairs=rope["pairs"]) if base else rope
-    specs, ropes = [], [rope]
+    specs = []
+    ropes = [rope]
     for index, window in enumerate(parse_windows(raw, layers)):
-        layer_rope = NO_ROPE if not rotates[index] else local if window else rope
+        if not rotates[index]:
+            layer_rope = NO_ROPE
+        elif window:
+            layer_rope = local
+        else:
+            layer_rope = rope
         if layer_rope not in ropes:
             ropes.append(layer_rope)
         sparse = experts is not None and index in experts.layers
-        specs.append(LayerSpec(ropes.index(layer_rope), window * (window < max_len), sparse))
+        specs.append(LayerSpec(ropes.index(layer_rope), window if window < max_len else 0, sparse))
     return tuple(specs), tuple(ropes)
 
 
 def _parse_heads(raw: Raw, hidden: int) -> tuple[int, int, int]:
-    """The heads, the KV heads, and the size of each."""
+    """Return (attention heads, KV heads, head_dim)."""
     heads = read_size(raw, "num_attention_heads")
     kv_heads = read_size(raw, "num_key_value_heads", heads)
     head_dim = read_size(raw, "head_dim", hidden // heads)
@@ -289,7 +299,10 @@ def _parse_eos(*configs: Raw) -> tuple[int, ...]:
     ids: list[int] = []
     for config in configs:
         value = config.get("eos_token_id")
-        ids += value if isinstance(value, list) else [] if value is None else [value]
+        if isinstance(value, list):
+            ids += value
+        elif value is not None:
+            ids.append(value)
     if any(type(token) is not int for token in ids):
         raise ValueError(f"eos_token_id is damaged: {brief(ids)}")
     return tuple(dict.fromkeys(ids))

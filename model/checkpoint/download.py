@@ -1,4 +1,4 @@
-"""One commit of a model on the Hub, fetched file by file: a mirror may not serve a list of its files."""
+"""Downloading one commit of a Hub model. Files are fetched by name, since a mirror may not list them."""
 
 import functools
 import json
@@ -16,12 +16,8 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 PICKLE = "pytorch_model.bin"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
-ANCHORS = (
-    "config.json",
-    "tokenizer.json",
-    TOKENIZER_CONFIG,
-    ADAPTER_CONFIG,
-)  # the first found names the commit
+# The first of these files that the repository has is used to resolve a revision to a commit.
+ANCHORS = ("config.json", "tokenizer.json", TOKENIZER_CONFIG, ADAPTER_CONFIG)
 SMALL_FILES = (
     *ANCHORS,
     *(GENERATION_CONFIG, WEIGHT_INDEX, "tokenizer.model", "vocab.json", "merges.txt"),
@@ -35,9 +31,7 @@ class Snapshot:
     name: str
     folder: Path  # in the Hub's cache, named after the commit
     listed: frozenset[str] = frozenset()  # those of SMALL_FILES, WEIGHTS and PICKLE that the commit has
-    hub_error: str | None = (
-        None  # why the Hub could not say. Only a copy that is whole already can then be used
-    )
+    hub_error: str | None = None  # why the Hub could not be asked; only cached files can then be used
 
     def has(self, file: str) -> bool:
         return file in self.listed or (self.folder / file).is_file()
@@ -57,7 +51,10 @@ class Snapshot:
 
 @functools.cache
 def snapshot(name: str, revision: str | None) -> Snapshot:
-    """With its small files. Weights are fetched only after all of those, so they mark a whole copy."""
+    """Resolve a revision to a commit, and download that commit's small files.
+
+    Weights are fetched only after all the small files, so a cached copy that has weights is complete.
+    """
     folder = _folder(name, revision)
     try:
         found = Snapshot(name, folder, _listing(name, folder))
@@ -68,7 +65,10 @@ def snapshot(name: str, revision: str | None) -> Snapshot:
 
 
 def _folder(name: str, revision: str | None) -> Path:
-    """If the Hub does not answer, its library takes the commit that it last saw under this revision."""
+    """Return the cache folder of the revision's commit.
+
+    If the Hub does not answer, huggingface_hub takes the commit that it last saw under this revision.
+    """
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.utils import validate_repo_id
 
@@ -96,7 +96,10 @@ def _folder(name: str, revision: str | None) -> Path:
 
 
 def _listing(name: str, folder: Path) -> frozenset[str]:
-    """The Hub is asked once for each commit. The note of its answer tells a partial copy from a whole one."""
+    """Return which of the files that we may need exist in the commit.
+
+    The Hub is asked once for each commit. Its answer is saved, to tell a partial copy from a complete one.
+    """
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     note = Path(constants.HF_ASSETS_CACHE, "nebulasd", f"{folder.name}.json")
@@ -134,7 +137,7 @@ def _download(name: str, file: str, revision: str | None, progress: bool = False
 
 
 def _is_absent(error: BaseException) -> bool:
-    """A mirror's 404 lacks the Hub's error code, and the library then raises it as a cause."""
+    """Whether `error` is a 404. A mirror's lacks the Hub's error code, so it arrives as `__cause__`."""
     responses = (getattr(raised, "response", None) for raised in (error, error.__cause__))
     return any(response is not None and response.status_code == 404 for response in responses)
 

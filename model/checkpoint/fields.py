@@ -1,4 +1,4 @@
-"""Reading the fields of a config.json. Each refusal names the field."""
+"""Reading the fields of a config.json. Each error names the field."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ MAX_SIZE = 2**24  # of any dimension; float32 cannot tell later positions apart
 
 @contextmanager
 def named_errors(name: str) -> Iterator[None]:
-    """Whatever is wrong in a config is refused under its checkpoint's name."""
+    """Re-raise an error from parsing a config as a ValueError that starts with the checkpoint's name."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The tensors in which a checkpoint stores a module, and checking them from its headers. Needs no torch."""
+"""Reading safetensors headers, and checking them against the tensors that a config implies."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from nebulasd.model.checkpoint.stored_names import separate
 Shape = tuple[int, ...]
 FLOATS = ("F32", "F16", "BF16")
 INT32 = ("I32",)
-MAX_LINES = 100  # of a refusal
+MAX_LINES = 100  # of an error message
 SCALES = dict(awq="scales", gptq="scales", packed="weight_scale", plain="weight_scale")
 QUANTIZED_PARTS = ("qweight", "weight_packed", *dict.fromkeys(SCALES.values()))
 
@@ -27,10 +27,10 @@ class Header(NamedTuple):
     file: Path | None = None
     offset: int = 0  # of its first byte in the file
     size: int = 0  # in bytes
-    fused: bool = False  # it is some of the outputs of a stored matrix
+    fused: bool = False  # whether this is the gate or up half of a stored gate_up tensor
 
     def split(self, rows: list[int]) -> list["Header"]:
-        """Into tensors of so many rows each."""
+        """Split the tensor along its first dimension, into tensors with these numbers of rows."""
         row = self.size // self.shape[0]
         return [
             self._replace(shape=(count, *self.shape[1:]), offset=self.offset + first * row, size=count * row)
@@ -39,7 +39,7 @@ class Header(NamedTuple):
 
 
 class Part(NamedTuple):
-    """What one tensor must be."""
+    """The shape that one of a module's tensors must have, and the dtypes that it may have."""
 
     shape: Shape
     dtypes: tuple[str, ...] = FLOATS
@@ -49,10 +49,8 @@ def read_headers(files: Iterable[Path]) -> dict[str, Header]:
     headers = {}
     for file in files:
         try:
-            with (
-                safe_open(file, "numpy"),
-                file.open("rb") as raw,
-            ):  # it checks the header, but tells no offsets
+            # safe_open validates the header, but does not expose the tensors' offsets.
+            with safe_open(file, "numpy"), file.open("rb") as raw:
                 size = int.from_bytes(raw.read(8), "little")
                 entries = json.loads(raw.read(size))
         except (SafetensorError, OSError) as error:
@@ -65,8 +63,9 @@ def read_headers(files: Iterable[Path]) -> dict[str, Header]:
 
 
 def quantized_parts(quantization: Quantization, outputs: int, inputs: int) -> dict[str, Part]:
-    """By their names within the module."""
-    storage, per_word = quantization.storage, 32 // quantization.bits
+    """Return the tensors that store a quantized matrix, by their names within its module."""
+    storage = quantization.storage
+    per_word = 32 // quantization.bits
     rows = math.ceil(outputs / (quantization.block or outputs))
     groups = math.ceil(inputs / (quantization.group or inputs))
     packed_outputs = math.ceil(outputs / per_word)
@@ -91,7 +90,7 @@ def quantized_parts(quantization: Quantization, outputs: int, inputs: int) -> di
 
 
 def group_index(quantization: Quantization) -> str:
-    """The part that gives each input's group."""
+    """Return the name of the tensor that gives each input's group."""
     return "g_idx" if quantization.storage == "gptq" else "weight_g_idx"
 
 
@@ -102,13 +101,13 @@ def part_faults(headers: Mapping[str, Header], key: str, part: Part) -> Iterator
     shape, dtype, *_ = headers[key]
     if dtype not in part.dtypes:
         yield f"{key} is {dtype}, but config.json implies {' or '.join(part.dtypes)}"
-    one_number = math.prod(shape) == math.prod(part.shape) == 1  # a whole tensor's scale has any rank
+    one_number = math.prod(shape) == math.prod(part.shape) == 1  # a per-tensor scale may have any rank
     if shape != part.shape and not one_number:
         yield f"{key} has shape {list(shape)}, but config.json implies {list(part.shape)}"
 
 
 def quantized_part(headers: Mapping[str, Header], module: str) -> str | None:
-    """One that shows that the module is stored quantized."""
+    """Return the name of a tensor that shows that the module is stored quantized, or None if it is dense."""
     return next((part for part in QUANTIZED_PARTS if f"{module}.{part}" in headers), None)
 
 
@@ -148,9 +147,11 @@ def check_headers(
     quantization: Quantization | None,
     spare: Iterable[str] = (),
 ) -> None:
-    """`tensors` has the keys and shapes that the checkpoint would have if nothing were quantized.
+    """Raise if the checkpoint lacks a tensor, or has one of the wrong shape or dtype.
 
-    As in transformers, others do no harm. They are named beside any fault, as they may be misnamed ones.
+    `tensors` has the keys and shapes that the checkpoint would have if nothing were quantized, and `spare`
+    has keys that it may have too. As in transformers, surplus tensors do no harm. They are listed beside any
+    fault, since they may be the missing ones under other names.
     """
     faults: list[str] = []
     for key, shape in tensors.items():
@@ -164,7 +165,7 @@ def check_headers(
 
 
 def refuse(name: str, faults: Iterable[str]) -> None:
-    """All at once, if there are any. Those that differ only in a layer's number share a line."""
+    """Raise one error for all faults, if any. Faults that differ only in a layer's number share a line."""
     alike: dict[str, list[str]] = {}
     for fault in faults:
         alike.setdefault(re.sub(r"\.\d+\.", ".N.", fault), []).append(fault)

@@ -21,11 +21,12 @@ logger = logging.getLogger(__name__)
 
 
 def fetch(name: str, *, weights: bool, revision: str | None = None, pickled: bool = False) -> str:
-    """The local folder of a Hub name or folder, with its config, tokenizer and, if asked for, weights.
+    """Return a model's local folder, after downloading its config, tokenizer and, if asked for, weights.
 
-    With `pickled`, those may be PyTorch's own file, in which some draft heads are published.
+    With `pickled`, the weights may be a pytorch_model.bin, in which some draft heads are published.
     """
-    folder, copy = os.path.expanduser(name), None
+    folder = os.path.expanduser(name)
+    copy = None
     if not os.path.isdir(folder):
         try:
             copy = snapshot(name, revision)
@@ -33,7 +34,8 @@ def fetch(name: str, *, weights: bool, revision: str | None = None, pickled: boo
             refuse_lookalike(name, Path(folder))
             raise
         folder = str(copy.folder)
-        copy.get(["config.json"] if copy.hub_error else [])
+        if copy.hub_error:
+            copy.get(["config.json"])  # raises with the Hub's error, unless the file is cached
     if not Path(folder, "config.json").is_file():
         refuse_lookalike(name, Path(folder))
         raise ValueError(f"{name} has no config.json")
@@ -67,7 +69,7 @@ def _fetch_weights(copy: Snapshot, pickled: bool) -> None:
 
 
 def fetch_tokenizer(name: str, revision: str | None = None) -> str:
-    """The local folder of a Hub name or folder. A tokenizer needs no config.json beside it."""
+    """Return a tokenizer's local folder, downloading it if need be. It needs no config.json beside it."""
     local = os.path.expanduser(name)
     if os.path.isdir(local):
         return local
@@ -84,7 +86,7 @@ def has_tokenizer(folder: str) -> bool:
 
 
 def stored_files(folder: str) -> list[Path]:
-    """What a fetched folder's weights are read from: safetensors, or else PyTorch's own file."""
+    """Return the weight files of a fetched folder: its safetensors, or else its pytorch_model.bin."""
     files = weight_files(folder)
     return files if files[0].is_file() else [Path(folder, PICKLE)]
 

@@ -1,4 +1,4 @@
-"""What users give in place of a model, each refused with what it is and what to do instead."""
+"""Helpful errors for what users give in place of a model: a GGUF file, a LoRA adapter or a draft head."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ _HEAD = (
 
 
 def refuse_lookalike(name: str, path: Path) -> None:
-    """For a `name` that turned out to lack a config or weights. `path` is where it lies, if anywhere."""
+    """Raise if `name`, which lacks a config or weights, is a known lookalike. `path` need not exist."""
     if (path / ADAPTER_CONFIG).is_file():
         raise ValueError(f"{name} {_ADAPTER}")
     if "gguf" in Path(name).name.lower() or any(path.glob("*.gguf")):
@@ -33,9 +33,10 @@ def refuse_lookalike(name: str, path: Path) -> None:
 
 
 def refuse_head(name: str, config: dict[str, Any], weights: Path) -> None:
+    """Raise if the checkpoint is a draft head, which cannot run as a model."""
     declared = re.search("(?i)eagle|medusa|dflash|dspark", str(config.get("architectures")))
     keys = config.keys() & {"draft_vocab_size", "speculators_model_type", "medusa_num_heads"}
-    # The first EAGLE heads call themselves LlamaForCausalLM, and only their tensors tell.
+    # The first EAGLE heads call themselves LlamaForCausalLM, and only their tensors give them away.
     if declared or keys or "fc.weight" in _tensor_names(weights):
         raise ValueError(f"{name} {_HEAD}")
 

@@ -1,4 +1,4 @@
-"""What a config.json says of positions: RoPE's scaling, sliding windows, and the longest context."""
+"""Parsing a config.json's RoPE scaling, sliding windows and maximum context length."""
 
 from reprlib import repr as brief
 
@@ -27,19 +27,22 @@ ROPE_RANGES = {
 
 
 def _rope_theta(raw: Raw) -> float | None:
-    """RoPE's base, wherever the config has it. A scaling that is added by hand does not repeat it."""
+    """Return RoPE's base, wherever the config has it. A `rope_scaling` added by hand does not repeat it."""
     places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
     return next((each["rope_theta"] for each in places if each and each.get("rope_theta") is not None), None)
 
 
 def _rotary_factor(raw: Raw) -> float | None:
-    """Of a head's elements, that turn."""
+    """Return `partial_rotary_factor`, the share of an attention head's elements that RoPE rotates."""
     places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
     return next(filter(None, (each.get("partial_rotary_factor") for each in places if each)), None)
 
 
 def rope_overrides(raw: Raw, overrides: Raw) -> Raw:
-    """A scaling replaces the file's and keeps its base. A base replaces the file's and keeps its scaling."""
+    """Return the config's RoPE keys after `overrides`.
+
+    Overriding the scaling keeps the file's base, and overriding the base keeps the file's scaling.
+    """
     source = overrides if overrides.keys() & {"rope_scaling", "rope_parameters"} else raw
     scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
     base = _rope_theta(raw) if _rope_theta(overrides) is None else _rope_theta(overrides)
@@ -49,7 +52,7 @@ def rope_overrides(raw: Raw, overrides: Raw) -> Raw:
 
 
 def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> Raw:
-    """In transformers' new spelling, and with the `pairs` of a head's elements that turn."""
+    """Return transformers' `rope_parameters`, plus `pairs`: the pairs of elements rotated in each head."""
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     kind = rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ROPE_KEYS:
@@ -65,7 +68,7 @@ def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> R
         rope[key] = [checks.number(name, each, 1e-3, 1e6) for each in checks.items(name, rope.get(key))]
         if len(rope[key]) != rope["pairs"]:
             raise ValueError(f"{name} has {len(rope[key])} numbers, not {rope['pairs']}")
-    # As in transformers, the top level has the last word on this length, but not on the base.
+    # As in transformers, a top-level key overrides the scaling's own for this length, but not for the base.
     key = "original_max_position_embeddings"
     rope[key] = read_size(raw, key, read_size(rope, key, max_len))
     rope["rope_theta"] = 10000.0 if (base := _rope_theta(raw)) is None else base
@@ -80,7 +83,10 @@ def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> R
 
 
 def scaled_length(rope: Raw, max_len: int) -> int:
-    """Qwen is extended by adding YaRN alone, leaving max_position_embeddings as it was."""
+    """Return the longest context after RoPE scaling.
+
+    Qwen is extended by adding YaRN alone, leaving max_position_embeddings as it was.
+    """
     if rope["rope_type"] == "yarn":
         max_len = max(max_len, int(rope["factor"] * rope["original_max_position_embeddings"]))
     if max_len > MAX_SIZE:
@@ -89,15 +95,17 @@ def scaled_length(rope: Raw, max_len: int) -> int:
 
 
 def parse_windows(raw: Raw, layers: int) -> list[int]:
-    """For each layer, the latest positions that a query sees, or 0 for all."""
+    """Return each layer's sliding window, or 0 for a layer with full attention."""
     kinds = checks.items("config.json: layer_types", raw.get("layer_types") or [])
     if unknown := set(kinds) - {FULL, SLIDING}:
         raise ValueError(f"layer_types has {brief(unknown.pop())}, which is not supported")
     if SLIDING in kinds:
         if len(kinds) < layers:
             raise ValueError(f"layer_types names {len(kinds)} of its {layers} layers")
-        return [read_size(raw, "sliding_window") * (kind == SLIDING) for kind in kinds[:layers]]
+        window = read_size(raw, "sliding_window")
+        return [window if kind == SLIDING else 0 for kind in kinds[:layers]]
     if kinds or not raw.get("sliding_window") or not read_switch(raw, "use_sliding_window"):
         return [0] * layers
     first = checks.integer("config.json: max_window_layers", raw.get("max_window_layers") or 0, 0)
-    return [read_size(raw, "sliding_window") * (layer >= first) for layer in range(layers)]
+    window = read_size(raw, "sliding_window")
+    return [window if layer >= first else 0 for layer in range(layers)]

@@ -1,4 +1,4 @@
-"""What a config's `quantization_config` says, and the tensors that it implies. Needs no torch."""
+"""Parsing a checkpoint's `quantization_config`, and the schemes for quantizing at load."""
 
 import functools
 import math
@@ -10,14 +10,14 @@ from typing import Any
 from nebulasd import checks
 
 PREFIX = "quantization_config"
-INPUT_MULTIPLE = 16  # of a quantized matrix's inputs, of its groups, and of any cut through it
-ROW_MULTIPLE = 64  # inputs to which a held row is padded, as in kernels/packed.py
-GRID = 32  # as there too
+INPUT_MULTIPLE = 16  # must divide a quantized matrix's inputs, its group size, and each rank's inputs
+ROW_MULTIPLE = 64  # a packed row is padded to a multiple of this many inputs, as in kernels/packed.py
+GRID = 32  # inputs that share a step and an offset, as in kernels/packed.py
 MAX_GROUP = 2**24
 LM_HEAD = "lm_head"
 ANY_PARENT = r"(?:.*\.)?"
 
-# Keys that tell how the weights were found, or how another engine should run them and round activations.
+# Keys that tell how the weights were made, or how another engine should run them or quantize activations.
 IGNORED_KEYS = frozenset(
     """act_bits act_data_type act_dynamic act_group_size act_sym amp autoround_version backend batch_size
     block_name_to_quantize cache_block_outputs damp_auto_increment damp_percent dataset do_fuse
@@ -36,25 +36,28 @@ IGNORED_KEYS = frozenset(
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    storage: str  # whose tensor names and packing: awq, gptq, compressed-tensors' packed, or plain bytes
+    storage: str  # the tensors' names and packing: awq, gptq, packed (compressed-tensors) or plain (bytes)
     bits: int
     floating: bool = False  # FP8 e4m3, and not integers
     symmetric: bool = True
     group: int | None = None  # inputs that share a scale; None is all
     block: int | None = 1  # outputs that share a scale; None is all
-    zero_offset: int = 0  # GPTQ's first format takes this from every field of a word of zero points
-    reordered: bool = False  # groups are not runs of inputs (desc_act)
-    calibrated: bool = False  # at load, errors count by the size of their inputs on a calibration text
+    zero_offset: int = 0  # GPTQ's v1 format subtracts this from every zero point in a packed word
+    reordered: bool = False  # a group's inputs are not contiguous (desc_act)
+    calibrated: bool = False  # at load, errors are weighted by the size of activations on a calibration text
     gridded: bool = False  # each 32 inputs also have a step and an offset, as in kernels/packed.py
     targets: tuple[str, ...] = (r".*_proj$",)  # patterns of the modules that the config says are quantized
     ignored: tuple[str, ...] = ()
 
     def covers(self, module: str) -> bool:
-        """The config's word, for estimates and dummy weights. In a checkpoint, the tensors decide."""
+        """Whether the config says that `module` is quantized.
+
+        This serves memory estimates and dummy weights. In a real checkpoint, the stored tensors decide.
+        """
         return _matches(self.targets, module) and not _matches(self.ignored, module)
 
     def shard_problem(self, inputs: int) -> str | None:
-        """Why a matrix cannot be cut into parts of so many inputs, if it cannot."""
+        """Return why a matrix cannot be sharded into parts of `inputs` inputs each, or None if it can."""
         if self.reordered:
             return "desc_act (actorder) scatters each group over all inputs, so the inputs cannot be cut"
         if inputs % INPUT_MULTIPLE:
@@ -62,11 +65,14 @@ class Quantization:
         return None
 
     def stored_group(self, inputs: int) -> int:
-        """A power of two that divides the stored group and `inputs`, so that a cut splits none. 0 is all."""
+        """Return the group size in memory for a matrix of `inputs` inputs, or 0 for one group in each row.
+
+        It is a power of two that divides both `group` and `inputs`, so that sharding splits no group.
+        """
         return math.gcd(self.group, inputs, MAX_GROUP) if self.group and inputs % INPUT_MULTIPLE == 0 else 0
 
     def matrix_bytes(self, outputs: int, inputs: int, *, on_cpu: bool = False) -> int:
-        """Held for a matrix, or for a rank's part of one."""
+        """Return the bytes that a quantized matrix, or a rank's part of one, takes in memory."""
         groups = inputs // (self.stored_group(inputs) or inputs)
         words = math.ceil(inputs / ROW_MULTIPLE) * ROW_MULTIPLE * self.bits // 32
         zeros = 0 if self.symmetric else groups
@@ -75,7 +81,7 @@ class Quantization:
         return outputs * row_bytes + (4 * inputs if self.reordered else 0)
 
 
-# What dense matrices may be rounded to as they load.
+# The schemes to which dense matrices may be quantized as they load.
 LOAD_QUANTIZATIONS = {
     "int8": Quantization(storage="plain", bits=8, group=128, calibrated=True),
     "int4": Quantization(storage="plain", bits=4, group=128, calibrated=True, gridded=True),
@@ -84,7 +90,10 @@ INT8_DRAFT = Quantization(storage="plain", bits=8)  # with a scale for each outp
 
 
 def quantization_of(module: str, load_quantization: Quantization) -> Quantization:
-    """The head keeps 8 bits: it is a small part of the weights, and its errors reach the logits undamped."""
+    """Return the scheme to which `module` is quantized at load.
+
+    lm_head keeps 8 bits: it is a small part of the weights, and its errors reach the logits undamped.
+    """
     return (
         LOAD_QUANTIZATIONS["int8"] if module == LM_HEAD and load_quantization.bits < 8 else load_quantization
     )
@@ -96,14 +105,19 @@ def _matches(patterns: tuple[str, ...], module: str) -> bool:
 
 @functools.cache
 def _compile(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
-    """A config may name every router, and a model has thousands of experts. Plain names share a pattern."""
+    """Compile the patterns, merging all plain names into one.
+
+    That is for speed: a config may name every router, and a model has thousands of experts to match.
+    """
     names = [pattern.removeprefix(ANY_PARENT) for pattern in patterns if pattern.startswith(ANY_PARENT)]
     others = [pattern for pattern in patterns if not pattern.startswith(ANY_PARENT)]
-    return [re.compile(pattern) for pattern in others + [f"{ANY_PARENT}({'|'.join(names)})"] * bool(names)]
+    if names:
+        others.append(f"{ANY_PARENT}({'|'.join(names)})")
+    return [re.compile(pattern) for pattern in others]
 
 
 class _Section:
-    """One object of the config. `finish` refuses whatever it sets that nobody has read."""
+    """Reads one JSON object of the config. `finish` refuses any key that is set but was never read."""
 
     def __init__(self, name: str, raw: Any) -> None:
         self.name = name
@@ -136,14 +150,14 @@ class _Section:
         return None if size == -1 else size
 
     def block(self, key: str) -> tuple[int, int | None]:
-        """The outputs and the inputs that share a scale."""
+        """Return how many outputs and how many inputs share a scale."""
         sizes = self.take(key)
         if not isinstance(sizes, list) or len(sizes) != 2:
             raise ValueError(f"{self.name}.{key} must be a block's two sizes, not {brief(sizes)}")
         return checks.integer(f"{self.name}.{key}", sizes[0], 1, MAX_GROUP), self.group(key, sizes[1])
 
     def modules(self, key: str) -> tuple[str, ...]:
-        """As patterns. A plain name stands for whole parts of a module's path."""
+        """Return a list of modules as regular expressions. A plain name matches whole parts of a path."""
         patterns = []
         for name in checks.items(f"{self.name}.{key}", self.take(key, [])):
             if checks.text(f"{self.name}.{key}", name) == "Linear":
@@ -166,12 +180,13 @@ class _Section:
 
 def _parse_fp8(section: _Section) -> Quantization:
     section.choose("fmt", "e4m3", default="e4m3")
-    section.choose("activation_scheme", "dynamic", "static", default="dynamic")  # none is rounded here
+    # Either scheme will do, since we never quantize activations to FP8.
+    section.choose("activation_scheme", "dynamic", "static", default="dynamic")
     block, group = section.block("weight_block_size") if section.has("weight_block_size") else (None, None)
-    for key, value in dict(
-        bits=8, data_type="fp", sym=True, group_size=[block, group] if block else 0
-    ).items():
-        section.choose(key, value, default=value)  # AutoRound says it all again
+    # AutoRound repeats the format under keys of its own, which must agree.
+    repeated = dict(bits=8, data_type="fp", sym=True, group_size=[block, group] if block else 0)
+    for key, value in repeated.items():
+        section.choose(key, value, default=value)
     ignored = section.modules("modules_to_not_convert") + section.modules("ignored_layers")
     return Quantization(storage="plain", bits=8, floating=True, group=group, block=block, ignored=ignored)
 
@@ -223,7 +238,7 @@ def _parse_compressed(section: _Section) -> Quantization:
     for name, raw in checks.mapping(f"{PREFIX}.config_groups", section.take("config_groups")).items():
         group = _Section(f"{PREFIX}.config_groups.{name}", raw)
         group.choose("format", layout, default=layout)
-        group.take("input_activations")  # they are never rounded here
+        group.take("input_activations")  # ignored: a config cannot make us quantize activations
         targets += group.modules("targets")
         schemes.append(_parse_scheme(_Section(f"{group.name}.weights", group.take("weights")), layout))
         group.finish()
@@ -261,7 +276,7 @@ PARSERS = {"fp8": _parse_fp8, "awq": _parse_awq, "gptq": _parse_gptq, "compresse
 
 
 def parse_quantization(raw: dict[str, Any]) -> Quantization | None:
-    """From a whole config.json."""
+    """Return the quantization that a whole config.json describes, or None if the model is dense."""
     if not raw.get(PREFIX):
         return None
     section = _Section(PREFIX, raw[PREFIX])

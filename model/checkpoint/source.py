@@ -1,4 +1,4 @@
-"""Where weights come from. One engine serves one set of them, however often its workers restart."""
+"""Where a model's weights come from, pinned so that a worker that restarts loads the same ones."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class Source:
     stamps: frozenset[tuple[str, int, int]] = frozenset()
 
     def stamped(self) -> Self:
-        """With a note of what its folder holds now on this machine."""
+        """Return a copy that records the current state of the model's files on this machine."""
         return self if self.dummy else replace(self, stamps=self._stamps())
 
     def tokenizer_folder(self) -> str:
@@ -26,7 +26,7 @@ class Source:
 
     @contextmanager
     def loading(self, pickled: bool = False) -> Iterator[str]:
-        """Yields what to load. Refuses files that have changed, before or during the load."""
+        """Yield the name or folder to load. Raise if its files changed before the load or during it."""
         self._check()
         if self.revision:
             yield fetch(self.model, weights=True, revision=self.revision, pickled=pickled)
@@ -35,7 +35,7 @@ class Source:
         self._check()
 
     def _stamps(self) -> frozenset[tuple[str, int, int]]:
-        """The name, size and time of change of each file that a worker reads. A name has none."""
+        """Return (name, size, mtime) for each file that a worker reads. A Hub name has no stamps."""
         if not os.path.isabs(self.model):
             return frozenset()
         files = [Path(self.model, "config.json"), *stored_files(self.model)]

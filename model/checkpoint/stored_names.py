@@ -1,4 +1,4 @@
-"""Tools spell and group the same tensors in several ways. This gives each one name. It needs no torch."""
+"""Canonical names for a checkpoint's tensors, which different tools spell and fuse in different ways."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,12 +8,15 @@ if TYPE_CHECKING:
     from nebulasd.model.checkpoint.headers import Header
 
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:[._](weight|(?:weight_)?scale(?:_inv)?))?")
-_RENAMED = {  # beside a vision tower; in a draft head; and FP8's scale, which multiplies under either name
+_RENAMED = {
+    # A text model that is stored beside a vision tower.
     r"^(language_model\.model|model\.language_model)\.": "model.",
     r"^language_model\.lm_head\.": "lm_head.",
+    # Draft heads.
     r"^midlayer\.": "layers.0.",
     r"^(markov_w[12]\.)": r"markov_head.\1",
     r"^confidence_proj\.": "confidence_head.proj.",
+    # FP8's scale multiplies the weights under either name.
     r"\.weight_scale_inv$": ".weight_scale",
 }
 
@@ -25,7 +28,7 @@ def plain_name(key: str) -> str:
 
 
 def separate(headers: Mapping[str, "Header"]) -> dict[str, "Header"]:
-    """Each matrix of each expert gets a header of its own, into the tensor that holds them all."""
+    """Return the headers under canonical names, with fused experts split into a header for each matrix."""
     return {plain_name(name): part for key, header in headers.items() for name, part in _parts(key, header)}
 
 

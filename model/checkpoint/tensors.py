@@ -1,4 +1,4 @@
-"""The modules that a config implies, by their names in a checkpoint. Checker and loader both walk these."""
+"""The modules that a config implies, by their checkpoint names. The header check and the loader use them."""
 
 import math
 from collections.abc import Iterable
@@ -15,20 +15,20 @@ EMBEDDING = "model.embed_tokens"
 
 
 class Module(NamedTuple):
-    """A norm or a product, before any quantization."""
+    """A norm or a linear layer, before any quantization."""
 
     name: str
-    outputs: tuple[int, ...]  # of each matrix that it holds; ranks share the outputs of each
-    inputs: int = 0  # none for a norm
+    outputs: tuple[int, ...]  # the size of each matrix that is fused in it; each is sharded separately
+    inputs: int = 0  # 0 for a norm
     biased: bool = False
-    head_dim: int = 1  # a rank's outputs are whole heads of this size
+    head_dim: int = 1  # a rank's outputs are whole attention heads of this size
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(self.outputs), self.inputs) if self.inputs else self.outputs
 
 
-Roles = dict[str, list[Module]]  # the modules of one role run as one product
+Roles = dict[str, list[Module]]  # the modules of one role run as one matmul
 
 
 def elements(tensors: Shapes) -> int:
@@ -38,9 +38,12 @@ def elements(tensors: Shapes) -> int:
 def layer_modules(
     config: "ModelConfig", prefix: str, inputs: int | None = None, sparse: bool = False
 ) -> Roles:
-    """`inputs` is the width that Q, K and V are made from, if that is not the hidden size."""
-    hidden, attention, family = config.hidden, f"{prefix}.self_attn", config.family
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    """Return a layer's modules by role. `inputs` is the input width of QKV, if not the hidden size."""
+    hidden = config.hidden
+    family = config.family
+    attention = f"{prefix}.self_attn"
+    q = config.heads * config.head_dim
+    kv = config.kv_heads * config.head_dim
     norms = dict(attention_norm="input", mlp_norm="post_attention")
     if family.output_norms:
         norms |= dict(
@@ -87,13 +90,13 @@ def tensors_of(layers: Iterable[Roles]) -> Shapes:
 
 
 def table_tensors(config: "ModelConfig", *tables: str) -> Shapes:
-    """By default, those that the model has. Of two tied tables, that is the embedding."""
+    """Return the shapes of `tables`: by default the embedding, and also lm_head unless the two are tied."""
     tables = tables or ((EMBEDDING,) if config.tied else (EMBEDDING, LM_HEAD))
     return {f"{table}.weight": (config.vocab_size, config.hidden) for table in tables}
 
 
 def body_tensors(config: "ModelConfig") -> Shapes:
-    """What every token runs: all but the tables and the experts."""
+    """Return the shapes of all tensors but the embedding, lm_head and the experts."""
     layers = (
         layer_modules(config, f"model.layers.{i}", None, spec.sparse) for i, spec in enumerate(config.specs)
     )
@@ -101,6 +104,6 @@ def body_tensors(config: "ModelConfig") -> Shapes:
 
 
 def expert_tensors(config: "ModelConfig", index: int = 0) -> Shapes:
-    """One expert of each sparse layer."""
+    """Return the shapes of expert `index` in each sparse layer."""
     sparse = (layer for layer, spec in enumerate(config.specs) if spec.sparse)
     return tensors_of(expert_modules(config, f"model.layers.{layer}", index) for layer in sparse)

@@ -1,1 +1,1 @@
-"""The one decoder, and loading its weights."""
+"""The decoder that all architectures share, and the loading of its weights."""

@@ -1,9 +1,9 @@
-"""Matrices that were quantized, or repacked for a CPU, kept on disk in the layout that their matmul reads.
+"""A disk cache of matrices that were quantized or repacked for a CPU, in the layout that their matmul reads.
 
-A start maps them, so it repeats none of that work, and all workers share one copy in memory. An entry is a
-folder with a file for each matrix. Its name is a hash of all that the matrices depend on, so an entry is
-never used after its checkpoint or this code has changed. The cache can only save time: a file that is
-missing, damaged or cannot be written is computed again.
+Later starts mmap the files, so they repeat none of that work, and all workers share one copy in memory. An
+entry is a folder with a file for each matrix. Its name is a hash of all that the matrices depend on, so an
+entry is never used after its checkpoint or this code has changed. The cache can only save time: a file that
+is missing, damaged or cannot be written is computed again.
 """
 
 import fcntl
@@ -31,7 +31,7 @@ from nebulasd.model.network.linear import LaidOut
 
 VERSION = 1
 LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "NEBULASD_CACHE_GB", 64
-SOURCE = "source.json"  # of an entry: its checkpoint's folder, and the stamps of the files there
+SOURCE = "source.json"  # records an entry's checkpoint folder, and the stamps of the files there
 PAGE = 4096
 ALIGNMENT = 64  # of a tensor in its file
 PREFIX = struct.Struct("32sq")  # a file's checksum, and the length of the JSON that lists its tensors
@@ -41,7 +41,7 @@ Build = Callable[[], Sequence[LaidOut]]
 
 
 class WeightCache:
-    """One entry. `variant` is whatever else decides the matrices, and is told apart by its `repr`."""
+    """One cache entry. `variant` is whatever else the matrices depend on; its `repr` goes into the hash."""
 
     def __init__(self, checkpoint: str, variant: object) -> None:
         checkpoint = os.path.realpath(checkpoint)
@@ -54,7 +54,7 @@ class WeightCache:
             os.utime(self._folder)  # the entries used longest ago are deleted first
 
     def get(self, name: str, build: Build) -> Sequence[LaidOut]:
-        """What `build` gives. Of several processes that ask at once, one builds it and the others wait."""
+        """Return the cached result of `build`. If several processes miss, one builds and the others wait."""
         file = self._folder / name
         if not self._limit:
             return build()
@@ -80,7 +80,7 @@ class WeightCache:
             yield
 
     def _write(self, file: Path, matrices: Sequence[LaidOut]) -> None:
-        """Under another name first, since other processes may have mapped the file that it replaces."""
+        """Write to a temporary file and rename it, since other processes may have mapped the old file."""
         content = _encode(matrices)
         if self._make_room(len(content)):
             partial = self._folder / "partial"
@@ -89,7 +89,10 @@ class WeightCache:
                 partial.replace(path)
 
     def _make_room(self, size: int) -> bool:
-        """Delete the entries of changed checkpoints, and then the oldest others as far as need be."""
+        """Evict stale entries, then the least recently used, until `size` more bytes fit.
+
+        Return False, having evicted only the stale ones, if this entry alone would pass the limit.
+        """
         root = self._folder.parent
         others = sorted((entry for entry in root.iterdir() if entry != self._folder), key=os.path.getmtime)
         for entry in filter(_is_stale, others):
@@ -115,7 +118,10 @@ def _limit_bytes() -> int:
 
 
 def _stamps(checkpoint: str) -> list[list[Any]]:
-    """Of the weights, the config and the tokenizer. No edit can keep a file's inode and its change time."""
+    """Return the name, inode, size and times of each file of the weights, the config and the tokenizer.
+
+    No edit can keep both a file's inode and its ctime.
+    """
     patterns = "config.json", "*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "chat_template.*"
     small = [file for pattern in patterns for file in Path(checkpoint).glob(pattern)]
     stats = [(file.name, file.stat()) for file in sorted([*small, *stored_files(checkpoint)])]
@@ -127,7 +133,7 @@ def _is_stale(entry: Path) -> bool:
         source = json.loads((entry / SOURCE).read_bytes())
         checkpoint, stamps = source["checkpoint"], source["stamps"]
     except (OSError, ValueError, LookupError, TypeError):
-        return False  # another process may have just begun it
+        return False  # another process may have just created the entry
     try:
         return _stamps(checkpoint) != stamps
     except (OSError, ValueError):
@@ -135,13 +141,16 @@ def _is_stale(entry: Path) -> bool:
 
 
 def _checksum(content: Tensor) -> bytes:
-    """Of all but its own place. Hashing only the pages' sums runs at the speed of memory."""
+    """Return the checksum of a file, leaving out the first 32 bytes, where it is stored.
+
+    After the first page, only each page's sum is hashed, which runs at memory bandwidth.
+    """
     sums = content[PAGE:].view(torch.int64).view(-1, PAGE // 8).sum(1)
     return hashlib.sha256(content[32:PAGE].numpy().tobytes() + sums.numpy().tobytes()).digest()
 
 
 def _encode(matrices: Sequence[LaidOut]) -> memoryview:
-    """A page with PREFIX and the JSON, then the tensors."""
+    """Return a cache file's bytes: one page with PREFIX and the JSON listing, and then the tensors."""
     tensors: dict[int, Tensor] = {}  # by offset
     end = PAGE
 
@@ -153,7 +162,8 @@ def _encode(matrices: Sequence[LaidOut]) -> memoryview:
             )
         if not isinstance(value, Tensor):
             return value
-        offset, end = end, end + value.nbytes + ALIGNMENT - value.nbytes % ALIGNMENT
+        offset = end
+        end += value.nbytes + ALIGNMENT - value.nbytes % ALIGNMENT
         tensors[offset] = value.flatten().view(torch.uint8)
         return dict(offset=offset, dtype=str(value.dtype).removeprefix("torch."), shape=list(value.shape))
 

@@ -36,7 +36,7 @@ DAMPING = 0.01  # of the median, added to every input, so that one which the tex
 
 @dataclass(frozen=True)
 class _Observing(Loader):
-    """Its matmuls note the importance of their inputs."""
+    """A loader whose linear layers record the importance of their inputs in `found`."""
 
     found: dict[str, Tensor] = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ class _Observing(Loader):
 
 
 class _Streaming(Decoder):
-    """Each layer is loaded as the one forward reaches it, so the dense model never has to fit in memory."""
+    """A decoder for one forward, which loads layers lazily so that the dense model need not fit in memory."""
 
     def _load_layers(self, load: Callable[[int], Layer]) -> Any:
         return map(load, range(self.config.layers))
@@ -63,17 +63,21 @@ class _Streaming(Decoder):
 def measure_importance(
     config: ModelConfig, weights: Checkpoint, advance: Callable[[], object]
 ) -> dict[str, Tensor]:
-    """By the name of each matmul's first module. `config` is dense. `advance` is called for each layer."""
+    """Return the importance of each matmul's inputs, by the name of the matmul's first module.
+
+    `config` must not ask for quantization at load. `advance` is called once for each layer.
+    """
     ids = torch.tensor(_token_ids(weights.folder, config.vocab_size)[: config.max_len], dtype=torch.int32)
     loader = _Observing(config, weights, CPU, torch.float32)
     decoder = _Streaming(loader)
     blocks = len(ids) // BLOCK + 1
-    kv_pool = torch.zeros((blocks + 1) * BLOCK, 2, config.kv_heads, config.head_dim)  # each layer's in turn
+    kv_pool = torch.zeros((blocks + 1) * BLOCK, 2, config.kv_heads, config.head_dim)  # shared by all layers
 
     def attention(window: int, qkv: Tensor, kv: Tensor) -> Tensor:
         shape = config.heads, config.kv_heads, config.head_dim
         planner = AttentionPlanner(*shape, torch.float32, CPU, attention_mask=AttentionMask(window=window))
-        zero, block_table = np.zeros(1, np.int32), torch.arange(blocks, dtype=torch.int32)
+        zero = np.zeros(1, np.int32)
+        block_table = torch.arange(blocks, dtype=torch.int32)
         out = torch.empty(len(ids), config.heads, config.head_dim)
         plan = planner.plan(zero, zero + len(ids), zero, block_table)
         attend(qkv[:, : config.heads], kv, plan, out, config.scales.attention)
@@ -88,7 +92,10 @@ def measure_importance(
 
 
 def _token_ids(folder: str, vocab: int) -> list[int]:
-    """Without a tokenizer, ids from all over the vocabulary still find most of the large inputs."""
+    """Return the calibration text's token ids.
+
+    Without a tokenizer, return ids from all over the vocabulary, which still find most of the large inputs.
+    """
     if not has_tokenizer(folder):
         return [index * 7919 % vocab for index in range(MAX_TOKENS)]
     from transformers import AutoTokenizer

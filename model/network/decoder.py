@@ -25,7 +25,7 @@ MAX_LOADERS = 4  # threads; each holds two copies of a matrix while it packs it
 
 
 class Decoder:
-    """With a shard, `config` has the rank's own heads, and every rank must make the same calls."""
+    """Under tensor parallelism, `config` is this rank's shard, and every rank must make the same calls."""
 
     def __init__(self, loader: Loader) -> None:
         self.device, self.dtype, self.shard = loader.device, loader.dtype, loader.shard
@@ -55,11 +55,11 @@ class Decoder:
         attentions: Sequence[Attention],
         taps: Sequence[tuple[int, Tensor]] = (),
     ) -> Tensor:
-        """Store the tokens' KV at `slots` of each layer's kv_pool, and return the states that `logits` takes.
+        """Store the tokens' KV at `slots` of each layer's KV pool, and return the final hidden states.
 
-        Each of `taps` is a layer's number, and a tensor that gets the residual stream before that layer.
-        The number after the last stands for the states that are returned.
-        `positions` are rows of the rotation tables. Rows with slots in the kv_pool's last block are padding.
+        Each of `taps` is a layer's index, and a tensor that receives the residual stream before that layer.
+        The index after the last layer means the final hidden states.
+        `positions` index the cos/sin caches. Tokens whose slots are in the KV pool's last block are padding.
         """
         eps = self.config.eps
         cos_sin = [table.index_select(0, positions) for table in self.cos_sin]
@@ -81,12 +81,12 @@ class Decoder:
         return x
 
     def logits(self, states: Tensor) -> Tensor:
-        """From [..., hidden] to [..., vocabulary]."""
+        """Apply lm_head to final hidden states, from [..., hidden] to [..., vocabulary]."""
         rows = states.to(self.activation_dtype).reshape(-1, states.shape[-1]).contiguous()
         return self.output(_scaled(rows, self.config.scales.logits)).view(*states.shape[:-1], -1)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """For drafters, in the model's dtype."""
+        """Return the tokens' embeddings in the model's dtype, for drafters."""
         return self._embed(tokens).to(self.dtype)
 
     def _embed(self, tokens: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
 
 
 def _load_embedding_and_lm_head(loader: Loader) -> tuple[Tensor | WordPanels, Linear]:
-    """As in transformers, tying supplies whichever table the checkpoint lacks, and replaces neither."""
+    """As in transformers, tying supplies whichever of the two the checkpoint lacks, and replaces neither."""
     config = loader.config
     names = [EMBEDDING, LM_HEAD]
     if config.tied:
@@ -137,13 +137,15 @@ def _load_embedding_and_lm_head(loader: Loader) -> tuple[Tensor | WordPanels, Li
 
 
 def _dense_copy(matrix: Packed, dtype: torch.dtype) -> Tensor:
-    """A few rows at a time, since all of them in float32 could take gigabytes."""
+    """Dequantize a few rows at a time, since the whole matrix in float32 could take gigabytes."""
     firsts = range(0, matrix.shape[0], 4096)
     return torch.cat([dequantize(matrix, slice(first, first + 4096)).to(dtype) for first in firsts])
 
 
 def _gather_logits(local_lm_head: Linear, shard: Shard, vocab: int, x: Tensor) -> Tensor:
-    widths, logits = [part.stop - part.start for part in shard.parts(vocab)], local_lm_head(x)
+    """Compute this rank's logits and all-gather them, padded to the widest rank's part of the vocabulary."""
+    widths = [part.stop - part.start for part in shard.parts(vocab)]
+    logits = local_lm_head(x)
     if logits.shape[1] < max(widths):
         logits = F.pad(logits, (0, 1))
     return torch.cat([part[:, :width] for part, width in zip(shard.all_gather(logits), widths)], 1)

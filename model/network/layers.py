@@ -12,7 +12,7 @@ from nebulasd.model.checkpoint.architectures import Experts
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.network.linear import Linear
 
-Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and its part of the pool
+Attention = Callable[[Tensor, Tensor], Tensor]  # takes a layer's qkv and its part of the KV pool
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Mixture:
 @dataclass(frozen=True)
 class Layer:
     eps: float
-    gain: float  # of what attention and the MLP add to the residual stream
+    gain: float  # multiplies what attention and the MLP add to the residual stream
     attention_norm: Tensor
     qkv: Linear
     qk_norms: Tensor | None  # one row for each Q and K head
@@ -48,8 +48,8 @@ class Layer:
     mlp_norm: Tensor
     mlp: Mlp | Mixture
     all_reduce: Callable[[Tensor], Tensor]  # adds the other ranks' parts
-    attention_output_norm: Tensor | None = None  # of attention's output
-    mlp_output_norm: Tensor | None = None  # of the MLP's
+    attention_output_norm: Tensor | None = None
+    mlp_output_norm: Tensor | None = None
 
     def __call__(
         self,
@@ -61,9 +61,9 @@ class Layer:
         attention: Attention,
         live: Tensor | None = None,
     ) -> Tensor:
-        """`x` is already normed. Attention is added to `residual`; the MLP's output is left to the caller.
+        """Add attention's output to `residual`, and return the MLP's output, which the caller must add.
 
-        `live` is false for the rows of padding, on which no expert is spent.
+        `x` is already normed. `live` is false for padding tokens, which are routed to no expert.
         """
         qkv = self.qkv(x).view(len(x), -1, kv.shape[3])
         rope_store(qkv, self.qk_norms, self.eps, cos_sin, slots, kv)
@@ -77,6 +77,6 @@ class Layer:
 
 
 def layer_pools(columns: Tensor, config: ModelConfig) -> list[Tensor]:
-    """Each layer's [slots, 2, KV heads, dim], from the first columns of a pool [blocks, 16, width]."""
+    """Return each layer's view [slots, 2, KV heads, dim] of a KV pool [blocks, 16, width]'s first columns."""
     slots = columns.flatten(0, 1)[:, : config.kv_width]
     return list(slots.unflatten(1, (config.layers, 2, config.kv_heads, config.head_dim)).unbind(1))

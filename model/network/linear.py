@@ -1,6 +1,6 @@
 """A linear layer: the layout and the matmul that suit a matrix, its device and the model's dtype.
 
-Decoding reads every weight for a few rows of input, so its time is the weights' bytes. On a CPU a float32
+Decoding reads every weight for a few rows of input, so it is bound by memory bandwidth. On a CPU, a float32
 model therefore keeps 16 bits for each weight where that loses nothing.
 """
 
@@ -26,19 +26,22 @@ CHECK_ROWS = 128  # converted at a time, so that the temporaries stay in a cache
 
 
 def runs_cpu_kernels(device: torch.device) -> bool:
-    """Whether all of a model's steps are those of `kernels/cpu`."""
+    """Whether a model on this device runs wholly on the kernels of `kernels/cpu`."""
     return device.type == "cpu" and not INTERPRETED
 
 
 def activation_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """The CPU's kernels pass float32 to each other. There, a model's dtype is that of its KV and weights."""
+    """The CPU kernels pass float32 to each other, so there `dtype` applies only to the KV and the weights."""
     return torch.float32 if runs_cpu_kernels(device) else dtype
 
 
 def lay_out(
     matrix: Matrix, device: torch.device, dtype: torch.dtype, int8_activations: bool = False, count: int = 1
 ) -> LaidOut:
-    """`matrix` is `count` matrices, one below the other. It stays where it is, which need not be `device`."""
+    """Convert `matrix` to the layout that the matmul on `device` reads, without moving it to that device.
+
+    `matrix` is `count` matrices stacked by rows, as a layer's experts are.
+    """
     if not runs_cpu_kernels(device):
         return matrix if isinstance(matrix, Packed) else matrix.to(dtype)
     if isinstance(matrix, Packed):
@@ -50,7 +53,10 @@ def lay_out(
 
 
 def make_linear(parts: Sequence[LaidOut], bias: Tensor | None = None) -> Linear:
-    """The outputs of all `parts` side by side. There are several only if they are quantized differently."""
+    """Return a linear layer that concatenates the outputs of all `parts`.
+
+    There are several parts only if they are quantized differently.
+    """
     if len(parts) == 1:
         return _linear(parts[0], bias)
     widths = [part.outputs if isinstance(part, CpuMatrix) else part.shape[0] for part in parts]
@@ -62,12 +68,13 @@ def _linear(matrix: LaidOut, bias: Tensor | None) -> Linear:
     if isinstance(matrix, Tensor):
         return partial(F.linear, weight=matrix, bias=bias)
     function: Callable[..., Tensor] = multiply if isinstance(matrix, Packed) else matmul
-    ordered, order = partial(function, matrix=matrix, bias=bias), matrix.order
+    ordered = partial(function, matrix=matrix, bias=bias)
+    order = matrix.order
     return ordered if order is None else lambda x: ordered(x.index_select(1, order))
 
 
 def narrowest(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A float32 matrix in 16 bits if that changes no weight, and otherwise in `dtype`."""
+    """Return a float32 matrix in 16 bits if that changes no weight, and otherwise in `dtype`."""
     if weight.dtype != torch.float32:
         return weight
     for narrow in (torch.bfloat16, torch.float16):

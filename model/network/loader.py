@@ -1,4 +1,4 @@
-"""From a checkpoint's modules to layers. A rank reads only its own part of each."""
+"""Building layers from a checkpoint's modules. A tensor-parallel rank reads only its own part of each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -35,13 +35,13 @@ Read = Callable[[], Sequence[Matrix]]
 
 
 class Preparation:
-    """What quantizing at load needs beside the weights. This one has no cache and no calibration."""
+    """Hooks for the weight cache and for calibration. This base class does neither."""
 
     def matrices(self, name: str, build: Callable[[], Sequence[LaidOut]]) -> Sequence[LaidOut]:
         return build()
 
     def importance(self, name: str) -> Tensor | None:
-        """Of each input of the matmul whose first module has this name."""
+        """Return the importance of each input of the matmul whose first module has this name, if known."""
         return None
 
 
@@ -66,24 +66,24 @@ class Loader:
 
     @property
     def prepares_on_cpu(self) -> bool:
-        """Otherwise, matrices are read straight onto their GPU."""
+        """Whether matrices are repacked or quantized on the CPU, instead of read straight onto their GPU."""
         return runs_cpu_kernels(self.device) or self.config.load_quantization is not None
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
-        """An offset is added in float32, since 16 bits would lose much of a small weight."""
+        """Load a norm's weights. Any offset is added in float32, as 16 bits would blur a small weight."""
         offset = self.config.family.norm_offset
         dtype = torch.float32 if offset else None
         return self._dense(f"{name}.weight", (width or self.config.hidden,), dtype=dtype).add_(offset)
 
     def table(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
-        """This rank's rows of a table that is looked up, as the checkpoint has them."""
+        """Load this rank's rows of an embedding table, without repacking or quantizing them."""
         return self._dense(f"{name}.weight", (rows, columns), self.shard.local_slice(rows), dtype)
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
         return self.fused_linear([Module(name, (outputs,), inputs, biased)])
 
     def fused_linear(self, modules: Sequence[Module]) -> Linear:
-        """This rank's part of the outputs of all their matrices, as one matmul."""
+        """Load the modules as one column-parallel matmul, which gives this rank's part of their outputs."""
         biases = [
             self._dense(f"{module.name}.bias", module.shape[:1], rows)
             for module in modules
@@ -99,7 +99,7 @@ class Loader:
         return make_linear(parts, bias)
 
     def laid_out(self, name: str, read: Read, count: int = 1) -> list[LaidOut]:
-        """The matrices that `read` gives, on the device, and as one unless they are quantized differently."""
+        """Return `read`'s matrices laid out on the device, stacked unless they are quantized differently."""
 
         def build() -> list[LaidOut]:
             matrices = read()
@@ -113,13 +113,16 @@ class Loader:
         return [part.to(self.device) if isinstance(part, Tensor | Packed) else part for part in parts]
 
     def by_outputs(self, modules: Sequence[Module], matmul: str) -> list[Matrix]:
-        """This rank's part of the outputs of each matrix that they hold. They take the inputs of `matmul`."""
+        """Read this rank's part of the outputs of each matrix in `modules`.
+
+        `matmul` names the matmul whose inputs they take, and whose calibration therefore applies.
+        """
         return [
             self._matrix(module, rows, ALL, matmul) for module in modules for rows in self._local_rows(module)
         ]
 
     def layer(self, prefix: str, inputs: int | None = None, sparse: bool = False) -> Layer:
-        """`inputs` is the width that Q, K and V are made from, if that is not the hidden size."""
+        """Load one layer. `inputs` is the input width of QKV, if that is not the hidden size."""
         config = self.config
         roles = layer_modules(config, prefix, inputs, sparse)
         mlp = self._mixture(prefix, *roles["router"]) if sparse else self._mlp(roles)
@@ -153,7 +156,11 @@ class Loader:
         )
 
     def _mixture(self, prefix: str, router_module: Module) -> Mixture:
-        """Experts take the router's inputs. Their hidden units see too few tokens to be calibrated."""
+        """Load an MoE layer's router and experts.
+
+        The experts' gate_up matmuls have the router's inputs, so they use its calibration. Their down
+        matmuls see too few tokens to be calibrated.
+        """
         experts = self.config.experts
         assert experts
         router = self.linear_of(
@@ -180,7 +187,7 @@ class Loader:
         return Mixture(experts, router, partial(cpu.mix if on_cpu else mix, **matrices))
 
     def _row_parallel_linear(self, module: Module) -> Linear:
-        """The product of this rank's part of the inputs. The ranks' results add up, so one has the bias."""
+        """Load a matmul over this rank's inputs. The ranks' results are summed, so only one has the bias."""
         biased = module.biased and self.shard.rank == 0
         bias = self._dense(f"{module.name}.bias", module.outputs) if biased else None
         return self.linear_of(

@@ -24,10 +24,12 @@ BAR_DELAY_S = 1  # work that ends sooner shows no progress bar
 
 
 class _Cached(Preparation):
-    """Calibrates, quantizes and repacks only if the cache lacks a matrix."""
+    """A preparation that calibrates, quantizes and repacks only if the weight cache lacks a matrix."""
 
     def __init__(self, loader: Loader, weights: Checkpoint) -> None:
-        self._config, self._weights, self._quiet = loader.config, weights, loader.shard.rank > 0
+        self._config = loader.config
+        self._weights = weights
+        self._quiet = loader.shard.rank > 0
         on_cpu = runs_cpu_kernels(loader.device)
         layout = on_cpu and (host.LANES, host.REGISTERS, HAS_BFLOAT16_DOT and loader.dtype == torch.bfloat16)
         is_all_quantized_here = loader.config.load_quantization and not loader.config.quantization
@@ -60,7 +62,7 @@ class _Cached(Preparation):
         return self._importance.get(name)
 
     def _calibrate(self) -> dict[str, Tensor]:
-        """Its entry serves every width, rank and device."""
+        """Return the inputs' importance, from one cache entry for every bit width, rank and device."""
         dense = replace(self._config, load_quantization=None)
 
         def measure() -> list[Tensor]:
@@ -95,7 +97,7 @@ def load_decoder(
     config: ModelConfig | None = None,
     shard: Shard = WHOLE,
 ) -> Decoder:
-    """`config` replaces the checkpoint's own."""
+    """Load the model `name`. If `config` is given, it replaces the checkpoint's own."""
     weights = DummyWeights(device) if dummy else Checkpoint(name)
     config = config or ModelConfig.load(name, dummy=dummy)
     loader = Loader(config, weights, device, dtype, shard)

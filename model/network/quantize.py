@@ -13,8 +13,9 @@ CHUNK_ROWS = 256  # converted at a time, so that the temporaries stay in a cache
 def quantize_matrix(
     weight: Tensor, quantization: Quantization, importance: Tensor | None = None, inputs: slice = ALL
 ) -> Packed:
-    """Those `inputs` of it. Whole rows are quantized first, so the ranks' parts make up one device's matrix.
+    """Quantize `weight`, and return its columns `inputs`.
 
+    Whole rows are quantized first, so the ranks' parts together equal the matrix that one device would have.
     `importance` says how much an error in each input's weights costs. By default they all count alike.
     """
     width = weight.shape[1]
@@ -27,7 +28,8 @@ def quantize_matrix(
     first, last, _ = inputs.indices(width)
     if last - first < width:
         part = quantization.stored_group(last - first)
-        codes, scales = codes[:, inputs], scales[:, torch.arange(first, last, min(part, group)) // group]
+        codes = codes[:, inputs]
+        scales = scales[:, torch.arange(first, last, min(part, group)) // group]
         if grids is not None:
             grids = grids[:, torch.arange(first, last, min(part, group, GRID)) // min(group, GRID)]
         group = min(part, group)
@@ -35,7 +37,7 @@ def quantize_matrix(
 
 
 def _by_output(weight: Tensor) -> Packed:
-    """8 bits, with one scale for each output: for a draft, and for inputs that do not divide into groups."""
+    """Quantize to 8 bits with a scale for each output: for a draft, or inputs that do not form groups."""
     scales = weight.abs().amax(1, keepdim=True).float().div_(127).clamp_(min=1e-20)
     chunks = zip(weight.split(CHUNK_ROWS), scales.split(CHUNK_ROWS))
     codes = torch.cat([(rows / scale).round_().add_(128).byte() for rows, scale in chunks])

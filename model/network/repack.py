@@ -1,4 +1,4 @@
-"""From each published way to store a quantized module, to the one layout of kernels/packed.py."""
+"""Repacking AWQ, GPTQ, FP8 and compressed-tensors modules into the one layout of kernels/packed.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from nebulasd.kernels.packed import ALL, Packed, pack
 from nebulasd.model.checkpoint.headers import SCALES
 from nebulasd.model.checkpoint.quantization import Quantization
 
-AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word, for its eight outputs
+AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # which 4-bit field of an int32 word holds each of its eight outputs
 
 
 def kind_of(quantization: Quantization) -> str:
@@ -19,22 +19,23 @@ def kind_of(quantization: Quantization) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredModule:
-    """Some outputs and inputs of a module whose headers have been checked."""
+    """A slice of the outputs and inputs of a quantized module whose headers have been checked."""
 
     name: str  # for errors
     quantization: Quantization
-    read: Callable[[str, slice, slice], Tensor]  # some rows and columns of a part
+    read: Callable[[str, slice, slice], Tensor]  # reads rows and columns of one of the module's tensors
     outputs: slice
     inputs: slice
-    group_index: Tensor | None  # each input's group, of the whole module
+    group_index: Tensor | None  # each input's group (g_idx), for the whole module
 
     def repack(self) -> Packed:
         quantization = self.quantization
         width = self.inputs.stop - self.inputs.start
-        group, order = quantization.stored_group(width), self._order()
+        group = quantization.stored_group(width)
+        order = self._order()
         codes = self._codes()
         device = codes.device
-        # The stored block of each held output, and the stored group of each held group.
+        # Which of the checkpoint's scales applies to each output, and to each group, of the repacked matrix.
         blocks = _group_ids(self.outputs, 1, quantization.block, device)
         groups = _group_ids(self.inputs, group or width, quantization.group, device)
         scales = self._scales()[blocks][:, groups]
@@ -44,7 +45,7 @@ class StoredModule:
         return pack(kind_of(quantization), codes, scales, zeros, group, order)
 
     def _codes(self) -> Tensor:
-        """uint8 [outputs, inputs]."""
+        """Return the quantized values, as uint8 [outputs, inputs]."""
         storage = self.quantization.storage
         if storage == "awq":
             return self._fields("qweight", self.outputs, self.inputs, along=1).T
@@ -60,7 +61,7 @@ class StoredModule:
         return codes
 
     def _scales(self) -> Tensor:
-        """[all blocks, all groups]. Scales and zeros are small, and are read whole."""
+        """Return the scales as [all blocks, all groups]. Scales and zeros are small, and are read whole."""
         scales = self.read(SCALES[self.quantization.storage], ALL, ALL)
         return scales.T if self.quantization.storage in ("awq", "gptq") else scales
 
@@ -68,7 +69,8 @@ class StoredModule:
         quantization = self.quantization
         top = 2**quantization.bits - 1
         if quantization.storage in ("awq", "gptq"):
-            # The offset was taken from whole words, so a zero point of 0 has borrowed from its neighbour.
+            # GPTQ v1 subtracts the offset from whole words, so a zero point of 0 borrows from its neighbour.
+            # Adding it back to whole words undoes that: (2^32 - 1) / top has a 1 in every field.
             offset = quantization.zero_offset * (2**32 - 1) // top
             zeros = self._fields("qzeros", self.outputs, ALL, along=1, offset=offset).T[:, groups]
         elif quantization.symmetric:
@@ -82,7 +84,7 @@ class StoredModule:
         return None if quantization.symmetric else zeros
 
     def _fields(self, part: str, packed: slice, other: slice, along: int, offset: int = 0) -> Tensor:
-        """uint8 [other, packed], from words that each hold several neighbours of dimension `along`."""
+        """Unpack to uint8 [other, packed] a tensor whose int32 words pack values along dimension `along`."""
         per_word = 32 // self.quantization.bits
         word_span = slice(packed.start // per_word, -(-packed.stop // per_word))
         words = self.read(part, other, word_span) if along else self.read(part, word_span, other).T
@@ -94,7 +96,7 @@ class StoredModule:
         return fields.view(len(words), -1).narrow(1, packed.start % per_word, packed.stop - packed.start)
 
     def _order(self) -> Tensor | None:
-        """The inputs, sorted into their groups, unless they are so already."""
+        """Return the permutation that sorts the inputs by group, or None if they are sorted already."""
         index, size = self.group_index, self.quantization.group
         if index is None:
             return None
@@ -110,5 +112,5 @@ class StoredModule:
 
 
 def _group_ids(span: slice, step: int, size: int | None, device: torch.device) -> Tensor:
-    """For every `step` of `span`, which run of `size` it lies in. None is one run."""
+    """Return the group of every `step`-th index in `span`, for groups of `size`. None means one group."""
     return torch.arange(span.start, span.stop, step, device=device) // (size or span.stop)

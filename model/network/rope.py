@@ -1,4 +1,4 @@
-"""The table of rotary position embeddings, with linear, Llama 3, YaRN and LongRoPE scaling."""
+"""The cos/sin cache of rotary position embeddings, with linear, Llama 3, YaRN and LongRoPE scaling."""
 
 import math
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor
 
 
 def cos_sin_cache(rope: dict[str, Any], max_len: int) -> Tensor:
-    """float32 [max_len, 2 * pairs]: each position's cosines, then its sines.
+    """Return float32 [max_len, 2 * pairs]: each position's cosines, then its sines.
 
-    Under LongRoPE, as many rows follow for the positions of a long text.
+    Under LongRoPE, these rows use the short factors, and another max_len rows follow with the long factors.
     """
     kind, dim = rope["rope_type"], 2 * rope["pairs"]
     if kind == "none":
@@ -41,7 +41,7 @@ def _longrope_attention_factor(rope: dict[str, Any]) -> float:
 
 
 def _interpolation_weight(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
-    """How far each frequency moves from its own value (0) to that value over the factor (1)."""
+    """Return how far each frequency f is interpolated: 0 keeps f, and 1 gives f / factor."""
     trained = rope["original_max_position_embeddings"]
     if rope["rope_type"] == "linear":
         return torch.ones_like(frequencies)
@@ -49,6 +49,8 @@ def _interpolation_weight(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
         rotations = trained * frequencies / (2 * math.pi)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         return ((high - rotations) / (high - low)).clamp(0, 1)
+    # YaRN ramps between the pairs that make beta_fast and beta_slow rotations over the trained length.
+    # The pair that makes r rotations has the index pairs * ln(trained / (2 pi r)) / ln(theta).
     pairs = len(frequencies)
     low, high = (
         pairs * math.log(trained / (rotations * 2 * math.pi)) / math.log(rope["rope_theta"])

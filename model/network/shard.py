@@ -1,7 +1,8 @@
-"""One rank's part in a decoder that is cut over several devices (tensor parallelism).
+"""One rank's part in a decoder that is sharded over several devices (tensor parallelism).
 
-A layer's first products are cut by outputs (heads, or an MLP's width) and its last ones by inputs, so the
-ranks meet once after attention and once after the MLP. The two tables are cut by vocabulary.
+The qkv and gate_up matmuls are column-parallel (split by outputs), and the out and down matmuls are
+row-parallel (split by inputs), so the ranks all-reduce once after attention and once after the MLP. The
+embedding and lm_head are split by vocabulary.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,10 @@ class Shard:
         return [slice(begin, end) for begin, end in pairwise(bounds)]
 
     def local_slice(self, length: int, head_dim: int = 1) -> slice:
-        """Where there are fewer heads than ranks, neighbouring ranks each get a copy of the same head."""
+        """Return this rank's part of a dimension.
+
+        Where there are fewer KV heads than ranks, neighbouring ranks each get a copy of the same head.
+        """
         heads = length // head_dim
         if head_dim > 1 and heads < self.size:
             first = self.rank * heads // self.size * head_dim

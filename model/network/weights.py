@@ -1,4 +1,4 @@
-"""Sources of weights. Each gives a module's matrix, or fills a dense tensor, whole or in part."""
+"""The two sources of weights, a checkpoint and dummy weights. Both can give a slice of any tensor."""
 
 import math
 import zlib
@@ -31,7 +31,7 @@ DUMMY_STD = 0.02  # the weights' standard deviation
 DTYPES = dict(F32=torch.float32, F16=torch.float16, BF16=torch.bfloat16, F8_E4M3=torch.float8_e4m3fn)
 DTYPES |= dict(I8=torch.int8, I32=torch.int32, I64=torch.int64)
 
-Cut = tuple[slice, ...]  # of a tensor's first dimensions
+Cut = tuple[slice, ...]  # a slice of each of a tensor's first dimensions
 
 
 class Checkpoint:
@@ -54,11 +54,11 @@ class Checkpoint:
         return key in self.shapes
 
     def dtype_of(self, key: str) -> torch.dtype:
-        """The one that a dense tensor is stored in."""
+        """Return the dtype in which a dense tensor is stored."""
         return DTYPES.get(self.headers[key].dtype, torch.float32) if key in self.headers else torch.float32
 
     def fill(self, key: str, out: Tensor, shape: Shape | None = None, cut: Cut = ()) -> None:
-        """`out` is that `cut` of a tensor of `shape`, or else the whole tensor."""
+        """Copy the slice `cut` of a tensor into `out`. `shape` is the whole tensor's, by default `out`'s."""
         refuse(self._name, part_faults(self.headers, key, Part(shape or tuple(out.shape))))
         out.copy_(self._read(key, cut))
 
@@ -72,9 +72,9 @@ class Checkpoint:
         device: torch.device,
         dtype: torch.dtype | None,
     ) -> Matrix:
-        """Some outputs and inputs of a module. The tensors that it has decide whether it is quantized.
+        """Read a slice of a module's outputs and inputs. The stored tensors decide whether it is quantized.
 
-        With no `dtype`, a dense one is a view of the file, which the caller must copy and not keep.
+        With no `dtype`, a dense matrix is a view of the file, which the caller must copy and not keep.
         """
         refuse(self._name, matrix_faults(self.headers, module, shape, quantization))
         if not quantized_part(self.headers, module) or quantization is None:
@@ -99,7 +99,7 @@ class Checkpoint:
         ).repack()
 
     def target_ids(self, count: int, vocab: int) -> Tensor:
-        """Those of a head's reduced vocabulary. The checkpoint holds them as offsets."""
+        """Return the target's id for each token of a draft head's reduced vocabulary. d2t stores offsets."""
         ids = torch.arange(count) + self._read("d2t").long()
         if ids.min() < 0 or ids.max() >= vocab or len(ids.unique()) < count:
             raise ValueError(f"{self._name}: d2t does not lead to {count} different ids below {vocab}")
@@ -114,7 +114,7 @@ class Checkpoint:
         if name not in DTYPES:
             raise ValueError(f"{self._name}: {key} is {name}, which is not supported")
         # Mapped for each tensor, since a mapping's pages count as this process's memory until it closes.
-        # Only the cut's pages are read. safetensors would parse the header anew, and an MoE's is long.
+        # Only the slice's pages are read. safetensors would parse the header anew, and an MoE's is long.
         mapped = np.memmap(file, np.uint8, "c", offset, size)
         return torch.from_numpy(mapped).view(DTYPES[name]).view(shape)[cut]
 
@@ -131,9 +131,10 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
 
 
 class DummyWeights:
-    """One seeded run of numbers, repeated from each tensor's own offset: quick, and alike everywhere.
+    """Random weights for `--load-format dummy`, which are quick to make and the same in every process.
 
-    They are bfloat16, as a checkpoint's are, so that a CPU holds them in the same form.
+    Each tensor repeats one seeded sequence of numbers, from an offset that depends on its name. The numbers
+    are bfloat16, as a checkpoint's are, so that a CPU stores them in the same layout.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -188,7 +189,7 @@ Weights = Checkpoint | DummyWeights
 
 
 def _dummy_codes(numbers: Tensor, quantization: Quantization) -> tuple[Tensor, float]:
-    """The numbers rounded, and their one scale."""
+    """Quantize the numbers, and return their codes and the one scale that they share."""
     levels = 448 if quantization.floating else 2 ** (quantization.bits - 1) - 1
     scale = 2.0 ** round(math.log2(4 * DUMMY_STD / levels))
     values = (numbers.cpu().float() / scale).clamp_(-levels, levels)
@@ -213,7 +214,7 @@ def _dense(
 
 
 def _spans(module: str, shape: Shape, cut: Cut, quantization: Quantization) -> tuple[slice, slice]:
-    """The cut's outputs and inputs, with both their ends."""
+    """Return the slices of outputs and inputs with explicit bounds. Raise if the inputs cannot be split."""
     outputs, inputs = (slice(*span.indices(size)[:2]) for size, span in zip(shape, cut))
     width = inputs.stop - inputs.start
     assert inputs.start % width == 0, "inputs are cut into equal parts"
