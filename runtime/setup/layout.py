@@ -123,8 +123,10 @@ class Setup:
         """On one rank. Each rank of a target holds all of its drafter."""
         model, itemsize = self.stages[stage], self.weight_itemsize(stage, device)
         drafter = self.drafter_on(stage, device)
-        own = model.config.weight_bytes(itemsize, model.ranks, device == "cpu") if stage == TARGET else 0
-        return own + (drafter.weight_bytes(itemsize) if drafter else 0)
+        target_bytes = (
+            model.config.weight_bytes(itemsize, model.ranks, device == "cpu") if stage == TARGET else 0
+        )
+        return target_bytes + (drafter.weight_bytes(itemsize) if drafter else 0)
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in a batch."""
@@ -186,9 +188,9 @@ def read_stages(options: Options) -> dict[int, StageModel]:
     if drafter is None or (drafter.taps and not options.max_depth):
         return {TARGET: target}
     if drafter.config:
-        own = _fetch(options, drafter.source.model, drafter.config, pickled=bool(drafter.taps))
+        draft_source = _fetch(options, drafter.source.model, drafter.config, pickled=bool(drafter.taps))
         tokenizer = Source(model=_located(options.tokenizer)) if options.tokenizer else source
-        drafter = replace(drafter, source=own).for_tokenizer(tokenizer)
+        drafter = replace(drafter, source=draft_source).for_tokenizer(tokenizer)
     if drafter.taps:
         width = target.kv_width + -(-drafter.kv_width // ALIGNMENT) * ALIGNMENT
         return {TARGET: replace(target, kv_width=width, drafter=drafter)}
@@ -242,18 +244,18 @@ def _fetch(
     options: Options,
     given: str,
     config: ModelConfig | HeadConfig,
-    wanted: str | None = None,
+    wanted_revision: str | None = None,
     pickled: bool = False,
 ) -> Source:
-    """Downloads the weights if workers run on this machine. `wanted` is a revision on the Hub.
+    """Downloads the weights if workers run on this machine. `wanted_revision` is a revision on the Hub.
 
     Safetensors that are at hand are checked here, and other weights by the worker that loads them.
     """
     name, revision, dummy = os.path.expanduser(given), None, options.load_format == "dummy"
     if not dummy and (options.executor == "local" or options.ray_address == "local"):
-        name = fetch(name, weights=True, revision=wanted, pickled=pickled)
+        name = fetch(name, weights=True, revision=wanted_revision, pickled=pickled)
     elif not dummy and not os.path.isdir(name):
-        revision = os.path.basename(fetch(name, weights=False, revision=wanted))
+        revision = os.path.basename(fetch(name, weights=False, revision=wanted_revision))
     if os.path.isdir(name):
         name = os.path.abspath(name)
         if not dummy and all(file.is_file() for file in weight_files(name)):

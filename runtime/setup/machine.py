@@ -83,24 +83,24 @@ def _cgroups(controller: str) -> list[Path]:
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            folders += [CGROUP / (controllers and controller) / each for each in (own, *own.parents)]
+            group = Path(path.lstrip("/"))
+            folders += [CGROUP / (controllers and controller) / each for each in (group, *group.parents)]
     return [*dict.fromkeys(folders)]
 
 
-def _words(folder: Path, *names: str) -> list[str]:
+def _read_fields(folder: Path, *names: str) -> list[str]:
     return [
-        word for name in names if (folder / name).is_file() for word in (folder / name).read_text().split()
+        field for name in names if (folder / name).is_file() for field in (folder / name).read_text().split()
     ]
 
 
 def _physical_cores() -> int:
     """Of those that this process may use. A core's second hardware thread adds no bandwidth or arithmetic."""
     siblings = {
-        cpu: _words(CPUS / f"cpu{cpu}" / "topology", "thread_siblings_list")
+        cpu: _read_fields(CPUS / f"cpu{cpu}" / "topology", "thread_siblings_list")
         for cpu in os.sched_getaffinity(0)
     }
-    return len({words[0] if words else cpu for cpu, words in siblings.items()})
+    return len({fields[0] if fields else cpu for cpu, fields in siblings.items()})
 
 
 def cpu_threads(asked: int | None = None) -> int:
@@ -118,7 +118,7 @@ def cpu_threads(asked: int | None = None) -> int:
 def usable_cores() -> int:
     cores = _physical_cores()
     for folder in _cgroups("cpu"):
-        quota = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        quota = _read_fields(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
@@ -128,10 +128,10 @@ def usable_memory() -> int:
     """Bytes that can still be allocated. A group's cached files are not in use: they give way."""
     room = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
-        if (limit := "".join(_words(folder, "memory.max", "memory.limit_in_bytes"))).isdigit():
-            used = sum(map(int, _words(folder, "memory.current", "memory.usage_in_bytes")))
-            words = _words(folder, "memory.stat")
-            counts = dict(zip(words[::2], map(int, words[1::2])))
+        if (limit := "".join(_read_fields(folder, "memory.max", "memory.limit_in_bytes"))).isdigit():
+            used = sum(map(int, _read_fields(folder, "memory.current", "memory.usage_in_bytes")))
+            fields = _read_fields(folder, "memory.stat")
+            counts = dict(zip(fields[::2], map(int, fields[1::2])))
             cached = sum(
                 counts.get(f"total_{kind}", counts.get(kind, 0)) for kind in ("active_file", "inactive_file")
             )

@@ -59,21 +59,25 @@ class Placement:
                     f"change --{STAGES[stage]}-devices"
                 )
         if stage == TARGET:
-            return self._bundles(named or self._unnamed(stage, cards))
-        own = self.options.draft_devices and (self.options.target_devices or not self._colocated)
-        return self._beside(cards) if self._size > 1 and not own else named or self._unnamed(stage, cards)
+            return self._bundles(named or self._default_devices(stage, cards))
+        has_own_devices = self.options.draft_devices and (self.options.target_devices or not self._colocated)
+        return (
+            self._draft_devices_beside_targets(cards)
+            if self._ranks > 1 and not has_own_devices
+            else named or self._default_devices(stage, cards)
+        )
 
     @property
     def _colocated(self) -> bool:
         return self.options.topology == "colocated"
 
     @property
-    def _size(self) -> int:
+    def _ranks(self) -> int:
         return self.options.tensor_parallel_size
 
-    def _unnamed(self, stage: int, cards: int) -> list[str]:
+    def _default_devices(self, stage: int, cards: int) -> list[str]:
         """Every GPU. Under `paired` the stages take turns, and GPUs too few for a target are left over."""
-        size, every = self._size, [f"cuda:{i}" for i in range(cards)]
+        size, every = self._ranks, [f"cuda:{i}" for i in range(cards)]
         if self.options.topology == "paired" and cards > size and DRAFT in self.stages:
             paired = every[: cards - cards % (size + 1)]
             drafts = paired[:: size + 1]
@@ -84,7 +88,7 @@ class Placement:
 
     def _bundles(self, names: list[str]) -> list[str]:
         """The devices of each target worker."""
-        size = self._size
+        size = self._ranks
         if size == 1 or set(names) == {"cpu"}:
             return [",".join([name] * size) for name in names]
         if "cpu" in names or len(set(names)) < len(names) or len(names) % size:
@@ -94,10 +98,10 @@ class Placement:
             )
         return [",".join(names[first : first + size]) for first in range(0, len(names), size)]
 
-    def _beside(self, cards: int) -> list[str]:
+    def _draft_devices_beside_targets(self, cards: int) -> list[str]:
         """For drafts beside targets of several GPUs: the first of each target's, or those that are left."""
         targets = [bundle.split(",") for bundle in self.offered(TARGET, cards)]
-        firsts, used = [own[0] for own in targets], {name for own in targets for name in own}
+        firsts, used = [bundle[0] for bundle in targets], {name for bundle in targets for name in bundle}
         left = [name for i in range(cards) if (name := f"cuda:{i}") not in used]
         if self._colocated:
             return firsts
@@ -107,7 +111,7 @@ class Placement:
 
     def check_room(self, targets: int, devices: Sequence[Device]) -> None:
         """Two targets on the same GPUs could each wait for the other in a collective."""
-        size = self._size
+        size = self._ranks
         if size > 1 and targets > len(devices) and not any(device.on_cpu for device in devices):
             raise ValueError(
                 f"tensor_parallel_size is {size}, so each target worker needs {size} GPUs of its own, on one "
@@ -121,7 +125,9 @@ class Placement:
             if counts[stage] and not devices[stage]:
                 raise ValueError(f"no node offers a device for {STAGES[stage]} workers")
         self.check_room(counts[TARGET] or 1, devices[TARGET])
-        placed = [[own[i % len(own)] for i in range(count)] for count, own in zip(counts, devices)]
+        placed = [
+            [offered[i % len(offered)] for i in range(count)] for count, offered in zip(counts, devices)
+        ]
         if DRAFT in self.stages:
             self._check_pairs(*placed)
         return placed
@@ -132,7 +138,7 @@ class Placement:
             asked = [asked[DRAFT] or asked[TARGET], asked[TARGET] or asked[DRAFT]]
         if DRAFT not in self.stages:  # a lookup or a head takes draft_workers, and needs none
             asked[DRAFT] = 0
-        return [len(own) if count is None else count for count, own in zip(asked, devices)]
+        return [len(offered) if count is None else count for count, offered in zip(asked, devices)]
 
     def _check_pairs(self, drafts: list[Device], targets: list[Device]) -> None:
         topology = self.options.topology

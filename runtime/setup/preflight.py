@@ -13,8 +13,8 @@ from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.scheduler.messages import TARGET
 
-LEAST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
-LEAST_CAPABILITY = (8, 0)  # older cards lack bfloat16, and the shared memory that attention's tiles need
+MIN_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
+MIN_CAPABILITY = (8, 0)  # older cards lack bfloat16, and the shared memory that attention's tiles need
 
 
 def check_machine(options: Options) -> None:
@@ -31,16 +31,20 @@ def check_node(placement: Placement) -> None:
     offered = [name for stage in placement.stages for name in placement.offered(stage, cards)]
     if all(Device(0, name).on_cpu for name in offered):
         return
-    if faults := [fault for fault in (_cards(offered), _compiler(), _headers(), _driver()) if fault]:
+    if faults := [
+        fault
+        for fault in (_capability_fault(offered), _compiler_fault(), _header_fault(), _driver_fault())
+        if fault
+    ]:
         raise ValueError(
             f"{'. '.join(faults)}. Or run on the CPU, with --target-devices cpu --draft-devices cpu"
         )
 
 
-def _cards(offered: list[str]) -> str | None:
+def _capability_fault(offered: list[str]) -> str | None:
     used = {name for each in offered for name in Device(0, each).names}
     for index, card in enumerate(gpus()):
-        if f"cuda:{index}" in used and card.capability and card.capability < LEAST_CAPABILITY:
+        if f"cuda:{index}" in used and card.capability and card.capability < MIN_CAPABILITY:
             major, minor = card.capability
             return (
                 f"cuda:{index} is a {card.name} of compute capability {major}.{minor}, and the kernels need "
@@ -49,7 +53,7 @@ def _cards(offered: list[str]) -> str | None:
     return None
 
 
-def _compiler() -> str | None:
+def _compiler_fault() -> str | None:
     """Triton builds a small C module for its launches, with the first of these that it finds."""
     named = os.environ.get("CC")
     if any(map(shutil.which, [named] if named else ["gcc", "clang"])):
@@ -59,7 +63,7 @@ def _compiler() -> str | None:
     return "Triton needs a C compiler; install gcc (`apt install gcc`), or name one in CC"
 
 
-def _headers() -> str | None:
+def _header_fault() -> str | None:
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's own has none
     header = Path(sysconfig.get_path("include", scheme), "Python.h")
     if header.is_file():
@@ -74,7 +78,7 @@ def torch_cuda() -> str | None:
     return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
 
 
-def _driver() -> str | None:
+def _driver_fault() -> str | None:
     import pynvml
 
     built = torch_cuda()
@@ -85,6 +89,6 @@ def _driver() -> str | None:
         return None
     return (
         f"This torch is built for CUDA {built}, and driver {pynvml.nvmlSystemGetDriverVersion()} runs only "
-        f"CUDA {offered}; upgrade the driver to {LEAST_DRIVER.get(needed, 'the latest')} or later, "
+        f"CUDA {offered}; upgrade the driver to {MIN_DRIVER.get(needed, 'the latest')} or later, "
         f"or install a torch for CUDA {offered} from pytorch.org"
     )

@@ -20,7 +20,7 @@ def announce(setup: Setup) -> str:
 def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
     """Each pool and store, and the longest request, with a warning if a pool is what limits it."""
     stores = {(spec.stage, spec.node): spec.host_blocks for spec in specs if spec.host_blocks}
-    parts = Counter(_pool(spec) for spec in specs)
+    parts = Counter(_describe_kv_pool(spec) for spec in specs)
     parts += Counter(f"{STAGES[stage]} host store {size * BLOCK:,}" for (stage, _), size in stores.items())
     listed = ", ".join(part + f" (x{count})" * (count > 1) for part, count in parts.items())
     lines = [f"nebulasd: KV in tokens: {listed}; the longest request is {max_len:,}"]
@@ -37,6 +37,6 @@ def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
     return "\n".join(lines)
 
 
-def _pool(spec: WorkerSpec) -> str:
+def _describe_kv_pool(spec: WorkerSpec) -> str:
     most = f" ({(spec.blocks + spec.spare_blocks) * BLOCK:,} at depth 0)" if spec.spare_blocks else ""
     return f"{STAGES[spec.stage]} on {spec.device} {spec.blocks * BLOCK:,}{most}"

@@ -131,7 +131,7 @@ def test_what_the_hub_lacks_is_named(mirror, tmp_path):
         start()
 
 
-def test_a_tokenizer_needs_no_config_and_a_head_may_be_a_pickle(mirror):
+def test_a_tokenizer_needs_no_config_and_a_draft_head_may_be_a_pickle(mirror):
     del mirror.commits[OLD]["config.json"]
     assert Path(fetch_tokenizer(NAME), "tokenizer.json").is_file()
     mirror.commits[NEW] = {"config.json": b"{}", download.PICKLE: b"p"}

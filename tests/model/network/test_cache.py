@@ -46,7 +46,7 @@ def load(folder, monkeypatch):
     return run
 
 
-def test_a_second_start_maps_the_same_weights_and_another_width_shares_the_calibration(load, root):
+def test_a_second_start_maps_the_same_weights_and_another_bit_width_shares_the_calibration(load, root):
     scores, calibrations, matrices = load()
     assert calibrations == 1 and matrices > 0 and load() == (scores, 0, 0)
     other = load("int8")
@@ -119,7 +119,7 @@ def test_a_bad_limit_is_refused(text, folder, monkeypatch):
         WeightCache(folder, None)
 
 
-def test_the_entries_used_longest_ago_give_way_and_one_that_cannot_fit_evicts_none(folder, root, monkeypatch):
+def test_least_recently_used_entries_are_evicted_but_not_for_one_that_cannot_fit(folder, root, monkeypatch):
     monkeypatch.setenv("NEBULASD_CACHE_GB", "0.001")
     built = []
 

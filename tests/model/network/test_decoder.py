@@ -93,21 +93,21 @@ def edited_copy(folder, destination, edit, **config):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_16_bit_checkpoint_is_held_in_16_bits_and_matches_float32(target, tmp_path, dtype):
+def test_a_16_bit_checkpoint_stays_in_16_bits_and_matches_float32(target, tmp_path, dtype):
     folder = edited_copy(target, tmp_path / "m", lambda tensors: {k: t.to(dtype) for k, t in tensors.items()})
     decoder = load(str(folder))
-    products = [
+    matmuls = [
         decoder.output,
         *(p for x in decoder.layers for p in (x.qkv, x.out, x.mlp.gate_up, x.mlp.down)),
     ]
-    assert {product.keywords["matrix"].codes.dtype for product in products} == {dtype}
+    assert {matmul.keywords["matrix"].codes.dtype for matmul in matmuls} == {dtype}
     assert decoder.embedding.dtype == dtype
     assert_matches_transformers(folder)
 
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("missing", [None, "lm_head.weight", "model.embed_tokens.weight"])
-def test_every_mix_of_tying_and_stored_tables(target, tmp_path, tied, missing):
+def test_every_mix_of_tying_and_a_stored_embedding_or_lm_head(target, tmp_path, tied, missing):
     def without(tensors):
         return {key: tensor for key, tensor in tensors.items() if key != missing}
 

@@ -106,7 +106,7 @@ def test_importance_is_the_mean_square_of_the_inputs_that_transformers_sees(targ
     }
     hooks = [
         module.register_forward_pre_hook(
-            lambda own, x: squares.update({modules[own]: x[0][0].square().sum(0)})
+            lambda module, x: squares.update({modules[module]: x[0][0].square().sum(0)})
         )
         for module in modules
     ]
@@ -166,8 +166,10 @@ def test_a_model_is_transformers_on_the_quantized_weights_on_any_ranks(
     torch.testing.assert_close(torch.from_numpy(scores), expected, atol=2e-4, rtol=0)
     assert (expected - reference_scores(folder, tokens)).abs().max() > 1e-2
     if device == CPU:  # 96 inputs are cut through a group
-        for own in on_ranks(2, lambda shard: prompt_scores(load_quantized(folder, name, shard=shard))[1]):
-            torch.testing.assert_close(torch.from_numpy(own), expected, atol=2e-4, rtol=0)
+        for rank_scores in on_ranks(
+            2, lambda shard: prompt_scores(load_quantized(folder, name, shard=shard))[1]
+        ):
+            torch.testing.assert_close(torch.from_numpy(rank_scores), expected, atol=2e-4, rtol=0)
 
 
 def assert_matches_with_int8_activations(decoder, dense, span_of):

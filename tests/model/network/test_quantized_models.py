@@ -41,13 +41,13 @@ def test_every_format_matches_transformers(form, sparse, target, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["awq", "fp8", "gptq8", "packed4-zeros"])
-def test_ranks_cut_through_groups_and_blocks(form, sparse, tmp_path):
+def test_shards_may_split_groups_and_blocks(form, sparse, tmp_path):
     folder, dense = quantize_checkpoint(sparse, tmp_path, form, lambda name: name.endswith(("_proj", "head")))
     scores = on_ranks(
         2, lambda shard: prompt_scores(load_decoder(folder, CPU, torch.float32, dummy=False, shard=shard))
     )
-    for tokens, own in scores:
-        np.testing.assert_allclose(own, reference_scores(dense, tokens), atol=2e-4)
+    for tokens, rank_scores in scores:
+        np.testing.assert_allclose(rank_scores, reference_scores(dense, tokens), atol=2e-4)
 
 
 def test_the_tensors_decide_which_modules_are_quantized(target, tmp_path):

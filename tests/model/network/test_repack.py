@@ -37,7 +37,7 @@ def weight():
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_every_cut_is_repacked_without_loss_into_the_bytes_foreseen(form, weight, tmp_path):
+def test_every_slice_is_repacked_without_loss_into_the_predicted_bytes(form, weight, tmp_path):
     parts, dense = quantize_matrix(weight, FORMATS[form])
     dummy = DummyWeights(CPU)
     cuts = [(ALL, ALL), (slice(36, 72), ALL), (slice(3, 4), ALL)]
@@ -56,9 +56,9 @@ def decompressed(parts, form):
     from compressed_tensors.quantization import QuantizationScheme
 
     compressor = PackedQuantizationCompressor if "weight_packed" in parts else NaiveQuantizationCompressor
-    own = QuantizationScheme(**FORMATS[form]["config_groups"]["group_0"])
+    library_scheme = QuantizationScheme(**FORMATS[form]["config_groups"]["group_0"])
     parts = parts | dict(weight_scale=parts["weight_scale"].float())
-    return compressor.decompress(parts, own)["weight"]
+    return compressor.decompress(parts, library_scheme)["weight"]
 
 
 @pytest.mark.parametrize("form", [form for form in FORMATS if not re.search("gptq|actorder|fp8-", form)])

@@ -51,7 +51,7 @@ def test_ranks_verify_a_whole_drafts_proposals(pairs):
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash", "dspark"])
-def test_a_head_proposes_alike_on_every_rank(name, tmp_path):
+def test_a_draft_head_proposes_alike_on_every_rank(name, tmp_path):
     target = make_pair(tmp_path, "qwen3", num_hidden_layers=LAYERS)[0]
     futures = generate(make_verifier(load(target)), three_members(), 20)
     oracles = Oracle(name, target), Oracle(name, target)

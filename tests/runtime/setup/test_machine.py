@@ -117,7 +117,7 @@ def test_a_containers_limits_are_respected(monkeypatch, tmp_path):
         ),
     ],
 )
-def test_what_a_group_above_already_uses_is_not_free(
+def test_memory_that_a_parent_cgroup_uses_is_not_free(
     line, folder, limit, used, cached, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(machine, "CGROUP", tmp_path)

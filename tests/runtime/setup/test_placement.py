@@ -18,7 +18,7 @@ def placed(cards, **options):
     """Each stage's workers, as in `0 2` and `0,1 2,3`."""
     placement = Placement.before_reading(Options(**dict(tensor_parallel_size=2) | options))
     offered = [[Device(0, name) for name in placement.offered(stage, cards)] for stage in (DRAFT, TARGET)]
-    return tuple(" ".join(d.name for d in own).replace("cuda:", "") for own in placement.deal(offered))
+    return tuple(" ".join(d.name for d in placed).replace("cuda:", "") for placed in placement.deal(offered))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_an_event_counts_when_its_last_rank_has_sent_it():
     assert (merged.began, merged.at, merged.verified.tokens.values.tolist()) == (3.0, 4.5, [9])
 
 
-def test_nothing_counts_once_ranks_have_picked_differently():
+def test_nothing_counts_once_ranks_have_sampled_differently():
     quorum = Quorum(3)
     for rank, token in enumerate([9, 9, 8]):
         assert not [*quorum.hear(rank, [done(1, token), done(2, 5)])]
