@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.checkpoint.quantization import HEAD
+from nebulasd.model.checkpoint.quantization import LM_HEAD
 from nebulasd.model.checkpoint.tensors import body_tensors, elements, expert_tensors, table_tensors
 
 
@@ -79,7 +79,7 @@ class Roofline:
     def _parts(self) -> list[Part]:
         """The layers, `lm_head`, and one expert of each MoE layer. The embedding is only looked up."""
         config, itemsize = self.config, self.weight_itemsize or self.itemsize
-        parts = body_tensors(config), table_tensors(config, HEAD), expert_tensors(config)
+        parts = body_tensors(config), table_tensors(config, LM_HEAD), expert_tensors(config)
         return [
             Part(elements(tensors), config.stored_bytes(tensors, itemsize, self.on_cpu)) for tensors in parts
         ]
