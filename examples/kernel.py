@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A kernel beside its twin, checked with no GPU: TRITON_INTERPRET=1 python -m examples.kernel"""
+"""A kernel beside its reference, checked with no GPU: TRITON_INTERPRET=1 python -m examples.kernel"""
 
 import torch
 import triton
@@ -34,4 +34,4 @@ if __name__ == "__main__":
         soft_cap(actual, 30.0)
         soft_cap_reference(expected, 30.0)
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-    print("the kernel matches its twin")
+    print("the kernel matches its reference")

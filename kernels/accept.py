@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""How much of a proposal stands: the target accepts while its own pick equals the draft's."""
+"""Count the accepted tokens of each proposal: the target accepts while its sample equals the draft token."""
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,7 @@ def accept_reference(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
 
 @triton.jit(do_not_specialize=["rows"])
 def _accept(sampled, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr):
-    """All are int32 [rows]. A program owns TILE rows, and looks WINDOW rows ahead of each."""
+    """All pointers are int32 [rows]. A program owns TILE rows, and looks WINDOW rows ahead of each."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
     ahead = tl.arange(0, WINDOW)[None, :]
     at = row[:, None] + ahead
@@ -38,8 +38,10 @@ def _accept(sampled, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexp
 
 @with_twin(accept_reference, cpu.accept)
 def accept(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
-    """Write for each row the new tokens of a member that starts there, or -1 if it reaches a failed pick.
+    """For each row, write how many tokens a sequence that starts at that row gains.
 
-    `proposed` is the draft's token for the position that the row picks. Each member's rows close with END.
+    The count is the accepted draft tokens plus the bonus token, or -1 if the sequence reaches a row whose
+    sampling failed. `proposed` holds the draft token for the position that each row samples, and END in each
+    sequence's last row.
     """
     _accept[(triton.cdiv(len(sampled), TILE),)](sampled, proposed, out, len(sampled), ANY, WINDOW, TILE)

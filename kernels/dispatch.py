@@ -1,4 +1,4 @@
-"""Which form of a kernel runs: Triton on a GPU or in the interpreter, else the CPU's own or the twin."""
+"""Choose which implementation of a kernel runs: Triton, the CPU kernel or the PyTorch reference."""
 
 import functools
 import threading
@@ -21,7 +21,11 @@ _interpreter = threading.Lock()
 def with_twin(
     reference: Callable[P, R], on_cpu: Callable[P, R] | None = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Make a launcher hand CPU tensors to `on_cpu` if the first has 32 bits, and otherwise to `reference`."""
+    """Decorate a Triton launcher with its PyTorch reference (its "twin") and, optionally, a CPU kernel.
+
+    The launcher runs for CUDA tensors, and for all tensors in Triton's interpreter. CPU tensors go to
+    `on_cpu` if it is given and the first argument has 32-bit elements, and otherwise to `reference`.
+    """
 
     def decorate(launcher: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(launcher)

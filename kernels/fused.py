@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The elementwise work between a layer's matrix products, in three launches."""
+"""Fused kernels for the work between a layer's matmuls: RMSNorm, RoPE and the gated activation."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ GATE_TILE = 1024
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In float32."""
+    """Return the RMSNorm of `x` in float32."""
     x = x.float()
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
@@ -97,7 +97,8 @@ def _rope_store(
 ):
     """A program owns a few heads of one token. One pass over Q, K and V replaces three.
 
-    A head's first 2 * PAIRS elements turn. The others are paired up too, and turn by no angle.
+    RoPE rotates a head's first 2 * PAIRS elements. The others are paired up too, and rotated by an angle of
+    0.
     """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
@@ -171,8 +172,9 @@ def _gate_mul(
 
 @with_twin(gate_mul_reference, cpu.gate_mul)
 def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
-    """SiLU, or GELU in its tanh form, of each row's first half, times its second half."""
+    """Return `activation(gate) * up`, where each row is gate then up. The activation is SiLU or tanh GELU."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _gate_mul[(tokens, triton.cdiv(width, GATE_TILE))](gate_up, out, width, GATE_TILE, *cpu.GATES[gelu])
+    coefficients = cpu.GELU_GATE if gelu else cpu.SILU_GATE
+    _gate_mul[(tokens, triton.cdiv(width, GATE_TILE))](gate_up, out, width, GATE_TILE, *coefficients)
     return out

@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs
-"""A mixture of experts: routing, two grouped products, and the sum. No launch depends on what was routed."""
+"""Mixture-of-experts kernels: routing, two grouped matmuls, and the weighted sum.
+
+No launch grid depends on the routing, so a sparse layer can run in a CUDA graph. `routing.py` defines a
+"pair".
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,13 +25,14 @@ COMBINE_TILE = 512
 
 class Tiling(NamedTuple):
     pairs: int
-    outputs: int  # the product's rows, since Hopper's wgmma takes 64 of those but as few as 8 columns
+    outputs: int  # the matmul's rows, since Hopper's wgmma takes 64 rows but as few as 8 columns
     inputs: int  # per iteration
     warps: int
     stages: int
 
 
-# By bytes per element. The first is taken whose tile holds twice an expert's mean load, or else the last.
+# Tilings by bytes per element. A launch takes the first whose tile holds twice an expert's mean number of
+# pairs, or else the last.
 TILINGS = {
     2: [Tiling(16, 64, 128, 4, 3), Tiling(32, 64, 128, 4, 3), Tiling(64, 128, 64, 8, 4)],
     4: [Tiling(16, 64, 64, 8, 1)],
@@ -87,7 +92,7 @@ def _route(
 
 @with_twin(route_reference, cpu.route)
 def route(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
-    """Send each `live` token to its best experts. Of equal scores, the first wins."""
+    """Route each `live` token to its top `chosen` experts. Ties go to the expert with the lower index."""
     tokens, experts = logits.shape
     routing = new_routing(logits, chosen)
     routing.counts.zero_()
@@ -102,7 +107,7 @@ def _tile_experts(experts: int) -> int:
 
 
 def mix_each(expert: Callable[[int, Tensor], Tensor], x: Tensor, routing: Routing) -> Tensor:
-    """`mix` by one call of `expert(index, rows)` for each expert in use. It reads the counts on the host."""
+    """Compute `mix` by calling `expert(index, rows)` for each expert in use. This syncs with the host."""
     counts, lists, shares = routing
     pairs = lists[torch.arange(len(x), device=x.device) < counts[:, None]].long()
     touched = {index: count for index, count in enumerate(counts.tolist()) if count}
@@ -126,7 +131,10 @@ def mix_reference(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) ->
 
 @triton.jit
 def _find_tile(counts, tile, EXPERTS: tl.constexpr, TILE_EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
-    """Of the lists' tiles, laid end to end: this one's expert (EXPERTS past the last), and first entry."""
+    """Return the expert that `tile` belongs to, and the tile's first entry in that expert's list.
+
+    The tiles of all experts' lists are numbered end to end. Past the last tile, the expert is EXPERTS.
+    """
     expert = tl.arange(0, TILE_EXPERTS)
     tiles = tl.cdiv(tl.load(counts + expert, mask=expert < EXPERTS, other=0), PAIRS)
     before = (tl.cumsum(tiles) <= tile) & (expert < EXPERTS)
@@ -156,9 +164,10 @@ def _multiply(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ):
-    """A program owns some outputs of some pairs of one expert. A pair's result ignores its place in the tile.
+    """Grouped matmul. A program owns a tile of outputs for a tile of one expert's pairs.
 
-    If GATED, half of the tile is gate and half is up, so neither is written.
+    A pair's result does not depend on its place in the tile. If GATED, half of the tile is gate and half is
+    up, so only `silu(gate) * up` is written to memory.
     """
     WIDTH: tl.constexpr = OUTPUTS // EXPERTS // (1 + GATED)
     COLUMNS: tl.constexpr = TILE_OUTPUTS // (1 + GATED)
@@ -215,12 +224,15 @@ def _combine(
 
 
 def _grouped_matmul(x: Tensor, routing: Routing, matrix: Matrix, *, gated: bool) -> Tensor:
-    experts, (tokens, chosen) = len(routing.counts), routing.shares.shape
-    pairs, outputs = tokens * chosen, matrix.shape[0] // experts
+    experts = len(routing.counts)
+    tokens, chosen = routing.shares.shape
+    pairs = tokens * chosen
+    outputs = matrix.shape[0] // experts
     tilings = TILINGS[x.itemsize]
     tiling = next((each for each in tilings if each.pairs * experts >= 2 * pairs), tilings[-1])
+    # An upper bound for any routing: each expert in use pads its last tile by at most tiling.pairs - 1.
     most_tiles = (pairs + min(experts, pairs) * (tiling.pairs - 1)) // tiling.pairs
-    out = x.new_empty(pairs, outputs // (1 + gated))
+    out = x.new_empty(pairs, outputs // 2 if gated else outputs)
     _multiply[(triton.cdiv(outputs, tiling.outputs), most_tiles)](
         x, out, routing.counts, routing.pairs, tokens, **tile_arguments(matrix),
         GATED=gated, EXPERTS=experts, CHOSEN=chosen, TILE_EXPERTS=_tile_experts(experts),
@@ -232,7 +244,7 @@ def _grouped_matmul(x: Tensor, routing: Routing, matrix: Matrix, *, gated: bool)
 
 @with_twin(mix_reference)
 def mix(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> Tensor:
-    """The sum of each token's experts, by their shares. Rows of padding get 0.
+    """Return the sum of each token's expert outputs, weighted by `routing.shares`. Padding rows get 0.
 
     `gate_up` is [experts * 2 * width, hidden], each expert's gate above its up. `down` is
     [experts * hidden, width].

@@ -36,7 +36,7 @@ def _mix_reference(x: Tensor) -> Tensor:
 
 
 def random_bits_reference(low: Tensor, high: Tensor, ids: Tensor) -> Tensor:
-    """32 random bits for each id, under a key in two halves. All are int32."""
+    """Return 32 random bits for each id, under the 64-bit key (`low`, `high`). All tensors are int32."""
     return _mix_reference(_mix_reference(ids ^ low).add_(high))
 
 
@@ -59,7 +59,10 @@ def random_bits(low, high, ids):
 
 @triton.jit
 def gumbel(bits):
-    """-log(-log1p(-u)), between -2.9 and 22.9. The large values come from small u, where floats are dense."""
+    """Turn 32 random bits into Gumbel noise, -log(-log1p(-u)), which lies between -2.9 and 22.9.
+
+    This form takes the large values from small u, where floats are dense.
+    """
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # The interpreter has no log1p. Below 1/32 the series is exact to float32.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))

@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs
-"""The one layout of 4-bit and 8-bit matrices, and reading a tile of it inside a kernel.
+"""The packed layout that all 4-bit and 8-bit matrices share, and how a kernel dequantizes a tile of it.
 
-A row is cut into runs of 16 half-words. Field j of a run's half-word p is the run's input 16 j + p. So one
-shift and one mask of a word give two neighbouring inputs, in the register where a tensor core wants them.
+A row is cut into runs of 16 half-words (16 bits each). Bit field j of a run's half-word p holds the run's
+input 16 * j + p. So one shift and one mask of a 32-bit word give two neighbouring inputs, in the register
+where a tensor core wants them.
 """
 
 from collections.abc import Sequence
@@ -28,15 +29,18 @@ ALL = slice(None)
 
 @dataclass(frozen=True, kw_only=True)
 class Packed:
-    """Weight [o, i] is (code - zero) * scale. An integer's code is unsigned, and FP8 has no zero.
+    """A quantized matrix, whose weight [o, i] is (code - zero) * scale.
 
-    With `grids`, it is (code * step + offset - 128) * scale. The 16 codes then choose among evenly spaced
-    8-bit integers (offset + 15 * step < 256), so a CPU needs only one float multiplication for each group.
+    Integer codes are unsigned, and FP8 has no zero point.
+
+    With `grids`, a weight is (code * step + offset - 128) * scale. A grid is such a step and offset: the 16
+    codes choose among evenly spaced 8-bit integers (offset + 15 * step < 256), so a CPU needs only one float
+    multiplication for each group.
     """
 
     kind: str  # a key of BITS
     inputs: int
-    group: int  # inputs that share a scale and a zero: a power of two from 16 that divides them, or 0 for all
+    group: int  # inputs per scale and zero point: a power of two from 16 that divides `inputs`, or 0 for all
     words: Tensor  # int32 [outputs, padded inputs * bits / 32]
     scales: Tensor  # float32 [groups, outputs]
     zeros: Tensor | None = None  # int32 [groups, outputs], since Triton prefetches nothing narrower
@@ -53,19 +57,19 @@ class Packed:
 
     @property
     def by_output(self) -> dict[str, Tensor]:
-        """Those of its tensors that have a column for each output."""
+        """The tensors that have a column for each output, by name."""
         parts = dict(scales=self.scales, zeros=self.zeros, grids=self.grids)
         return {name: part for name, part in parts.items() if part is not None}
 
     def codes(self, rows: slice = ALL) -> Tensor:
-        """uint8 [rows, inputs]."""
+        """Unpack the codes of `rows`, as uint8 [rows, inputs]."""
         bits = BITS[self.kind]
         halves = self.words[rows].view(torch.int16).unflatten(1, (-1, RUN))
         fields = [(halves >> shift).to(torch.uint8) for shift in range(0, 16, bits)]
         return torch.stack(fields, 2).bitwise_and_(2**bits - 1).flatten(1)[:, : self.inputs]
 
     def zero_points(self, rows: slice = ALL) -> Tensor:
-        """float32 [groups, rows]. Without `zeros`, an integer's is its middle code."""
+        """Return float32 [groups, rows]. Without `zeros`, an integer's zero point is the middle code."""
         if self.zeros is None:
             return torch.full_like(
                 self.scales[:, rows], 0 if self.kind == "fp8" else 2 ** (BITS[self.kind] - 1)
@@ -95,7 +99,7 @@ def pack(
     order: Tensor | None = None,
     grids: Tensor | None = None,
 ) -> Packed:
-    """`codes` is uint8 [outputs, inputs]; `scales`, `zeros` and `grids` have a row for each output too."""
+    """Pack the uint8 `codes` [outputs, inputs]. `scales`, `zeros` and `grids` also have a row per output."""
     bits, inputs = BITS[kind], codes.shape[1]
     fields = F.pad(codes, (0, -inputs % ROW_MULTIPLE)).unflatten(1, (-1, 16 // bits, RUN)).unbind(2)
     halves = fields[0].to(torch.int16).contiguous()
@@ -114,7 +118,7 @@ def pack(
 
 
 def dequantize(matrix: Matrix, rows: slice = ALL) -> Tensor:
-    """float32 [rows, inputs], with the columns as they are held. The twin of `load_tile`."""
+    """Return float32 [rows, inputs], with columns in stored order. This is the reference for `load_tile`."""
     if isinstance(matrix, Tensor):
         return matrix[rows].float()
     codes = matrix.codes(rows)
@@ -130,7 +134,7 @@ def dequantize(matrix: Matrix, rows: slice = ALL) -> Tensor:
 
 
 def stackable(matrices: Sequence[Matrix]) -> bool:
-    """Whether all are dense, or all are packed alike with their inputs in one order."""
+    """Whether the matrices are all dense, or all quantized alike with their inputs in the same order."""
 
     def form(matrix: Matrix) -> object:
         if isinstance(matrix, Tensor):
@@ -143,7 +147,7 @@ def stackable(matrices: Sequence[Matrix]) -> bool:
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
-    """One below the other."""
+    """Concatenate the matrices along their outputs."""
     if len(matrices) == 1:
         return matrices[0]
     if not stackable(matrices):
@@ -156,7 +160,7 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
 
 
 def tile_arguments(matrix: Matrix) -> dict[str, Any]:
-    """The keywords of a kernel that hands them on to `load_tile`."""
+    """Return the keyword arguments that describe `matrix` to a kernel that calls `load_tile`."""
     outputs, inputs = matrix.shape
     arguments = dict(scales=None, zeros=None, grids=None, OUTPUTS=outputs, INPUTS=inputs)
     if isinstance(matrix, Tensor):
@@ -179,7 +183,7 @@ def load_tile(
     TILE: tl.constexpr,  # inputs: a power of two from 64
     DTYPE: tl.constexpr,
 ):
-    """The weights [rows, TILE] in DTYPE. Those past INPUTS are finite: multiply them by zeros."""
+    """Return the weights [rows, TILE] in DTYPE. Columns past INPUTS are finite: multiply them by zeros."""
     rows = rows.to(tl.int64)
     if KIND == "dense":
         column = first + tl.arange(0, TILE)[None, :]
@@ -215,7 +219,9 @@ def _load_columns(pointers, column, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _dequantize(packed, scale, zero, grid, KIND: tl.constexpr, DTYPE: tl.constexpr):
-    """[rows, groups, inputs of a group]. No integer is converted: a code becomes bits of a 16-bit float.
+    """Turn packed words into weights [rows, groups, inputs of a group].
+
+    No code goes through an integer-to-float conversion: its bits are placed in a 16-bit float.
 
     Every operand here is a load or a scalar. Given even an `arange`, Triton 3.6 would dequantize first, and
     then pass the wide weights through shared memory.
@@ -255,7 +261,7 @@ def _dequantize(packed, scale, zero, grid, KIND: tl.constexpr, DTYPE: tl.constex
 
 @triton.jit
 def _floats(bits, mask, rest, SHAPE: tl.constexpr, DTYPE: tl.constexpr):
-    """The halves of `bits & mask | rest`."""
+    """Reinterpret each word of `bits & mask | rest` as two 16-bit floats."""
     if _INTERPRETED:
         pairs = bits & mask | rest
         low, high = pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)

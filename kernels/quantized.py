@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The product of a few rows and a packed matrix, whose weights are widened only in registers."""
+"""Matmul by a quantized matrix, whose weights are dequantized only in registers. It uses split-K."""
 
 import functools
 from types import SimpleNamespace
@@ -15,19 +15,19 @@ from nebulasd.kernels.dispatch import with_twin
 from nebulasd.kernels.packed import Packed, dequantize, load_tile, tile_arguments
 
 SUM_TILE = 256
-LEAST_STEPS = 2  # of a program, or its sums would move more bytes than its weights
+LEAST_STEPS = 2  # per program; with fewer, its partial sums would move more bytes than its weights
 
 
 class Tiling(NamedTuple):
     rows: int
     outputs: int
-    inputs: int  # a step
+    inputs: int  # per step
     warps: int
     stages: int
-    per_sm: int  # inputs are split among programs until each multiprocessor has this many
+    per_sm: int  # inputs are split among programs until each SM has this many programs
 
 
-# The first that holds all the rows, or else the last. None spills a register.
+# A launch takes the first tiling that holds all the rows, or else the last. No tiling spills a register.
 FEW_ROWS = (
     Tiling(rows=16, outputs=64, inputs=256, warps=4, stages=3, per_sm=3),
     Tiling(rows=32, outputs=128, inputs=128, warps=4, stages=3, per_sm=2),
@@ -48,7 +48,7 @@ FLOAT32_TILING = Tiling(rows=16, outputs=32, inputs=64, warps=4, stages=2, per_s
 
 @functools.cache
 def _gpu(device: torch.device) -> Any:
-    """The interpreter plays a small one."""
+    """Return the GPU's properties, or those of a small dummy GPU in Triton's interpreter."""
     if device.type != "cuda":
         return SimpleNamespace(major=9, multi_processor_count=4)
     return torch.cuda.get_device_properties(device)
@@ -92,10 +92,10 @@ def _multiply(
     TILE_INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """A program owns a tile of rows and outputs, over one split of the inputs.
+    """A program owns a tile of rows and outputs, over one split of the inputs (split-K).
 
-    It computes the transpose. The left operand is the one that a tensor core of sm_90 takes from registers,
-    and the right one may be as narrow as a few rows are.
+    It computes the transpose, with the weights on the left. A tensor core of sm_90 takes its left operand
+    from registers, and its right operand may be as narrow as a small batch.
     """
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
@@ -131,7 +131,10 @@ def _sum_splits(
     SPLITS: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A program owns a tile of one row. Atomic sums would save this launch, but round anew in every run."""
+    """Add up the split-K partial sums. A program owns a tile of one row.
+
+    Atomic adds would save this launch, but their order, and so their rounding, would differ between runs.
+    """
     output = tl.program_id(1) * TILE + tl.arange(0, TILE)
     live = output < OUTPUTS
     total = tl.zeros((TILE,), tl.float32)
@@ -144,14 +147,17 @@ def _sum_splits(
 
 @with_twin(multiply_reference)
 def multiply(x: Tensor, matrix: Packed, bias: Tensor | None, tiling: Tiling | None = None) -> Tensor:
-    """`x` times the transpose of `matrix`, whose `order` it is already in. Only benchmarks give a tiling.
+    """Return `x @ matrix.T + bias`. The columns of `x` must already be permuted by `matrix.order`.
 
-    Nothing outlives a call, so any number of streams and graphs may share a matrix.
+    Only benchmarks pass a `tiling`. No workspace outlives a call, so any number of streams and graphs may
+    share a matrix.
     """
-    rows, (outputs, inputs) = len(x), matrix.shape
+    rows = len(x)
+    outputs, inputs = matrix.shape
     tiling = tiling or choose_tiling(x)
     tiles = triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs)
     all_steps = triton.cdiv(inputs, tiling.inputs)
+    # Split K until the grid has `per_sm` programs for each SM.
     wanted = max(tiling.per_sm * _gpu(x.device).multi_processor_count // max(tiles[0] * tiles[1], 1), 1)
     steps = max(triton.cdiv(all_steps, wanted), LEAST_STEPS)
     splits = triton.cdiv(all_steps, steps)

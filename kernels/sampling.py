@@ -1,9 +1,12 @@
 # mypy: allow-untyped-defs
-"""Picking a token from each row of logits: `argmax(logit / T + noise)` over what the filters allow.
+"""Gumbel-max sampling from each row of logits: `argmax(logit / T + noise)` over what the filters allow.
 
-Min-p, top-k and top-p each come down to a floor on the logit. Tokens that tie with the floor all stay.
-A pick's confidence is its softmax share of those scores, or of the logits if it is greedy.
-A grammar's mask comes before all of that: a bit for each token, in a table to which a row's rule points.
+Min-p, top-k and top-p each reduce to a threshold on the logit, and tokens that tie with it all stay. A
+grammar's mask applies before the filters. It has a bit for each token, and is the row of `masks` that the
+sampling metadata names.
+
+A token's confidence is its softmax probability over `logit / T + noise`, among the allowed tokens. Greedy
+rows use the logits alone.
 """
 
 import math
@@ -18,7 +21,7 @@ from nebulasd.kernels.dispatch import with_twin
 from nebulasd.kernels.noise import gumbel, gumbel_reference, random_bits, random_bits_reference
 from nebulasd.kernels.sampling_metadata import FILTERED, MASK_COLUMN, METADATA_WIDTH, SAMPLED
 
-SPAN = 128  # logits that one peak stands for
+SPAN = 128  # logits in a span; a span's maximum is called its peak
 SCAN_SPANS = 32
 SWEEP_SPANS = 32
 
@@ -88,20 +91,21 @@ def sample_reference(
 
 @triton.jit
 def _scores(x, ids, row_metadata):
+    """Return `logit / T + noise` for the logits `x` of the tokens `ids`."""
     noise = gumbel(random_bits(tl.load(row_metadata), tl.load(row_metadata + 1), ids))
     return x * tl.load(row_metadata + 4).to(tl.float32, bitcast=True) + noise
 
 
 @triton.jit
 def _relative(x, top):
-    """exp(x - top), and 0 where both are minus infinity."""
+    """Return exp(x - top), or 0 where both are minus infinity."""
     return tl.exp(x - tl.maximum(top, -3e38))
 
 
 @triton.jit
 def _scan(
     logits,  # [rows, VOCAB], with rows STRIDE apart
-    metadata,  # int32 [rows, RULE_WORDS]
+    metadata,  # int32 [rows, METADATA_WIDTH]
     peaks,  # float32 [rows, SPANS]
     masses,  # float32 [rows, SPANS], or None: the sum of exp(score - peak)
     masks,  # int32 [any, ceil(VOCAB / 32)], or None: bit t % 32 of word t // 32 allows token t
@@ -112,7 +116,7 @@ def _scan(
     SPANS: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A program owns TILE spans of one row, and stores the peak of each: infinity if it holds a NaN.
+    """A program owns TILE spans of one row, and stores each span's peak, or infinity if it holds a NaN.
 
     The peak is the highest noisy score in a sampled row with no filter, and otherwise the highest logit.
     A logit that the row's mask forbids is overwritten with minus infinity, so `_sample` needs no mask.
@@ -157,7 +161,10 @@ def _load_spans(logits, listed, start, count, VOCAB: tl.constexpr, SPAN: tl.cons
 
 @triton.jit
 def _weigh(x, threshold, top, scale):
-    """The softmax numerators of the logits that reach `threshold`. With a scale of 0, each counts 1."""
+    """Return the weight of each logit: its softmax numerator if it reaches `threshold`, and otherwise 0.
+
+    With a scale of 0 every numerator is 1, so the sum counts tokens, as top-k needs.
+    """
     return tl.where(x >= threshold, tl.exp((tl.maximum(x, threshold) - top) * scale), 0.0)
 
 
@@ -165,7 +172,7 @@ def _weigh(x, threshold, top, scale):
 def _sweep(
     logits, listed, peak, threshold, top, scale, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
-    """The weight of the logits that reach `threshold`, the lowest of them, and the highest of the others."""
+    """Return the total weight of the logits that reach `threshold`, their minimum, and the rest's maximum."""
     count = _list_spans(peak, threshold, listed)
     weight = tl.zeros([TILE, SPAN], tl.float32)
     above = tl.full([TILE, SPAN], float("inf"), tl.float32)
@@ -183,10 +190,10 @@ def _sweep(
 def _raise_threshold(
     logits, listed, peak, low, top, scale, need, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
-    """The highest floor, from `low` up, that leaves a weight of `need`.
+    """Return the highest threshold, from `low` up, that keeps a total weight of at least `need`.
 
-    Each step of the bisection moves a bound onto a logit, so it ends exactly, after about log2 of the
-    distinct values. The peaks alone often show that a floor is too low, with no logit read.
+    Each step of the bisection moves a bound onto a logit, so it ends exactly, after about log2 of the number
+    of distinct values. The peaks alone often show that a threshold is too low, with no logit read.
     """
     high = top
     while low < high:
@@ -205,7 +212,7 @@ def _raise_threshold(
 def _sample_filtered(
     logits, row_metadata, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
-    """The token, and its confidence."""
+    """Sample one row under min-p, top-k and top-p. Return the token and its confidence."""
     top_k = tl.load(row_metadata + 3)
     scale = tl.load(row_metadata + 4).to(tl.float32, bitcast=True)
     threshold = top - tl.load(row_metadata + 5).to(tl.float32, bitcast=True)
@@ -237,7 +244,7 @@ def _sample_filtered(
 @triton.jit
 def _sample(
     logits,  # [rows, VOCAB], with rows STRIDE apart
-    metadata,  # int32 [rows, RULE_WORDS]
+    metadata,  # int32 [rows, METADATA_WIDTH]
     peaks,  # float32 [rows, SPANS], from `_scan`
     masses,  # likewise, or None
     lists,  # int32 [rows, SPANS] of scratch
@@ -287,9 +294,10 @@ def sample(
     confidence: Tensor | None = None,
     masks: Tensor | None = None,
 ) -> None:
-    """Write each row's token to the int32 `out`: -1 if the row holds a NaN or its top is not finite.
+    """Write each row's token to the int32 `out`, or -1 if the row has a NaN or no finite maximum.
 
-    The float32 `confidence` means nothing in such a row. Rows that have a mask are changed in place.
+    The float32 `confidence` means nothing in such a row. Logits that have a grammar mask are changed in
+    place.
     """
     rows, vocab = logits.shape
     spans = triton.cdiv(vocab, SPAN)

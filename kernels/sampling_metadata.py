@@ -1,4 +1,4 @@
-"""What the host tells `sample` about each row, and `accept` about each proposed token."""
+"""Sampling metadata: what the host tells `sample` about each row, and `accept` about each draft token."""
 
 import math
 
@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from nebulasd.kernels.noise import noise_keys
 from nebulasd.ragged import Ints
 
-# How to pick from one row. All zeros is greedy. `reach` is how far below the top logit min-p allows.
+# How to sample one row. All zeros is greedy. `key` seeds the noise, `scale` is 1 / temperature, and `reach`
+# is how far below the top logit min-p allows a token to be.
 METADATA = np.dtype(
     [
         ("key", "u8"),
@@ -17,7 +18,7 @@ METADATA = np.dtype(
         ("scale", "f4"),
         ("reach", "f4"),
         ("top_p", "f4"),
-        ("mask", "i4"),  # its row of the masks, counting from 1; 0 for none
+        ("mask", "i4"),  # the row of the grammar masks, counting from 1; 0 for none
     ]
 )
 MASK_COLUMN = 7
@@ -26,13 +27,13 @@ GREEDY, SAMPLED, FILTERED = 0, 1, 2
 MIN_TEMPERATURE = 1e-6
 HOPELESS = 32.0  # noise spans less than this, so a token this far below the top never wins
 
-# Beside token ids, `proposed` holds these.
-END = -2  # matches no pick: a member's last row
-ANY = -3  # matches every pick: synthetic acceptance
+# Beside token ids, the `proposed` argument of `accept` holds these markers.
+END = -2  # matches no sampled token, and marks a sequence's last row
+ANY = -3  # matches every sampled token, for synthetic acceptance
 
 
 def make_metadata(sampling: NDArray[np.void], positions: Ints) -> NDArray[np.int32]:
-    """[rows, RULE_WORDS], from records with seed, temperature, top_k, top_p and min_p."""
+    """Build int32 [rows, METADATA_WIDTH] from records with seed, temperature, top_k, top_p and min_p."""
     metadata = np.zeros(len(sampling), METADATA)
     sampled = sampling["temperature"] > 0
     if sampled.any():

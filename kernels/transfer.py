@@ -44,7 +44,7 @@ def _copy_kv(
     TILE: tl.constexpr,
     TO_HOST: tl.constexpr,
 ):
-    """Tiles are dealt to the programs in turn across all segments, so ragged suffixes load them evenly."""
+    """Programs take tiles round-robin across all segments, so ragged suffixes load them evenly."""
     programs = tl.num_programs(0)
     first_tile = tl.program_id(0)
     for segment in range(count):
@@ -84,7 +84,7 @@ def copy_int32_reference(on_device: Tensor, on_host: Tensor, *, to_host: bool) -
 
 @triton.jit(do_not_specialize=["count"])
 def _copy_int32(source, destination, count, TILE: tl.constexpr):
-    """Both are int32 [count]. A program owns one tile."""
+    """Both pointers are int32 [count]. A program owns one tile."""
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
     tl.store(destination + at, tl.load(source + at, mask=at < count), mask=at < count)
 
@@ -93,7 +93,8 @@ def _copy_int32(source, destination, count, TILE: tl.constexpr):
 def copy_int32(on_device: Tensor, on_host: Tensor, *, to_host: bool) -> None:
     """Copy between all of the pinned vector `on_host` and the front of `on_device`.
 
-    A memcpy of a batch's few words would queue on the copy engine, behind whole chunks of KV.
+    This is a kernel because a memcpy of a batch's small inputs or results would queue on the copy engine,
+    behind whole chunks of KV.
     """
     assert len(on_host) <= len(on_device)
     source, destination = (on_device, on_host) if to_host else (on_host, on_device)

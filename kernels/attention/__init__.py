@@ -1,1 +1,1 @@
-"""Attention over the paged pool: the kernel, and the plans that it follows."""
+"""Paged attention: the kernel, and the plans that it follows."""

@@ -54,7 +54,7 @@ def _attend(
     kv,  # [slots, 2, HEADS // GROUP, DIM], with slots slot_stride apart
     out,  # [tokens, HEADS, DIM]
     tables,  # flat block ids
-    partitions,  # [lanes + 1]: each lane's first item
+    partitions,  # [partitions + 1]: each partition's first item
     items,  # [items, ITEM]
     partials,  # float32 [rows, HEADS, DIM]
     weights,  # float32 [rows, HEADS]
@@ -74,7 +74,10 @@ def _attend(
     WINDOWED: tl.constexpr,
     SLIDES: tl.constexpr,
 ):
-    """A program owns one KV head of one lane's items. A tile's rows are (query token, head of the group)."""
+    """Attention with an online softmax. A program owns one KV head of one partition's work items.
+
+    A tile's rows are (query token, query head of the KV head's group).
+    """
     kv_head = tl.program_id(0)
     partition = tl.program_id(1)
     token = tl.arange(0, ROWS) // GROUP
@@ -143,7 +146,10 @@ def _merge(
     TILE_HEADS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ):
-    """A program owns a few heads of one token, and does nothing if the token's context was not split."""
+    """Merge the partial results of split contexts.
+
+    A program owns a few heads of one token, and does nothing if the token's context was not split.
+    """
     token = tl.program_id(0).to(tl.int64)
     first = tl.load(merges + token * MERGE)
     stride = tl.load(merges + token * MERGE + 1)
@@ -184,14 +190,18 @@ def _constants(
     return dict(
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, BLOCK=BLOCK, ITEM=ITEM, TILE_DIM=_tile_dim(dim),
         ROWS=tiling.rows, STEP=tiling.step, num_warps=tiling.warps, num_stages=tiling.stages,
-        CAUSAL=attention_mask.causal, SHIFTED=attention_mask.shifted, WINDOWED=attention_mask.window > 0, SLIDES=int(attention_mask.slides),
+        CAUSAL=attention_mask.causal, SHIFTED=attention_mask.shifted,
+        WINDOWED=attention_mask.window > 0, SLIDES=int(attention_mask.slides),
     )  # fmt: skip
 
 
 def attend_footprint(
     heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling, attention_mask: AttentionMask
 ) -> Footprint:
-    """Compiles the kernel that `attend` launches with this tiling. Of a stride, only its alignment counts."""
+    """Compile the kernel that `attend` launches with this tiling, and return what it takes of an SM.
+
+    The strides here are dummies, since only their alignment affects the compiled code.
+    """
     pointers = [dtype] * 3 + [torch.int32] * 3 + [torch.float32] * 2
     strides = (heads + 2 * kv_heads) * dim, 2 * kv_heads * dim
     constants = _constants(heads, kv_heads, dim, tiling, attention_mask)
@@ -202,7 +212,7 @@ def attend_footprint(
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
 
-    The batch's own K and V are already in `kv`. Rows of `out` that belong to no member are left alone.
+    The batch's new K and V must already be in `kv`. Rows of `out` that belong to no sequence are left alone.
     The scores' `scale` is by default 1 / sqrt(dim).
     """
     tokens, heads, dim = q.shape

@@ -37,7 +37,7 @@ def flash_attention(
     device: torch.device,
     scale: float | None = None,
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """A layer's attention as a function of its `qkv` and its pool, which is not read."""
+    """Return a layer's attention as a function of its `qkv` and its KV pool. The pool is not read."""
     bounds = torch.tensor([0, *counts.cumsum().tolist()], dtype=torch.int32, device=device)
     longest = int(counts.max())
 

@@ -5,14 +5,14 @@ from typing import Any
 
 # These hold for every GPU from sm_80 on.
 SM_REGISTERS = 65536
-REGISTER_UNIT = 8  # a thread's registers are rounded up to this
-RESERVED_SHARED_BYTES = 1024  # that CUDA adds to each program's
+REGISTER_UNIT = 8  # a thread's registers are rounded up to a multiple of this
+RESERVED_SHARED_BYTES = 1024  # that CUDA adds to each program's shared memory
 WARP = 32
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What one program takes of its SM."""
+    """The resources that one program takes of its SM."""
 
     shared_bytes: int
     thread_registers: int
@@ -20,7 +20,7 @@ class Footprint:
 
     @classmethod
     def of(cls, kernel: Any) -> "Footprint":
-        """Loads a compiled kernel on the current GPU, since only the driver reports its registers."""
+        """Measure a compiled kernel. It is loaded on the GPU, since only the driver reports registers."""
         kernel._init_handles()
         return cls(kernel.metadata.shared, kernel.n_regs, kernel.metadata.num_warps)
 

@@ -1,4 +1,4 @@
-"""One forward's attention as `attend` and its twin read it. `planner.py` writes it."""
+"""The attention metadata of one forward, which `planner.py` writes and every form of `attend` reads."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,10 @@ from torch import Tensor
 
 from nebulasd.kernels.attention.mask import AttentionMask
 
-# Words: first query row, query tokens, first position, table start, KV begin, KV end, partial row, window.
+# The int32s of a work item: first query row, query tokens, first position, block table start, KV begin,
+# KV end, first partial row (-1 if the context is not split), and the start of the first query's window.
 ITEM = 8
-MERGE = 4  # words per token: first partial row, rows between its parts, parts
+MERGE = 4  # int32s per token: first partial row, rows between its parts, number of parts, padding
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,17 @@ class Tiling:
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """One forward's attention, as views of device memory. Its shapes depend only on the token count."""
+    """One forward's attention metadata, as views of device memory.
 
-    tables: Tensor  # flat block ids
-    sequences: Tensor  # [tokens, 4]: held, count, table start, first row; rows past the batch are 0
+    Its shapes depend only on the token count. A work item is one tile of queries over one range of its
+    context, and a partition is the run of items that one program computes.
+    """
+
+    tables: Tensor  # the sequences' block tables, end to end
+    sequences: Tensor  # [tokens, 4]: num_computed, count, block table start, first row; 0 past the batch
     merges: Tensor  # [tokens, MERGE]
-    work: list[tuple[Tiling, Tensor, Tensor]]  # each lane's first item [lanes + 1], and the items [n, ITEM]
+    # For each tiling: each partition's first item [partitions + 1], and the items [n, ITEM].
+    work: list[tuple[Tiling, Tensor, Tensor]]
     partials: Tensor  # float32 [rows, heads, dim]: attention over one part of a context
     weights: Tensor  # float32 [rows, heads]: log2 of that part's softmax denominator
     attention_mask: AttentionMask

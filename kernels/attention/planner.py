@@ -1,8 +1,9 @@
 """Host-side planning of attention: which program reads which part of which context.
 
-A member's query tokens are cut into tiles. The contexts of all tiles are laid end to end, and that line is
-cut into equal lanes, one for each program of a KV head. So every program has the same work however ragged
-the batch is, the grid never changes, and only the few tiles that straddle a cut need merging.
+A sequence's query tokens are cut into tiles. The contexts of all tiles are laid end to end, and that line is
+cut into equal partitions, one for each program of a KV head (as in stream-K). So every program has the same
+work however ragged the batch is, the grid never changes, and only the few tiles that straddle a cut need
+merging.
 """
 
 import numpy as np
@@ -18,8 +19,8 @@ from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.ragged import Ints, ranges, starts
 
 PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
-MIN_PARTITION_STEPS = 4  # a shorter lane costs more to merge than it saves
-LONG_CHUNK = 64  # query tokens from which a member takes the long tiling
+MIN_PARTITION_STEPS = 4  # a shorter partition costs more to merge than it saves
+LONG_CHUNK = 64  # query tokens from which a sequence takes the long tiling
 LONG_BATCH = 256  # smaller batches save the long tiling's launch
 
 # By bytes per element: the short tilings, then the long ones, each in order of preference.
@@ -29,7 +30,7 @@ TILINGS = {
     2: ([Tiling(64, 32, 4, 7), Tiling(32, 32, 4, 5)], [Tiling(128, 32, 8, 7)]),
     4: ([Tiling(32, 32, 4, 1)], [Tiling(64, 32, 8, 1)]),
 }
-WIDE_FROM = 129  # a head of so many elements would spill registers in those, or overflow shared memory
+WIDE_FROM = 129  # from this head dimension on, TILINGS would spill registers or overflow shared memory
 WIDE_TILINGS = {
     2: ([Tiling(32, 32, 8, 5)], [Tiling(64, 32, 8, 3)]),
     4: ([Tiling(32, 16, 8, 1)], [Tiling(32, 16, 8, 2)]),
@@ -48,9 +49,9 @@ def fit_partitions(
     device: torch.device,
     attention_mask: AttentionMask,
 ) -> dict[Tiling, int]:
-    """A GPU's short and long tiling, each with as many lanes as can run at once.
+    """Choose a GPU's short and long tiling, and return for each how many partitions can run at once.
 
-    A lane that had to wait for a place would double the kernel's time, since all are equally long.
+    All partitions are equally long, so one that had to wait for an SM would double the kernel's time.
     """
     gpu = torch.cuda.get_device_properties(device)
     partitions = {}
@@ -67,7 +68,7 @@ def fit_partitions(
 
 
 class AttentionPlanner:
-    """Writes plans as flat int32 words, reads them back as tensors, and holds the partial results."""
+    """Packs plans into int32 arrays, reads them back as tensors, and owns the partial results' buffers."""
 
     def __init__(
         self,
@@ -80,30 +81,31 @@ class AttentionPlanner:
         attention_mask: AttentionMask = CAUSAL,
         slack: int = 0,
     ) -> None:
-        """A plan may later be moved back by up to `slack` positions, so a window is read from earlier."""
+        """Queries may later be moved back by up to `slack` positions, so windows start that early."""
         self.attention_mask = attention_mask
         self._slack = slack
         self.group = heads // kv_heads
-        self.partitions: dict[Tiling, int] = {}  # of the short and the long tiling; the twin needs neither
+        # The partition counts of the short and the long tiling. Only the Triton kernel needs them.
+        self.partitions: dict[Tiling, int] = {}
         if device.type == "cuda":
             self.partitions = fit_partitions(heads, kv_heads, dim, dtype, device, attention_mask)
         elif INTERPRETED:
             self.partitions = {candidates[0]: PROGRAMS_PER_SM for candidates in tilings(dim, dtype)}
         if partitions:
             self.partitions = dict.fromkeys(self.partitions, partitions)
-        # Each cut between lanes makes at most two partial tiles.
+        # Each cut between partitions makes at most two partial tiles.
         rows = sum(2 * count * (tiling.rows // self.group) for tiling, count in self.partitions.items())
         self.partials = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)
         self.weights = torch.empty(rows, heads, dtype=torch.float32, device=device)
 
     def packed_length(self, size: int) -> int:
-        """The length of a plan for `size` tokens, padding included."""
+        """Return the number of int32s in a plan for `size` tokens, padding included."""
         return sum(self._lengths(size))
 
     def write(
         self, packed: NDArray[np.int32], size: int, num_computed: Ints, counts: Ints, table_starts: Ints
     ) -> None:
-        """Fill `packed`, which start as zeros."""
+        """Write a batch's plan into `packed`, which must start as zeros."""
         sequences = packed[: 4 * len(num_computed)].reshape(-1, 4)
         for column, values in enumerate((num_computed, counts, table_starts, starts(counts))):
             sequences[:, column] = values
@@ -135,7 +137,7 @@ class AttentionPlanner:
         )
 
     def plan(self, num_computed: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
-        """A plan in memory of its own."""
+        """Write and read a plan in one call, in newly allocated memory."""
         size = int(counts.sum())
         packed = np.zeros(self.packed_length(size), np.int32)
         self.write(packed, size, num_computed, counts, table_starts)
@@ -153,12 +155,17 @@ class AttentionPlanner:
     def _assign_tiles(
         self, tiling: Tiling, sequences: Ints, partitions: Ints, items: Ints, merges: Ints, used: int
     ) -> int:
-        """Deal the members' tiles to the lanes. Partial rows are taken from `used` on; returns their end."""
+        """Spread the sequences' tiles over the partitions, and fill `partitions`, `items` and `merges`.
+
+        Split tiles take rows of the partial results from `used` on. Return the next free row.
+        """
         width = tiling.rows // self.group
         tiles = -(-sequences[:, 1] // width)
         num_computed, counts, table_starts, rows = sequences.repeat(tiles, axis=0).T
         offsets = ranges(np.zeros_like(tiles), tiles) * width
-        rows, tokens, positions = rows + offsets, np.minimum(width, counts - offsets), num_computed + offsets
+        rows = rows + offsets
+        tokens = np.minimum(width, counts - offsets)
+        positions = num_computed + offsets
         ends = positions + tokens if self.attention_mask.causal else num_computed + counts
         oldest = self.attention_mask.oldest(num_computed, positions)
         skipped = (oldest - self._slack).clip(min=0) // tiling.step
@@ -169,6 +176,7 @@ class AttentionPlanner:
         cuts = np.arange(self.partitions[tiling] + 1) * max(
             MIN_PARTITION_STEPS, -(-total // self.partitions[tiling])
         )
+        # A work item starts wherever a tile begins or a partition does.
         marks = np.union1d(begins, cuts[cuts < total])
         tile = begins.searchsorted(marks, "right") - 1
         first = (marks - begins[tile] + skipped[tile]) * tiling.step
@@ -177,6 +185,7 @@ class AttentionPlanner:
         marks, tile, first, last = marks[reads], tile[reads], first[reads], last[reads]
         partitions[: len(cuts)] = marks.searchsorted(cuts)
 
+        # The items of a split tile write partial results, one row per token, which `merges` points to.
         parts = np.bincount(tile)
         split = parts > 1
         taken = (tokens * split)[tile]

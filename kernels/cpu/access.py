@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Loading and storing tiles. Shapes are constants, strides count elements, and any alignment will do."""
+"""Loads and stores of tiles. Shapes are constants, strides count elements, and any alignment will do."""
 
 from llvmlite import ir
 from numba import types
@@ -21,7 +21,7 @@ def _vectors(builder, pointer, stride, tile):
 
 @shaped
 def load(_, pointer, columns):
-    """One row."""
+    """Load a tile of one row."""
     tile = Tile(pointer.dtype, 1, columns.literal_value)
 
     def build(context, builder, signature, args):
@@ -43,7 +43,7 @@ def load_rows(_, pointer, stride, rows, columns):
 
 @intrinsic
 def store(_, pointer, tile):
-    """One row."""
+    """Store a tile of one row."""
 
     def build(context, builder, signature, args):
         builder.store(builder.extract_value(args[1], 0), _vector(builder, args[0], tile), align=1)
@@ -62,14 +62,14 @@ def store_rows(_, pointer, stride, tile):
 
 
 def _first(context, builder, count, tile):
-    """The mask of a row's first columns."""
+    """Return the mask of a row's first `count` columns."""
     limit = broadcast_rows(context, builder, count, types.int64, tile.of(types.int32))[0]
     return builder.icmp_signed("<", limit.type(list(range(tile.columns))), limit)
 
 
 @shaped
 def load_up_to(_, pointer, columns, count, other):
-    """One row, of which only the first `count` are read. The rest is `other`."""
+    """Load a tile of one row, reading only its first `count` elements. The others are set to `other`."""
     tile = Tile(pointer.dtype, 1, columns.literal_value)
 
     def build(context, builder, signature, args):
@@ -89,7 +89,7 @@ def load_up_to(_, pointer, columns, count, other):
 
 @intrinsic
 def store_up_to(_, pointer, tile, count):
-    """The first `count` of one row, or all of it."""
+    """Store at most the first `count` elements of a tile of one row."""
 
     def build(context, builder, signature, args):
         vector, row = _vector(builder, args[0], tile), builder.extract_value(args[1], 0)

@@ -1,10 +1,10 @@
 # mypy: allow-untyped-defs
-"""Attention of a ragged batch over the paged pool, as in `kernels/attention/attend.py`.
+"""The CPU kernel for `kernels/attention/attend.py`: attention of a ragged batch over the paged KV pool.
 
-A context is cut into segments, which are dealt in turn to PARTS partitions. Each partition has its own
-running softmax, and they are merged in order. All cuts lie at fixed positions, and a position that a query
-cannot see changes no bit. So a result is the same in a prefill, a verification and a plain step, and also
-when several threads share one context.
+A context is cut into segments, which go round-robin to PARTS partitions. Each partition has its own online
+softmax, and the partitions are merged in order. All cuts lie at fixed positions, and a position that a query
+cannot see changes no bit. So a result is bitwise the same in a prefill, a verification and a decode step, and
+also when several threads share one context.
 """
 
 import math
@@ -35,14 +35,17 @@ from nebulasd.kernels.cpu.tiles import fma, full
 
 SEGMENT = 4 * SPAN
 PARTS = 8
-SPLIT_TOKENS = 32  # up to which a batch may have too few tiles for all threads
+SPLIT_TOKENS = 32  # a batch of up to this many tokens may have too few tiles for all threads
 LOWEST = -1e30  # finite, because a query may see nothing of a span
 STATES, MAX_STATE = PARTS * QUERIES, MIXED + MAX_DIM
 
 
 @device
 def _find_tile(sequences, tokens, tile, width):
-    """Of the members' tiles, laid end to end: this one's member, and its first token there."""
+    """Return the sequence that `tile` belongs to, and the offset of the tile's first token in it.
+
+    The tiles of all sequences are numbered end to end.
+    """
     for _ in range(tokens - 1):
         tiles = (sequences[1] + width - 1) // width
         if tile < tiles or not tiles:
@@ -54,7 +57,7 @@ def _find_tile(sequences, tokens, tile, width):
 
 @device
 def _attend_part(kv, READ, layout, table, part, heads, count, queries, visible, states):
-    """Fill the states of one partition. The arguments are those of `attend_span`."""
+    """Compute the softmax states of one partition. The other arguments are those of `attend_span`."""
     dim, oldest, length = layout[3], visible[0][0], visible[1][count - 1]
     for index in range(heads * count):
         state = states + index * (MIXED + pitch_of(dim))
@@ -68,7 +71,7 @@ def _attend_part(kv, READ, layout, table, part, heads, count, queries, visible, 
 
 @device
 def _merge_parts(state, apart, dim, out):
-    """`out` gets one query's attention, from its state in each partition. Those lie `apart`."""
+    """Merge one query's softmax states, one per partition and `apart` floats apart, into `out`."""
     top = np.float32(LOWEST)
     for part in range(PARTS):
         top = max(top, state[part * apart + TOP])
@@ -109,9 +112,10 @@ def _attend(
     slides: int,
     READ: Constant,
 ) -> None:
-    """A program owns a run of KV heads for one tile of tokens. The grid has room for a tile for each token.
+    """A program owns `run` KV heads for one tile of tokens. The grid allows for one tile per token.
 
-    With `partials`, it owns one partition of those heads for all tiles, and leaves the merging to `_merge`.
+    With `partials`, a program instead owns one partition of those heads for all tiles, and leaves the merging
+    to `_merge`.
     """
     head_run, tile_or_part = divmod(program, PARTS if partials else tokens)
     tiles = range(tokens) if partials else range(tile_or_part, tile_or_part + 1)
@@ -160,14 +164,14 @@ def _attend(
 
 @device
 def _place(index, count, group, first_token, first_head):
-    """The token and the attention head of a program's query. It has `count` for each KV head."""
+    """Return the token and attention head of a program's query `index`. Each KV head has `count` queries."""
     kv_head, query = divmod(index, count)
     return first_token + query // group, (first_head + kv_head) * group + query % group
 
 
 @Kernel
 def _merge(_: int, partials: Floats, out: Floats, sequences: Ints, tokens: int, heads: int, dim: int) -> None:
-    """The one program merges what `_attend` left, for the rows that belong to a member."""
+    """The one program merges the partial states from `_attend`, for the rows that belong to a sequence."""
     size = MIXED + pitch_of(dim)
     for index in range(tokens):
         sequence = sequences + 4 * index
@@ -177,16 +181,19 @@ def _merge(_: int, partials: Floats, out: Floats, sequences: Ints, tokens: int, 
 
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     """Each thread gets a run of KV heads. If they do not divide evenly, threads also split each context."""
-    (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
-    group, attention_mask, threads = heads // kv_heads, plan.attention_mask, torch.get_num_threads()
+    tokens, heads, dim = q.shape
+    kv_heads = kv.shape[2]
+    group = heads // kv_heads
+    mask = plan.attention_mask
+    threads = torch.get_num_threads()
     assert dim <= MAX_DIM and dim % 2 == 0 and group <= QUERIES and len(plan.sequences) >= tokens
     runs = math.gcd(kv_heads, threads) if tokens <= SPLIT_TOKENS else math.gcd(kv_heads, 4 * threads)
     splits = tokens <= SPLIT_TOKENS and runs < threads
     partials = q.new_empty(tokens * heads, PARTS, MIXED + pitch_of.py_func(dim)) if splits else None
     _attend[runs * (PARTS if splits else tokens)](
-        q[0], kv[0], out, partials, plan.tables, plan.sequences, tokens, q.stride(0), kv.stride(0), kv.itemsize,
-        kv_heads, kv_heads // runs, group, dim, scale or dim**-0.5,
-        attention_mask.causal, attention_mask.shifted, attention_mask.window, attention_mask.slides, FLOAT_ACCESS[kv.dtype].read,
+        q[0], kv[0], out, partials, plan.tables, plan.sequences, tokens, q.stride(0), kv.stride(0),
+        kv.itemsize, kv_heads, kv_heads // runs, group, dim, scale or dim**-0.5,
+        mask.causal, mask.shifted, mask.window, mask.slides, FLOAT_ACCESS[kv.dtype].read,
     )  # fmt: skip
     if splits:
         _merge[1](partials, out, plan.sequences, tokens, heads, dim)

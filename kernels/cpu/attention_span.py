@@ -18,11 +18,11 @@ from nebulasd.kernels.cpu.pointers import prefetch, scratch
 from nebulasd.kernels.cpu.tiles import arange, fma, full, max_of, maximum, sum_of, transpose, where
 from nebulasd.ragged import BLOCK
 
-SPAN = 4 * BLOCK  # positions for each update of the running softmax
-QUERIES = 96  # the most, over all the heads
+SPAN = 4 * BLOCK  # positions for each update of the online softmax
+QUERIES = 96  # the most queries in one call, over all its heads
 MAX_DIM = 256
 ROWS = 6 if LANES == 16 else 3  # queries whose sums stay in registers
-STRIP = 4 * LANES  # elements of a value that they take at once
+STRIP = 4 * LANES  # elements of a value that those queries take at once
 AHEAD = 2  # heads by which prefetches run ahead
 
 
@@ -33,7 +33,7 @@ TOP, TOTAL, MIXED = 0, 1, 16
 
 @device
 def pitch_of(dim):
-    """The floats that a head takes in scratch memory."""
+    """Return the number of floats that one attention head takes in scratch memory."""
     return (dim + 63) // 64 * 64
 
 
@@ -45,7 +45,7 @@ def _prefetch_head(block, slot_bytes, head_bytes):
 
 @device
 def _read_keys(block, READ, slot_bytes, dim, keys):
-    """`keys` [dim, BLOCK] gets a block's keys, transposed. Unwritten slots spoil only their own columns."""
+    """Copy a block's keys, transposed, to `keys` [dim, BLOCK]. Unwritten slots spoil only their columns."""
     square = scratch(LANES, LANES, np.float32)
     for first in range(0, BLOCK, LANES):
         for at in range(0, dim, LANES):
@@ -60,7 +60,10 @@ def _read_keys(block, READ, slot_bytes, dim, keys):
 
 @device
 def _read_values(block, READ, slot_bytes, dim, count, values):
-    """`values` [BLOCK, pitch] gets a block's first `count`. In the pool they would share one set of L1."""
+    """Copy a block's first `count` values to `values` [BLOCK, pitch].
+
+    In the KV pool, their stride would map them all to one set of the L1 cache.
+    """
     pitch = pitch_of(dim)
     for row in range(count):
         source, out = block + row * slot_bytes, values + row * pitch
@@ -75,7 +78,10 @@ def _read_values(block, READ, slot_bytes, dim, count, values):
 
 @device
 def _score(shape, queries, keys, dim, scores):
-    """Even and odd elements have sums of their own, so that a lone query waits less for each addition."""
+    """Write the dot products of `shape.rows` queries with a block's keys to `scores`.
+
+    Even and odd elements have separate sums, so that a lone query waits less for each addition.
+    """
     even = odd = full(shape.rows, BLOCK, 0.0)
     pitch = pitch_of(dim)
     for at in range(0, dim, 2):
@@ -88,7 +94,10 @@ def _score(shape, queries, keys, dim, scores):
 
 @device
 def _update_softmax(shares, first, end, dim, state):
-    """From a span's scores to softmax numerators, within [first, end). It rescales the state to a new top."""
+    """Do one step of the online softmax, and rescale `state` if the top score rises.
+
+    The span's scores in `shares` are replaced by softmax numerators, which are 0 outside [first, end).
+    """
     scores = where((arange(SPAN) >= first) & (arange(SPAN) < end), load(shares, SPAN), -math.inf)
     old_top = state[TOP]
     state[TOP] = max_of(maximum(scores, old_top))
@@ -104,7 +113,10 @@ def _update_softmax(shares, first, end, dim, state):
 
 @device
 def _mix(shape, states, shares, values, first, end, dim):
-    """Add a block's values in [first, end) to the states of `shape.rows` queries. The others may be NaN."""
+    """Add a block's weighted values in [first, end) to the states of `shape.rows` queries.
+
+    Values outside that range may be NaN, and are not read.
+    """
     pitch = pitch_of(dim)
     for at in range(0, dim, STRIP):
         sums = load_rows(states + MIXED + at, MIXED + pitch, shape.rows, STRIP)
@@ -117,7 +129,7 @@ def _mix(shape, states, shares, values, first, end, dim):
 
 @device
 def _visible_range(visible, query, start):
-    """The range of the block at `start` that a query sees."""
+    """Return the range of offsets that a query sees in the block that begins at position `start`."""
     firsts, ends = visible
     return min(max(firsts[query] - start, 0), BLOCK), max(min(ends[query] - start, BLOCK), 0)
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""From a kernel's Python to the address of its machine code, which is kept on disk.
+"""Compile a CPU kernel from Python to machine code, cache the code on disk, and load it.
 
 Numba's own cache would miss a change to any file but the kernel's, and fails where it cannot write.
 """
@@ -33,12 +33,12 @@ if numba.config.DISABLE_JIT:
 
 
 def device(function: Callable[..., Any]) -> Any:
-    """A function that kernels call. It is inlined, for the types and constants of each call."""
+    """Mark a function that kernels call. It is inlined, specialized to each call's types and constants."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
 
 
 def to_ir(function: Any, kinds: Sequence[types.Type]) -> llvm.ModuleRef:
-    """A module whose ENTRY calls a device function, with a program's number and arguments of these kinds."""
+    """Return an LLVM module whose ENTRY calls `function` with a program id and arguments of these types."""
     arguments = types.Tuple(kinds)
 
     @intrinsic
@@ -77,14 +77,14 @@ def machine() -> llvm.TargetMachine:
 
 
 def cache_folder(kind: str = "kernels") -> Path:
-    """Beside the caches of other programs, or else under NUMBA_CACHE_DIR."""
+    """Return the folder of one kind of cache: under NUMBA_CACHE_DIR if set, else in the user's cache."""
     shared = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(shared, "nebulasd", kind)
 
 
 @functools.cache
 def source_digest(folder: Path = Path(__file__).parents[1]) -> bytes:
-    """Of the code and data in a folder of this package. What it made is kept only while this holds."""
+    """Hash the code and data in a folder of this package, to invalidate caches when they change."""
     files = sorted(file for pattern in ("*.py", "*.json") for file in folder.rglob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
@@ -128,6 +128,6 @@ def _loaded(function: Any, kinds: tuple[types.Type, ...]) -> llvm.ExecutionEngin
 
 
 def address_of(function: Any, kinds: tuple[types.Type, ...]) -> int:
-    """Of the ENTRY that `to_ir` describes. It lasts as long as the process."""
+    """Return the address of the compiled ENTRY (see `to_ir`), which is valid as long as the process lives."""
     with _compiling:
         return _loaded(function, kinds).get_function_address(ENTRY)

@@ -25,7 +25,7 @@ def _copy_rows(
     source_rows: int,
     size: int,
 ) -> None:
-    """There is one program. An id that has no row gets the nearest, so nothing is read out of bounds."""
+    """There is one program. Ids are clamped to the source's rows, so nothing is read out of bounds."""
     for row in range(rows):
         target = out + row * size
         if source:

@@ -32,7 +32,7 @@ from nebulasd.kernels.cpu.tiles import convert, fma, full, view
 from nebulasd.kernels.cpu.word_panels import MAX_GROUP, PANEL, WordPanels
 from nebulasd.kernels.packed import GRID
 
-ROWS = 6 if REGISTERS == 32 else 5  # of a tile, whose sums fill most of the registers
+ROWS = 6 if REGISTERS == 32 else 5  # rows of a tile, whose sums fill most of the registers
 CHUNK = 192  # rows whose inputs and totals stay in the caches while a panel is read
 LEAD = 3072  # words by which prefetches run ahead of the weights
 EXCESS, PAIRS = BYTE_DOT.excess, BYTE_DOT.pairs
@@ -46,14 +46,14 @@ def _grids(group):
 
 @device
 def _load_grid(record, index):
-    """Of a 4-bit record: each output's step, in both halves of its word, and its offset."""
+    """Return each output's step (in both halves of its word) and offset, for one grid of a 4-bit record."""
     both = convert(load(cast(record + PANEL, np.uint16) + index * PANEL, PANEL), np.int32)
     return (both & 255) * 0x10001, both >> 8
 
 
 @device
 def _bytes_of(codes, steps, offsets):
-    """`code * step + offset` in each byte. It stays below 256, so no carry reaches the next byte."""
+    """Compute `code * step + offset` in each byte. It stays below 256, so no carry reaches the next byte."""
     return view(view(codes & NIBBLES, np.int16) * view(steps, np.int16), np.int32) + offsets * 0x01010101
 
 
@@ -72,13 +72,13 @@ def _expand(record, out, group):
 
 @device
 def _column(pointer, shape):
-    """One word of each of the tile's quantized rows."""
+    """Load one word from each of the tile's quantized rows."""
     return load_rows(pointer, ROW_WORDS, shape.rows, 1)
 
 
 @device
 def _start(facts, shape):
-    """The integer sums of a span before its first input."""
+    """Return the initial integer sums of a span, which cancel the dot instruction's excess."""
     zeros = full(shape.rows, PANEL, 0)
     return zeros + _column(facts + START, shape) if EXCESS else zeros
 
@@ -122,7 +122,7 @@ def _add_expanded(shape, x, record, totals, ahead, pace, group):
 
 @device
 def _dot_int8(shape, x, record, facts, ahead, pace, first, span, prefetched):
-    """The sums of one span, as floats."""
+    """Return the integer dot products over one span of inputs, as floats."""
     sums = _start(facts, shape)
     for word in range(first // 4, (first + span) // 4):
         prefetch(ahead + word * pace, prefetched)
@@ -132,7 +132,7 @@ def _dot_int8(shape, x, record, facts, ahead, pace, first, span, prefetched):
 
 @device
 def _add_int4(shape, x, record, totals, ahead, pace, group):
-    """With PAIRS, it sums plain codes in 16 bits, where 16 * 15 * 127 fits, and then applies each grid."""
+    """With PAIRS, sum the plain codes in 16 bits, where 16 * 15 * 127 fits, and then apply each grid."""
     codes, facts = record + PANEL + _grids(group) * PANEL // 2, x + FIRST_FACT
     sums = _start(facts, shape)
     for index in range(_grids(group)):
@@ -155,7 +155,10 @@ def _add_int4(shape, x, record, totals, ahead, pace, group):
 
 @device
 def _add_tiles(x, record, ADD, tiles, height, taller, totals, ahead, pace, stride, group):
-    """The first `taller` tiles have one row more than `height`. Each prefetches `stride` words."""
+    """Call ADD on each tile of rows, of which the first `taller` have `height + 1` rows.
+
+    Each tile prefetches `stride` words.
+    """
     for tile in range(tiles):
         rows = height + 1 if tile < taller else height
         call_with_height(rows, ROWS, ADD, (x, record, totals, ahead, pace, group))
@@ -166,7 +169,7 @@ def _add_tiles(x, record, ADD, tiles, height, taller, totals, ahead, pace, strid
 
 @device
 def _subtract_zero_points(x, rows, record, zeros, totals, group):
-    """A zero point is the weight of one more input: minus the sum of the others."""
+    """Apply the zero points to `totals`: sum(x * (w - zero)) = sum(x * w) - zero * sum(x)."""
     for row in range(rows):
         total = np.float32(0)
         for index in range(_grids(group)):
@@ -234,8 +237,9 @@ ADDERS = {16: _add_bfloat16, 8: _add_int8, 4: _add_int4}
 def dot_matmul(
     x: Tensor, matrix: WordPanels, bias: Tensor | None = None, jobs: Tensor | None = None
 ) -> Tensor:
-    """float32 `x` times the transpose of `matrix`. With `jobs`, rows that are in none are left unwritten."""
-    quantized, out = quantize_rows(x, matrix), x.new_empty(len(x), matrix.outputs)
+    """Return `x @ matrix.T + bias` for a float32 `x`. With `jobs`, rows in no job are left unwritten."""
+    quantized = quantize_rows(x, matrix)
+    out = x.new_empty(len(x), matrix.outputs)
     parts = -(-len(x) // CHUNK) if jobs is None else len(jobs)
     _matmul[-(-matrix.outputs // PANEL) * parts](
         quantized, bias, out, jobs, len(x), matrix.outputs, matrix.group,

@@ -28,7 +28,7 @@ def _vnni(builder, sums, weights, inputs):
 
 
 def _byte_pairs(builder, unsigned, signed):
-    """Sums of two products in 16 bits, which saturate."""
+    """Add each two neighbouring byte products into 16 bits, with saturation."""
     name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
     return call_llvm(builder, name, SHORTS, builder.bitcast(unsigned, BYTES), builder.bitcast(signed, BYTES))
 
@@ -39,7 +39,7 @@ def _short_pairs(builder, left, right):
 
 
 def _in_pairs(builder, sums, weights, inputs):
-    """Each weight gives its sign to its input. Two products then reach 2 * 128 * 127, and cannot saturate."""
+    """Move each weight's sign to its input. Two products then sum to at most 2 * 128 * 127, which fits."""
     weights, inputs = _signed(builder, weights), builder.bitcast(inputs, BYTES)
     if LANES == 16:
         inputs = builder.select(builder.icmp_signed("<", weights, BYTES(None)), builder.neg(inputs), inputs)
@@ -56,7 +56,7 @@ def _arm(builder, sums, weights, inputs):
 
 
 def _portable(builder, sums, weights, inputs):
-    """The even bytes and then the odd ones, as 16-bit integers, which hold a product exactly."""
+    """Multiply the even bytes and then the odd ones as 16-bit integers, which hold a product exactly."""
     eight, sixteen = SHORTS([8] * SHORTS.count), WORDS([16] * LANES)
     odd = [builder.bitcast(operand, SHORTS) for operand in (_signed(builder, weights), inputs)]
     for operands in [builder.shl(operand, eight) for operand in odd], odd:
@@ -72,7 +72,7 @@ class ByteDot(NamedTuple):
     name: str
     exists: bool  # on the CPU that kernels are compiled for
     build: Callable[..., Any]
-    excess: int = 0  # of each weight in the sums, if the instruction takes a weight's byte as unsigned
+    excess: int = 0  # added to each weight, if the instruction takes a weight's byte as unsigned
     pairs: bool = False  # it has `add_byte_pairs` and `add_short_pairs`, which are faster for 4-bit weights
 
 
@@ -91,7 +91,7 @@ HAS_BFLOAT16_DOT = has("avx512bf16") and has("sse4a")
 
 
 def _by_register(instruction):
-    """An operation on three tiles, from one on a register of each. Its result has the first one's type."""
+    """Turn an instruction on three registers into an operation on three tiles, of the first tile's type."""
 
     def make_row(builder, tile, *rows):
         parts = [
@@ -116,7 +116,7 @@ dot_bytes = _by_register(BYTE_DOT.build)
 
 @_by_register
 def add_byte_pairs(builder, sums, codes, inputs):
-    """Each 16-bit half of a word adds two unsigned bytes times two signed ones."""
+    """Add to each 16-bit half of a word the dot product of two unsigned bytes and two signed ones."""
     return builder.bitcast(
         builder.add(builder.bitcast(sums, SHORTS), _byte_pairs(builder, codes, inputs)), WORDS
     )
@@ -124,11 +124,11 @@ def add_byte_pairs(builder, sums, codes, inputs):
 
 @_by_register
 def add_short_pairs(builder, sums, left, right):
-    """Each word adds two signed 16-bit integers times two others."""
+    """Add to each word the dot product of two pairs of signed 16-bit integers."""
     return builder.add(sums, _short_pairs(builder, left, right))
 
 
 @_by_register
 def dot_bfloat16(builder, sums, weights, inputs):
-    """Each float32 adds two bfloat16s times two others."""
+    """Add to each float32 the dot product of two pairs of bfloat16s."""
     return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, weights, inputs)

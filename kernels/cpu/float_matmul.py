@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The product of float32 rows and a matrix in panels, with float32 sums.
+"""Matmul of float32 rows by a matrix stored in panels (see `panels.py`), with float32 sums.
 
 A weight is widened once for up to ROWS rows, so a few rows take about as long as one: the time of reading
 the matrix. Every tile adds the same terms in the same order, so a row's bits never depend on the others.
@@ -24,15 +24,16 @@ MAX_SHIFTED_RUN = 128  # with zero points, whose terms are far larger than what 
 WIDE, MIDDLE, NARROW = (LANES * count for count in ((8, 4, 2) if REGISTERS == 16 else (8, 8, 4)))
 BLOCK = 4096  # bytes of codes that the strips take in turn
 LEAD = BLOCK // STREAMS + 256  # bytes of each stream by which prefetches run ahead
-JOB = 3  # words: a matrix, its first row, its rows
+JOB = 3  # int32s in a job of a grouped matmul: the matrix's index, the first row, the number of rows
 
 
 @device
 def _strips(zero, x, stride, count, codes, apart, sums, ahead, passes, WIDEN, BITS):
-    """`sums` [rows, PANEL] gets a run of `count` inputs times their codes, a strip like `zero` at a time.
+    """Write to `sums` [rows, PANEL] the matmul of `count` inputs and their codes, one strip at a time.
 
-    The first strip brings a block of codes into L1 for the others. Memory would idle during those, so all
-    prefetch from `ahead` on, at an even pace. A single strip is faster if that is left to the processor.
+    A strip is the part of a panel's outputs whose sums fit in registers, and has the shape of `zero`. The
+    first strip brings a block of codes into L1 for the others. Memory would idle during the others, so all
+    strips prefetch from `ahead` on, at an even pace. With a single strip, the hardware prefetcher is faster.
     """
     rows, columns = zero.rows, zero.columns
     step = PANEL * BITS // 8
@@ -149,7 +150,7 @@ def _multiply(
                 _strips(full(6, NARROW, 0.0), *rest)
             for row in range(height):
                 run = load(sums + row * PANEL, PANEL)
-                if zeros:  # a zero point is the weight of one more input: minus the sum of the others
+                if zeros:  # sum(x * (w - zero)) = sum(x * w) - zero * sum(x)
                     shift = -_sum(pass_x + row * inputs + begin, count)
                     run = fma(shift, WIDEN(zeros + part * step, 0, PANEL), run)
                 scale = load(scales + part * PANEL, PANEL) if scales else full(1, PANEL, 1.0)
@@ -164,8 +165,9 @@ def _multiply(
 
 
 def multiply(x: Tensor, matrix: Panels, bias: Tensor | None = None, jobs: Tensor | None = None) -> Tensor:
-    """float32 `x` times the transpose of `matrix`. With `jobs`, rows that are in none are left unwritten."""
-    (rows, inputs), form = x.shape, FORMS[matrix.kind]
+    """Return `x @ matrix.T + bias` for a float32 `x`. With `jobs`, rows in no job are left unwritten."""
+    rows, inputs = x.shape
+    form = FORMS[matrix.kind]
     x = F.pad(x, (0, matrix.inputs - inputs)) if inputs < matrix.inputs else x.contiguous()
     assert x.shape[1] == matrix.inputs
     out = x.new_empty(rows, matrix.outputs)

@@ -12,7 +12,8 @@ from nebulasd.kernels.cpu.halves import from_bfloat16, from_float16, to_bfloat16
 from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.pointers import cast
 
-# Each moves LANES elements from element `at` of `memory` on, or only the first `count`. Those not read are 0.
+# Each function reads or writes LANES elements from element `at` of `memory` on, or only the first `count`.
+# Elements that are not read are 0.
 
 
 @device

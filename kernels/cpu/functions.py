@@ -17,7 +17,10 @@ ROOT_HALF = int(np.float32(math.sqrt(0.5)).view(np.int32))
 
 @device
 def exp(x):
-    """0 below LEAST, and no more than exp(MOST). It is 2**n times Taylor's series of what is left."""
+    """Compute exp(x) as 2**n times the Taylor series of exp(x - n * ln 2).
+
+    The result is 0 below LEAST, and at most exp(MOST).
+    """
     clamped = minimum(MOST, maximum(LEAST, x))
     rounded = fma(clamped, 1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
@@ -29,7 +32,10 @@ def exp(x):
 
 @device
 def log(x):
-    """Of positive, normal numbers. With x = 2**n * m, and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
+    """Compute log(x) for positive, normal numbers.
+
+    With x = 2**n * m and m near 1, log(x) = n * ln 2 + 2 * atanh((m - 1) / (m + 1)).
+    """
     bits = view(x, np.int32) + (0x3F800000 - ROOT_HALF)
     n = convert((bits >> 23) - 127, np.float32)
     m = view((bits & 0x7FFFFF) + ROOT_HALF, np.float32)

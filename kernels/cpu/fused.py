@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The elementwise work between a layer's products, as in `kernels/fused.py`. A program owns one token."""
+"""CPU kernels for `kernels/fused.py`, the elementwise work between matmuls. A program owns one token."""
 
 import math
 
@@ -16,9 +16,10 @@ from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Bytes, Constant, Floats, Ints
 from nebulasd.kernels.cpu.tiles import fma, full, sum_of
 
-STEP = 32  # the same on every CPU, so that a norm's sum is too
+STEP = 32  # the same on every CPU, so that every CPU adds a norm's terms in the same order
 # An activation is x * sigmoid(x * (a + b * x * x)). These are a and b for SiLU, and for GELU's tanh form.
-GATES = {False: (1.0, 0.0), True: (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+SILU_GATE = (1.0, 0.0)
+GELU_GATE = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 @device
@@ -70,7 +71,7 @@ def _rope_store(
     heads: int,
     kv_heads: int,
     dim: int,
-    half: int,  # of the elements of a head that turn
+    half: int,  # half the number of a head's elements that RoPE rotates
     eps: float,
     WRITE: Constant,
 ) -> None:
@@ -99,7 +100,8 @@ def _rope_store(
 def rope_store(
     qkv: Tensor, norms: Tensor | None, eps: float, cos_sin: Tensor, slots: Tensor, kv: Tensor
 ) -> None:
-    (tokens, total, dim), kv_heads = qkv.shape, kv.shape[2]
+    tokens, total, dim = qkv.shape
+    kv_heads = kv.shape[2]
     heads = total - 2 * kv_heads
     half = cos_sin.shape[1] // 2
     write = FLOAT_ACCESS[kv.dtype].write
@@ -128,5 +130,6 @@ def _gate_mul(
 def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _gate_mul[tokens](gate_up, out, width, *GATES[gelu])
+    coefficients = GELU_GATE if gelu else SILU_GATE
+    _gate_mul[tokens](gate_up, out, width, *coefficients)
     return out

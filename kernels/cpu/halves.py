@@ -19,7 +19,7 @@ def from_bfloat16(bits):
 
 @device
 def to_bfloat16(x):
-    """Rounds to even."""
+    """Return the bits of `x` as bfloat16, rounded to nearest even."""
     bits = view(x, np.int32)
     return convert(where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0), np.int16)
 
@@ -35,7 +35,7 @@ def _from_float16_by_arithmetic(bits):
 
 @device
 def _to_float16_by_arithmetic(x):
-    """Of NaN, or of numbers within range. Adding 0.5 leaves a subnormal float16 in the low bits."""
+    """`x` must be NaN or within float16's range. Adding 0.5 leaves a subnormal float16 in the low bits."""
     magnitude = view(x, np.int32) & 0x7FFFFFFF
     normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
     subnormal = view(view(magnitude, np.float32) + 0.5, np.int32) - 0x3F000000
@@ -49,5 +49,5 @@ _to_float16 = truncate_to_half if CONVERTS_FLOAT16 else _to_float16_by_arithmeti
 
 @device
 def to_float16(x):
-    """Rounds to even. A number past float16's range becomes its largest."""
+    """Return the bits of `x` as float16, rounded to nearest even and clamped to the finite range."""
     return _to_float16(minimum(FLOAT16_MAX, maximum(-FLOAT16_MAX, x)))

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A tile's height is a constant, but the rows that are left for it are known only when a kernel runs."""
+"""Dispatch from a row count that is known only at run time to code whose tile height is a constant."""
 
 from nebulasd.kernels.cpu.compiler import device
 from nebulasd.kernels.cpu.tiles import full

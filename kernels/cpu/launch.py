@@ -1,4 +1,4 @@
-"""Kernels, and launching them: `kernel[programs](*arguments)`."""
+"""The `Kernel` decorator, which launches a CPU kernel as Triton would: `kernel[programs](*arguments)`."""
 
 import struct
 from collections.abc import Callable
@@ -17,9 +17,10 @@ ELEMENTS = {types.float32: torch.float32, types.int32: torch.int32}  # `Bytes` p
 
 
 class Kernel:
-    """Its first parameter is a program's number. Programs run in any order, on any thread.
+    """A CPU kernel. The function's first parameter is the program id.
 
-    A pointer takes None or a contiguous tensor. For rows that lie apart, give the first and their stride.
+    Programs run in any order, on any thread. A pointer parameter takes None or a contiguous tensor. For
+    strided rows, pass the first row and the stride.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The two layouts of a matrix on a CPU, and what a model does with either."""
+"""Matmul and embedding lookup on a CPU, over its two matrix layouts, `Panels` and `WordPanels`."""
 
 import numpy as np
 import torch
@@ -16,7 +16,10 @@ CpuMatrix = Panels | WordPanels
 
 
 def matmul(x: Tensor, matrix: CpuMatrix, bias: Tensor | None = None, jobs: Tensor | None = None) -> Tensor:
-    """float32 `x` times the transpose of `matrix`, whose `order` it is already in."""
+    """Return `x @ matrix.T + bias`. The float32 `x` must already be permuted by `matrix.order`.
+
+    `jobs` makes this a grouped matmul: each job names one of several matrices, and a range of rows for it.
+    """
     if isinstance(matrix, WordPanels):
         return dot_matmul(x, matrix, bias, jobs)
     return multiply(x, matrix, bias, jobs)
@@ -34,7 +37,7 @@ def _look_up(
     groups: int,
     size: int,
 ) -> None:
-    """A program owns one token. An id that has no row gets the nearest, so nothing is read out of bounds."""
+    """A program owns one token. Ids are clamped to the matrix's rows, so nothing is read out of bounds."""
     panel, lane = divmod(min(max(ids[token], 0), outputs - 1), PANEL)
     for index in range(groups):
         record = records + (panel * groups + index) * size + lane
@@ -45,7 +48,7 @@ def _look_up(
 
 
 def look_up(matrix: WordPanels, ids: Tensor) -> Tensor:
-    """Rows of a symmetric 8-bit matrix, as float32. So a quantized lm_head can serve as a tied embedding."""
+    """Dequantize rows of a symmetric 8-bit matrix, so that a quantized lm_head can be a tied embedding."""
     assert matrix.bits == 8 and matrix.zeros is None
     out = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32)
     _look_up[len(ids)](

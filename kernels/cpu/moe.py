@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A mixture of experts, as in `kernels/moe.py`. An expert's rows are gathered, so it is read once."""
+"""CPU kernels for `kernels/moe.py`. Each expert's rows are gathered, so its weights are read once."""
 
 import math
 
@@ -17,7 +17,7 @@ from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints
 from nebulasd.kernels.cpu.tiles import full, sum_of
 from nebulasd.kernels.routing import Routing, new_routing
 
-STEP = 16  # the same on every CPU, so that a softmax's sum is too
+STEP = 16  # the same on every CPU, so that every CPU adds a softmax's terms in the same order
 
 
 @Kernel
@@ -67,7 +67,8 @@ def _route(
 
 
 def route(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
-    (tokens, experts), routing = logits.shape, new_routing(logits, chosen)
+    tokens, experts = logits.shape
+    routing = new_routing(logits, chosen)
     _route[1](logits, live, *routing, logits.new_empty(experts), tokens, experts, chosen, normalized)
     return routing
 
@@ -86,7 +87,7 @@ def _gather(
     chosen: int,
     hidden: int,
 ) -> None:
-    """Program j owns the j-th expert that has any pairs. Past the last, its job has no rows."""
+    """Program j gathers the rows of the j-th expert in use, and writes its job. Spare jobs get no rows."""
     expert = first = passed = 0
     while expert < experts and (passed < job or not counts[expert]):
         passed += counts[expert] > 0
@@ -125,8 +126,10 @@ def _combine(
 
 
 def mix(x: Tensor, routing: Routing, gate_up: CpuMatrix, down: CpuMatrix) -> Tensor:
-    """Each of the two has a matrix for each expert."""
-    (tokens, hidden), experts, chosen = x.shape, len(routing.counts), routing.shares.shape[1]
+    """Compute `mix` of `kernels/moe.py`. `gate_up` and `down` each hold one matrix per expert."""
+    tokens, hidden = x.shape
+    experts = len(routing.counts)
+    chosen = routing.shares.shape[1]
     gathered, out = x.new_empty(tokens * chosen, hidden), torch.empty_like(x)
     rows = x.new_empty(tokens * chosen, dtype=torch.int32)
     jobs = rows.new_empty(min(experts, tokens * chosen), JOB)

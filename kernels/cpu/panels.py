@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs
-"""How a CPU holds a matrix, and how a kernel widens its weights in registers.
+"""The weight layout of the CPU's float32 matmul, and how its kernel widens weights in registers.
 
-A panel is PANEL outputs, laid out input by input, so a product reads it front to back. Each lane of a
-register owns an output: nothing is summed across lanes, and every sum runs over the inputs in order.
-Inputs are dealt in turn to STREAMS parts of the memory, since a core reads several streams faster than one.
+A panel is PANEL outputs, laid out input by input, so a matmul reads it front to back. Each SIMD lane owns an
+output: nothing is summed across lanes, and every sum runs over the inputs in order. Inputs go round-robin to
+STREAMS regions of memory, since a core reads several streams faster than one.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ PANEL = 8 * LANES  # one register of 4-bit weights
 STREAMS = 4
 
 
-# Each takes one input's codes, and gives the weights of this many outputs, from `first` on.
+# Each widening function takes one input's codes, and returns float32s for `columns` outputs from `first` on.
 
 
 @device
@@ -62,9 +62,10 @@ def _fp8(codes, first, columns):
 
 @device
 def _int4(codes, first, columns):
-    """Field j of a register's words is the j-th LANES outputs. It stays in place, within its half of a word.
+    """Nibble j of a register's words holds the j-th LANES outputs.
 
-    Upper halves are read from two bytes further on, so four masks do for all and stay in registers.
+    A nibble is masked but not shifted within its half of a word, and `Form.factors` makes up for that. Upper
+    halves are read from two bytes further on, so four masks serve all nibbles and stay in registers.
     """
     words = repeat(load(cast(codes + first // (4 * LANES) * 2, np.int32), LANES), columns)
     halves = where(arange(columns) < 4 * LANES, words, words >> 16)
@@ -73,7 +74,7 @@ def _int4(codes, first, columns):
 
 @device
 def _transpose_panel(source, out, order, height, width, streams, apart):
-    """A few columns at a time, so that the lines being written stay in L1."""
+    """Transpose a few columns at a time, so that the cache lines being written stay in L1."""
     for first in range(0, width, 32):
         for stream in range(streams):
             for place in range(height):
@@ -108,7 +109,10 @@ def _transpose(
 
 
 def _by_input(codes: Tensor, streams: int, fields: int = 1) -> Tensor:
-    """From [panels, rows, inputs]. Of each `fields` * LANES rows, every LANES-th come side by side."""
+    """Transpose `codes` [panels, rows, inputs] to [streams, panels, inputs / streams, rows].
+
+    Within each `fields` * LANES rows, those that are LANES apart are placed side by side, to share a word.
+    """
     panels, height, width = codes.shape
     order = torch.arange(height, dtype=torch.int32).view(-1, fields, LANES).mT.flatten()
     out = codes.new_empty(codes.numel() + 2)[:-2].view(streams, panels, -1, height)  # `_int4` reads past it
@@ -125,7 +129,7 @@ class Form(NamedTuple):
     widen: Any
     bits: int
     lay_out: Callable[[Tensor, int], Tensor] = _by_input  # from [panels, PANEL, inputs]
-    factors: Tensor | float = 1.0  # that make the weights of what `widen` gives
+    factors: Tensor | float = 1.0  # what the results of `widen` must be multiplied by; folded into the scales
 
 
 FORMS = {
@@ -140,7 +144,7 @@ FORMS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Panels:
-    """One matrix, or several of one shape. Each is padded to whole panels."""
+    """One matrix in panels, or several of one shape. Each is padded to whole panels."""
 
     kind: str  # a key of FORMS
     outputs: int  # of each matrix
@@ -148,7 +152,7 @@ class Panels:
     group: int  # inputs that share a scale and a zero
     codes: Tensor  # [STREAMS, panels, inputs / STREAMS, the bits of PANEL weights]
     scales: Tensor | None = None  # float32 [panels, groups, PANEL]
-    zeros: Tensor | None = None  # [1, panels, groups, the same]
+    zeros: Tensor | None = None  # [1, panels, groups, the bits of PANEL zero points]
     order: Tensor | None = None  # as in `Packed`
 
     @property
@@ -157,12 +161,12 @@ class Panels:
 
 
 def to_panels(matrix: Matrix, count: int = 1) -> Panels:
-    """`matrix` is `count` matrices, one below the other. A dense one keeps its dtype."""
+    """Lay out `matrix`, which is `count` matrices stacked by outputs. A dense matrix keeps its dtype."""
     outputs, inputs = matrix.shape[0] // count, matrix.shape[1]
     padded = inputs + -inputs % STREAMS
 
     def by_panel(values: Tensor, columns: int = 0) -> Tensor:
-        """[panels, PANEL, columns], from [outputs, columns]."""
+        """Reshape [outputs, columns] to [panels, PANEL, columns], with `columns` more of padding."""
         values = values.unflatten(0, (count, outputs))
         if columns or outputs % PANEL:
             values = F.pad(values, (0, columns, 0, -outputs % PANEL))

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Memory inside a kernel. `pointer + n` moves by elements, `pointer[n]` is one, and null is false."""
+"""Pointers in a CPU kernel: `pointer + n` moves by elements, `pointer[n]` is an element, null is false."""
 
 import operator
 import platform
@@ -55,7 +55,7 @@ def call_llvm(builder, name, result, *args):
 
 @intrinsic
 def cast(_, pointer, element):
-    """The same address, as a pointer to a NumPy type."""
+    """Return the same address as a pointer to the NumPy type `element`."""
     result = types.CPointer(element.dtype)
 
     def build(context, builder, signature, args):
@@ -66,7 +66,7 @@ def cast(_, pointer, element):
 
 @intrinsic(prefer_literal=True)
 def scratch(_, rows, columns, element):
-    """A matrix of a constant shape on the stack, not cleared."""
+    """Allocate an uninitialized matrix of a constant shape on the stack."""
     count = rows.literal_value * columns.literal_value
 
     def build(context, builder, signature, args):
@@ -80,7 +80,7 @@ def scratch(_, rows, columns, element):
 
 @intrinsic
 def prefetch(_, pointer, size):
-    """Ask for up to MAX_LINES lines of bytes that will be read soon. Any address will do.
+    """Prefetch `size` bytes, up to MAX_LINES cache lines. The address need not be valid.
 
     A size that is known once the kernel is inlined leaves no branch.
     """
@@ -96,7 +96,7 @@ def prefetch(_, pointer, size):
 
 @intrinsic
 def atomic_add(_, pointer, count):
-    """Returns what it held before. Whoever sees the sum also sees all that this thread has written."""
+    """Add `count` and return the old value. A thread that sees the sum sees this one's earlier writes."""
 
     def build(context, builder, signature, args):
         return builder.atomic_rmw("add", *args, "acq_rel")
@@ -114,7 +114,7 @@ def atomic_load(_, pointer):
 
 @intrinsic
 def atomic_store(_, pointer, value):
-    """Whoever sees the value also sees all that this thread has written."""
+    """Store with release order: a thread that sees the value also sees this one's earlier writes."""
 
     def build(context, builder, signature, args):
         builder.store_atomic(args[1], args[0], "release", 8)
@@ -154,6 +154,6 @@ def address(_, pointer):
 
 @intrinsic
 def pointer_to(_, number):
-    """The 64-bit words at this address."""
+    """Turn an address into a pointer to 64-bit words."""
     result = types.CPointer(types.int64)
     return result(types.int64), lambda context, builder, _, args: builder.inttoptr(args[0], I64.as_pointer())

@@ -44,7 +44,7 @@ def _round(x):
 
 @device
 def _peak(x, count):
-    """The largest magnitude, in one lane. It is NaN if any is."""
+    """Return the largest magnitude, at least LEAST_PEAK, as a 1 x 1 tile. It is NaN if any value is."""
     peaks = full(1, STEP, 0)
     for at in range(0, count, STEP):
         peaks = maximum(view(load(x + at, STEP), np.int32) & 0x7FFFFFFF, peaks)
@@ -53,7 +53,7 @@ def _peak(x, count):
 
 @device
 def _best(losses, values):
-    """The value in the first lane that has the least loss."""
+    """Return the value in the first lane that has the least loss."""
     lane = min_of(where(losses == min_of(losses), arange(losses.columns), losses.columns - 1))
     spilled = scratch(1, GRIDS, np.float32)
     store(spilled, values)
@@ -62,7 +62,10 @@ def _best(losses, values):
 
 @device
 def _to_int8(x, importance, count, codes):
-    """Returns the scale. The candidates put the largest weight on a level from 119 to 127, or between two."""
+    """Quantize one group to 8-bit `codes`, and return its scale.
+
+    The candidate scales put the largest weight on a level from 119 to 127, or between two such levels.
+    """
     inverses = fma(convert(arange(SCALES), np.float32), -8 / SCALES, 127.4) / _peak(x, count)
     losses = full(1, SCALES, 0.0)
     for at in range(count):
@@ -77,7 +80,7 @@ def _to_int8(x, importance, count, codes):
 
 @device
 def _level(x, inverse_steps, offsets):
-    """The nearest of a grid's 16 levels, and how many steps `x` lies from it."""
+    """Return the nearest of a grid's 16 levels, and how many steps `x` lies from it."""
     position = (x - offsets) * inverse_steps
     level = _round(minimum(15.0, maximum(0.0, position)))
     return level, position - level
@@ -85,10 +88,11 @@ def _level(x, inverse_steps, offsets):
 
 @device
 def _to_grid(x, importance, count, codes):
-    """`x` lies between 1 and 255. Returns the grid, as in `Packed`.
+    """Quantize `x`, which lies between 1 and 255, to 4-bit `codes`. Return their grid, as in `Packed`.
 
-    The candidate steps are the one that covers all of `x` and the three below it, which clip its ends. The
-    offsets spread over all that cover as much as their step can, and half a step more on either side.
+    The candidate steps are the one that covers all of `x` and the three below it, which clip its ends. For
+    each step, the candidate offsets span the placements that cover as much of `x` as that step can, and half
+    a step more on either side.
     """
     low, high = min_of(load(x, STEP)), max_of(load(x, STEP))
     for at in range(STEP, count, STEP):
@@ -143,7 +147,7 @@ def _quantize(
 def quantize(
     weight: Tensor, importance: Tensor, bits: int, group: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The codes, scales and grids that `pack` takes."""
+    """Return the codes, scales and grids that `pack` takes."""
     outputs, inputs = weight.shape
     assert group % STEP == 0 and group <= MAX_GROUP and inputs % group == 0
     codes = torch.empty(outputs, inputs, dtype=torch.uint8)

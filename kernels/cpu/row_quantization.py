@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
-"""Quantizes a matmul's float32 rows to int8 or bfloat16, for `dot_matmul.py`. Each row is done on its own.
+"""Quantize a matmul's float32 activations to int8 or bfloat16, row by row, for `dot_matmul.py`.
 
-The result is [groups, rows, ROW_WORDS], with the groups of the matrix. A row's words start with its inputs.
-For int8, three FACTS follow for each GRID of inputs.
+The result is [groups, rows, ROW_WORDS], with the groups of the matrix. A row's words start with its quantized
+inputs. For int8, FACTS words of metadata follow for each GRID inputs.
 """
 
 import numpy as np
@@ -19,8 +19,9 @@ from nebulasd.kernels.cpu.tiles import convert, full, max_of, maximum, sum_of, v
 from nebulasd.kernels.cpu.word_panels import MAX_GROUP, WordPanels
 from nebulasd.kernels.packed import GRID
 
-# The float32 scale of the span that starts here; the value at which that span's integer sums start, which
-# cancels the dot instruction's excess; and the sum of this grid's inputs, in the low 16 bits.
+# A grid's metadata: SCALE is the float32 scale of the span that starts at this grid. START is the initial
+# value of that span's integer sums, which cancels the dot instruction's excess. SUM is the sum of this
+# grid's inputs, in the low 16 bits.
 SCALE, START, SUM, FACTS = range(4)
 FIRST_FACT = MAX_GROUP // 4
 ROW_WORDS = FIRST_FACT + FACTS * MAX_GROUP // GRID
@@ -33,16 +34,17 @@ PROGRAM_ROWS = 4
 
 @device
 def span_of(bits, group):
-    """How many inputs of a row share a scale, for weights of this many bits.
+    """Return how many inputs of a row share a scale, for weights of this many bits.
 
-    An outlier coarsens its whole span. That loss hides behind 4-bit weights, but would triple that of 8 bits.
+    An outlier coarsens its whole span. That error is small beside the error of 4-bit weights, but would
+    triple the error with 8-bit weights.
     """
     return group if bits == 4 else min(group, GRID)
 
 
 @device
 def _to_int8(x, count, codes, facts, span):
-    """Only the first `count` inputs exist. A span with a NaN or an infinity gets NaN as its scale."""
+    """Quantize one span, of which only the first `count` inputs exist. NaN or infinity gives a NaN scale."""
     peaks = full(1, STEP, 0)
     for at in range(0, span, STEP):
         peaks = maximum(view(load_up_to(x + at, STEP, count - at, 0.0), np.int32) & 0x7FFFFFFF, peaks)
@@ -90,7 +92,8 @@ def _quantize_rows(
 
 
 def quantize_rows(x: Tensor, matrix: WordPanels) -> Tensor:
-    (rows, inputs), groups = x.shape, matrix.records.shape[1]
+    rows, inputs = x.shape
+    groups = matrix.records.shape[1]
     assert inputs == matrix.inputs
     out = x.new_empty(groups, rows, ROW_WORDS, dtype=torch.int32)
     _quantize_rows[-(-rows // PROGRAM_ROWS)](

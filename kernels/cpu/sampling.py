@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Picking and accepting, as in `kernels/sampling.py` and `kernels/accept.py`, with the same noise."""
+"""CPU kernels for `kernels/sampling.py` and `kernels/accept.py`, with the same noise."""
 
 import math
 
@@ -39,7 +39,7 @@ def _mix(x):
 
 @device
 def _noise(ids, row_metadata):
-    """`gumbel(random_bits(...))` of `kernels/noise.py`."""
+    """Compute `gumbel(random_bits(...))` as `kernels/noise.py` does."""
     bits = view(_mix(_mix(ids ^ row_metadata[0]) + row_metadata[1]), np.uint32)
     u = minimum((convert(bits, np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
@@ -48,9 +48,9 @@ def _noise(ids, row_metadata):
 
 @device
 def _sweep(logits, vocab, threshold, top, scale):
-    """The weight of the logits that reach `threshold`, the lowest of them, and the highest of the others.
+    """Return the total weight of the logits that reach `threshold`, their minimum, and the rest's maximum.
 
-    A weight is a softmax numerator. With a scale of 0, each counts 1.
+    A logit's weight is its softmax numerator. With a scale of 0 every weight is 1, as top-k needs.
     """
     weight, above, below = full(1, STEP, 0.0), full(1, STEP, math.inf), full(1, STEP, -math.inf)
     for at in range(0, vocab, STEP):
@@ -64,7 +64,10 @@ def _sweep(logits, vocab, threshold, top, scale):
 
 @device
 def _raise_threshold(logits, vocab, low, top, scale, need):
-    """The highest floor, from `low` up, that leaves a weight of `need`. Bounds move onto logits."""
+    """Return the highest threshold, from `low` up, that keeps a total weight of at least `need`.
+
+    Each step of the bisection moves a bound onto a logit, so it ends exactly.
+    """
     high = top
     while low < high:
         middle = np.float32(0.5 * low + 0.5 * high)
@@ -78,7 +81,7 @@ def _raise_threshold(logits, vocab, low, top, scale, need):
 
 @device
 def _threshold(logits, vocab, row_metadata, top):
-    """The lowest logit that min-p, top-k and top-p allow."""
+    """Return the lowest logit that min-p, top-k and top-p allow."""
     top_k, numbers = row_metadata[3], cast(row_metadata, np.float32)
     scale, threshold, top_p = numbers[4], top - numbers[5], numbers[6]
     if 0 < top_k < vocab:
@@ -94,14 +97,14 @@ def _threshold(logits, vocab, row_metadata, top):
 def _sample(
     row: int,
     logits: Floats,  # [rows, vocab], with rows `stride` apart
-    metadata: Ints,  # [rows, RULE_WORDS]
+    metadata: Ints,  # [rows, METADATA_WIDTH]
     masks: Ints,  # [any, ceil(vocab / 32)], or null: bit t % 32 of word t // 32 allows token t
     out: Ints,  # [rows]
     confidence: Floats,  # [rows], or null
     stride: int,
     vocab: int,
 ) -> None:
-    """A program owns one row. Noise is drawn only where some logit reaches the floor."""
+    """A program owns one row. Noise is drawn only for tiles in which some logit reaches the threshold."""
     logits += row * stride
     row_metadata = metadata + row * METADATA_WIDTH
     if masks and row_metadata[MASK_COLUMN]:
@@ -154,7 +157,7 @@ def sample(
 
 @Kernel
 def _accept(_: int, sampled: Ints, proposed: Ints, out: Ints, rows: int) -> None:
-    """All are [rows]. The one program goes backwards, since a row gains what the next does, and one more."""
+    """All pointers are [rows]. The one program goes backwards: a match gains one more than the next row."""
     gained = -1
     for row in range(rows - 1, -1, -1):
         if sampled[row] < 0:

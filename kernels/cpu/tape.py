@@ -1,8 +1,8 @@
-"""What a CUDA graph is on a GPU: a function's launches, recorded once and replayed with no Python.
+"""Tapes, the CPU's counterpart of CUDA graphs: a function's launches, recorded once and replayed natively.
 
-The function must read and write only buffers that stay where they are, and decide nothing by their values.
-Any PyTorch operator in it is recorded too. Unless a kernel can take its place, it is replayed from Python
-between two runs of launches.
+The function must read and write only buffers whose addresses are fixed, and must not branch on their values.
+Any PyTorch operator in it is recorded too. Unless a kernel can take its place, the operator is replayed from
+Python between two runs of launches.
 """
 
 import threading
@@ -24,7 +24,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nebulasd.kernels.cpu import team
 
 Call = Callable[[], None]
-# By operator, a function of its result and its arguments. It launches a kernel that does the same, if it can.
+# A lowering replaces a PyTorch operator by a kernel. It takes the operator's result and arguments, launches
+# the kernel if it can, and returns whether it did.
 Lowerings = Mapping[Any, Callable[..., bool]]
 
 _aten = torch.ops.aten
@@ -43,14 +44,14 @@ def _storage(tensor: Tensor) -> int:
 
 
 class Buffers:
-    """The memory of all that is allocated while recording. Tapes that share it must take turns."""
+    """The memory pool for tensors allocated while recording. Tapes that share one must not run at once."""
 
     def __init__(self) -> None:
         self._all: dict[int, Tensor] = {}  # by address
         self._free: dict[int, list[Tensor]] = defaultdict(list)  # by bytes, which are a power of two
 
     def like(self, tensor: Tensor) -> Tensor:
-        """Its buffer is given out again once the result and all views of it are gone."""
+        """Allocate a tensor like `tensor`. Its buffer is reused once the result and its views are gone."""
         size = 1 << max(tensor.nbytes - 1, 63).bit_length()
         free = self._free[size]
         buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8)
@@ -60,7 +61,7 @@ class Buffers:
         return torch.from_numpy(lease).view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
 
     def lasting(self, tensor: Tensor) -> Tensor:
-        """The same memory, as a tensor that a tape can keep without holding a lease."""
+        """Return a view of the same memory that a tape can keep without stopping the buffer's reuse."""
         if (buffer := self._all.get(_storage(tensor))) is None:
             return tensor
         return buffer.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -94,14 +95,18 @@ class _Tape(TorchDispatchMode):
             result = operator(*args, **kwargs)
             if _storage(result if isinstance(result, Tensor) else result[0]) == _storage(args[0]):
                 return result
-        result, last = self.step(operator, args, kwargs), len(self.steps) - 1
+        result = self.step(operator, args, kwargs)
+        last = len(self.steps) - 1
         lower = self._lowerings.get(operator)
         if lower and result.is_contiguous() and lower(result, *args):
             del self.steps[last]
         return result
 
     def step(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call it now, and in every replay. Its new tensors are copied to where the recording had them."""
+        """Call `function` now, and record the call for every replay.
+
+        A replay copies the function's new tensors to the addresses that they had in the recording.
+        """
         _current.tape = None
         try:
             given = {_storage(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
@@ -147,7 +152,10 @@ class Replay:
 
 
 def record(call: Call, buffers: Buffers, lowerings: Lowerings | None = None, run: bool = True) -> Replay:
-    """It is also run, once. Without `run`, kernels are skipped unless `in_python` needs their results."""
+    """Record `call` on a tape, which also runs it once.
+
+    Without `run`, its kernels are skipped during the recording, unless `in_python` needs their results.
+    """
     tape = _current.tape = _Tape(buffers, lowerings or {}, run)
     try:
         with tape:
@@ -158,7 +166,7 @@ def record(call: Call, buffers: Buffers, lowerings: Lowerings | None = None, run
 
 
 def launch(words: NDArray[np.int64], tensors: Sequence[Tensor]) -> None:
-    """Run one launch, whose words point into these tensors."""
+    """Run one launch, and record it if a tape is being recorded. `words` point into `tensors`."""
     if tape := _current.tape:
         tape.steps.append(words)
         tape.kept += [tensor for tensor in tensors if not tape.buffers.holds(tensor)]
@@ -169,7 +177,7 @@ def launch(words: NDArray[np.int64], tensors: Sequence[Tensor]) -> None:
 
 
 def in_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a function that looks at values. Each replay calls it again, with the same arguments."""
+    """Call a function that depends on tensors' values. Each replay calls it again with the same arguments."""
     if not (tape := _current.tape):
         return function(*args, **kwargs)
     while tape.skipped:

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Runs a list of launches on a team of threads, with no Python between them.
+"""The CPU kernels' thread pool, which runs a list of launches with no Python between them.
 
 The calling thread is the leader. It posts each launch on a board in memory, from which it and its helpers
 claim programs. It waits only for programs that were claimed, so a helper that the system is not running holds
@@ -40,7 +40,7 @@ POSTED, CURRENT, THREADS = range(3)  # the launches so far, the latest one, and 
 RESTING, CLOSED = 3, 4  # whether helpers should sleep at once, or exit
 UNFINISHED = ROW  # programs of the current launch, plus LEADER_ASLEEP
 LEADER_ASLEEP = 1 << 40
-# Of a thread: its share of the programs, as `next << 32 | end`; whether it sleeps; a POSIX semaphore.
+# A thread's rows hold its share of the programs (`next << 32 | end`), whether it sleeps, and a semaphore.
 SHARE, ASLEEP, SEMAPHORE = 0, ROW, ROW + 8
 
 _local = threading.local()
@@ -48,12 +48,13 @@ _local = threading.local()
 
 @device
 def _seat(board, thread):
+    """Return the address of a thread's two rows of the board."""
     return board + 2 * ROW * (thread + 1)
 
 
 @device
 def _run_programs(board, thread, sem_post):
-    """A thread starts with its own share, whose programs read neighbouring memory, then helps the others.
+    """Run the thread's share of the programs, which read neighbouring memory, then steal others' work.
 
     A claimed program keeps its launch from ending, so CURRENT is read only after the claim.
     """
@@ -146,7 +147,7 @@ _SEMAPHORE_CALLS = [
 
 @functools.cache
 def _entries():
-    """`_lead` and `_help`. ctypes releases the interpreter lock while they run."""
+    """Return `_lead` and `_help` as C functions. ctypes releases the GIL while they run."""
     word, words = types.int64, types.CPointer(types.int64)
     entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
     lead = address_of(_lead, (words, word, word, words, word, word, words, word))
@@ -158,7 +159,7 @@ def _semaphore(board: NDArray[np.int64], thread: int) -> ctypes.c_void_p:
 
 
 class _Team:
-    """Each thread that launches kernels has its own, whose helpers exit when that thread does."""
+    """The helper threads of one thread that launches kernels. They exit when that thread does."""
 
     def __init__(self) -> None:
         memory = mmap.mmap(-1, (1 + MAX_THREADS) * 2 * ROW * 8, mmap.MAP_PRIVATE)  # zeroed, and aligned
@@ -190,9 +191,9 @@ def _close(board: NDArray[np.int64]) -> None:
 
 
 def share(cores: int, busy: NDArray[np.float64]) -> None:
-    """From now on, this thread's kernels take an equal part of `cores` with the workers that are computing.
+    """Make this thread's kernels divide `cores` equally with the other workers that are computing.
 
-    `busy` is memory that they all map, with a word for each that is not 0 meanwhile.
+    `busy` is shared memory with a word for each worker, which is not 0 while that worker computes.
     """
     assert busy.flags.c_contiguous
     _local.busy = busy
@@ -200,15 +201,15 @@ def share(cores: int, busy: NDArray[np.float64]) -> None:
 
 
 def rest() -> None:
-    """No launch follows soon, so this thread's helpers leave their cores to other processes."""
+    """Put this thread's helpers to sleep at once, to free their cores when no launch follows soon."""
     if hasattr(_local, "team"):
         _local.team.rest()
 
 
 def run(launches: NDArray[np.int64]) -> None:
-    """`launches` is [any, LAUNCH]. Each starts once the one before it has ended.
+    """Run `launches` [any, LAUNCH] in order. Each starts once the one before it has ended.
 
-    Without `share`, they get as many threads as PyTorch's operators do.
+    Unless `share` was called, they get as many threads as PyTorch's operators do.
     """
     cores, *busy = getattr(_local, "sharing", None) or (torch.get_num_threads(), 0, 0)
     cores = min(cores, MAX_THREADS)

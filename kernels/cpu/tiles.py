@@ -38,7 +38,7 @@ class Tile(types.Type):
 
     @property
     def row(self):
-        """Its type in LLVM, which cuts a long vector into as many registers as it takes."""
+        """The LLVM type of one row. LLVM cuts a long vector into as many registers as it takes."""
         element = ir.FloatType() if self.element == types.float32 else ir.IntType(_bits(self.element))
         return ir.VectorType(element, self.columns)
 
@@ -79,7 +79,7 @@ def _single(builder, value):
 
 
 def broadcast_rows(context, builder, value, kind, tile):
-    """The rows of a tile or a number, broadcast to the shape of `tile`."""
+    """Return the rows of a tile or a number, broadcast to the shape of `tile`."""
     if isinstance(kind, Tile):
         rows = cgutils.unpack_tuple(builder, value, kind.rows)
     else:
@@ -90,7 +90,7 @@ def broadcast_rows(context, builder, value, kind, tile):
 
 
 def _broadcast(*kinds):
-    """The tile that these make together, with the element of the last tile. None if they make none."""
+    """Return the tile type that `kinds` broadcast to, with the last tile's element type, or else None."""
     tiles = [kind for kind in kinds if isinstance(kind, Tile)]
     if not tiles or not all(isinstance(kind, Tile | types.Number) for kind in kinds):
         return None
@@ -100,7 +100,7 @@ def _broadcast(*kinds):
 
 
 def by_rows(make_row):
-    """Builds a tile from `make_row(builder, tile, *rows)`, which gets one row of each argument."""
+    """Return a code generator that builds a tile row by row, with `make_row(builder, tile, *rows)`."""
 
     def build(context, builder, signature, args):
         tile = _broadcast(*signature.args)
@@ -174,18 +174,18 @@ def _smaller(builder, tile, left, right):
 
 @intrinsic
 def maximum(_, left, right):
-    """`right`, if either is NaN."""
+    """Return the elementwise maximum, or `right` where either is NaN."""
     return _broadcast(left, right)(left, right), by_rows(_larger)
 
 
 @intrinsic
 def minimum(_, left, right):
-    """`right`, if either is NaN."""
+    """Return the elementwise minimum, or `right` where either is NaN."""
     return _broadcast(left, right)(left, right), by_rows(_smaller)
 
 
 def _reduction(combine):
-    """From a single row, whose length is a power of two, to a number. It folds the row in half each time."""
+    """Make a function that reduces one row, whose length is a power of two, by folding it in half."""
 
     @intrinsic
     def reduce(_, tile):
@@ -208,7 +208,7 @@ min_of = _reduction(_smaller)
 
 @intrinsic
 def transpose(_, tile):
-    """Of a square tile. Each round swaps one bit of an element's row with the same bit of its column."""
+    """Transpose a square tile. Each pass swaps one bit of an element's row with that bit of its column."""
     size = tile.columns
 
     def build(context, builder, signature, args):
@@ -234,7 +234,7 @@ def _each_row(result, make_row):
 
 @intrinsic
 def convert(_, tile, element):
-    """Integers as float32, or as integers of another width. Narrowing keeps the low bits."""
+    """Convert integers to float32, or to integers of another width. Narrowing keeps the low bits."""
     result = tile.of(element.dtype)
     if result.element == types.float32:
         name = "sitofp" if tile.element.signed else "uitofp"
@@ -249,14 +249,14 @@ def convert(_, tile, element):
 
 @intrinsic
 def view(_, tile, element):
-    """The same bits, as another NumPy type. As in NumPy, a narrower type makes more columns."""
+    """Reinterpret a tile's bits as another NumPy type. As in NumPy, a narrower type makes more columns."""
     result = Tile(element.dtype, tile.rows, tile.columns * _bits(tile.element) // _bits(element.dtype))
     return result(tile, element), _each_row(result, lambda builder, row: builder.bitcast(row, result.row))
 
 
 @intrinsic
 def extend_half(_, bits):
-    """float32, from 16-bit integers that hold the bits of float16s. The CPU must have this conversion."""
+    """Convert float16s, given as 16-bit integers, to float32. The CPU must have this conversion."""
     result, halves = bits.of(types.float32), ir.VectorType(ir.HalfType(), bits.columns)
     return result(bits), _each_row(result, lambda b, row: b.fpext(b.bitcast(row, halves), result.row))
 
@@ -270,7 +270,7 @@ def truncate_to_half(_, tile):
 
 @shaped
 def repeat(_, tile, columns):
-    """Each row over and over, until it has this many columns."""
+    """Repeat each row until it has this many columns."""
     result = Tile(tile.element, tile.rows, columns.literal_value)
     places = [column % tile.columns for column in range(result.columns)]
     return result(tile, columns), _each_row(result, lambda builder, row: shuffle(builder, row, row, places))
@@ -278,7 +278,7 @@ def repeat(_, tile, columns):
 
 @shaped
 def fold(_, tile, columns):
-    """One row, cut into rows of this many columns."""
+    """Cut one row into rows of this many columns."""
     width = columns.literal_value
 
     def build(context, builder, signature, args):
@@ -291,7 +291,7 @@ def fold(_, tile, columns):
 
 @intrinsic
 def alternate(_, first, second):
-    """One row, from two: a register of the first, a register of the second, and so on."""
+    """Interleave two rows into one: a register of the first, a register of the second, and so on."""
     width = first.columns
     starts = [side + start for start in range(0, width, LANES) for side in (0, width)]
     places = [start + lane for start in starts for lane in range(LANES)]
@@ -301,7 +301,7 @@ def alternate(_, first, second):
 
 @shaped
 def full(_, rows, columns, value):
-    """Of float32, or of int32 if the value is an integer."""
+    """Return a tile filled with `value`: int32 if the value is an integer, and otherwise float32."""
     element = types.int32 if isinstance(value, types.Integer) else types.float32
     tile = Tile(element, rows.literal_value, columns.literal_value)
 
@@ -313,7 +313,7 @@ def full(_, rows, columns, value):
 
 @shaped
 def arange(_, columns):
-    """One row of int32."""
+    """Return the int32 row 0, 1, ..., columns - 1."""
     tile = Tile(types.int32, 1, columns.literal_value)
     row = ir.Constant(tile.row, list(range(tile.columns)))
     return tile(columns), lambda context, builder, *_: cgutils.pack_array(builder, [row])
@@ -321,6 +321,6 @@ def arange(_, columns):
 
 @shaped
 def half(_, number):
-    """Of a constant, as a constant."""
+    """Halve a compile-time constant, so that the result is a constant too."""
     result = number.literal_value // 2
     return types.literal(result)(number), lambda *_: I64(result)

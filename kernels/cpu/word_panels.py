@@ -1,4 +1,4 @@
-"""How a CPU holds a matrix whose matmul uses dot-product instructions.
+"""The weight layout of the CPU's matmul on dot-product instructions (`dot_matmul.py`).
 
 A panel is PANEL outputs, stored as one record for each group of inputs, so a matmul reads it front to back.
 A 32-bit word holds neighbouring inputs of one output, and each SIMD lane owns an output. A record is:
@@ -26,7 +26,7 @@ BFLOAT16_GROUP = 64
 
 @dataclass(frozen=True, kw_only=True)
 class WordPanels:
-    """One matrix, or several of one shape. Each is padded to whole panels and groups."""
+    """One matrix in word panels, or several of one shape. Each is padded to whole panels and groups."""
 
     bits: int  # of a weight; 16 is bfloat16
     outputs: int  # of each matrix
@@ -42,7 +42,7 @@ class WordPanels:
 
 
 def to_word_panels(matrix: Matrix, count: int = 1) -> WordPanels:
-    """`matrix` is `count` matrices, one below the other. A dense one is rounded to bfloat16."""
+    """Lay out `matrix`, which is `count` matrices stacked by outputs. A dense matrix becomes bfloat16."""
     outputs, inputs = matrix.shape[0] // count, matrix.shape[1]
     bits, group = 16, BFLOAT16_GROUP
     if isinstance(matrix, Packed):
@@ -50,7 +50,7 @@ def to_word_panels(matrix: Matrix, count: int = 1) -> WordPanels:
     padded = inputs + -inputs % group
 
     def by_panel(values: Tensor) -> Tensor:
-        """From [outputs, columns] to [panels, groups, a group's columns, PANEL]."""
+        """Reshape [outputs, columns] to [panels, groups, a group's columns, PANEL]."""
         values = values.unflatten(0, (count, outputs))
         if outputs % PANEL:
             values = F.pad(values, (0, 0, 0, -outputs % PANEL))
@@ -62,7 +62,7 @@ def to_word_panels(matrix: Matrix, count: int = 1) -> WordPanels:
         return F.pad(values, (0, padded - inputs)) if padded > inputs else values.contiguous()
 
     def each(size: int, values: Tensor) -> Tensor:
-        """From [any spans, outputs] to a column for each `size` inputs."""
+        """Resample `values` [spans, outputs] to [outputs, columns], with a column per `size` inputs."""
         return values[torch.arange(0, padded, size).clamp(max=inputs - 1) * len(values) // inputs].T
 
     zeros = order = None

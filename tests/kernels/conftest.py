@@ -3,7 +3,7 @@ import torch
 
 from nebulasd.kernels.dispatch import INTERPRETED
 
-# The stand-in for CUDA would compare each twin with itself.
+# The stand-in for CUDA would compare each reference with itself.
 GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])
 
 

@@ -22,7 +22,7 @@ CASES = [
 
 
 def empty_matrix(kind, outputs, inputs, dtype):
-    """Its pages are never touched."""
+    """The matrix is never written, so it takes no memory."""
     if kind == "dense":
         return torch.empty(outputs, inputs, dtype=dtype)
     words = torch.empty(outputs, inputs * BITS[kind] // 32, dtype=torch.int32)

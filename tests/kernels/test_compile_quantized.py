@@ -1,4 +1,4 @@
-"""The quantized products at a shape of Qwen3-8B, compiled for each GPU, and what makes them quick."""
+"""The quantized matmuls at a shape of Qwen3-8B, compiled for each GPU, and what makes them quick."""
 
 import re
 import subprocess

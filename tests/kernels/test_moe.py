@@ -29,7 +29,7 @@ def test_the_references_match_the_definition():
 @pytest.mark.parametrize(("experts", "chosen", "normalized"), [(128, 8, True), (5, 5, False), (40, 3, False)])
 def test_routing(experts, chosen, normalized, device, dtype):
     logits = torch.randn(7, experts).mul(4).round().to(device, dtype)  # so that scores tie
-    logits[0, 0] = 1000  # the others' chances are 0
+    logits[0, 0] = 1000  # the others' probabilities are 0
     live = torch.tensor([True] * 5 + [False] * 2, device=device)
     for mask in None, live:
         ours, reference = (

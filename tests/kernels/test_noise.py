@@ -1,4 +1,4 @@
-"""The statistics of sampling, on the twins. Seeds are fixed, so a pass is no matter of luck."""
+"""The statistics of sampling, on the references. Seeds are fixed, so a pass is no matter of luck."""
 
 import numpy as np
 import pytest

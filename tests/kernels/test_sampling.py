@@ -52,7 +52,7 @@ def run(function, logits, metadata):
 def test_sample_matches_reference(vocab, device, dtype):
     repeats, vocab = (8, 37 * vocab) if device.type == "cuda" else (1, vocab)
     logits = (2 * torch.randn(len(SETTINGS) * repeats, vocab + 15)).to(device, dtype)
-    logits[:, vocab:] = 100  # a padded table's columns
+    logits[:, vocab:] = 100  # a padded lm_head's columns
     logits[:, 3] = -torch.inf
     metadata = metadata_for(SETTINGS * repeats)
     assert run(sample, logits[:, :vocab], metadata) == run(
@@ -62,7 +62,7 @@ def test_sample_matches_reference(vocab, device, dtype):
 
 @pytest.mark.parametrize("vocab", [100, 4097])
 def test_a_mask_comes_before_the_filters(vocab, device, dtype):
-    """Each pick is the one from logits that were masked beforehand. Row 0 has no mask, and row 1 no token."""
+    """Sampling equals that from logits masked beforehand. Row 0 has no mask, and row 1 allows no token."""
     logits = (2 * torch.randn(len(SETTINGS), vocab + 15)).to(device, dtype)
     allowed = torch.rand(len(SETTINGS), vocab) < 0.2
     allowed[0], allowed[1], allowed[2] = True, False, torch.arange(vocab) == vocab - 1
@@ -131,7 +131,7 @@ def test_noise_matches_reference_up_to_the_extreme_integers(device):
 
 
 def test_accept(device):
-    sequences = [  # picked, proposed, new tokens
+    sequences = [  # sampled, proposed, new tokens
         ([4], [END], 1),
         ([1, 2, 3], [1, 2, END], 3),
         ([1, 2, 3], [9, 2, END], 1),

@@ -7,7 +7,7 @@ from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.ragged import BLOCK, starts
 
-# (held, count) of each member
+# (num_computed, count) of each sequence
 BATCHES = {
     "decode": [(0, 1), (14, 1), (15, 1), (16, 1), (63, 1), (64, 1)],
     "verify": [(13, 5), (60, 17), (0, 16), (127, 2)],
@@ -25,7 +25,7 @@ ATTENTION_MASKS = [
 
 
 def make_case(sequences, heads, kv_heads, dim, dtype, device, partitions=None, attention_mask=CAUSAL):
-    """Shuffled blocks in the middle layer of a pool that holds NaN wherever nothing was written."""
+    """Shuffled blocks in the middle layer of a KV pool that holds NaN wherever nothing was written."""
     num_computed, counts = np.array(sequences).T
     blocks = -(-(num_computed + counts) // BLOCK)
     tables = torch.randperm(blocks.sum() + 2)[2:].int()
@@ -82,7 +82,7 @@ def test_kernel_matches_reference(batch, device, dtype, assert_close):
 
 @pytest.mark.parametrize("attention_mask", ATTENTION_MASKS[1:])
 def test_the_other_attention_masks(attention_mask, device):
-    sequences = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles, and is split between lanes
+    sequences = [(0, 3), (0, 1), (31, 16), (250, 17)]  # the last takes two tiles and several partitions
     q, kv, plan, _ = make_case(
         sequences, 8, 2, 16, torch.float16, device, partitions=4, attention_mask=attention_mask
     )
@@ -102,7 +102,7 @@ def test_groups_and_head_sizes(shape, device):
 
 @pytest.mark.parametrize("group", [5, 6, 7])
 def test_groups_that_do_not_divide_a_tile(group, device):
-    """Both tilings, with members of several tiles that are split between lanes."""
+    """Both tilings, with sequences of several tiles that are split between partitions."""
     q, kv, plan, _ = make_case([(0, 236), (200, 20)], group, 1, 16, torch.float16, device, partitions=3)
     assert len(plan.work) == 2 and plan.merges[:, 2].max() > 1
     torch.testing.assert_close(

@@ -31,8 +31,9 @@ def test_every_token_reads_its_context_once_and_merges_its_own_parts(group):
             for row, tokens, _, _, begin, end, partial, _ in items[: partitions[-1]].tolist():
                 assert (read[row : row + tokens] == begin).all()
                 read[row : row + tokens] = end
-                for token in range(tokens * (partial >= 0)):
-                    parts[row + token].append(partial + token)
+                if partial >= 0:
+                    for token in range(tokens):
+                        parts[row + token].append(partial + token)
         assert (read > np.concatenate([n + np.arange(count) for n, count in zip(num_computed, counts)])).all()
         assert (read <= (num_computed + counts).repeat(counts)).all()
         assert parts == [

@@ -4,7 +4,7 @@ import torch
 
 @pytest.fixture(autouse=True)
 def device():
-    """With these two, a launcher runs the CPU's kernel, so the tests of a Triton kernel can serve for it."""
+    """On a CPU in float32, a launcher runs the CPU kernel, so the Triton kernels' tests cover it too."""
     torch.manual_seed(0)
     return torch.device("cpu")
 

@@ -15,7 +15,7 @@ FORMS = [*INTEGERS, pytest.param("bfloat16", marks=needs_bfloat16_dot)]
 
 
 def random_matrix(form, outputs):
-    """Its inputs are no multiple of a group, where the form allows that."""
+    """The matrix's inputs are no multiple of a group, where the form allows that."""
     if form == "bfloat16":
         return torch.randn(outputs, 301).bfloat16()
     return random_packed(*form, outputs, 512 if form[1] > 32 else 160 if form[1] else 301)

@@ -11,7 +11,7 @@ FORMS = [*DENSE, *LAYOUTS, ("int4", 512, True)]
 
 
 def random_matrix(form, outputs):
-    """Its inputs are no multiple of a run, nor of the streams, where the form allows that."""
+    """The matrix's inputs are no multiple of a run, nor of the streams, where the form allows that."""
     if form in DENSE:
         return torch.randn(outputs, 301).to(form)
     return random_packed(*form, outputs, 1024 if form[1] > 32 else 160 if form[1] else 301)

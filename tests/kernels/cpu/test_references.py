@@ -1,4 +1,4 @@
-"""The cases of the Triton kernels, on the CPU's."""
+"""The Triton kernels' test cases, run on the CPU kernels."""
 
 # ruff: noqa: F401
 import pytest
