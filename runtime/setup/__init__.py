@@ -1,1 +1,1 @@
-"""From options to models, devices and groups of workers, before any process starts."""
+"""Turning options into models, devices and groups of workers, before any process starts."""

@@ -48,10 +48,12 @@ def add_flags(
     only: Collection[str] | None = None,
     without: Collection[str] = (),
 ) -> None:
+    """Add a group of flags to `parser`, one for each field of the dataclass `kind`."""
     group = parser.add_argument_group(title)
     specs = {spec.name: spec for spec in fields(kind)}
     for spec in [specs[name] for name in (specs if only is None else only) if name not in without]:
-        meta, flag = spec.metadata, "--" + spec.name.replace("_", "-")
+        meta = spec.metadata
+        flag = "--" + spec.name.replace("_", "-")
         help = meta["help"] + ("" if spec.default is None else f" (default: {spec.default})")
         how: dict[str, Any]
         if meta["kind"] is bool:
@@ -72,7 +74,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    """What a newcomer needs, for the top of a command's help."""
+    """Add the flags that a newcomer needs, which go at the top of a command's help."""
     add_flags(parser, Options, "models", only=MODEL_OPTIONS)
 
 
@@ -83,22 +85,23 @@ def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def options_with_model(args: argparse.Namespace) -> Options:
     if args.model is not None and getattr(args, "target", args.model) != args.model:
-        # Neither is printed: a stray word may be an API key.
+        # Neither value is printed, since a stray argument may be an API key.
         raise ValueError("MODEL and --target name two models; give one of them")
     return from_args(args, Options, target=args.model)
 
 
 def from_args(args: argparse.Namespace, kind: type[S], **defaults: Any) -> S:
-    """The flags that were given, over `defaults`. The dataclass checks them."""
+    """Build `kind` from the flags that were given, which override `defaults`. The dataclass checks them."""
     given = {spec.name: getattr(args, spec.name) for spec in fields(kind) if hasattr(args, spec.name)}
     return kind(**defaults | given)
 
 
 def to_flags(options: Checked) -> list[str]:
-    """The flags that `from_args` turns back into these options."""
+    """Return the flags that `from_args` turns back into these options."""
     flags = []
     for spec in fields(options):
-        value, name = getattr(options, spec.name), spec.name.replace("_", "-")
+        value = getattr(options, spec.name)
+        name = spec.name.replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{name}" if value else f"--no-{name}")
         elif value is not None:

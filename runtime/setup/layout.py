@@ -1,4 +1,4 @@
-"""From options to models, devices and groups of workers. Nothing here imports torch."""
+"""Resolving options into a `Setup`: each stage's model, dtype and workers. Nothing here imports torch."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ from nebulasd.scheduler.plugins import load_class
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
 SMALL_PAIR = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE_PAIR_BYTES = 23 * 2**30  # their weights, their workspaces and 4,000 tokens of KV
-LARGE_FROM = 10**7  # parameters; below this, threads and rounding cost a CPU more than they save
+LARGE_FROM = 10**7  # parameters; below this, threads and quantization cost a CPU more than they save
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +31,13 @@ class StageModel(Source):
 
     config: ModelConfig  # after `hf_overrides`; a drafter whose shape is not known has the target's
     dtype: str
-    kv_width: int  # on one rank, with the columns of a target's drafter
+    kv_width: (
+        int  # elements of KV per token on one rank, including those of a drafter that runs on the target
+    )
     max_len: int  # after `max_model_len`
-    workers: int = 0  # at the start
-    ranks: int = 1  # of each worker
-    drafter: DrafterSpec | None = None  # that runs on this stage's workers
+    workers: int = 0  # how many the engine starts with
+    ranks: int = 1  # each worker's tensor-parallel size
+    drafter: DrafterSpec | None = None  # the drafter that runs on this stage's workers
 
     @property
     def vocab(self) -> int:
@@ -47,12 +49,14 @@ class StageModel(Source):
 
     @property
     def token_bytes(self) -> int:
-        """On one rank."""
+        """Bytes of KV per token, on one rank."""
         return self.kv_width * self.itemsize
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The options and each stage's model, from which the engine and its workers are built."""
+
     options: Options
     stages: dict[int, StageModel]  # has no DRAFT when the draft is `none`, a lookup, or a drafter with taps
     synthetic_acceptance: float | None
@@ -60,6 +64,7 @@ class Setup:
 
     @property
     def transfer(self) -> str | None:
+        """The KV mover, or None in a topology that never moves KV."""
         options = self.options
         if options.topology != "pooled":
             return None
@@ -70,7 +75,10 @@ class Setup:
         return Placement(self.options, tuple(sorted(self.stages)))
 
     def has_store(self, stage: int) -> bool:
-        """A lone worker that retains its KV has nobody to hand it to, unless an option asks for a store."""
+        """Whether the stage has a host store for KV.
+
+        A lone worker that retains its KV has nobody to hand it to, so it gets one only if an option asks.
+        """
         options = self.options
         asked = (
             options.host_kv_tokens or options.transfer or options.kv == "evict" or options.executor == "ray"
@@ -79,16 +87,16 @@ class Setup:
 
     @property
     def depth(self) -> int:
-        """The deepest proposal."""
+        """The most draft tokens that a proposal may have."""
         return self.options.max_depth if self.options.proposes else 0
 
     @property
     def drafter(self) -> DrafterSpec | None:
-        """Wherever it runs."""
+        """The drafter, on whichever stage it runs."""
         return self.stages.get(DRAFT, self.stages[TARGET]).drafter
 
     def stamped(self) -> "Setup":
-        """With a note of what each model's folder holds now on this machine."""
+        """Return a copy that records the current state of each model's files on this machine."""
         stages = {}
         for stage, model in self.stages.items():
             drafter = model.drafter and replace(model.drafter, source=model.drafter.source.stamped())
@@ -96,8 +104,9 @@ class Setup:
         return replace(self, stages=stages)
 
     def drafter_on(self, stage: int, device: str) -> DrafterSpec | None:
-        """The stage's drafter, with the rounding that it gets on this device."""
-        model, asked = self.stages[stage], self.options.draft_quantization
+        """Return the stage's drafter, with the quantization that it gets on this device."""
+        model = self.stages[stage]
+        asked = self.options.draft_quantization
         if not model.drafter or not model.drafter.can_quantize or asked == "none":
             return model.drafter
         if asked == "auto":
@@ -115,13 +124,14 @@ class Setup:
         return (stage == DRAFT and drafter and drafter.shape) or self.stages[stage].config
 
     def weight_itemsize(self, stage: int, device: str) -> int:
-        """The bytes that `model/network/linear.py` holds for each dense weight."""
+        """Return the bytes in which `model/network/linear.py` stores each dense weight."""
         model = self.stages[stage]
         return 2 if device == "cpu" and model.config.dtype.endswith("16") else model.itemsize
 
     def weight_bytes(self, stage: int, device: str) -> int:
-        """On one rank. Each rank of a target holds all of its drafter."""
-        model, itemsize = self.stages[stage], self.weight_itemsize(stage, device)
+        """Return the bytes of weights on one rank. Each rank of a target has a whole copy of its drafter."""
+        model = self.stages[stage]
+        itemsize = self.weight_itemsize(stage, device)
         drafter = self.drafter_on(stage, device)
         target_bytes = (
             model.config.weight_bytes(itemsize, model.ranks, device == "cpu") if stage == TARGET else 0
@@ -129,16 +139,18 @@ class Setup:
         return target_bytes + (drafter.weight_bytes(itemsize) if drafter else 0)
 
     def batch_limits(self, stage: int, device: str) -> tuple[int, int]:
-        """The most requests and the most tokens in a batch."""
+        """Return the most requests and the most tokens in a batch."""
         return self.options.batch_limits(stage, self.depth, *((64, 512) if device == "cpu" else (512, 2048)))
 
 
 @dataclass(frozen=True)
 class Role:
+    """One worker of a `Group`."""
+
     id: int
     stage: int
     pair: int
-    kv_tokens: int | None = None  # the capacity that it had before a restart
+    kv_tokens: int | None = None  # the worker's KV capacity before a restart
     rank: int = 0  # which of its group's devices a draft is on; a target is on all
 
 
@@ -149,22 +161,24 @@ class Group:
     id: int
     device: Device
     roles: tuple[Role, ...]
-    min_len: int = 0  # of the requests that its targets must be able to hold
+    min_len: int = 0  # after a restart, the request length that the group's targets must have room for
 
     def device_of(self, role: Role) -> Device:
         return self.device if role.stage == TARGET else Device(self.device.node, self.device.names[role.rank])
 
 
 def with_models(options: Options) -> Options:
-    """Fill in the models that were not named, and say which."""
+    """Fill in defaults for the models that were not named, and print the choice."""
     if options.target is not None and options.draft is not None:
         return options
-    draft, target = options.draft or options.default_draft, options.target
+    draft = options.draft or options.default_draft
+    target = options.target
     if target is None:
         cards = [] if "cpu" in (options.target_devices or "") else gpus()
         large = cards and all(card.free_bytes >= LARGE_PAIR_BYTES for card in cards)
         pair = LARGE_PAIR if large else SMALL_PAIR
-        draft, target = options.draft or pair[DRAFT], pair[TARGET]
+        draft = options.draft or pair[DRAFT]
+        target = pair[TARGET]
     print(f"nebulasd: target {target}, draft {draft}", file=sys.stderr)
     return replace(options, target=target, draft=draft)
 
@@ -192,6 +206,7 @@ def read_stages(options: Options) -> dict[int, StageModel]:
         tokenizer = Source(model=_located(options.tokenizer)) if options.tokenizer else source
         drafter = replace(drafter, source=draft_source).for_tokenizer(tokenizer)
     if drafter.taps:
+        # A draft head's KV follows the target's in the same KV pool, padded to a multiple of ALIGNMENT.
         width = target.kv_width + -(-drafter.kv_width // ALIGNMENT) * ALIGNMENT
         return {TARGET: replace(target, kv_width=width, drafter=drafter)}
     draft = _stage_model(options, drafter.source, drafter.shape or config)
@@ -247,11 +262,13 @@ def _fetch(
     wanted_revision: str | None = None,
     pickled: bool = False,
 ) -> Source:
-    """Downloads the weights if workers run on this machine. `wanted_revision` is a revision on the Hub.
+    """Return the model's `Source`, after downloading the weights if workers run on this machine.
 
-    Safetensors that are at hand are checked here, and other weights by the worker that loads them.
+    Local safetensors are checked here. Other weights are checked by the worker that loads them.
     """
-    name, revision, dummy = os.path.expanduser(given), None, options.load_format == "dummy"
+    name = os.path.expanduser(given)
+    revision = None
+    dummy = options.load_format == "dummy"
     if not dummy and (options.executor == "local" or options.ray_address == "local"):
         name = fetch(name, weights=True, revision=wanted_revision, pickled=pickled)
     elif not dummy and not os.path.isdir(name):
@@ -279,7 +296,7 @@ def _stage_model(options: Options, source: Source, config: ModelConfig) -> Stage
 
 
 def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Setup, list[list[Device]]]:
-    """The setup with dtypes that suit each stage's devices, and the device of each of its workers."""
+    """Return the setup with each stage's dtype and worker count, and the device of each initial worker."""
     placed = setup.placement.deal(devices)
     stages = {
         stage: replace(model, dtype=_dtype(setup, stage, devices[stage]), workers=len(placed[stage]))
@@ -291,12 +308,13 @@ def first_workers(setup: Setup, devices: Sequence[Sequence[Device]]) -> tuple[Se
 def _dtype(setup: Setup, stage: int, devices: Sequence[Device]) -> str:
     if setup.options.dtype != "auto":
         return setup.options.dtype
-    model, on_cpu = setup.stages[stage], [device.on_cpu for device in devices]
+    model = setup.stages[stage]
+    on_cpu = [device.on_cpu for device in devices]
     half = "bfloat16" if model.config.family.overflows_float16 else "float16"
     if not any(on_cpu):
         return half if model.dtype == "float16" else model.dtype
     # Beside int8 activations, float16 KV loses next to nothing, and halves what attention reads. Draft heads
-    # and plug-ins may store states in the pool, which need a wider range.
+    # and plug-ins may store hidden states in the KV pool, which need a wider range.
     only_kv = model.drafter is None or model.drafter.can_quantize
     quantized = setup.config_on(stage, "cpu").int8_activations
     return half if all(on_cpu) and quantized and only_kv else "float32"

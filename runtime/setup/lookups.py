@@ -1,4 +1,4 @@
-"""From `draft` and `lookup` to the lookup that the engine runs. Nothing here imports torch."""
+"""Building the lookup that the `draft` or `lookup` option names. Nothing here imports torch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +22,8 @@ def lookup_maker(options: Options, vocab: int) -> Callable[[], Lookup] | None:
 
 
 class CheckedLookup:
+    """Wraps a user's lookup class, to validate its proposals and to name it in any error that it raises."""
+
     def __init__(self, option: str, name: str, config: dict[str, Any], vocab: int) -> None:
         self._who = (option, name)
         self._vocab = vocab

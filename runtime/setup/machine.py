@@ -1,4 +1,4 @@
-"""What this machine has, within a container's limits, found without initialising CUDA."""
+"""Finding this machine's GPUs, cores and memory, within a container's limits, without initialising CUDA."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ class Gpu:
 
 
 def gpus() -> list[Gpu]:
-    """The visible GPUs, in the order of `cuda:0`, `cuda:1` and so on."""
+    """Return the visible GPUs, in the order of `cuda:0`, `cuda:1` and so on."""
     import pynvml
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -64,7 +64,8 @@ def _listed(pynvml: Any, visible: str | None) -> list[Gpu]:
     handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
     if visible is None:
         return [describe(handle, index) for index, handle in enumerate(handles)]
-    uuids, found = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles], []
+    uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    found = []
     for name in visible.replace(" ", "").split(","):
         if name.startswith("MIG-"):  # a process sees one instance, and nothing after it
             instance = pynvml.nvmlDeviceGetHandleByUUID(name)
@@ -78,13 +79,14 @@ def _listed(pynvml: Any, visible: str | None) -> list[Gpu]:
 
 
 def _cgroups(controller: str) -> list[Path]:
-    """The folders of this process's group and of those above it, in both versions. Each may set a limit."""
+    """Return the folders of this process's cgroup and its ancestors, in v1 and v2. Each may set a limit."""
     folders = [CGROUP, CGROUP / controller]
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            folders += [CGROUP / (controllers and controller) / each for each in (group, *group.parents)]
+            root = CGROUP / controller if controllers else CGROUP  # a v2 line names no controllers
+            folders += [root / each for each in (group, *group.parents)]
     return [*dict.fromkeys(folders)]
 
 
@@ -95,7 +97,7 @@ def _read_fields(folder: Path, *names: str) -> list[str]:
 
 
 def _physical_cores() -> int:
-    """Of those that this process may use. A core's second hardware thread adds no bandwidth or arithmetic."""
+    """Count the physical cores that this process may use. Hyperthreads add no bandwidth or arithmetic."""
     siblings = {
         cpu: _read_fields(CPUS / f"cpu{cpu}" / "topology", "thread_siblings_list")
         for cpu in os.sched_getaffinity(0)
@@ -104,7 +106,7 @@ def _physical_cores() -> int:
 
 
 def cpu_threads(asked: int | None = None) -> int:
-    """The threads that CPU workers share: the `threads` option, else OMP_NUM_THREADS, else the cores."""
+    """Return how many threads CPU workers share: `asked`, else OMP_NUM_THREADS, else the usable cores."""
     if asked:
         return asked
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
@@ -125,7 +127,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Bytes that can still be allocated. A group's cached files are not in use: they give way."""
+    """Return the bytes that can still be allocated. A cgroup's page cache is reclaimable, so it is free."""
     room = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
         if (limit := "".join(_read_fields(folder, "memory.max", "memory.limit_in_bytes"))).isdigit():

@@ -23,20 +23,18 @@ class Options(Settings):
         "auto",
         "tried first: none, suffix, ngram or package.module:Class; auto is suffix under depth auto",
     )
-    verifier: str = option(
-        "exact", "or package.module:Class, a rule of acceptance that may change the output"
-    )
+    verifier: str = option("exact", "or package.module:Class, an acceptance rule that may change the output")
     revision: str | None = option(None, "the target's branch, tag or commit on the Hub")
     hf_overrides: dict[str, Any] | None = option(None, "keys that replace those of the target's config", dict)
     quantization: str | None = option(
         None,
-        "int8 or int4 quantizes a dense target at load; any other name promises a quantized checkpoint",
+        "int8 or int4 quantizes a dense target at load; any other name requires a quantized checkpoint",
     )
     tokenizer: str | None = option(None, "Hub name or folder of a tokenizer to use instead of the target's")
     chat_template: str | None = option(
         None, "a Jinja template, or its file, to use instead of the tokenizer's"
     )
-    seed: int | None = option(None, "from which requests without a seed get theirs, in turn", int)
+    seed: int | None = option(None, "seeds the requests that have no seed, in order of arrival", int)
     draft_devices: str | None = option(None, "for example cuda:0,cuda:1 or cpu; by default every GPU")
     target_devices: str | None = option(None, "for example cuda:2,cuda:3 or cpu; by default every GPU")
     transfer: str | None = option(
@@ -119,7 +117,7 @@ class Options(Settings):
         if not self.load_quantization:
             raise ValueError(
                 f"quantization is {self.quantization}, but {self.target} is not quantized; name a quantized "
-                "checkpoint, or have this one rounded as it loads, with int8 or int4"
+                "checkpoint, or have this one quantized as it loads, with int8 or int4"
             )
         return replace(config, load_quantization=self.load_quantization)
 
@@ -129,7 +127,7 @@ class Options(Settings):
 
     @property
     def load_quantization(self) -> Quantization | None:
-        """What a dense target is rounded to."""
+        """The scheme to which a dense target is quantized at load."""
         return LOAD_QUANTIZATIONS.get((self.quantization or "").lower())
 
     @property
@@ -139,16 +137,19 @@ class Options(Settings):
 
     @property
     def default_draft(self) -> str:
-        """For a target that is named without one."""
+        """The draft to use when a target is named without one."""
         return "suffix" if self._looks_up_unasked and not self.draft_workers else "none"
 
     @property
     def _looks_up_unasked(self) -> bool:
-        """Random weights repeat themselves, which would flatter a lookup."""
+        """Whether suffix decoding is on by default.
+
+        It is off for dummy weights, whose output repeats itself and would flatter a lookup.
+        """
         return self.lookup == "auto" and self.depth == "auto" and self.load_format != "dummy"
 
     def without_default_lookup(self) -> "Options":
-        """For a benchmark of the draft alone, from which a lookup would take work away."""
+        """Turn the default lookup off, so that it takes no work from a draft that is being benchmarked."""
         return replace(self, lookup="none") if self.lookup == "auto" else self
 
     @property

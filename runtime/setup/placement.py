@@ -1,4 +1,4 @@
-"""Which devices a node offers each stage, and how the first workers are dealt round them."""
+"""Which devices a node offers each stage, and how the initial workers are placed on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 
 class Device(NamedTuple):
     node: int
-    name: str  # under tensor parallelism, a target's names one for each rank: `cuda:0,cuda:1`, `cpu,cpu`
+    name: str  # under tensor parallelism, a target has one device for each rank: `cuda:0,cuda:1`, `cpu,cpu`
 
     @property
     def names(self) -> list[str]:
@@ -28,15 +28,15 @@ class Device(NamedTuple):
 @dataclass(frozen=True)
 class Placement:
     options: Options
-    stages: tuple[int, ...]  # those that have workers: a lookup or a head has none
+    stages: tuple[int, ...]  # the stages that have workers; a lookup or a draft head needs no draft stage
 
     @classmethod
     def before_reading(cls, options: Options) -> "Placement":
-        """Until its spec is read, a drafter is taken to need workers of its own."""
+        """Return the placement before the drafter's config is read, assuming that it needs draft workers."""
         return cls(options, (DRAFT, TARGET) if options.has_drafter else (TARGET,))
 
     def gpu_count(self) -> int:
-        """Not even asked for if every model was put on the CPU, so that a broken driver does no harm."""
+        """Count the GPUs. If every stage is put on the CPU, skip NVML, so a broken driver does no harm."""
         return 0 if all(set(self._named(stage)) == {"cpu"} for stage in self.stages) else len(gpus())
 
     def _named(self, stage: int) -> list[str]:
@@ -48,7 +48,7 @@ class Placement:
         return named
 
     def offered(self, stage: int, cards: int) -> list[str]:
-        """The devices that a node with this many GPUs offers a stage."""
+        """Return the devices that a node with this many GPUs offers a stage."""
         if stage not in self.stages:
             return []
         named = self._named(stage)
@@ -61,11 +61,9 @@ class Placement:
         if stage == TARGET:
             return self._bundles(named or self._default_devices(stage, cards))
         has_own_devices = self.options.draft_devices and (self.options.target_devices or not self._colocated)
-        return (
-            self._draft_devices_beside_targets(cards)
-            if self._ranks > 1 and not has_own_devices
-            else named or self._default_devices(stage, cards)
-        )
+        if self._ranks > 1 and not has_own_devices:
+            return self._draft_devices_beside_targets(cards)
+        return named or self._default_devices(stage, cards)
 
     @property
     def _colocated(self) -> bool:
@@ -76,8 +74,13 @@ class Placement:
         return self.options.tensor_parallel_size
 
     def _default_devices(self, stage: int, cards: int) -> list[str]:
-        """Every GPU. Under `paired` the stages take turns, and GPUs too few for a target are left over."""
-        size, every = self._ranks, [f"cuda:{i}" for i in range(cards)]
+        """Return a stage's devices when none are named: every GPU, or else the CPU.
+
+        Under `paired`, the GPUs alternate between a draft and a target. Those too few for one more
+        tensor-parallel target are left over.
+        """
+        size = self._ranks
+        every = [f"cuda:{i}" for i in range(cards)]
         if self.options.topology == "paired" and cards > size and DRAFT in self.stages:
             paired = every[: cards - cards % (size + 1)]
             drafts = paired[:: size + 1]
@@ -87,7 +90,7 @@ class Placement:
         return every or ["cpu"]
 
     def _bundles(self, names: list[str]) -> list[str]:
-        """The devices of each target worker."""
+        """Return each target worker's devices, one for each rank, joined by commas."""
         size = self._ranks
         if size == 1 or set(names) == {"cpu"}:
             return [",".join([name] * size) for name in names]
@@ -99,9 +102,10 @@ class Placement:
         return [",".join(names[first : first + size]) for first in range(0, len(names), size)]
 
     def _draft_devices_beside_targets(self, cards: int) -> list[str]:
-        """For drafts beside targets of several GPUs: the first of each target's, or those that are left."""
+        """Return the drafts' devices under tensor parallelism: each target's first GPU, or unused GPUs."""
         targets = [bundle.split(",") for bundle in self.offered(TARGET, cards)]
-        firsts, used = [bundle[0] for bundle in targets], {name for bundle in targets for name in bundle}
+        firsts = [bundle[0] for bundle in targets]
+        used = {name for bundle in targets for name in bundle}
         left = [name for i in range(cards) if (name := f"cuda:{i}") not in used]
         if self._colocated:
             return firsts
@@ -110,7 +114,7 @@ class Placement:
         return [name for name in firsts if name != "cpu"] + left or ["cpu"]
 
     def check_room(self, targets: int, devices: Sequence[Device]) -> None:
-        """Two targets on the same GPUs could each wait for the other in a collective."""
+        """Refuse tensor-parallel targets that would share GPUs, since their collectives could deadlock."""
         size = self._ranks
         if size > 1 and targets > len(devices) and not any(device.on_cpu for device in devices):
             raise ValueError(
@@ -119,7 +123,7 @@ class Placement:
             )
 
     def deal(self, devices: Sequence[Sequence[Device]]) -> list[list[Device]]:
-        """The device of each first worker of each stage."""
+        """Return the device of each initial worker of each stage, assigned round-robin."""
         counts = self._counts(devices)
         for stage in self.stages:
             if counts[stage] and not devices[stage]:
@@ -136,7 +140,7 @@ class Placement:
         asked = [self.options.draft_workers, self.options.target_workers]
         if self.options.topology != "pooled":
             asked = [asked[DRAFT] or asked[TARGET], asked[TARGET] or asked[DRAFT]]
-        if DRAFT not in self.stages:  # a lookup or a head takes draft_workers, and needs none
+        if DRAFT not in self.stages:  # a lookup or a draft head accepts draft_workers, but starts none
             asked[DRAFT] = 0
         return [len(offered) if count is None else count for count, offered in zip(asked, devices)]
 

@@ -18,7 +18,7 @@ MIN_CAPABILITY = (8, 0)  # older cards lack bfloat16, and the shared memory that
 
 
 def check_machine(options: Options) -> None:
-    """For an engine whose workers all run here."""
+    """Check this machine, for an engine whose workers all run on it."""
     placement = Placement.before_reading(options)
     check_node(placement)
     offered = placement.offered(TARGET, placement.gpu_count())
@@ -26,7 +26,7 @@ def check_machine(options: Options) -> None:
 
 
 def check_node(placement: Placement) -> None:
-    """Names everything that is missing at once."""
+    """Raise one error that names everything that this node lacks to run its GPU workers."""
     cards = placement.gpu_count()
     offered = [name for stage in placement.stages for name in placement.offered(stage, cards)]
     if all(Device(0, name).on_cpu for name in offered):
@@ -54,7 +54,7 @@ def _capability_fault(offered: list[str]) -> str | None:
 
 
 def _compiler_fault() -> str | None:
-    """Triton builds a small C module for its launches, with the first of these that it finds."""
+    """Triton builds a small C module for its launches, with CC if that is set, or else gcc or clang."""
     named = os.environ.get("CC")
     if any(map(shutil.which, [named] if named else ["gcc", "clang"])):
         return None
@@ -64,7 +64,9 @@ def _compiler_fault() -> str | None:
 
 
 def _header_fault() -> str | None:
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's own has none
+    scheme = sysconfig.get_default_scheme().replace(
+        "posix_local", "posix_prefix"
+    )  # posix_local has no headers
     header = Path(sysconfig.get_path("include", scheme), "Python.h")
     if header.is_file():
         return None
@@ -72,7 +74,7 @@ def _header_fault() -> str | None:
 
 
 def torch_cuda() -> str | None:
-    """The CUDA that torch was built for, read without the seconds that importing it takes."""
+    """Return the CUDA version that torch was built for, without the seconds that importing torch takes."""
     spec = find_spec("torch")
     assert spec is not None and spec.origin is not None
     return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
@@ -84,7 +86,8 @@ def _driver_fault() -> str | None:
     built = torch_cuda()
     if built is None:
         return "This torch is built for the CPU alone; install a CUDA build from pytorch.org"
-    needed, offered = int(built.split(".")[0]), pynvml.nvmlSystemGetCudaDriverVersion_v2() // 1000
+    needed = int(built.split(".")[0])
+    offered = pynvml.nvmlSystemGetCudaDriverVersion_v2() // 1000
     if offered >= needed:
         return None
     return (

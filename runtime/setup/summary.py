@@ -1,4 +1,4 @@
-"""What an engine says while it starts, and of its memory once it has."""
+"""The lines that an engine prints at start-up: what it is loading, and then its KV capacity."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from nebulasd.scheduler.tables.workers import WorkerSpec
 
 
 def announce(setup: Setup) -> str:
-    """What the user is waiting for."""
+    """Return the line that names the models being loaded."""
     options = setup.options
     form = f" in {str(options.quantization).lower()}" if setup.stages[TARGET].config.load_quantization else ""
     draft = f", and {options.draft} as its draft" if setup.drafter else ""
@@ -18,11 +18,11 @@ def announce(setup: Setup) -> str:
 
 
 def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
-    """Each pool and store, and the longest request, with a warning if a pool is what limits it."""
+    """Describe each KV pool and host store, and the longest request. Warn if a KV pool limits that."""
     stores = {(spec.stage, spec.node): spec.host_blocks for spec in specs if spec.host_blocks}
     parts = Counter(_describe_kv_pool(spec) for spec in specs)
     parts += Counter(f"{STAGES[stage]} host store {size * BLOCK:,}" for (stage, _), size in stores.items())
-    listed = ", ".join(part + f" (x{count})" * (count > 1) for part, count in parts.items())
+    listed = ", ".join(f"{part} (x{count})" if count > 1 else part for part, count in parts.items())
     lines = [f"nebulasd: KV in tokens: {listed}; the longest request is {max_len:,}"]
     if max_len < (length := setup.stages[TARGET].max_len):
         on_gpu = any(spec.stage == TARGET and spec.device.startswith("cuda") for spec in specs)

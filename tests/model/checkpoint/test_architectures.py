@@ -28,7 +28,7 @@ def test_speculation_matches_transformers(arch, device, tmp_path):
 
 
 def test_models_with_different_vocabulary_sizes_draft_for_each_other(tmp_path):
-    """As Qwen2.5's do. The wider model sometimes picks an id that the other lacks."""
+    """As in Qwen2.5. The model with the larger vocabulary may sample an id that the other lacks."""
     narrow, wide = make_pair(tmp_path, "qwen2")
     model = AutoModelForCausalLM.from_pretrained(wide)
     model.resize_token_embeddings(VOCAB + 32, mean_resizing=False)

@@ -72,7 +72,7 @@ def mirror(monkeypatch, tmp_path):
 
 
 def start(revision=None, name=NAME):
-    """What an engine in a new process fetches."""
+    """Fetch what an engine in a new process would."""
     download.snapshot.cache_clear()
     fetch_tokenizer(name, revision)
     return Path(fetch(name, weights=True, revision=revision))

@@ -35,7 +35,7 @@ def logits_of(folder, text):
 
 
 def continued(folder, prompt, count):
-    """With no cache, so that each token comes from the whole text's own rotations and windows."""
+    """Generate with no KV cache, so that each token sees the RoPE and windows of the whole sequence."""
     text = list(prompt)
     for _ in range(count):
         text.append(int(logits_of(folder, text)[-1].argmax()))
@@ -43,7 +43,7 @@ def continued(folder, prompt, count):
 
 
 def every(on_the_standin):
-    marks = {name: [pytest.mark.real_gpu] * (name not in on_the_standin) for name in FAMILIES}
+    marks = {name: [] if name in on_the_standin else [pytest.mark.real_gpu] for name in FAMILIES}
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in FAMILIES])
 
 
@@ -75,7 +75,7 @@ def test_two_ranks_match(families, name):
     "name", ["phi3", *(pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES if n != "phi3")]
 )
 def test_an_engine_matches_through_migrations_and_longropes_switch(families, name):
-    """The switch is at 40 tokens. All prompts share their start, whose KV differs on its two sides."""
+    """The switch is at 40 tokens. All prompts share a prefix, whose KV differs before and after it."""
     (text,) = random_ids([50])
     batch = [text[:length] for length in (33, 39, 40, 41, 50, 17)]
     expected = [continued(families[name][0], prompt, 20) for prompt in batch]

@@ -112,7 +112,7 @@ def test_every_mix_of_tying_and_a_stored_embedding_or_lm_head(target, tmp_path, 
         return {key: tensor for key, tensor in tensors.items() if key != missing}
 
     folder = edited_copy(target, tmp_path / "m", without, tie_word_embeddings=tied)
-    if missing and not tied:  # transformers would make the table up
+    if missing and not tied:  # transformers would initialize the missing one at random
         with pytest.raises(ValueError, match=missing):
             load(str(folder))
     else:

@@ -127,7 +127,7 @@ def load_quantized(folder, name, device=CPU, dtype=torch.float32, **shard):
 
 
 def dequantized_copy(folder, name, place):
-    """The checkpoint that transformers needs to run the same weights."""
+    """Write the checkpoint that transformers needs to run the same weights."""
     found = importance_of(folder)
 
     def importance(key):
@@ -165,7 +165,7 @@ def test_a_model_is_transformers_on_the_quantized_weights_on_any_ranks(
     expected = reference_scores(copy, tokens)
     torch.testing.assert_close(torch.from_numpy(scores), expected, atol=2e-4, rtol=0)
     assert (expected - reference_scores(folder, tokens)).abs().max() > 1e-2
-    if device == CPU:  # 96 inputs are cut through a group
+    if device == CPU:  # sharding 96 inputs splits a group
         for rank_scores in on_ranks(
             2, lambda shard: prompt_scores(load_quantized(folder, name, shard=shard))[1]
         ):

@@ -41,7 +41,7 @@ def test_every_slice_is_repacked_without_loss_into_the_predicted_bytes(form, wei
     parts, dense = quantize_matrix(weight, FORMATS[form])
     dummy = DummyWeights(CPU)
     cuts = [(ALL, ALL), (slice(36, 72), ALL), (slice(3, 4), ALL)]
-    if not scheme(form).reordered:  # 80 cuts through a group
+    if not scheme(form).reordered:  # 80 splits a group
         cuts += [(ALL, slice(80, 160)), (slice(18, 36), slice(32, 64))]
     for weights, whole in (saved(tmp_path, parts), dense), (dummy, in_order(read(dummy, form))):
         for cut in cuts:
@@ -51,7 +51,7 @@ def test_every_slice_is_repacked_without_loss_into_the_predicted_bytes(form, wei
 
 
 def decompressed(parts, form):
-    """By compressed-tensors, which knows its own layouts."""
+    """Dequantize with compressed-tensors, which knows its own layouts."""
     from compressed_tensors.compressors import NaiveQuantizationCompressor, PackedQuantizationCompressor
     from compressed_tensors.quantization import QuantizationScheme
 

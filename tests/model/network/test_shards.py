@@ -1,4 +1,4 @@
-"""A decoder that is cut over ranks gives the whole one's logits, on every rank."""
+"""A decoder that is sharded over ranks gives the unsharded one's logits, on every rank."""
 
 import numpy as np
 import pytest
