@@ -16,9 +16,9 @@ from nebulasd.scheduler.cost import BatchShape, Cost
 START_UP = 0.2  # of each number that a worker reports
 DRIFT = 0.02  # of the machine's speed, from one batch to the next
 JITTER = 0.1  # of a single batch
-KINSHIP = 2.0  # the ratio of two sizes whose errors have 1/e in common
+CORRELATION_RATIO = 2.0  # the ratio of two sizes whose errors have 1/e in common
 MEMORY = 2000  # batches in which what is known of a size fades to 1/e, so that a dear one is tried again
-MOST_SURPRISE = 0.5  # as a logarithm, so that one stall moves little
+MAX_SURPRISE = 0.5  # as a logarithm, so that one stall moves little
 QUIET_S = 0.08  # batches that bring no surprise get the engine's time only once in this much of theirs
 
 
@@ -28,7 +28,7 @@ class Learner:
         self._unused_s = 0.0
         self._first = np.array([*first.seconds, first.context_s, first.catch_up_s])
         self._errors = np.zeros(len(self._first))
-        sizes = np.log(first.tokens) / math.log(KINSHIP)
+        sizes = np.log(first.tokens) / math.log(CORRELATION_RATIO)
         prior = np.eye(len(self._first))
         prior[:-2, :-2] = np.exp(-np.abs(sizes[:, None] - sizes))
         self._covariance = START_UP**2 * prior
@@ -39,7 +39,7 @@ class Learner:
         expected = cost.batch_s(work)
         if seconds <= 0 or expected <= 0:  # simulated prefills can be free
             return
-        surprise = min(max(math.log(seconds / expected), -MOST_SURPRISE), MOST_SURPRISE)
+        surprise = min(max(math.log(seconds / expected), -MAX_SURPRISE), MAX_SURPRISE)
         self._unused_s += seconds
         if abs(surprise) < JITTER / 2 and self._unused_s < QUIET_S:
             return

@@ -12,7 +12,7 @@ from nebulasd.bench.common.report import Row, canvas
 from nebulasd.bench.paper.published import NOTE, PREFIX
 from nebulasd.scheduler.messages import STAGES
 from nebulasd.scheduler.records.stats import Record
-from nebulasd.scheduler.records.trace import LANES, path, spans
+from nebulasd.scheduler.records.trace import TRACKS, path, spans
 
 COLOURS = {
     **dict.fromkeys(("colocated", "colocated-best"), "tab:blue"),
@@ -138,23 +138,23 @@ def ratios(out: Path | None, name: str, cells: list[Row], title: str) -> None:
 def timeline(
     out: Path | None, name: str, records: Sequence[Record], window: tuple[float, float], title: str
 ) -> None:
-    """The lanes of each worker, with arrows along one request's path."""
+    """The tracks of each worker, with arrows along one request's path."""
     workers = dict(sorted({(record.worker, record.stage) for record in records}))
-    top = {worker: i * (len(LANES) + 1) for i, worker in enumerate(workers)}
+    top = {worker: i * (len(TRACKS) + 1) for i, worker in enumerate(workers)}
     for figure in canvas(out, name, title, (11, 1.4 + 1.2 * len(workers))):
         axes = figure.subplots()
         for record in records:
-            for lane, what, start, end in spans(record):
+            for track, what, start, end in spans(record):
                 look = dict(color=SPAN_COLOURS[what], edgecolor="white", linewidth=0.4, label=what)
-                axes.barh(top[record.worker] + lane, 1e3 * (end - start), 0.9, 1e3 * start, **look)
+                axes.barh(top[record.worker] + track, 1e3 * (end - start), 0.9, 1e3 * start, **look)
         stops = [(500 * sum(record.compute or ()), top[record.worker]) for record in path(records)]
         for source, destination in pairwise(stop for stop in stops if stop[0] >= 1e3 * window[0]):
             axes.annotate("", destination, source, arrowprops=dict(arrowstyle="->", linewidth=1.3))
-        lanes = {
-            top[worker] + i: f"{STAGES[stage]} {worker}: {lane}" if i == 0 else lane
+        tracks = {
+            top[worker] + i: f"{STAGES[stage]} {worker}: {track}" if i == 0 else track
             for worker, stage in workers.items()
-            for i, lane in enumerate(LANES)
+            for i, track in enumerate(TRACKS)
         }
-        axes.set_yticks(list(lanes), lanes.values(), fontsize=8)
-        axes.set(xlim=(1e3 * window[0], 1e3 * window[1]), ylim=(max(lanes) + 1, -1), xlabel="ms")
+        axes.set_yticks(list(tracks), tracks.values(), fontsize=8)
+        axes.set(xlim=(1e3 * window[0], 1e3 * window[1]), ylim=(max(tracks) + 1, -1), xlabel="ms")
         _legend(figure, "outside lower center", len(SPAN_COLOURS))

@@ -85,8 +85,8 @@ def _quickest(*rows: Row) -> Row:
 
 def published(lengths: Recording, tokens_a_round: float) -> Recording:
     """The same lengths, with independent agreements. Confidences are drawn as the simulator draws them."""
-    chances = np.linspace(0.001, 0.999, 999)
-    probability = np.interp(tokens_a_round, sum(chances**step for step in range(CHAIN + 1)), chances)
+    rates = np.linspace(0.001, 0.999, 999)
+    probability = np.interp(tokens_a_round, sum(rates**step for step in range(CHAIN + 1)), rates)
     rng = np.random.default_rng(0)
     answers = []
     for answer in lengths.answers:
@@ -110,27 +110,27 @@ def read_drafters(flags: Sequence[str], profile: str | None) -> dict[str, Profil
     return {name: read_profile(source) for name, source in sources.items()}
 
 
-def _loop(study: Study, crowd: int) -> Point:
+def _closed_loop(study: Study, concurrency: int) -> Point:
     """So many in flight, until each place has served two requests and every answer has been replayed."""
     assert isinstance(study.backend, Simulator) and study.backend.replay
-    requests = max(2 * crowd, len(study.backend.replay.answers))
-    return Point(study, Traffic(requests=requests, concurrency=crowd, seed=study.base.traffic.seed))
+    requests = max(2 * concurrency, len(study.backend.replay.answers))
+    return Point(study, Traffic(requests=requests, concurrency=concurrency, seed=study.base.traffic.seed))
 
 
 def _loads(study: Study) -> dict[str, Point]:
     gpus = study.base.gpus
-    crowds = [gpus // 2] if study.quick else [gpus // 2, gpus, 8 * gpus, 128 * gpus]
-    loads = {f"{crowd} in flight": _loop(study, crowd) for crowd in crowds}
+    concurrencies = [gpus // 2] if study.quick else [gpus // 2, gpus, 8 * gpus, 128 * gpus]
+    loads = {f"{concurrency} in flight": _closed_loop(study, concurrency) for concurrency in concurrencies}
     if not study.quick:
         assert isinstance(study.backend, Simulator) and study.backend.replay
         long = replace(study.backend, replay=study.backend.replay.resized(LONG_PROMPT))
-        loads[f"{4 * gpus} in flight, prompts of {LONG_PROMPT:,}"] = _loop(
+        loads[f"{4 * gpus} in flight, prompts of {LONG_PROMPT:,}"] = _closed_loop(
             replace(study, backend=long), 4 * gpus
         )
-    crowd = gpus if study.quick else 16 * gpus
-    full = _loop(study, crowd)
-    rate = crowd / full.run(0, gpus, depth=0)["request_ms"] * 1e3
-    bursts = replace(full.traffic, concurrency=None, request_rate=rate, burst=max(2, crowd // 4))
+    concurrency = gpus if study.quick else 16 * gpus
+    full = _closed_loop(study, concurrency)
+    rate = concurrency / full.run(0, gpus, depth=0)["request_ms"] * 1e3
+    bursts = replace(full.traffic, concurrency=None, request_rate=rate, burst=max(2, concurrency // 4))
     return loads | {f"bursts of {bursts.burst}": Point(study, bursts)}
 
 
@@ -200,7 +200,7 @@ def _ratios(systems: dict[str, Row]) -> Row:
 def _drafting_ahead(study: Study, drafter: str) -> Row:
     """Half the GPUs draft, and each target has one request. Either side has its best depth."""
     half = study.base.gpus // 2
-    point = _loop(study, half)
+    point = _closed_loop(study, half)
     ahead, without = (point.at_best_depth(half, half, draft_ahead=mode) for mode in ("auto", "off"))
     what = f"{drafter}: drafting ahead on dedicated pools, one request a target"
     return report.at_least(what, without["request_ms"] / ahead["request_ms"], 1.10)

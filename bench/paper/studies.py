@@ -105,12 +105,14 @@ def check(study: Study, engine: RealEngine) -> list[Row]:
     most = study.base.traffic.requests
     rows = []
     for system in ("evict",) if study.quick else ("paired", "evict", "retain"):
-        for crowd in dict.fromkeys((most,) if study.quick else (math.ceil(most / 4), most)):
-            trial = replace(candidates(system, replace(study.vary(requests=crowd), gpus=2))[0], gpus=devices)
+        for concurrency in dict.fromkeys((most,) if study.quick else (math.ceil(most / 4), most)):
+            trial = replace(
+                candidates(system, replace(study.vary(requests=concurrency), gpus=2))[0], gpus=devices
+            )
             real, simulated = (
                 run["rounds_per_s"] for run in (study.journal.run(engine, trial), study.run(trial))
             )
-            row = dict(system=system, requests=crowd, measured=real, simulated=simulated)
+            row = dict(system=system, requests=concurrency, measured=real, simulated=simulated)
             error = simulated / real - 1 if real else math.inf
             rows.append(row | dict(error=error, within_15_percent=abs(error) <= TOLERANCE))
     title = f"check: {engine.label}; {study.backend.label}"

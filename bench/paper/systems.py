@@ -35,9 +35,9 @@ UNSET: dict[str, Any] = dict.fromkeys(
 def candidates(system: str, point: Trial) -> list[Trial]:
     """The settings to try at one point of an experiment, which carries the paper's limits."""
     paper, every, half = point.settings, point.gpus, point.gpus // 2
-    own = replace(paper, **UNSET, kv="retain")
+    defaults = replace(paper, **UNSET, kv="retain")
     batch = paper.max_target_batch or 1
-    crowd = in_flight(point.traffic)
+    concurrency = in_flight(point.traffic)
 
     def on(settings: Settings, drafts: int, targets: int, **changes: Any) -> Trial:
         return replace(
@@ -48,11 +48,11 @@ def candidates(system: str, point: Trial) -> list[Trial]:
         return on(paper, every, every, topology="colocated", max_draft_batch=size, max_target_batch=size)
 
     def paired(cohorts: int, verified: int) -> Trial:
-        size = min(math.ceil(crowd / half / cohorts), 4096)
+        size = min(math.ceil(concurrency / half / cohorts), 4096)
         limits = dict(max_draft_batch=size, max_target_batch=min(size, verified))
         return on(paper, half, half, topology="paired", cohorts=cohorts, **limits)
 
-    share = min(math.ceil(crowd / every), 4096)
+    share = min(math.ceil(concurrency / every), 4096)
     as_set = on(paper, half, half, topology="paired")
     evict, retain = (on(paper, half, every - half, kv=kv) for kv in ("evict", "retain"))
     trials = {
@@ -62,10 +62,10 @@ def candidates(system: str, point: Trial) -> list[Trial]:
         "retain": [retain],
         "ideal": [replace(evict, free_migration=True)],
         "colocated-best": [colocated(max(size, batch)) for size in (batch, math.ceil(share / 2), share)],
-        "paired-best": [as_set, paired(1, crowd), paired(2, batch), paired(2, crowd)],
-        "dedicated-best": [retain, *(on(own, m, every - m) for m in (half, math.ceil(half / 2)))],
-        "shared": [on(own, every, every)],
-        "plain": [on(own, 0, every, depth=0)],
+        "paired-best": [as_set, paired(1, concurrency), paired(2, batch), paired(2, concurrency)],
+        "dedicated-best": [retain, *(on(defaults, m, every - m) for m in (half, math.ceil(half / 2)))],
+        "shared": [on(defaults, every, every)],
+        "plain": [on(defaults, 0, every, depth=0)],
     }
     return list(dict.fromkeys(trials[system]))
 

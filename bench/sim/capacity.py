@@ -187,28 +187,28 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
     pools = [[WorkerState(spec) for spec in specs if spec.stage == stage] for stage in (DRAFT, TARGET)]
     room = min(sum(worker.spec.max_len // length for worker in pool) for pool in pools if pool)
     most = min(room, in_flight(traffic))
-    crowds = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
+    concurrencies = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
     share = traffic.input_len / traffic.output_len * scenario.conditions.prefill
     depths = [0] if layout.kind == PLAIN else range(1, MAX_AUTO_DEPTH + 1)
     for depth, split in product(depths, (1, 3) if layout.kind == DEDICATED else (1,)):
         # Dedicated pools need two batches in flight to keep both busy, and the engine cuts them itself.
         cuts = (1, 2) if layout.kind == DEDICATED and split == 1 else (split,)
 
-        def speed(crowd: int, depth: int = depth, cuts: tuple[int, ...] = cuts) -> float:
-            load, acceptance = Load(crowd, context, share), scenario.conditions.acceptance
+        def speed(concurrency: int, depth: int = depth, cuts: tuple[int, ...] = cuts) -> float:
+            load, acceptance = Load(concurrency, context, share), scenario.conditions.acceptance
             return max(_tokens_per_s(pools, load, depth, cut, acceptance) for cut in cuts)
 
         if traffic.request_rate:  # requests pile up until they are served as fast as they come
             demand = traffic.request_rate * traffic.output_len
-            crowd = next((n for n in reversed(crowds) if speed(n) >= demand), most)
-            promise, tuned = (min(demand, speed(crowd)), speed(crowd) / crowd), traffic
+            concurrency = next((n for n in reversed(concurrencies) if speed(n) >= demand), most)
+            promise, tuned = (min(demand, speed(concurrency)), speed(concurrency) / concurrency), traffic
         else:
-            crowd = next((n for n in crowds if 1e3 * n / speed(n) <= limit_ms), 1)
-            promise = (min(1, limit_ms * speed(crowd) / 1e3 / crowd), speed(crowd))
-            tuned = replace(traffic, concurrency=crowd) if crowd < most else traffic
+            concurrency = next((n for n in concurrencies if 1e3 * n / speed(n) <= limit_ms), 1)
+            promise = (min(1, limit_ms * speed(concurrency) / 1e3 / concurrency), speed(concurrency))
+            tuned = replace(traffic, concurrency=concurrency) if concurrency < most else traffic
         settings = replace(scenario.settings, depth=depth)
         if split > 1:
-            rows = [min(math.ceil(crowd / len(pool) / split), pool[0].spec.max_rows) for pool in pools]
+            rows = [min(math.ceil(concurrency / len(pool) / split), pool[0].spec.max_rows) for pool in pools]
             settings = replace(settings, max_draft_batch=rows[DRAFT], max_target_batch=rows[TARGET])
         yield replace(layout, scenario=replace(scenario, settings=settings, traffic=tuned), promise=promise)
 

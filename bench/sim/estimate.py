@@ -77,14 +77,14 @@ def _profile(models: str, target: ModelConfig, drafter: DrafterSpec | None, card
     draft = StageProfile(cost, 0)
     if drafter:
         assert drafter.shape
-        own = _cost(drafter.shape, card, drafter.block or 1)
-        own = replace(own, token_bytes=drafter.kv_width * ITEMSIZE, one_pass=drafter.one_pass)
-        draft = StageProfile(own, drafter.weight_bytes(ITEMSIZE))
+        draft_cost = _cost(drafter.shape, card, drafter.block or 1)
+        draft_cost = replace(draft_cost, token_bytes=drafter.kv_width * ITEMSIZE, one_pass=drafter.one_pass)
+        draft = StageProfile(draft_cost, drafter.weight_bytes(ITEMSIZE))
         if drafter.taps:  # each forward of the target also maps its states to the drafter's KV
             maps = drafter.shape.hidden * (len(drafter.taps) * target.hidden + drafter.shape.kv_width)
             slower = 1 + maps / target.parameters
             seconds = tuple(slower * each for each in cost.seconds)
-            cost = replace(cost, seconds=seconds, token_bytes=cost.token_bytes + own.token_bytes)
+            cost = replace(cost, seconds=seconds, token_bytes=cost.token_bytes + draft_cost.token_bytes)
     return Profile(
         name=f"{card.name}, estimated: {models}",
         stages=(draft, StageProfile(cost, target.weight_bytes(ITEMSIZE))),

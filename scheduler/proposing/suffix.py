@@ -1,7 +1,7 @@
 """Suffix decoding (arXiv 2411.04975): propose what most often followed a request's latest tokens.
 
 It runs on the engine's thread, so hash chains stand in for the paper's suffix trees: adding a token costs
-two writes, and a search looks at a bounded number of places. docs/drafters.md lists what that changes.
+two writes, and a search looks at a bounded number of positions. docs/drafters.md lists what that changes.
 """
 
 from array import array
@@ -22,11 +22,11 @@ SPARE_TOKENS = 1024  # that one call may index beyond its members' rounds
 ROUND_TOKENS = MAX_DEPTH + 1
 END = -1  # before each text and between outputs
 
-Sequel = Sequence[int]  # the tokens after a match
+Continuation = Sequence[int]  # the tokens after a match
 
 
 class Text:
-    """Tokens and, for each place in them, the last earlier place whose suffix hashes alike."""
+    """Tokens and, for each position in them, the last earlier position whose suffix hashes alike."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -37,18 +37,18 @@ class Text:
         self.earlier = (array("i", [0]) * MAX_MATCH, array("i", [0]) * MAX_MATCH)  # 0 ends a chain
 
     def extend(self, new: list[int]) -> None:
-        """A place is indexed once a token follows it."""
+        """A position is indexed once a token follows it."""
         latest_long, latest_short = self.latest
         earlier_long, earlier_short = self.earlier
         slots = self.slots
         a, b, c = self.tokens[-LONG:]
-        for place, token in enumerate(new, MAX_MATCH + self.size):
+        for position, token in enumerate(new, MAX_MATCH + self.size):
             slot = hash((a, b, c)) % slots
             earlier_long.append(latest_long[slot])
-            latest_long[slot] = place
+            latest_long[slot] = position
             slot = hash((c,)) % slots
             earlier_short.append(latest_short[slot])
-            latest_short[slot] = place
+            latest_short[slot] = position
             a, b, c = b, c, token
         self.tokens.fromlist(new)
         self.size += len(new)
@@ -74,18 +74,18 @@ class SuffixLookup:
         confidence: list[float] = []
         if self._unread:
             self._read_outputs(SPARE_TOKENS // 2 + 4 * len(ids))
-        for id, own, most in zip(ids.tolist(), tokens, depth.tolist()):
+        for id, sequence, most in zip(ids.tolist(), tokens, depth.tolist()):
             text = self._own.get(id)
-            if text is None or len(own) > text.capacity:
-                text = self._own[id] = Text(2 * len(own) + 256)
-            new = own[text.size : text.size + ROUND_TOKENS + spare].tolist()
+            if text is None or len(sequence) > text.capacity:
+                text = self._own[id] = Text(2 * len(sequence) + 256)
+            new = sequence[text.size : text.size + ROUND_TOKENS + spare].tolist()
             text.extend(new)
             if len(new) > ROUND_TOKENS:
                 spare -= len(new) - ROUND_TOKENS
             before = len(proposed)
-            match, sequels = _search((text, *self._history), own, most)
-            if sequels:
-                _follow(match, sequels, proposed, confidence)
+            match, continuations = _search((text, *self._history), sequence, most)
+            if continuations:
+                _follow(match, continuations, proposed, confidence)
             counts.append(len(proposed) - before)
         runs = Ragged(np.array(counts, np.int32), np.array(proposed, np.int32))
         return Proposals(runs, np.array(confidence, np.float32))
@@ -116,49 +116,51 @@ class SuffixLookup:
             most -= count
 
 
-def _search(texts: Sequence[Text], own: Ints, depth: int) -> tuple[int, list[Sequel]]:
-    """The length of the longest match of the latest tokens, and what followed it at each of its places."""
-    recent = own[: -MAX_MATCH - 1 : -1].tolist()  # backwards
+def _search(texts: Sequence[Text], sequence: Ints, depth: int) -> tuple[int, list[Continuation]]:
+    """The length of the longest match of the latest tokens, and what followed it at each of its positions."""
+    recent = sequence[: -MAX_MATCH - 1 : -1].tolist()  # backwards
     keys = (hash(tuple(recent[LONG - 1 :: -1])), hash((recent[0],)))
     recent.append(None)  # ends every match
-    sequels: list[Sequel] = []
+    continuations: list[Continuation] = []
     for index, best in ((0, LONG), (1, SHORT)):
         for text in texts:
-            place = text.latest[index][keys[index] % text.slots]
+            position = text.latest[index][keys[index] % text.slots]
             tokens = text.tokens
             left = MAX_PLACES
-            while place and left:
+            while position and left:
                 match = 0
-                while tokens[place - 1 - match] == recent[match]:
+                while tokens[position - 1 - match] == recent[match]:
                     match += 1
-                if match >= best and tokens[place] != END:
+                if match >= best and tokens[position] != END:
                     if match > best:
                         best = match
-                        sequels = []
-                    sequels.append(tokens[place : place + depth])
-                place = text.earlier[index][place]
+                        continuations = []
+                    continuations.append(tokens[position : position + depth])
+                position = text.earlier[index][position]
                 left -= 1
-        if sequels:
+        if continuations:
             break
-    return best, sequels
+    return best, continuations
 
 
-def _follow(match: int, sequels: list[Sequel], proposed: list[int], confidence: list[float]) -> None:
-    """Append the most frequent next token, again and again. A tie goes to the sequel that was found first."""
+def _follow(
+    match: int, continuations: list[Continuation], proposed: list[int], confidence: list[float]
+) -> None:
+    """Append the most frequent next token, again and again. A tie goes to the one that was found first."""
     probability = 1.0
     step = 0
     while True:
-        lead = sequels[0]
-        total = votes = len(sequels)
-        if total > 1 and sequels.count(lead) < total:
-            sequels = [sequel for sequel in sequels if len(sequel) > step and sequel[step] != END]
-            if not sequels:
+        lead = continuations[0]
+        total = votes = len(continuations)
+        if total > 1 and continuations.count(lead) < total:
+            continuations = [each for each in continuations if len(each) > step and each[step] != END]
+            if not continuations:
                 return
-            nexts = [sequel[step] for sequel in sequels]
+            nexts = [each[step] for each in continuations]
             token = max(nexts, key=nexts.count)
-            sequels = [sequel for sequel in sequels if sequel[step] == token]
+            continuations = [each for each in continuations if each[step] == token]
             total = len(nexts)
-            votes = len(sequels)
+            votes = len(continuations)
         elif step == len(lead) or (token := lead[step]) == END:
             return
         share = votes / (total + DOUBT / (match + step))

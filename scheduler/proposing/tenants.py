@@ -35,12 +35,12 @@ class TenantLookups:
             sequences.setdefault(state.request.tenant, []).append(sequence)
         asked: list[int] = []
         answers = []
-        for name, own in sequences.items():
+        for name, indices in sequences.items():
             if tenant := self._tenant(name):
-                ids = requests.id[rows[own]]
+                ids = requests.id[rows[indices]]
                 tenant.asking.update(ids.tolist())
-                answers.append(tenant.lookup.propose(ids, requests.texts(rows[own]), depth[own]))
-                asked += own
+                answers.append(tenant.lookup.propose(ids, requests.texts(rows[indices]), depth[indices]))
+                asked += indices
         return rows[asked], _joined(answers)
 
     def finish(self, state: RequestState) -> None:

@@ -30,12 +30,12 @@ class Speculation:
             self.accepted += accepted * times
             for by_position in self.drafted_at, self.accepted_at:
                 by_position += [0] * (drafted - len(by_position))
-            for place, source in enumerate(source_names(sources, drafted)):
-                stood = times * (place < accepted)
-                self.drafted_at[place] += times
-                self.accepted_at[place] += stood
+            for position, source in enumerate(source_names(sources, drafted)):
+                times_accepted = times * (position < accepted)
+                self.drafted_at[position] += times
+                self.accepted_at[position] += times_accepted
                 self.drafted_from[source] = self.drafted_from.get(source, 0) + times
-                self.accepted_from[source] = self.accepted_from.get(source, 0) + stood
+                self.accepted_from[source] = self.accepted_from.get(source, 0) + times_accepted
         verdicts.clear()
 
 

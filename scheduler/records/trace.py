@@ -8,7 +8,7 @@ from typing import Any
 from nebulasd.scheduler.messages import STAGES
 from nebulasd.scheduler.records.stats import Record
 
-LANES = ("compute", "host to device", "device to host", "bank 0", "bank 1")
+TRACKS = ("compute", "host to device", "device to host", "bank 0", "bank 1")
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Caller:
 
 
 def spans(record: Record) -> Iterator[tuple[int, str, float, float]]:
-    """A batch's (lane, name, start, end)s."""
-    for lane, (name, times) in enumerate(
+    """A batch's (track, name, start, end)s."""
+    for track, (name, times) in enumerate(
         [(STAGES[record.stage], record.compute), ("fetch", record.fetch), ("export", record.export)]
     ):
         if times:
-            yield lane, name, *times
+            yield track, name, *times
     filled = record.fetch[1] if record.fetch else record.prepared
     marks = [record.prepared, filled, *(record.compute or ()), record.freed]  # 0 if not yet free
     for name, start, end in zip(("FILLING", "READY", "COMPUTING", "EXPORTING"), marks, marks[1:]):
@@ -60,18 +60,18 @@ def timeline(records: Sequence[Record], callers: Sequence[Caller] = ()) -> dict[
     for worker, stage in sorted({(record.worker, record.stage) for record in records}):
         name = f"{STAGES[stage]} worker {worker}"
         events.append(dict(ph="M", name="process_name", pid=worker + 1, args=dict(name=name)))
-        for lane, name in enumerate(LANES):
-            events.append(dict(ph="M", name="thread_name", **_lane(worker, lane), args=dict(name=name)))
+        for track, name in enumerate(TRACKS):
+            events.append(dict(ph="M", name="thread_name", **_track(worker, track), args=dict(name=name)))
     for record in records:
         args = dict(rows=record.rows, tokens=record.tokens, depth=record.depth, kv_wait_s=record.kv_wait_s)
         args |= dict(fetched_bytes=record.fetched_bytes, written_bytes=record.written_bytes)
-        for lane, name, start, end in spans(record):
+        for track, name, start, end in spans(record):
             times = dict(ts=micros(start), dur=micros(end) - micros(start))
-            shown: dict[str, Any] = args if lane < 3 else {}
-            if lane == 0 and names and record.requests is not None:
+            shown: dict[str, Any] = args if track < 3 else {}
+            if track == 0 and names and record.requests is not None:
                 sequences = (names[id] for id in record.requests.tolist() if id in names)
                 shown = args | dict(requests=" ".join(dict.fromkeys(sequences)))
-            events.append(dict(ph="X", name=name, **_lane(record.worker, lane), **times, args=shown))
+            events.append(dict(ph="X", name=name, **_track(record.worker, track), **times, args=shown))
     for caller in callers:
         span = dict(name=caller.name, cat="request", id=caller.name, pid=0, tid=0)
         events += [dict(ph="b", ts=micros(caller.start), **span), dict(ph="e", ts=micros(caller.end), **span)]
@@ -80,10 +80,10 @@ def timeline(records: Sequence[Record], callers: Sequence[Caller] = ()) -> dict[
         phase = "s" if i == 0 else "f" if i == len(steps) - 1 else "t"
         middle = micros(sum(record.compute or ()) / 2)
         events.append(
-            dict(ph=phase, name="request", cat="path", id=1, bp="e", ts=middle, **_lane(record.worker, 0))
+            dict(ph=phase, name="request", cat="path", id=1, bp="e", ts=middle, **_track(record.worker, 0))
         )
     return dict(traceEvents=events, displayTimeUnit="ms")
 
 
-def _lane(worker: int, lane: int) -> dict[str, int]:
-    return dict(pid=worker + 1, tid=10 * (worker + 1) + lane)
+def _track(worker: int, track: int) -> dict[str, int]:
+    return dict(pid=worker + 1, tid=10 * (worker + 1) + track)

@@ -156,7 +156,7 @@ class Scenario:
             raise ValueError(
                 f"gpus must name at least 1 for each node, and one node for each profile: {gpus}"
             )
-        nodes, seats = np.repeat(range(len(gpus)), gpus).tolist(), _seats(gpus, targets, size)
+        nodes, seats = np.repeat(range(len(gpus)), gpus).tolist(), _first_gpus(gpus, targets, size)
         numbers = [(DRAFT, i, i if together else targets + i) for i in range(drafts)]
         numbers += [(TARGET, i, i) for i in range(targets)]
         seated = [(stage, i, seats[seat % len(seats)]) for stage, i, seat in numbers]
@@ -165,29 +165,31 @@ class Scenario:
     def gpus_of(self, stage: int) -> list[int]:
         """Each worker's, in turn."""
         size = self.settings.tensor_parallel_size if stage == TARGET else 1
-        return [gpu + rank for own, _, _, gpu in self.places() if own == stage for rank in range(size)]
+        return [
+            gpu + rank for its_stage, _, _, gpu in self.places() if its_stage == stage for rank in range(size)
+        ]
 
     def _stages(self, profile: Profile) -> tuple[StageProfile, StageProfile]:
         """What one GPU holds. Each of a target's has its whole head, unless it decodes plainly."""
         draft, target = profile.stages
         size = self.settings.tensor_parallel_size
-        own_bytes = max(1, target.cost.token_bytes - profile.head * draft.cost.token_bytes)
-        cost = target.cost if measured_size(profile) == size else self._spread(target.cost)
+        kv_bytes = max(1, target.cost.token_bytes - profile.head * draft.cost.token_bytes)
+        cost = target.cost if measured_size(profile) == size else self._sharded(target.cost)
         return draft, replace(
             target,
-            cost=replace(cost, token_bytes=-(-own_bytes // size) + self.has_head * draft.cost.token_bytes),
+            cost=replace(cost, token_bytes=-(-kv_bytes // size) + self.has_head * draft.cost.token_bytes),
             weight_bytes=target.weight_bytes // size + self.has_head * draft.weight_bytes,
         )
 
-    def _spread(self, cost: Cost) -> Cost:
+    def _sharded(self, cost: Cost) -> Cost:
         """From a target's times on one GPU to those on several, each with a link to the host."""
         size, given = self.settings.tensor_parallel_size, self.conditions
-        talking_s = [
+        all_reduce_s = [
             given.all_reduce_ms / 1e3 + tokens * given.token_us(size) / 1e6 for tokens in cost.tokens
         ]
         return replace(
             cost,
-            seconds=tuple(seconds / size + more for seconds, more in zip(cost.seconds, talking_s)),
+            seconds=tuple(seconds / size + more for seconds, more in zip(cost.seconds, all_reduce_s)),
             context_s=cost.context_s / size,
             fetch_bytes_per_s=cost.fetch_bytes_per_s * size,
             write_bytes_per_s=cost.write_bytes_per_s * size,
@@ -233,7 +235,7 @@ class Scenario:
         return specs
 
 
-def _seats(gpus: tuple[int, ...], targets: int, size: int) -> list[int]:
+def _first_gpus(gpus: tuple[int, ...], targets: int, size: int) -> list[int]:
     """The first GPU of each target, whose others follow it on its node, and then the GPUs that are left."""
     starts = accumulate(gpus, initial=0)
     firsts = [start + i * size for start, count in zip(starts, gpus) for i in range(count // size)][:targets]
