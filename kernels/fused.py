@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The elementwise work between a layer's matrix products, in three launches."""
+"""Fused kernels for the work between a layer's matmuls: RMSNorm, RoPE and the gated activation."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ GATE_TILE = 1024
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In float32."""
+    """Return the RMSNorm of `x` in float32."""
     x = x.float()
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
@@ -97,13 +97,14 @@ def _rope_store(
 ):
     """A program owns a few heads of one token. One pass over Q, K and V replaces three.
 
-    A head's first 2 * PAIRS elements turn. The others are paired up too, and turn by no angle.
+    RoPE rotates a head's first 2 * PAIRS elements. The others are paired up too, and rotated by an angle of
+    0.
     """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     dim = tl.arange(0, TILE_HALF)[None, :]
     live = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
-    turns = head < HEADS + KV_HEADS
+    rotates = head < HEADS + KV_HEADS
     at = head * 2 * HALF + dim
     apart = HALF
     if PAIRS < HALF:
@@ -115,16 +116,16 @@ def _rope_store(
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if norms is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low = low * scale * tl.load(norms + at, mask=live & turns, other=0.0).to(tl.float32)
-        high = high * scale * tl.load(norms + at + apart, mask=live & turns, other=0.0).to(tl.float32)
+        low = low * scale * tl.load(norms + at, mask=live & rotates, other=0.0).to(tl.float32)
+        high = high * scale * tl.load(norms + at + apart, mask=live & rotates, other=0.0).to(tl.float32)
     cos = tl.load(cos_sin + token * 2 * PAIRS + dim, mask=dim < PAIRS, other=1.0)
     sin = tl.load(cos_sin + token * 2 * PAIRS + PAIRS + dim, mask=dim < PAIRS, other=0.0)
-    new_low = tl.where(turns, (low * cos - high * sin).to(raw_low.dtype), raw_low)
-    new_high = tl.where(turns, (high * cos + low * sin).to(raw_low.dtype), raw_high)
+    new_low = tl.where(rotates, (low * cos - high * sin).to(raw_low.dtype), raw_low)
+    new_high = tl.where(rotates, (high * cos + low * sin).to(raw_low.dtype), raw_high)
     # Where the tile is smaller than the program, several warps hold one element: all must have read it.
     tl.debug_barrier()
-    tl.store(row, new_low, mask=live & turns)
-    tl.store(row + apart, new_high, mask=live & turns)
+    tl.store(row, new_low, mask=live & rotates)
+    tl.store(row + apart, new_high, mask=live & rotates)
     cached = kv + tl.load(slots + token).to(tl.int64) * SLOT_STRIDE + (at - HEADS * 2 * HALF)
     tl.store(cached, new_low, mask=live & (head >= HEADS))
     tl.store(cached + apart, new_high, mask=live & (head >= HEADS))
@@ -171,8 +172,9 @@ def _gate_mul(
 
 @with_twin(gate_mul_reference, cpu.gate_mul)
 def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
-    """SiLU, or GELU in its tanh form, of each row's first half, times its second half."""
+    """Return `activation(gate) * up`, where each row is gate then up. The activation is SiLU or tanh GELU."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _gate_mul[(tokens, triton.cdiv(width, GATE_TILE))](gate_up, out, width, GATE_TILE, *cpu.GATES[gelu])
+    coefficients = cpu.GELU_GATE if gelu else cpu.SILU_GATE
+    _gate_mul[(tokens, triton.cdiv(width, GATE_TILE))](gate_up, out, width, GATE_TILE, *coefficients)
     return out

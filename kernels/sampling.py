@@ -1,9 +1,12 @@
 # mypy: allow-untyped-defs
-"""Picking a token from each row of logits: `argmax(logit / T + noise)` over what the filters allow.
+"""Gumbel-max sampling from each row of logits: `argmax(logit / T + noise)` over what the filters allow.
 
-Min-p, top-k and top-p each come down to a floor on the logit. Tokens that tie with the floor all stay.
-A pick's confidence is its softmax share of those scores, or of the logits if it is greedy.
-A grammar's mask comes before all of that: a bit for each token, in a table to which a row's rule points.
+Min-p, top-k and top-p each reduce to a threshold on the logit, and tokens that tie with it all stay. A
+grammar's mask applies before the filters. It has a bit for each token, and is the row of `masks` that the
+sampling metadata names.
+
+A token's confidence is its softmax probability over `logit / T + noise`, among the allowed tokens. Greedy
+rows use the logits alone.
 """
 
 import math
@@ -18,7 +21,7 @@ from nebulasd.kernels.dispatch import with_twin
 from nebulasd.kernels.noise import gumbel, gumbel_reference, random_bits, random_bits_reference
 from nebulasd.kernels.sampling_metadata import FILTERED, MASK_COLUMN, METADATA_WIDTH, SAMPLED
 
-SPAN = 128  # logits that one peak stands for
+SPAN = 128  # logits in a span; a span's maximum is called its peak
 SCAN_SPANS = 32
 SWEEP_SPANS = 32
 
@@ -67,15 +70,17 @@ def sample_reference(
         rows = ((metadata[:, 2] == mode) & valid).nonzero()[:, 0]
         if not len(rows):
             continue
-        scores, own = logits[rows], metadata[rows]
+        scores, mode_metadata = logits[rows], metadata[rows]
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)[None]
         if mode == FILTERED:
-            allowed = scores >= _thresholds_reference(scores, top[rows, None], own)
+            allowed = scores >= _thresholds_reference(scores, top[rows, None], mode_metadata)
             scores, ids = scores.masked_fill_(~allowed, -math.inf).topk(
                 int(allowed.sum(1).max()), sorted=False
             )
-        noise = gumbel_reference(random_bits_reference(own[:, 0:1], own[:, 1:2], ids.int()))
-        scores = scores.mul_(own.view(torch.float32)[:, 4:5]).add_(noise)
+        noise = gumbel_reference(
+            random_bits_reference(mode_metadata[:, 0:1], mode_metadata[:, 1:2], ids.int())
+        )
+        scores = scores.mul_(mode_metadata.view(torch.float32)[:, 4:5]).add_(noise)
         sampled[rows] = (
             torch.where(scores == scores.amax(1, keepdim=True), ids, logits.shape[1]).amin(1).long()
         )
@@ -85,21 +90,22 @@ def sample_reference(
 
 
 @triton.jit
-def _scores(x, ids, rule):
-    noise = gumbel(random_bits(tl.load(rule), tl.load(rule + 1), ids))
-    return x * tl.load(rule + 4).to(tl.float32, bitcast=True) + noise
+def _scores(x, ids, row_metadata):
+    """Return `logit / T + noise` for the logits `x` of the tokens `ids`."""
+    noise = gumbel(random_bits(tl.load(row_metadata), tl.load(row_metadata + 1), ids))
+    return x * tl.load(row_metadata + 4).to(tl.float32, bitcast=True) + noise
 
 
 @triton.jit
 def _relative(x, top):
-    """exp(x - top), and 0 where both are minus infinity."""
+    """Return exp(x - top), or 0 where both are minus infinity."""
     return tl.exp(x - tl.maximum(top, -3e38))
 
 
 @triton.jit
 def _scan(
     logits,  # [rows, VOCAB], with rows STRIDE apart
-    metadata,  # int32 [rows, RULE_WORDS]
+    metadata,  # int32 [rows, METADATA_WIDTH]
     peaks,  # float32 [rows, SPANS]
     masses,  # float32 [rows, SPANS], or None: the sum of exp(score - peak)
     masks,  # int32 [any, ceil(VOCAB / 32)], or None: bit t % 32 of word t // 32 allows token t
@@ -110,25 +116,25 @@ def _scan(
     SPANS: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A program owns TILE spans of one row, and stores the peak of each: infinity if it holds a NaN.
+    """A program owns TILE spans of one row, and stores each span's peak, or infinity if it holds a NaN.
 
     The peak is the highest noisy score in a sampled row with no filter, and otherwise the highest logit.
     A logit that the row's mask forbids is overwritten with minus infinity, so `_sample` needs no mask.
     """
     row = tl.program_id(1).to(tl.int64)
-    rule = metadata + row * METADATA_WIDTH
+    row_metadata = metadata + row * METADATA_WIDTH
     span = tl.program_id(0) * TILE + tl.arange(0, TILE)
     ids = span[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
-    own = logits + row * STRIDE
-    x = tl.load(own + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
+    row_logits = logits + row * STRIDE
+    x = tl.load(row_logits + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
     if masks is not None:
-        place = tl.load(rule + 7).to(tl.int64)
+        place = tl.load(row_metadata + 7).to(tl.int64)
         if place > 0:
             words = tl.load(masks + (place - 1) * ((VOCAB + 31) // 32) + ids // 32, mask=ids < VOCAB, other=0)
             x = tl.where((words >> (ids % 32)) & 1 != 0, x, float("-inf"))
-            tl.store(own + ids, x, mask=ids < VOCAB)
-    if tl.load(rule + 2) == 1:  # SAMPLED
-        x = _scores(x, ids, rule)
+            tl.store(row_logits + ids, x, mask=ids < VOCAB)
+    if tl.load(row_metadata + 2) == 1:  # SAMPLED
+        x = _scores(x, ids, row_metadata)
     peak = tl.max(tl.where(x == x, x, float("inf")), 1)
     tl.store(peaks + row * SPANS + span, peak, mask=span < SPANS)
     if masses is not None:
@@ -155,7 +161,10 @@ def _load_spans(logits, listed, start, count, VOCAB: tl.constexpr, SPAN: tl.cons
 
 @triton.jit
 def _weigh(x, threshold, top, scale):
-    """The softmax numerators of the logits that reach `threshold`. With a scale of 0, each counts 1."""
+    """Return the weight of each logit: its softmax numerator if it reaches `threshold`, and otherwise 0.
+
+    With a scale of 0 every numerator is 1, so the sum counts tokens, as top-k needs.
+    """
     return tl.where(x >= threshold, tl.exp((tl.maximum(x, threshold) - top) * scale), 0.0)
 
 
@@ -163,7 +172,7 @@ def _weigh(x, threshold, top, scale):
 def _sweep(
     logits, listed, peak, threshold, top, scale, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
-    """The weight of the logits that reach `threshold`, the lowest of them, and the highest of the others."""
+    """Return the total weight of the logits that reach `threshold`, their minimum, and the rest's maximum."""
     count = _list_spans(peak, threshold, listed)
     weight = tl.zeros([TILE, SPAN], tl.float32)
     above = tl.full([TILE, SPAN], float("inf"), tl.float32)
@@ -181,10 +190,10 @@ def _sweep(
 def _raise_threshold(
     logits, listed, peak, low, top, scale, need, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
-    """The highest floor, from `low` up, that leaves a weight of `need`.
+    """Return the highest threshold, from `low` up, that keeps a total weight of at least `need`.
 
-    Each step of the bisection moves a bound onto a logit, so it ends exactly, after about log2 of the
-    distinct values. The peaks alone often show that a floor is too low, with no logit read.
+    Each step of the bisection moves a bound onto a logit, so it ends exactly, after about log2 of the number
+    of distinct values. The peaks alone often show that a threshold is too low, with no logit read.
     """
     high = top
     while low < high:
@@ -201,13 +210,13 @@ def _raise_threshold(
 
 @triton.jit
 def _sample_filtered(
-    logits, rule, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
+    logits, row_metadata, listed, peak, top, VOCAB: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ):
-    """The token, and its confidence."""
-    top_k = tl.load(rule + 3)
-    scale = tl.load(rule + 4).to(tl.float32, bitcast=True)
-    threshold = top - tl.load(rule + 5).to(tl.float32, bitcast=True)
-    top_p = tl.load(rule + 6).to(tl.float32, bitcast=True)
+    """Sample one row under min-p, top-k and top-p. Return the token and its confidence."""
+    top_k = tl.load(row_metadata + 3)
+    scale = tl.load(row_metadata + 4).to(tl.float32, bitcast=True)
+    threshold = top - tl.load(row_metadata + 5).to(tl.float32, bitcast=True)
+    top_p = tl.load(row_metadata + 6).to(tl.float32, bitcast=True)
     if (top_k > 0) & (top_k < VOCAB):
         threshold = _raise_threshold(
             logits, listed, peak, threshold, top, 0.0, top_k.to(tl.float32), VOCAB, SPAN, TILE
@@ -223,7 +232,7 @@ def _sample_filtered(
     mass = tl.zeros([TILE, SPAN], tl.float32)
     for start in range(0, count, TILE):
         x, ids = _load_spans(logits, listed, start, count, VOCAB, SPAN, TILE)
-        scores = tl.where(x >= threshold, _scores(x, ids, rule), float("-inf"))
+        scores = tl.where(x >= threshold, _scores(x, ids, row_metadata), float("-inf"))
         best_ids = tl.where(scores > best, ids, best_ids)
         better = tl.maximum(best, scores)
         mass = mass * _relative(best, better) + _relative(scores, better)
@@ -235,7 +244,7 @@ def _sample_filtered(
 @triton.jit
 def _sample(
     logits,  # [rows, VOCAB], with rows STRIDE apart
-    metadata,  # int32 [rows, RULE_WORDS]
+    metadata,  # int32 [rows, METADATA_WIDTH]
     peaks,  # float32 [rows, SPANS], from `_scan`
     masses,  # likewise, or None
     lists,  # int32 [rows, SPANS] of scratch
@@ -251,24 +260,26 @@ def _sample(
 ):
     """A program owns one row, and reads only the spans whose peaks can matter."""
     row = tl.program_id(0).to(tl.int64)
-    rule = metadata + row * METADATA_WIDTH
-    own = logits + row * STRIDE
-    mode = tl.load(rule + 2)
+    row_metadata = metadata + row * METADATA_WIDTH
+    row_logits = logits + row * STRIDE
+    mode = tl.load(row_metadata + 2)
     span = tl.arange(0, TILE_SPANS)
     peak = tl.load(peaks + row * SPANS + span, mask=span < SPANS, other=float("-inf"))
     top = tl.max(peak)
     if tl.abs(top) == float("inf"):
         tl.store(out + row, -1)
     elif mode == 2:  # FILTERED
-        token, share = _sample_filtered(own, rule, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE)
+        token, share = _sample_filtered(
+            row_logits, row_metadata, lists + row * SPANS, peak, top, VOCAB, SPAN, TILE
+        )
         tl.store(out + row, token)
         if confidence is not None:
             tl.store(confidence + row, share)
     else:
         ids = tl.min(tl.where(peak == top, span, SPANS)) * SPAN + tl.arange(0, SPAN)
-        x = tl.load(own + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
+        x = tl.load(row_logits + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
         if mode == 1:  # SAMPLED
-            x = _scores(x, ids, rule)
+            x = _scores(x, ids, row_metadata)
         tl.store(out + row, tl.min(tl.where(x == tl.max(x), ids, VOCAB)))
         if confidence is not None:
             mass = tl.load(masses + row * SPANS + span, mask=span < SPANS, other=0.0)
@@ -283,9 +294,10 @@ def sample(
     confidence: Tensor | None = None,
     masks: Tensor | None = None,
 ) -> None:
-    """Write each row's token to the int32 `out`: -1 if the row holds a NaN or its top is not finite.
+    """Write each row's token to the int32 `out`, or -1 if the row has a NaN or no finite maximum.
 
-    The float32 `confidence` means nothing in such a row. Rows that have a mask are changed in place.
+    The float32 `confidence` means nothing in such a row. Logits that have a grammar mask are changed in
+    place.
     """
     rows, vocab = logits.shape
     spans = triton.cdiv(vocab, SPAN)

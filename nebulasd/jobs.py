@@ -1,4 +1,4 @@
-"""Carries updates from the engine's reader thread to whichever thread or event loop asked for them."""
+"""Routes updates from the engine's reader thread to the thread or event loop that made each call."""
 
 import os
 from collections import defaultdict
@@ -11,54 +11,56 @@ from nebulasd.runtime.client import Client, EngineError, check_owner
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Request, Update
 
-Post = Callable[[Callable[[], None]], object]  # has a function called on the caller's thread
+Post = Callable[[Callable[[], None]], object]  # schedules a function on the caller's thread
 
 
 class PendingCall:
-    """The outputs of one call. Only the caller's thread touches it."""
+    """The outputs of one API call. Only the caller's thread uses this object."""
 
     def __init__(self, outputs: list[Output], post: Post, wake: Callable[[], None] = lambda: None) -> None:
         self.open = {output.request.id: output for output in outputs}
         self.post = post
         self._wake = wake
-        self._fresh: dict[int, Output] = {}
+        self._unread: dict[int, Output] = {}
         self._error: EngineError | None = None
 
     @property
     def done(self) -> bool:
-        return not self.open and not self._fresh
+        return not self.open and not self._unread
 
     def feed(self, update: Update) -> tuple[bool, Request | None]:
-        """Returns whether the engine should drop this request, and any that it should run in its place."""
+        """Apply an update. Return (whether to cancel its request, a request to run instead or None)."""
         output = self.open.get(update.id)
         if output is None:
             return False, None
         output.feed(update)
         if update.tokens or output.result:
-            self._fresh[output.index] = output
+            self._unread[output.index] = output
             self._wake()
         if not output.result and output.running.id == update.id:
             return False, None
         del self.open[update.id]
-        if not output.result:
-            self.open[output.running.id] = output
-        return update.finish is None, None if output.result else output.running
+        still_running = update.finish is None
+        if output.result:
+            return still_running, None
+        self.open[output.running.id] = output
+        return still_running, output.running
 
     def fail(self, error: EngineError) -> None:
         self._error = error
         self._wake()
 
     def chunks(self) -> Iterator[Chunk]:
-        """What has arrived so far, one chunk an output."""
-        while self._fresh:
-            for index in list(self._fresh):
-                yield self._fresh.pop(index).take()
+        """Yield what has arrived since the last call, as one chunk for each output that has grown."""
+        while self._unread:
+            for index in list(self._unread):
+                yield self._unread.pop(index).take()
         if self._error and self.open:
-            raise EngineError(*self._error.args)  # a copy each, or all callers would share one traceback
+            raise EngineError(*self._error.args)  # a copy, or all callers would share one traceback
 
 
 class Router:
-    """Owns the engine. It holds no reference to the `LLM`, so that a forgotten one can be collected."""
+    """Owns the engine's client. It has no reference to the `LLM`, so an unclosed `LLM` can be collected."""
 
     def __init__(self, options: Options) -> None:
         self._jobs: dict[int, PendingCall] = {}
@@ -70,9 +72,12 @@ class Router:
 
     @contextmanager
     def running(self, job: PendingCall) -> Iterator[None]:
-        """Submits a job, and cancels whatever is left of it however the block ends."""
+        """Submit a call's requests, and cancel the unfinished ones however the block ends."""
         self.check_process()
-        ids = [*job.open, *(output.sequel.request.id for output in job.open.values() if output.sequel)]
+        ids = [
+            *job.open,
+            *(output.continuation.request.id for output in job.open.values() if output.continuation),
+        ]
         try:
             self._jobs.update(dict.fromkeys(ids, job))
             self.client.submit([output.request for output in job.open.values()])
@@ -99,17 +104,17 @@ class Router:
             _send(post, self._feed, batch)
 
     def _feed(self, batch: list[tuple[PendingCall, Update]]) -> None:
-        dropped, sequels = [], []
+        dropped, continuations = [], []
         for job, update in batch:
-            drop, sequel = job.feed(update)
+            drop, continuation = job.feed(update)
             if drop:
                 dropped.append(update.id)
-            if sequel:
-                sequels.append(sequel)
+            if continuation:
+                continuations.append(continuation)
         self._cancel(dropped)
-        if sequels:
+        if continuations:
             with suppress(EngineError):  # `_fail` tells the callers
-                self.client.submit(sequels)
+                self.client.submit(continuations)
 
     def _cancel(self, ids: list[int]) -> None:
         if ids:

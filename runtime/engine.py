@@ -1,4 +1,4 @@
-"""The engine process: it feeds the scheduler from the client and the fleet, and does what it says."""
+"""The engine process: it passes client and worker events to the scheduler, and carries out its actions."""
 
 import math
 import os
@@ -29,47 +29,50 @@ MAX_RECORDS = 200_000
 
 class Engine:
     def __init__(self, client: Connection, setup: Setup, fleet: Fleet) -> None:
-        self._client, self._fleet, self._parent = client, fleet, os.getppid()
+        self._client = client
+        self._fleet = fleet
+        self._parent = os.getppid()
         self._supervisor = Supervisor(setup, fleet)
         self._records: deque[Record] = deque(maxlen=MAX_RECORDS if setup.record else 0)
-        self._resizes: deque[tuple[int, Any]] = deque()  # the first is under way
+        self._resizes: deque[tuple[int, Any]] = deque()  # (call id, sizes); the first is under way
         self._resizing = False
 
     def run(self) -> None:
         while self._supervisor.scheduler is None:
-            if self._wait(math.inf):  # the client says nothing before `ready` but goodbye
+            if self._wait(math.inf):  # before `ready`, the client can only be closing
                 raise EOFError
-            self._hear_fleet()
-        scheduler, wake = self._supervisor.scheduler, math.inf
+            self._poll_fleet()
+        scheduler = self._supervisor.scheduler
+        wake = math.inf
         self._client.send(("ready", scheduler.max_len))
         while True:
             while self._wait(wake):
-                self._hear_client(scheduler, *self._client.recv())
+                self._handle_call(scheduler, *self._client.recv())
                 wake = 0.0
-            self._hear_fleet()
-            self._do(scheduler.advance(time.monotonic()))
+            self._poll_fleet()
+            self._apply(scheduler.advance(time.monotonic()))
             self._resize()
             with annotate("plan"):
                 actions = scheduler.plan(time.monotonic())
-            self._do(actions)
+            self._apply(actions)
             wake = min(actions.wake, self._supervisor.tick(time.monotonic()))
 
     def _wait(self, until: float) -> bool:
-        """Sleep until there is news or it is time. True if the client has something to say."""
+        """Sleep until a message arrives, `until` or the next tick. Return whether the client sent one."""
         timeout = max(0.0, min(until - time.monotonic(), TICK_S))
         readable = select.select([self._client.fileno(), self._fleet.fileno()], [], [], timeout)[0]
         if os.getppid() != self._parent:  # a fork of the client may be keeping its end of the pipe open
             raise EOFError
         return self._client.fileno() in readable
 
-    def _hear_fleet(self) -> None:
+    def _poll_fleet(self) -> None:
         for notice in self._fleet.poll():
             if isinstance(notice, Spawned | Up | Down):
                 self._supervisor.handle(notice, time.monotonic())
             elif self._supervisor.scheduler:
                 self._supervisor.scheduler.handle(notice)
 
-    def _hear_client(self, scheduler: Scheduler, kind: str, call: int, argument: Any) -> None:
+    def _handle_call(self, scheduler: Scheduler, kind: str, call: int, argument: Any) -> None:
         match kind:
             case "submit":
                 for request in argument:
@@ -92,6 +95,7 @@ class Engine:
                 raise EOFError
 
     def _resize(self) -> None:
+        """Run the queued resizes one at a time, and reply to the client as each one ends."""
         while self._resizes:
             call, sizes = self._resizes[0]
             try:
@@ -106,7 +110,7 @@ class Engine:
             self._client.send(("reply", (call, outcome)))
             self._resizes.popleft()
 
-    def _do(self, actions: Actions) -> None:
+    def _apply(self, actions: Actions) -> None:
         if actions.commands:
             self._fleet.send(actions.commands)
         if actions.updates:
@@ -123,16 +127,16 @@ def _fleet(setup: Setup) -> Fleet:
     return Cluster(setup.placement)
 
 
-def _beat(pulse: Connection) -> None:
+def _beat(heartbeat: Connection) -> None:
     with suppress(OSError):
         while True:
-            pulse.send_bytes(b"")
+            heartbeat.send_bytes(b"")
             time.sleep(TICK_S)
 
 
-def main(client: Connection, pulse: Connection) -> None:
-    wake_on_close(pulse)
-    threading.Thread(target=_beat, args=(pulse,), daemon=True).start()
+def main(client: Connection, heartbeat: Connection) -> None:
+    wake_on_close(heartbeat)
+    threading.Thread(target=_beat, args=(heartbeat,), daemon=True).start()
     fleet, failure = None, None
     try:
         setup = client.recv()
@@ -151,7 +155,8 @@ def main(client: Connection, pulse: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # `select` alone waits for under a millisecond, and takes no number above 1,023. The caller's may be.
+    # The engine uses `select`, since only it can wait for under a millisecond. It takes no file descriptor
+    # above 1,023, and the inherited ones may be higher, so they are duplicated to low numbers.
     lines = [Connection(os.dup(int(number))) for number in sys.argv[1:]]
     for number in sys.argv[1:]:
         os.close(int(number))

@@ -35,13 +35,15 @@ def make_loads(args: argparse.Namespace, target: StageModel) -> list[workloads.R
     loads = workloads.make_loads(args, target, sizes, read_prompts(str(FILE)))
     with closing(
         GrammarCompiler((target.model, target.revision), target.vocab, target.config.eos_ids)
-    ) as own:
-        grammars = [own.compile(StructuredOutputsParams(json=schema), None, b"") for schema in _schemas()]
+    ) as compiler:
+        grammars = [
+            compiler.compile(StructuredOutputsParams(json=schema), None, b"") for schema in _schemas()
+        ]
     return [replace(load, grammars=[*islice(cycle(grammars), len(load.prompts))]) for load in loads]
 
 
 def validate(target: StageModel, results: Mapping[str, Sequence[Measurement]]) -> None:
-    """Every output that reached its end must fit its schema."""
+    """Raise if an output that reached its end token does not fit its schema."""
     import jsonschema
 
     tokenizer = workloads.tokenizer_of(target.model)

@@ -14,9 +14,9 @@ import torch
 
 from nebulasd import checks
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import describe, is_exact, resolve
+from nebulasd.bench.common.flags import describe, is_exact, resolve, stage_roofline
 from nebulasd.bench.common.isolated import isolated
-from nebulasd.bench.common.roofline import Machine, Roofline
+from nebulasd.bench.common.roofline import Machine
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.timing import measure_machine
 from nebulasd.bench.engine import hf, race, recorder, structured, turns
@@ -38,8 +38,8 @@ THEIRS = ("generate_batch", "generate", "assisted")
 GPU = dict(requests=256, input_len=128, output_len=128)
 CPU = dict(requests=16, input_len=32, output_len=32)
 QUICK = dict(requests=4, input_len=8, output_len=8)
-LEAST_AGREEMENT = 0.9  # in float32, where only a near tie of two logits can part two outputs
-LEAST_PEER_AGREEMENT = 0.25  # a peer may compute in 16 bits, and part at any close pair of logits
+LEAST_AGREEMENT = 0.9  # in float32, where only a near tie of two logits can make outputs differ
+LEAST_PEER_AGREEMENT = 0.25  # a peer may compute in 16 bits, and diverge at any close pair of logits
 SERVICE = (
     *("overall_tokens_per_s", "decode_tokens_per_s", "tokens_per_s", "rounds_per_s"),
     *("ttft_median_ms", "ttft_p99_ms", "tpot_median_ms", "tpot_p99_ms", "agreement", "over_floor"),
@@ -51,7 +51,7 @@ INSIDE = (
 SPECULATION = tuple(speculation.figures(speculation.Speculation()))
 CATEGORY_KEYS = ("category", "concurrency", "requests")
 
-# Not the workers' fork server: transformers and the floor get the user's own environment.
+# Not the workers' fork server: transformers and the roofline get the user's own environment.
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -83,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--synthetic-acceptance",
         type=float,
         metavar="P",
-        help="do all the work, but let each proposed token stand with this probability",
+        help="do all the work, but accept each proposed token with this probability",
     )
     add_flags(parser, Traffic, "traffic")
     add_flags(parser, Options)
@@ -100,8 +100,10 @@ def run(args: argparse.Namespace) -> None:
     # Loads repeat prompts, so with prefix reuse only the first would prefill.
     options = from_args(args, Options, enable_prefix_caching=False)
     setup, devices = resolve(options if synthetic is None else options.without_default_lookup())
-    options, device = setup.options, devices[TARGET][0]
-    on_gpu, used = device != "cpu", devices[DRAFT] + devices[TARGET]
+    options = setup.options
+    device = devices[TARGET][0]
+    on_gpu = device != "cpu"
+    used = devices[DRAFT] + devices[TARGET]
     sizes = QUICK if args.quick else GPU if on_gpu else CPU
     target = setup.stages[TARGET]
     loads = structured.make_loads(args, target) if args.structured else make_loads(args, target, sizes)
@@ -111,8 +113,10 @@ def run(args: argparse.Namespace) -> None:
     ours |= parse_variants(args.variant, options, [*OURS, *THEIRS, *peers, *CATEGORY_KEYS])
     for system in ours.keys() - {"engine", "plain", "ray"}:  # refuse what cannot start before anything runs
         resolve(ours[system])
-    results = _compete(ours, peers, loads, synthetic, on_gpu)
-    results |= {system: _theirs(system, setup, device, loads) for system in systems if system in THEIRS}
+    results = _run_ours(ours, peers, loads, synthetic, on_gpu)
+    results |= {
+        system: _run_transformers(system, setup, device, loads) for system in systems if system in THEIRS
+    }
     results = {system: results[system] for system in (*systems, *results)}
     settings = asdict(options) | asdict(loads[0].traffic) | dict(prompts=args.prompts)
     settings |= dict(stop_at_end=args.stop_at_end, structured=args.structured)
@@ -120,7 +124,7 @@ def run(args: argparse.Namespace) -> None:
     paced = bool(loads[0].traffic.request_rate)
     if "plain" in results and not paced:
         settings["machine"] = _add_rooflines(results["plain"], loads, setup, devices[TARGET])._asdict()
-    lossy = {system: own.verifier for system, own in ours.items() if own.custom_verifier}
+    lossy = {system: each.verifier for system, each in ours.items() if each.custom_verifier}
     results = dict(sorted(results.items(), key=lambda item: item[0] in lossy))  # the first is the reference
     weights = {system: (ours.get(system) or options).load_quantization for system in results}
     for load_quantization in {*weights.values()}:
@@ -143,7 +147,8 @@ def run(args: argparse.Namespace) -> None:
         report.table(by_category, f"By category, tokens/s after each request's first{label}")
         if "plain" in results and len(results) > 1:
             report.table([*map(_over_plain, by_category)], f"By category, speed-up over plain{label}")
-    label = "; random weights" * (options.load_format == "dummy") + label
+    if options.load_format == "dummy":
+        label = f"; random weights{label}"
     judged = JudgedRun(
         options=options,
         on_gpu=on_gpu,
@@ -175,9 +180,10 @@ def run(args: argparse.Namespace) -> None:
             must_agree = is_exact(setup, device) if all(pair) else setup.stages[TARGET].dtype == "float32"
             if same_dtype and must_agree:
                 raise RuntimeError(f"{row['system']} gave other tokens than {row['against']}")
-    for row in rows if not options.load_quantization else ():  # a peer rounds in a way of its own
-        if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
-            raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
+    if not options.load_quantization:  # a peer quantizes in its own way, so its texts would differ
+        for row in rows:
+            if row["system"] in peers and row.get("agreement", 1) < LEAST_PEER_AGREEMENT:
+                raise RuntimeError(f"{row['system']} gave other texts than ours; check its model")
     if args.structured:
         structured.validate(target, results)
 
@@ -188,7 +194,10 @@ def _judge_resampled(
     run: JudgedRun,
     random: np.random.Generator,
 ) -> list[report.Row]:
-    """Only requests that ran one at a time are samples of their own."""
+    """Judge the targets again on a bootstrap resample of the requests.
+
+    Only requests that ran one at a time are independent samples, so other loads give no rows.
+    """
     place = next((place for place, load in enumerate(loads) if load.concurrency == 1), None)
     if place is None or run.paced or len(loads[place].prompts) < LEAST_SAMPLES:
         return []
@@ -207,6 +216,7 @@ def _judge_resampled(
 def _record(
     args: argparse.Namespace, setup: Setup, drafts: list[str], load: RequestSet, run: Measurement | None
 ) -> None:
+    """Write rounds.json for `simulate --replay`, or say why this run cannot be recorded."""
     if not (setup.drafter and setup.drafter.is_causal_lm) or not drafts:
         print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
     elif (
@@ -224,15 +234,19 @@ def _record(
 
 
 def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traffic) -> list[str]:
-    """Of the defaults, those that cannot run are left out. One that is named is refused."""
-    text, synthetic, options = args.systems, args.synthetic_acceptance, setup.options
+    """Return the systems to run. A default that cannot run is left out, and a named one is refused."""
+    text = args.systems
+    synthetic = args.synthetic_acceptance
+    options = setup.options
     if args.peer and (traffic.request_rate or synthetic is not None or options.load_format == "dummy"):
         raise ValueError("--peer takes no --request-rate, --synthetic-acceptance or --load-format dummy")
-    flags = {"--request-rate": traffic.request_rate, "--stop-at-end": args.stop_at_end, "--peer": args.peer}
     flags = {
         "--structured": args.structured,
         "--quantization": setup.stages[TARGET].config.load_quantization,
-    } | flags
+        "--request-rate": traffic.request_rate,
+        "--stop-at-end": args.stop_at_end,
+        "--peer": args.peer,
+    }
     cannot = {system: f"takes no {flag}" for flag, given in flags.items() if given for system in THEIRS}
     if not (setup.drafter and setup.drafter.is_causal_lm) or synthetic is not None:
         cannot["assisted"] = "needs an ordinary model as --draft, and takes no --synthetic-acceptance"
@@ -249,16 +263,19 @@ def _systems(args: argparse.Namespace, setup: Setup, on_gpu: bool, traffic: Traf
     return systems
 
 
-def _compete(
+def _run_ours(
     ours: dict[str, Options],
     peers: dict[str, str],
     loads: Sequence[RequestSet],
     synthetic: float | None,
     on_gpu: bool,
 ) -> dict[str, list[Measurement]]:
-    """A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory."""
+    """Measure our engines and any peers.
+
+    A CPU's speed drifts, so engines on it take turns. On a GPU, each takes all the memory and runs alone.
+    """
     if peers:
-        return {system: [*map(_of_lap, laps)] for system, laps in race.race(ours, peers, loads).items()}
+        return race.race(ours, peers, loads)
     waves = sum(len(load.prompts) / load.concurrency for load in loads)
     if len(ours) > 1 and waves > 1 and not on_gpu and not loads[0].traffic.request_rate:
         return turns.in_turns(ours, loads, synthetic)
@@ -269,17 +286,11 @@ def _compete(
     return results
 
 
-def _of_lap(lap: race.Lap) -> Measurement:
-    figures = turns.service(lap.timings, lap.seconds) | speculation.figures(
-        speculation.total(lap.speculation)
-    )
-    return Measurement(figures, lap.texts, lap.timings)
-
-
 def _by_category(results: dict[str, list[Measurement]], loads: Sequence[RequestSet]) -> list[report.Row]:
-    """Only of requests that ran one at a time: in a shared batch, each one's speed is also the others'.
+    """Return each system's decode rate for each category of prompts.
 
-    Edits would flatter a mean, so where there are some, the other requests also get a row together.
+    Only loads at concurrency 1 count: in a shared batch, a request's speed depends on the others.
+    Edits would flatter a mean, so if there are any, all other requests also get a joint row.
     """
     rows = []
     for i, load in enumerate(loads):
@@ -290,7 +301,7 @@ def _by_category(results: dict[str, list[Measurement]], loads: Sequence[RequestS
             if category:
                 groups.setdefault(category, []).append(index)
         if EDITING in groups:
-            groups[NOT_EDITING] = [index for index, own in enumerate(load.categories) if own != EDITING]
+            groups[NOT_EDITING] = [index for index, name in enumerate(load.categories) if name != EDITING]
         for category, chosen in groups.items():
             rates = {
                 system: decode_rate([runs[i].timings[index] for index in chosen])
@@ -307,7 +318,9 @@ def _over_plain(row: report.Row) -> report.Row:
     return {key: row[key] for key in CATEGORY_KEYS} | speedups
 
 
-def _theirs(system: str, setup: Setup, device: str, loads: Sequence[RequestSet]) -> list[Measurement]:
+def _run_transformers(
+    system: str, setup: Setup, device: str, loads: Sequence[RequestSet]
+) -> list[Measurement]:
     print(f"nebulasd: running {system}", file=sys.stderr)
     attempts = [isolated(_SPAWN, hf.serve, system, setup, device, loads)]
     if system == "generate_batch" and device != "cpu":  # its graphs pad, so they win only on some loads
@@ -329,31 +342,27 @@ def _machine(device: str, dtype: str, threads: int | None) -> Machine:
 def _add_rooflines(
     plain: list[Measurement], loads: Sequence[RequestSet], setup: Setup, devices: list[str]
 ) -> Machine:
-    """Each load as full waves of requests of its mean lengths, shared evenly by the devices."""
+    """Add rooflines to plain decoding's figures, and return the machine's measured limits.
+
+    Each load is modelled as full waves of requests of its mean lengths, split evenly over the devices.
+    """
     target = setup.stages[TARGET]
-    config = target.config
     machine = isolated(_SPAWN, _machine, devices[0], target.dtype, setup.options.threads)
-    roofline = Roofline(
-        config,
-        target.itemsize,
-        machine,
-        setup.weight_itemsize(TARGET, devices[0]),
-        on_cpu=devices[0] == "cpu",
-    )
+    roofline = stage_roofline(setup, TARGET, devices[0], machine)
     read_s = roofline.forward(1, 1, 0).weight_bytes / machine.bytes_per_s
     for result, load in zip(plain, loads):
         rows = max(1, load.concurrency / len(set(devices)))
         output = fmean([timing.tokens for timing in result.timings] or load.lengths)
         wave_s = roofline.plain_wave_s(rows, fmean(map(len, load.prompts)), output)
-        floor_s = wave_s * len(load.prompts) / load.concurrency
-        result.figures.update(floor_s=floor_s, over_floor=result.figures["seconds"] / floor_s)
+        roofline_s = wave_s * len(load.prompts) / load.concurrency
+        result.figures.update(floor_s=roofline_s, over_floor=result.figures["seconds"] / roofline_s)
         if rate := result.figures.get("decode_tokens_per_s"):
             result.figures.update(over_weights_read=1 / rate / read_s)
     return roofline.machine
 
 
 def _add_agreement(results: dict[str, list[Measurement]], synthetic: bool) -> None:
-    """The share of output that comes before a request's first difference from the first exact system."""
+    """Add `agreement`: the share of tokens before a request first differs from the first exact system."""
     for runs in zip(*results.values()):
         exact = [
             (s, run) for s, run in zip(results, runs) if not (synthetic and run.figures.get("speculated"))
@@ -369,7 +378,8 @@ def _traffic(args: argparse.Namespace, loads: Sequence[RequestSet]) -> str:
     prompts = f"prompts of {args.prompts}" if args.prompts else f"{traffic.input_len} random tokens in"
     prompts = "prompts with JSON schemas" if args.structured else prompts
     arrivals = f"{traffic.request_rate:g} arrivals a second" if traffic.request_rate else "all at once"
-    return f"{prompts}, {'up to ' * args.stop_at_end}{traffic.output_len} tokens out, {arrivals}"
+    length = f"up to {traffic.output_len}" if args.stop_at_end else traffic.output_len
+    return f"{prompts}, {length} tokens out, {arrivals}"
 
 
 def _show(rows: list[report.Row], what: str) -> None:

@@ -17,7 +17,8 @@ from nebulasd.bench.common import report
 from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
-from nebulasd.bench.common.stage_rig import StageRig, timed
+from nebulasd.bench.common.stage_rig import StageRig
+from nebulasd.bench.common.timing import timed
 from nebulasd.bench.micro import copies
 from nebulasd.bench.micro.copies import MIB, Way
 from nebulasd.ragged import BLOCK
@@ -74,11 +75,12 @@ def run(args: argparse.Namespace) -> None:
     rows, rates = list[report.Row](), list[report.Row]()
     for stage, device in enumerate(devices):
         slowdowns, copied = _with_dma(context, setup, stage, device, plan)
-        rows, rates = rows + slowdowns, rates + copied
+        rows += slowdowns
+        rates += copied
 
-    what = describe(setup, devices) + ". A CPU's copies compete for its cores, and say nothing of a GPU" * (
-        not on_gpu
-    )
+    what = describe(setup, devices)
+    if not on_gpu:
+        what += ". A CPU's copies compete for its cores, and say nothing of a GPU"
     report.table(_wide(rows, "slowdown", 100), f"Slowdown in percent (Eq. D.1), by MiB copied: {what}")
     report.table(
         _wide(rates, "of_one_copy", 1), "Rate as a share of one contiguous pinned copy, by MiB copied"
@@ -107,8 +109,11 @@ def run(args: argparse.Namespace) -> None:
             for row in rows
             if (row["stage"], row["mode"]) == (stage_name, mode) and row["chunk_mib"] in (None, 32)
         ]
-        title = f"{stage_name}, {mode}" + ", on a CPU" * (not on_gpu)
-        title += ", random weights" * (setup.options.load_format == "dummy")
+        title = f"{stage_name}, {mode}"
+        if not on_gpu:
+            title += ", on a CPU"
+        if setup.options.load_format == "dummy":
+            title += ", random weights"
         report.plot(
             args.out, f"interference-{stage_name}-{mode}", lines, "mib", "slowdown", "way", True, title
         )
@@ -117,7 +122,8 @@ def run(args: argparse.Namespace) -> None:
 def _with_dma(
     context: Any, setup: Setup, stage: int, device: str, plan: Plan
 ) -> tuple[list[report.Row], list[report.Row]]:
-    model, ways = setup.stages[stage], copies.all_ways(plan.chunks_mib)
+    model = setup.stages[stage]
+    ways = copies.all_ways(plan.chunks_mib)
     block_bytes = BLOCK * model.token_bytes
     store = Arena(-(-plan.sizes_mib[-1] * MIB // block_bytes) * block_bytes)
     pipes = {way: context.Pipe() for way in ways if way.mover == "process"}
@@ -138,9 +144,15 @@ def _with_dma(
 def _measure(
     setup: Setup, stage: int, device: str, plan: Plan, store: Arena, pipes: dict[Way, Connection]
 ) -> tuple[list[report.Row], list[report.Row]]:
-    """The batch has the pool's first blocks, and the copies the rest."""
-    rig, ways, name = StageRig(setup, stage, device), copies.all_ways(plan.chunks_mib), STAGES[stage]
-    host, token_bytes = kv_tensor(store, rig.model), rig.model.token_bytes
+    """Return one stage's slowdowns, and the copy rates.
+
+    The batch uses the first blocks of the KV pool, and the copies use the rest.
+    """
+    rig = StageRig(setup, stage, device)
+    ways = copies.all_ways(plan.chunks_mib)
+    name = STAGES[stage]
+    host = kv_tensor(store, rig.model)
+    token_bytes = rig.model.token_bytes
     count, num_logits = (1, DEPTH) if stage == DRAFT else (DEPTH + 1, DEPTH + 1)
     used = plan.batches[stage] * -(-(plan.context + count + num_logits) // BLOCK)
     if (used + len(host)) * BLOCK * token_bytes > rig.kv_bytes:
@@ -153,16 +165,17 @@ def _measure(
     modes = ("graphs", "eager") if rig.on_gpu else ("eager",)
     steps = {mode: partial(rig.make_step(pool, mode == "graphs"), batch) for mode in modes}
     rows, rates = [], []
-    lane = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))  # as a worker's copy lane
+    copier = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))  # as in a worker
     for mib in plan.sizes_mib:
         print(f"nebulasd: copying {mib} MiB beside the {name}", file=sys.stderr)
         tokens = max(1, mib * MIB // token_bytes)
-        segments, size = copies.scattered(tokens, used, len(host)), tokens * token_bytes
+        segments = copies.scattered(tokens, used, len(host))
+        size = tokens * token_bytes
         for way in [way for way in ways if (way.chunk_mib or 0) < mib]:  # one chunk is the whole copy
             copy = partial(movers[way], segments)
             cell = dict(stage=name, way=way.label, **way._asdict(), mib=mib)
             with annotate(f"rate: {way.direction}, {way.label}, {mib} MiB"):
-                seconds = lane.submit(_fastest, copy).result()
+                seconds = copier.submit(_fastest, copy).result()
                 least = _one_copy_s(rig, pool[used:], host, tokens, way)
             rates.append(cell | dict(gb_per_s=size / seconds / 1e9, of_one_copy=least / seconds))
             for mode, step in steps.items():
@@ -170,7 +183,7 @@ def _measure(
                     annotate(f"{name}, {mode}: {way.direction}, {way.label}, {mib} MiB"),
                     rig.stream.awaited(),
                 ):
-                    rows.append(cell | dict(mode=mode) | _slowdown(step, copy, lane, plan.samples))
+                    rows.append(cell | dict(mode=mode) | _slowdown(step, copy, copier, plan.samples))
     if rig.on_gpu:
         torch.cuda.profiler.stop()  # has nsys flush its trace, since a forked child runs no exit handlers
     return rows, rates
@@ -193,9 +206,9 @@ def _one_copy_s(rig: StageRig, pool: torch.Tensor, host: torch.Tensor, tokens: i
 
 
 def _slowdown(
-    step: Callable[[], object], copy: Callable[[], object], lane: ThreadPoolExecutor, samples: int
+    step: Callable[[], object], copy: Callable[[], object], copier: ThreadPoolExecutor, samples: int
 ) -> report.Row:
-    """Eq. D.1. Batches with and without a copy alternate, so that clock drift falls on both."""
+    """Measure the slowdown of Eq. D.1. Steps with and without a copy alternate, so drift affects both."""
 
     def background() -> None:
         with annotate("copy"):
@@ -207,7 +220,7 @@ def _slowdown(
         with annotate("alone"):
             alone.append(timed(step))
         with annotate("overlapped"):
-            copying = lane.submit(background)
+            copying = copier.submit(background)
             overlapped.append(timed(step))
             copying.result()
     slowdowns = [slowed / base - 1 for base, slowed in zip(alone, overlapped)]
@@ -220,7 +233,7 @@ def _resampled(rows: list[report.Row], random: np.random.Generator) -> list[repo
 
 
 def _wide(rows: list[report.Row], figure: str, scale: float) -> list[report.Row]:
-    """A line for each way of copying, and a column for each size."""
+    """Pivot the rows into a line for each way of copying, and a column for each size."""
     names = [name for name in ("stage", "mode", "direction", "way") if name in rows[0]]
     lines: dict[tuple[str, ...], report.Row] = {}
     for row in rows:
@@ -231,15 +244,16 @@ def _wide(rows: list[report.Row], figure: str, scale: float) -> list[report.Row]
 
 
 def _as_served(rows: list[report.Row]) -> list[report.Row]:
+    """Keep the rows that ran with CUDA graphs, as an engine does, if there are any."""
     return [row for row in rows if row["mode"] == "graphs"] or rows
 
 
 def judge(rows: list[report.Row], rates: list[report.Row]) -> list[report.Row]:
-    """The worst over stages and directions, for each of the engine's movers."""
+    """Judge each of the engine's movers by its worst stage and direction."""
     found = []
     for mover in ("stream", "process"):
         slow, fast = (
-            [r for r in part if r["mover"] == mover and _shipped(r)] for part in (_as_served(rows), rates)
+            [r for r in part if r["mover"] == mover and _engine_uses(r)] for part in (_as_served(rows), rates)
         )
         slowdown = max((row["slowdown"] for row in slow if row["mib"] == 1024), default=None)
         share = min((row["of_one_copy"] for row in fast if row["mib"] >= 32), default=None)
@@ -248,16 +262,17 @@ def judge(rows: list[report.Row], rates: list[report.Row]) -> list[report.Row]:
     return found
 
 
-def _shipped(row: report.Row) -> bool:
+def _engine_uses(row: report.Row) -> bool:
     """Whether the engine, under one `--transfer` or the other, would make this copy in this way."""
     chunked = (row["mover"], row["direction"]) == ("process", "h2d") and row["mib"] * MIB > CHUNK_BYTES
     return row["chunk_mib"] == (CHUNK_BYTES // MIB if chunked else None)
 
 
 def favoured(rows: list[report.Row]) -> tuple[str | None, int | None]:
-    """The `--transfer`, and the DMA process's chunk size (0 for none), that slow a stage least.
+    """Return the `--transfer`, and the DMA process's chunk size (0 for none), that slow a stage least.
 
-    Each is None unless, at the largest size, all of its samples are below all of every rival's worst case.
+    Each is None unless it wins clearly at the largest size: all its samples must be below all the samples
+    of each rival's worst case.
     """
     largest = max(row["mib"] for row in rows)
     rows = [row for row in _as_served(rows) if row["mib"] == largest]
@@ -271,7 +286,7 @@ def favoured(rows: list[report.Row]) -> tuple[str | None, int | None]:
         return best if all(high[best] < low[name] for name in choices if name != best) else None
 
     movers = {
-        name: [row for row in rows if row["mover"] == name and _shipped(row)]
+        name: [row for row in rows if row["mover"] == name and _engine_uses(row)]
         for name in ("stream", "process")
     }
     chunks: dict[int, list[report.Row]] = {}

@@ -40,7 +40,9 @@ class Bench:
         return self.device.type == "cuda"
 
     def sizes(self, *, full: list[Any], quick: list[Any], cpu: list[Any]) -> list[Any]:
-        return cpu if not self.on_gpu else quick if self.quick else full
+        if not self.on_gpu:
+            return cpu
+        return quick if self.quick else full
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
@@ -50,14 +52,14 @@ class Bench:
 
 
 def agree(ours: Tensor, reference: Tensor) -> bool:
-    """Each vector is within 16-bit rounding, relative to its own size: long contexts give small values."""
+    """Whether each vector's error is within 2% of its own norm. Long contexts give small values."""
     error = (ours.float() - reference.float()).norm(dim=-1)
     return bool((error <= 0.02 * reference.float().norm(dim=-1)).all())
 
 
 def require(agreed: bool, what: str) -> None:
     if not agreed:
-        raise RuntimeError(f"{what} disagrees with its twin")
+        raise RuntimeError(f"{what} disagrees with its reference implementation")
 
 
 def _race(bench: Bench, problem: peers.Problem) -> Row:
@@ -112,18 +114,20 @@ def prefill(bench: Bench) -> Iterator[Row]:
         quick=[(1, 2048, 0)],
         cpu=[(1, 64, 0), (1, 16, 48)],
     )
-    for (model, config), (batch, count, held) in itertools.product(MODELS.items(), shapes):
+    for (model, config), (batch, count, num_computed) in itertools.product(MODELS.items(), shapes):
         torch.cuda.empty_cache()
         row = _race(
-            bench, peers.Problem(config, np.full(batch, held + count), count, bench.device, bench.dtype)
+            bench,
+            peers.Problem(config, np.full(batch, num_computed + count), count, bench.device, bench.dtype),
         )
-        flops = 4 * batch * count * (held + (count + 1) / 2) * config.heads * config.head_dim
+        # QK and PV each take 2 FLOPs per query, key, head and dimension. The bracket is a query's mean keys.
+        flops = 4 * batch * count * (num_computed + (count + 1) / 2) * config.heads * config.head_dim
         share = flops / bench.flops_per_s * 1e6 / row["us"]
-        yield dict(model=model, batch=batch, tokens=count, held=held, peak_flops=share) | row
+        yield dict(model=model, batch=batch, tokens=count, held=num_computed, peak_flops=share) | row
 
 
 def transfer(bench: Bench) -> Iterator[Row]:
-    """Suffixes of 1 to 5 tokens, and whole blocks, of Qwen3-8B."""
+    """Time copies of Qwen3-8B's KV, as suffixes of 1 to 5 tokens and as whole blocks."""
     shapes = bench.sizes(
         full=[("suffixes", 8), ("suffixes", 32), ("suffixes", 128), ("blocks", 16), ("blocks", 256)],
         quick=[("suffixes", 32), ("blocks", 16)],
@@ -134,7 +138,8 @@ def transfer(bench: Bench) -> Iterator[Row]:
 
 
 def _transfer_row(bench: Bench, kind: str, count: int, to_host: bool) -> Row:
-    rng, width = np.random.default_rng(0), MODELS["8B"].kv_width
+    rng = np.random.default_rng(0)
+    width = MODELS["8B"].kv_width
     tokens = rng.integers(1, 6, count) if kind == "suffixes" else np.full(count, BLOCK)
     offsets = rng.integers(0, BLOCK - tokens + 1)
     slots = [rng.permutation(count) * BLOCK + offsets for _ in range(2)]
@@ -183,12 +188,12 @@ def fusions(bench: Bench) -> Iterator[Row]:
         for name, (arguments, moved) in cases.items():
             ours, reference = getattr(fused, name), getattr(fused, f"{name}_reference")
             require(all(map(agree, _effects(ours, arguments), _effects(reference, arguments))), name)
-            us, twin_us = bench.us(partial(ours, *arguments)), bench.us(partial(reference, *arguments))
+            us, reference_us = bench.us(partial(ours, *arguments)), bench.us(partial(reference, *arguments))
             share = moved / bench.bytes_per_s * 1e6 / us
-            yield dict(fusion=name, model=model, tokens=tokens, us=us, twin_us=twin_us, bandwidth=share)
+            yield dict(fusion=name, model=model, tokens=tokens, us=us, twin_us=reference_us, bandwidth=share)
 
 
 def _effects(function: Callable[..., Tensor | None], arguments: tuple[Any, ...]) -> list[Tensor]:
-    """A call's result and its arguments afterwards, on copies of them."""
+    """Call the function on copies of its arguments. Return the result and those copies, to be compared."""
     copies = [value.clone() if isinstance(value, Tensor) else value for value in arguments]
     return [value for value in (function(*copies), *copies) if isinstance(value, Tensor)]

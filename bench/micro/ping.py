@@ -4,7 +4,7 @@ import select
 import statistics
 from typing import Any
 
-from nebulasd.bench.common.stage_rig import timed
+from nebulasd.bench.common.timing import timed
 from nebulasd.runtime.fleet.ring import Ring
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.scheduler.messages import TARGET
@@ -22,8 +22,9 @@ def _echo(there: Ring, back: Ring, trips: int) -> None:
 
 
 def message_s(context: Any, trips: int = 50) -> float:
-    """Half of a small batch's trip to another process and back, over the control plane's rings."""
-    there, back, message = Ring(), Ring(), synthetic_run(TARGET, 8, 5, 64, 5, 64)
+    """Return half of a small batch's round trip to another process, over the engine's rings."""
+    there, back = Ring(), Ring()
+    message = synthetic_run(TARGET, 8, 5, 64, 5, 64)
     echo = context.Process(target=_echo, args=(there, back, trips), daemon=True)
     echo.start()
 

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import describe, resolve_pair, with_quantization
+from nebulasd.bench.common.flags import describe, resolve_pair, stage_roofline, with_quantization
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.report import Row, at_most
-from nebulasd.bench.common.roofline import Machine, Roofline
+from nebulasd.bench.common.roofline import Machine
 from nebulasd.bench.common.spread import LEAST_SAMPLES, resampled, with_intervals
 from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import Call, medians, timed_laps
@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
 SHORT, LONG = 32, 2000  # contexts
 DRAFT_STEPS = 4
 STORED = "as stored"
-LAYOUTS = {  # as they are published; these get random weights
+LAYOUTS = {  # published quantization formats, which are timed on random weights
     "awq": Quantization(storage="awq", bits=4, symmetric=False, group=128),
     "gptq8": Quantization(storage="gptq", bits=8, group=128),
     "fp8": Quantization(storage="plain", bits=8, floating=True, group=128, block=128),
@@ -52,7 +52,10 @@ def run(args: argparse.Namespace) -> None:
         start_forkserver(), measure, setup, [*dict.fromkeys(args.weights)], 1 if args.quick else 25
     )
     random = [name for name in args.weights if name in LAYOUTS]
-    report.table(rows, describe(setup, ["cpu"]) + f"; random weights in {', '.join(random)}" * bool(random))
+    title = describe(setup, ["cpu"])
+    if random:
+        title += f"; random weights in {', '.join(random)}"
+    report.table(rows, title)
     report.table(targets, report.TARGETS_TITLE)
     report.save(args.out, "steps", asdict(setup.options) | dict(targets=targets), rows)
 
@@ -66,33 +69,27 @@ def _with_weights(setup: Setup, name: str) -> Setup:
 
 
 def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[tuple[int, int, Call, int]]:
-    """For each count of tokens and context: a step, and the bytes that one of its forwards must read."""
+    """For each shape, yield its tokens and context, a step, and the bytes that one forward must read."""
     model = setup.stages[stage]
     shapes = [(tokens, min(context, model.max_len - 2 * BLOCK)) for tokens, context in shapes]
     blocks = max(context for _, context in shapes) // BLOCK + 2
     pool = torch.randn(BLOCK, model.kv_width, dtype=getattr(torch, model.dtype)).repeat(blocks + 1, 1, 1)
     limits = stage_limits(setup, stage, "cpu", blocks * BLOCK)
     step = make_step(setup, load_stage(setup, stage, CPU), pool, limits)
-    roofline = Roofline(
-        setup.config_on(stage, "cpu"),
-        model.itemsize,
-        Machine(1, 1),
-        setup.weight_itemsize(stage, "cpu"),
-        on_cpu=True,
-    )
+    roofline = stage_roofline(setup, stage, "cpu", Machine(1, 1))  # only its bytes are used
     for tokens, context in shapes:
         batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
-        need = roofline.forward(tokens, tokens, context)
-        yield tokens, context, partial(step, batch), int(need.weight_bytes + need.kv_read_bytes)
+        bound = roofline.forward(tokens, tokens, context)
+        yield tokens, context, partial(step, batch), int(bound.weight_bytes + bound.kv_read_bytes)
 
 
 def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], list[Row]]:
-    """The steps, and the targets that they meet or miss."""
+    """Return a row for each step, and a row for each target that the steps meet or miss."""
     torch.set_num_threads(cpu_threads(setup.options.threads))
     usual = [(1, SHORT), (5, SHORT), (1, LONG)]
     models = {STORED: _steps(setup, TARGET, usual), "draft": _steps(setup, DRAFT, usual[:1])}
     models |= {name: _steps(_with_weights(setup, name), TARGET, usual) for name in weights}
-    cases = [(name, *case) for name, own in models.items() for case in own]
+    cases = [(name, *case) for name, steps in models.items() for case in steps]
     most = max(size for *_, size in cases)
     calls: dict[object, Call] = {index: case[3] for index, case in enumerate(cases)}
     times = timed_laps(calls | {"read": reader(most)}, laps)

@@ -1,9 +1,8 @@
 """Spec-Bench by its leaderboard's method: one request at a time, every turn, beside plain decoding."""
 
 import argparse
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from urllib.parse import quote
 
@@ -13,7 +12,7 @@ from nebulasd.bench.common.engine_rig import EngineRig
 from nebulasd.bench.common.flags import describe, is_exact, resolve
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.engine.spec_bench import by_task, draw
-from nebulasd.bench.engine.turns import turns
+from nebulasd.bench.engine.turns import started, take_turns
 from nebulasd.bench.engine.variants import OURS, add_variant_flag, describe_variants, parse_variants
 from nebulasd.bench.spec_bench import scores
 from nebulasd.bench.spec_bench.answers import Answer, Examiner, write_answers
@@ -29,7 +28,7 @@ from nebulasd.text.tokenizer import Tokenizer
 
 PLAIN = "plain"
 WARM_UP = Prompt("the warm-up", "Count from one to twenty, in words.")
-SHAPING = ("verifier", "quantization", "dtype", "revision", "hf_overrides")  # options that shape the output
+SHAPING = ("verifier", "quantization", "dtype", "revision", "hf_overrides")  # these change the output
 TABLES = {
     "Speed, with its standard deviation over questions": (
         *("questions", "tokens_per_round", "tokens_per_round_sd", "mean_accepted_tokens", "tokens_per_s"),
@@ -65,22 +64,24 @@ def run(args: argparse.Namespace) -> None:
     options = setup.options
     variants = parse_variants(args.variant, options, ("engine", PLAIN))
     systems = {"engine": options} | variants
-    for own in list(systems.values())[1:]:  # refuse what cannot start before anything runs
-        resolve(own)
+    for system in list(systems.values())[1:]:  # refuse what cannot start before anything runs
+        resolve(system)
     systems[PLAIN] = replace(options, **OURS[PLAIN])
     examiner = _examiner(args, setup)
     for question in questions:
         examiner.check(question, setup.stages[TARGET].max_len)
 
     rows = []
-    # A CPU's speed drifts, so its systems take turns. On a GPU, one engine takes all the memory.
-    groups = [systems] if devices[TARGET][0] == "cpu" else [{name: own} for name, own in systems.items()]
+    # A CPU's speed drifts, so engines on it take turns. On a GPU, each takes all the memory.
+    groups = (
+        [systems] if devices[TARGET][0] == "cpu" else [{name: system} for name, system in systems.items()]
+    )
     for temperature in temperatures:
         answers: dict[str, list[Answer]] = {}
         for group in groups:
             answers |= _answer(group, examiner, questions, temperature)
-        for name, own in systems.items():
-            about = dict(temperature=temperature, system=name, verifier=own.verifier)
+        for name, system in systems.items():
+            about = dict(temperature=temperature, system=name, verifier=system.verifier)
             rows += [about | row for row in scores.score(answers[name], answers[PLAIN])]
             if args.out:
                 model_id = f"{quote(name, safe='')}-temperature-{temperature:g}"
@@ -98,11 +99,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _questions(args: argparse.Namespace) -> list[Prompt]:
     questions = read_prompts(args.prompts)
-    limit = args.limit if args.limit is not None else 6 if args.quick else len(questions)
+    default = 6 if args.quick else len(questions)
+    limit = default if args.limit is None else args.limit
     if checks.integer("--limit", limit, 1) >= len(questions):
         return questions
     tasks = by_task(questions, lambda question: question.category)
-    each = next(n for n in range(1, limit + 1) if sum(min(n, len(own)) for own in tasks.values()) >= limit)
+    # The fewest questions from each task that reach the limit.
+    each = next(n for n in range(1, limit + 1) if sum(min(n, len(task)) for task in tasks.values()) >= limit)
     return draw(tasks, each)[:limit]
 
 
@@ -111,7 +114,8 @@ def _examiner(args: argparse.Namespace, setup: Setup) -> Examiner:
     name, revision = options.tokenizer_source
     template = options.chat_template and read_template(options.chat_template)
     tokenizer = Tokenizer(name, fetch_tokenizer(name, revision), template)
-    most = args.max_tokens if args.max_tokens is not None else 8 if args.quick else 1024
+    default = 8 if args.quick else 1024
+    most = default if args.max_tokens is None else args.max_tokens
     return Examiner(
         tokenizer=tokenizer,
         template_kwargs=read_template_kwargs(args),
@@ -124,19 +128,19 @@ def _examiner(args: argparse.Namespace, setup: Setup) -> Examiner:
 def _answer(
     systems: Mapping[str, Options], examiner: Examiner, questions: Sequence[Prompt], temperature: float
 ) -> dict[str, list[Answer]]:
-    """On new engines, since a drafter may remember these questions from another temperature."""
-    answers: dict[str, list[Answer]] = {name: [] for name in systems}
-    with ExitStack() as running:
-        rigs = {}
-        for name, options in systems.items():
-            print(f"nebulasd: starting {name}, for temperature {temperature:g}", file=sys.stderr)
-            rigs[name] = running.enter_context(EngineRig(options))
-            replace(examiner, max_tokens=min(examiner.max_tokens, 16)).ask(
-                rigs[name], -1, WARM_UP, temperature
-            )
-        for name, wave in turns(list(systems), len(questions), 1):
-            answers[name].append(examiner.ask(rigs[name], wave.start, questions[wave.start], temperature))
-    return answers
+    """Ask every question of new engines, since a drafter may remember it from another temperature."""
+
+    @contextmanager
+    def start(_: str, options: Options) -> Iterator[EngineRig]:
+        with EngineRig(options) as rig:
+            replace(examiner, max_tokens=min(examiner.max_tokens, 16)).ask(rig, -1, WARM_UP, temperature)
+            yield rig
+
+    def ask(rig: EngineRig, wave: slice) -> Answer:
+        return examiner.ask(rig, wave.start, questions[wave.start], temperature)
+
+    with started(systems, start, f", for temperature {temperature:g}") as rigs:
+        return take_turns(rigs, len(questions), 1, ask)
 
 
 def _show(rows: list[Row], title: str) -> None:
@@ -151,10 +155,10 @@ def _show(rows: list[Row], title: str) -> None:
 def _check_equal(rows: list[Row], systems: Mapping[str, Options], must_be_equal: bool) -> None:
     base = systems[PLAIN]
     for row in rows:
-        name, own = row["system"], systems[row["system"]]
+        name, options = row["system"], systems[row["system"]]
         if row["task"] != scores.OVERALL or row["temperature"] or name == PLAIN:
             continue
         print(f"\n{name}: {row['same_answers']:.1%} of the greedy answers equal plain decoding's")
-        alike = all(getattr(own, key) == getattr(base, key) for key in SHAPING)
+        alike = all(getattr(options, key) == getattr(base, key) for key in SHAPING)
         if row["same_answers"] < 1 and alike and must_be_equal:
             raise RuntimeError(f"{name} gave other greedy tokens than plain decoding")

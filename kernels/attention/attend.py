@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
-from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionGroup, AttentionPlan, Tiling
+from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionPlan, Tiling
 from nebulasd.kernels.cpu import attention as cpu
 from nebulasd.kernels.dispatch import with_twin
 from nebulasd.ragged import BLOCK
@@ -22,18 +22,30 @@ MERGE_PARTS = 8
 def attend_reference(
     q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None
 ) -> None:
-    """Two plain products: on a CPU, PyTorch's fused attention takes twice as long for a few rows."""
+    """Compute `attend` in float32, with one dense masked softmax for each sequence."""
     scale = scale or q.shape[2] ** -0.5
-    keys, values = kv.unbind(1)
-    for group in plan.groups:
-        scores = torch.baddbmm(group.mask, q[group.queries].float(), _gather(keys, group).mT, alpha=scale)
-        out[group.queries] = torch.bmm(scores.softmax(2), _gather(values, group)).type_as(out)
+    mask = plan.attention_mask
+    for num_computed, count, table_start, first_row in plan.sequences.tolist():
+        if count == 0:
+            continue  # padding
+        rows = slice(first_row, first_row + count)
+        end = num_computed + count
+        # Slots before the first query's window are not read, since they may hold NaN.
+        begin = max(mask.oldest(num_computed, num_computed), 0)
+        key_positions = torch.arange(begin, end, device=q.device)
+        query_positions = torch.arange(num_computed, end, device=q.device)[:, None]
 
+        visible = key_positions >= mask.oldest(num_computed, query_positions)
+        if mask.causal:
+            visible = visible & (key_positions <= query_positions)
+        if mask.shifted:
+            visible = visible & ((key_positions > 0) | (query_positions == 0))
 
-def _gather(cached: Tensor, group: AttentionGroup) -> Tensor:
-    """float32 [matrices, positions, dim]."""
-    rows = cached.index_select(0, group.slots).float()
-    return rows.view(-1, group.mask.shape[0], cached.shape[2]).transpose(0, 1)
+        blocks = plan.tables[table_start + key_positions // BLOCK].long()
+        keys, values = kv[blocks * BLOCK + key_positions % BLOCK].float().unbind(1)
+        queries = q[rows].float().unflatten(1, (kv.shape[2], -1))  # [count, KV heads, group, dim]
+        scores = torch.einsum("qhgd,khd->hgqk", queries, keys).mul_(scale).masked_fill_(~visible, -math.inf)
+        out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)
 
 
 @triton.jit
@@ -42,7 +54,7 @@ def _attend(
     kv,  # [slots, 2, HEADS // GROUP, DIM], with slots slot_stride apart
     out,  # [tokens, HEADS, DIM]
     tables,  # flat block ids
-    partitions,  # [lanes + 1]: each lane's first item
+    partitions,  # [partitions + 1]: each partition's first item
     items,  # [items, ITEM]
     partials,  # float32 [rows, HEADS, DIM]
     weights,  # float32 [rows, HEADS]
@@ -62,7 +74,10 @@ def _attend(
     WINDOWED: tl.constexpr,
     SLIDES: tl.constexpr,
 ):
-    """A program owns one KV head of one lane's items. A tile's rows are (query token, head of the group)."""
+    """Attention with an online softmax. A program owns one KV head of one partition's work items.
+
+    A tile's rows are (query token, query head of the KV head's group).
+    """
     kv_head = tl.program_id(0)
     partition = tl.program_id(1)
     token = tl.arange(0, ROWS) // GROUP
@@ -131,7 +146,10 @@ def _merge(
     TILE_HEADS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ):
-    """A program owns a few heads of one token, and does nothing if the token's context was not split."""
+    """Merge the partial results of split contexts.
+
+    A program owns a few heads of one token, and does nothing if the token's context was not split.
+    """
     token = tl.program_id(0).to(tl.int64)
     first = tl.load(merges + token * MERGE)
     stride = tl.load(merges + token * MERGE + 1)
@@ -172,14 +190,18 @@ def _constants(
     return dict(
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, BLOCK=BLOCK, ITEM=ITEM, TILE_DIM=_tile_dim(dim),
         ROWS=tiling.rows, STEP=tiling.step, num_warps=tiling.warps, num_stages=tiling.stages,
-        CAUSAL=attention_mask.causal, SHIFTED=attention_mask.shifted, WINDOWED=attention_mask.window > 0, SLIDES=int(attention_mask.slides),
+        CAUSAL=attention_mask.causal, SHIFTED=attention_mask.shifted,
+        WINDOWED=attention_mask.window > 0, SLIDES=int(attention_mask.slides),
     )  # fmt: skip
 
 
 def attend_footprint(
     heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling, attention_mask: AttentionMask
 ) -> Footprint:
-    """Compiles the kernel that `attend` launches with this tiling. Of a stride, only its alignment counts."""
+    """Compile the kernel that `attend` launches with this tiling, and return what it takes of an SM.
+
+    The strides here are dummies, since only their alignment affects the compiled code.
+    """
     pointers = [dtype] * 3 + [torch.int32] * 3 + [torch.float32] * 2
     strides = (heads + 2 * kv_heads) * dim, 2 * kv_heads * dim
     constants = _constants(heads, kv_heads, dim, tiling, attention_mask)
@@ -190,7 +212,7 @@ def attend_footprint(
 def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float | None = None) -> None:
     """Write to `out` the attention of `q` [tokens, heads, dim] over `kv` [slots, 2, KV heads, dim].
 
-    The batch's own K and V are already in `kv`. Rows of `out` that belong to no member are left alone.
+    The batch's new K and V must already be in `kv`. Rows of `out` that belong to no sequence are left alone.
     The scores' `scale` is by default 1 / sqrt(dim).
     """
     tokens, heads, dim = q.shape

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A mixture of experts, as in `kernels/moe.py`. An expert's rows are gathered, so it is read once."""
+"""CPU kernels for `kernels/moe.py`. Each expert's rows are gathered, so its weights are read once."""
 
 import math
 
@@ -17,7 +17,7 @@ from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints
 from nebulasd.kernels.cpu.tiles import full, sum_of
 from nebulasd.kernels.routing import Routing, new_routing
 
-STEP = 16  # the same on every CPU, so that a softmax's sum is too
+STEP = 16  # the same on every CPU, so that every CPU adds a softmax's terms in the same order
 
 
 @Kernel
@@ -38,10 +38,10 @@ def _route(
     for expert in range(experts):
         counts[expert] = 0
     for token in range(tokens):
-        scores, own = logits + token * experts, shares + token * chosen
+        scores, token_shares = logits + token * experts, shares + token * chosen
         if live and not live[token]:
             for place in range(chosen):
-                own[place] = 0
+                token_shares[place] = 0
             continue
         top = scores[0]
         for expert in range(experts):
@@ -57,17 +57,18 @@ def _route(
             for expert in range(experts):  # a row of NaN still goes to different experts
                 if odds[expert] > odds[best] or odds[best] < 0:
                     best = expert
-            own[place] = odds[best] / total
-            taken += own[place]
+            token_shares[place] = odds[best] / total
+            taken += token_shares[place]
             odds[best] = -1
             pairs[best * tokens + counts[best]] = token * chosen + place
             counts[best] += 1
         for place in range(chosen * normalized):
-            own[place] /= taken
+            token_shares[place] /= taken
 
 
 def route(logits: Tensor, live: Tensor | None, chosen: int, normalized: bool) -> Routing:
-    (tokens, experts), routing = logits.shape, new_routing(logits, chosen)
+    tokens, experts = logits.shape
+    routing = new_routing(logits, chosen)
     _route[1](logits, live, *routing, logits.new_empty(experts), tokens, experts, chosen, normalized)
     return routing
 
@@ -86,15 +87,15 @@ def _gather(
     chosen: int,
     hidden: int,
 ) -> None:
-    """Program j owns the j-th expert that has any pairs. Past the last, its job has no rows."""
+    """Program j gathers the rows of the j-th expert in use, and writes its job. Spare jobs get no rows."""
     expert = first = passed = 0
     while expert < experts and (passed < job or not counts[expert]):
         passed += counts[expert] > 0
         first += counts[expert]
         expert += 1
     count = counts[expert] if expert < experts else 0
-    own = jobs + job * JOB
-    own[0], own[1], own[2] = expert, first, count
+    fields = jobs + job * JOB
+    fields[0], fields[1], fields[2] = expert, first, count
     for entry in range(count):
         pair = pairs[expert * tokens + entry]
         rows[pair] = first + entry
@@ -119,14 +120,16 @@ def _combine(
     for pair in range(token * chosen, (token + 1) * chosen):
         share = shares[pair]
         if share != 0:
-            own = outputs + rows[pair] * hidden
+            output = outputs + rows[pair] * hidden
             for at in range(hidden):
-                out[at] += share * own[at]
+                out[at] += share * output[at]
 
 
 def mix(x: Tensor, routing: Routing, gate_up: CpuMatrix, down: CpuMatrix) -> Tensor:
-    """Each of the two has a matrix for each expert."""
-    (tokens, hidden), experts, chosen = x.shape, len(routing.counts), routing.shares.shape[1]
+    """Compute `mix` of `kernels/moe.py`. `gate_up` and `down` each hold one matrix per expert."""
+    tokens, hidden = x.shape
+    experts = len(routing.counts)
+    chosen = routing.shares.shape[1]
     gathered, out = x.new_empty(tokens * chosen, hidden), torch.empty_like(x)
     rows = x.new_empty(tokens * chosen, dtype=torch.int32)
     jobs = rows.new_empty(min(experts, tokens * chosen), JOB)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Picking and accepting, as in `kernels/sampling.py` and `kernels/accept.py`, with the same noise."""
+"""CPU kernels for `kernels/sampling.py` and `kernels/accept.py`, with the same noise."""
 
 import math
 
@@ -38,9 +38,9 @@ def _mix(x):
 
 
 @device
-def _noise(ids, rule):
-    """`gumbel(random_bits(...))` of `kernels/noise.py`."""
-    bits = view(_mix(_mix(ids ^ rule[0]) + rule[1]), np.uint32)
+def _noise(ids, row_metadata):
+    """Compute `gumbel(random_bits(...))` as `kernels/noise.py` does."""
+    bits = view(_mix(_mix(ids ^ row_metadata[0]) + row_metadata[1]), np.uint32)
     u = minimum((convert(bits, np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
     return 0.0 - log(where(u < 1 / 32, series, 0.0 - log(1 - u)))
@@ -48,9 +48,9 @@ def _noise(ids, rule):
 
 @device
 def _sweep(logits, vocab, threshold, top, scale):
-    """The weight of the logits that reach `threshold`, the lowest of them, and the highest of the others.
+    """Return the total weight of the logits that reach `threshold`, their minimum, and the rest's maximum.
 
-    A weight is a softmax numerator. With a scale of 0, each counts 1.
+    A logit's weight is its softmax numerator. With a scale of 0 every weight is 1, as top-k needs.
     """
     weight, above, below = full(1, STEP, 0.0), full(1, STEP, math.inf), full(1, STEP, -math.inf)
     for at in range(0, vocab, STEP):
@@ -64,7 +64,10 @@ def _sweep(logits, vocab, threshold, top, scale):
 
 @device
 def _raise_threshold(logits, vocab, low, top, scale, need):
-    """The highest floor, from `low` up, that leaves a weight of `need`. Bounds move onto logits."""
+    """Return the highest threshold, from `low` up, that keeps a total weight of at least `need`.
+
+    Each step of the bisection moves a bound onto a logit, so it ends exactly.
+    """
     high = top
     while low < high:
         middle = np.float32(0.5 * low + 0.5 * high)
@@ -77,9 +80,9 @@ def _raise_threshold(logits, vocab, low, top, scale, need):
 
 
 @device
-def _threshold(logits, vocab, rule, top):
-    """The lowest logit that min-p, top-k and top-p allow."""
-    top_k, numbers = rule[3], cast(rule, np.float32)
+def _threshold(logits, vocab, row_metadata, top):
+    """Return the lowest logit that min-p, top-k and top-p allow."""
+    top_k, numbers = row_metadata[3], cast(row_metadata, np.float32)
     scale, threshold, top_p = numbers[4], top - numbers[5], numbers[6]
     if 0 < top_k < vocab:
         threshold = _raise_threshold(logits, vocab, threshold, top, np.float32(0), np.float32(top_k))
@@ -94,18 +97,18 @@ def _threshold(logits, vocab, rule, top):
 def _sample(
     row: int,
     logits: Floats,  # [rows, vocab], with rows `stride` apart
-    metadata: Ints,  # [rows, RULE_WORDS]
+    metadata: Ints,  # [rows, METADATA_WIDTH]
     masks: Ints,  # [any, ceil(vocab / 32)], or null: bit t % 32 of word t // 32 allows token t
     out: Ints,  # [rows]
     confidence: Floats,  # [rows], or null
     stride: int,
     vocab: int,
 ) -> None:
-    """A program owns one row. Noise is drawn only where some logit reaches the floor."""
+    """A program owns one row. Noise is drawn only for tiles in which some logit reaches the threshold."""
     logits += row * stride
-    rule = metadata + row * METADATA_WIDTH
-    if masks and rule[MASK_COLUMN]:
-        words = masks + (rule[MASK_COLUMN] - 1) * ((vocab + 31) // 32)
+    row_metadata = metadata + row * METADATA_WIDTH
+    if masks and row_metadata[MASK_COLUMN]:
+        words = masks + (row_metadata[MASK_COLUMN] - 1) * ((vocab + 31) // 32)
         for token in range(vocab):
             if not words[token >> 5] >> (token & 31) & 1:
                 logits[token] = -math.inf
@@ -118,16 +121,18 @@ def _sample(
         out[row] = -1
         return
 
-    sampled = rule[2] != GREEDY
+    sampled = row_metadata[2] != GREEDY
     threshold = (
-        _threshold(logits, vocab, rule, top) if sampled else np.float32(top - HOPELESS * bool(confidence))
+        _threshold(logits, vocab, row_metadata, top)
+        if sampled
+        else np.float32(top - HOPELESS * bool(confidence))
     )
     best, best_ids, mass = full(1, STEP, LOWEST), full(1, STEP, 0), full(1, STEP, 0.0)
     for at in range(0, vocab, STEP):
         x = load_up_to(logits + at, STEP, vocab - at, -math.inf)
         if max_of(x) >= threshold:
             ids = at + arange(STEP)
-            scores = x * cast(rule, np.float32)[4] + _noise(ids, rule) if sampled else x
+            scores = x * cast(row_metadata, np.float32)[4] + _noise(ids, row_metadata) if sampled else x
             scores = where(x >= threshold, scores, -math.inf)
             best_ids = where(scores > best, ids, best_ids)
             better = maximum(scores, best)
@@ -152,7 +157,7 @@ def sample(
 
 @Kernel
 def _accept(_: int, sampled: Ints, proposed: Ints, out: Ints, rows: int) -> None:
-    """All are [rows]. The one program goes backwards, since a row gains what the next does, and one more."""
+    """All pointers are [rows]. The one program goes backwards: a match gains one more than the next row."""
     gained = -1
     for row in range(rows - 1, -1, -1):
         if sampled[row] < 0:

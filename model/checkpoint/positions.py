@@ -1,4 +1,4 @@
-"""What a config.json says of positions: RoPE's scaling, sliding windows, and the longest context."""
+"""Parsing a config.json's RoPE scaling, sliding windows and maximum context length."""
 
 from reprlib import repr as brief
 
@@ -26,35 +26,38 @@ ROPE_RANGES = {
 }
 
 
-def _base(raw: Raw) -> float | None:
-    """RoPE's base, wherever the config has it. A scaling that is added by hand does not repeat it."""
+def _rope_theta(raw: Raw) -> float | None:
+    """Return RoPE's base, wherever the config has it. A `rope_scaling` added by hand does not repeat it."""
     places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
     return next((each["rope_theta"] for each in places if each and each.get("rope_theta") is not None), None)
 
 
-def _share(raw: Raw) -> float | None:
-    """Of a head's elements, that turn."""
+def _rotary_factor(raw: Raw) -> float | None:
+    """Return `partial_rotary_factor`, the share of an attention head's elements that RoPE rotates."""
     places = raw.get("rope_scaling"), raw.get("rope_parameters"), raw
     return next(filter(None, (each.get("partial_rotary_factor") for each in places if each)), None)
 
 
 def rope_overrides(raw: Raw, overrides: Raw) -> Raw:
-    """A scaling replaces the file's and keeps its base. A base replaces the file's and keeps its scaling."""
+    """Return the config's RoPE keys after `overrides`.
+
+    Overriding the scaling keeps the file's base, and overriding the base keeps the file's scaling.
+    """
     source = overrides if overrides.keys() & {"rope_scaling", "rope_parameters"} else raw
     scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
-    base = _base(raw) if _base(overrides) is None else _base(overrides)
-    share = _share(overrides) or _share(raw)
+    base = _rope_theta(raw) if _rope_theta(overrides) is None else _rope_theta(overrides)
+    share = _rotary_factor(overrides) or _rotary_factor(raw)
     kept = dict(rope_theta=base) | (dict(partial_rotary_factor=share) if share else {})
     return dict(rope_scaling=None, rope_parameters=scaling | kept)
 
 
 def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> Raw:
-    """In transformers' new spelling, and with the `pairs` of a head's elements that turn."""
+    """Return transformers' `rope_parameters`, plus `pairs`: the pairs of elements rotated in each head."""
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     kind = rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ROPE_KEYS:
         raise ValueError(f"RoPE scaling {kind!r} is not supported; {', '.join(ROPE_KEYS)} are")
-    share = checks.number("config.json: partial_rotary_factor", _share(raw) or 1, 2 / head_dim, 1)
+    share = checks.number("config.json: partial_rotary_factor", _rotary_factor(raw) or 1, 2 / head_dim, 1)
     if share < 1 and not may_be_partial:
         raise ValueError("partial_rotary_factor is not supported in this architecture")
     rope["pairs"], odd = divmod(int(head_dim * share), 2)
@@ -65,10 +68,10 @@ def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> R
         rope[key] = [checks.number(name, each, 1e-3, 1e6) for each in checks.items(name, rope.get(key))]
         if len(rope[key]) != rope["pairs"]:
             raise ValueError(f"{name} has {len(rope[key])} numbers, not {rope['pairs']}")
-    # As in transformers, the top level has the last word on this length, but not on the base.
+    # As in transformers, a top-level key overrides the scaling's own for this length, but not for the base.
     key = "original_max_position_embeddings"
     rope[key] = read_size(raw, key, read_size(rope, key, max_len))
-    rope["rope_theta"] = 10000.0 if (base := _base(raw)) is None else base
+    rope["rope_theta"] = 10000.0 if (base := _rope_theta(raw)) is None else base
     if kind in ("yarn", "longrope") and rope.get("factor") is None:
         rope["factor"] = max_len / rope[key]
     for key, bounds in ROPE_RANGES.items():
@@ -80,7 +83,10 @@ def parse_rope(raw: Raw, max_len: int, head_dim: int, may_be_partial: bool) -> R
 
 
 def scaled_length(rope: Raw, max_len: int) -> int:
-    """Qwen is extended by adding YaRN alone, leaving max_position_embeddings as it was."""
+    """Return the longest context after RoPE scaling.
+
+    Qwen is extended by adding YaRN alone, leaving max_position_embeddings as it was.
+    """
     if rope["rope_type"] == "yarn":
         max_len = max(max_len, int(rope["factor"] * rope["original_max_position_embeddings"]))
     if max_len > MAX_SIZE:
@@ -89,15 +95,17 @@ def scaled_length(rope: Raw, max_len: int) -> int:
 
 
 def parse_windows(raw: Raw, layers: int) -> list[int]:
-    """For each layer, the latest positions that a query sees, or 0 for all."""
+    """Return each layer's sliding window, or 0 for a layer with full attention."""
     kinds = checks.items("config.json: layer_types", raw.get("layer_types") or [])
     if unknown := set(kinds) - {FULL, SLIDING}:
         raise ValueError(f"layer_types has {brief(unknown.pop())}, which is not supported")
     if SLIDING in kinds:
         if len(kinds) < layers:
             raise ValueError(f"layer_types names {len(kinds)} of its {layers} layers")
-        return [read_size(raw, "sliding_window") * (kind == SLIDING) for kind in kinds[:layers]]
+        window = read_size(raw, "sliding_window")
+        return [window if kind == SLIDING else 0 for kind in kinds[:layers]]
     if kinds or not raw.get("sliding_window") or not read_switch(raw, "use_sliding_window"):
         return [0] * layers
     first = checks.integer("config.json: max_window_layers", raw.get("max_window_layers") or 0, 0)
-    return [read_size(raw, "sliding_window") * (layer >= first) for layer in range(layers)]
+    window = read_size(raw, "sliding_window")
+    return [window if layer >= first else 0 for layer in range(layers)]

@@ -1,4 +1,4 @@
-"""From a checkpoint's modules to layers. A rank reads only its own part of each."""
+"""Building layers from a checkpoint's modules. A tensor-parallel rank reads only its own part of each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -35,13 +35,13 @@ Read = Callable[[], Sequence[Matrix]]
 
 
 class Preparation:
-    """What quantizing at load needs beside the weights. This one has no cache and no calibration."""
+    """Hooks for the weight cache and for calibration. This base class does neither."""
 
     def matrices(self, name: str, build: Callable[[], Sequence[LaidOut]]) -> Sequence[LaidOut]:
         return build()
 
     def importance(self, name: str) -> Tensor | None:
-        """Of each input of the matmul whose first module has this name."""
+        """Return the importance of each input of the matmul whose first module has this name, if known."""
         return None
 
 
@@ -66,28 +66,28 @@ class Loader:
 
     @property
     def prepares_on_cpu(self) -> bool:
-        """Otherwise, matrices are read straight onto their GPU."""
+        """Whether matrices are repacked or quantized on the CPU, instead of read straight onto their GPU."""
         return runs_cpu_kernels(self.device) or self.config.load_quantization is not None
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
-        """An offset is added in float32, since 16 bits would lose much of a small weight."""
+        """Load a norm's weights. Any offset is added in float32, as 16 bits would blur a small weight."""
         offset = self.config.family.norm_offset
         dtype = torch.float32 if offset else None
         return self._dense(f"{name}.weight", (width or self.config.hidden,), dtype=dtype).add_(offset)
 
     def table(self, name: str, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
-        """This rank's rows of a table that is looked up, as the checkpoint has them."""
-        return self._dense(f"{name}.weight", (rows, columns), self.shard.own(rows), dtype)
+        """Load this rank's rows of an embedding table, without repacking or quantizing them."""
+        return self._dense(f"{name}.weight", (rows, columns), self.shard.local_slice(rows), dtype)
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
         return self.fused_linear([Module(name, (outputs,), inputs, biased)])
 
     def fused_linear(self, modules: Sequence[Module]) -> Linear:
-        """This rank's part of the outputs of all their matrices, as one matmul."""
+        """Load the modules as one column-parallel matmul, which gives this rank's part of their outputs."""
         biases = [
             self._dense(f"{module.name}.bias", module.shape[:1], rows)
             for module in modules
-            for rows in self._own_rows(module)
+            for rows in self._local_rows(module)
             if module.biased
         ]
         name = modules[0].name
@@ -99,7 +99,7 @@ class Loader:
         return make_linear(parts, bias)
 
     def laid_out(self, name: str, read: Read, count: int = 1) -> list[LaidOut]:
-        """The matrices that `read` gives, on the device, and as one unless they are quantized differently."""
+        """Return `read`'s matrices laid out on the device, stacked unless they are quantized differently."""
 
         def build() -> list[LaidOut]:
             matrices = read()
@@ -113,13 +113,16 @@ class Loader:
         return [part.to(self.device) if isinstance(part, Tensor | Packed) else part for part in parts]
 
     def by_outputs(self, modules: Sequence[Module], matmul: str) -> list[Matrix]:
-        """This rank's part of the outputs of each matrix that they hold. They take the inputs of `matmul`."""
+        """Read this rank's part of the outputs of each matrix in `modules`.
+
+        `matmul` names the matmul whose inputs they take, and whose calibration therefore applies.
+        """
         return [
-            self._matrix(module, rows, ALL, matmul) for module in modules for rows in self._own_rows(module)
+            self._matrix(module, rows, ALL, matmul) for module in modules for rows in self._local_rows(module)
         ]
 
     def layer(self, prefix: str, inputs: int | None = None, sparse: bool = False) -> Layer:
-        """`inputs` is the width that Q, K and V are made from, if that is not the hidden size."""
+        """Load one layer. `inputs` is the input width of QKV, if that is not the hidden size."""
         config = self.config
         roles = layer_modules(config, prefix, inputs, sparse)
         mlp = self._mixture(prefix, *roles["router"]) if sparse else self._mlp(roles)
@@ -128,7 +131,7 @@ class Loader:
             gain=config.scales.residual,
             qkv=self.fused_linear(roles["qkv"]),
             qk_norms=self._qk_norms(*roles["qk_norms"]) if "qk_norms" in roles else None,
-            out=self._summand(*roles["out"]),
+            out=self._row_parallel_linear(*roles["out"]),
             mlp=mlp,
             all_reduce=self.shard.all_reduce,
             **{role: self.norm(modules[0].name) for role, modules in roles.items() if role.endswith("_norm")},
@@ -137,30 +140,37 @@ class Loader:
     def _lay_out(self, matrix: Matrix, count: int = 1) -> LaidOut:
         return lay_out(matrix, self.device, self.dtype, self.config.int8_activations, count)
 
-    def _own_rows(self, module: Module) -> list[slice]:
-        parts = [self.shard.own(outputs, module.head_dim) for outputs in module.outputs]
+    def _local_rows(self, module: Module) -> list[slice]:
+        parts = [self.shard.local_slice(outputs, module.head_dim) for outputs in module.outputs]
         spans = zip(accumulate(module.outputs, initial=0), parts)
-        return [slice(first + own.start, first + own.stop) for first, own in spans]
+        return [slice(first + part.start, first + part.stop) for first, part in spans]
 
     def _qk_norms(self, q: Module, k: Module) -> Tensor:
-        own = self.config.shard(self.shard.size)
-        q_norm, k_norm = (self.norm(module.name, own.head_dim) for module in (q, k))
-        return torch.cat([q_norm.expand(own.heads, -1), k_norm.expand(own.kv_heads, -1)])
+        local = self.config.shard(self.shard.size)
+        q_norm, k_norm = (self.norm(module.name, local.head_dim) for module in (q, k))
+        return torch.cat([q_norm.expand(local.heads, -1), k_norm.expand(local.kv_heads, -1)])
 
     def _mlp(self, roles: dict[str, list[Module]]) -> Mlp:
-        return Mlp(self.fused_linear(roles["gate_up"]), self._summand(*roles["down"]), self.config.gelu)
+        return Mlp(
+            self.fused_linear(roles["gate_up"]), self._row_parallel_linear(*roles["down"]), self.config.gelu
+        )
 
-    def _mixture(self, prefix: str, scorer: Module) -> Mixture:
-        """Experts take the router's inputs. Their hidden units see too few tokens to be calibrated."""
+    def _mixture(self, prefix: str, router_module: Module) -> Mixture:
+        """Load an MoE layer's router and experts.
+
+        The experts' gate_up matmuls have the router's inputs, so they use its calibration. Their down
+        matmuls see too few tokens to be calibrated.
+        """
         experts = self.config.experts
         assert experts
         router = self.linear_of(
-            scorer.name, [self._lay_out(self._dense(f"{scorer.name}.weight", scorer.shape))]
+            router_module.name,
+            [self._lay_out(self._dense(f"{router_module.name}.weight", router_module.shape))],
         )
         each = [expert_modules(self.config, prefix, index) for index in range(experts.count)]
         firsts = [module for roles in each for module in roles["gate_up"]]
         reads: dict[str, Read] = dict(
-            gate_up=partial(self.by_outputs, firsts, scorer.name),
+            gate_up=partial(self.by_outputs, firsts, router_module.name),
             down=lambda: [self._by_inputs(*roles["down"]) for roles in each],
         )
         on_cpu = runs_cpu_kernels(self.device)
@@ -176,8 +186,8 @@ class Loader:
             return Mixture(experts, router, partial(in_python, mix_each, lambda index, x: mlps[index](x)))
         return Mixture(experts, router, partial(cpu.mix if on_cpu else mix, **matrices))
 
-    def _summand(self, module: Module) -> Linear:
-        """The product of this rank's part of the inputs. The ranks' results add up, so one has the bias."""
+    def _row_parallel_linear(self, module: Module) -> Linear:
+        """Load a matmul over this rank's inputs. The ranks' results are summed, so only one has the bias."""
         biased = module.biased and self.shard.rank == 0
         bias = self._dense(f"{module.name}.bias", module.outputs) if biased else None
         return self.linear_of(
@@ -185,7 +195,7 @@ class Loader:
         )
 
     def _by_inputs(self, module: Module) -> Matrix:
-        return self._matrix(module, ALL, self.shard.own(module.inputs), module.name)
+        return self._matrix(module, ALL, self.shard.local_slice(module.inputs), module.name)
 
     def _matrix(self, module: Module, outputs: slice, inputs: slice, matmul: str) -> Matrix:
         config, name = self.config, module.name

@@ -35,10 +35,10 @@ class Prompt:
     where: str  # for error messages
     content: Content
     id: Any = None
-    category: str | None = None  # benchmarks report each one apart
+    category: str | None = None  # benchmarks report each category separately
     tools: list[Any] | None = None
     raw: bool = False  # the record itself asks for no chat template
-    later_turns: tuple[Any, ...] = ()  # of the user's, unchecked; each follows an answer that is yet to come
+    later_turns: tuple[Any, ...] = ()  # the user's further turns, unchecked; each follows a future answer
 
 
 def plain_key(name: str) -> str:
@@ -46,11 +46,12 @@ def plain_key(name: str) -> str:
 
 
 def holds_prompt(name: str, column: str | None) -> bool:
+    """Whether a key or column name is the user's `column`, or without one, a usual name for a prompt."""
     return plain_key(name) in ((column,) if column else PROMPT_KEYS)
 
 
 def choose(noun: str, names: Collection[str], matches: list[str]) -> str:
-    """The one of `matches` that holds the prompt, where `names` are all the keys or columns."""
+    """Return the one name in `matches` that has the prompt. `names` are all the keys or columns."""
     keys = set(map(plain_key, names))
     if len(matches) > 1 and "instruction" in map(plain_key, matches):
         if keys & {*_INPUT_KEYS, *_ANSWER_KEYS}:  # Alpaca's `text` holds the answer too
@@ -69,7 +70,7 @@ def is_list_of(value: Any, kind: type) -> bool:
 
 
 def is_conversation(value: Any) -> bool:
-    return is_list_of(value, dict) and {"role", "content"} <= _renamed(value[0]).keys()
+    return is_list_of(value, dict) and {"role", "content"} <= _standard_keys(value[0]).keys()
 
 
 def to_prompt(where: str, record: Any, column: str | None) -> Prompt:
@@ -90,12 +91,12 @@ def to_prompt(where: str, record: Any, column: str | None) -> Prompt:
     if (
         not column
         and "instruction" in beside
-        and not _holds(content, _text("instruction", beside["instruction"]))
+        and not _contains_text(content, _text("instruction", beside["instruction"]))
     ):
         raise ValueError(f"{key} lacks the record's instruction; name the right one with --column")
     tools = _tools(beside)
     if (earlier := _earlier_turns(beside)) or tools:
-        content = _after(earlier, content)
+        content = _prepend_turns(earlier, content)
     category = str(beside.get("category", "")).strip() or None
     raw = in_batch and key == "prompt"
     return Prompt(where, content, _id(fields), category, tools, raw, _later_turns(key, fields))
@@ -106,7 +107,7 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _is_filled(value: Any) -> bool:
-    """pandas writes an empty cell as NaN."""
+    """Whether a field has content. NaN counts as empty, since pandas writes an empty cell so."""
     return value not in (None, "", [], {}, "[]") and value == value
 
 
@@ -122,7 +123,7 @@ def _id(fields: dict[str, Any]) -> Any:
 
 
 def _prompt_gives_answer_away(fields: dict[str, Any]) -> bool:
-    """Some copies of Alpaca call their training text `prompt`."""
+    """Whether `prompt` ends in the answer. Some copies of Alpaca give their training text that name."""
     prompt, answer = fields.get("prompt"), _first(fields, _ANSWER_KEYS)
     if "instruction" not in fields or not isinstance(prompt, str) or not isinstance(answer, str):
         return False
@@ -145,12 +146,15 @@ def _later_turns(key: str, fields: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _with_inputs(content: Content, fields: dict[str, Any]) -> Content:
-    """Each follows the prompt, unless that already quotes it. A short one could be there by chance."""
+    """Append the record's input fields, such as `context`, unless the prompt already quotes them.
+
+    A short input may appear in a plain prompt by coincidence, so there it is appended anyway.
+    """
     for name in (name for name in _INPUT_KEYS if name in fields):
         value = fields[name]
         text = _text(name, str(value) if type(value) in (int, float) else value)
         is_rendered = "instruction" in fields or not isinstance(content, str) or len(text) >= _QUOTE_CHARS
-        if not text.strip() or (is_rendered and _holds(content, text)):
+        if not text.strip() or (is_rendered and _contains_text(content, text)):
             continue
         if not isinstance(content, str):
             raise ValueError(f"{name} can go only with a prompt that is text")
@@ -158,7 +162,7 @@ def _with_inputs(content: Content, fields: dict[str, Any]) -> Content:
     return content
 
 
-def _holds(content: Any, text: str) -> bool:
+def _contains_text(content: Any, text: str) -> bool:
     texts = (
         [content] if isinstance(content, str) else [each["content"] for each in content if type(each) is dict]
     )
@@ -166,7 +170,7 @@ def _holds(content: Any, text: str) -> bool:
 
 
 def _decoded(name: str, value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON."""
+    """Parse a string that looks like a JSON list or object, which is how a CSV cell stores one."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -205,13 +209,13 @@ def _exchanges(name: str, history: Any) -> list[list[Any]]:
     if is_list_of(pairs, str):
         pairs = [pairs[first : first + 2] for first in range(0, len(pairs), 2)]
     elif is_list_of(pairs, dict):
-        pairs = [[_first(_renamed(pair), keys) for keys in (_ASKERS, _ANSWERERS)] for pair in pairs]
+        pairs = [[_first(_standard_keys(pair), keys) for keys in (_ASKERS, _ANSWERERS)] for pair in pairs]
     if not all(isinstance(pair, list) and len(pair) == 2 and None not in pair for pair in pairs):
         raise ValueError(f"{name} must hold messages, or pairs of question and answer, not {brief(history)}")
     return pairs
 
 
-def _after(earlier: list[dict[str, Any]], content: Any) -> list[dict[str, Any]]:
+def _prepend_turns(earlier: list[dict[str, Any]], content: Any) -> list[dict[str, Any]]:
     if is_list_of(content, int):
         raise ValueError("system, history and tools cannot go with a prompt of token ids")
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -222,7 +226,7 @@ def _content(value: Any) -> Content:
     if is_list_of(value, int):
         return value
     turns = [value] if isinstance(value, dict) else value
-    if is_list_of(turns, dict) and any("role" in _renamed(turn) for turn in turns):
+    if is_list_of(turns, dict) and any("role" in _standard_keys(turn) for turn in turns):
         messages = _messages(turns)
         while messages and messages[-1]["role"] == "assistant":  # a data set's own answer
             messages.pop()
@@ -239,7 +243,7 @@ def _content(value: Any) -> Content:
 
 
 def _messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    messages = [_renamed(turn) for turn in turns]
+    messages = [_standard_keys(turn) for turn in turns]
     for place, message in enumerate(messages):
         if isinstance(role := message.get("role"), str):
             message["role"] = _SPEAKERS.get(plain_key(role), plain_key(role))
@@ -248,17 +252,17 @@ def _messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return read_messages(messages)
 
 
-def _renamed(given: dict[str, Any]) -> dict[str, Any]:
+def _standard_keys(given: dict[str, Any]) -> dict[str, Any]:
     names = {"from": "role", "value": "content", "parts": "content"}  # ShareGPT's and Gemini's
     return {names.get(plain_key(key), plain_key(key)): value for key, value in given.items()}
 
 
 def _text(name: str, value: Any) -> str:
-    """Text that is given as a string, as an object that holds it, or as a list of such parts."""
+    """Return the text of a string, of an object that contains one, or of a list of such parts."""
     if isinstance(value, list):
         return "\n".join(_text(name, part) for part in value)
     if isinstance(value, dict):
-        part = _renamed(value)
+        part = _standard_keys(value)
         if part.get("type", "text") not in _TEXT_TYPES:
             raise ValueError(f"{name} has a part of type {brief(part['type'])}; only text is supported")
         if (inner := _first(part, ("content", "text"))) is not None:

@@ -1,4 +1,4 @@
-"""From `StructuredOutputsParams` to a grammar that is safe to give a worker."""
+"""Compiles `StructuredOutputsParams`, in a separate process, into a grammar that is safe to give a worker."""
 
 import functools
 import os
@@ -23,27 +23,29 @@ def require_llguidance(purpose: str) -> None:
 
 
 class GrammarCompiler:
-    """Safe to use from several threads. Its process (`grammar_check.py`) starts with the first grammar."""
+    """A thread-safe client of the checking process (`grammar_check.py`), which starts on first use."""
 
     def __init__(self, tokenizer: tuple[str, str | None], vocab_size: int, end_ids: Sequence[int]) -> None:
         """`tokenizer` is a name and a revision."""
-        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = end_ids
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
         self._ask = functools.lru_cache(256)(self._ask_process)
 
-    def compile(self, wanted: StructuredOutputsParams, thinking: str | None, tenant: bytes) -> str:
-        """For `Request.grammar`. `thinking` is from `thinking_rules`."""
+    def compile(self, params: StructuredOutputsParams, thinking: str | None, tenant: bytes) -> str:
+        """Return the text for `Request.grammar`. `thinking` is the result of `thinking_rules`."""
         with checks.blaming(FIELD):
-            reply = self._ask(*wanted.source(), thinking, tenant)
+            reply = self._ask(*params.source(), thinking, tenant)
         if isinstance(reply, ValueError):
             raise checks.bad(FIELD, f"cannot be used: {reply}")
         return reply
 
     def close(self) -> None:
         if self._process and os.getpid() == self._owner:
-            self._line.close()
+            self._control_socket.close()
             self._process.kill()
             self._process.wait()
 
@@ -54,7 +56,7 @@ class GrammarCompiler:
                 with theirs, self._lock:
                     if not self._process or self._process.poll() is not None:
                         self._start()
-                    socket.send_fds(self._line, [b"?"], [theirs.fileno()])
+                    socket.send_fds(self._control_socket, [b"?"], [theirs.fileno()])
                 ours.send((kind, text, thinking, tenant))
                 return ours.recv()
             except (EOFError, OSError) as error:
@@ -63,9 +65,9 @@ class GrammarCompiler:
     def _start(self) -> None:
         heading = self._heading
         self.close()
-        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control_socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
-        threads = dict(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # none, since it forks
+        threads = dict(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # no threads: it forks
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nebulasd.structured.grammar_check", heading],

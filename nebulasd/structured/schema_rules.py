@@ -1,7 +1,8 @@
-"""Lark for a JSON Schema. Most go to llguidance whole.
+"""Translates a JSON Schema into Lark. Most schemas are passed to llguidance whole.
 
-It cannot hold integers beyond 2^53, or keep items and keys distinct. A schema that asks for these has its
-objects, arrays and choices spelled out here, down to the parts that llguidance can take.
+llguidance cannot represent integers beyond 2^53, or keep items and keys distinct. If a schema needs either,
+its objects, arrays and choices are written out as Lark rules here, down to the parts that llguidance can
+take.
 """
 
 import copy
@@ -14,12 +15,13 @@ from nebulasd.model.step.grammar import DISTINCT
 from nebulasd.structured.schemas import BOUNDS, Schema, is_huge, may_repeat_keys, mended, resolve, walk
 
 _LARK = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/|(%json\s*)')
-_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_NOTES |= {"$schema", "$defs", "definitions", "x-guidance"}
-_MAX_SET = 64  # the bits of a rule's parameter
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+_ANNOTATIONS |= {"$comment", "$schema", "$defs", "definitions", "x-guidance"}
+_MAX_SET = 64  # a Lark rule's parameter has this many bits, one for each `enum` value
 
 
 def with_exact_schemas(lark: str) -> str:
+    """Rewrite each `%json` schema in a Lark grammar so that it allows only valid JSON."""
     parts, done = [], 0
     while found := _LARK.search(lark, done):
         end = found.end()
@@ -32,13 +34,13 @@ def with_exact_schemas(lark: str) -> str:
 
 
 def _rule(schema: Schema) -> str:
-    if not any(_is_special(each) for each in walk(schema)):
+    if not any(_needs_lark_rules(each) for each in walk(schema)):
         return f"%json {json.dumps(mended(schema), ensure_ascii=False)}"
     rules = _Rules(schema)
     return "\n".join(["%lark {", f"start: {rules.name(schema)}", *rules.lines, "}"])
 
 
-def _is_special(schema: Schema) -> bool:
+def _needs_lark_rules(schema: Schema) -> bool:
     numbers = [schema.get(key) for key in ("const", "enum", *BOUNDS)]
     return is_huge(numbers) or schema.get("uniqueItems") is True or may_repeat_keys(schema)
 
@@ -54,6 +56,7 @@ class _Rules:
         self._count = 0
 
     def name(self, schema: Any) -> str:
+        """Return the name of the rule for a schema, and add that rule if it is new."""
         text = json.dumps(schema)
         if text not in self._names:
             self._names[text] = name = self._new_name()
@@ -75,7 +78,7 @@ class _Rules:
     def _body(self, given: Any) -> str:
         if not isinstance(given, dict):
             return self._leaf({"allOf": [given]})
-        schema = {key: value for key, value in given.items() if key not in _NOTES}
+        schema = {key: value for key, value in given.items() if key not in _ANNOTATIONS}
         keys, kind = schema.keys(), schema.get("type")
         if keys == {"$ref"}:
             return self.name(resolve(self._root, schema))
@@ -85,10 +88,10 @@ class _Rules:
             return " | ".join(map(_literal, values))
         if isinstance(kind, list) and not keys & {"const", "enum"}:
             return " | ".join(self.name(schema | {"type": each}) for each in kind)
-        if kind == "integer" and keys <= {"type", "format", *BOUNDS} and _is_special(schema):
+        if kind == "integer" and keys <= {"type", "format", *BOUNDS} and _needs_lark_rules(schema):
             return f"/{_integers(schema)}/"
         if schema.get("uniqueItems") is True:
-            return self._set(schema)
+            return self._unique_array(schema)
         if may_repeat_keys(schema):
             return self._add(self._leaf(schema | {"x-keys-are-checked": True}), f'[capture="{DISTINCT}"]')
         if kind == "array" and keys <= {"type", "items", "prefixItems", "minItems", "maxItems"}:
@@ -98,7 +101,7 @@ class _Rules:
         return self._leaf(schema)
 
     def _leaf(self, schema: Schema) -> str:
-        """For llguidance, with a copy of all that it refers to."""
+        """Leave a schema to llguidance, as a `%json` rule with a copy of all that its `$ref`s point to."""
         parts = [copy.deepcopy(schema)]
         numbers: dict[str, int] = {}
         for part in parts:
@@ -120,7 +123,9 @@ class _Rules:
         if not properties and others is not False:
             member = f"{self.name({'type': 'string'})} {self._colon} {self.name(others)}"
             return f'"{{" ({member} ({self._comma} {member})*)? "}}"'
-        first = rest = '""'  # the properties from here on, if none has come yet and if one has
+        # Built from the last property back. Both rules match the remaining properties: `first` if no
+        # property has been written yet, and `rest`, with its leading comma, if one has.
+        first = rest = '""'
         for key, value in reversed(properties.items()):
             if value is False and key not in required:
                 continue
@@ -130,21 +135,28 @@ class _Rules:
         return f'"{{" {first} "}}"'
 
     def _array(self, schema: Schema) -> str:
-        items, least, most = schema.get("items", True), schema.get("minItems", 0), schema.get("maxItems")
-        heads = (schema.get("prefixItems") or [items])[:most]
+        items = schema.get("items", True)
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        prefix_items = (schema.get("prefixItems") or [items])[:most]
         if items is False or least > (least if most is None else most) or isinstance(items, list):
             return self._leaf(schema)
-        counts = f"{max(least - len(heads), 0)},{'' if most is None else most - len(heads)}"
-        rest = "" if most == len(heads) else f"({self._comma} {self.name(items)}){{{counts}}}"
-        for place, head in reversed([*enumerate(heads)]):
-            rest = f"({self._comma * bool(place)} {self.name(head)} {rest}){'?' * (place >= least)}"
+        counts = f"{max(least - len(prefix_items), 0)},{'' if most is None else most - len(prefix_items)}"
+        rest = "" if most == len(prefix_items) else f"({self._comma} {self.name(items)}){{{counts}}}"
+        for place, item in reversed([*enumerate(prefix_items)]):
+            comma = self._comma if place else ""
+            optional = "?" if place >= least else ""
+            rest = f"({comma} {self.name(item)} {rest}){optional}"
         return f'"[" {rest} "]"'
 
-    def _set(self, schema: Schema) -> str:
-        """Items from a short list are each allowed once. Any others are compared when the output ends."""
+    def _unique_array(self, schema: Schema) -> str:
+        """Return the rule body for an array with `uniqueItems`.
+
+        If the items come from a short `enum`, the grammar allows each value once. Otherwise the array is
+        captured, and its items are compared when the output ends.
+        """
         schema = {key: value for key, value in schema.items() if key != "uniqueItems"}
         items = resolve(self._root, schema.get("items"))
-        listed = isinstance(items, dict) and items.keys() - _NOTES - {"type"} == {"enum"}
+        listed = isinstance(items, dict) and items.keys() - _ANNOTATIONS - {"type"} == {"enum"}
         values = [*dict.fromkeys(map(_literal, _values(items)))] if listed else []
         least, most = schema.get("minItems", 0), min(schema.get("maxItems", _MAX_SET), len(values))
         plain = schema.keys() <= {"type", "items", "minItems", "maxItems"}
@@ -157,13 +169,14 @@ class _Rules:
             f'{rest}::_: "" %if bit_count_ge(_, {least})',
             f"| {self._comma} {item}::_ %if bit_count_lt(_, {most})",
         ]
-        return f'"[" {item}::0x0{"?" * (not least)} "]"'
+        optional = "" if least else "?"
+        return f'"[" {item}::0x0{optional} "]"'
 
 
 def _without_definitions(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    return copy.deepcopy({key: value for key, value in schema.items() if key not in _NOTES})
+    return copy.deepcopy({key: value for key, value in schema.items() if key not in _ANNOTATIONS})
 
 
 def _literal(value: Any) -> str:
@@ -171,7 +184,7 @@ def _literal(value: Any) -> str:
 
 
 def _values(schema: Schema) -> list[Any]:
-    """Those of its `const` or `enum` that have its type."""
+    """Return the values of a schema's `const` or `enum` that match its `type`."""
     names = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
     kinds = schema.get("type", [*names.values(), "null"])
     kinds = [kinds] if isinstance(kinds, str) else kinds
@@ -184,7 +197,10 @@ def _values(schema: Schema) -> list[Any]:
 
 
 def _integers(schema: Schema) -> str:
-    """A regex. An open end reaches 20 digits past the other."""
+    """Return a regex for the integers within a schema's bounds.
+
+    A missing bound is taken to have 20 more digits than the given one.
+    """
     far = 10**20 * max(int(abs(schema.get(key, 0))) for key in BOUNDS)
     low = max(math.ceil(schema.get("minimum", -far)), math.floor(schema.get("exclusiveMinimum", -far)) + 1)
     high = min(math.floor(schema.get("maximum", far)), math.ceil(schema.get("exclusiveMaximum", far)) - 1)
@@ -195,19 +211,22 @@ def _integers(schema: Schema) -> str:
 
 
 def _naturals(low: int, high: int) -> list[str]:
-    """A regex for each number of digits."""
+    """Return regexes for the non-negative integers from `low` to `high`, one for each digit count."""
     widths = range(len(str(low)), len(str(high)) + 1) if low <= high else ()
-    return [
-        _between(str(max(low, 10 ** (width - 1) * (width > 1))), str(min(high, 10**width - 1)))
-        for width in widths
-    ]
+    regexes = []
+    for width in widths:
+        smallest = 10 ** (width - 1) if width > 1 else 0
+        largest = 10**width - 1
+        regexes.append(_between(str(max(low, smallest)), str(min(high, largest))))
+    return regexes
 
 
 def _between(low: str, high: str) -> str:
-    """Both have the same number of digits."""
+    """Return a regex for the numbers from `low` to `high`, which have the same number of digits."""
     if low == high:
         return low
-    first, last, left = int(low[0]), int(high[0]), len(low) - 1
+    first, last = int(low[0]), int(high[0])
+    left = len(low) - 1  # digits after the first
     if first == last:
         return low[0] + _between(low[1:], high[1:])
     if (low[1:], high[1:]) == ("0" * left, "9" * left):

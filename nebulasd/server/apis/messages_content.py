@@ -1,4 +1,4 @@
-"""Reads the `system` and `messages` of a request to Anthropic's API as a chat's messages."""
+"""Converts the `system` and `messages` of an Anthropic request to chat messages."""
 
 from reprlib import repr as brief
 from typing import Any
@@ -13,21 +13,21 @@ _TEXT_BLOCKS = ("text", "document", "search_result", "tool_reference")
 def read_turns(system: Any, messages: Any) -> list[Json]:
     text = read_content("system", system)
     turns = [{"role": "system", "content": text}] if text else []
-    for place, message in enumerate(checks.items("messages", messages)):
-        turns += _turns(f"messages[{place}]", message)
+    for index, message in enumerate(checks.items("messages", messages)):
+        turns += _turns(f"messages[{index}]", message)
     return turns
 
 
 def _turns(name: str, given: Any) -> list[Json]:
-    """The results of tools come inside a user's message, and each becomes a turn before it."""
+    """Convert one message to chat turns. Each tool result in it becomes a `tool` turn before its text."""
     message = fields_of(name, given)
     role = one_of(f"{name}.role", message.get("role"), "user", "assistant", "system")
     content = message.get("content")
     if not isinstance(content, list):
         return [{"role": role, "content": checks.text(f"{name}.content", content)}]
     texts, thoughts, calls, results = [], [], [], []
-    for place, block in enumerate(content):
-        path = f"{name}.content[{place}]"
+    for index, block in enumerate(content):
+        path = f"{name}.content[{index}]"
         kind = checks.text(f"{path}.type", checks.mapping(path, block).get("type"))
         if kind == "tool_result" and role != "assistant":
             results.append(_result(path, block))
@@ -35,7 +35,7 @@ def _turns(name: str, given: Any) -> list[Json]:
             calls.append(_call(path, block))
         elif kind == "thinking" and role == "assistant":
             thoughts.append(checks.text(f"{path}.thinking", block.get("thinking")))
-        elif not _is_the_providers_own(kind):
+        elif not _is_provider_only(kind):
             texts.append(_text(path, block, from_tool=bool(results)))  # a tool's file may follow its result
     turn: Json = {"role": role, "content": "\n".join(texts)}
     if thoughts:
@@ -45,8 +45,8 @@ def _turns(name: str, given: Any) -> list[Json]:
     return results if results and not texts else [*results, turn]
 
 
-def _is_the_providers_own(kind: str) -> bool:
-    """Sealed reasoning, and the use of tools that only Anthropic runs."""
+def _is_provider_only(kind: str) -> bool:
+    """Whether a block is redacted reasoning, or the call or result of a tool that only Anthropic runs."""
     return kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))
 
 
@@ -69,11 +69,15 @@ def _result(path: str, block: Json) -> Json:
 def _joined(path: str, content: Any, from_tool: bool) -> str:
     if not isinstance(content, list):
         return checks.text(path, content)
-    return "\n".join(_text(f"{path}[{place}]", block, from_tool) for place, block in enumerate(content))
+    return "\n".join(_text(f"{path}[{index}]", block, from_tool) for index, block in enumerate(content))
 
 
 def _text(path: str, block: Any, from_tool: bool) -> str:
-    """What a tool returned stays in the history, so it gets a placeholder where a user's own gets a 400."""
+    """Return a content block as text.
+
+    An unsupported block gets a 400, unless a tool returned it. Then it becomes a placeholder, since it stays
+    in the conversation's history.
+    """
     kind = checks.text(f"{path}.type", checks.mapping(path, block).get("type"))
     if kind == "text":
         return checks.text(f"{path}.text", block.get("text"))

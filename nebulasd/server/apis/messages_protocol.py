@@ -1,4 +1,4 @@
-"""Reads a request to Anthropic's Messages API as the chat that it stands for."""
+"""Parses a request to Anthropic's Messages API into the equivalent chat `Call`."""
 
 from dataclasses import replace
 from typing import Any
@@ -52,7 +52,7 @@ def read_conversation(body: Json) -> Chat:
     if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         chat["continue_final_message"] = True
     given = checks.items("tools", body.pop("tools", []))
-    tools = {"tools": [_tool(f"tools[{place}]", tool) for place, tool in enumerate(given)]}
+    tools = {"tools": [_tool(f"tools[{index}]", tool) for index, tool in enumerate(given)]}
     tools |= _choice(body.pop("tool_choice", None))
     return replace(
         read_chat(chat, read_tools(tools, flat=True)), thinking=_thinking(body.pop("thinking", None))
@@ -68,7 +68,7 @@ def read_output_format(body: Json) -> Format | None:
 
 
 def _thinking(given: Any) -> bool | None:
-    """None leaves it to the model."""
+    """Return whether to turn reasoning on, or None (`adaptive`) to leave that to the chat template."""
     if given is None:
         return False
     kind = one_of(

@@ -19,8 +19,8 @@ PROMPT = list(b"Who?")
 LETTERS = dict(regex="[a-z]{2,30}")
 
 
-def params(wish, **others):
-    return SamplingParams(**dict(temperature=0, max_tokens=64, structured_outputs=wish) | others)
+def params(constraint, **others):
+    return SamplingParams(**dict(temperature=0, max_tokens=64, structured_outputs=constraint) | others)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def pair(pairs):
 
 @pytest.fixture(scope="module")
 def llm(pair):
-    """Requests move between its workers in every round, and its pools are too small for them."""
+    """An engine whose requests change workers in every round, and whose KV pools are too small for them."""
     room = dict(device_kv_tokens=256, host_kv_tokens=256, max_target_batch=3)
     with engine(
         pair, **TWO_AND_TWO, **room, kv="evict", transfer="stream", lookup="suffix", draft_ahead="on"
@@ -39,12 +39,15 @@ def llm(pair):
 
 
 def mixed(target):
-    """Every kind of grammar, greedy and sampled, beside a request with none. Also what each must give."""
+    """Requests with every kind of grammar or none, greedy and sampled, and the output each must give."""
     settings = [{}, dict(temperature=1.5, seed=3), dict(temperature=2, top_k=3, seed=4)]
-    cases = [(wish, settings[(i + j) % 3]) for i, wish in enumerate(WISHES) for j in range(2)]
+    cases = [(constraint, settings[(i + j) % 3]) for i, constraint in enumerate(WISHES) for j in range(2)]
     batch = prompts([*range(3, 3 + len(cases)), 9])
-    expected = [naive(target, prompt, wish, 64, **own) for prompt, (wish, own) in zip(batch, cases)]
-    asked = [params(wish, **own) for wish, own in cases]
+    expected = [
+        naive(target, prompt, constraint, 64, **sampling)
+        for prompt, (constraint, sampling) in zip(batch, cases)
+    ]
+    asked = [params(constraint, **sampling) for constraint, sampling in cases]
     return batch, [*asked, greedy(64)], expected + references([target], batch[-1:], 64)
 
 
@@ -74,7 +77,7 @@ def test_with_no_drafter_forced_text_is_proposed(pair):
     with engine(pair, **nothing) as llm:
         assert tokens(llm.generate(batch, asked)) == expected
         (result,) = llm.generate(PROMPT, params(dict(regex="[ab]0123456789")))
-        # The first token, then eight forced ones and the target's own, then one and the end.
+        # The first token, then eight forced ones and the bonus token, then one and the end token.
         assert (result.stats.rounds, result.stats.drafted, result.stats.accepted) == (2, 9, 9)
 
 
@@ -112,7 +115,7 @@ def test_every_proposer_gives_the_same_output(name, options, tmp_path):
 
 
 def random_parameters(rng):
-    """Each could end an output early, or push it to an edge."""
+    """Sampling settings that could end an output early, or push it to an edge."""
     marks = [*b'9-.0",]}e ']
     choices = dict(
         stop=[chr(each) for each in rng.sample(marks, 3)],
@@ -252,15 +255,15 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize("wish, cause", REFUSED, ids=[cause for _, cause in REFUSED])
-def test_a_bad_grammar_is_refused_with_its_cause(llm, wish, cause):
+@pytest.mark.parametrize("constraint, cause", REFUSED, ids=[cause for _, cause in REFUSED])
+def test_a_bad_grammar_is_refused_with_its_cause(llm, constraint, cause):
     with pytest.raises(BadField, match=cause) as refusal:
-        llm.prepare(PROMPT, params(wish))
+        llm.prepare(PROMPT, params(constraint))
     assert refusal.value.field == "structured_outputs"
 
 
 @pytest.mark.parametrize(
-    "wish, cause",
+    "constraint, cause",
     [
         ({}, "exactly one"),
         (dict(json_object=False), "exactly one"),
@@ -279,9 +282,9 @@ def test_a_bad_grammar_is_refused_with_its_cause(llm, wish, cause):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_misshapen_wish_is_refused_at_once(wish, cause):
+def test_a_malformed_constraint_is_refused_at_once(constraint, cause):
     with pytest.raises(BadField, match=cause) as refusal:
-        params(wish)
+        params(constraint)
     assert refusal.value.field == "structured_outputs"
 
 

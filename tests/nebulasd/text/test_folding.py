@@ -36,7 +36,7 @@ TEMPLATES = {
 
 
 def random_conversation(rng):
-    """Its texts are word0, word1 and so on, and it has that many."""
+    """Return a conversation whose texts are word0, word1 and so on, and the number of those texts."""
     words = (f"word{number}" for number in range(99))
     messages = []
     for role in [*rng.choices(["system", "developer", "user", "assistant", "call"], k=rng.randint(0, 5))]:
@@ -70,7 +70,7 @@ def test_every_text_reaches_the_prompt_once(tool_model, habit):
 
 @pytest.mark.download
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM3-3B"])
-def test_so_it_does_under_published_templates(model):
+def test_every_text_reaches_the_prompt_under_published_templates(model):
     assert_nothing_is_lost(Tokenizer(model, fetch(model, weights=False)), 30)
 
 

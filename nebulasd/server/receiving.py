@@ -1,4 +1,4 @@
-"""Takes in the bodies of requests, within bounds on their memory and on the threads that they occupy."""
+"""Receives and parses request bodies, with bounds on the memory and the threads that they use."""
 
 import asyncio
 import zlib
@@ -11,53 +11,58 @@ from aiohttp import web
 
 from nebulasd.server.calls.errors import Refusal, busy
 
-INLINE_BYTES = 8192  # a smaller body is read and tokenized sooner than a busy loop would hear from a thread
-LARGE_BYTES = 2**17  # larger bodies take turns, since parsing and tokenizing multiply their size
+# A body up to this size is parsed and tokenized on the event loop. That takes less time than a busy loop
+# would need to get the result from a thread.
+INLINE_BYTES = 8192
+LARGE_BYTES = 2**17  # larger bodies are parsed one at a time, since parsing multiplies their memory
 SLOW_THREADS = 4  # so that one hard schema does not hold up the other schemas
 
 Parsed = TypeVar("Parsed")
 
 
 class TooSlowHere(Exception):
-    """The work on a body is not bounded by its size, as where a schema has to be compiled."""
+    """Raised by a parser whose work is not bounded by the body's size, such as compiling a schema."""
 
 
-class Intake:
+class Receiver:
     def __init__(self, max_body_bytes: int, max_pending_bytes: int, timeout_s: float) -> None:
         self._max_body_bytes = max_body_bytes
         self._max_pending_bytes = max(max_pending_bytes, max_body_bytes)
         self._timeout_s = timeout_s
         self._pending_bytes = 0
-        self._large_lane = ThreadPoolExecutor(1, "large-bodies")
-        self._slow_lane = ThreadPoolExecutor(SLOW_THREADS, "slow-bodies")
-        self._large_slow_lane = ThreadPoolExecutor(1, "large-slow-bodies")
+        self._large_executor = ThreadPoolExecutor(1, "large-bodies")
+        self._slow_executor = ThreadPoolExecutor(SLOW_THREADS, "slow-bodies")
+        self._large_slow_executor = ThreadPoolExecutor(1, "large-slow-bodies")
 
-    async def take(self, request: web.Request, parse: Callable[[bytearray, bool], Parsed]) -> Parsed:
-        """Nothing here keeps the body afterwards, as `request.read` would.
+    async def receive(self, request: web.Request, parse: Callable[[bytearray, bool], Parsed]) -> Parsed:
+        """Read the body and return `parse(body, may_be_slow)`. Unlike `request.read`, keep no copy of it.
 
-        `parse` is told whether it may be slow. If it raises `TooSlowHere`, it runs again in a lane where it
-        may. Only the bytes wait meanwhile, since they are what the budget counts.
+        `parse` first runs with `may_be_slow` false. If it raises `TooSlowHere`, it runs again, with true, on
+        a thread reserved for slow work. Only the raw bytes are kept in between, since they are what
+        `max_pending_bytes` counts.
         """
         body = bytearray()
         try:
-            await self._receive(request, body)
+            await self._read_body(request, body)
             run = asyncio.get_running_loop().run_in_executor
             is_large = len(body) > LARGE_BYTES
             with suppress(TooSlowHere):
                 if len(body) <= INLINE_BYTES:
                     return parse(body, False)
-                return await run(self._large_lane if is_large else None, parse, body, False)
-            return await run(self._large_slow_lane if is_large else self._slow_lane, parse, body, True)
+                return await run(self._large_executor if is_large else None, parse, body, False)
+            return await run(
+                self._large_slow_executor if is_large else self._slow_executor, parse, body, True
+            )
         finally:
             self._pending_bytes -= len(body)
-            body.clear()  # a traceback, or a cancelled call that waits in its lane, still refers to it
+            body.clear()  # a traceback, or a cancelled call in an executor's queue, still refers to it
 
-    async def _receive(self, request: web.Request, body: bytearray) -> None:
+    async def _read_body(self, request: web.Request, body: bytearray) -> None:
         self._check_size(request.content_length or 0)
         encoding = request.headers.get("Content-Encoding", "identity").strip().lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise Refusal(415, "the body's Content-Encoding must be gzip, deflate or none")
-        inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # it reads either header
+        inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # accepts a gzip or a zlib header
         received = 0
         try:
             async with asyncio.timeout(self._timeout_s):
