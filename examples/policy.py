@@ -19,4 +19,4 @@ class ShortestFirst(Policy):
     def cut(self, view: View, rows: np.ndarray, budget: int) -> np.ndarray:
         confidence = np.nan_to_num(view.requests.confidence[rows], nan=1)
         likely = (confidence.cumprod(axis=1) > 0.1).sum(axis=1)
-        return np.minimum(likely, view.requests.depth[rows])
+        return np.minimum(likely, view.requests.proposed[rows])

@@ -7,7 +7,7 @@ import numpy as np
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
 from nebulasd.scheduler.policies.view import Choice
-from nebulasd.scheduler.proposing import ahead
+from nebulasd.scheduler.proposing import path
 from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.accounts import fair_share
@@ -69,7 +69,7 @@ class Planner:
             if choice is None:
                 continue
             waiting[choice.members] = False  # they are spoken for, even if the batch is not frozen yet
-            early = ahead.is_due(state, worker, choice.members)
+            early = path.drafts_ahead(state, worker, choice.members)
             if now < choice.freeze_at and not early:
                 state.actions.wake = min(state.actions.wake, choice.freeze_at)
             elif self._relieve(worker, choice.members):

@@ -1,5 +1,7 @@
 """The progress path (appendix F.1): events move frozen batches through their banks."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
@@ -48,36 +50,59 @@ def _busy(state: State, batch: Batch, rows: np.ndarray) -> np.ndarray:
     return running | state.requests.running_ahead[rows] if batch.worker.stage == DRAFT else running
 
 
+class _Work(NamedTuple):
+    """What each row of a batch is to do."""
+
+    num_computed: np.ndarray
+    counts: np.ndarray  # tokens to run
+    num_logits: np.ndarray
+    depth: np.ndarray  # tokens to propose
+    first_sampled: np.ndarray  # the position of the first token that it samples, or 0 for a prefill chunk
+
+
+def _draft_work(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.ndarray) -> _Work:
+    if batch.ahead:
+        num_computed, num_new, depth = ahead.step(state, rows)
+        state.requests.run_ahead(rows)
+    else:
+        num_computed = state.kv[DRAFT].held[rows]
+        num_new = state.requests.length[rows] - num_computed
+        depth = state.requests.asked[rows]
+    is_whole = num_new <= scheduled_tokens  # the others run a prefill chunk, and propose nothing yet
+    counts = np.minimum(num_new, scheduled_tokens, dtype=np.int32)
+    num_logits = np.zeros(len(rows), np.int32)
+    return _Work(num_computed, counts, num_logits, depth * is_whole, (num_computed + num_new) * is_whole)
+
+
+def _target_work(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.ndarray) -> _Work:
+    num_computed = state.kv[TARGET].held[rows]
+    lengths = state.requests.length[rows]
+    num_new = lengths - num_computed
+    spare = batch.worker.spec.max_tokens - sum(map(min, num_new.tolist(), scheduled_tokens.tolist()))
+    proposed = state.policy.cut(state.view, rows, spare)
+    counts = num_new + proposed
+    num_logits = proposed + 1
+    if np.count_nonzero(is_chunk := counts > scheduled_tokens):  # a chunk leaves the last token for later
+        counts[is_chunk] = np.minimum(scheduled_tokens, num_new - 1)[is_chunk]
+        num_logits[is_chunk] = lengths[is_chunk] = 0
+    depth = path.depths_in_place(state, batch.worker, rows, num_logits)
+    return _Work(num_computed, counts, num_logits, depth, lengths)
+
+
 def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.ndarray) -> None:
     requests = state.requests
     worker = batch.worker
     kv = state.kv[worker.stage]
     drafting = worker.stage == DRAFT
-    num_computed = kv.held[rows]
-    num_new = requests.length[rows] - num_computed
-    if drafting:
-        depth = requests.asked[rows]
-        if batch.ahead:
-            num_computed, num_new, depth = ahead.step(state, rows)
-            requests.run_ahead(rows)
-        counts = num_new.copy()
-        num_logits = np.zeros(len(rows), np.int32)
-    else:
-        spare = worker.spec.max_tokens - sum(map(min, num_new.tolist(), scheduled_tokens.tolist()))
-        proposed = state.policy.cut(state.view, rows, spare)
-        counts = num_new + proposed
-        num_logits = proposed + 1
-    if np.count_nonzero(chunk := counts > scheduled_tokens):
-        counts[chunk] = np.minimum(scheduled_tokens, num_new - 1)[chunk]
-        num_logits[chunk] = 0
-    depth = depth * ~chunk if drafting else path.depths_in_place(state, worker, rows, num_logits)
+    find_work = _draft_work if drafting else _target_work
+    num_computed, counts, num_logits, depth, first_sampled = find_work(state, batch, rows, scheduled_tokens)
     kv.write(rows, num_computed + counts)
     ids = requests.id[rows]
     has_grammar = requests.guided[rows]
     slots = worker.slots.assign(ids, np.ones_like(has_grammar) if worker.spec.keeps_state else has_grammar)
     guided = NO_GUIDED
     if len(slots.numbers):
-        guided = guiding.tell(state, worker, rows, (num_computed + num_new) * ~chunk)
+        guided = guiding.tell(state, worker, rows, first_sampled)
     run = Run(
         worker=worker.id,
         batch=batch.id,

@@ -16,6 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nebulasd.llm import AsyncLLM
 from nebulasd.server import access
+from nebulasd.server.admission import Admission
 from nebulasd.server.apis.messages import Message, anthropic_error, count_tokens
 from nebulasd.server.apis.messages_protocol import read_message
 from nebulasd.server.apis.protocol import read_chat_completion, read_completion
@@ -30,7 +31,6 @@ from nebulasd.server.calls.reply import Api, Reply
 from nebulasd.server.metrics import Metrics
 from nebulasd.server.receiving import Receiver, TooSlowHere
 from nebulasd.server.sending import Sender
-from nebulasd.server.slots import RequestSlots
 from nebulasd.server.tracing import Tracer
 from nebulasd.server.visits import CLIENT_LEFT, Visit
 
@@ -70,10 +70,10 @@ class Server:
     def __init__(self, llm: AsyncLLM, service: Service, limits: Limits) -> None:
         self._llm = llm
         self._service = service
-        self._slots = RequestSlots(limits.max_requests, max(len(service.api_keys), 1))
+        self._admission = Admission(limits.max_requests, max(len(service.api_keys), 1))
         self._metrics = Metrics(llm)
         self._receiver = Receiver(limits.max_body_bytes, limits.max_pending_bytes, limits.client_timeout_s)
-        self._preparer = Preparer(llm, service.template_kwargs, self._slots.most_for_a_key)
+        self._preparer = Preparer(llm, service.template_kwargs, self._admission.most_for_a_key)
         self._sender = Sender(limits.client_timeout_s, limits.keep_alive_s)
         self._tracer = Tracer(llm._client) if service.trace else None
         self._tracing = asyncio.Lock()
@@ -115,7 +115,7 @@ class Server:
     async def drain(self) -> None:
         """Refuses new requests, and returns when those in progress have been answered."""
         self._draining = True
-        await self._slots.until_all_are_free()
+        await self._admission.until_all_are_free()
 
     @web.middleware
     async def _unrouted(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -186,9 +186,9 @@ class Server:
 
         self._check_serving()
         # One slot is taken before the body is read, which also bounds the number of bodies in memory.
-        with self._slots.take(caller.account, 1):
+        with self._admission.take(caller.account, 1):
             job, reply = await self._receiver.receive(request, prepare)
-            with self._slots.take(caller.account, len(job.outputs) - 1):
+            with self._admission.take(caller.account, len(job.outputs) - 1):
                 visit.outputs, visit.ignored = job.outputs, job.call.ignored
                 async with aclosing(self._advance(visit, reply)) as grown:
                     if job.call.stream:
@@ -221,7 +221,7 @@ class Server:
             return convert(self._preparer, body)
 
         self._check_serving()
-        with self._slots.take(visit.caller.account, 1):
+        with self._admission.take(visit.caller.account, 1):
             return await self._sender.document(
                 request, visit.headers, await self._receiver.receive(request, answer)
             )

@@ -89,7 +89,7 @@ class CheckedPolicy:
     def cut(self, view: View, rows: np.ndarray, budget: int) -> np.ndarray:
         with blaming("policy", self._name):
             kept = integers("cut", self._policy.cut(view, rows.copy(), budget), len(rows))
-            if kept.min() < 0 or (kept > view.requests.depth[rows]).any():
+            if kept.min() < 0 or (kept > view.requests.proposed[rows]).any():
                 raise Illegal(f"cut must be from 0 to each proposal's length, not {brief(kept)}")
         return kept.astype(np.int32)
 

@@ -76,9 +76,9 @@ class Policy:
 
     def cut(self, view: View, rows: np.ndarray, budget: int) -> np.ndarray:
         """Return how many tokens of each proposal to verify, given the `budget` that other tokens leave."""
-        depth = view.requests.depth[rows]
-        if view.settings.depth != "auto" or not np.count_nonzero(depth):
-            return depth
+        proposed = view.requests.proposed[rows]
+        if view.settings.depth != "auto" or not np.count_nonzero(proposed):
+            return proposed
         return view.tuner.cut(view.workers[view.kv[TARGET].resident_on.item(rows[0])], rows, budget)
 
     def balances(self, view: View, stage: int) -> bool:

@@ -11,19 +11,6 @@ from nebulasd.scheduler.messages import DRAFT, DRAFTED, MAX_DEPTH, NO_FLOATS, Pr
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.request_state import Guess
 from nebulasd.scheduler.tables.requests import Offer
-from nebulasd.scheduler.tables.workers import WorkerState
-
-
-def is_due(state: State, worker: WorkerState, rows: np.ndarray) -> bool:
-    """Whether this draft would idle until these rows have been verified, and should not."""
-    if not state.tuner.drafts_ahead or worker.stage != DRAFT or worker.computing or not len(rows):
-        return False
-    if worker.sibling and worker.sibling.computing and state.view.settings.draft_ahead != "on":
-        return False
-    requests = state.requests
-    longest = requests.max_length[rows]
-    verifying = longest > requests.length[rows]
-    return bool((verifying & ~requests.went_ahead[rows] & (requests.limit[rows] - longest > 1)).all())
 
 
 def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -63,6 +63,18 @@ def _route_to_drafts(state: State, rows: np.ndarray, depth: np.ndarray) -> None:
     state.requests.route_to_draft(rows[placed], depth[drafted][placed])
 
 
+def drafts_ahead(state: State, worker: WorkerState, rows: np.ndarray) -> bool:
+    """Whether this worker is to draft for `rows` now, while a target still verifies them (`ahead.py`)."""
+    if not state.tuner.drafts_ahead or worker.stage != DRAFT or worker.computing or not len(rows):
+        return False
+    if worker.sibling and worker.sibling.computing and state.view.settings.draft_ahead != "on":
+        return False
+    requests = state.requests
+    longest = requests.max_length[rows]
+    verifying = longest > requests.length[rows]
+    return bool((verifying & ~requests.went_ahead[rows] & (requests.limit[rows] - longest > 1)).all())
+
+
 def collect(state: State, batch: Batch, event: Done, rows: np.ndarray) -> None:
     """`rows` are the batch's live members; of a target's, those that have gained tokens."""
     requests = state.requests

@@ -58,7 +58,8 @@ class RequestColumns(Columns):
     length = column(0)  # committed tokens
     max_length = column(0)  # the most there can be once the running batch has ended
     limit = column(0)
-    depth = column(0)  # the room for a proposal in its next verification
+    # The room that its next verification reserves for a proposal. It shrinks to fit once that is known.
+    depth = column(0)
     asked = column(0)  # the tokens that its next draft batch is to propose
     proposed = column(0)  # the length of its proposal, however much of that is verified
     confidence = column(np.nan, (np.float32, MAX_DEPTH))  # raw, of each proposed token; NaN if unknown

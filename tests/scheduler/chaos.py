@@ -40,7 +40,9 @@ class RandomPolicy:
         return [rng.randint(0, view.settings.max_depth) for _ in rows]
 
     def cut(self, view, rows, budget):
-        return [rng.choice([depth, rng.randint(0, depth)]) for depth in view.requests.depth[rows].tolist()]
+        proposed = view.requests.proposed[rows].tolist()
+        assert proposed == view.requests.depth[rows].tolist(), "by now, the room fits the proposal"
+        return [rng.choice([length, rng.randint(0, length)]) for length in proposed]
 
 
 class RandomLookup:

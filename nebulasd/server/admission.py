@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from nebulasd.server.calls.errors import busy
 
 
-class RequestSlots:
+class Admission:
     """Half of the slots are reserved for the keys in equal shares. The rest are first come, first served."""
 
     def __init__(self, limit: int, keys: int) -> None:
