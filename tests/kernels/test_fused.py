@@ -19,7 +19,7 @@ def test_add_rms_norm(width, gain, device, dtype, assert_close):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "turned", "normed"),
+    ("heads", "kv_heads", "dim", "rotated", "normed"),
     [(16, 8, 128, 128, True), (15, 5, 24, 24, False), (3, 1, 40, 30, True), (2, 2, 256, 2, False)],
 )
 def test_rope_store(heads, kv_heads, dim, rotated, normed, device, dtype, assert_close):
