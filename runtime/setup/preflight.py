@@ -31,17 +31,14 @@ def check_node(placement: Placement) -> None:
     offered = [name for stage in placement.stages for name in placement.offered(stage, cards)]
     if all(Device(0, name).on_cpu for name in offered):
         return
-    if faults := [
-        fault
-        for fault in (_capability_fault(offered), _compiler_fault(), _header_fault(), _driver_fault())
-        if fault
-    ]:
+    # Each check returns a message that says what is missing, or None.
+    if faults := [fault for fault in (_cards(offered), _compiler(), _headers(), _driver()) if fault]:
         raise ValueError(
             f"{'. '.join(faults)}. Or run on the CPU, with --target-devices cpu --draft-devices cpu"
         )
 
 
-def _capability_fault(offered: list[str]) -> str | None:
+def _cards(offered: list[str]) -> str | None:
     used = {name for each in offered for name in Device(0, each).names}
     for index, card in enumerate(gpus()):
         if f"cuda:{index}" in used and card.capability and card.capability < MIN_CAPABILITY:
@@ -53,7 +50,7 @@ def _capability_fault(offered: list[str]) -> str | None:
     return None
 
 
-def _compiler_fault() -> str | None:
+def _compiler() -> str | None:
     """Triton builds a small C module for its launches, with CC if that is set, or else gcc or clang."""
     named = os.environ.get("CC")
     if any(map(shutil.which, [named] if named else ["gcc", "clang"])):
@@ -63,7 +60,7 @@ def _compiler_fault() -> str | None:
     return "Triton needs a C compiler; install gcc (`apt install gcc`), or name one in CC"
 
 
-def _header_fault() -> str | None:
+def _headers() -> str | None:
     scheme = sysconfig.get_default_scheme().replace(
         "posix_local", "posix_prefix"
     )  # posix_local has no headers
@@ -80,7 +77,7 @@ def torch_cuda() -> str | None:
     return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
 
 
-def _driver_fault() -> str | None:
+def _driver() -> str | None:
     import pynvml
 
     built = torch_cuda()

@@ -62,7 +62,7 @@ def test_a_size_that_the_devices_do_not_allow_is_refused_before_any_download(
     monkeypatch, cards, options, cause
 ):
     monkeypatch.setattr("nebulasd.runtime.setup.placement.gpus", lambda: [machine.Gpu("card", 0, 0)] * cards)
-    for check in "_compiler_fault", "_header_fault", "_driver_fault":
+    for check in "_compiler", "_headers", "_driver":
         monkeypatch.setattr(preflight, check, lambda: None)
     monkeypatch.setattr("nebulasd.model.checkpoint.hub.snapshot", lambda *_: pytest.fail("it downloaded"))
     with pytest.raises(ValueError, match=f"tensor_parallel_size is 2.*{cause}"):
