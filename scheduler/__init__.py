@@ -1,1 +1,1 @@
-"""Pure decisions: events and the time go in, commands come out. No torch, no clock, no I/O."""
+"""The scheduler, as pure decisions: events and the time go in, commands come out. No torch, clock or I/O."""

@@ -1,4 +1,4 @@
-"""The scheduler's face. A driver reports what happened, then asks for the actions that follow."""
+"""The scheduler's interface. A driver (engine or simulator) reports events, then asks what to do next."""
 
 from collections.abc import Callable
 
@@ -35,7 +35,10 @@ class Scheduler:
         lookup: Callable[[], Lookup] | None = None,
         switch_len: int | None = None,
     ) -> None:
-        """`lookup` makes one for each tenant. A request that outgrows `switch_len` is prefilled again."""
+        """`lookup` is a factory, which is called for each tenant.
+
+        `switch_len` is the length at which LongRoPE switches. A request that outgrows it is prefilled again.
+        """
         self.state = State(settings, max_len, network or Network(), lookup, switch_len)
         self.max_len = max_len
         self.workers = self.state.view.workers
@@ -50,6 +53,7 @@ class Scheduler:
             self.state.finish(request)
 
     def join(self, spec: WorkerSpec) -> None:
+        """Add a worker that has just started, and link it to its sibling if they share a device."""
         assert spec.id not in self.workers and (spec.stage == DRAFT or spec.max_len >= self.max_len)
         kv = self.state.kv[spec.stage]
         worker = self.workers[spec.id] = kv.workers[spec.id] = WorkerState(spec)
@@ -67,10 +71,11 @@ class Scheduler:
         self.state.workers_changed()
 
     def lose(self, id: int, now: float) -> None:
-        """The worker's processes are gone, so none of its copies can still land."""
+        """Remove a worker. Its processes must be gone, so that none of its KV copies can still land."""
         state = self.state
         worker = self.workers[id]
-        state.tally.totals.lost_workers += not worker.draining
+        if not worker.draining:
+            state.tally.totals.lost_workers += 1
         for batch in [batch for batch in worker.banks if batch]:
             progress.abandon(state, batch, now)
         state.vacate(worker)
@@ -97,18 +102,24 @@ class Scheduler:
                 progress.fetched(self.state, batch, event)
 
     def advance(self, now: float) -> Actions:
-        """The progress path alone. Workers may be waiting for this, so it is sent before `plan` runs."""
+        """Issue RUN for the prepared batches that are ready, and return all pending actions.
+
+        Workers may be waiting for these commands, so a driver sends them before it calls `plan`.
+        """
         progress.dispatch(self.state, now)
         actions = self.state.actions
         self.state.actions = Actions()
         return actions
 
     def write_back(self, now: float) -> None:
-        """The first thing that `plan` does, for a driver that times it apart."""
+        """Start writing new KV back to the host. `plan` does this first, unless a driver already has."""
         progress.write_back(self.state, now)
 
     def plan(self, now: float) -> Actions:
-        """Call it after all pending events, so that it sees one snapshot (appendix F.1)."""
+        """Admit requests, form batches, and return the actions that follow.
+
+        Call it after handling all pending events, so that it sees one snapshot (appendix F.1).
+        """
         state = self.state
         requests = state.requests
         state.view.now = now
@@ -130,6 +141,7 @@ class Scheduler:
         return self.advance(now)
 
     def _check_idle(self) -> None:
+        """With no batch in flight, check for leaked blocks and for a user's policy that has stalled."""
         state = self.state
         if not state.requests.by_id:
             stores = [store for kv in state.kv for store in kv.stores.values()]
@@ -142,7 +154,7 @@ class Scheduler:
             )
 
     def open_records(self) -> list[Record]:
-        """Those of the batches that still hold a bank."""
+        """Return the records of the batches that still occupy a bank."""
         return [batch.record for batch in self.state.batches.values()]
 
     def stats(self) -> Stats:

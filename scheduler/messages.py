@@ -39,10 +39,10 @@ SAMPLING = np.dtype(
         ("presence_penalty", "f4"),
         ("frequency_penalty", "f4"),
         ("prompt_len", "i4"),
-        ("min_len", "i4"),  # banned ids cannot be picked at positions below this
+        ("min_len", "i4"),  # banned ids cannot be sampled at positions below this
         ("score_from", "i4"),  # the first position whose logprob is wanted; -1 for none
         ("logprobs", "i4"),  # alternatives wanted for each scored position
-        ("admitted_len", "i4"),  # of its text then, which chooses its rotations under LongRoPE
+        ("admitted_len", "i4"),  # the length at admission, which selects LongRoPE's cos/sin cache
     ],
     align=True,
 )
@@ -50,7 +50,7 @@ SAMPLING = np.dtype(
 
 @dataclass(frozen=True)
 class Sampling:
-    """How the target picks tokens. The front end has already checked and clamped every value."""
+    """How the target samples tokens. The front end has already checked and clamped every value."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off; below 2**31
@@ -61,7 +61,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
-    min_tokens: int = 0  # no stop id is picked until the output is this long; below 2**31
+    min_tokens: int = 0  # no stop id is sampled until the output is this long; below 2**31
 
     @property
     def penalized(self) -> bool:
@@ -70,17 +70,19 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
+    """A request as a client submits it."""
+
     id: int
     prompt: Sequence[int]  # not empty, and shorter than the engine's `max_len`
     max_tokens: int  # at least 1
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
-    speculate: bool = True
+    speculate: bool = True  # False decodes it without proposals
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: bool = False  # also score the prompt from its second token on; needs `logprobs`
-    grammar: str = ""  # that the output must match, as `model/step/grammar.py` reads it
+    grammar: str = ""  # constrains the output; in the form that `model/step/grammar.py` reads
     explain: bool = False  # report each round's proposal
-    tenant: bytes = b""  # requests share KV and what a lookup has learnt only within one
+    tenant: bytes = b""  # only requests of one tenant share cached KV and what a lookup has learnt
     account: int = 0  # under load, each account gets an equal share of the engine
 
 
@@ -88,12 +90,12 @@ class Update(NamedTuple):
     """A request's progress in one target batch. Every count is an increment."""
 
     id: int
-    tokens: list[int]
-    drafted: int = 0
-    accepted: int = 0  # the first `accepted` of `tokens` came from the draft
-    sources: bytes = b""  # of each drafted token; those past its end are DRAFTED
-    migrations: int = 0
-    cached_tokens: int = 0
+    tokens: list[int]  # the new output tokens
+    drafted: int = 0  # proposed tokens that were verified
+    accepted: int = 0  # the first `accepted` of `tokens` were proposed ones
+    sources: bytes = b""  # the source of each drafted token; trailing DRAFTED entries are left out
+    migrations: int = 0  # moves from one worker to another
+    cached_tokens: int = 0  # prompt tokens that hit the prefix cache
     finish: Finish | None = None
     error: str | None = None
     # One row per newly scored token, in order: prompt tokens (if asked for), then `tokens`.
@@ -107,11 +109,11 @@ class Update(NamedTuple):
 
 @dataclass
 class Updates:
-    """Many an `Update`, by column, since the engine's time is scarcer than a client's."""
+    """The `Update`s of one batch, by column. The client unpacks them, which saves the engine's time."""
 
     ids: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)  # `counts` of them for each
+    counts: list[int] = field(default_factory=list)  # the number of new tokens of each request
+    tokens: list[int] = field(default_factory=list)  # all new tokens, end to end
     drafted: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
     sources: list[bytes] = field(default_factory=list)
@@ -126,7 +128,7 @@ class Updates:
 
 
 class Ragged(NamedTuple):
-    """A run of values for each member of a batch, end to end."""
+    """A list of integers for each sequence of a batch: the lists' lengths, and their values end to end."""
 
     counts: Ints = NO_INTS
     values: Ints = NO_INTS
@@ -138,6 +140,7 @@ class Ragged(NamedTuple):
 
     @classmethod
     def of_texts(cls, texts: Sequence[str]) -> "Ragged":
+        """Pack strings as their code points. `texts` unpacks them."""
         joined = "".join(texts).encode("utf-32-le")
         return cls(np.array([len(text) for text in texts], np.int32), np.frombuffer(joined, np.int32))
 
@@ -149,12 +152,12 @@ class Ragged(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """What only some members' sampling needs. If none needs any, even the counts are empty."""
+    """Sampling inputs that only some sequences need. If none needs any, even the counts are empty."""
 
-    history: Ragged = Ragged()  # every committed token, for members with a penalty or with prompt logprobs
-    bias_ids: Ragged = Ragged()
-    bias: Floats = NO_FLOATS
-    banned: Ragged = Ragged()
+    history: Ragged = Ragged()  # all committed tokens, for sequences with a penalty or prompt logprobs
+    bias_ids: Ragged = Ragged()  # the token ids of each sequence's logit bias
+    bias: Floats = NO_FLOATS  # one for each of `bias_ids.values`
+    banned: Ragged = Ragged()  # the stop ids of each sequence that has not reached `min_tokens`
 
 
 class Slots(NamedTuple):
@@ -165,38 +168,45 @@ class Slots(NamedTuple):
 
 
 class Guided(NamedTuple):
-    """The members that pick or propose under a grammar. The worker has a matcher for each, in a slot."""
+    """The sequences that sample or propose under a grammar. The worker keeps a matcher for each, in a slot.
 
-    sequences: Ints = NO_INTS  # their places in the batch
+    All fields have one entry for each such sequence.
+    """
+
+    sequences: Ints = NO_INTS  # the sequence's index in the batch
     grammars: Ragged = Ragged()  # texts; empty where the slot already has this request's matcher
-    known: Ints = NO_INTS  # output tokens that the slot has been sent before
-    tokens: Ragged = Ragged()  # the output from there on, up to the member's first pick
-    forced: Ints = NO_INTS  # the most tokens that a target is to put in `Verified.forced`
+    known: Ints = NO_INTS  # the number of output tokens that the slot has already been sent
+    tokens: Ragged = Ragged()  # the output from there on, up to the first position that is sampled
+    forced: Ints = NO_INTS  # the most jump-forward tokens that a target is to put in `Verified.forced`
 
 
 class Proposals(NamedTuple):
-    """What a drafter or a lookup answers."""
+    """The draft tokens that a drafter or a lookup returns. All fields but `tokens` may be empty."""
 
-    tokens: Ragged = Ragged()  # for each member, from none to its `depth`
-    confidence: Floats = NO_FLOATS  # if known, a guess at each token's chance to stand if those before it do
-    kept: Ints = NO_INTS  # if any, for each member the proposed tokens whose KV the drafter has written
-    forced: Ints = NO_INTS  # if any, the places in `tokens.values` at which a grammar left no choice
+    tokens: Ragged = Ragged()  # for each sequence, from 0 to `depth` tokens
+    # For each token, an estimate of its acceptance probability, given that those before it are accepted.
+    confidence: Floats = NO_FLOATS
+    kept: Ints = NO_INTS  # for each sequence, the number of proposed tokens whose KV the drafter has written
+    forced: Ints = NO_INTS  # the indices in `tokens.values` at which a grammar left no choice
 
 
 class Verified(NamedTuple):
-    """What a target answers."""
+    """The result of a target batch. The fields after `num_valid` are empty if no sequence needs them."""
 
-    tokens: Ragged = Ragged()  # those accepted, then its own; a count is -1 where no token could be picked
+    # For each sequence, the accepted tokens and then the bonus token. A count is 0 for a prefill chunk, and
+    # -1 where no token could be sampled.
+    tokens: Ragged = Ragged()
     # For each sequence, the leading positions whose KV agrees with its committed and its new tokens.
     num_valid: Ints = NO_INTS
-    # If any, the scored positions of each member: consecutive, from max(score_from, held + 1) to the last
-    # new token, or for a chunk to held + count. Rows are flat, 1 + max(logprobs) wide.
+    # For each sequence, the number of positions with logprobs. They are consecutive, from max(score_from,
+    # held + 1) to the last new token, or for a prefill chunk to held + count.
     score_counts: Ints = NO_INTS
-    score_ids: Ints = NO_INTS
-    scores: Floats = NO_FLOATS
-    forced: Ragged = Ragged()  # for each guided member, the only tokens that can follow its new ones
-    faults: Ragged = Ragged()  # if any, a text for each guided member: why its grammar cannot go on
-    stop_after: Ints = NO_INTS  # if any, for each member the new tokens up to its grammar's stop id, or 0
+    score_ids: Ints = NO_INTS  # a row of 1 + max(logprobs) token ids for each such position, flattened
+    scores: Floats = NO_FLOATS  # the logprob of each of `score_ids`
+    forced: Ragged = Ragged()  # for each guided sequence, the tokens that must follow (jump-forward)
+    faults: Ragged = Ragged()  # for each guided sequence, a text that says why its grammar failed, if it did
+    # For each sequence, the number of new tokens up to its grammar's stop id, or 0.
+    stop_after: Ints = NO_INTS
 
 
 NO_EXTRAS = Extras()
@@ -217,24 +227,26 @@ class Prepare:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Each member holds `num_computed` positions; run the tokens after them once the batch's fetch has ended.
+    """Run one batch, once its fetch has ended. The arrays have one entry for each sequence.
 
-    A member with neither picks nor depth is a chunk of a prefill, which only fills KV.
+    A sequence whose `picks` and `depth` are both 0 is a chunk of a prefill, which only fills KV.
     """
 
     worker: int
     batch: int
-    ids: Ints  # of the requests
-    held: Ints
-    tokens: Ragged  # at least 1 each; on a target, they end with the member's proposal
-    tables: Ragged  # block ids, enough for every position that the run writes
+    ids: Ints  # request ids
+    held: Ints  # computed tokens: the leading positions whose KV the worker already has
+    tokens: Ragged  # the tokens to run after those, at least 1; on a target, they end with the proposal
+    tables: Ragged  # block tables, long enough for every position that the run writes
     sampling: NDArray[np.void]  # of dtype SAMPLING
-    picks: Ints  # a target picks after each of a member's last `num_logits` tokens: 1 + its proposal's length
-    depth: Ints  # a draft proposes up to this many tokens, and so does a target's head after its picks
+    # `num_logits`: a target samples after each of the last `picks` tokens, which is 1 + the proposal's
+    # length. It is 0 on a draft.
+    picks: Ints
+    depth: Ints  # the most tokens to propose, by a draft or by a target's draft head after it has sampled
     extras: Extras = NO_EXTRAS
     guided: Guided = NO_GUIDED
     slots: Slots = NO_SLOTS
-    # A draft that can stops a member's proposal once the product of its confidences falls below this.
+    # A draft that can stop early ends a proposal once the product of its confidences falls below this.
     min_confidence: float = 0.0
 
     @cached_property
@@ -265,13 +277,15 @@ class Ship:
 
     shipment: int
     stage: int
-    source: int
+    source: int  # a node, as is `destination`
     destination: int
     segments: Ints  # flat triples (destination slot, source slot, tokens)
 
 
 @dataclass(frozen=True)
 class Fetched:
+    """The copy of a `Prepare` has ended. In all events, `began` and `at` are times in seconds."""
+
     batch: int
     began: float
     at: float
@@ -279,22 +293,28 @@ class Fetched:
 
 @dataclass(frozen=True)
 class Started:
+    """A batch began to compute at `at`."""
+
     batch: int
     at: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Done:
+    """A batch has been computed."""
+
     batch: int
     began: float
     at: float
-    verified: Verified = NO_VERIFIED
-    proposals: Proposals = NO_PROPOSALS
-    drafting_s: float = 0.0  # how much of its time a target's head took, if that is known
+    verified: Verified = NO_VERIFIED  # from a target
+    proposals: Proposals = NO_PROPOSALS  # from a draft, or from a target's draft head
+    drafting_s: float = 0.0  # the part of the time that a target's draft head took, or 0 if unknown
 
 
 @dataclass(frozen=True)
 class Exported:
+    """The copy of an `Export` has landed in the host store."""
+
     batch: int
     began: float
     at: float
@@ -302,6 +322,8 @@ class Exported:
 
 @dataclass(frozen=True)
 class Shipped:
+    """The copy of a `Ship` has landed, or has failed."""
+
     shipment: int
     ok: bool
 

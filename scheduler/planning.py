@@ -22,7 +22,10 @@ class Planner:
         self._ids = count()
 
     def admit(self, now: float) -> None:
-        """In order of arrival, until the policy has one wait. The offers grow, so a full engine sees few."""
+        """Admit queued requests in order, until the policy makes one wait.
+
+        The policy is offered 1, 2, 4, ... requests at a time, so that a full engine spends little on asking.
+        """
         state = self._state
         most = 1
         while state.requests.queue and len(rows := state.offer(most)):
@@ -44,15 +47,18 @@ class Planner:
         if not requests.accounts.are_several or self._state.kv[TARGET].pins[~requests.live].any():
             return False
         running = np.bincount(requests.account[requests.live], minlength=requests.account.max() + 1)
-        its_own = np.count_nonzero(requests.live & (requests.account == blocked.request.account))
-        is_over_its_share = running[requests.account] > its_own + 1
+        blocked_running = np.count_nonzero(requests.live & (requests.account == blocked.request.account))
+        is_over_its_share = running[requests.account] > blocked_running + 1
         rows = np.flatnonzero(requests.live & is_over_its_share & (requests.order > blocked.order))
         if len(rows):
             self._evict_youngest(TARGET, rows)
         return len(rows) > 0
 
     def plan(self, stage: int, now: float) -> bool:
-        """Serve each free bank (appendix F.2), earliest worker first. True if a retry may do more."""
+        """Try to prepare a batch on each worker with a free bank, earliest available first (appendix F.2).
+
+        Return True if a request was evicted to free KV blocks, in which case the caller should plan again.
+        """
         state = self._state
         workers = [w for w in state.view.serving[stage] if w.prepared is None and None in w.banks]
         if not workers:
@@ -64,34 +70,38 @@ class Planner:
                 break
             if state.requests.accounts.are_several and len(rows) > worker.spec.max_rows:
                 rows = self._fair_share(worker, rows)
-            self._peek(worker, rows)
+            self._find_cached_prefixes(worker, rows)
             choice = state.policy.batch(state.view, worker, rows)
             if choice is None:
                 continue
             waiting[choice.members] = False  # they are spoken for, even if the batch is not frozen yet
-            early = path.drafts_ahead(state, worker, choice.members)
-            if now < choice.freeze_at and not early:
+            ahead = path.drafts_ahead(state, worker, choice.members)
+            if now < choice.freeze_at and not ahead:
                 state.actions.wake = min(state.actions.wake, choice.freeze_at)
-            elif self._relieve(worker, choice.members):
+            elif self._preempt_for_growth(worker, choice.members):
                 return True
-            elif not self._prepare(worker, choice, now, early) and worker.idle:
-                self._make_room(worker, int(choice.members[0]))
+            elif not self._prepare(worker, choice, now, ahead) and worker.idle:
+                self._free_blocks(worker, int(choice.members[0]))
                 return True
         return False
 
     def _fair_share(self, worker: WorkerState, rows: np.ndarray) -> np.ndarray:
-        """The rows that a policy may choose among, when more wait than a batch holds."""
+        """Return the rows that the policy may choose from when more are waiting than fit in a batch."""
         requests, homes = self._state.requests, self._state.kv[worker.stage].home[rows]
         return rows[fair_share(requests.account[rows], homes, requests.ready_at[rows], worker.spec.max_rows)]
 
-    def _peek(self, worker: WorkerState, rows: np.ndarray) -> None:
-        """So that the policy's estimates know the cached prefixes of the new rows that have this home."""
+    def _find_cached_prefixes(self, worker: WorkerState, rows: np.ndarray) -> None:
+        """Look up the prefix cache for new rows whose home is `worker`, for the policy's estimates."""
         kv = self._state.kv[worker.stage]
         if kv.retain and len(new := rows[kv.resident_on[rows] == NONE]):
             kv.peek(worker, new[kv.home[new] == worker.id])
 
-    def _prepare(self, worker: WorkerState, choice: Choice, now: float, early: bool) -> bool:
-        """Line 9. The batch ends at the first member without room, so nothing overtakes a large one."""
+    def _prepare(self, worker: WorkerState, choice: Choice, now: float, ahead: bool) -> bool:
+        """Reserve KV blocks and a bank for the chosen batch (Algorithm 1, line 9). Return False if none fits.
+
+        The batch ends at the first request without room, so that small requests cannot starve a large one.
+        PREPARE is sent only if there is KV to fetch.
+        """
         state = self._state
         kv = state.kv[worker.stage]
         fitted, copies, moved = kv.reserve(worker, choice.members)
@@ -114,8 +124,8 @@ class Planner:
             rows=rows,
             scheduled_tokens=choice.grants[:fitted],
             shape=shape,
-            ends=(now if early else choice.start) + worker.predict(shape),
-            ahead=early,
+            ends=(now if ahead else choice.start) + worker.predict(shape),
+            ahead=ahead,
             record=Record(worker=worker.id, stage=worker.stage, bank=worker.banks.index(None), prepared=now),
         )
         if len(copies):
@@ -128,8 +138,11 @@ class Planner:
         state.tally.stages[worker.stage].migrations += moved
         return True
 
-    def _relieve(self, worker: WorkerState, rows: np.ndarray) -> bool:
-        """If the members that live here have no room to grow, a younger request gives way at once."""
+    def _preempt_for_growth(self, worker: WorkerState, rows: np.ndarray) -> bool:
+        """Evict a younger request if the rows already on `worker` lack blocks for their next step.
+
+        Return whether one was evicted.
+        """
         if worker.pool.available >= 2 * len(rows):  # a round adds at most two blocks to each
             return False
         requests = self._state.requests
@@ -138,18 +151,26 @@ class Planner:
         if np.maximum(kv.worst_case(rows) - kv.block_count[rows], 0).sum() <= worker.pool.available:
             return False
         younger = requests.live & (requests.order > requests.order[rows].min())
-        rivals = np.flatnonzero(younger & (kv.resident_on == worker.id) & (kv.pins == 0))
-        if len(rivals):
-            self._evict_youngest(worker.stage, rivals)
-        return len(rivals) > 0
+        victims = np.flatnonzero(younger & (kv.resident_on == worker.id) & (kv.pins == 0))
+        if len(victims):
+            self._evict_youngest(worker.stage, victims)
+        return len(victims) > 0
 
-    def _make_room(self, worker: WorkerState, row: int) -> None:
-        """An idle worker cannot fit `row`. Drafting is optional, so on a draft it gives way itself."""
-        holders = self._state.requests.live & (self._state.kv[worker.stage].resident_on == worker.id)
-        self._evict_youngest(worker.stage, np.append(np.flatnonzero(holders & (worker.stage == TARGET)), row))
+    def _free_blocks(self, worker: WorkerState, row: int) -> None:
+        """Free KV blocks on an idle worker that has no room for `row`.
+
+        A target preempts the youngest of `row` and its resident requests. On a draft worker only `row` is
+        evicted, since drafting is optional.
+        """
+        candidates = np.array([row])
+        if worker.stage == TARGET:
+            resident = self._state.requests.live & (self._state.kv[TARGET].resident_on == worker.id)
+            candidates = np.append(np.flatnonzero(resident), row)
+        self._evict_youngest(worker.stage, candidates)
 
     def _evict_youngest(self, stage: int, rows: np.ndarray) -> None:
-        """The youngest, so that the oldest request always advances."""
+        """Evict the youngest of `rows` from a stage, so that the oldest request always advances."""
         requests = self._state.requests
         self._state.evacuate(stage, rows[np.lexsort((requests.id[rows], requests.order[rows]))[-1:]])
-        self._state.tally.totals.preemptions += stage == TARGET
+        if stage == TARGET:
+            self._state.tally.totals.preemptions += 1

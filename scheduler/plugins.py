@@ -1,4 +1,4 @@
-"""Users' classes, named as `package.module:Class`: loading them, and keeping their faults apart from ours."""
+"""Plug-ins, named as `package.module:Class`: loading them, checking their answers, and reporting faults."""
 
 import operator
 import re
@@ -21,7 +21,7 @@ def names_a_class(name: str | None) -> bool:
 
 
 def load_class(option: str, name: str, methods: Sequence[str]) -> Any:
-    """From what is installed, or else from the working directory."""
+    """Import a class that has `methods`, from an installed package or else from the working directory."""
     module, _, attribute = name.partition(":")
     if module == "__main__":
         raise ValueError(f"{option} {name}: other processes import it, so put it in a module of its own")
@@ -44,6 +44,7 @@ class PluginError(ValueError):
 
 @contextmanager
 def blaming(option: str, name: str) -> Iterator[None]:
+    """Turn any exception in the block into a `PluginError` that names the option and the plug-in."""
     try:
         yield
     except Illegal as error:
@@ -55,7 +56,7 @@ def blaming(option: str, name: str) -> Iterator[None]:
 
 
 def integers(what: str, answer: Any, count: int | None = None) -> np.ndarray:
-    """A copy, so that the plug-in cannot change it later."""
+    """Check that a plug-in's answer is a list of integers, and return a copy that it cannot change."""
     values = np.array(answer)
     if (
         values.ndim != 1
@@ -67,7 +68,7 @@ def integers(what: str, answer: Any, count: int | None = None) -> np.ndarray:
 
 
 def legal_count(answer: Any, most: int) -> int:
-    """A tensor or an array of one integer will do."""
+    """Check that an answer is an integer from 0 to `most`. A tensor or an array of one integer will do."""
     try:
         count = operator.index(answer)
     except TypeError:
@@ -78,7 +79,7 @@ def legal_count(answer: Any, most: int) -> int:
 
 
 def legal_proposals(answer: Any, depth: Ints, vocab: int) -> Proposals:
-    """Each proposal is cut at its depth, and before any id that the target lacks."""
+    """Check a plug-in's proposals, and cut each at its depth and before any id outside the vocabulary."""
     if not isinstance(answer, Proposals) or not isinstance(answer.tokens, Ragged):
         raise Illegal(f"propose must return Proposals(Ragged(...)), not {brief(answer)}")
     counts = integers("tokens.counts", answer.tokens.counts, len(depth))

@@ -1,4 +1,8 @@
-"""The progress path (appendix F.1): events move frozen batches through their banks."""
+"""The progress path (appendix F.1): workers' events move prepared batches through their banks.
+
+A batch is fetched, dispatched, started, done, written back and freed, in the order of the functions here,
+except that RUN may be issued before the fetch ends.
+"""
 
 from typing import NamedTuple
 
@@ -23,11 +27,15 @@ from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.commit import agreement, commit
 from nebulasd.scheduler.tables.workers import Bank, Batch
 
-MAX_DEATHS = 3  # in a row, of targets that ran one request
+MAX_DEATHS = 3  # a request fails once this many targets in a row have died running it
 
 
 def dispatch(state: State, now: float) -> None:
-    """Issue RUN on InputReady. The worker itself waits for KVReady and WorkerReady (Eq. F.3)."""
+    """Issue RUN for each prepared batch whose requests have finished their previous step (InputReady).
+
+    The worker itself waits for KVReady and WorkerReady (Eq. F.3). A batch that all its requests have left is
+    freed.
+    """
     if not state.touched:
         return
     batches = [state.batches[id] for id in sorted(state.touched) if id in state.batches]
@@ -40,12 +48,13 @@ def dispatch(state: State, now: float) -> None:
         if not len(rows):
             if batch.state is Bank.READY:
                 _free(state, batch, now)
-        elif batch.ahead or not np.count_nonzero(_busy(state, batch, rows)):
+        elif batch.ahead or not np.count_nonzero(_still_running(state, batch, rows)):
             batch.record.input_ready = state.view.now = now
             _issue(state, batch, rows, batch.scheduled_tokens[stayed])
 
 
-def _busy(state: State, batch: Batch, rows: np.ndarray) -> np.ndarray:
+def _still_running(state: State, batch: Batch, rows: np.ndarray) -> np.ndarray:
+    """For each row, whether `batch` must wait for another batch that is running it."""
     running = state.requests.running[rows]
     return running | state.requests.running_ahead[rows] if batch.worker.stage == DRAFT else running
 
@@ -53,9 +62,9 @@ def _busy(state: State, batch: Batch, rows: np.ndarray) -> np.ndarray:
 class _Work(NamedTuple):
     """What each row of a batch is to do."""
 
-    num_computed: np.ndarray
+    num_computed: np.ndarray  # positions whose KV is already there
     counts: np.ndarray  # tokens to run
-    num_logits: np.ndarray
+    num_logits: np.ndarray  # positions at which a target samples
     depth: np.ndarray  # tokens to propose
     first_sampled: np.ndarray  # the position of the first token that it samples, or 0 for a prefill chunk
 
@@ -90,6 +99,7 @@ def _target_work(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens:
 
 
 def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.ndarray) -> None:
+    """Build the RUN command for the rows that are still in `batch`."""
     requests = state.requests
     worker = batch.worker
     kv = state.kv[worker.stage]
@@ -118,13 +128,14 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         slots=slots,
         min_confidence=state.tuner.point.min_confidence,
     )
-    if drafting and not batch.ahead:  # until it says otherwise, it keeps all of a proposal but the last token
+    if drafting and not batch.ahead:
+        # Until the draft reports otherwise, assume that it writes KV for all proposed tokens but the last.
         kv.write(rows, num_computed + counts + np.maximum(depth - 1, 0))
     shape = BatchShape(
         rows=len(rows),
         tokens=len(run.tokens.values),
         context=sum(num_computed.tolist()),
-        steps=max(int(drafting), *depth.tolist()),
+        steps=max(1 if drafting else 0, *depth.tolist()),
         prefill=max(counts.tolist()) > MAX_ROUND_TOKENS,
     )
     worker.issue(batch, run, rows, shape)
@@ -137,7 +148,7 @@ def fetched(state: State, batch: Batch, event: Fetched) -> None:
 
 
 def started(state: State, batch: Batch, event: Started) -> None:
-    """From here on the members are eligible for their next stage, at a predicted time (Eq. 4)."""
+    """Make the batch's requests eligible for their next stage, at the batch's predicted end (Eq. 4)."""
     requests = state.requests
     stage = batch.worker.stage
     assert batch.run is not None
@@ -148,19 +159,22 @@ def started(state: State, batch: Batch, event: Started) -> None:
     rows = batch.rows[live]
     free_since = max(worker.idle_since for worker in (batch.worker, batch.worker.sibling) if worker)
     state.tuner.observe_handoff(event.at - max([free_since, *requests.ready_at[rows].tolist()]))
-    state.tally.stages[stage].mixed_batches += len({*requests.previous[rows].tolist()} - {NONE}) > 1
+    predecessors = {*requests.previous[rows].tolist()} - {NONE}
+    if len(predecessors) > 1:
+        state.tally.stages[stage].mixed_batches += 1
     requests.start(rows, stage, batch.id, batch.ends)
     if stage == DRAFT:
-        if len(chunks := batch.rows[live & (batch.run.depth == 0)]):
+        if len(chunks := batch.rows[live & (batch.run.depth == 0)]):  # their draft prefill goes on
             requests.route_to_draft(chunks, requests.asked[chunks])
     else:
-        picking = np.logical_and(live, batch.run.picks)
+        is_sampling = np.logical_and(live, batch.run.picks)
         state.view.now = event.at
-        requests.expect(batch.rows[picking], batch.run.picks[picking])
-        path.plan(state, batch, picking, event.at)
+        requests.expect(batch.rows[is_sampling], batch.run.picks[is_sampling])
+        path.plan(state, batch, is_sampling, event.at)
 
 
 def done(state: State, batch: Batch, event: Done) -> None:
+    """Apply a batch's result: commit a target's tokens, collect new proposals, and queue the write-back."""
     worker = batch.worker
     record = batch.record
     run = batch.run
@@ -185,19 +199,22 @@ def done(state: State, batch: Batch, event: Done) -> None:
 
 
 def _drafted(state: State, batch: Batch, run: Run, event: Done) -> np.ndarray:
-    """Returns the rows whose new KV is worth keeping."""
+    """Apply a draft batch's result, and return the rows whose new KV is worth keeping."""
     if batch.ahead:
         ahead.done(state, batch.rows, run, event.proposals)
     else:
         state.requests.stop(batch.rows, event.at)
         state.kv[DRAFT].write(batch.rows, run.held + run.tokens.counts + event.proposals.kept)
     live = batch.rows[state.requests.live[batch.rows]]
-    state.kv[DRAFT].hold(live)
+    state.kv[DRAFT].mark_computed(live)
     return live
 
 
 def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows whose new KV is worth keeping, and those that have gained tokens and go on."""
+    """Commit a target batch's tokens, and finish the requests that they end.
+
+    Return the rows whose new KV is worth keeping, and the rows that gained tokens and are still live.
+    """
     requests = state.requests
     rows = batch.rows
     verified = event.verified
@@ -220,15 +237,15 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
     updates = commit(requests, rows, run.picks, verified)
     state.kv[TARGET].settle(kept, verified.num_valid[live])
     state.kv[DRAFT].settle(advanced, state.kv[DRAFT].written[advanced])
-    if len(cramped := requests.next_round(advanced)):
-        state.skip_draft(cramped[requests.for_draft(cramped)])
+    if len(at_limit := requests.next_round(advanced)):
+        state.skip_draft(at_limit[requests.for_draft(at_limit)])
     if updates.ids:
         state.actions.updates.append(updates)
         state.tally.committed(batch.record, updates, prefilled)
     for id, fields in updates.rare.items():
         if "finish" in fields:
             state.finish(requests.by_id[id])
-    for row in cramped.tolist():
+    for row in at_limit.tolist():
         if requests.live[row] and requests.length[row] == requests.limit[row]:  # at LongRoPE's switch
             requests.enqueue(state.retire(row).as_long())
     return kept, advanced[requests.live[advanced]]
@@ -259,22 +276,24 @@ def exported(state: State, batch: Batch, event: Exported) -> None:
 
 
 def abandon(state: State, batch: Batch, now: float) -> None:
-    """Its worker has died."""
+    """Free a batch whose worker has died, and count the death against the requests that it was running."""
     requests = state.requests
     stage = batch.worker.stage
     state.kv[stage].abandon(batch)
     if batch.ahead and batch.state is not Bank.EXPORTING:
         rows = batch.rows[requests.live[batch.rows]]
         requests.stop_ahead(rows, [None] * len(rows))
-        requests.count_death(rows if batch.state is Bank.COMPUTING else rows[:0], stage)
-        ahead.judge(state, rows)  # none has a guess
+        if batch.state is Bank.COMPUTING:
+            requests.count_death(rows, stage)
+        ahead.judge(state, rows)  # none has a guess, so this only clears `went_ahead`
     elif batch.state is Bank.COMPUTING:
         rows = batch.rows[requests.live[batch.rows]]
         requests.abandon(rows, stage, now)
         state.touch(rows)
-        for request in requests.state[rows] if stage == TARGET and len(batch.rows) == 1 else ():
-            if (deaths := request.target_deaths) >= MAX_DEATHS:
-                state.fail(request, f"{deaths} target workers in a row died running this request")
+        if stage == TARGET and len(batch.rows) == 1:
+            for request in requests.state[rows]:
+                if (deaths := request.target_deaths) >= MAX_DEATHS:
+                    state.fail(request, f"{deaths} target workers in a row died running this request")
     if stage == DRAFT:
         state.skip_draft(batch.pinned[requests.batch[batch.pinned] == batch.id])
     _free(state, batch, now)

@@ -1,7 +1,7 @@
-"""Moving requests to the homes that the policy gives them.
+"""Migrating requests to the homes that the policy gives them.
 
-Inside a node a new home is all that a move takes: the next PREPARE fetches what is missing. Between nodes
-the row sits out the stage until its host copy has been shipped, or given up.
+Inside a node, a move only changes the home: the next PREPARE fetches the KV that is missing. Between nodes,
+the row is not scheduled in that stage until its host KV has been shipped, or given up to be recomputed.
 """
 
 from dataclasses import dataclass, replace
@@ -19,10 +19,12 @@ from nebulasd.scheduler.tables.workers import WorkerState
 
 @dataclass(frozen=True)
 class Shipment:
+    """One request's KV on its way to the host store of another node."""
+
     row: int
-    worker: WorkerState
-    blocks: IntArray
-    stored: int = 0
+    worker: WorkerState  # the new home
+    blocks: IntArray  # its block table in the destination's host store
+    stored: int = 0  # the positions that `blocks` will hold on arrival
     bytes: int = 0
 
 
@@ -58,7 +60,10 @@ class Shipper:
             self._state.skip_draft(far[requests.phase[far] == DRAFT])
 
     def _depart(self, row: int, id: int, worker: WorkerState) -> bool:
-        """False while a bank still holds the row."""
+        """Ship a row's KV to `worker`'s node, unless there is no room or recomputing it is faster.
+
+        Return False if a bank still pins the row, so that the move must be tried again.
+        """
         state = self._state
         kv = state.kv[worker.stage]
         if not state.requests.live[row] or state.requests.id[row] != id or kv.node[row] != NONE:
@@ -105,6 +110,7 @@ class Shipper:
             store.release(shipment.blocks)
 
     def _land(self, shipment: Shipment) -> None:
+        """Give the row its new host table and home, or evict it if that worker no longer serves."""
         worker = shipment.worker
         kv = self._state.kv[worker.stage]
         kv.set_host(shipment.row, worker.node, shipment.blocks, shipment.stored)

@@ -1,4 +1,4 @@
-"""The owners of the scheduler's state, and the few moves that span two of them."""
+"""All of the scheduler's state, and the few operations that change more than one of its tables."""
 
 import math
 from collections.abc import Callable
@@ -62,6 +62,7 @@ class State:
         self.tuner.invalidate()
 
     def offer(self, most: int) -> np.ndarray:
+        """Call `RequestTable.offer`, and grow the KV ledgers to match the request table."""
         rows = self.requests.offer(most)
         for kv in self.kv:
             if len(kv.pins) < len(self.requests.live):
@@ -69,7 +70,7 @@ class State:
         return rows
 
     def touch(self, rows: np.ndarray) -> None:
-        """The batches that these rows are planned in may now be ready."""
+        """Have the next dispatch check whether the batches that these rows are planned in are ready."""
         self.touched.update(self.requests.batch[rows].tolist())
 
     def skip_draft(self, rows: np.ndarray) -> None:
@@ -80,12 +81,15 @@ class State:
         """Take a request off its row. The row's blocks are freed once no copy or batch can touch them."""
         self.touched.add(int(self.requests.batch[row]))
         request = self.requests.retire(row)
-        self.collect([row])
+        self._recycle([row])
         return request
 
     def evacuate(self, stage: int, rows: np.ndarray) -> None:
-        """These live rows have lost their place in a stage. Their KV stays cached for now."""
-        if stage == DRAFT:  # they get a new one when they are next drafted
+        """Take live rows out of a stage. Their KV stays cached for now.
+
+        On a draft they skip their pending draft step. On a target they are preempted, and queue again.
+        """
+        if stage == DRAFT:  # they are placed again when they are next drafted
             self.skip_draft(rows[self.requests.phase[rows] == DRAFT])
         for row in rows.tolist():
             if stage == DRAFT:
@@ -106,6 +110,7 @@ class State:
         self.evacuate(worker.stage, rows[~staying])
 
     def finish(self, request: RequestState) -> None:
+        """Remove a request for good, whether it has completed, failed or been cancelled."""
         self.requests.forget(request)
         if request.row != NONE:
             self.retire(request.row)
@@ -115,6 +120,7 @@ class State:
             self.lookup.lookups.finish(request)
 
     def fail(self, request: RequestState, error: str) -> None:
+        """Finish a request, and send `error` to its client."""
         id = request.id
         ending = {id: dict(finish="error", error=error)}
         updates = Updates(ids=[id], counts=[0], drafted=[0], accepted=[0], sources=[b""], rare=ending)
@@ -122,10 +128,12 @@ class State:
         self.finish(request)
 
     def unpin(self, stage: int, rows: np.ndarray) -> None:
+        """Drop one pin from each row, and recycle the ended rows that nothing pins any more."""
         self.kv[stage].unpin(rows)
-        self.collect(rows[~self.requests.live[rows]].tolist())
+        self._recycle(rows[~self.requests.live[rows]].tolist())
 
-    def collect(self, ended: list[int]) -> None:
+    def _recycle(self, ended: list[int]) -> None:
+        """Free the KV of ended rows, and make each row reusable unless a stage still pins it."""
         for row in ended:
             if self.kv[DRAFT].forget(row) & self.kv[TARGET].forget(row):
                 self.requests.recycle(row)

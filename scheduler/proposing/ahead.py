@@ -1,8 +1,8 @@
-"""Drafting while the target verifies.
+"""Drafting ahead: a draft proposes for the next round while the target still verifies this one.
 
-A draft batch that runs ahead takes in the proposal under verification, guesses the target's own token, and
-proposes from there. Its members keep waiting for their draft. Once both batches have ended, those whose
-committed tokens are just what was guessed take the proposal and skip it.
+The draft runs the proposal under verification, guesses the bonus token, and proposes from there. Its requests
+keep waiting for an ordinary draft batch. Once both batches have ended, a request whose committed tokens match
+the guess takes the new proposal, and skips that draft batch.
 """
 
 import numpy as np
@@ -14,7 +14,10 @@ from nebulasd.scheduler.tables.requests import Offer
 
 
 def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What each row holds, the tokens that it takes in, and its depth. All fit what a round reserves."""
+    """For each row, return (computed tokens, new tokens to run, depth), all within what a round reserves.
+
+    The depth includes the guess at the bonus token.
+    """
     requests = state.requests
     longest = requests.max_length[rows]
     num_computed = np.minimum(state.kv[DRAFT].written[rows], longest - 2)
@@ -23,7 +26,7 @@ def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None:
-    """The KV of what it proposed is not kept: taking those few tokens in again costs little."""
+    """Store each row's guess. The proposed tokens' KV is not kept, since recomputing it costs little."""
     cuts = proposals.tokens.counts.cumsum()[:-1]
     forced = np.zeros(len(proposals.tokens.values), bool)
     forced[proposals.forced] = True
@@ -31,20 +34,22 @@ def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None
     guesses = [
         Guess(
             start=num_computed,
-            premise=[*fed.tolist(), int(own[0])],
-            proposal=own[1:],
-            confidence=sure[1:],
+            premise=[*fed.tolist(), int(drafted[0])],
+            proposal=drafted[1:],
+            confidence=confidence[1:],
             forced=marks[1:],
         )
-        if len(own) > 1
+        if len(drafted) > 1
         else None
-        for num_computed, fed, own, sure, marks in zip(run.held.tolist(), run.tokens.split(), *parts)
+        for num_computed, fed, drafted, confidence, marks in zip(
+            run.held.tolist(), run.tokens.split(), *parts
+        )
     ]
     state.requests.stop_ahead(rows, guesses)
 
 
 def judge(state: State, rows: np.ndarray) -> Offer | None:
-    """The guesses that were right. Call it for live rows when either of their two batches has ended."""
+    """Offer the guesses that were right. Call it for live rows when either of their two batches has ended."""
     requests = state.requests
     rows = rows[requests.went_ahead[rows] & ~requests.running_ahead[rows] & ~requests.running[rows]]
     if not (right := requests.take_guesses(rows)):

@@ -1,4 +1,4 @@
-"""Requests with a grammar: what a worker is told of them, and what a target's answer says of them."""
+"""Structured output: keeping workers' grammar matchers up to date, and proposing jump-forward tokens."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,11 @@ from nebulasd.scheduler.tables.workers import WorkerState
 
 
 def tell(state: State, worker: WorkerState, rows: np.ndarray, firsts: np.ndarray) -> Guided:
-    """A target looks for forced tokens unless a draft is likely to, which keeps no verification waiting."""
+    """Return the `Guided` part of a batch's RUN.
+
+    A target is asked for forced tokens only where no draft is likely to find them, since a draft does so
+    without holding up a verification.
+    """
     requests = state.requests
     asked = requests.may_propose(rows) & ~requests.uses_draft[rows] & (worker.stage == TARGET)
     most = max(state.tuner.point.depth, state.tuner.lookup_prices.depth)
@@ -23,9 +27,10 @@ def tell(state: State, worker: WorkerState, rows: np.ndarray, firsts: np.ndarray
 def grammar_updates(
     requests: RequestTable, slots: SlotTable, rows: np.ndarray, firsts: np.ndarray, forced: np.ndarray
 ) -> Guided:
-    """What a worker's matchers lack. A grammar is sent once for each slot, and then only new tokens are.
+    """Return what a worker's matchers lack. A grammar is sent once for each slot, and then only new tokens.
 
-    `firsts` is the position of the first token that each sequence samples, or 0 for a prefill chunk.
+    `firsts` is the position of the first token that each sequence samples, or 0 for a prefill chunk. `forced`
+    is the most forced tokens to ask for.
     """
     sequences = np.logical_and(requests.guided[rows], firsts).nonzero()[0]
     if not len(sequences):
@@ -49,16 +54,17 @@ def grammar_updates(
 
 
 def faults(run: Run, verified: Verified) -> Iterator[tuple[int, str]]:
-    """The members whose grammars cannot go on, and why."""
+    """Yield (index in the batch, error message) for each sequence whose grammar cannot go on."""
     for sequence, cause in zip(run.guided.sequences.tolist(), verified.faults.texts()):
         if cause:
             yield sequence, f"the grammar failed in the middle of the output: {cause}"
 
 
 def offer_forced(requests: RequestTable, rows: np.ndarray, forced: Ragged, room: np.ndarray) -> Offer:
-    """Forced tokens are sure to stand, so they replace any proposal that does not begin with them.
+    """Offer the tokens that grammars force, up to `room` for each row (jump-forward).
 
-    Those that wait for a draft are left to it.
+    They are sure to be accepted, so they replace any proposal that does not begin with them. Requests that
+    wait for a draft are left to the draft.
     """
     runs = [run[:most].tolist() for run, most in zip(forced.split(), room.tolist())]
     wanted = requests.live[rows] & ~requests.for_draft(rows)

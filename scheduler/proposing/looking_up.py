@@ -1,6 +1,7 @@
-"""Whom a lookup is asked about, and which of its hits are taken.
+"""Which requests a lookup is asked about, and which of its hits (proposals) are taken.
 
-It runs on the engine's time while a target waits. So under `auto` it earns the time that it spends.
+A lookup runs in the engine while a target waits. So under `--depth auto` it has a time budget, which grows by
+a share of the target's time and by half of what its hits save.
 """
 
 from collections.abc import Callable
@@ -13,11 +14,12 @@ from nebulasd.scheduler.policies.confidence import kinds
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.proposing.lookup import Lookup
 from nebulasd.scheduler.proposing.tenants import TenantLookups
-from nebulasd.scheduler.tables.requests import Offer, RequestTable, by_place
+from nebulasd.scheduler.tables.requests import Offer, RequestTable, confidence_matrix
 
-CALL_S, REQUEST_S = 250e-6, 30e-6  # taken to be what asking costs, with weighing the answer
-SEARCH_SHARE = 0.01  # of a target's time, spent with no return
-SAVINGS_S = 0.05  # the most that is kept for later
+CALL_S = 250e-6  # the assumed cost of one call, including the weighing of its hits
+REQUEST_S = 30e-6  # the assumed cost of each request in a call
+SEARCH_SHARE = 0.01  # the share of a target's time that lookups may take even if they save nothing
+SAVINGS_S = 0.05  # the most unspent budget that is kept for later
 
 
 class LookupCaller:
@@ -31,12 +33,15 @@ class LookupCaller:
         self._credit_s = 0.0
 
     def depths(self, rows: np.ndarray, drafted: np.ndarray, batch_s: float) -> np.ndarray:
-        """The most to look up for each member of a target batch that starts now, given its draft's depth."""
+        """Return the most tokens to look up for each row of a starting target batch, and charge the budget.
+
+        `drafted` is each row's draft depth, and `batch_s` is the batch's predicted time.
+        """
         if not self._auto:
             return drafted
         depth = np.maximum(drafted, self._tuner.lookup_prices.depth)
         self._credit_s = min(self._credit_s + SEARCH_SHARE * batch_s, SAVINGS_S)
-        if self._credit_s < 0:  # only those whose last hit was worth asking again
+        if self._credit_s < 0:  # over budget: ask only about requests whose last hit paid for itself
             gain_s = self._requests.lookup_gain_s[rows] - REQUEST_S
             depth *= (gain_s > 0) & (gain_s.clip(min=0).sum() > CALL_S)
         if asked := np.count_nonzero(depth):
@@ -44,7 +49,7 @@ class LookupCaller:
         return depth
 
     def ask(self, rows: np.ndarray) -> Offer:
-        """Right after a commit."""
+        """Call the lookup right after a commit, and offer the hits that are worth taking."""
         requests = self._requests
         depth = np.minimum(requests.lookup_depth[rows], requests.limit[rows] - requests.length[rows] - 1)
         rows, proposals = self.lookups.propose(rows[depth > 0], depth[depth > 0])
@@ -64,11 +69,13 @@ class LookupCaller:
         return Offer(rows, proposals, hit, LOOKED_UP)
 
     def _gain(self, rows: np.ndarray, proposals: Proposals) -> np.ndarray:
-        """The tokens by which each hit should beat the draft to come, or the proposal of a head."""
-        requests, tuner, prices = self._requests, self._tuner, self._tuner.lookup_prices
+        """Return the expected tokens by which each hit beats the coming draft, or a draft head's proposal."""
+        requests = self._requests
+        tuner = self._tuner
+        prices = tuner.lookup_prices
         kind = kinds(LOOKED_UP, requests.greedy[rows])
         gain = worth(
-            tuner.calibration.chances(kind, by_place(proposals), proposals.tokens.counts),
+            tuner.calibration.chances(kind, confidence_matrix(proposals), proposals.tokens.counts),
             prices.verified_token,
         )
         if np.count_nonzero(requests.proposed[rows]):

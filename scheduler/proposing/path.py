@@ -1,7 +1,7 @@
-"""The one path of a proposal, whoever makes it.
+"""The one path by which a proposal reaches a request, whatever its source.
 
-As a target batch starts, `plan` decides where each member's next proposal will come from, and makes room for
-it. As any batch ends, `collect` asks the sources. They only make offers, and `collect` alone takes them.
+As a target batch starts, `plan` decides where each request's next proposal will come from, and reserves room
+for it. As any batch ends, `collect` asks the sources. They only make offers, and `collect` alone takes them.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from nebulasd.scheduler.tables.workers import Batch, WorkerState
 def depths_in_place(
     state: State, worker: WorkerState, rows: np.ndarray, num_logits: np.ndarray
 ) -> np.ndarray:
-    """What a target is to draft itself, right after this batch's picks."""
+    """Return how many tokens a target's draft head is to propose for each row, right after this batch."""
     depth = np.zeros(len(rows), np.int32)
     if worker.spec.head:
         proposing = (num_logits > 0) & state.requests.may_propose(rows)
@@ -27,12 +27,15 @@ def depths_in_place(
     return depth
 
 
-def plan(state: State, batch: Batch, picking: np.ndarray, now: float) -> None:
-    """`picking` tells the live members of a target batch that are to get tokens."""
+def plan(state: State, batch: Batch, is_sampling: np.ndarray, now: float) -> None:
+    """Route the requests of a target batch that has just started to the sources of their next proposals.
+
+    `is_sampling` marks the live rows that will get tokens from the batch, as opposed to prefill chunks.
+    """
     requests = state.requests
     run = batch.run
     assert run is not None
-    proposing = picking & requests.may_propose(batch.rows)
+    proposing = is_sampling & requests.may_propose(batch.rows)
     rows = batch.rows[proposing]
     if batch.worker.spec.head:
         depth = run.depth[proposing]
@@ -48,7 +51,7 @@ def plan(state: State, batch: Batch, picking: np.ndarray, now: float) -> None:
 
 
 def _route_to_drafts(state: State, rows: np.ndarray, depth: np.ndarray) -> None:
-    """Those that a draft has room for."""
+    """Send to a draft the rows that fit in its context length and that the policy can place."""
     view = state.view
     kv = state.kv[DRAFT]
     depth = np.minimum(depth, view.draft_max_len - state.requests.max_length[rows])
@@ -76,7 +79,10 @@ def drafts_ahead(state: State, worker: WorkerState, rows: np.ndarray) -> bool:
 
 
 def collect(state: State, batch: Batch, event: Done, rows: np.ndarray) -> None:
-    """`rows` are the batch's live members; of a target's, those that have gained tokens."""
+    """Take the proposals that are available now that `batch` has ended.
+
+    `rows` are the batch's live rows; for a target batch, only those that have gained tokens.
+    """
     requests = state.requests
     for offer in _offers(state, batch, event, rows):
         if not np.count_nonzero(offer.wanted):
@@ -87,7 +93,10 @@ def collect(state: State, batch: Batch, event: Done, rows: np.ndarray) -> None:
 
 
 def _offers(state: State, batch: Batch, event: Done, rows: np.ndarray) -> Iterator[Offer]:
-    """Each is taken before the next source is asked, which replaces it only with something better."""
+    """Yield the offers of the drafter, the lookup, the grammar and drafting ahead, in that order.
+
+    Each is taken before the next source is asked, which replaces it only with something better.
+    """
     requests = state.requests
     run = batch.run
     assert run is not None

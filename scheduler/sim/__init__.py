@@ -1,1 +1,1 @@
-"""The scheduler on a virtual clock, and what it is given there."""
+"""The simulator, which runs the scheduler on a virtual clock, and its scenarios, profiles and recordings."""

@@ -15,21 +15,21 @@ class Answers(Protocol):
     def prompt(self, id: int, length: int) -> Ints: ...
 
     def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
-        """A drafter's token and confidence at each of these positions, if all before it were right."""
+        """Return a drafter's token and confidence at each position, given that all before it were right."""
 
     def verify(self, run: Run) -> Ragged:
-        """Each member's accepted tokens, and then the target's own."""
+        """Return each sequence's accepted tokens, followed by its bonus token."""
 
 
 def leading(flags: np.ndarray, sequence: np.ndarray, sequences: int) -> np.ndarray:
-    """How many of each member's flags are true before the first that is not."""
+    """For each sequence, count its true flags before the first false one. `sequence` is each flag's owner."""
     misses = np.cumsum(~flags)
     before = (misses - ~flags)[sequence.searchsorted(sequence)]
     return np.bincount(sequence[misses == before], minlength=sequences)
 
 
 def running_sum(values: np.ndarray, sequence: np.ndarray) -> np.ndarray:
-    """Within each member."""
+    """Return the cumulative sum of `values`, starting again at each sequence."""
     sums = values.cumsum()
     return sums - (sums - values)[sequence.searchsorted(sequence)]
 
@@ -37,23 +37,25 @@ def running_sum(values: np.ndarray, sequence: np.ndarray) -> np.ndarray:
 class Drawn:
     """Each position is accepted independently. A drafter always guesses 0, and a rejection is a 1.
 
-    With `varied`, a position's chance is drawn from Beta(a, 1) with its request's acceptance as the mean,
-    and the drafter's confidence is that chance.
+    With `varied`, a position's acceptance probability is drawn from Beta(a, 1) with its request's acceptance
+    rate as the mean. The drafter's confidence is that probability.
     """
 
     def __init__(self, acceptance: np.ndarray, varied: bool, rng: np.random.Generator) -> None:
         self._rng = rng
         probability = acceptance.clip(1e-9, 1 - 1e-9)
-        self._scale = (1 - probability) / probability if varied else -np.log(probability)
-        self._draws = rng.standard_exponential(DRAWN_POSITIONS) if varied else np.ones(1)
-        self._offsets = (
-            rng.integers(DRAWN_POSITIONS, size=len(probability))
-            if varied
-            else np.zeros(len(probability), int)
-        )
+        if varied:
+            # exp(-E / a) is Beta(a, 1) for a standard exponential E. Its mean is p if 1 / a = (1 - p) / p.
+            self._scale = (1 - probability) / probability
+            self._draws = rng.standard_exponential(DRAWN_POSITIONS)
+            self._offsets = rng.integers(DRAWN_POSITIONS, size=len(probability))
+        else:
+            self._scale = -np.log(probability)
+            self._draws = np.ones(1)
+            self._offsets = np.zeros(len(probability), int)
 
     def _hazard(self, ids: Ints, positions: np.ndarray) -> np.ndarray:
-        """Minus the logarithm of the chance."""
+        """Return -log(acceptance probability) at each position."""
         return self._scale[ids] * self._draws[(self._offsets[ids] + positions) % len(self._draws)]
 
     def prompt(self, id: int, length: int) -> Ints:

@@ -39,20 +39,22 @@ class Outcome:
 
 @dataclass
 class _Running:
+    """A batch that is computing on a simulated device."""
+
     run: m.Run
     began: float
-    left_s: float  # if it had the device to itself
+    left_s: float  # the time that it still needs, if it had the device to itself
     proposals: m.Proposals  # a draft's are known from the start, since they decide when it stops
-    drafting_share: float  # of the time, that a head takes
+    drafting_share: float  # the share of its time that a draft head takes
 
 
 @dataclass
 class _Gpu:
-    runs: list[m.Run] = field(default_factory=list)
+    runs: list[m.Run] = field(default_factory=list)  # batches that wait to start
     running: dict[int, _Running] = field(default_factory=dict)  # by worker
-    speed: float = 1.0  # of each of those ...
-    since: float = 0.0  # ... from this time on
-    changes: int = 0  # of `running`; each makes the expected end stale
+    speed: float = 1.0  # the rate at which each running batch advances, where 1 is its rate alone
+    since: float = 0.0  # when `running` last changed
+    changes: int = 0  # counts changes of `running`; each makes the scheduled `_finish` stale
 
 
 def simulate(scenario: Scenario, until: float = math.inf) -> Outcome:
@@ -61,7 +63,8 @@ def simulate(scenario: Scenario, until: float = math.inf) -> Outcome:
 
 class Simulation:
     def __init__(self, scenario: Scenario, lookup: Callable[[], Lookup] | None = None) -> None:
-        self._scenario, self._conditions = scenario, scenario.conditions
+        self._scenario = scenario
+        self._conditions = scenario.conditions
         self._specs = scenario.specs()
         arrivals, self._inputs, self._outputs = scenario.draw()
         max_len = min(spec.max_len for spec in self._specs if spec.stage == TARGET)
@@ -73,15 +76,17 @@ class Simulation:
             lookup = partial(
                 built_in_lookup, self._conditions.lookup, scenario.settings.enable_prefix_caching
             )
-        # Made-up prompts are all zeros, so none may be taken for another's prefix.
+        # Dummy prompts are all zeros, so prefix caching must be off.
         settings = replace(scenario.settings, enable_prefix_caching=False)
         self.scheduler = Scheduler(settings, max_len, self._conditions.network, lookup)
         for spec in self._specs:
             self.scheduler.join(spec)
         self._rng = np.random.default_rng([scenario.traffic.seed, 1])
         self._answers = _answers(scenario, self._rng)
-        self._arrivals, self._timings = arrivals.tolist(), list[Timing]()
-        self._now, self._in_flight = 0.0, 0
+        self._arrivals = arrivals.tolist()
+        self._timings: list[Timing] = []
+        self._now = 0.0
+        self._in_flight = 0
         self._wake = 0.0  # like the engine, the scheduler sleeps until it has news or asked to be woken
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
@@ -125,16 +130,17 @@ class Simulation:
             prompt = array("i", self._answers.prompt(id, int(self._inputs[id])).tobytes())
             self.scheduler.submit(Request(id, prompt, int(self._outputs[id])))
             self._timings.append(Timing(self._now))
-            self._in_flight, self._wake = self._in_flight + 1, self._now
+            self._in_flight += 1
+            self._wake = self._now
         return math.inf
 
     def _at(self, time: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time, next(self._order), action))
 
     def _latency_s(self, spec: WorkerSpec) -> float:
-        return (
-            self._scenario.profile(spec.node).latency_s + bool(spec.node) * self._conditions.network.latency_s
-        )
+        """Return the time that a message takes between a worker and the engine, which is on node 0."""
+        network_s = self._conditions.network.latency_s if spec.node else 0.0
+        return self._scenario.profile(spec.node).latency_s + network_s
 
     def _tell(self, spec: WorkerSpec, event: m.Event) -> None:
         self._at(self._now + self._latency_s(spec), partial(self._deliver, event))
@@ -153,6 +159,7 @@ class Simulation:
                 self._at(self._now + self._latency_s(spec), partial(self._receive, spec, command))
 
     def _occupy(self, link: object, seconds: float) -> tuple[float, float]:
+        """Queue a copy on a link, and return when it begins and ends."""
         began = max(self._now, self._link_free[link])
         self._link_free[link] = began + seconds
         return began, began + seconds
@@ -189,7 +196,8 @@ class Simulation:
 
     def _start(self, spec: WorkerSpec) -> None:
         """Start what can start on this worker's device."""
-        gpu, overlaps = self._gpus[spec.device], self._scenario.profile(spec.node).overlap > 1
+        gpu = self._gpus[spec.device]
+        overlaps = self._scenario.profile(spec.node).overlap > 1
         for run in gpu.runs:
             busy = run.worker in gpu.running if overlaps else gpu.running
             if not busy and run.batch not in self._fetching:
@@ -199,7 +207,7 @@ class Simulation:
                 self._change(starter, self._begin(starter, run))
 
     def _change(self, spec: WorkerSpec, started: _Running | None) -> None:
-        """This worker has started a batch, or ended one."""
+        """Record that a worker has started a batch (or ended one, with None), and schedule the next end."""
         gpu = self._gpus[spec.device]
         for running in gpu.running.values():
             running.left_s -= (self._now - gpu.since) * gpu.speed
@@ -207,13 +215,15 @@ class Simulation:
             gpu.running[spec.id] = started
         else:
             del gpu.running[spec.id]
-        gpu.since, gpu.changes = self._now, gpu.changes + 1
+        gpu.since = self._now
+        gpu.changes += 1
         if gpu.running:
             gpu.speed = min(1.0, self._scenario.profile(spec.node).overlap / len(gpu.running))
             first = min(gpu.running.values(), key=lambda running: running.left_s)
             self._at(self._now + first.left_s / gpu.speed, partial(self._finish, first, gpu.changes))
 
     def _begin(self, spec: WorkerSpec, run: m.Run) -> _Running:
+        """Work out how long a batch will take and, on a draft, what it will propose."""
         proposals = m.NO_PROPOSALS
         if spec.stage == DRAFT:
             proposals = self._propose(spec, run, run.layout.lengths)
@@ -237,9 +247,11 @@ class Simulation:
 
     def _propose(self, spec: WorkerSpec, run: m.Run, firsts: np.ndarray) -> m.Proposals:
         counts = self._depths(spec, run)
-        sequence, positions = owners(counts), ranges(firsts, counts).astype(np.int32)
+        sequence = owners(counts)
+        positions = ranges(firsts, counts).astype(np.int32)
         tokens, confidence = self._answers.guess(run.ids[sequence], positions)
         if spec.stops_early and run.min_confidence:
+            # Token j is proposed if j == 0 or prod(confidence[:j]) >= min_confidence.
             logs = np.log(confidence.clip(1e-30), dtype=float)
             made = running_sum(logs, sequence) - logs >= math.log(run.min_confidence)
             made |= positions == firsts[sequence]
@@ -249,10 +261,12 @@ class Simulation:
         return m.Proposals(m.Ragged(counts, tokens), confidence, kept)
 
     def _finish(self, running: _Running, changes: int) -> None:
-        run, spec = running.run, self._specs[running.run.worker]
+        run = running.run
+        spec = self._specs[run.worker]
         if changes != self._gpus[spec.device].changes:
             return
-        verified, proposals = m.NO_VERIFIED, running.proposals
+        verified = m.NO_VERIFIED
+        proposals = running.proposals
         if spec.stage == TARGET:
             tokens = self._answers.verify(run)
             verified = m.Verified(tokens, num_valid=run.layout.anchors + tokens.counts)

@@ -14,16 +14,17 @@ class Accounts:
         return len(self._orders) > 1
 
     def arrive(self, account: int, id: int, arrival: int) -> int:
-        """The request's `order`, by which it is admitted, prefilled and spared from preemption.
+        """Register a request and return its `order`. The lowest is served first, and preempted last.
 
-        The busiest account's requests go to the back. Another account's k-th unfinished request stands level
-        with the busiest one's k-th.
+        The busiest account's requests go to the back. Another account's k-th unfinished request gets the same
+        order as the busiest account's k-th.
         """
         orders = self._orders.setdefault(account, {})
         busiest = max(self._orders.values(), key=len)
-        orders[id] = (
-            next(islice(busiest.values(), len(orders), None)) if len(busiest) > len(orders) else arrival
-        )
+        if len(busiest) > len(orders):
+            orders[id] = next(islice(busiest.values(), len(orders), None))
+        else:
+            orders[id] = arrival
         return orders[id]
 
     def leave(self, account: int, id: int) -> None:
@@ -33,16 +34,16 @@ class Accounts:
 
 
 def fair_share(accounts: np.ndarray, homes: np.ndarray, ready_at: np.ndarray, most: int) -> np.ndarray:
-    """Indices of at most `most` requests for each home. Accounts take turns, longest wait first."""
+    """Return the indices of up to `most` requests for each home. Accounts take turns, oldest wait first."""
     by_account = np.lexsort((ready_at, accounts, homes))
     turn = np.empty(len(accounts), int)
-    turn[by_account] = _place_among_equals(homes[by_account], accounts[by_account])
+    turn[by_account] = _rank_in_group(homes[by_account], accounts[by_account])
     by_turn = np.lexsort((ready_at, turn, homes))
-    return np.sort(by_turn[_place_among_equals(homes[by_turn]) < most])
+    return np.sort(by_turn[_rank_in_group(homes[by_turn]) < most])
 
 
-def _place_among_equals(*keys: np.ndarray) -> np.ndarray:
-    """For sorted keys: how many entries before each have the same ones."""
+def _rank_in_group(*keys: np.ndarray) -> np.ndarray:
+    """For each entry of the sorted `keys`, count the entries before it that have the same keys."""
     places = np.arange(len(keys[0]))
     starts_group = np.logical_or.reduce([key != np.roll(key, 1) for key in keys])
     return places - np.maximum.accumulate(np.where(starts_group, places, 0))

@@ -1,4 +1,4 @@
-"""The one block allocator, used for every device pool and every host store."""
+"""The block allocator and prefix cache, used for every device's KV pool and every host store."""
 
 from array import array
 from collections import OrderedDict
@@ -14,15 +14,15 @@ IntArray: TypeAlias = "array[int]"
 
 
 class Blocks:
-    """A block is private to one table until it is full and published under the hash of its prefix.
+    """A block is private to one block table until it is full and published under the hash of its prefix.
 
-    From then on it is immutable and counted by reference. With no references left it stays cached
-    until its space is needed, which serves both prefix reuse and a request that returns.
+    From then on it is immutable and reference-counted. With no references left it stays cached until its
+    space is needed, which serves both prefix caching and a request that returns.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._touched = 0  # blocks from here on were never handed out, so they cost no memory yet
+        self._high_water = 0  # blocks from here on were never handed out, so they cost no memory yet
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
@@ -32,14 +32,20 @@ class Blocks:
 
     @property
     def available(self) -> int:
-        return self.size - self._touched + len(self._free) + len(self._cached)
+        """The number of blocks that can be allocated, counting cached ones that would be evicted."""
+        return self.size - self._high_water + len(self._free) + len(self._cached)
 
     def resize(self, size: int) -> None:
-        """Blocks past a smaller size are never handed out or found again, and are overdue until released."""
+        """Grow or shrink the pool, for a loan (`loans.py`).
+
+        Blocks past a smaller size are never allocated or found again. Those in use are `overdue` until they
+        are released.
+        """
         assert not self.overdue
         unused = {block for block in [*self._free, *self._cached] if block >= size}
-        self.overdue = max(self._touched - size, 0) - len(unused)
-        self.size, self._touched = size, min(self._touched, size)
+        self.overdue = max(self._high_water - size, 0) - len(unused)
+        self.size = size
+        self._high_water = min(self._high_water, size)
         self._free = [block for block in self._free if block < size]
         for block in [block for block in self._key_of if block >= size]:
             del self._block_of[self._key_of.pop(block)]
@@ -47,20 +53,24 @@ class Blocks:
                 del self._cached[block], self._references[block]
 
     def extend(self, table: IntArray, count: int) -> None:
-        """Freed blocks come back in their table's order, so that neighbours can be copied as one."""
+        """Append `count` blocks to `table`. The caller has checked `available`.
+
+        Freed blocks come back in their old table's order, so that neighbours can be copied as one.
+        """
         for _ in range(count):
             table.append(self._free.pop() if self._free else self._claim())
 
     def _claim(self) -> int:
-        if self._touched < self.size:
-            self._touched += 1
-            return self._touched - 1
+        """Take a block that was never used, or else evict the least recently used cached one."""
+        if self._high_water < self.size:
+            self._high_water += 1
+            return self._high_water - 1
         block, _ = self._cached.popitem(last=False)
         del self._block_of[self._key_of.pop(block)], self._references[block]
         return block
 
     def find(self, keys: Sequence[bytes]) -> IntArray:
-        """A new table that shares the longest published prefix of `keys`."""
+        """Return a new block table with the longest cached prefix of `keys`. The caller must release it."""
         table = array("i")
         for key in keys:
             block = self._block_of.get(key)
@@ -72,7 +82,7 @@ class Blocks:
         return table
 
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
-        """A block whose twin was published first stays private."""
+        """Enter full blocks in the prefix cache. A block whose key is already there stays private."""
         for block, key in zip(blocks, keys):
             if key not in self._block_of and block < self.size:
                 self._block_of[key] = block
@@ -80,6 +90,7 @@ class Blocks:
                 self._references[block] = 1
 
     def release(self, table: Sequence[int]) -> None:
+        """Give up a block table. Private blocks become free, and published ones stay cached."""
         if self.overdue:
             for block in [block for block in table if block >= self.size]:
                 self._references[block] = self._references.get(block, 1) - 1
@@ -90,7 +101,7 @@ class Blocks:
         if not self._references:
             self._free.extend(reversed(table))
             return
-        for block in reversed(table):  # tails are evicted first: a prefix is useless without its head
+        for block in reversed(table):  # evict from the end: a block is useless without those before it
             if block not in self._references:
                 self._free.append(block)
                 continue

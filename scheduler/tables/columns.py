@@ -19,7 +19,10 @@ class Columns:
             setattr(self, name, blank[:0])
 
     def grow(self, size: int, view: "Columns") -> None:
-        """Also gives `view` the columns that it declares, read-only. Arrays from before stay valid memory."""
+        """Extend every column to `size` rows, and give `view` the columns that it declares, read-only.
+
+        The old arrays stay valid memory, but no longer follow the table.
+        """
         for name, blank in self._blanks.items():
             old = getattr(self, name)
             setattr(self, name, np.concatenate([old, blank.repeat(size - len(old), 0)], dtype=blank.dtype))

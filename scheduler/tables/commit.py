@@ -10,9 +10,10 @@ from nebulasd.scheduler.tables.requests import RequestTable
 def agreement(
     requests: RequestTable, rows: np.ndarray, num_logits: np.ndarray, answer: Ragged
 ) -> tuple[np.ndarray, ...]:
-    """Before a commit: the rows with a proposal, its tokens that met the target's, and those that agreed.
+    """For each request with draft tokens, return (row, tokens compared, tokens accepted).
 
-    The target's own token also judges the first one that was cut, at no cost.
+    Call it before `commit`. If a proposal was cut, the bonus token is also compared with the first token left
+    out, at no cost.
     """
     sequences = (requests.live[rows] & (requests.proposed[rows] > 0) & (answer.counts > 0)).nonzero()[0]
     rows = rows[sequences]
@@ -20,9 +21,9 @@ def agreement(
     tried = np.minimum(counts, requests.proposed[rows])
     accepted = counts - 1
     if len(cut := (tried == num_logits[sequences]).nonzero()[0]):
-        own = answer.values[answer.counts.clip(min=0).cumsum()[sequences[cut]] - 1]
+        bonus = answer.values[answer.counts.clip(min=0).cumsum()[sequences[cut]] - 1]
         places = (requests.length[rows] + accepted)[cut].tolist()
-        accepted[cut] += own == [
+        accepted[cut] += bonus == [
             state.tokens[place] for state, place in zip(requests.state[rows[cut]], places)
         ]
     return rows, tried, accepted
@@ -41,14 +42,14 @@ def commit(requests: RequestTable, rows: np.ndarray, num_logits: np.ndarray, ver
         _explain(requests, rows[explained], num_logits[explained] - 1)
     sources = requests.source[rows].view(f"S{MAX_DEPTH}").ravel()
     columns = requests.state[rows], rows, num_logits, verified.tokens.counts, sources
-    for i, (state, row, picked, size, source) in enumerate(zip(*[each.tolist() for each in columns])):
+    for i, (state, row, sampled, size, source) in enumerate(zip(*[each.tolist() for each in columns])):
         new = tokens[end : end + size] if size > 0 else []
         end += len(new)
         if state.row != row or not (new or i in scores):
             continue
         drafted = accepted = 0
         if new:
-            drafted = picked - 1
+            drafted = sampled - 1
             accepted = size - 1
             if stop_after[i] or not state.stop_ids.isdisjoint(new):
                 state.unreported["finish"] = "stop"
@@ -79,6 +80,7 @@ def commit(requests: RequestTable, rows: np.ndarray, num_logits: np.ndarray, ver
 
 
 def _explain(requests: RequestTable, rows: np.ndarray, counts: np.ndarray) -> None:
+    """Add the verified draft tokens and their confidences to each request's next update."""
     for row, length, size in zip(rows.tolist(), requests.length[rows].tolist(), counts.tolist()):
         state: RequestState = requests.state[row]
         state.unreported["proposed"] = state.tokens[length : length + size].tolist()
@@ -86,6 +88,7 @@ def _explain(requests: RequestTable, rows: np.ndarray, counts: np.ndarray) -> No
 
 
 def _score(requests: RequestTable, state: RequestState, ids: Ints, values: np.ndarray, dropped: int) -> None:
+    """Add logprobs to a request's next update, except those of the `dropped` tokens past its end."""
     part = np.s_[: len(ids) - dropped, : 1 + (state.request.logprobs or 0)]
     state.unreported |= dict(logprob_ids=ids[part], logprobs=values[part])
     state.score_from += len(ids) - dropped
@@ -93,7 +96,7 @@ def _score(requests: RequestTable, state: RequestState, ids: Ints, values: np.nd
 
 
 def _split_scores(verified: Verified) -> dict[int, tuple[Ints, np.ndarray]]:
-    """The ids and logprobs of each member that has some, by its place in the batch."""
+    """Return the token ids and logprobs of each sequence that has some, by its index in the batch."""
     if not len(verified.scores):
         return {}
     ends = verified.score_counts.cumsum()

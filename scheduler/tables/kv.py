@@ -1,4 +1,4 @@
-"""Where each request's KV is, for one stage: every block table, on devices and in host stores."""
+"""The KV cache manager of one stage: each request's block tables, on a device and in a host store."""
 
 from array import array
 
@@ -12,40 +12,44 @@ from nebulasd.scheduler.tables.request_state import RequestState
 from nebulasd.scheduler.tables.requests import RequestTable
 from nebulasd.scheduler.tables.workers import Batch, WorkerState
 
-PEEKS = 16
+MAX_PEEKS = 16  # the most requests whose cached prefix one call of `peek` looks up
 
 
 class KvColumns(Columns):
-    """What a policy may read. A row has at most one device table and one host table.
+    """The columns that a policy may read. A row has at most one device block table and one host block table.
 
-    On the device, held <= written and held < length: `num_computed` positions agree with the tokens, and
-    those up to `written` are being written or belong to a proposal. On the host, stored < length.
-    A copy left on an earlier worker lives on only as cached blocks.
+    On the device, held <= written and held < length. On the host, stored < length. KV that a request left on
+    an earlier worker lives on only in that worker's prefix cache.
     """
 
-    home = column(NONE)  # the worker that plans it; NONE is any on its node
-    node = column(NONE)  # NONE before its first use of the stage, and in transit
-    pins = column(0)  # banks and shipments that count on its tables
-    resident_on = column(NONE)  # the worker of its device table
-    block_count = column(0)
-    held = column(0)
-    written = column(0)
-    cached_on = column(NONE)  # a worker, often its last ...
-    cached = column(0)  # ... and the positions that are probably cached there
+    home = column(NONE)  # the worker that plans its batches; with NONE, any worker of its node may
+    node = column(NONE)  # the node that serves it; NONE before its first use of the stage, and in transit
+    pins = column(0)  # the banks and shipments that use its block tables, which cannot be freed until 0
+    resident_on = column(NONE)  # the worker whose KV pool has its device table, or NONE
+    block_count = column(0)  # the length of its device table
+    held = column(0)  # computed tokens: the leading positions whose device KV agrees with its tokens
+    written = column(0)  # `held`, plus the positions that are being written or belong to a proposal
+    cached_on = column(NONE)  # a worker that has a prefix of it cached, often the last that ran it
+    cached = column(0)  # the length of that prefix, unless it has been evicted since
 
-    host_node = column(NONE)
-    host_count = column(0)
-    stored = column(0)
-    clean = column(True, bool)  # the host has enough for it to leave its device
+    host_node = column(NONE)  # the node whose host store has its host table, or NONE
+    host_count = column(0)  # the length of its host table
+    stored = column(0)  # the leading positions whose KV has landed in the host store
+    clean = column(True, bool)  # the host has, or is being sent, enough of its KV for it to leave its device
 
 
 class KvLedger(KvColumns):
-    blocks = column(None, object)
-    sealed = column(0)  # positions that no running batch can write
-    published = column(0)  # blocks
-    host_blocks = column(None, object)
-    host_published = column(0)
-    writing = column(False, bool)
+    """Allocates, shares, writes back and frees one stage's KV blocks. Its rows are those of `RequestTable`.
+
+    With `retain`, KV stays on a device between batches. Otherwise it is dropped once it is written back.
+    """
+
+    blocks = column(None, object)  # its device block table
+    sealed = column(0)  # the leading positions that no running batch can write, which may be published
+    published = column(0)  # the leading device blocks that have been offered to the prefix cache
+    host_blocks = column(None, object)  # its host block table
+    host_published = column(0)  # the leading host blocks that have been offered to the prefix cache
+    writing = column(False, bool)  # a write-back of its KV is in flight
 
     def __init__(self, stage: int, requests: RequestTable, retain: bool) -> None:
         super().__init__()
@@ -58,16 +62,20 @@ class KvLedger(KvColumns):
         self.head_reach = 0  # as in `WorkerSpec`
 
     def assign(self, rows: np.ndarray | int, worker: WorkerState | None) -> None:
-        """A new home, on the rows' own node if they have one. With no worker they are in transit."""
+        """Place rows on `worker`'s node, and under `retain` make it their home. None puts them in transit.
+
+        Rows that already have a node must stay on it: only `shipping.py` moves them between nodes.
+        """
         self.node[rows] = worker.node if worker else NONE
         if self.retain or not worker:
             self.home[rows] = worker.id if worker else NONE
 
     def stay(self, rows: np.ndarray) -> None:
+        """Cancel a move: each row's home is again the worker that has its KV."""
         self.home[rows] = self.resident_on[rows]
 
     def estimate(self, worker: WorkerState, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For running each row's next step on `worker`: the tokens to fetch, and the most to run."""
+        """For each row's next step on `worker`, return (tokens of KV to fetch, the most tokens to run)."""
         away = (self.resident_on[rows] != worker.id).nonzero()[0]
         fetch = np.zeros(len(rows), np.int32)
         num_computed = self.written[rows]
@@ -81,26 +89,29 @@ class KvLedger(KvColumns):
         return fetch, todo + self.requests.depth[rows] if self.stage == TARGET else todo
 
     def peek(self, worker: WorkerState, rows: np.ndarray) -> None:
-        """Note what `worker` has cached for the oldest new rows, so that a known prefix takes no budget."""
+        """Record the prefix cache hits on `worker` of the oldest new rows, without keeping their blocks.
+
+        `estimate` then leaves a cached prefix out of the tokens to run, so it takes no token budget.
+        """
         unknown = self.requests.length[rows] - self.cached[rows]
         rows = rows[(self.resident_on[rows] == NONE) & (unknown > 2 * BLOCK) & self.retain]
-        for row in rows[self.requests.order[rows].argsort()[:PEEKS]].tolist():
+        for row in rows[self.requests.order[rows].argsort()[:MAX_PEEKS]].tolist():
             if found := worker.pool.find(self.reusable_keys(row)):
                 self.cached_on[row] = worker.id
                 self.cached[row] = len(found) * BLOCK
                 worker.pool.release(found)
 
     def worst_case(self, rows: np.ndarray) -> Ints:
-        """The blocks that the next step may write to."""
+        """Return the number of blocks that each row needs if its next step writes as much as it can."""
         requests = self.requests
         proposal = requests.depth if self.stage == TARGET else requests.asked
         ends = requests.max_length[rows] + proposal[rows] + self.head_reach
         return blocks_for(np.minimum(ends, requests.limit[rows]))
 
     def reserve(self, worker: WorkerState, rows: np.ndarray) -> tuple[int, Ints, int]:
-        """Fit of Eq. 8: give tables on `worker` to the longest prefix of `rows` that has room.
+        """Allocate blocks on `worker` for the longest prefix of `rows` that fits, and pin it (Fit of Eq. 8).
 
-        Returns its length, the segments to fetch, and how many of its rows changed worker.
+        Return (rows that fit, segments to fetch from the host store, rows that changed worker).
         """
         needs = self.worst_case(rows)
         elsewhere = self.resident_on[rows] != worker.id
@@ -135,6 +146,11 @@ class KvLedger(KvColumns):
         )
 
     def _arrive(self, worker: WorkerState, row: int, blocks: IntArray, shared: int) -> bool:
+        """Make `blocks` the row's device table, and return whether the row has migrated from another worker.
+
+        The first `shared` blocks are prefix cache hits. What the host has beyond them counts as computed,
+        since the caller fetches it.
+        """
         self.drop_device(row)
         if self.host_node[row] == NONE:
             found = self.stores[worker.node].find(self.reusable_keys(row))
@@ -151,52 +167,70 @@ class KvLedger(KvColumns):
         return segments(self.blocks[rows].tolist(), self.host_blocks[rows].tolist(), starts, ends)
 
     def reusable_keys(self, row: int) -> list[bytes]:
-        """The last token always runs, and so does each one that a logprob is still owed after."""
+        """Return the hashes of the blocks that the row may take from a prefix cache.
+
+        They leave out the last token, and any token whose logits are needed for a logprob, since those must
+        run.
+        """
         state: RequestState = self.requests.state[row]
         scored = self.stage == TARGET and state.score_from != NONE
-        return state.keys(((state.score_from if scored else int(self.requests.length[row])) - 1) // BLOCK)
+        first_needed = state.score_from if scored else int(self.requests.length[row])
+        return state.keys((first_needed - 1) // BLOCK)
 
     def tables(self, rows: np.ndarray) -> Ragged:
+        """Return the rows' device block tables."""
         return Ragged(self.block_count[rows], flatten(self.blocks[rows].tolist()))
 
     def write(self, rows: np.ndarray, ends: np.ndarray) -> None:
-        """A batch may write these rows' KV up to `ends`."""
+        """Record that a batch has written, or may write, these rows' KV up to `ends`."""
         self.written[rows] = ends
 
-    def hold(self, rows: np.ndarray) -> None:
-        """A draft has run them. What it wrote of a proposal counts once that is accepted."""
+    def mark_computed(self, rows: np.ndarray) -> None:
+        """After a draft batch, count the committed tokens that it ran as computed, except the last.
+
+        The KV of a proposal counts only once `settle` finds it accepted.
+        """
         self.held[rows] = np.minimum(self.written[rows], self.requests.length[rows] - 1)
 
     def settle(self, rows: np.ndarray, num_valid: np.ndarray) -> None:
-        """After a commit, keep the first `num_valid` positions, as far as they precede the last token."""
+        """After a commit, roll KV back to the first `num_valid` positions, and to before the last token."""
         self.held[rows] = self.written[rows] = np.minimum(num_valid, self.requests.length[rows] - 1)
 
     def seal(self, rows: np.ndarray) -> None:
-        """After a batch. An output is hashed only when its request ends or leaves: nobody else has it."""
+        """After a batch, mark the rows' computed KV as final, and publish their prompts' full blocks.
+
+        Output blocks are hashed only when their request ends or leaves, since no other request has that text
+        yet.
+        """
         if self.retain:
             self.sealed[rows] = self.held[rows]
             for row in rows[self.published[rows] < self.requests.shareable[rows]].tolist():
                 self._publish_device(row)
 
     def _publish_device(self, row: int) -> None:
-        start, end = int(self.published[row]), int(self.sealed[row]) // BLOCK
+        start = int(self.published[row])
+        end = int(self.sealed[row]) // BLOCK
         if start < end:
             keys = self.requests.state[row].keys(end)
             self.workers[int(self.resident_on[row])].pool.publish(self.blocks[row][start:], keys[start:])
             self.published[row] = end
 
     def _publish_host(self, row: int) -> None:
-        start, end = int(self.host_published[row]), int(self.stored[row]) // BLOCK
+        start = int(self.host_published[row])
+        end = int(self.stored[row]) // BLOCK
         if start < end:
             keys = self.requests.state[row].keys(end)
             self.stores[int(self.host_node[row])].publish(self.host_blocks[row][start:], keys[start:])
             self.host_published[row] = end
 
     def begin_writeback(self, worker: WorkerState, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Ints]:
-        """The rows with a suffix that the host lacks and has room for, its end, and the segments.
+        """Allocate host blocks for the KV that the host lacks, as far as the store has room.
 
-        A row whose last suffix is still on its way sends both next time, so `stored` never has a gap.
-        Under `retain`, suffixes gather until one is a block long, and a row that moves recomputes its own.
+        Return (rows to write back, the position up to which each is written, segments to copy).
+
+        A row with a write-back in flight is skipped until next time, so that `stored` never has a gap. Under
+        `retain`, nothing is written until some row is a whole block ahead of the host. A row that moves
+        before then recomputes the difference.
         """
         num_computed = self.held[rows]
         stored = self.stored[rows]
@@ -209,6 +243,7 @@ class KvLedger(KvColumns):
         store = self.stores[worker.node]
         if room := store.available:
             lacking = np.maximum(blocks_for(num_computed) - have, 0)
+            # In order, each row gets min(what it lacks, room - what the rows before it lack).
             lacking = np.minimum(lacking, np.maximum(room - lacking.cumsum() + lacking, 0), dtype=np.int32)
             for blocks, count in zip(self.host_blocks[rows].tolist(), lacking.tolist()):
                 if count:
@@ -222,13 +257,14 @@ class KvLedger(KvColumns):
         return rows, ends, self._segments(rows, stored[some], ends) if len(rows) else NO_INTS
 
     def end_writeback(self, rows: np.ndarray, ends: np.ndarray) -> None:
+        """Record that the write-back which `begin_writeback` returned has landed."""
         self.stored[rows] = ends
         self.writing[rows] = False
         for row in rows[self.host_published[rows] < self.requests.shareable[rows]].tolist():
             self._publish_host(row)
 
     def abandon(self, batch: Batch) -> None:
-        """Its worker has died. The rows stay resident there, for `State.vacate` to find."""
+        """Give up the write-back of a batch whose worker died. Its rows stay resident, for `State.vacate`."""
         if batch.exporting:
             self.writing[batch.exporting[0]] = False
         self.clean[batch.pinned] = False
@@ -237,12 +273,14 @@ class KvLedger(KvColumns):
         self.pins[row] += 1
 
     def unpin(self, rows: np.ndarray) -> None:
+        """Drop one pin from each row. Without `retain`, free the device KV of clean, unpinned rows."""
         self.pins[rows] -= 1
         if not self.retain:  # KV that the host had no room for stays, rather than being computed again
             for row in rows[(self.pins[rows] == 0) & self.clean[rows]].tolist():
                 self.drop_device(row)
 
     def drop_device(self, row: int) -> None:
+        """Release the row's device table, if any. Under `retain`, its sealed blocks stay cached."""
         worker = int(self.resident_on[row])
         if worker == NONE:
             return
@@ -260,7 +298,7 @@ class KvLedger(KvColumns):
         self.block_count[row] = self.held[row] = self.written[row] = self.sealed[row] = 0
 
     def set_host(self, row: int, node: int, blocks: IntArray, stored: int) -> None:
-        """The full blocks of the new table must have been published."""
+        """Replace the row's host table with `blocks`, whose full blocks must already be published."""
         if self.host_node[row] != NONE:
             self._publish_host(row)
             self.stores[int(self.host_node[row])].release(self.host_blocks[row])
@@ -271,7 +309,7 @@ class KvLedger(KvColumns):
         self.stored[row] = stored
 
     def forget(self, row: int) -> bool:
-        """Release both tables and blank the row. While it is pinned, only publish them, and say no."""
+        """Release both tables and blank the row. If it is pinned, only publish them and return False."""
         if self.pins[row]:
             self._publish_device(row)
             self._publish_host(row)

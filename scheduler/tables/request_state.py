@@ -1,4 +1,4 @@
-"""What is kept of one request outside the table's arrays: its tokens, their hashes, and a guess."""
+"""What is kept of a request outside the table's arrays: its tokens, their hashes, and a guess made ahead."""
 
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -17,24 +17,27 @@ class RequestState:
     """A request from its arrival to its end. It outlives its row when it goes back to the queue."""
 
     request: Request
-    id: int  # this and the next are the request's, kept at hand for every commit
+    id: int  # this and `stop_ids` are copied from `request`, since every commit reads them
     stop_ids: frozenset[int]
     order: int  # as in `RequestColumns`
     limit: int  # the longest that prompt plus output may grow
     tokens: IntArray  # the committed tokens, then the proposal that awaits verification
-    salt: bytes  # of its block hashes: its tenant, or its own if prefixes are not to be shared
+    salt: bytes  # seeds its block hashes: its tenant, or a unique value if prefix caching is off
     score_from: int  # the next position whose logprob is owed, or NONE
-    row: int = NONE
-    draft_deaths: int = 0  # in a row, of workers running it
-    target_deaths: int = 0
-    last_worker: list[int] = field(default_factory=lambda: [NONE, NONE])
+    row: int = NONE  # NONE while it is queued
+    draft_deaths: int = 0  # draft workers in a row that died while running it
+    target_deaths: int = 0  # the same for target workers
+    last_worker: list[int] = field(default_factory=lambda: [NONE, NONE])  # by stage
     unreported: dict[str, Any] = field(default_factory=dict)  # fields for its next `Update`
     _keys: list[bytes] = field(default_factory=list)
     _text: Ints = field(default_factory=lambda: NO_INTS)  # the first `_copied` tokens, and room for more
     _copied: int = 0
 
     def text(self, length: int) -> Ints:
-        """Its first tokens, which must be committed. Each is copied once, and a lookup may keep the array."""
+        """Return the first `length` tokens, which must be committed, as an array that a lookup may keep.
+
+        Only new tokens are copied, unless the buffer has to grow.
+        """
         if length > len(self._text):
             self._text = np.empty(min(2 * length, self.limit), np.int32)
             self._copied = 0
@@ -43,7 +46,7 @@ class RequestState:
         return self._text[:length]
 
     def keys(self, blocks: int) -> list[bytes]:
-        """Chained hashes of its first blocks, which must be full of committed tokens."""
+        """Return the chained hashes of the first `blocks` blocks, which must be full of committed tokens."""
         keys = self._keys
         for i in range(len(keys), blocks):
             block = self.tokens[i * BLOCK : (i + 1) * BLOCK].tobytes()
@@ -51,11 +54,11 @@ class RequestState:
         return keys[:blocks]
 
     def as_long(self) -> "RequestState":
-        """Past LongRoPE's switch its KV is another, and must not be found under the old hashes."""
+        """Return a copy with new block hashes, since the same tokens have other KV past LongRoPE's switch."""
         return replace(self, tokens=self.tokens[:], salt=self.salt + b"long", _keys=[])
 
     def arrive(self, stage: int, worker: int, num_computed: int) -> bool:
-        """Says whether that is a migration."""
+        """Note for the client that the request's KV is now on `worker`. Return whether it has migrated."""
         last = self.last_worker[stage]
         self.last_worker[stage] = worker
         if last == NONE and stage == TARGET:
@@ -67,7 +70,7 @@ class RequestState:
 
 
 class Guess(NamedTuple):
-    """A proposal that was drafted ahead. It is for a request whose tokens from `start` on are `premise`."""
+    """A proposal that was drafted ahead. It is valid if the tokens from `start` on equal `premise`."""
 
     start: int
     premise: list[int]

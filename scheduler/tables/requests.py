@@ -1,4 +1,6 @@
-"""Every request's queue place, phase, lengths, tokens and proposal, which only this file and `commit.py` change.
+"""The request table: the queue, and each request's phase, lengths, tokens and proposal.
+
+Only this file and `commit.py` change it.
 
 A phase describes a request's next step, so it can be running in one batch and planned in the next:
 
@@ -34,8 +36,11 @@ from nebulasd.scheduler.tables.blocks import flatten
 from nebulasd.scheduler.tables.columns import NONE, Columns, column
 from nebulasd.scheduler.tables.request_state import Guess, RequestState
 
-PLANNED, QUEUED, ENDED = 2, 4, 5  # the phases DRAFT and TARGET wait for a batch of that stage
-SUSPECT_AT = 2  # deaths in a row, which cost a request its speculation, or on a target its company
+# The phases. In DRAFT (0) or TARGET (1), a request waits for a batch of that stage. In PLANNED + stage, it is
+# in a prepared batch that has not started.
+PLANNED, QUEUED, ENDED = 2, 4, 5
+# After this many worker deaths in a row, a request stops speculating (drafts), or runs alone (targets).
+SUSPECT_AT = 2
 
 
 class Offer(NamedTuple):
@@ -43,69 +48,80 @@ class Offer(NamedTuple):
 
     rows: np.ndarray
     proposals: Proposals
-    wanted: np.ndarray  # which of them are to be taken
-    source: int
+    wanted: np.ndarray  # a mask of the proposals that are to be taken
+    source: int  # DRAFTED, LOOKED_UP or FORCED
 
 
 class RequestColumns(Columns):
-    """What a policy may read. For a live row, 1 <= prompt_len <= length <= max_length <= limit."""
+    """The columns that a policy may read, with a row for each admitted request.
 
-    live = column(False, bool)  # an ended row lingers until no bank pins it
+    For a live row, 1 <= prompt_len <= length <= max_length <= limit.
+    """
+
+    live = column(False, bool)  # admitted and not ended; an ended row lingers until no bank pins it
     id = column(NONE)
-    order = column(0, np.int64)  # of arrival, except that accounts take turns
-    account = column(0)
+    order = column(0, np.int64)  # its priority, lowest first: arrival order, but accounts take turns
+    account = column(0)  # as in `Request`
     prompt_len = column(0)
-    length = column(0)  # committed tokens
-    max_length = column(0)  # the most there can be once the running batch has ended
-    limit = column(0)
-    # The room that its next verification reserves for a proposal. It shrinks to fit once that is known.
+    length = column(0)  # committed tokens: the prompt and the output so far
+    max_length = column(0)  # the most that `length` can be once the running verification has ended
+    limit = column(0)  # the length at which it ends, or is prefilled again at LongRoPE's switch
+    # The draft tokens that its next verification reserves room for. Once there is a proposal, its length.
     depth = column(0)
     asked = column(0)  # the tokens that its next draft batch is to propose
-    proposed = column(0)  # the length of its proposal, however much of that is verified
-    confidence = column(np.nan, (np.float32, MAX_DEPTH))  # raw, of each proposed token; NaN if unknown
+    proposed = column(0)  # the length of its pending proposal, of which a policy may verify only a part
+    # The uncalibrated confidence in each proposed token, or NaN if it is unknown.
+    confidence = column(np.nan, (np.float32, MAX_DEPTH))
     source = column(DRAFTED, (np.int8, MAX_DEPTH))  # of each proposed token
     uses_draft = column(False, bool)  # its latest verification sent it on to a draft
-    phase = column(ENDED, np.int8)
-    batch = column(NONE, np.int64)  # that it is planned in
-    running = column(False, bool)
-    ready_at = column(0.0, np.float64)  # its predecessor's end: predicted (Eq. 4), then observed
-    previous = column(NONE, np.int64)  # the batch that it last ran in
-    greedy = column(False, bool)
-    speculate = column(False, bool)
-    suspect = column(False, bool)  # of killing targets, so it runs alone
+    phase = column(ENDED, np.int8)  # see the top of this file
+    batch = column(NONE, np.int64)  # the prepared batch that it is in, until that starts
+    running = column(False, bool)  # in a batch that is computing, other than one that drafts ahead
+    ready_at = column(0.0, np.float64)  # when its last batch ends: predicted (Eq. 4), then observed
+    previous = column(NONE, np.int64)  # the batch that it last started in
+    greedy = column(False, bool)  # its temperature is 0
+    speculate = column(False, bool)  # it may have proposals
+    suspect = column(False, bool)  # it may be what killed target workers, so it runs alone
 
 
 class RequestTable(RequestColumns):
-    state = column(None, object)
-    sampling = column(0, SAMPLING)
-    lookup_depth = column(0)  # the most to look up after the running verification
+    state = column(None, object)  # its `RequestState`
+    sampling = column(0, SAMPLING)  # its sampling parameters, as `Run` carries them
+    lookup_depth = column(0)  # the most tokens that a lookup may propose after the running verification
     lookup_gain_s = column(0.0, np.float64)  # the time that its latest lookup was expected to save
-    running_ahead = column(False, bool)  # in a draft batch, whatever else it is running in
-    went_ahead = column(False, bool)  # from that batch's RUN until its `guess` is judged
-    guess = column(None, object)
-    has_extras = column(False, bool)
-    guided = column(False, bool)  # by a grammar
-    explained = column(False, bool)
-    shareable = column(0)  # blocks that others may want: its prompt's, and all of them once it has ended
+    running_ahead = column(False, bool)  # in a batch that drafts ahead (`proposing/ahead.py`)
+    went_ahead = column(False, bool)  # True from that batch's RUN until its `guess` is taken or dropped
+    guess = column(None, object)  # the `Guess` that that batch made, if any
+    has_extras = column(False, bool)  # its sampling needs `Extras`
+    guided = column(False, bool)  # it has a grammar
+    explained = column(False, bool)  # its updates report each proposal (`Request.explain`)
+    # Its leading blocks that are worth publishing to the prefix cache: its prompt's, or all once it has
+    # ended.
+    shareable = column(0)
 
     def __init__(self, max_len: int, share_prefixes: bool, switch_len: int | None = None) -> None:
-        """The KV of a text of up to `switch_len` tokens is of no use to a longer one."""
+        """`switch_len` is LongRoPE's switch: KV computed up to that length is no use to a longer text."""
         super().__init__()
         self.view = RequestColumns()
         self.by_id: dict[int, RequestState] = {}  # queued or admitted
         self.queue: list[tuple[int, int, RequestState]] = []  # a heap; cancelled requests are skipped
         self.accounts = Accounts()
         self.count = 0  # live rows
-        self.unused: list[int] = []
+        self.unused: list[int] = []  # free rows
         self._max_len = max_len
         self._switch_len = switch_len or max_len
         self._share_prefixes = share_prefixes
         self._arrivals = count()
 
     def submit(self, request: Request) -> None:
+        """Queue a new request."""
         arrival = next(self._arrivals)
         prompt = len(request.prompt)
         assert 0 < prompt < self._max_len and request.max_tokens > 0
+        if request.logprobs is None:
+            score_from = NONE
+        else:
+            score_from = 1 if request.prompt_logprobs else prompt
         state = RequestState(
             request=request,
             id=request.id,
@@ -114,24 +130,26 @@ class RequestTable(RequestColumns):
             limit=min(prompt + request.max_tokens, self._max_len),
             tokens=array("i", request.prompt),
             salt=request.tenant if self._share_prefixes else arrival.to_bytes(16),
-            score_from=NONE if request.logprobs is None else 1 if request.prompt_logprobs else prompt,
+            score_from=score_from,
         )
         self.enqueue(state.as_long() if prompt > self._switch_len else state)
 
     def enqueue(self, state: RequestState) -> None:
+        """Queue a new or preempted request at the place that its `order` gives it."""
         self.by_id[state.id] = state
         heapq.heappush(self.queue, (state.order, state.id, state))
 
     def offer(self, most: int) -> np.ndarray:
-        """Rows for the head of the queue, so that a policy can see it. `admit` settles each one."""
+        """Give rows to the first `most` queued requests, for a policy to see. `admit` must follow."""
         rows: list[int] = []
         while self.queue and len(rows) < most:
             *_, state = heapq.heappop(self.queue)
             if self.by_id.get(state.id) is state:
-                rows.append(self._seat(state))
+                rows.append(self._assign_row(state))
         return np.array(rows, int)
 
-    def _seat(self, state: RequestState) -> int:
+    def _assign_row(self, state: RequestState) -> int:
+        """Take a free row, growing the table if need be, and fill in what a policy needs to place it."""
         if not self.unused:
             size = len(self.live)
             self.grow(max(16, 2 * size), self.view)
@@ -149,7 +167,7 @@ class RequestTable(RequestColumns):
         return row
 
     def admit(self, rows: np.ndarray, admitted: int, now: float) -> None:
-        """The first offered rows become live, and the others go back to the queue."""
+        """Make the first `admitted` of the offered rows live, and put the others back in the queue."""
         for row in rows[admitted:][::-1].tolist():
             self.enqueue(self.state[row])
             self.recycle(row)
@@ -180,11 +198,15 @@ class RequestTable(RequestColumns):
         self.count += admitted
 
     def plan(self, rows: np.ndarray, stage: int, batch: int) -> None:
+        """Record that rows which waited for `stage` are now in a prepared batch."""
         self._move(rows, stage, PLANNED + stage)
         self.batch[rows] = batch
 
     def start(self, rows: np.ndarray, stage: int, batch: int, ends: float) -> None:
-        """They wait for a target from here on, unless `route_to_draft` sends them to a draft."""
+        """Record that the rows' batch has started, and is predicted to end at `ends`.
+
+        From here on they wait for a target, unless `route_to_draft` sends them to a draft.
+        """
         self._move(rows, PLANNED + stage, TARGET)
         self.batch[rows] = NONE
         self.running[rows] = True
@@ -196,53 +218,65 @@ class RequestTable(RequestColumns):
         self.phase[rows] = after
 
     def expect(self, rows: np.ndarray, num_logits: np.ndarray) -> None:
-        """These rows are being verified."""
+        """Record that a verification has started, which adds at most `num_logits` tokens to each row.
+
+        The room for the next proposal starts at 0. `route_to_draft`, `route_to_lookup` and `make_room` raise
+        it.
+        """
         self.max_length[rows] = self.length[rows] + num_logits
-        self._close_room(rows)
+        self._clear_depths(rows)
         self.uses_draft[rows] = False
 
     def may_propose(self, rows: np.ndarray) -> np.ndarray:
-        """After their next verification. A proposal needs room between its token and the next round's own."""
+        """For each row, whether a proposal may follow its next verification.
+
+        That takes room for three more tokens: that verification's, a draft token, and a bonus token.
+        """
         return self.speculate[rows] & (self.limit[rows] - self.length[rows] > 2)
 
     def route_to_draft(self, rows: np.ndarray, asked: np.ndarray) -> None:
-        """For rows that have just started."""
+        """Send rows whose batch has just started to a draft next, which is to propose `asked` tokens."""
         self._move(rows, TARGET, DRAFT)
         self.depth[rows] = asked
         self.asked[rows] = asked
         self.uses_draft[rows] = True
 
     def route_to_lookup(self, rows: np.ndarray, depth: np.ndarray) -> None:
+        """Have a lookup propose up to `depth` tokens for each row after the running verification."""
         self.lookup_depth[rows] = depth
         self.make_room(rows, depth)
 
     def make_room(self, rows: np.ndarray, depth: np.ndarray) -> None:
-        """In their next target batch, for a proposal that needs no draft batch."""
+        """Reserve at least `depth` tokens in the rows' next verification, without a draft batch."""
         self.depth[rows] = np.maximum(self.depth[rows], depth)
 
     def note_lookup(self, rows: np.ndarray, gain_s: np.ndarray) -> None:
+        """Record the seconds that each row's latest lookup is expected to save."""
         self.lookup_gain_s[rows] = gain_s
 
     def release_room(self, rows: np.ndarray) -> None:
-        """Those that wait for no draft have no proposal, until one is offered."""
+        """After a commit, set `depth` to 0 in the rows that wait for no draft. `propose` may set it again."""
         self.depth[rows] *= self.for_draft(rows)
 
     def stop(self, rows: np.ndarray, at: float) -> None:
+        """Record that the rows' running batch ended at `at`."""
         self.running[rows] = False
         self.ready_at[rows] = at
 
     def run_ahead(self, rows: np.ndarray) -> None:
+        """Record that the rows' draft batch runs ahead. They still wait for a draft, should it be wrong."""
         self._move(rows, PLANNED + DRAFT, DRAFT)
         self.batch[rows] = NONE
         self.running_ahead[rows] = self.went_ahead[rows] = True
 
     def stop_ahead(self, rows: np.ndarray, guesses: list[Guess | None]) -> None:
+        """Record that the batch that ran ahead has ended, with a guess or None for each row."""
         self.running_ahead[rows] = False
         for row, guess in zip(rows.tolist(), guesses):
             self.guess[row] = guess
 
     def take_guesses(self, rows: np.ndarray) -> dict[int, Guess]:
-        """By row, those that were right and that come in time. The others are dropped."""
+        """Clear the rows' guesses, and return by row the right ones whose request still waits for a draft."""
         right = {
             row: guess
             for row in rows[self.for_draft(rows)].tolist()
@@ -253,34 +287,42 @@ class RequestTable(RequestColumns):
         return right
 
     def for_draft(self, rows: np.ndarray) -> np.ndarray:
+        """For each row, whether its next step is a draft batch that has not started."""
         return (self.phase[rows] == DRAFT) | (self.phase[rows] == PLANNED + DRAFT)
 
     def skip_draft(self, rows: np.ndarray) -> None:
+        """Send rows straight to a target instead of a draft, with no room for a proposal."""
         assert self.for_draft(rows).all()
         self.phase[rows] = TARGET
         self.batch[rows] = NONE
-        self._close_room(rows)
+        self._clear_depths(rows)
 
-    def _close_room(self, rows: np.ndarray) -> None:
+    def _clear_depths(self, rows: np.ndarray) -> None:
         self.depth[rows] = 0
         self.asked[rows] = 0
         self.lookup_depth[rows] = 0
 
     def abandon(self, rows: np.ndarray, stage: int, now: float) -> None:
-        """The worker that ran them has died. Those that it drafted for are verified with no proposal."""
+        """Record that the worker running these rows died. If it was a draft, they go on with no proposal."""
         self.stop(rows, now)
         self.count_death(rows, stage)
         if stage == DRAFT:
             self.depth[rows] = 0
 
     def count_death(self, rows: np.ndarray, stage: int) -> None:
+        """Count a worker's death against each request. One that keeps killing drafts stops speculating."""
         for state in self.state[rows]:
-            state.draft_deaths += stage == DRAFT
-            state.target_deaths += stage == TARGET
+            if stage == DRAFT:
+                state.draft_deaths += 1
+            else:
+                state.target_deaths += 1
             self.speculate[state.row] &= state.draft_deaths < SUSPECT_AT
 
     def propose(self, offer: Offer) -> None:
-        """Put the wanted proposals after the committed tokens, as far as there is room."""
+        """Put each wanted proposal after its request's committed tokens, in place of any earlier proposal.
+
+        A proposal is cut so that it and a bonus token fit within `limit`.
+        """
         rows, proposals, wanted, source = offer
         counts, values = proposals.tokens
         tokens = array("i", values.tobytes())
@@ -296,25 +338,29 @@ class RequestTable(RequestColumns):
                 state.draft_deaths = 0
         self.depth[proposed] = sizes
         self.proposed[proposed] = sizes
-        self.source[proposed] = _sources(proposals, source)[wanted] if len(proposals.forced) else source
-        self.confidence[proposed] = by_place(proposals)[wanted]
+        self.source[proposed] = _source_matrix(proposals, source)[wanted] if len(proposals.forced) else source
+        self.confidence[proposed] = confidence_matrix(proposals)[wanted]
 
     def next_round(self, rows: np.ndarray) -> np.ndarray:
-        """Their lengths are known now, so a proposal may shrink. Returns rows that can no longer have one."""
+        """After a commit, reset the rows for their next round, and cut their depths to what `limit` allows.
+
+        Return the rows whose reserved depth reached the limit and that now have no room for any draft token.
+        """
         length = self.length[rows]
         self.max_length[rows] = length
         self.proposed[rows] = 0
         self.suspect[rows] = False
         room = self.limit[rows] - length
-        cramped = room <= self.depth[rows]
-        if not np.count_nonzero(cramped):
+        near_limit = room <= self.depth[rows]
+        if not np.count_nonzero(near_limit):
             return rows[:0]
         most = np.maximum(room - 1, 0)
         self.depth[rows] = np.minimum(self.depth[rows], most)
         self.asked[rows] = np.minimum(self.asked[rows], most)
-        return rows[cramped & (room <= 1)]
+        return rows[near_limit & (room <= 1)]
 
     def retire(self, row: int) -> RequestState:
+        """End a row and drop its proposal. Return its request, which the caller may queue again."""
         state: RequestState = self.state[row]
         del state.tokens[self.length[row] :]
         state.row = NONE
@@ -326,21 +372,26 @@ class RequestTable(RequestColumns):
         return state
 
     def recycle(self, row: int) -> None:
+        """Blank a row and make it free. No bank or shipment may still pin it."""
         self.clear(row)
         self.unused.append(row)
 
     def forget(self, state: RequestState) -> None:
+        """Remove a finished request from `by_id` and its account. Any entry in the queue becomes stale."""
         del self.by_id[state.id]
         self.accounts.leave(state.request.account, state.id)
 
     def tokens(self, rows: np.ndarray, firsts: Ints, counts: Ints) -> Ragged:
+        """Return `counts` tokens of each row from position `firsts` on. They may reach into its proposal."""
         spans = zip(self.state[rows].tolist(), firsts.tolist(), counts.tolist())
         return Ragged(counts, flatten([state.tokens[start : start + size] for state, start, size in spans]))
 
     def texts(self, rows: np.ndarray) -> list[Ints]:
+        """Return each row's committed tokens."""
         return [state.text(n) for state, n in zip(self.state[rows].tolist(), self.length[rows].tolist())]
 
     def extras(self, rows: np.ndarray) -> Extras:
+        """Return the token histories, logit biases and banned ids that sampling these rows needs."""
         if not np.count_nonzero(self.has_extras[rows]):
             return NO_EXTRAS
         history, biases, banned = [], [], []
@@ -359,8 +410,8 @@ class RequestTable(RequestColumns):
         )
 
 
-def by_place(proposals: Proposals) -> np.ndarray:
-    """Their confidences, with a row for each proposal."""
+def confidence_matrix(proposals: Proposals) -> np.ndarray:
+    """Return the confidences as a [proposals, MAX_DEPTH] array, padded with NaN."""
     counts = proposals.tokens.counts
     confidence = np.full((len(counts), MAX_DEPTH), np.nan, np.float32)
     if len(proposals.confidence):
@@ -368,8 +419,8 @@ def by_place(proposals: Proposals) -> np.ndarray:
     return confidence
 
 
-def _sources(proposals: Proposals, source: int) -> np.ndarray:
-    """With a row for each proposal."""
+def _source_matrix(proposals: Proposals, source: int) -> np.ndarray:
+    """Return each token's source as a [proposals, MAX_DEPTH] array: `source`, or FORCED by a grammar."""
     counts = proposals.tokens.counts
     sources = np.full((len(counts), MAX_DEPTH), source, np.int8)
     sequences, places = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()

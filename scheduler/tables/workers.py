@@ -18,30 +18,30 @@ class WorkerSpec:
     """What a worker reports when it joins."""
 
     id: int  # a restarted worker joins under its old id
-    stage: int
+    stage: int  # DRAFT or TARGET
     pair: int  # a draft and a target with the same number are partners in the fixed topologies
     node: int
     device: str  # equal on one node for workers that share hardware
-    blocks: int
-    host_blocks: int  # of its node's store for this stage
-    max_rows: int
-    max_tokens: int
-    max_len: int
-    cost: Cost
+    blocks: int  # the size of its KV pool
+    host_blocks: int  # the size of its node's host store for this stage
+    max_rows: int  # the most requests in a batch
+    max_tokens: int  # the most tokens in a batch
+    max_len: int  # the longest sequence that it can run
+    cost: Cost  # its predicted times, before any are learned
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
-    spare_blocks: int = 0  # of a target, past `blocks`: the memory of its sibling's pool
-    head: Cost | None = None  # of a drafter that runs on this target, right after each verification
+    spare_blocks: int = 0  # blocks past `blocks` that a target can borrow: its sibling's KV pool
+    head: Cost | None = None  # the cost of a draft head that runs on this target after each verification
     keeps_state: bool = False  # whether every request needs a slot, and not only those with a grammar
-    head_reach: int = 0  # the positions, from the new anchor on, to which that may write KV
+    head_reach: int = 0  # how many positions, from the new anchor on, the draft head may write KV to
 
     @property
     def prefill_s(self) -> float:
-        """For each token, in a full forward."""
+        """Seconds per token in a forward of `max_tokens` tokens."""
         return self.cost.forward_s(self.max_tokens) / self.max_tokens
 
 
 class Bank(Enum):
-    """Eq. E.2. A free bank holds no batch."""
+    """The state of a bank that has a batch (Eq. E.2). A free bank has none."""
 
     FILLING = 1
     READY = 2
@@ -50,32 +50,38 @@ class Bank(Enum):
 
 
 class Loan(Enum):
-    """Of a target's spare blocks. Its sibling drafts only while there is none."""
+    """The state of a target's loan of its sibling's KV pool. The sibling drafts only while there is none."""
 
     NONE = 0
     ASKED = 1  # the draft is finishing its batches
     LENT = 2
-    RETURNING = 3  # requests still hold some of them
+    RETURNING = 3  # requests still use some of the borrowed blocks
 
 
 @dataclass(eq=False, kw_only=True)
 class Batch:
+    """A batch, from PREPARE until its bank is freed."""
+
     id: int
     worker: "WorkerState"
     state: Bank
-    pinned: np.ndarray  # the rows frozen by PREPARE; members may leave, but stay pinned until the end
-    rows: np.ndarray  # the members that are left by RUN
+    # The rows at PREPARE; one may leave the batch, but stays pinned until the bank is freed.
+    pinned: np.ndarray
+    rows: np.ndarray  # the rows that were still in the batch at RUN
     scheduled_tokens: np.ndarray  # the most tokens that each pinned row may run
     shape: BatchShape
-    ends: float  # predicted
+    ends: float  # the predicted end of its computation
     record: Record
     ahead: bool = False  # a draft batch that runs while its requests are still being verified
-    run: Run | None = None
+    run: Run | None = None  # None until RUN is issued
     exporting: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
 
 
 class WorkerState:
-    """The only writer of a worker's banks, and of the batches in them."""
+    """The scheduler's view of one worker: its KV pool, its banks and its learned times.
+
+    Only this class changes a bank's state. `planning.py` and `progress.py` also fill in a batch's record.
+    """
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
@@ -85,10 +91,10 @@ class WorkerState:
         self.pool = Blocks(spec.blocks)
         self.slots = SlotTable(4 * spec.max_rows)
         self._rounds = Learner(spec.cost)
-        self._prefills = Learner(spec.cost)  # a token of those costs less than one of a round
+        self._prefills = Learner(spec.cost)  # learned apart: a prefill token costs less than a round's
         self._head = Learner(spec.head) if spec.head else None
         self.banks: list[Batch | None] = [None, None]
-        self.prepared: Batch | None = None
+        self.prepared: Batch | None = None  # the batch that has a bank and has not started
         self.computing: Batch | None = None
         self.sibling: WorkerState | None = None  # its partner in the other stage, if they share a device
         self.draining = False
@@ -102,16 +108,17 @@ class WorkerState:
 
     @property
     def serving(self) -> bool:
+        """Whether it takes new batches: it is not draining, and its KV pool is not on loan."""
         return not self.draining and (self.sibling is None or self.sibling.loan is Loan.NONE)
 
     @property
     def cost(self) -> Cost:
-        """Of its rounds, as learned so far."""
+        """The cost model of its rounds, as learned so far."""
         return self._rounds.cost
 
     @property
     def read_s(self) -> float:
-        """A draft's time for each token of a prompt."""
+        """A draft's prefill time for each token of a prompt."""
         return self._prefills.cost.catch_up_s
 
     @property
@@ -119,14 +126,15 @@ class WorkerState:
         return self._head.cost if self._head else None
 
     def predict(self, shape: BatchShape) -> float:
-        """How long a batch takes. On a target, `shape.steps` is what its head proposes."""
-        own = (self._prefills if shape.prefill else self._rounds).cost
+        """Return a batch's predicted seconds. On a target, `shape.steps` is the depth of its draft head."""
+        cost = (self._prefills if shape.prefill else self._rounds).cost
         if self._head and shape.steps:
             head = self._head.cost
-            return own.batch_s(shape._replace(steps=0)) + head.batch_s(head.head_shape(shape))
-        return own.batch_s(shape)
+            return cost.batch_s(shape._replace(steps=0)) + head.batch_s(head.head_shape(shape))
+        return cost.batch_s(shape)
 
     def _observe(self, shape: BatchShape, seconds: float, drafting_s: float) -> None:
+        """Learn from a batch's time. If the draft head's part was not measured, split it as predicted."""
         if self._head and shape.steps:
             drafting = self._head.cost.head_shape(shape)
             drafting_s = drafting_s or seconds * self._head.cost.batch_s(drafting) / self.predict(shape)
@@ -136,7 +144,7 @@ class WorkerState:
         (self._prefills if shape.prefill else self._rounds).observe(shape, seconds)
 
     def available(self, now: float) -> float:
-        """When it could start a batch that is planned now: a_w of Eq. 6."""
+        """Return when the worker could start a batch that is planned now: a_w of Eq. 6."""
         last = self.prepared or self.computing
         beside = self.sibling and self.sibling.computing
         return max(now, last.ends if last else now, beside.ends if beside else now)

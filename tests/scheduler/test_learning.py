@@ -35,7 +35,7 @@ def test_a_machine_that_slows_down_is_slower_at_sizes_that_did_not_run():
     np.testing.assert_allclose(learner.cost.seconds, np.array(TRUE.seconds) / 0.7, rtol=0.1)
 
 
-def test_a_size_that_turns_out_dear_does_not_make_a_familiar_one_look_so():
+def test_a_size_that_turns_out_expensive_does_not_make_a_familiar_one_look_so():
     learner = Learner(TRUE)
     train(learner, TRUE, [1], 20)
     train(learner, TRUE, [32], 30, speed=0.6)

@@ -2,7 +2,7 @@
 
     python -m tests.scheduler.world FIRST_SEED COUNT
 
-A position's KV is a hash of the tokens up to it, and a model's pick is a function of that hash. So
+A position's KV is a hash of the tokens up to it, and a model's sample is a function of that hash. So
 any wrong, stale or overwritten KV is seen, and the right output is known in advance. Each seed runs
 with the built-in policies, and again with a policy and a lookup that choose at random, and some grammars.
 """
@@ -40,7 +40,7 @@ def kv_of(tokens):
     return list(accumulate(tokens, extend, initial=7))[1:]
 
 
-def pick(value, stage=TARGET):
+def sample(value, stage=TARGET):
     return (value + (stage == DRAFT and value % 7 < 2)) % VOCAB
 
 
@@ -52,7 +52,7 @@ def confidence(tokens):
 def expected(request, max_len):
     value, output = kv_of(request.prompt)[-1], []
     while len(output) < min(request.max_tokens, max_len - len(request.prompt)):
-        output.append(pick(value))
+        output.append(sample(value))
         if output[-1] in request.stop_ids:
             break
         value = extend(value, output[-1])
@@ -195,7 +195,7 @@ class FakeWorker:
             assert slots[len(values)] // BLOCK not in shared, "a published block was written"
             values.append(extend(values[-1] if values else 7, token))
             self.pool[slots[len(values) - 1]] = values[-1]
-            return pick(values[-1], self.spec.stage)
+            return sample(values[-1], self.spec.stage)
 
         picked = [run(token) for token in tokens][
             len(tokens) - (num_logits if self.spec.stage == TARGET else 1) :
@@ -254,7 +254,7 @@ class FakeWorker:
             yield forced
 
     def head(self, run, verified):
-        """Each member's proposal. Its block spoils the slots from the new anchor on."""
+        """Return each sequence's proposal. Drafting it spoils the slots from the new anchor on."""
         anchors = run.layout.anchors + verified.counts
         for id, anchor, depth, table in zip(
             run.ids.tolist(), anchors.tolist(), run.depth, run.tables.split()
@@ -265,7 +265,7 @@ class FakeWorker:
                     self.pool[int(table[position // BLOCK]) * BLOCK + position % BLOCK] = None
                 value = truth[anchor]
                 for _ in range(min(depth, self.spec.head_reach)):
-                    proposal.append(pick(value, DRAFT))
+                    proposal.append(sample(value, DRAFT))
                     value = extend(value, proposal[-1])
                 self.world.seen["head proposals"] += 1
             yield proposal
@@ -296,7 +296,7 @@ class World:
         )
         chaos.rng.seed(seed)
         lookup = (
-            partial(chaos.RandomLookup, lambda tokens: pick(kv_of(tokens)[-1]), VOCAB)
+            partial(chaos.RandomLookup, lambda tokens: sample(kv_of(tokens)[-1]), VOCAB)
             if plug_ins and seed % 3 != 1
             else None
         )
@@ -317,14 +317,16 @@ class World:
         for stage, size in enumerate(sizes):
             spare = blocks[DRAFT] if self.nested and stage == TARGET else 0
             for i in range(size):
-                own = spec(3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape)
+                worker_spec = spec(
+                    3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape
+                )
                 head = dict(head=COST, head_reach=7) if not sizes[DRAFT] and seed % 2 else {}
-                self.join(replace(own, spare_blocks=spare, **head))
+                self.join(replace(worker_spec, spare_blocks=spare, **head))
         self.poisoned = rng.random() < 0.1
         self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
         self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()
         self.deaths, self.records, self.grammars = 0, [], {}
-        self.premises = {}  # by batch: the KV that each member must hold
+        self.premises = {}  # by batch: the KV that each sequence must have
         common = [rng.randrange(VOCAB) for _ in range(40)]
         for id in range(rng.randint(1, 7)):
             prompt = common[: rng.choice([0, 15, 16, 17, 33])] + rng.choices(

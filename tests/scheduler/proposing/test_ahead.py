@@ -35,7 +35,7 @@ def finish_both(s, verification, verified, ahead, draft_first):
         s.finish(batch, tokens)
 
 
-def test_a_draft_takes_in_the_prompt_during_the_targets_prefill():
+def test_a_draft_prefills_the_prompt_during_the_targets_prefill():
     s = Script(draft_ahead="on")
     s.submit(request())
     prefill = s.start(T)
@@ -46,7 +46,7 @@ def test_a_draft_takes_in_the_prompt_during_the_targets_prefill():
 
 @ORDERS
 @pytest.mark.parametrize("kv", ["retain", "evict"])
-def test_if_all_stands_the_next_round_needs_no_draft(draft_first, kv):
+def test_if_all_is_accepted_the_next_round_needs_no_draft(draft_first, kv):
     s, verification, ahead = racing(kv=kv)
     assert (ahead.held + ahead.tokens.counts, ahead.tokens.values[-1], ahead.depth) == (25, 54, 5)
     finish_both(s, verification, [51, 52, 53, 54, 55], ahead, draft_first)

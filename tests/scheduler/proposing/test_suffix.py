@@ -27,15 +27,15 @@ def substring_counts(texts):
     return Counter(tuple(t[i:j]) for t in texts for i in range(len(t)) for j in range(i + 1, len(t) + 1))
 
 
-def check_against_counts(own, outputs, depth, proposed, confidence):
+def check_against_counts(history, outputs, depth, proposed, confidence):
     """Ties between children may go either way, so this follows the proposal and judges each step."""
-    counts = substring_counts([own, *outputs])
+    counts = substring_counts([history, *outputs])
 
     def children(node):
         return {key[-1]: count for key, count in counts.items() if key[:-1] == node}
 
-    sizes = range(min(len(own), suffix.MAX_MATCH), suffix.SHORT - 1, -1)
-    node = next((tuple(own[-size:]) for size in sizes if children(tuple(own[-size:]))), None)
+    sizes = range(min(len(history), suffix.MAX_MATCH), suffix.SHORT - 1, -1)
+    node = next((tuple(history[-size:]) for size in sizes if children(tuple(history[-size:]))), None)
     expected, probability = [], 1.0
     while node and len(expected) < depth and (after := children(node)):
         share = max(after.values()) / (sum(after.values()) + suffix.DOUBT / len(node))
@@ -52,16 +52,16 @@ TEXTS = st.lists(st.sampled_from([0, 1, 256, 2**31 - 1]), min_size=1, max_size=4
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
-@given(own=TEXTS, outputs=st.lists(TEXTS, max_size=3), depth=st.integers(1, 8), step=st.integers(5, 17))
-def test_proposals_follow_a_dictionary_of_substring_counts(own, outputs, depth, step):
+@given(history=TEXTS, outputs=st.lists(TEXTS, max_size=3), depth=st.integers(1, 8), step=st.integers(5, 17))
+def test_proposals_follow_a_dictionary_of_substring_counts(history, outputs, depth, step):
     lookup = SuffixLookup(history_tokens=1024)
     for id, output in enumerate(outputs, 1):
-        lookup.finish(id, ints([*own, *output]), prompt_len=len(own))
+        lookup.finish(id, ints([*history, *output]), prompt_len=len(history))
     known = [output for output in outputs if len(output) > suffix.SHORT]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(suffix, "MAX_PLACES", 1000)
-        for end in [*range(1, len(own), step), len(own)]:
-            check_against_counts(own[:end], known, depth, *ask(lookup, own[:end], depth))
+        for end in [*range(1, len(history), step), len(history)]:
+            check_against_counts(history[:end], known, depth, *ask(lookup, history[:end], depth))
 
 
 def test_only_the_latest_places_vote():
@@ -72,7 +72,7 @@ def test_only_the_latest_places_vote():
     assert ask(SuffixLookup(), text([7] * 3 + [8] * 2), 1)[0] == [7]
 
 
-def test_members_of_a_batch_get_their_own_proposals_and_never_anothers_live_text():
+def test_requests_of_a_batch_get_their_own_proposals_and_never_anothers_live_text():
     texts = [[1, 2, 3, 4, 5, 6, 1, 2, 3], [9, 1, 2, 3], [7, 8, 9, 7, 8]]
     proposals = SuffixLookup().propose(ints([0, 1, 2]), [*map(ints, texts)], ints([2, 4, 1]))
     assert [run.tolist() for run in proposals.tokens.split()] == [[4, 5], [], [9]]
