@@ -118,10 +118,7 @@ class RequestTable(RequestColumns):
         arrival = next(self._arrivals)
         prompt = len(request.prompt)
         assert 0 < prompt < self._max_len and request.max_tokens > 0
-        if request.logprobs is None:
-            score_from = NONE
-        else:
-            score_from = 1 if request.prompt_logprobs else prompt
+        first_scored = 1 if request.prompt_logprobs else prompt
         state = RequestState(
             request=request,
             id=request.id,
@@ -130,7 +127,7 @@ class RequestTable(RequestColumns):
             limit=min(prompt + request.max_tokens, self._max_len),
             tokens=array("i", request.prompt),
             salt=request.tenant if self._share_prefixes else arrival.to_bytes(16),
-            score_from=score_from,
+            score_from=NONE if request.logprobs is None else first_scored,
         )
         self.enqueue(state.as_long() if prompt > self._switch_len else state)
 

@@ -53,10 +53,10 @@ class RandomLookup:
 
     def propose(self, ids, tokens, depth):
         proposals = []
-        for own, most in zip(tokens, depth.tolist()):
-            text = own.tolist()
+        for committed, most in zip(tokens, depth.tolist()):
+            text = committed.tolist()
             for _ in range(rng.choice([0, most, rng.randint(0, most)])):
                 text.append(self.next_token(text) if rng.random() < 0.8 else rng.randrange(self.vocab))
-            proposals.append(text[len(own) :])
+            proposals.append(text[len(committed) :])
         runs = Ragged.of(proposals)
         return Proposals(runs, np.array([rng.random() for _ in runs.values] * rng.randint(0, 1), np.float32))
