@@ -20,12 +20,12 @@ class SharedTrigrams:
         if len(self.following) > self.most:
             self.following.clear()
         proposals = []
-        for id, own, most in zip(ids.tolist(), tokens, depth.tolist()):
-            new = own[max(self.read.get(id, 0) - 2, 0) :].tolist()
+        for id, history, max_depth in zip(ids.tolist(), tokens, depth.tolist()):
+            new = history[max(self.read.get(id, 0) - 2, 0) :].tolist()
             self.following.update(zip(pairwise(new), new[2:]))
-            self.read[id] = len(own)
+            self.read[id] = len(history)
             text = new[-2:]
-            while len(text) < 2 + most and tuple(text[-2:]) in self.following:
+            while len(text) < 2 + max_depth and tuple(text[-2:]) in self.following:
                 text.append(self.following[tuple(text[-2:])])
             proposals.append(text[2:])
         return Proposals(Ragged.of(proposals))

@@ -12,7 +12,7 @@ class Lenient:
 
     def accept(self, logits: Tensor, proposal: list[int], picked: list[int]) -> int:
         """Row i of `logits`, and `picked[i]`, are the target's after i tokens of the proposal."""
-        for place, token in enumerate(proposal):
-            if logits[place, token] < logits[place, picked[place]] - self.margin:
-                return place
+        for i, token in enumerate(proposal):
+            if logits[i, token] < logits[i, picked[i]] - self.margin:
+                return i
         return len(proposal)

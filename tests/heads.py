@@ -125,12 +125,12 @@ def random_tensors(format: Format) -> dict[str, Tensor]:
     shapes = {name: (rows[name], H) for name in format.tables} | {"fc": (H, features), "norm": (H,)}
     shapes["hidden_norm" if format.block else f"{format.prefixes[0]}.hidden_norm"] = (H,)
     for prefix in format.prefixes:
-        own = {"input_layernorm": (H,), "post_attention_layernorm": (H,), "mlp.down_proj": (H, MLP)}
-        own |= {"self_attn.q_proj": (HEADS * DIM, inputs), "self_attn.o_proj": (H, HEADS * DIM)}
-        own |= {f"self_attn.{name}_proj": (KV_HEADS * DIM, inputs) for name in "kv"}
-        own |= {f"self_attn.{name}_norm": (DIM,) for name in "qk" if format.qk_norm}
-        own |= {f"mlp.{name}_proj": (MLP, H) for name in ("gate", "up")}
-        shapes |= {f"{prefix}.{name}": shape for name, shape in own.items()}
+        layer_shapes = {"input_layernorm": (H,), "post_attention_layernorm": (H,), "mlp.down_proj": (H, MLP)}
+        layer_shapes |= {"self_attn.q_proj": (HEADS * DIM, inputs), "self_attn.o_proj": (H, HEADS * DIM)}
+        layer_shapes |= {f"self_attn.{name}_proj": (KV_HEADS * DIM, inputs) for name in "kv"}
+        layer_shapes |= {f"self_attn.{name}_norm": (DIM,) for name in "qk" if format.qk_norm}
+        layer_shapes |= {f"mlp.{name}_proj": (MLP, H) for name in ("gate", "up")}
+        shapes |= {f"{prefix}.{name}": shape for name, shape in layer_shapes.items()}
     if "norm_before_fc" in format.flags:
         shapes["input_norm"] = (features,)
     if "fc_norm" in format.flags:

@@ -59,9 +59,9 @@ class DraftRound:
         self._mask_builder = mask_builder
         self._run = run
         self._guided = matchers_of(run, run.request_slots)
-        self._ends = run.layout.lengths
-        self._going = run.depth > 0
-        self._unseen: list[tuple[Ints, Ints, Int32s, Floats]] = []  # members, places, picks and confidences
+        self._lengths = run.layout.lengths
+        self._active = run.depth > 0
+        self._pending: list[tuple[Ints, Ints, Int32s, Floats]] = []  # members, places, picks and confidences
         self.tokens = np.zeros((len(run.held), run.depth.max()), np.int32)
         self.confidence = np.ones(self.tokens.shape, np.float32)
         self.forced = np.zeros(self.tokens.shape, bool)
@@ -69,24 +69,24 @@ class DraftRound:
         self.fed = np.zeros_like(run.depth)  # of the proposed tokens
 
     def run(self) -> None:
-        sequences = np.arange(len(self._ends))
+        sequences = np.arange(len(self._lengths))
         new_tokens = self._run.tokens
         self._runner.begin(self._run)
-        self._force(taken=len(new_tokens.values))
+        self._add_forced_tokens(tokens_used=len(new_tokens.values))
         while len(sequences):
             layout = self._forward(sequences, new_tokens)
             if layout.num_logits.any():
-                self._sample(sequences[self._going[sequences]], layout)
-            self._force(taken=len(sequences))
-            sequences = np.flatnonzero(self._going)
+                self._sample(sequences[self._active[sequences]], layout)
+            self._add_forced_tokens(tokens_used=len(sequences))
+            sequences = np.flatnonzero(self._active)
             new_tokens = Ragged(np.zeros(len(sequences), np.int32))
-        self._see()
+        self._read_samples()
 
-    def _force(self, taken: int) -> None:
+    def _add_forced_tokens(self, tokens_used: int) -> None:
         """Add forced tokens, as far as the next forward has room beside `taken`, and see who goes on."""
-        room = len(self._runner.hidden) - taken
+        room = len(self._runner.hidden) - tokens_used
         for sequence, matcher in self._guided.items():
-            if self._going[sequence]:
+            if self._active[sequence]:
                 count = self.counts[sequence]
                 if forced := matcher.forced(min(self._run.depth[sequence] - count, room)):
                     self.tokens[sequence, count : count + len(forced)] = forced
@@ -95,53 +95,53 @@ class DraftRound:
                     room -= len(forced)
                     matcher.extend(forced)
                 # The target's own token will be the end.
-                self._going[sequence] = matcher.ready and not matcher.parser.is_stopped()
+                self._active[sequence] = matcher.ready and not matcher.parser.is_stopped()
         likely = self.confidence.prod(axis=1) >= self._run.min_confidence
-        self._going &= likely & (self.counts < self._run.depth)
+        self._active &= likely & (self.counts < self._run.depth)
 
     def _forward(self, sequences: Ints, new_tokens: Ragged) -> BatchLayout:
         """Feed the intake, then what those that go on have proposed since. Returns the forward's layout."""
         fed = self.fed[sequences]
-        fresh = (self.counts[sequences] - fed) * self._going[sequences]
-        sizes = new_tokens.counts + fresh
-        tokens = self.tokens[sequences.repeat(fresh), ranges(fed, fresh)]
+        num_unfed = (self.counts[sequences] - fed) * self._active[sequences]
+        sizes = new_tokens.counts + num_unfed
+        tokens = self.tokens[sequences.repeat(num_unfed), ranges(fed, num_unfed)]
         if len(new_tokens.values):
-            tokens = np.insert(tokens, starts(fresh).repeat(new_tokens.counts), new_tokens.values)
+            tokens = np.insert(tokens, starts(num_unfed).repeat(new_tokens.counts), new_tokens.values)
         layout = self._run.layout.select(
             sequences,
-            num_computed=self._ends[sequences] + fed - new_tokens.counts,
+            num_computed=self._lengths[sequences] + fed - new_tokens.counts,
             counts=sizes,
-            num_logits=self._going[sequences].astype(np.int32),
+            num_logits=self._active[sequences].astype(np.int32),
             tokens=tokens,
         )
         self._runner.forward(layout)
-        self.fed[sequences] += fresh
+        self.fed[sequences] += num_unfed
         return layout
 
     def _sample(self, sequences: Ints, layout: BatchLayout) -> None:
         runner = self._runner
-        places = self.counts[sequences]
+        columns = self.counts[sequences]
         metadata = make_metadata(self._run.sampling[sequences], layout.sample_positions)
         guided = {i: self._guided[m] for i, m in enumerate(sequences.tolist()) if m in self._guided}
         if guided:
             masks = self._mask_builder.masks([*guided.values()], [[]] * len(guided))
-            sound = masks.any(axis=1)  # a grammar that has failed is for the target to report
-            runner.mask(metadata, np.array([*guided])[sound], masks[sound])
+            usable = masks.any(axis=1)  # a grammar that has failed is for the target to report
+            runner.mask(metadata, np.array([*guided])[usable], masks[usable])
         runner.sample(layout.logits_tokens, metadata)
-        sampled, shares = runner.receive(len(sequences))
-        self._unseen.append((sequences, places, sampled, shares))
-        self.tokens[sequences, places] = ~np.arange(len(sequences))
+        sampled, confidences = runner.receive(len(sequences))
+        self._pending.append((sequences, columns, sampled, confidences))
+        self.tokens[sequences, columns] = ~np.arange(len(sequences))
         self.counts[sequences] += 1
         if self._guided or runner.sampled.is_cpu:
-            self._see()
-            self._going[sequences] = sampled >= 0
+            self._read_samples()
+            self._active[sequences] = sampled >= 0
         for i, matcher in guided.items():
             if sampled[i] >= 0:
                 matcher.extend([int(sampled[i])])
 
-    def _see(self) -> None:
+    def _read_samples(self) -> None:
         self._runner.staging.wait()
-        for sequences, places, sampled, shares in self._unseen:
-            self.tokens[sequences, places] = sampled
-            self.confidence[sequences, places] = shares
-        self._unseen.clear()
+        for sequences, columns, sampled, confidences in self._pending:
+            self.tokens[sequences, columns] = sampled
+            self.confidence[sequences, columns] = confidences
+        self._pending.clear()

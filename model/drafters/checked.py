@@ -39,6 +39,8 @@ class CheckedDrafter(Drafter):
         """It gets copies, since beside a target the batch is still being verified."""
         depth = np.minimum(run.depth, self._max_depth)
         copies = copy.deepcopy({name: getattr(run, name) for name in BATCH_FIELDS})
-        own = replace(run, **copies, depth=depth.copy(), verified=lambda: copy.deepcopy(run.verified()))
+        private_run = replace(
+            run, **copies, depth=depth.copy(), verified=lambda: copy.deepcopy(run.verified())
+        )
         with blaming(*self._who):
-            return legal_proposals(self._drafter.propose(own), depth, self._vocab)
+            return legal_proposals(self._drafter.propose(private_run), depth, self._vocab)

@@ -20,13 +20,13 @@ class Collector:
     ) -> Proposals:
         """The first `counts` of each member's row, up to any pick that failed. None of their KV is kept."""
         wanted = np.arange(tokens.shape[1]) < counts[:, None]
-        sound = np.logical_and.accumulate(wanted & (tokens >= 0), axis=1)
-        if not self._warned and (sound != wanted).any():
+        valid = np.logical_and.accumulate(wanted & (tokens >= 0), axis=1)
+        if not self._warned and (valid != wanted).any():
             self._warned = True
             logger.warning("the draft's logits hold NaN; its proposals are cut short there")
         return Proposals(
-            tokens=Ragged(sound.sum(1, dtype=np.int32), tokens[sound]),
-            confidence=confidence[sound],
+            tokens=Ragged(valid.sum(1, dtype=np.int32), tokens[valid]),
+            confidence=confidence[valid],
             kept=np.zeros(len(counts), np.int32),
-            forced=NO_INTS if forced is None else np.flatnonzero(forced[sound]).astype(np.int32),
+            forced=NO_INTS if forced is None else np.flatnonzero(forced[valid]).astype(np.int32),
         )

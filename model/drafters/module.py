@@ -59,10 +59,10 @@ class ModuleDrafter(Drafter):
         for sequence in np.flatnonzero(run.depth).tolist():
             if len(latest[sequence]) or not self.taps:
                 text, states = self.__texts.read(run, sequence, lengths[sequence])
-                proposals[sequence], shares = self.__draft(
+                proposals[sequence], confidences = self.__draft(
                     run, sequence, np.append(text, latest[sequence]), states
                 )
-                confidence += shares
+                confidence += confidences
         return Proposals(Ragged.of(proposals), np.array(confidence, np.float32))
 
     def __draft(
@@ -72,17 +72,17 @@ class ModuleDrafter(Drafter):
         memo = slot.drafter_state = slot.drafter_state or _Memo()
         states = states.view(len(states), len(self.taps), self.__target.hidden)
         proposal: list[int] = []
-        shares: list[float] = []
+        confidences: list[float] = []
         for _ in range(run.depth[sequence]):
             known = common_length(memo.seen, text[:-1])
             logits = self.logits(torch.tensor(text, device=self.__device), states, memo.notes, known)
             memo.seen = text
-            token, share = run.pick(
+            token, confidence = run.pick(
                 logits.reshape(1, -1)[:, : self.__target.vocab_size], [sequence], [len(text)]
             )
             if int(token) < 0:
                 break
             proposal.append(int(token))
-            shares.append(float(share))
+            confidences.append(float(confidence))
             text = np.append(text, proposal[-1])
-        return proposal, shares
+        return proposal, confidences

@@ -33,12 +33,12 @@ class ParallelDrafter(ModelDrafter):
         fed = np.full(counts.sum(), self._config.pard_token, np.int32)
         fed[ranges(starts(counts), run.tokens.counts)] = run.tokens.values
         forced = {
-            sequence: own.forced(depth[sequence])
-            for sequence, own in matchers_of(run, run.request_slots).items()
+            sequence: matcher.forced(depth[sequence])
+            for sequence, matcher in matchers_of(run, run.request_slots).items()
         }
         first_masks = starts(counts) + run.tokens.counts
-        for sequence, own in forced.items():
-            known = own[: depth[sequence] - 1]
+        for sequence, forced_tokens in forced.items():
+            known = forced_tokens[: depth[sequence] - 1]
             fed[first_masks[sequence] : first_masks[sequence] + len(known)] = known
         runner.begin(run)
         layout = replace(run.layout, counts=counts, num_logits=depth, tokens=fed)
@@ -50,14 +50,14 @@ class ParallelDrafter(ModelDrafter):
             runner.sample(
                 layout.logits_tokens, make_metadata(run.sampling.repeat(depth), layout.sample_positions)
             )
-            sampled, shares = runner.receive(len(layout.logits_tokens))
+            sampled, confidences = runner.receive(len(layout.logits_tokens))
             runner.staging.wait()
-            tokens[wanted], confidence[wanted] = sampled, shares
+            tokens[wanted], confidence[wanted] = sampled, confidences
         else:
             runner.staging.wait()
         is_forced = np.zeros_like(wanted)
-        for sequence, own in forced.items():
-            is_forced[sequence, : len(own)] = True
-            tokens[sequence, : len(own)] = own
-            confidence[sequence, : len(own)] = 1
+        for sequence, forced_tokens in forced.items():
+            is_forced[sequence, : len(forced_tokens)] = True
+            tokens[sequence, : len(forced_tokens)] = forced_tokens
+            confidence[sequence, : len(forced_tokens)] = 1
         return self._collect(tokens, confidence, depth, is_forced)

@@ -35,10 +35,10 @@ class TappedLimits(BufferLimits):
 
 
 def draft_step(drafter: Drafter, pool: Tensor, limits: BufferLimits) -> Step:
-    own = copy.copy(drafter)
-    own.load(pool, limits)
+    worker_drafter = copy.copy(drafter)
+    worker_drafter.load(pool, limits)
     slots = RequestSlots()
-    return lambda run: StepResult(proposals=own.propose(DraftRun.of(run, slots.open(run))))
+    return lambda run: StepResult(proposals=worker_drafter.propose(DraftRun.of(run, slots.open(run))))
 
 
 def target_step(verifier: Verifier) -> Step:
@@ -47,8 +47,8 @@ def target_step(verifier: Verifier) -> Step:
 
 def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: BufferLimits) -> Step:
     """The drafter is called while the device still verifies, so that both need only one wait."""
-    own = copy.copy(drafter)
-    own.load(columns, TappedLimits(**vars(limits), target=verifier.runner))
+    worker_drafter = copy.copy(drafter)
+    worker_drafter.load(columns, TappedLimits(**vars(limits), target=verifier.runner))
     watch = Stopwatch(columns.device)
 
     def step(run: Run) -> StepResult:
@@ -56,7 +56,9 @@ def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: B
         finish = cache(verifier.launch(run, slots))
         states = verifier.runner.features[: len(run.tokens.values)]
         watch.start()
-        proposals = own.propose(DraftRun.of(run, slots, states=states, verified=lambda: finish().tokens))
+        proposals = worker_drafter.propose(
+            DraftRun.of(run, slots, states=states, verified=lambda: finish().tokens)
+        )
         seconds = watch.stop() if run.depth.any() else 0.0
         return StepResult(finish(), proposals, seconds)
 

@@ -75,12 +75,12 @@ class TranslatingDrafter(ModelDrafter):
         A draft token has the target's id for the same bytes, or else an id past the target's vocabulary.
         """
         super().load_weights(device, dtype, target)
-        self._ours: Spelling = self._keywords["draft_spelling"]()
-        self._theirs: Spelling = self._keywords["target_spelling"]()
-        unused = dict(self._theirs.ids)
+        self._draft_spelling: Spelling = self._keywords["draft_spelling"]()
+        self._target_spelling: Spelling = self._keywords["target_spelling"]()
+        unused = dict(self._target_spelling.ids)
         self._from_joint: dict[int, int] = {}
         self._joint_size = self._target_vocab
-        for id, data in reversed(list(enumerate(self._ours.tokens))):
+        for id, data in reversed(list(enumerate(self._draft_spelling.tokens))):
             if data in unused:
                 self._from_joint[unused.pop(data)] = id
             else:
@@ -123,13 +123,13 @@ class TranslatingDrafter(ModelDrafter):
         text_start, ids_start = translation.last_word
         if text_start == 0 or common_length(translation.text, text) <= text_start:
             text_start = ids_start = 0
-        tokens = [self._theirs.tokens[token] for token in text[text_start:].tolist()]
+        tokens = [self._target_spelling.tokens[token] for token in text[text_start:].tolist()]
         word_starts = (i for i in reversed(range(len(tokens))) if tokens[i][:1] == b" " and tokens[i].strip())
         last = next(word_starts, 0)
-        ids = translation.ids[:ids_start] if text_start else list(self._ours.beginning)
-        ids += self._ours.encode(b"".join(tokens[:last]))
+        ids = translation.ids[:ids_start] if text_start else list(self._draft_spelling.beginning)
+        ids += self._draft_spelling.encode(b"".join(tokens[:last]))
         translation.last_word = text_start + last, len(ids)
-        ids += self._ours.encode(b"".join(tokens[last:]))
+        ids += self._draft_spelling.encode(b"".join(tokens[last:]))
         unchanged = ids_start + common_length(translation.ids[ids_start:], ids[ids_start:])
         translation.num_computed = max(0, min(translation.num_computed, unchanged, len(ids) - 1))
         translation.text = text
@@ -173,22 +173,24 @@ class TranslatingDrafter(ModelDrafter):
 
         A token's confidence is the product of those of the drafted tokens that start inside it.
         """
-        tokens = self._theirs.encode(self._ours.decode(token for token, _ in drafted))[:depth]
-        ends = np.cumsum([len(self._theirs.tokens[token]) for token in tokens])
-        starts = accumulate((len(self._ours.tokens[token]) for token, _ in drafted), initial=0)
+        tokens = self._target_spelling.encode(self._draft_spelling.decode(token for token, _ in drafted))[
+            :depth
+        ]
+        ends = np.cumsum([len(self._target_spelling.tokens[token]) for token in tokens])
+        starts = accumulate((len(self._draft_spelling.tokens[token]) for token, _ in drafted), initial=0)
         confidences = [1.0] * (len(tokens) + 1)
         for start, (_, confidence) in zip(starts, drafted):
             confidences[ends.searchsorted(start, "right")] *= confidence
         return tokens, confidences[:-1]
 
 
-def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], most: int) -> DraftRun:
+def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], max_tokens: int) -> DraftRun:
     """The batch that the draft model itself runs, with up to `most` new tokens for each sequence."""
     sequences = list(translations)
     return replace(
         run,
         held=np.array([each.num_computed for each in translations.values()], np.int32),
-        tokens=Ragged.of([each.ids[each.num_computed :][:most] for each in translations.values()]),
+        tokens=Ragged.of([each.ids[each.num_computed :][:max_tokens] for each in translations.values()]),
         tables=Ragged.of([each.blocks for each in translations.values()]),
         sampling=run.sampling[sequences],
         picks=run.picks[sequences],
@@ -210,16 +212,17 @@ class _TranslatedRound(DraftRound):
         logits = self._runner.logits(torch.from_numpy(layout.logits_tokens).to(drafter._to_joint.device))
         joint = logits.new_full((len(logits), drafter._joint_size), -torch.inf)
         joint.index_copy_(1, drafter._to_joint, logits)
-        texts = [drafter._ours.decode(self.tokens[i, : self.counts[i]]) for i in sequences]
+        texts = [drafter._draft_spelling.decode(self.tokens[i, : self.counts[i]]) for i in sequences]
         positions = [
-            self._target_lengths[i] + len(drafter._theirs.encode(text)) for i, text in zip(sequences, texts)
+            self._target_lengths[i] + len(drafter._target_spelling.encode(text))
+            for i, text in zip(sequences, texts)
         ]
         sampled, confidences = self._run.pick(joint, sequences, positions)
         for i, joint_id, confidence in zip(sequences, sampled.tolist(), confidences.tolist()):
             if joint_id < 0:
-                self._going[i] = False
+                self._active[i] = False
                 continue
             token = self.tokens[i, self.counts[i]] = drafter._from_joint[joint_id]
             self.confidence[i, self.counts[i]] = confidence
             self.counts[i] += 1
-            self._going[i] = token not in drafter._config.eos_ids
+            self._active[i] = token not in drafter._config.eos_ids

@@ -36,7 +36,7 @@ class Exact:
         if rows.edits:
             for _ in sample_in_chunks(runner, rows):
                 pass
-            count(runner, rows.proposed)
+            count_accepted(runner, rows.proposed)
         else:
             runner.sample(rows.layout.logits_tokens, rows.metadata, rows.proposed)
         return rows.proposed
@@ -79,7 +79,7 @@ class Plugged(Exact):
                 judged[start : start + self._num_accepted(logits[in_chunk], proposal, sampled[in_chunk])] = (
                     ANY
                 )
-        count(runner, judged)
+        count_accepted(runner, judged)
         return judged
 
     def _num_accepted(self, logits: Tensor, proposal: list[int], sampled: list[int]) -> int:
@@ -114,6 +114,6 @@ def sample_in_chunks(runner: Runner, rows: LogitsRows) -> Iterator[tuple[int, Te
         yield first, logits
 
 
-def count(runner: Runner, proposed: Ints) -> None:
-    own = slice(len(proposed))
-    accept(runner.sampled[own], torch.from_numpy(proposed).to(runner.sampled.device), runner.emitted[own])
+def count_accepted(runner: Runner, proposed: Ints) -> None:
+    rows = slice(len(proposed))
+    accept(runner.sampled[rows], torch.from_numpy(proposed).to(runner.sampled.device), runner.emitted[rows])

@@ -44,7 +44,7 @@ class LayerPlanner:
 
     def read(self, packed: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:
         parts = packed.split(self._lengths(size))
-        return [planner.read(own, size, tables) for planner, own in zip(self._planners, parts)]
+        return [planner.read(part, size, tables) for planner, part in zip(self._planners, parts)]
 
     def attentions(self, plans: Sequence[AttentionPlan]) -> list[Attention]:
         """One for each layer."""
@@ -52,14 +52,14 @@ class LayerPlanner:
         shape = len(plans[0].sequences), config.heads, config.head_dim
         out = torch.zeros(shape, dtype=self._dtype, device=plans[0].tables.device)  # padding rows stay 0
 
-        def under(plan: AttentionPlan) -> Attention:
+        def attention_for(plan: AttentionPlan) -> Attention:
             def attention(qkv: Tensor, kv: Tensor) -> Tensor:
                 attend(qkv[:, : config.heads], kv, plan, out, config.scales.attention)
                 return out
 
             return attention
 
-        by_mask = {plan.attention_mask: under(plan) for plan in plans}
+        by_mask = {plan.attention_mask: attention_for(plan) for plan in plans}
         return [by_mask[attention_mask] for attention_mask in self._attention_masks]
 
     def _lengths(self, size: int) -> list[int]:

@@ -84,11 +84,11 @@ def cause_of(parser: Any) -> str:
     return "no token can follow" if error.startswith("NoExtension") else shortened(error)
 
 
-def shortened(text: str, most: int = 400) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+def shortened(text: str, max_chars: int = 400) -> str:
+    return text if len(text) <= max_chars else f"{text[: max_chars // 2]} ... {text[-max_chars // 2 :]}"
 
 
-def _has_twice(text: bytes) -> bool:
+def _has_duplicates(text: bytes) -> bool:
     def number(digits: str) -> float:
         return int(value) if (value := float(digits)).is_integer() else value
 
@@ -126,22 +126,24 @@ class Matcher:
 
     def follow(self, start: int, tokens: list[int]) -> None:
         """These are the output's tokens from `start` on."""
-        same = start + len([*takewhile(lambda pair: pair[0] == pair[1], zip(self.output[start:], tokens))])
+        num_unchanged = start + len(
+            [*takewhile(lambda pair: pair[0] == pair[1], zip(self.output[start:], tokens))]
+        )
         self.output[start:] = tokens
         shares_a_lexer = not self.fault
-        self._catch_up(same)
+        self._catch_up(num_unchanged)
         if self.parser is None and shares_a_lexer:
             self._catch_up(0)
 
-    def _catch_up(self, same: int) -> None:
+    def _catch_up(self, num_unchanged: int) -> None:
         """`same` of the tokens that the parser has consumed still stand."""
         if self.parser is None and not self._restart():
             return
-        if self._consumed > same:
-            self.parser.rollback(self._consumed - same)
-            self._consumed = same
+        if self._consumed > num_unchanged:
+            self.parser.rollback(self._consumed - num_unchanged)
+            self._consumed = num_unchanged
         rest = self.before_end(self.output[self._consumed :])
-        with self._working(len(rest)):
+        with self._timed(len(rest)):
             self._consumed += self.parser.try_consume_tokens(rest)
             forced = len(self.parser.compute_ff_bytes()) if self._forces else 0  # asking would force them
         if forced > MAX_FORCED_BYTES:
@@ -160,12 +162,12 @@ class Matcher:
         stops = (allowed and token in self.stop_ids for allowed, token in zip(self.may_stop, tokens))
         return next((length for length, is_stop in enumerate(stops, 1) if is_stop), 0)
 
-    def forced(self, most: int) -> list[int]:
+    def forced(self, max_tokens: int) -> list[int]:
         """The next tokens for which the mask leaves no choice."""
-        if most <= 0 or not self.ready:
+        if max_tokens <= 0 or not self.ready:
             return []
-        with self._working(1):
-            return self.parser.compute_ff_tokens()[:most]
+        with self._timed(1):
+            return self.parser.compute_ff_tokens()[:max_tokens]
 
     def fill(self, masks: NDArray[np.int32], proposal: list[int]) -> None:
         """Row j gets the mask after j proposed tokens. Past an illegal one or an error, rows stay zero."""
@@ -175,7 +177,7 @@ class Matcher:
                 self.extend(proposal[step - 1 : step])
             if not self.ready:
                 break
-            with self._working(1):
+            with self._timed(1):
                 self.parser.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
             if self.parser is None:
                 row[:] = 0
@@ -194,7 +196,7 @@ class Matcher:
         if fresh.parser is None:
             return True
         fresh.parser.is_accepting()
-        return any(_has_twice(text) for name, text in fresh.parser.get_captures() if name == DISTINCT)
+        return any(_has_duplicates(text) for name, text in fresh.parser.get_captures() if name == DISTINCT)
 
     def drop_if_broken(self) -> bool:
         if broken := self.parser.is_error():
@@ -207,7 +209,7 @@ class Matcher:
         self._consumed = 0
         try:
             if self.fault:
-                with self._working(0):
+                with self._timed(0):
                     self.parser = compiled.__wrapped__(self._grammar)
             else:
                 self.parser = compiled(self._grammar).deep_copy()
@@ -216,7 +218,7 @@ class Matcher:
         return self.parser is not None
 
     @contextmanager
-    def _working(self, tokens: int) -> Iterator[None]:
+    def _timed(self, tokens: int) -> Iterator[None]:
         """Counts the thread's own time, so that a busy machine is held against no grammar."""
         began = time.thread_time()
         yield

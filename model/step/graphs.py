@@ -20,13 +20,13 @@ Call = Callable[[], None]
 Record = Callable[[Call], Call]
 
 
-def buckets(most: int) -> list[int]:
+def buckets(max_size: int) -> list[int]:
     """Sizes up to `most`. Steps are 16 where a forward is bound by its weights, then an eighth at most."""
     sizes, size = [], 1
-    while size < most:
+    while size < max_size:
         sizes.append(size)
         size += min(size, 8) if size < 32 else max(16, 1 << (size.bit_length() - 4))
-    return [*sizes, most]
+    return [*sizes, max_size]
 
 
 def recorder(device: torch.device) -> Record | None:
@@ -63,18 +63,18 @@ class Bucketed:
         self._sizes: list[int] = []
         self._replays: dict[int, Call] = {}
 
-    def capture(self, record: Record, most: int, blank: Callable[[int], None]) -> None:
+    def capture(self, record: Record, max_size: int, write_padding: Callable[[int], None]) -> None:
         """`blank(size)` fills the inputs with padding."""
-        self._sizes = buckets(min(most, MAX_GRAPH))
+        self._sizes = buckets(min(max_size, MAX_GRAPH))
         for size in reversed(self._sizes):  # the smaller graphs then fit in the largest one's memory
-            blank(size)
+            write_padding(size)
             self._replays[size] = record(partial(self._function, size))
 
-    def tape_ahead(self, most: int, blank: Callable[[int], None]) -> None:
+    def tape_ahead(self, max_size: int, write_padding: Callable[[int], None]) -> None:
         """Record the small sizes now. Each would slow the first batch of its size by 10 to 20 ms."""
-        assert self._buffers and most <= MAX_TAPE
-        for size in range(1, most + 1):
-            blank(size)
+        assert self._buffers and max_size <= MAX_TAPE
+        for size in range(1, max_size + 1):
+            write_padding(size)
             self._replays[size] = tape.record(
                 partial(self._function, size), self._buffers, LOWERINGS, run=False
             )

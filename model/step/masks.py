@@ -37,7 +37,7 @@ def matchers_of(run: Run, slots: Sequence[Slot]) -> dict[int, Matcher]:
 
 class MaskBuilder:
     def __init__(self) -> None:
-        self._one_by_one = False  # to find out who made the last masks slow
+        self._serial = False  # to find out who made the last masks slow
 
     def masks(self, matchers: Sequence[Matcher], proposals: Sequence[list[int]]) -> Int32s:
         """For each in turn, a row for its next token and one after each proposed token, none an end.
@@ -47,33 +47,35 @@ class MaskBuilder:
         counts = np.array([len(proposal) + 1 for proposal in proposals])
         masks = np.zeros((counts.sum(), -(-matchers[0].vocabulary.size // 32)), np.int32)
         work = [each for each in zip(matchers, starts(counts).tolist(), proposals) if each[0].ready]
-        if self._one_by_one or len(work) < 2:
+        if self._serial or len(work) < 2:
             for matcher, first, proposal in work:
                 matcher.fill(masks[first : first + len(proposal) + 1], proposal)
-            self._one_by_one = any(matcher.debt_s for matcher in matchers)
+            self._serial = any(matcher.debt_s for matcher in matchers)
         else:
             began = time.perf_counter()
-            self._fill_at_once(masks, work)
-            self._one_by_one = time.perf_counter() - began > TOKEN_S * counts.max()
+            self._fill_in_parallel(masks, work)
+            self._serial = time.perf_counter() - began > TOKEN_S * counts.max()
         for matcher, first, proposal in work:
             # It may have broken through another matcher, or after a token that will not stand.
             if matcher.parser is None or matcher.drop_if_broken():
-                own = masks[first : first + len(proposal) + 1]
-                own[:] = 0
+                rows = masks[first : first + len(proposal) + 1]
+                rows[:] = 0
                 matcher.extend([])
-                matcher.fill(own, proposal)
+                matcher.fill(rows, proposal)
         return masks
 
-    def _fill_at_once(self, masks: Int32s, work: list[tuple[Matcher, int, list[int]]]) -> None:
+    def _fill_in_parallel(self, masks: Int32s, work: list[tuple[Matcher, int, list[int]]]) -> None:
         from llguidance import numpy as batched
 
         if plain := [(matcher.parser, first) for matcher, first, proposal in work if not proposal]:
-            batched.fill_next_token_bitmask_par(self._threads, plain, masks)
-        if deep := [(matcher.parser, first, proposal) for matcher, first, proposal in work if proposal]:
-            batched.fill_next_token_bitmask_par_with_draft_tokens(self._threads, deep, masks)
+            batched.fill_next_token_bitmask_par(self._executor, plain, masks)
+        if speculating := [
+            (matcher.parser, first, proposal) for matcher, first, proposal in work if proposal
+        ]:
+            batched.fill_next_token_bitmask_par_with_draft_tokens(self._executor, speculating, masks)
 
     @cached_property
-    def _threads(self) -> Any:
+    def _executor(self) -> Any:
         from llguidance import LLExecutor
 
         return LLExecutor()
@@ -88,10 +90,10 @@ class MaskBuilder:
             if matcher.stop_ids:
                 _allow_stops(masks[first : first + len(proposal) + 1], matcher, proposal)
         if len(run.extras.banned.values):
-            early = run.sampling["min_len"] - (layout.anchors + 1)
+            num_too_early = run.sampling["min_len"] - (layout.anchors + 1)
             banned = run.extras.banned.split()
             for sequence, first, count in zip(sequences, starts(counts), counts):
-                _ban(masks[first : first + np.clip(early[sequence], 0, count)], banned[sequence])
+                _ban(masks[first : first + np.clip(num_too_early[sequence], 0, count)], banned[sequence])
         return ranges(layout.logits_starts[sequences], counts), masks
 
 
@@ -109,11 +111,11 @@ def _allow_stops(masks: Int32s, matcher: Matcher, proposal: list[int]) -> None:
 
 def _ban(masks: Int32s, ids: Ints) -> None:
     """For `min_tokens`, which gives way where the grammar allows nothing else."""
-    others = masks.copy()
+    without_ids = masks.copy()
     for id in ids.tolist():
-        others.view(np.uint32)[:, id // 32] &= ~np.uint32(1 << id % 32)
-    left = others.any(axis=1)
-    masks[left] = others[left]
+        without_ids.view(np.uint32)[:, id // 32] &= ~np.uint32(1 << id % 32)
+    allows_any = without_ids.any(axis=1)
+    masks[allows_any] = without_ids[allows_any]
 
 
 def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verified:
@@ -122,15 +124,15 @@ def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verifi
     firsts = starts(counts.clip(min=0))
     forced, faults = [], []
     stop_after = np.zeros_like(counts)
-    for (sequence, matcher), most in zip(matchers.items(), run.guided.forced.tolist()):
+    for (sequence, matcher), max_forced in zip(matchers.items(), run.guided.forced.tolist()):
         new = values[firsts[sequence] : firsts[sequence] + max(counts[sequence], 0)].tolist()
         if length := matcher.length_to_stop(new):
             stop_after[sequence] = length
             new = [*new[: length - 1], matcher.vocabulary.ends[0]]
         repeats = matcher.before_end(new) != new and matcher.repeats(new)
-        if most and new:
+        if max_forced and new:
             matcher.extend(new)
-        forced.append(matcher.forced(most if new else 0))
+        forced.append(matcher.forced(max_forced if new else 0))
         slow = TOO_SLOW if matcher.debt_s > MAX_DEBT_S else ""
         faults.append(REPEATS if repeats else slow if new or matcher.parser is not None else matcher.fault)
     return verified._replace(

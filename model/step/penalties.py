@@ -20,11 +20,11 @@ class Edits:
 
     def apply(self, logits: Tensor, first: int) -> None:
         """Edit float32 `logits` in place; they are the picked rows from `first` on."""
-        own = slice(*self.rows.searchsorted([first, first + len(logits)]))
-        rows, ids = torch.from_numpy(np.stack([self.rows[own] - first, self.ids[own]])).to(logits.device)
-        bias, repetition, cost = torch.from_numpy(self.terms[:, own]).to(logits.device)
+        edits = slice(*self.rows.searchsorted([first, first + len(logits)]))
+        rows, ids = torch.from_numpy(np.stack([self.rows[edits] - first, self.ids[edits]])).to(logits.device)
+        bias, repetition, subtracted = torch.from_numpy(self.terms[:, edits]).to(logits.device)
         biased = logits[rows, ids] + bias
-        edited = torch.where(biased > 0, biased / repetition, biased * repetition) - cost
+        edited = torch.where(biased > 0, biased / repetition, biased * repetition) - subtracted
         logits[rows, ids] = edited
 
 
@@ -43,17 +43,19 @@ def plan_edits(run: Run) -> Edits | None:
     first_rows = run.layout.logits_starts
     rows, ids, terms = [], [], []
     for sequence in sequences.tolist():
-        own_ids, own_terms = _sequence_edits(
+        sequence_ids, sequence_terms = _sequence_edits(
             run, sequence, first_positions[sequence], penalized[sequence], banning[sequence]
         )
         num_logits = run.picks[sequence]
-        rows.append(np.arange(first_rows[sequence], first_rows[sequence] + num_logits).repeat(len(own_ids)))
-        ids.append(np.tile(own_ids, num_logits))
-        terms.append(own_terms.reshape(3, -1))
+        rows.append(
+            np.arange(first_rows[sequence], first_rows[sequence] + num_logits).repeat(len(sequence_ids))
+        )
+        ids.append(np.tile(sequence_ids, num_logits))
+        terms.append(sequence_terms.reshape(3, -1))
     return Edits(np.concatenate(rows), np.concatenate(ids).astype(np.int64), np.concatenate(terms, axis=1))
 
 
-def _run_of(sequence: int, counts: Ints) -> slice:
+def _slice_of(sequence: int, counts: Ints) -> slice:
     first = counts[:sequence].sum()
     return slice(first, first + counts[sequence])
 
@@ -63,12 +65,12 @@ def _sequence_edits(
 ) -> tuple[Ints, Floats]:
     """The ids that any of a member's rows edits, and the terms [3, rows, ids]."""
     sampling, num_logits = run.sampling[sequence], run.picks[sequence]
-    biased = _run_of(sequence, run.extras.bias_ids.counts)
+    biased = _slice_of(sequence, run.extras.bias_ids.counts)
     history = proposal = banned = run.tokens.values[:0]
     if banning:
-        banned = run.extras.banned.values[_run_of(sequence, run.extras.banned.counts)]
+        banned = run.extras.banned.values[_slice_of(sequence, run.extras.banned.counts)]
     if penalized:
-        history = run.extras.history.values[_run_of(sequence, run.extras.history.counts)][:first_position]
+        history = run.extras.history.values[_slice_of(sequence, run.extras.history.counts)][:first_position]
         proposal = run.layout.proposal(sequence)
     ids = np.unique(np.concatenate([history, proposal, run.extras.bias_ids.values[biased], banned]))
 

@@ -128,10 +128,10 @@ class Runner:
             self._send_forward(size, layout)
             self._forward(size)
 
-    def mask(self, metadata: Int32s, places: Ints, masks: Int32s) -> None:
+    def mask(self, metadata: Int32s, rows: Ints, masks: Int32s) -> None:
         """Send a mask for each of these places in the next pick, and point their `metadata` to them."""
-        if len(places):
-            metadata[places, MASK_COLUMN] = 1 + np.arange(len(places))
+        if len(rows):
+            metadata[rows, MASK_COLUMN] = 1 + np.arange(len(rows))
             self.staging.send(masks[:, : self.masks.shape[1]].ravel(), self.masks.view(-1))
 
     def sample(self, rows: Ints, metadata: Int32s, proposed: Ints = NOTHING) -> None:

@@ -43,11 +43,11 @@ class Spelling:
     def encode(self, data: bytes) -> list[int]:
         """As the tokenizer would, unless the bytes are no text, or it would change them, as by a space."""
         ids: list[int] = []
-        for place, run in enumerate(_BROKEN.split(data.decode(errors="surrogateescape"))):
-            wanted = run.encode(errors="surrogateescape")
-            own = [] if place % 2 or not run else self.tokenizer.encode(run, sys.maxsize, False)
-            spells_it = max(own, default=0) < len(self.tokens) and self.decode(own) == wanted
-            ids += own if spells_it else self._longest_matches(wanted)
+        for index, piece in enumerate(_BROKEN.split(data.decode(errors="surrogateescape"))):
+            wanted = piece.encode(errors="surrogateescape")
+            encoded = [] if index % 2 or not piece else self.tokenizer.encode(piece, sys.maxsize, False)
+            spells_it = max(encoded, default=0) < len(self.tokens) and self.decode(encoded) == wanted
+            ids += encoded if spells_it else self._longest_matches(wanted)
         return ids
 
     def _longest_matches(self, data: bytes) -> Iterator[int]:

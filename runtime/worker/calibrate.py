@@ -22,7 +22,7 @@ GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
 CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # among these, arithmetic takes over from reading the weights
 # A sparse model's curve bends here, as more tokens first touch more experts and then share them.
 SPARSE_SIZES = (2, 4, 16, 32)
-MOST_LAPS, LAPS_S = 4, 3.5  # over all the sizes; no lap begins after this long
+MAX_LAPS, LAPS_S = 4, 3.5  # over all the sizes; no lap begins after this long
 HEAD_ROWS = {True: (1, 8, 32, 128, 512), False: (1, 4, 16)}  # by whether it is on a GPU
 
 # From this rank's seconds to the slowest rank's. Ranks must agree on how many steps they time.
@@ -43,7 +43,7 @@ def synthetic_run(
 
     For a draft, `num_logits` is the depth. `then` is the depth of a target's head. Tokens are drawn from `vocab`.
     """
-    each = -(-(num_computed + count + num_logits + then) // BLOCK)
+    blocks_per_sequence = -(-(num_computed + count + num_logits + then) // BLOCK)
     sampling = np.zeros(rows, SAMPLING)
     sampling["top_p"] = sampling["repetition_penalty"] = 1
     sampling["score_from"] = -1
@@ -56,7 +56,9 @@ def synthetic_run(
         tokens=Ragged(
             full(count), np.random.default_rng(0).integers(vocab, size=rows * count, dtype=np.int32)
         ),
-        tables=Ragged(full(each), np.arange(rows * each, dtype=np.int32) % blocks),
+        tables=Ragged(
+            full(blocks_per_sequence), np.arange(rows * blocks_per_sequence, dtype=np.int32) % blocks
+        ),
         sampling=sampling,
         picks=full(0 if stage == DRAFT else num_logits),
         depth=full(num_logits if stage == DRAFT else then),
@@ -106,10 +108,10 @@ def fastest(
     return min(times)
 
 
-def _in_turns(tasks: Sequence[Callable[[], object]], slowest: Slowest) -> list[float]:
+def _time_interleaved(tasks: Sequence[Callable[[], object]], slowest: Slowest) -> list[float]:
     """The least time of each. They take turns, so that a spell of slowness bends no part of the curve."""
     laps: list[list[float]] = []
-    while len(laps) < MOST_LAPS and sum(map(sum, laps)) < LAPS_S:
+    while len(laps) < MAX_LAPS and sum(map(sum, laps)) < LAPS_S:
         laps.append([fastest(task, most=1, slowest=slowest) for task in tasks])
     return list(map(min, zip(*laps)))
 
@@ -129,7 +131,7 @@ def calibrate(
     vocab = 1
     if config and config.experts:  # like tokens would choose like experts
         sizes, vocab = sorted({*sizes, *SPARSE_SIZES}), config.vocab_size
-    blocks, longest = _room(limits, pool)
+    blocks, longest = _clear_blocks(limits, pool)
     stepwise = stage == DRAFT and not one_pass
     steps = 2 if stepwise and pool.is_cuda and limits.depth > 1 else 1
 
@@ -151,9 +153,9 @@ def calibrate(
 
     step(batch((1, 1, 0)))  # first calls pay for lazy set-up
     shapes = list(dict.fromkeys([*curve.values(), short, long, (1, chunk, 0)]))
-    times = _in_turns([partial(step, batch(shape)) for shape in shapes], slowest)
+    times = _time_interleaved([partial(step, batch(shape)) for shape in shapes], slowest)
     forward_s = {shape: seconds / steps for shape, seconds in zip(shapes, times)}
-    tokens, seconds = _rising({size: forward_s[shape] for size, shape in curve.items()})
+    tokens, seconds = _monotonic({size: forward_s[shape] for size, shape in curve.items()})
     context_s = max(0.0, forward_s[long] - forward_s[short]) / (rows * context)
     catch_up_s = max(0.0, forward_s[1, chunk, 0] - seconds[0]) * steps / chunk
     return Cost(tokens, seconds, context_s, catch_up_s, pool[0, 0].nbytes, rate, rate, one_pass)
@@ -173,7 +175,7 @@ def calibrate_head(
     slowest: Slowest = float,
 ) -> Cost:
     """What proposing adds to a target's step. Its curve is of one pass, and counts members."""
-    blocks, longest = _room(limits, pool)
+    blocks, longest = _clear_blocks(limits, pool)
     passes = 1 if head.one_pass else min(limits.depth, 2)
 
     def pass_s(rows: int, num_computed: int = 0) -> float:
@@ -184,13 +186,13 @@ def calibrate_head(
 
     pass_s(1)  # first calls pay for lazy set-up
     sizes = sorted({min(size, limits.rows, limits.tokens) for size in HEAD_ROWS[pool.is_cuda]})
-    tokens, seconds = _rising({rows: pass_s(rows) for rows in sizes})
+    tokens, seconds = _monotonic({rows: pass_s(rows) for rows in sizes})
     rows, context = _long_batch(limits, pool, longest)
     context_s = max(0.0, pass_s(rows, context - 1) - pass_s(rows)) / (rows * context)
     return Cost(tokens, seconds, context_s, 0.0, head.kv_width * pool.itemsize, rate, rate, head.one_pass)
 
 
-def _room(limits: BufferLimits, pool: torch.Tensor) -> tuple[int, int]:
+def _clear_blocks(limits: BufferLimits, pool: torch.Tensor) -> tuple[int, int]:
     """Clears the blocks that timed batches use. Returns how many they are, and the longest member."""
     blocks = min(len(pool) - 1, 2048 if pool.is_cuda else 64)
     pool[:blocks] = 0
@@ -203,7 +205,7 @@ def _long_batch(limits: BufferLimits, pool: torch.Tensor, longest: int) -> tuple
     return min(rows, limits.rows), max(1, min(context, longest))
 
 
-def _rising(curve: dict[int, float]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def _monotonic(curve: dict[int, float]) -> tuple[tuple[int, ...], tuple[float, ...]]:
     """At least two points, and none faster than the one before."""
     if len(curve) == 1:
         curve = curve | {size + 1: seconds for size, seconds in curve.items()}

@@ -65,7 +65,9 @@ class Execution:
         specs = []
         for link, pool in zip(links, pools):
             stage = link.role.stage
-            blocks = sum(own.blocks for other, own in zip(links, pools) if other.role.stage == stage)
+            blocks = sum(
+                other_pool.blocks for other, other_pool in zip(links, pools) if other.role.stage == stage
+            )
             self._child.spawn(partial(self._work, link, loaded[stage], pool, blocks))
             specs.append(self._specs.get())
         self._child.report(specs)
@@ -109,18 +111,20 @@ class Execution:
         limits = self._limits(role.stage, pool)
         draft, tapped = (model.drafter, None) if role.stage == DRAFT else (None, model.drafter)
         with self._starting(timed=True):
-            stream, own = SideStream(self._device), pool.tensor[: pool.blocks + 1]
+            stream, unshared_pool = SideStream(self._device), pool.tensor[: pool.blocks + 1]
             movers, host_blocks = connect(link, model, pool.tensor, pool.arena, stage_blocks)
-            rate = link_rate(movers[0], own, host_blocks) if movers else float("inf")
+            rate = link_rate(movers[0], unshared_pool, host_blocks) if movers else float("inf")
             with ranks.in_step(), stream.awaited():
                 step = make_step(setup, loaded, pool.tensor, limits)
                 if not self._on_cpu:
-                    warm_up(step, role.stage, limits, own)
-                timing = limits, own, rate
+                    warm_up(step, role.stage, limits, unshared_pool)
+                timing = limits, unshared_pool, rate
                 one_pass = bool(draft and draft.one_pass)
                 measure = partial(calibrate, step, role.stage, *timing, one_pass, ranks.slowest, model.config)
                 if variant := self._timing_variant(role.stage, limits):
-                    cost = remembered_cost(variant, smallest_batch_s(step, role.stage, own), measure)
+                    cost = remembered_cost(
+                        variant, smallest_batch_s(step, role.stage, unshared_pool), measure
+                    )
                     cost = replace(cost, fetch_bytes_per_s=rate, write_bytes_per_s=rate)
                 else:
                     cost = measure()

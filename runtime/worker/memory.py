@@ -52,10 +52,13 @@ def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[i
         weights = max(weights, free - free_bytes(device))
         for stage in stages:
             with peers[stage].in_step():
-                each = working_bytes(setup, stage, loaded[stage], device)
-            working += each * sum(role.stage == stage for role in group.roles)
+                per_worker = working_bytes(setup, stage, loaded[stage], device)
+            working += per_worker * sum(role.stage == stage for role in group.roles)
     left = budget - weights - working
-    tokens = [peers[role.stage].least(own) for role, own in zip(group.roles, _kv_tokens(setup, group, left))]
+    tokens = [
+        peers[role.stage].least(capacity)
+        for role, capacity in zip(group.roles, _kv_tokens(setup, group, left))
+    ]
     needed = sum(count * setup.stages[role.stage].token_bytes for role, count in zip(group.roles, tokens))
     if needed <= left:
         return loaded, _pools(setup, group, [count // BLOCK for count in tokens])

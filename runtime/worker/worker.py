@@ -87,13 +87,13 @@ class Worker:
 
     def _copy(self, kind: type[Prepare | Export]) -> None:
         fetching = kind is Prepare
-        lane = FETCH if fetching else EXPORT
+        status_column = FETCH if fetching else EXPORT
         torch.set_num_threads(1)
         while command := self._queues[kind].get():
-            began = self._status[lane] = time.monotonic()
+            began = self._status[status_column] = time.monotonic()
             with annotate("prepare" if fetching else "copy"):
                 self._movers[not fetching](command.segments)
-            self._status[lane] = 0
+            self._status[status_column] = 0
             self._emit((Fetched if fetching else Exported)(command.batch, began, time.monotonic()))
             if fetching:
                 self._fetching.pop(command.batch).set()

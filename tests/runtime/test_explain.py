@@ -83,7 +83,7 @@ def test_a_verifier_changes_the_output_says_so_and_cannot_break_a_grammar(pairs)
 
 
 @pytest.mark.parametrize("name", [f"{__name__}:Strict", "examples.verifier:Lenient", f"{__name__}:Greedy"])
-def test_a_verifier_gets_each_members_own_logits(pairs, name, monkeypatch):
+def test_a_verifier_gets_each_sequences_own_logits(pairs, name, monkeypatch):
     monkeypatch.setattr("nebulasd.model.step.acceptance.FLOAT_ROWS", 11)
     target, draft = pairs["qwen3"]
     decoder, batch = load(target), members(5, 20, 2, 9, 3)

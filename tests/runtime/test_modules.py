@@ -38,7 +38,7 @@ def test_a_drafter_that_equals_its_target_is_always_accepted(pairs, name, keywor
     """KV is evicted after every round, the long prompt goes in chunks, and the second wave finds prefixes."""
     pair, batch = pairs["qwen3"], prompts([5, 20, 70])
     samplings = [dict(temperature=0), dict(temperature=1), dict(temperature=1, top_p=0.8)]
-    params = [SamplingParams(**own, seed=3, max_tokens=21, ignore_eos=True) for own in samplings]
+    params = [SamplingParams(**sampling, seed=3, max_tokens=21, ignore_eos=True) for sampling in samplings]
     options = TWO_AND_TWO | dict(kv="evict", transfer="stream", max_num_batched_tokens=48, draft_ahead="off")
     with engine(pair, draft=name, draft_config={keyword: pair[0]}, **options) as llm:
         for _ in range(2):
@@ -60,8 +60,8 @@ def test_the_example_that_reads_states_finds_repeats(pairs, options):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_every_token_id_survives_the_pool(dtype):
-    member = Member([0, 255, 256, 65535, 65536, 262143, 2**24 - 1] * 3)
+    sequence = Member([0, 255, 256, 65535, 65536, 262143, 2**24 - 1] * 3)
     texts = Texts(torch.full((TABLES.size, 16, 3), torch.nan, dtype=dtype), 2**24)
-    run = make_run((member, 0, member.tokens, 1), drafting=True)
+    run = make_run((sequence, 0, sequence.tokens, 1), drafting=True)
     texts.take_in(run)
-    assert texts.read(run, 0, 21)[0].tolist() == member.tokens
+    assert texts.read(run, 0, 21)[0].tolist() == sequence.tokens

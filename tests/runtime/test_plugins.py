@@ -113,7 +113,7 @@ def test_a_folder_with_a_colon_is_still_a_model(tmp_path, monkeypatch):
     assert not Options(draft="draft:v2").draft_is_class
 
 
-def test_the_example_kernel_matches_its_twin():
+def test_the_example_kernel_matches_its_reference():
     environment = os.environ | dict(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-m", "examples.kernel"]
     assert b"matches" in subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])

@@ -36,8 +36,8 @@ class ContextWriter:
         self._eps = shape.eps
 
     def __call__(self, x: Tensor, rows: Rows, kv: Tensor) -> None:
-        heads = self._kv(x).view(len(x), -1, kv.shape[3])
-        rope_store(heads, self._norms, self._eps, rows.cos_sin, rows.slots, kv)
+        kv_heads = self._kv(x).view(len(x), -1, kv.shape[3])
+        rope_store(kv_heads, self._norms, self._eps, rows.cos_sin, rows.slots, kv)
 
 
 class Head:
@@ -52,18 +52,20 @@ class Head:
         self._fc = loader.linear("fc", shape.hidden, config.features)
         self._norm = loader.norm("norm")
 
-        def has(table: str) -> bool:
+        def has_weights(table: str) -> bool:
             return table in config.own_tables or loader.weights.stores(f"{table}.weight")
 
         self._embedding = None
         self._lm_head: Linear = target.logits
-        if has("embed_tokens"):
+        if has_weights("embed_tokens"):
             self._embedding = loader.table("embed_tokens", shape.vocab_size, shape.hidden)
-        if has("lm_head"):
+        if has_weights("lm_head"):
             self._lm_head = loader.linear("lm_head", config.draft_vocab, shape.hidden)
-        self._ids = None  # the target's id for each of a reduced vocabulary
+        self._target_ids = None  # the target's id for each of a reduced vocabulary
         if config.draft_vocab < shape.vocab_size:
-            self._ids = loader.weights.target_ids(config.draft_vocab, shape.vocab_size).to(target.device)
+            self._target_ids = loader.weights.target_ids(config.draft_vocab, shape.vocab_size).to(
+                target.device
+            )
 
     def absorb(self, features: Tensor, rows: Rows, columns: Tensor) -> None:
         """Write to its `columns` of the pool what it keeps of positions that the target has run."""
@@ -85,9 +87,9 @@ class Head:
 
     def _sample(self, logits: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
         """The shared noise goes by the target's ids, so a reduced vocabulary is spread out first."""
-        if self._ids is not None:
+        if self._target_ids is not None:
             spread = logits.new_full((len(logits), self.config.shape.vocab_size), -torch.inf)
-            logits = spread.index_copy_(1, self._ids, logits)
+            logits = spread.index_copy_(1, self._target_ids, logits)
         tokens, confidence = (
             metadata.new_empty(len(metadata)),
             metadata.new_empty(len(metadata), dtype=torch.float32),

@@ -26,7 +26,7 @@ class DFlash(Head):
         self.width, self.first_row = config.block, int(not config.anchor_predicts)
         prefixes = [f"layers.{index}" for index in range(shape.layers)]
         self._layers = [loader.layer(prefix) for prefix in prefixes]
-        self._contexts = [ContextWriter(loader, *own, shape.hidden) for own in zip(self._layers, prefixes)]
+        self._contexts = [ContextWriter(loader, *pair, shape.hidden) for pair in zip(self._layers, prefixes)]
         self._context_norm = loader.norm("hidden_norm")
         if rank:
             self._markov_in = loader.table("markov_head.markov_w1", shape.vocab_size, rank)
@@ -61,9 +61,11 @@ class DFlash(Head):
         grid = states.shape[:2]
         logits = self._lm_head(states.flatten(0, 1).contiguous())
         if self.config.markov_rank:
-            tokens, confidence, links = self._sample_in_order(logits.unflatten(0, grid), anchors, metadata)
+            tokens, confidence, markov_embeddings = self._sample_in_order(
+                logits.unflatten(0, grid), anchors, metadata
+            )
             if self.config.confidence_inputs > states.shape[2]:
-                states = torch.cat([states, links], 2)
+                states = torch.cat([states, markov_embeddings], 2)
         else:
             tokens, confidence = self._sample(logits, metadata.flatten(0, 1))
         if self.config.confidence_inputs:
@@ -73,8 +75,10 @@ class DFlash(Head):
     def _sample_in_order(self, logits: Tensor, tokens: Tensor, metadata: Tensor) -> list[Tensor]:
         """Each pick is biased by the token before it. Also returns those tokens' Markov embeddings."""
         steps = []
-        for own_logits, step_metadata in zip(logits.unbind(1), metadata.transpose(0, 1).contiguous()):
-            link = self._markov_in.index_select(0, tokens.clamp(min=0))  # a failed pick is -1
-            tokens, confidence = self._sample(self._markov_out(link).add_(own_logits), step_metadata)
-            steps.append((tokens, confidence, link))
+        for step_logits, step_metadata in zip(logits.unbind(1), metadata.transpose(0, 1).contiguous()):
+            markov_embedding = self._markov_in.index_select(0, tokens.clamp(min=0))  # a failed pick is -1
+            tokens, confidence = self._sample(
+                self._markov_out(markov_embedding).add_(step_logits), step_metadata
+            )
+            steps.append((tokens, confidence, markov_embedding))
         return [torch.stack(column, 1) for column in zip(*steps)]

@@ -71,14 +71,14 @@ class HeadDrafter(Drafter):
             shape, config.attention_masks, head.dtype, device, slack=2 * limits.depth
         )
         self._num_logits = min(head.width - head.first_row, limits.depth)  # for each member in a pass
-        self._span = limits.depth + 2 + self._spec.reach(limits.depth)  # of a window
+        self._window_size = limits.depth + 2 + self._spec.reach(limits.depth)  # of a window
         self._collect = Collector()
 
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         self._absorb_inputs = zeros(4 * aligned(limits.tokens))
-        self._pass_inputs = zeros(sum(self._lengths(limits.rows)))
+        self._pass_inputs = zeros(sum(self._field_lengths(limits.rows)))
         self._results = zeros(2 * limits.rows * self._num_logits)  # tokens, then confidences
-        self._counting = torch.arange(max(limits.rows, self._span), dtype=torch.int32, device=device)
+        self._arange = torch.arange(max(limits.rows, self._window_size), dtype=torch.int32, device=device)
 
         self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
         self._pass = graphs.Bucketed(self._run_pass, self._target.buffers)
@@ -92,19 +92,19 @@ class HeadDrafter(Drafter):
     def propose(self, run: DraftRun) -> Proposals:
         sequences = np.flatnonzero(run.depth)
         passes = self._launch(run, sequences)
-        new = run.verified().counts
+        num_new = run.verified().counts
 
         tokens = np.zeros((len(run.held), len(passes) * self._num_logits), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
         if passes:
-            results = np.concatenate([own.reshape(2, -1, self._num_logits) for own in passes], 2)[
+            results = np.concatenate([result.reshape(2, -1, self._num_logits) for result in passes], 2)[
                 :, : len(sequences)
             ]
             tokens[sequences], confidence[sequences] = results[0], results[1].view(np.float32)
         # A row that lay past the end of its member's table proposes nothing.
-        anchors = run.layout.anchors + new
+        anchors = run.layout.anchors + num_new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
-        return self._collect(tokens, confidence, np.minimum(run.depth, room) * (new > 0))
+        return self._collect(tokens, confidence, np.minimum(run.depth, room) * (num_new > 0))
 
     def _launch(self, run: Run, sequences: Ints) -> list[Int32s]:
         """Returns each pass's results, readable after the wait."""
@@ -114,10 +114,10 @@ class HeadDrafter(Drafter):
         if not len(sequences):
             return []
         size = self._pass.padded(len(sequences))
-        count = 1 if self.one_pass else min(run.depth[sequences].max(), self._depth)
-        self._send_pass(size, run, sequences, count)
+        num_passes = 1 if self.one_pass else min(run.depth[sequences].max(), self._depth)
+        self._send_pass(size, run, sequences, num_passes)
         passes = []
-        for _ in range(count):
+        for _ in range(num_passes):
             self._pass(size)
             passes.append(self._target.staging.receive(self._results, 2 * size * self._num_logits))
         return passes
@@ -138,15 +138,15 @@ class HeadDrafter(Drafter):
         rows = Rows(tokens, self._head.cos_sin.index_select(0, positions), slots, previous)
         self._head.absorb(self._target.features[:size].flatten(1).to(self._head.dtype), rows, self._columns)
 
-    def _lengths(self, size: int) -> list[int]:
+    def _field_lengths(self, size: int) -> list[int]:
         """Passes so far; each member's first pick; the windows' positions, slots, ends, rules; the plan."""
-        window = aligned(size * self._span)
+        window = aligned(size * self._window_size)
         plan = self._planner.packed_length(size * self._head.width)
         return [4, aligned(size), window, window, window, window * METADATA_WIDTH, plan]
 
     def _blank_pass(self, size: int) -> tuple[Int32s, list[Int32s]]:
         """A pass's words, all padding, and their fields."""
-        lengths = self._lengths(size)
+        lengths = self._field_lengths(size)
         packed = np.zeros(sum(lengths), np.int32)
         fields = np.split(packed, np.cumsum(lengths[:-1]))
         fields[3][:] = self._scratch_slot
@@ -155,53 +155,70 @@ class HeadDrafter(Drafter):
     def _send(self, packed: Int32s) -> None:
         self._target.staging.send(packed, self._pass_inputs)
 
-    def _send_pass(self, size: int, run: Run, sequences: Ints, passes: int) -> None:
-        packed, (_, firsts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
+    def _send_pass(self, size: int, run: Run, sequences: Ints, num_passes: int) -> None:
+        packed, (_, logits_starts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
         width = self._head.width
-        fed = run.layout.lengths[sequences]
+        fed_lengths = run.layout.lengths[sequences]
         table_starts = run.layout.table_starts[sequences]
         capacity = run.tables.counts[sequences, None] * BLOCK
-        window = run.layout.anchors[sequences, None] + np.arange(self._span)  # from the old anchor on
-        inside = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
+        window = run.layout.anchors[sequences, None] + np.arange(self._window_size)  # from the old anchor on
+        table_slots = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
 
-        firsts[: len(sequences)] = run.layout.logits_starts[sequences]
+        logits_starts[: len(sequences)] = run.layout.logits_starts[sequences]
         positions[: window.size] = np.minimum(window, len(self._head.cos_sin) - 1).ravel()
-        slots[: window.size] = np.where(window < capacity, inside, self._scratch_slot).ravel()
+        slots[: window.size] = np.where(window < capacity, table_slots, self._scratch_slot).ravel()
         ends[: window.size] = np.minimum(window + width, capacity).ravel()
-        step_metadata = make_metadata(run.sampling[sequences].repeat(self._span), window.ravel())
+        step_metadata = make_metadata(run.sampling[sequences].repeat(self._window_size), window.ravel())
         metadata[: step_metadata.size] = step_metadata.ravel()
-        self._planner.write(plan, size * width, fed + passes - 1, np.full_like(fed, width), table_starts)
+        self._planner.write(
+            plan, size * width, fed_lengths + num_passes - 1, np.full_like(fed_lengths, width), table_starts
+        )
         self._send(packed)
 
     @torch.inference_mode()
     def _run_pass(self, size: int) -> None:
-        head, target, counting = self._head, self._target, self._counting
-        lengths = self._lengths(size)
-        passes, firsts, positions, slots, ends, metadata, plan = self._pass_inputs[: sum(lengths)].split(
-            lengths
-        )
-        passes, firsts = passes[:1], firsts[:size]
+        head, target, arange = self._head, self._target, self._arange
+        lengths = self._field_lengths(size)
+        passes_done, logits_starts, positions, slots, ends, metadata, plan = self._pass_inputs[
+            : sum(lengths)
+        ].split(lengths)
+        passes_done, logits_starts = passes_done[:1], logits_starts[:size]
         results = self._results[: 2 * size * self._num_logits].view(2, size, self._num_logits)
 
-        new = target.emitted.index_select(0, firsts).clamp_(1, self._depth + 1)  # it is -1 after a NaN
-        latest = torch.where(passes == 0, target.sampled.index_select(0, firsts + new - 1), results[0, :, -1])
-        at = (new + passes).add_(counting[:size], alpha=self._span)  # where `latest` is in the window
-        own = (at[:, None] + counting[: head.width]).flatten()
-        sampled = (at[:, None] + counting[1 : self._num_logits + 1]).flatten()
+        num_new = target.emitted.index_select(0, logits_starts).clamp_(
+            1, self._depth + 1
+        )  # it is -1 after a NaN
+        latest = torch.where(
+            passes_done == 0,
+            target.sample_indices.index_select(0, logits_starts + num_new - 1),
+            results[0, :, -1],
+        )
+        latest_index = (num_new + passes_done).add_(
+            arange[:size], alpha=self._window_size
+        )  # where `latest` is in the window
+        query_indices = (latest_index[:, None] + arange[: head.width]).flatten()
+        sample_indices = (latest_index[:, None] + arange[1 : self._num_logits + 1]).flatten()
         rows = Rows(
             tokens=latest.clamp_(0, head.config.shape.vocab_size - 1),
-            cos_sin=head.cos_sin.index_select(0, positions.index_select(0, own)),
-            slots=slots.index_select(0, own),
-            previous=slots.index_select(0, at - 1),
+            cos_sin=head.cos_sin.index_select(0, positions.index_select(0, query_indices)),
+            slots=slots.index_select(0, query_indices),
+            previous=slots.index_select(0, latest_index - 1),
         )
         plans = self._planner.read(plan.clone(), size * head.width, target.tables)
-        for each in plans:
-            cut_plan(each, positions.index_select(0, at), ends.index_select(0, at), head.width)
-        metadata = metadata.view(-1, METADATA_WIDTH).index_select(0, sampled).view(size, self._num_logits, -1)
+        for mask_plan in plans:
+            cut_plan(
+                mask_plan,
+                positions.index_select(0, latest_index),
+                ends.index_select(0, latest_index),
+                head.width,
+            )
+        metadata = (
+            metadata.view(-1, METADATA_WIDTH).index_select(0, sample_indices).view(size, self._num_logits, -1)
+        )
         tokens, confidence = head.draft(rows, metadata, self._columns, self._planner.attentions(plans))
         results[0] = tokens
         results[1] = confidence.view(torch.int32)
-        passes += 1
+        passes_done += 1
 
 
 def cut_plan(plan: AttentionPlan, num_computed: Tensor, ends: Tensor, width: int) -> None:

@@ -84,7 +84,7 @@ def _recognise(raw: Raw) -> tuple[str, str] | None:
     return kind, "speculators" if "transformer_layer_config" in raw else found[1]
 
 
-def _refuse_unknown(raw: Raw, own: Raw) -> None:
+def _refuse_unknown(raw: Raw, section: Raw) -> None:
     """`own` is the head's section of `raw`."""
     choices = {"attention_mode": ("gqa", "mha"), "projector_type": ("dspark", "dflash")}
     for key, value in raw.items():
@@ -93,7 +93,7 @@ def _refuse_unknown(raw: Raw, own: Raw) -> None:
         elif key in READ or value is False or _TRAINING.search(key):
             harmless = True
         else:
-            harmless = not (key in own or _ARITHMETIC.search(key))
+            harmless = not (key in section or _ARITHMETIC.search(key))
         if value is not None and not harmless:
             raise ValueError(f"{key} is {brief(value)}, which is not supported")
 
@@ -103,9 +103,9 @@ def _parse(raw: Raw, kind: str, format: str, target: ModelConfig) -> HeadConfig:
     if format == "speculators":
         layer = checks.mapping("config.json: transformer_layer_config", raw.get("transformer_layer_config"))
         layer = {key: raw[key] for key in ("dtype", "torch_dtype") if key in raw} | layer
-    own = {**(raw.get("dflash_config") or {}), **(raw.get("eagle_config") or {})}
-    raw = raw | own
-    _refuse_unknown(layer | raw, own)
+    section = {**(raw.get("dflash_config") or {}), **(raw.get("eagle_config") or {})}
+    raw = raw | section
+    _refuse_unknown(layer | raw, section)
     if format == "original" and layer.get("num_hidden_layers") == target.layers:  # copied from the target's
         layer = layer | dict(num_hidden_layers=1, layer_types=None)
     shape = _layer_shape(layer, kind, format)
@@ -114,9 +114,11 @@ def _parse(raw: Raw, kind: str, format: str, target: ModelConfig) -> HeadConfig:
         "a vocabulary of {}": (shape.vocab_size, target.vocab_size),
         "{} layers": (read_size(raw, "num_target_layers", target.layers), target.layers),
     }
-    for what, (theirs, ours) in made_for.items():
-        if theirs != ours:
-            raise ValueError(f"it was made for a target with {what.format(theirs)}, and this one has {ours}")
+    for what, (expected, actual) in made_for.items():
+        if expected != actual:
+            raise ValueError(
+                f"it was made for a target with {what.format(expected)}, and this one has {actual}"
+            )
     draft_vocab = read_size(raw, "draft_vocab_size", shape.vocab_size, high=shape.vocab_size)
     own_tables = set()
     if shape.hidden != target.hidden or (kind, format) == ("dspark", "deepspec"):
@@ -183,8 +185,8 @@ def _attention_masks(raw: Raw, kind: str, format: str, layers: int) -> tuple[Att
             causal = [read_switch(raw, key)] * layers
     anchored = format == "speculators"  # its window is that many positions before the block
     return tuple(
-        AttentionMask(causal=own, window=size + (anchored and size > 0), slides=not (anchored and size))
-        for own, size in zip(causal, windows)
+        AttentionMask(causal=is_causal, window=size + (anchored and size > 0), slides=not (anchored and size))
+        for is_causal, size in zip(causal, windows)
     )
 
 

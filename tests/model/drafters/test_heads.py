@@ -76,12 +76,12 @@ class Rig:
         run = make_run(*parts, reach=self.reach)
         run = replace(run, depth=(run.picks > 0) * np.full(len(parts), depths, np.int32))
         verified, proposals, _ = self.run(run)
-        shares = Ragged(proposals.tokens.counts, proposals.confidence).split()
+        confidences = Ragged(proposals.tokens.counts, proposals.confidence).split()
         for index, (sequence, *_) in enumerate(parts):
             sequence.tokens += split(verified)[index]
             tokens, confidence = self.oracle.propose(sequence, run.depth[index])
             assert split(proposals)[index] == tokens
-            np.testing.assert_allclose(shares[index], confidence, rtol=2e-3)
+            np.testing.assert_allclose(confidences[index], confidence, rtol=2e-3)
         return verified.tokens.counts.tolist()
 
     def round(self, sequences, futures, accepted, depths=5):
@@ -142,7 +142,7 @@ def test_the_pool_is_all_that_a_head_needs_after_chunks_a_migration_or_a_prefix_
 
 
 @names(MAIN, [])
-def test_a_head_stays_inside_the_table_and_a_nan_spoils_one_member(name, deep, device, tmp_path):
+def test_a_head_stays_inside_the_block_table_and_a_nan_spoils_one_sequence(name, deep, device, tmp_path):
     proposed = 2 if name == "dflash" else 3  # three positions are left, and its anchor proposes nothing
     rig, (cramped, broken, roomy) = make_rig(name, deep, device, tmp_path), prompts(13, 3, 1)
     rig.pool[TABLES[broken.row, 0], 0] = torch.nan
@@ -233,12 +233,12 @@ def test_pard_proposes_as_transformers_does_from_masks(pairs, device, tmp_path):
     for depths in [6, 6, 6], [1, 0, 4], [3, 5, 2]:
         parts = [(m, n, m.tokens[n:], depth) for m, n, depth in zip(sequences, held, depths)]
         proposals = drafter.propose(make_run(*parts, drafting=True))
-        shares = Ragged(proposals.tokens.counts, proposals.confidence).split()
+        confidences = Ragged(proposals.tokens.counts, proposals.confidence).split()
         assert not proposals.kept.any()
-        for sequence, depth, proposal, own in zip(sequences, depths, split(proposals), shares):
+        for sequence, depth, proposal, reported in zip(sequences, depths, split(proposals), confidences):
             tokens, confidence = pard_proposal(draft, sequence, depth) if depth else ([], [])
             assert proposal == tokens
-            np.testing.assert_allclose(own, confidence, rtol=2e-3)
+            np.testing.assert_allclose(reported, confidence, rtol=2e-3)
             held[sequence.row] = len(sequence.tokens)
             sequence.tokens += [*proposal[:2], 9]
 

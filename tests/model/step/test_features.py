@@ -68,7 +68,7 @@ def assert_scored(output, width, *expected):
     """`expected` has each member's (logits before each scored token, the scored tokens)."""
     assert output.score_counts.tolist() == [len(tokens) for _, tokens in expected]
     logprobs = torch.cat([logits for logits, _ in expected]).log_softmax(1)
-    tokens = torch.tensor([token for _, own in expected for token in own])
+    tokens = torch.tensor([token for _, scored in expected for token in scored])
     ids = torch.cat([tokens[:, None], logprobs.topk(width - 1).indices], 1)
     assert output.score_ids.tolist() == ids.flatten().tolist()
     np.testing.assert_allclose(output.scores, logprobs.gather(1, ids).flatten(), atol=2e-4)

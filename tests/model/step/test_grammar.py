@@ -118,7 +118,9 @@ def test_guided_rounds_in_the_graphs_equal_the_naive_loop(replays, verifier, dra
             drafted[sequence.row] = len(sequence.tokens) + min(kept, len(new) - 1)
             sequence.tokens += new
             sequence.accepted.append(len(new) - 1)
-    assert [sequence.output[: len(own)] for sequence, own in zip(sequences, expected)] == expected
+    assert [
+        sequence.output[: len(wanted_tokens)] for sequence, wanted_tokens in zip(sequences, expected)
+    ] == expected
     assert sequences[0].accepted[0] == 6 and replays
 
 

@@ -69,7 +69,7 @@ def test_padded_batches_give_the_same_output(lengths, replays, verifier, drafter
     assert replays and set(replays) <= {*graphs.buckets(LIMITS.tokens), 13, 13 * 17}
 
 
-def test_a_padded_draft_writes_only_its_members_positions(replays, pairs, device):
+def test_a_padded_draft_writes_only_its_sequences_positions(replays, pairs, device):
     drafter = load_drafter(pairs["llama"][1], device)
     pool, sequences, depths = make_pool(drafter.decoder), prompts(14, 2, 5, 16), [4, 0, 2, 3]
     drafter.load(pool, LIMITS)
@@ -122,7 +122,7 @@ def test_flash_attention_takes_only_long_chunks_without_a_prefix(replays, target
         calls.append(bounds.tolist())
         sequences = zip(*(x.transpose(0, 1).split(bounds.diff().tolist(), 1) for x in (q, k, v)))
         options = dict(is_causal=causal, scale=softmax_scale, enable_gqa=True)
-        mixed = [F.scaled_dot_product_attention(*own, **options) for own in sequences]
+        mixed = [F.scaled_dot_product_attention(*qkv_parts, **options) for qkv_parts in sequences]
         return torch.cat(mixed, 1).transpose(0, 1)
 
     monkeypatch.setattr(runner, "load_flash", lambda device, dtype: varlen)
@@ -143,9 +143,9 @@ def test_workers_that_share_a_decoder_run_at_once(pairs):
     workers = []
     for stream in torch.cuda.Stream(), torch.cuda.Stream():
         with torch.cuda.stream(stream):
-            own = copy.copy(draft)
-            own.load(make_pool(draft.decoder), LIMITS)
-            workers.append((stream, make_verifier(target), own))
+            worker_draft = copy.copy(draft)
+            worker_draft.load(make_pool(draft.decoder), LIMITS)
+            workers.append((stream, make_verifier(target), worker_draft))
 
     def work(worker):
         stream, verifier, drafter = worker

@@ -107,7 +107,7 @@ def test_nan_in_the_draft_cuts_its_proposal_and_warns_once(verifier, pairs, devi
     assert caplog.text.count("NaN") == 1
 
 
-def test_nan_in_the_target_fails_one_member(target, device):
+def test_nan_in_the_target_fails_one_sequence(target, device):
     decoder = load(target, device)
     decoder.embedding[270] = torch.nan
     sequences = [Member([1, 2], 0), Member([3, 270, 4], 1, dict(score_from=1)), Member([5], 2)]
@@ -119,7 +119,7 @@ def test_nan_in_the_target_fails_one_member(target, device):
 
 
 @pytest.mark.parametrize("rows", [100, 500])
-def test_tables_padded_differently(rows, verifier, device, tmp_path):
+def test_embeddings_padded_differently(rows, verifier, device, tmp_path):
     drafter = make_drafter(make_pair(tmp_path, "qwen3", vocab_size=rows)[1], device, vocab=VOCAB)
     assert generate(verifier, mixed_members(), 20, drafter, depth=4) == generate(
         verifier, mixed_members(), 20

@@ -168,7 +168,7 @@ def test_the_summary_warns_only_if_a_pool_limits_requests():
     assert "warning" not in summary.summarize(setup_of(QWEN, max_model_len=4096), specs, 4096)
 
 
-def test_the_warm_up_launches_every_variant_of_the_pick(pairs, monkeypatch):
+def test_the_warm_up_launches_every_variant_of_sampling(pairs, monkeypatch):
     """A penalty or a bias picks from float32 logits, for which Triton compiles the kernels again."""
     launched = set()
 
@@ -203,16 +203,16 @@ def test_a_small_gpu_lends_the_drafts_pool_and_takes_it_back(pairs, monkeypatch,
     monkeypatch.setenv("STANDIN_GPU_BYTES", str(24 * MIB))  # the two workers take 17
     pair, small = pairs["qwen3"], dict(max_num_batched_tokens=64, max_target_batch=8, max_draft_batch=8)
     with engine(pair, **ON_GPU, **small, depth="auto", enforce_eager=True) as llm:
-        own = llm.workers()[TARGET].kv_blocks
-        assert f"target on cuda:0 {own * BLOCK:,} (" in capfd.readouterr().err
-        batch, sizes, streamed = prompts([200] * 3) * own, set(), {}
-        batch = batch[: own // 6]
+        initial_blocks = llm.workers()[TARGET].kv_blocks
+        assert f"target on cuda:0 {initial_blocks * BLOCK:,} (" in capfd.readouterr().err
+        batch, sizes, streamed = prompts([200] * 3) * initial_blocks, set(), {}
+        batch = batch[: initial_blocks // 6]
         for chunk in llm.stream(batch, replace(greedy(20), speculate=False)):
             sizes.add(llm.workers()[TARGET].kv_blocks)
             streamed[chunk.index] = chunk.result
         assert tokens([streamed[i] for i in range(len(batch))]) == references(pair, batch, 20)
-        assert max(sizes) > 1.9 * own
-        wait_until(lambda: llm.workers()[TARGET].kv_blocks == own)
+        assert max(sizes) > 1.9 * initial_blocks
+        wait_until(lambda: llm.workers()[TARGET].kv_blocks == initial_blocks)
         assert tokens(llm.generate(batch[:2], greedy(20))) == references(pair, batch[:2], 20)
 
 

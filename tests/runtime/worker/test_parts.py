@@ -90,10 +90,10 @@ def test_only_a_draft_is_quantized_and_only_where_it_pays_or_is_asked(pair, devi
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 @pytest.mark.parametrize(("name", "bits", "most"), [("int8", 8, 0.56), ("INT4", 4, 0.4)])
-def test_a_target_is_rounded_when_asked_and_its_memory_is_counted_so(device, name, bits, most):
-    dense, rounded = (setup_of(LARGE_PAIR[::-1], [device], quantization=own) for own in (None, name))
-    assert rounded.config_on(TARGET, device).load_quantization.bits == bits
-    assert bits / 16 < rounded.weight_bytes(TARGET, device) / dense.weight_bytes(TARGET, device) < most
+def test_a_target_is_quantized_when_asked_and_its_memory_is_counted_so(device, name, bits, most):
+    dense, quantized = (setup_of(LARGE_PAIR[::-1], [device], quantization=asked) for asked in (None, name))
+    assert quantized.config_on(TARGET, device).load_quantization.bits == bits
+    assert bits / 16 < quantized.weight_bytes(TARGET, device) / dense.weight_bytes(TARGET, device) < most
 
 
 @pytest.mark.parametrize(
