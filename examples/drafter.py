@@ -10,11 +10,11 @@ from nebulasd import Proposals, Ragged
 class Bigrams:
     """A table on the device, from each token to the one that last followed it."""
 
-    kv_width = 1  # it keeps nothing for a request, so its pool is as small as can be
+    kv_width = 1  # it keeps nothing for a request, so its KV pool is as small as can be
 
     def __init__(self, target: Any, start: int = 0) -> None:
         self.vocab = target.vocab_size
-        self.start = start  # what follows a token that it has not seen
+        self.start = start  # the token to propose after one that has not been seen
 
     def load(self, pool: torch.Tensor, limits: Any) -> None:
         self.following = torch.full((self.vocab,), self.start, device=pool.device)

@@ -13,8 +13,8 @@ class SharedTrigrams:
 
     def __init__(self, most: int = 100_000) -> None:
         self.following: dict[tuple[int, ...], int] = {}
-        self.read: dict[int, int] = {}  # by request: the tokens that it has learnt from
-        self.most = most
+        self.read: dict[int, int] = {}  # for each request, how many of its tokens have been indexed
+        self.most = most  # the table is cleared once it has more entries than this
 
     def propose(self, ids: np.ndarray, tokens: Sequence[np.ndarray], depth: np.ndarray) -> Proposals:
         if len(self.following) > self.most:

@@ -35,7 +35,9 @@ class Small(ModuleDrafter):
 
 
 class Recall(ModuleDrafter):
-    """Finds where the target was last in much the same state, and proposes what it expected from there."""
+    """Finds the earlier position whose hidden state is most like the latest, and proposes what the target
+    predicted from there.
+    """
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
@@ -48,5 +50,6 @@ class Recall(ModuleDrafter):
         middle, final = states.unbind(1)
         ahead = len(tokens) - len(states)  # tokens that the target has not run
         likeness = F.cosine_similarity(middle[:-ahead], middle[-1:])
+        # Prefer a position that was followed, `ahead` tokens later, by the latest token.
         likeness += tokens[ahead : len(states)] == tokens[-1]
         return self.target.logits(final[likeness.argmax() + ahead if len(likeness) else -1])

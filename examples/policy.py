@@ -8,7 +8,9 @@ from nebulasd import Choice, Policy, View
 
 
 class ShortestFirst(Policy):
-    """Serves the requests nearest their limit first, and verifies no token that is likely to fall."""
+    """Serves the requests nearest their token limit first, and verifies no token that is likely to be
+    rejected.
+    """
 
     def batch(self, view: View, worker: Any, rows: np.ndarray) -> Choice | None:
         rows = view.own(worker, rows)

@@ -6,12 +6,15 @@ from torch import Tensor
 
 
 class Lenient:
-    """A proposed token also stands if the target finds it at least a third as likely as its own pick."""
+    """Also accepts a draft token that the target finds at least a third as likely as its own sample."""
 
     margin = math.log(3)
 
     def accept(self, logits: Tensor, proposal: list[int], picked: list[int]) -> int:
-        """Row i of `logits`, and `picked[i]`, are the target's after i tokens of the proposal."""
+        """Return how many draft tokens to accept.
+
+        `logits[i]` and `picked[i]` are the target's logits and its sample after i draft tokens.
+        """
         for i, token in enumerate(proposal):
             if logits[i, token] < logits[i, picked[i]] - self.margin:
                 return i

@@ -38,7 +38,7 @@ class Format:
     qk_norm: bool = True
     flags: set[str] = field(default_factory=set)
     windows: tuple[int, ...] = (0, 0)  # of each layer
-    causal: tuple[bool, ...] = (False, False)  # whether each layer's block is
+    causal: tuple[bool, ...] = (False, False)  # whether each layer's block is causal
 
 
 def _speculators(kind: str, layer: dict[str, Any], **rest: Any) -> dict[str, Any]:
@@ -179,7 +179,7 @@ class Oracle:
 
     @torch.no_grad()
     def propose(self, sequence: Member, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
-        """The proposal after all the member's tokens, and each token's confidence. A block stops at `end`."""
+        """The proposal after the sequence's tokens, and each token's confidence. A block stops at `end`."""
         format, x, n = self.format, list(sequence.tokens), len(sequence.tokens) - 1
         features = self.features(x[:n])
         if format.block:
@@ -270,7 +270,7 @@ class Oracle:
 
 
 def make_pard(draft: str, folder: Path) -> str:
-    """A draft model that says it was trained on masks."""
+    """A draft model that says it was trained on mask tokens."""
     folder.mkdir(exist_ok=True)
     config = json.loads(Path(draft, "config.json").read_text()) | dict(spd_type="pard", pard_token=MASK)
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,1 +1,1 @@
-"""Whatever proposes tokens on a device. Each is a `Drafter`, which the rest knows by its `DrafterSpec`."""
+"""Proposers that run on a device. Each is a `Drafter`, which the engine knows only by its `DrafterSpec`."""

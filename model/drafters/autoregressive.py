@@ -1,4 +1,4 @@
-"""A small model that drafts one token a forward."""
+"""The classic drafter: a small model that runs one forward for each draft token."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class ModelDrafter(Drafter):
         self.kv_width = spec.kv_width
         self._config = spec.config
         self._source = spec.source
-        self._vocab = min(target.vocab_size, spec.config.vocab_size)  # tables may be padded differently
+        self._vocab = min(target.vocab_size, spec.config.vocab_size)  # embeddings may be padded unequally
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
         with self._source.loading() as name:
@@ -48,10 +48,14 @@ class ModelDrafter(Drafter):
 
 
 class DraftRound:
-    """Each step feeds on the last one's picks on the device, so the host runs ahead and waits once.
+    """One batch's proposals from a draft model, drafted a step at a time.
 
-    On a CPU, or with a grammar in the batch, it sees each pick instead. The draft then picks under the masks
-    that the target will have. Forced tokens get no forward of their own: they are fed with the pick before.
+    On a GPU, each step reads the previous step's samples on the device, so the host queues all the steps and
+    waits once. Until then, `tokens` holds the placeholder `~i` for row i of a sample (see `Runner.forward`).
+
+    On a CPU, or with a grammar in the batch, the host reads the samples after every step. The draft then
+    samples under the same masks as the target will. Forced tokens (jump-forward) need no forward of their
+    own: they are fed together with the sample before them.
     """
 
     def __init__(self, runner: Runner, mask_builder: MaskBuilder, run: DraftRun) -> None:
@@ -60,13 +64,14 @@ class DraftRound:
         self._run = run
         self._guided = matchers_of(run, run.request_slots)
         self._lengths = run.layout.lengths
-        self._active = run.depth > 0
-        self._pending: list[tuple[Ints, Ints, Int32s, Floats]] = []  # members, places, picks and confidences
+        self._active = run.depth > 0  # the sequences that are still drafting
+        # For each step that the host has not read yet: sequences, columns of `tokens`, samples, confidences.
+        self._pending: list[tuple[Ints, Ints, Int32s, Floats]] = []
         self.tokens = np.zeros((len(run.held), run.depth.max()), np.int32)
         self.confidence = np.ones(self.tokens.shape, np.float32)
         self.forced = np.zeros(self.tokens.shape, bool)
-        self.counts = np.zeros_like(run.depth)
-        self.fed = np.zeros_like(run.depth)  # of the proposed tokens
+        self.counts = np.zeros_like(run.depth)  # each sequence's draft tokens so far
+        self.fed = np.zeros_like(run.depth)  # how many of those have been through a forward
 
     def run(self) -> None:
         sequences = np.arange(len(self._lengths))
@@ -83,7 +88,10 @@ class DraftRound:
         self._read_samples()
 
     def _add_forced_tokens(self, tokens_used: int) -> None:
-        """Add forced tokens, as far as the next forward has room beside `taken`, and see who goes on."""
+        """Append the tokens that grammars force, and decide which sequences go on drafting.
+
+        The next forward already has `tokens_used` tokens, and forced tokens take only the room that is left.
+        """
         room = len(self._runner.hidden) - tokens_used
         for sequence, matcher in self._guided.items():
             if self._active[sequence]:
@@ -94,13 +102,13 @@ class DraftRound:
                     self.counts[sequence] += len(forced)
                     room -= len(forced)
                     matcher.extend(forced)
-                # The target's own token will be the end.
+                # Stop drafting once the grammar is complete, since the bonus token will be the EOS.
                 self._active[sequence] = matcher.ready and not matcher.parser.is_stopped()
         likely = self.confidence.prod(axis=1) >= self._run.min_confidence
         self._active &= likely & (self.counts < self._run.depth)
 
     def _forward(self, sequences: Ints, new_tokens: Ragged) -> BatchLayout:
-        """Feed the intake, then what those that go on have proposed since. Returns the forward's layout."""
+        """Run each sequence's `new_tokens`, then its unfed draft tokens if active. Returns the layout."""
         fed = self.fed[sequences]
         num_unfed = (self.counts[sequences] - fed) * self._active[sequences]
         sizes = new_tokens.counts + num_unfed
@@ -119,6 +127,7 @@ class DraftRound:
         return layout
 
     def _sample(self, sequences: Ints, layout: BatchLayout) -> None:
+        """Sample one more draft token for each of these sequences."""
         runner = self._runner
         columns = self.counts[sequences]
         metadata = make_metadata(self._run.sampling[sequences], layout.sample_positions)
@@ -140,6 +149,7 @@ class DraftRound:
                 matcher.extend([int(sampled[i])])
 
     def _read_samples(self) -> None:
+        """Wait for the device, and replace the placeholders in `tokens` with the samples."""
         self._runner.staging.wait()
         for sequences, columns, sampled, confidences in self._pending:
             self.tokens[sequences, columns] = sampled

@@ -20,11 +20,11 @@ NO_STATES = torch.empty(0, 0, 0)
 
 @dataclass(frozen=True, kw_only=True)
 class DraftRun(Run):
-    """A batch, as a drafter gets it."""
+    """A batch, as a drafter gets it. `held` counts each sequence's computed tokens."""
 
     request_slots: Sequence[Slot] = ()  # for each sequence
     states: Tensor = NO_STATES  # with taps: [tokens, taps, hidden], valid during this call
-    verified: Callable[[], Ragged] = Ragged  # with taps: waits for each member's new tokens
+    verified: Callable[[], Ragged] = Ragged  # with taps: waits, then gives each sequence's new tokens
 
     @classmethod
     def of(cls, run: Run, request_slots: Sequence[Slot], **more: Any) -> "DraftRun":
@@ -36,9 +36,11 @@ class DraftRun(Run):
     def pick(
         self, logits: Tensor, members: Sequence[int] | Ints, positions: Sequence[int] | Ints
     ) -> tuple[Tensor, Tensor]:
-        """From each row of `logits`, the token for that member and position, and its confidence.
+        """Sample a token from each row of `logits`, and return the tokens and their confidences.
 
-        It applies the member's temperature, filters and noise as the target will. A row with a NaN gives -1.
+        Row i is for the sequence with index `members[i]` in the batch, at position `positions[i]`. The
+        request's temperature, filters and noise are applied as the target will apply them. A row with a NaN
+        gives -1.
         """
         if logits.ndim != 2 or not len(logits) == len(members) == len(positions):
             raise ValueError(
@@ -57,22 +59,30 @@ class DraftRun(Run):
 
 
 class Drafter:
-    """It is built from the target's `ModelConfig` and keywords, and then loads nothing.
+    """The base of all drafters. The constructor takes the target's `ModelConfig` and keywords, and loads
+    nothing.
 
-    With no `taps` it runs on the draft workers. Otherwise it runs on the target's, after each forward.
+    A drafter without `taps` runs on the draft workers. One with `taps` runs on the target's worker, after
+    each forward.
     """
 
-    kv_width: int  # elements of the pool for each token
+    kv_width: int  # elements of the KV pool for each token
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads
-    one_pass: bool = False  # a deep proposal takes it no longer than a short one
+    one_pass: bool = False  # whether a deep proposal takes no longer than a short one
     max_depth: int = MAX_DEPTH
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
-        """Once for each device, before pools are sized. With taps, `target` has `embed` and `logits`."""
+        """Called once for each device, before the KV pools are sized.
+
+        If the drafter has taps, `target` is the target model, with `embed` and `logits`.
+        """
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
-        """On each worker's shallow copy. `pool` is [blocks + 1, 16, kv_width], and moves with requests."""
+        """Called on each worker's shallow copy of the drafter.
+
+        `pool` is the paged KV pool, [blocks + 1, 16, kv_width]. What is written there moves with its request.
+        """
 
     def propose(self, run: DraftRun) -> Proposals:
-        """Take in each member's tokens, and propose up to `depth` more."""
+        """Run each sequence's new tokens, and propose up to `run.depth` draft tokens after them."""
         raise NotImplementedError("a drafter must have propose(run)")

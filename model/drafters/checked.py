@@ -1,4 +1,4 @@
-"""A user's drafter, whose answers are checked and whose faults are blamed on it."""
+"""Wraps a user's drafter, to check its answers and to name it in any error that it causes."""
 
 import copy
 from dataclasses import replace
@@ -36,7 +36,7 @@ class CheckedDrafter(Drafter):
             self._drafter.load(pool, limits)
 
     def propose(self, run: DraftRun) -> Proposals:
-        """It gets copies, since beside a target the batch is still being verified."""
+        """Give the user's drafter copies of the arrays, since a target may still be verifying this batch."""
         depth = np.minimum(run.depth, self._max_depth)
         copies = copy.deepcopy({name: getattr(run, name) for name in BATCH_FIELDS})
         private_run = replace(

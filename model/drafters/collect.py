@@ -1,4 +1,4 @@
-"""From a table of picks to `Proposals`."""
+"""Turns a [sequences, depth] array of sampled tokens into `Proposals`."""
 
 import logging
 
@@ -18,7 +18,10 @@ class Collector:
     def __call__(
         self, tokens: Int32s, confidence: Floats, counts: Ints, forced: np.ndarray | None = None
     ) -> Proposals:
-        """The first `counts` of each member's row, up to any pick that failed. None of their KV is kept."""
+        """Propose the first `counts[i]` tokens of row i, stopping before any failed sample (-1).
+
+        The result's `kept` is zero: it claims valid KV for no draft token.
+        """
         wanted = np.arange(tokens.shape[1]) < counts[:, None]
         valid = np.logical_and.accumulate(wanted & (tokens >= 0), axis=1)
         if not self._warned and (valid != wanted).any():

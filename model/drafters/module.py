@@ -33,11 +33,11 @@ class ModuleDrafter(Drafter):
         return DIGITS + len(self.taps) * self.__target.hidden
 
     def logits(self, tokens: Tensor, states: Tensor, memo: dict[str, Any], known: int) -> Tensor:
-        """For the token after `tokens`, which are one request's whole text and its proposal so far.
+        """Return the logits of the token after `tokens`: one request's whole text, and its proposal so far.
 
-        `states` is [positions, taps, hidden], for the positions that the target has run. `memo` belongs to
-        this request on this worker, and may be empty again at any call. `known` counts the leading tokens,
-        never the last, that were the same in the last call with this `memo`.
+        `states` is [positions, taps, hidden], for the positions that the target has run. `memo` is a cache
+        for this request on this worker, and may be empty again at any call. `known` is how many leading
+        tokens are unchanged since the last call with this `memo`; it never includes the last token.
         """
         raise NotImplementedError("a ModuleDrafter must have logits(tokens, states, memo, known)")
 
@@ -50,7 +50,7 @@ class ModuleDrafter(Drafter):
         self.__texts.take_in(run, run.states.flatten(1) if self.taps else None)
         lengths = run.layout.lengths
         latest = [NO_INTS] * len(lengths)
-        if self.taps:  # the target has run all that stood, but not its own token
+        if self.taps:  # the target has run the accepted tokens, but not the bonus token
             new = run.verified()
             lengths = run.layout.anchors + new.counts
             latest = [tokens[-1:] for tokens in new.split()]

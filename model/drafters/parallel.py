@@ -19,14 +19,15 @@ class ParallelDrafter(ModelDrafter):
     one_pass = True
 
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
-        # The masks come on top of a batch's tokens, and drafting ahead asks for one token more than `depth`.
+        # Mask tokens come on top of a batch's tokens, and drafting ahead asks for `depth` + 1 draft tokens.
         limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
         return Runner(self.decoder, pool, limits, self._vocab, verifies=False, num_logits=limits.depth + 1)
 
     def propose(self, run: DraftRun) -> Proposals:
-        """A mask's KV is wrong even where its proposal stands, so none is kept.
+        """Run each sequence's new tokens and `depth - 1` mask tokens, and sample the whole proposal at once.
 
-        Tokens that a grammar forces open the proposal, and are fed in place of the first masks.
+        A mask token's KV is wrong even if the draft token at its position is accepted, so none is kept.
+        Tokens that a grammar forces open the proposal, and are fed in place of the first mask tokens.
         """
         runner, depth = self._runner, run.depth
         counts = run.tokens.counts + np.maximum(depth - 1, 0)

@@ -1,4 +1,4 @@
-"""All that the rest of the engine knows of a drafter. Importing this costs no torch."""
+"""All that the rest of the engine knows about a drafter. This module does not import torch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from nebulasd.model.drafters.base import Drafter
 
 MAX_KV_WIDTH = 2**24
-DIGITS = 3  # of a token id that lies in a pool, in base 256: a 16-bit float holds each exactly
-ALIGNMENT = 16  # of the columns that a drafter adds to a target's pool; the kernels' loads are that wide
+DIGITS = 3  # a KV pool stores a token id as this many base-256 digits, each exact in a 16-bit float
+ALIGNMENT = 16  # of the columns that a drafter adds to a target's KV pool; kernels load this many at once
 
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterSpec:
-    kind: str  # its class in this folder, which is built from the target's config and this spec
+    kind: str  # "module:Class" in this package; the class takes the target's config and this spec
     source: Source
     config: ModelConfig | HeadConfig | None = None  # of its checkpoint; a user's class loads its own
     keywords: Mapping[str, Any] = field(default_factory=dict)
@@ -32,24 +32,24 @@ class DrafterSpec:
     taps: tuple[int, ...] = ()
     one_pass: bool = False
     max_depth: int = MAX_DEPTH
-    block: int = 0  # if any, the positions that it runs whatever the depth
-    stops_early: bool = False  # on a CPU, it heeds `Run.min_confidence`
+    block: int = 0  # for a block drafter, the positions that it runs whatever the depth; otherwise 0
+    stops_early: bool = False  # whether, on a CPU, it obeys `Run.min_confidence`
     keeps_state: bool = False  # whether it needs a slot for each request
 
     def reach(self, depth: int) -> int:
-        """The positions, from the latest token on, to which proposing may write."""
+        """Return how many positions, from the latest token on, may have KV written by proposing."""
         return self.block or depth
 
     @property
     def shape(self) -> ModelConfig | None:
-        """Of the network that a pass runs, if that is known."""
+        """The shape of the network that one draft pass runs, or None for a user's class."""
         if isinstance(self.config, HeadConfig):
             return replace(self.config.shape, vocab_size=self.config.draft_vocab, tied=False)
         return self.config
 
     @property
     def is_causal_lm(self) -> bool:
-        """Whether transformers would propose the same from its checkpoint, a token a forward."""
+        """Whether the drafter is a plain causal LM, so that transformers would propose the same tokens."""
         return self.kind == "autoregressive:ModelDrafter"
 
     @property
@@ -63,7 +63,7 @@ class DrafterSpec:
     def translating(
         self, draft_spelling: Callable[[], Any], target_spelling: Callable[[], Any]
     ) -> "DrafterSpec":
-        """This draft model, for a target with another tokenizer. Each argument builds a `Spelling`."""
+        """Adapt this draft model to a target with another tokenizer. Each argument builds a `Spelling`."""
         return replace(
             self,
             kind="translating:TranslatingDrafter",
@@ -83,7 +83,7 @@ class DrafterSpec:
 
 
 def checkpoint_spec(source: Source, target: ModelConfig) -> DrafterSpec:
-    """From a config.json."""
+    """Return the spec of a draft head or a draft model, from its config.json."""
     if head := load_head_config(source.model, target, dummy=source.dummy):
         return DrafterSpec(
             kind="heads.drafter:HeadDrafter",
@@ -103,7 +103,7 @@ def checkpoint_spec(source: Source, target: ModelConfig) -> DrafterSpec:
 
 
 def class_spec(name: str, keywords: Mapping[str, Any], target: ModelConfig) -> DrafterSpec:
-    """From an object of a user's class."""
+    """Return the spec of a user's drafter class, by building an instance and reading its attributes."""
     drafter = build_class(name, keywords, target)
 
     def read(attribute: str, default: Any) -> tuple[str, Any]:

@@ -1,4 +1,4 @@
-"""A worker's step: a drafter's, a target's, or a target's with a drafter that reads its states."""
+"""The function that a worker runs on each batch: drafting, verifying, or verifying and then drafting."""
 
 import copy
 import time
@@ -29,7 +29,7 @@ Step = Callable[[Run], StepResult]
 
 @dataclass(frozen=True)
 class TappedLimits(BufferLimits):
-    """With the target's static buffers, which a drafter's own graphs may read."""
+    """Limits for a drafter with taps, and the target's runner, whose buffers the drafter's graphs read."""
 
     target: Runner
 
@@ -46,7 +46,11 @@ def target_step(verifier: Verifier) -> Step:
 
 
 def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: BufferLimits) -> Step:
-    """The drafter is called while the device still verifies, so that both need only one wait."""
+    """Return the step of a target whose drafter reads its hidden states.
+
+    The drafter is called while the device is still verifying, so that the two need only one wait. `columns`
+    is the drafter's part of the target's KV pool.
+    """
     worker_drafter = copy.copy(drafter)
     worker_drafter.load(columns, TappedLimits(**vars(limits), target=verifier.runner))
     watch = Stopwatch(columns.device)
@@ -69,7 +73,8 @@ class Stopwatch:
     """Times the work that is queued on a device from `start` on. Only `stop` waits."""
 
     def __init__(self, device: torch.device) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+        num_events = 2 if device.type == "cuda" else 0
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(num_events)]
         self._began = 0.0
 
     def start(self) -> None:

@@ -1,4 +1,4 @@
-"""For drafters that read a request's whole text: its tokens, stored in the KV pool."""
+"""Stores a request's token ids in the KV pool, for drafters that read its whole text."""
 
 import numpy as np
 import torch
@@ -12,21 +12,23 @@ SHIFTS = 8 * np.arange(DIGITS)
 
 
 class Texts:
-    """The first DIGITS columns of a pool hold each position's token, and the others what goes with it."""
+    """The first DIGITS columns of the KV pool hold each position's token id. Any others hold extra data."""
 
     def __init__(self, pool: Tensor, vocab: int) -> None:
         self._slots = pool.flatten(0, 1)
         self._vocab = vocab
 
     def take_in(self, run: Run, beside: Tensor | None = None) -> None:
+        """Store the batch's tokens, each with its row of `beside`, such as the target's hidden states."""
         slots = self._index(run.layout.slots)
         digits = torch.from_numpy(run.tokens.values[:, None] >> SHIFTS & 255).to(self._slots)
         self._slots[slots] = digits if beside is None else torch.cat([digits, beside], 1)
 
     def read(self, run: Run, sequence: int, length: int) -> tuple[Ints, Tensor]:
-        """A member's first `length` tokens, and what lies beside them.
+        """Return a sequence's first `length` tokens, and the data stored beside them.
 
-        What a made-up member holds was never written, and would only make it slow to time.
+        A dummy sequence's computed positions are left out: they were never written, and would only make
+        calibration slow.
         """
         first = run.held[sequence] if run.ids[sequence] < 0 else 0
         table_start = run.layout.table_starts[sequence]

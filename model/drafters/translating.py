@@ -1,8 +1,9 @@
 """A draft model with another tokenizer than the target's, matched by text (arXiv 2502.05202).
 
-It reads the target's tokens as bytes, drafts in its own vocabulary, and spells the result in the target's.
-Its positions are not the target's, so its KV lies in a cache on the worker, in blocks that the request's slot
-holds. Only the target's tokens move with a request, and another worker prefills the draft from them.
+The drafter reads the target's tokens as bytes, drafts in its own vocabulary, and encodes the result in the
+target's. Its positions are not the target's, so its KV lies in a separate cache on the worker, in blocks that
+the request's slot owns. A request that finds the cache full gets no proposal until others end. Only the
+target's tokens move with a request, and another worker prefills the draft from them.
 """
 
 import weakref
@@ -54,7 +55,7 @@ class _Translation:
     ids: list[int] = field(default_factory=list)  # the same text in the draft's, then what has been drafted
     # Where the last word starts in `text` and in `ids`. Later text changes no token before it.
     last_word: tuple[int, int] = (0, 0)
-    num_computed: int = 0  # of `ids`, how many have their KV in `blocks`
+    num_computed: int = 0  # how many of `ids` have their KV in `blocks`
     blocks: IntArray = field(default_factory=lambda: array("i"))
 
     @property
@@ -70,9 +71,10 @@ class TranslatingDrafter(ModelDrafter):
         self._keywords = spec.keywords
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
-        """Also number both vocabularies jointly, since the shared noise goes by the target's ids.
+        """Load the draft, and build a joint vocabulary, since the shared noise depends on the target's ids.
 
-        A draft token has the target's id for the same bytes, or else an id past the target's vocabulary.
+        A draft token's joint id is the target's id for the same bytes, or else a new id past the target's
+        vocabulary.
         """
         super().load_weights(device, dtype, target)
         self._draft_spelling: Spelling = self._keywords["draft_spelling"]()
@@ -136,7 +138,7 @@ class TranslatingDrafter(ModelDrafter):
         translation.ids = ids
 
     def _reserve(self, translation: _Translation, length: int) -> bool:
-        """Get blocks for `length` positions. A request that cannot have them gives up those that it has."""
+        """Reserve blocks for `length` positions. On failure, free the request's blocks and return False."""
         missing = -(-length // BLOCK) - len(translation.blocks)
         if length <= self._max_len and missing <= self._blocks.available:
             self._blocks.extend(translation.blocks, missing)
@@ -147,7 +149,7 @@ class TranslatingDrafter(ModelDrafter):
         return False
 
     def _prefill(self, run: DraftRun, translations: dict[int, _Translation]) -> None:
-        """Run chunks of the longest translations, until the rest of them all fit in one forward."""
+        """Chunked prefill: run the longest translations in chunks, until the remainder fits one forward."""
         room = len(self._runner.hidden)
         while sum(translation.num_new for translation in translations.values()) > room:
             sequence = max(translations, key=lambda sequence: translations[sequence].num_new)
@@ -169,9 +171,10 @@ class TranslatingDrafter(ModelDrafter):
         }
 
     def _spell(self, drafted: Drafted, depth: int) -> tuple[list[int], list[float]]:
-        """Return drafted text as the target's tokens, and their confidences.
+        """Return the drafted text as the target's tokens, and their confidences.
 
-        A token's confidence is the product of those of the drafted tokens that start inside it.
+        A target token's confidence is the product of the confidences of the draft tokens that start inside
+        it.
         """
         tokens = self._target_spelling.encode(self._draft_spelling.decode(token for token, _ in drafted))[
             :depth
@@ -185,7 +188,7 @@ class TranslatingDrafter(ModelDrafter):
 
 
 def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], max_tokens: int) -> DraftRun:
-    """The batch that the draft model itself runs, with up to `most` new tokens for each sequence."""
+    """Return the batch that the draft model runs, with up to `max_tokens` new tokens for each sequence."""
     sequences = list(translations)
     return replace(
         run,
@@ -200,7 +203,7 @@ def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], m
 
 
 class _TranslatedRound(DraftRound):
-    """A draft model's round that samples in the joint vocabulary, with the noise of the target's positions."""
+    """A `DraftRound` that samples in the joint vocabulary, with the noise of the target's positions."""
 
     def __init__(self, drafter: TranslatingDrafter, run: DraftRun, target_lengths: list[int]) -> None:
         super().__init__(drafter._runner, MaskBuilder(), run)

@@ -1,1 +1,1 @@
-"""One batch through a model: static buffers, graphs, picks and masks."""
+"""One batch through a model: static buffers, graphs, sampling, grammar masks and verification."""

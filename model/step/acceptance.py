@@ -1,4 +1,7 @@
-"""The rule by which proposed tokens stand. It leaves the target's picks and their counts in the runner."""
+"""The rules that decide which draft tokens are accepted.
+
+Each rule leaves the target's samples in `Runner.sampled`, and the numbers of new tokens in `Runner.emitted`.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,10 +32,13 @@ class LogitsRows(NamedTuple):
 
 
 class Exact:
-    """A token stands if the target picks the same."""
+    """The default rule: a draft token is accepted if the target samples the same token."""
 
     def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
-        """Returns what `accept` was given."""
+        """Queue sampling and acceptance, and return the `proposed` array that `accept` was given.
+
+        In that array, ANY marks a draft token that is accepted whatever the target samples.
+        """
         if rows.edits:
             for _ in sample_in_chunks(runner, rows):
                 pass
@@ -43,20 +49,21 @@ class Exact:
 
 
 class Synthetic(Exact):
-    """For benchmarks: all the work is done, but each token stands with a fixed probability."""
+    """For benchmarks: all the work is done, but each draft token is accepted with a fixed probability."""
 
     def __init__(self, probability: float) -> None:
         self._probability = probability
 
     def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
         seeds = rows.layout.sampling["seed"].repeat(rows.layout.num_logits)
+        # Uniform in [0, 1), from a key's top 53 bits. Inverted seeds keep it apart from the sampling noise.
         draws = (noise_keys(~seeds, rows.layout.sample_positions) >> np.uint64(11)) * 2.0**-53
         is_accepted = (draws < self._probability) & (rows.proposed != END)
         return super().judge(runner, rows._replace(proposed=np.where(is_accepted, ANY, END).astype(np.int32)))
 
 
 class Plugged(Exact):
-    """A user's class says how many tokens of each proposal stand. The target's own pick follows them."""
+    """A user's class says how many tokens of each proposal are accepted. The bonus token follows them."""
 
     def __init__(self, name: str) -> None:
         self._who = "verifier", name
@@ -76,14 +83,15 @@ class Plugged(Exact):
                 start = starts[sequence]
                 in_chunk = slice(start - first, start - first + sizes[sequence])
                 proposal = rows.layout.proposal(sequence).tolist()
-                judged[start : start + self._num_accepted(logits[in_chunk], proposal, sampled[in_chunk])] = (
-                    ANY
-                )
+                num_accepted = self._num_accepted(logits[in_chunk], proposal, sampled[in_chunk])
+                judged[start : start + num_accepted] = ANY
         count_accepted(runner, judged)
         return judged
 
     def _num_accepted(self, logits: Tensor, proposal: list[int], sampled: list[int]) -> int:
-        """It is shown nothing from the first token that a grammar or `min_tokens` forbids."""
+        """Ask the user's class, showing it the proposal only up to the first token that is forbidden by a
+        grammar or by `min_tokens`.
+        """
         allowed = logits[range(len(proposal)), proposal].isfinite().tolist()
         size = [*allowed, False].index(False)
         if not size:
@@ -97,9 +105,9 @@ EXACT = Exact()
 
 
 def sample_in_chunks(runner: Runner, rows: LogitsRows) -> Iterator[tuple[int, Tensor]]:
-    """`Runner.sample` outside its graph, with the edits between the logits and the pick.
+    """Do the sampling of `Runner.sample` outside its graph, so that penalties and bias can edit the logits.
 
-    Yields each slab's first pick and its float32 logits. A slab holds whole members.
+    Yields each chunk's first logits row and its float32 logits. A chunk holds whole sequences.
     """
     layout, device = rows.layout, runner.sampled.device
     tokens = torch.from_numpy(layout.logits_tokens).to(device)

@@ -1,4 +1,4 @@
-"""The attention of a model's layers, which has one plan for each sight among them."""
+"""Attention for a model's layers, with one plan for each distinct attention mask among them."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from nebulasd.ragged import Ints
 
 
 class LayerPlanner:
-    """As `AttentionPlanner`, with the plans end to end."""
+    """Like `AttentionPlanner`, but for several attention masks, whose packed plans lie end to end."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class LayerPlanner:
         return [planner.read(part, size, tables) for planner, part in zip(self._planners, parts)]
 
     def attentions(self, plans: Sequence[AttentionPlan]) -> list[Attention]:
-        """One for each layer."""
+        """Return each layer's attention function. All of them write to the same output buffer."""
         config = self._config
         shape = len(plans[0].sequences), config.heads, config.head_dim
         out = torch.zeros(shape, dtype=self._dtype, device=plans[0].tables.device)  # padding rows stay 0

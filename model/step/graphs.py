@@ -1,4 +1,4 @@
-"""Replaying a step as a CUDA graph or a CPU's tape, and the memory for its inputs and results."""
+"""Replays a step as a CUDA graph or, on a CPU, as a tape; and stages the step's inputs and results."""
 
 import gc
 from bisect import bisect_left
@@ -14,14 +14,18 @@ from nebulasd.kernels.transfer import copy_int32
 from nebulasd.model.step.limits import Int32s
 
 MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
-MAX_TAPE = 128  # likewise, on a CPU
+MAX_TAPE = 128  # tokens; the same limit for a CPU's tapes
 
 Call = Callable[[], None]
 Record = Callable[[Call], Call]
 
 
 def buckets(max_size: int) -> list[int]:
-    """Sizes up to `most`. Steps are 16 where a forward is bound by its weights, then an eighth at most."""
+    """Return the sizes at which graphs are captured, up to `max_size`.
+
+    They are 1, 2, 4, 8, 16, 24 and 32, then multiples of 16 while a forward is bound by reading its weights.
+    From 256 on, each is at most an eighth larger than the one before.
+    """
     sizes, size = [], 1
     while size < max_size:
         sizes.append(size)
@@ -30,12 +34,14 @@ def buckets(max_size: int) -> list[int]:
 
 
 def recorder(device: torch.device) -> Record | None:
-    """Captures calls as graphs that share one memory pool; None where there are no graphs."""
+    """Return a function that captures calls as CUDA graphs in one shared memory pool, or None on a CPU."""
     if device.type != "cuda":
         return None
-    gc.collect()  # a dropped runner's graphs await the collector, and destroying one in a capture voids it
+    # Destroying a graph invalidates any capture in progress, so collect the graphs of dropped runners now.
+    gc.collect()
     # cuBLAS keeps a workspace for each stream, so workers that run at once must capture on different ones.
-    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream(device)
+    pool = torch.cuda.graph_pool_handle()
 
     def record(call: Call) -> Call:
         graph = torch.cuda.CUDAGraph()
@@ -54,24 +60,29 @@ def recorder(device: torch.device) -> Record | None:
 
 
 class Bucketed:
-    """A function of a size that reads and writes only static buffers: called, or replayed once captured."""
+    """Wraps a function of a batch size that reads and writes only static buffers.
+
+    A size that has been recorded is replayed, and any other size runs eagerly.
+    """
 
     def __init__(self, function: Callable[[int], None], buffers: tape.Buffers | None = None) -> None:
-        """With `buffers`, each size is taped at its first call. A CPU would pay for any padding."""
+        """With `buffers`, each size is taped at its first call. Tapes are not padded, as a CPU would pay for
+        it.
+        """
         self._function = function
         self._buffers = buffers
         self._sizes: list[int] = []
         self._replays: dict[int, Call] = {}
 
     def capture(self, record: Record, max_size: int, write_padding: Callable[[int], None]) -> None:
-        """`blank(size)` fills the inputs with padding."""
+        """Capture a graph for each bucket. `write_padding(size)` fills the inputs with padding."""
         self._sizes = buckets(min(max_size, MAX_GRAPH))
         for size in reversed(self._sizes):  # the smaller graphs then fit in the largest one's memory
             write_padding(size)
             self._replays[size] = record(partial(self._function, size))
 
     def tape_ahead(self, max_size: int, write_padding: Callable[[int], None]) -> None:
-        """Record the small sizes now. Each would slow the first batch of its size by 10 to 20 ms."""
+        """Tape the small sizes now. Otherwise the first batch of each size would be 10 to 20 ms slower."""
         assert self._buffers and max_size <= MAX_TAPE
         for size in range(1, max_size + 1):
             write_padding(size)
@@ -109,7 +120,7 @@ class Staging:
         copy_int32(buffer, staged, to_host=False)
 
     def receive(self, buffer: Tensor, count: int) -> Int32s:
-        """The buffer's first words as they are at this point of the stream; readable after `wait`."""
+        """Return the buffer's first `count` values as of this point in the stream. Read them after `wait`."""
         if not self._pinned:
             return buffer.numpy()[:count].copy()
         staged = self._stage(count)

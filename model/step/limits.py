@@ -9,14 +9,14 @@ from nebulasd.ragged import BLOCK
 
 Int32s = NDArray[np.int32]
 
-# Logits exist for only this many rows at a time: in the model's dtype, and in float32 for the rarer features.
-SAMPLE_ROWS = 512
-FLOAT_ROWS = 128
+# To bound memory, logits are computed for only this many rows at a time.
+SAMPLE_ROWS = 512  # in the model's dtype
+FLOAT_ROWS = 128  # in float32, which penalties, logprobs and users' verifiers need
 
 
 @dataclass(frozen=True)
 class BufferLimits:
-    rows: int  # members per batch
+    rows: int  # sequences per batch
     tokens: int  # tokens per forward
     length: int  # the longest request
     depth: int  # the deepest proposal
@@ -25,4 +25,5 @@ class BufferLimits:
 
     @property
     def table_entries(self) -> int:
+        """The most entries that one batch's block tables can have in all."""
         return self.rows * ((self.length + self.depth) // BLOCK + 2)

@@ -1,4 +1,7 @@
-"""A worker's matchers, and the masks of a batch. They are made on the host while the forward runs."""
+"""Structured output for a batch: the token bitmasks of its grammars, and what is reported about them.
+
+The masks are built on the host while the forward runs. Bit i of a mask is set if token i is allowed.
+"""
 
 import time
 from collections.abc import Sequence
@@ -37,12 +40,14 @@ def matchers_of(run: Run, slots: Sequence[Slot]) -> dict[int, Matcher]:
 
 class MaskBuilder:
     def __init__(self) -> None:
-        self._serial = False  # to find out who made the last masks slow
+        self._serial = False  # set after a slow batch, to time each matcher and find the slow one
 
     def masks(self, matchers: Sequence[Matcher], proposals: Sequence[list[int]]) -> Int32s:
-        """For each in turn, a row for its next token and one after each proposed token, none an end.
+        """Return the masks of all matchers, end to end: one for the next token, and one after each draft
+        token.
 
-        A row that cannot be reached, or whose grammar failed, allows nothing.
+        A proposal must not contain an EOS. A row after an illegal draft token, or of a grammar that has
+        failed, allows nothing.
         """
         counts = np.array([len(proposal) + 1 for proposal in proposals])
         masks = np.zeros((counts.sum(), -(-matchers[0].vocabulary.size // 32)), np.int32)
@@ -56,11 +61,12 @@ class MaskBuilder:
             self._fill_in_parallel(masks, work)
             self._serial = time.perf_counter() - began > TOKEN_S * counts.max()
         for matcher, first, proposal in work:
-            # It may have broken through another matcher, or after a token that will not stand.
+            # Retry a broken matcher alone. Another one may have broken their shared lexer, or the error may
+            # come after a draft token that will be rejected.
             if matcher.parser is None or matcher.drop_if_broken():
                 rows = masks[first : first + len(proposal) + 1]
                 rows[:] = 0
-                matcher.extend([])
+                matcher.extend([])  # rebuilds the parser
                 matcher.fill(rows, proposal)
         return masks
 
@@ -81,7 +87,7 @@ class MaskBuilder:
         return LLExecutor()
 
     def to_verify(self, run: Run, matchers: dict[int, Matcher]) -> tuple[Ints, Int32s]:
-        """The picks of a target's batch that have a mask, and their masks."""
+        """Return the logits rows of a target's batch that have a mask, and their masks."""
         sequences, layout = run.guided.sequences, run.layout
         proposals = [matcher.before_end(layout.proposal(i).tolist()) for i, matcher in matchers.items()]
         counts = np.array([len(proposal) + 1 for proposal in proposals])
@@ -90,6 +96,7 @@ class MaskBuilder:
             if matcher.stop_ids:
                 _allow_stops(masks[first : first + len(proposal) + 1], matcher, proposal)
         if len(run.extras.banned.values):
+            # For each sequence, the leading rows that sample before `min_tokens` is reached.
             num_too_early = run.sampling["min_len"] - (layout.anchors + 1)
             banned = run.extras.banned.split()
             for sequence, first, count in zip(sequences, starts(counts), counts):
@@ -98,19 +105,21 @@ class MaskBuilder:
 
 
 def _allow_stops(masks: Int32s, matcher: Matcher, proposal: list[int]) -> None:
-    """Allows a request's stop ids wherever its masks allow an end token."""
-    bits, end = masks.view(np.uint32), matcher.vocabulary.ends[0]
+    """Allow a request's stop ids in each row that allows EOS, once `min_tokens` is reached."""
+    bits = masks.view(np.uint32)
+    end = matcher.vocabulary.ends[0]
     may_stop = (bits[:, end // 32] >> end % 32 & 1).astype(bool)
     may_stop[: max(matcher.min_tokens - len(matcher.output), 0)] = False
     matcher.may_stop = may_stop.tolist()
     for id in matcher.stop_ids:
         bits[may_stop, id // 32] |= np.uint32(1 << id % 32)
     if length := matcher.length_to_stop(proposal):
-        masks[length:] = -1  # whatever follows a stop is dropped, but an empty mask would count as a fault
+        # Allow every token after a stop id. Those samples are dropped, but an empty mask would be a fault.
+        masks[length:] = -1
 
 
 def _ban(masks: Int32s, ids: Ints) -> None:
-    """For `min_tokens`, which gives way where the grammar allows nothing else."""
+    """Enforce `min_tokens` by clearing `ids` from each mask, unless the mask would then allow nothing."""
     without_ids = masks.copy()
     for id in ids.tolist():
         without_ids.view(np.uint32)[:, id // 32] &= ~np.uint32(1 << id % 32)
@@ -119,7 +128,7 @@ def _ban(masks: Int32s, ids: Ints) -> None:
 
 
 def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verified:
-    """Add what each grammar forces next, where a stop id ends it, and why any cannot go on."""
+    """Add to `verified` each grammar's next forced tokens, where a stop id ends it, and any fault."""
     counts, values = verified.tokens
     firsts = starts(counts.clip(min=0))
     forced, faults = [], []
@@ -128,13 +137,20 @@ def report(run: Run, matchers: dict[int, Matcher], verified: Verified) -> Verifi
         new = values[firsts[sequence] : firsts[sequence] + max(counts[sequence], 0)].tolist()
         if length := matcher.length_to_stop(new):
             stop_after[sequence] = length
-            new = [*new[: length - 1], matcher.vocabulary.ends[0]]
-        repeats = matcher.before_end(new) != new and matcher.repeats(new)
+            new = [*new[: length - 1], matcher.vocabulary.ends[0]]  # to the grammar, a stop id is an EOS
+        has_ended = matcher.before_end(new) != new
+        repeats = has_ended and matcher.repeats(new)
         if max_forced and new:
             matcher.extend(new)
         forced.append(matcher.forced(max_forced if new else 0))
-        slow = TOO_SLOW if matcher.debt_s > MAX_DEBT_S else ""
-        faults.append(REPEATS if repeats else slow if new or matcher.parser is not None else matcher.fault)
+        if repeats:
+            faults.append(REPEATS)
+        elif not new and matcher.parser is None:
+            faults.append(matcher.fault)
+        elif matcher.debt_s > MAX_DEBT_S:
+            faults.append(TOO_SLOW)
+        else:
+            faults.append("")
     return verified._replace(
         forced=Ragged.of(forced),
         faults=Ragged.of_texts(faults) if any(faults) else Ragged(),

@@ -1,4 +1,4 @@
-"""Logit bias, penalties and banned ids, as sparse edits of the rows that a target picks from."""
+"""Logit bias, penalties and banned ids, as sparse edits of the target's logits."""
 
 from dataclasses import dataclass
 
@@ -16,10 +16,10 @@ class Edits:
 
     rows: Ints
     ids: Ints
-    terms: Floats  # [3, edits]: the bias, the repetition penalty, and what is then taken off
+    terms: Floats  # [3, edits]: the bias, the repetition penalty, and the amount subtracted last
 
     def apply(self, logits: Tensor, first: int) -> None:
-        """Edit float32 `logits` in place; they are the picked rows from `first` on."""
+        """Edit float32 `logits` in place. They are the batch's logits rows from row `first` on."""
         edits = slice(*self.rows.searchsorted([first, first + len(logits)]))
         rows, ids = torch.from_numpy(np.stack([self.rows[edits] - first, self.ids[edits]])).to(logits.device)
         bias, repetition, subtracted = torch.from_numpy(self.terms[:, edits]).to(logits.device)
@@ -34,7 +34,7 @@ def plan_edits(run: Run) -> Edits | None:
     sampling = run.sampling
     first_positions = run.layout.anchors + 1
     banning = (run.extras.banned.counts > 0) & (first_positions < sampling["min_len"])
-    banning[run.guided.sequences] = False  # their masks do that
+    banning[run.guided.sequences] = False  # under a grammar, the masks ban the ids
     penalized = sampling["repetition_penalty"] != 1
     penalized |= (sampling["presence_penalty"] != 0) | (sampling["frequency_penalty"] != 0)
     sequences = np.flatnonzero((run.picks > 0) & (penalized | banning | (run.extras.bias_ids.counts > 0)))
@@ -63,7 +63,7 @@ def _slice_of(sequence: int, counts: Ints) -> slice:
 def _sequence_edits(
     run: Run, sequence: int, first_position: int, penalized: bool, banning: bool
 ) -> tuple[Ints, Floats]:
-    """The ids that any of a member's rows edits, and the terms [3, rows, ids]."""
+    """Return the ids that any of a sequence's logits rows edits, and their terms [3, rows, ids]."""
     sampling, num_logits = run.sampling[sequence], run.picks[sequence]
     biased = _slice_of(sequence, run.extras.bias_ids.counts)
     history = proposal = banned = run.tokens.values[:0]
@@ -74,7 +74,7 @@ def _sequence_edits(
         proposal = run.layout.proposal(sequence)
     ids = np.unique(np.concatenate([history, proposal, run.extras.bias_ids.values[biased], banned]))
 
-    # Row j picks after j proposed tokens, which count as output for it.
+    # uses[j, i] counts ids[i] in the output. Row j samples after j draft tokens, which count as output too.
     uses = np.zeros((num_logits, len(ids)), np.float32)
     uses[0] = np.bincount(ids.searchsorted(history[sampling["prompt_len"] :]), minlength=len(ids))
     uses[np.arange(len(proposal)) + 1, ids.searchsorted(proposal)] = 1

@@ -1,7 +1,7 @@
-"""One worker's forward and pick over static buffers. Nothing here waits for the device.
+"""One worker's forward and sampling, over static buffers. Neither waits for the device.
 
-They are two graphs, replayed back to back, because their sizes are independent: a prefill chunk has
-thousands of tokens and at most one pick.
+They are two graphs, replayed back to back, because their sizes are independent: a prefill chunk has thousands
+of tokens and at most one logits row.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ EMPTY = BatchLayout(
 
 
 def aligned(count: int) -> int:
-    """Fields start on 16 bytes, since Triton compiles a kernel again for a pointer of another alignment."""
+    """Round a count of int32s up to 16 bytes, since Triton recompiles for a pointer of another alignment."""
     return -(-count // 4) * 4
 
 
@@ -55,11 +55,17 @@ class Runner:
         num_logits: int = 1,
         taps: Sequence[int] = (),
     ) -> None:
-        """A member has up to `num_logits` at once, all below `vocab`. A runner that verifies also finds the
-        accepted lengths. `features` gets the residual stream before each of the layers in `taps`.
+        """A sequence has up to `num_logits` logits rows in one forward, and only ids below `vocab` are
+        sampled.
+
+        A runner that `verifies` also counts the accepted tokens. The buffer `features` gets the residual
+        stream before each of the layers in `taps`.
         """
-        config, device = decoder.config, pool.device
-        self.decoder, self.vocab, self.verifies = decoder, vocab, verifies
+        config = decoder.config
+        device = pool.device
+        self.decoder = decoder
+        self.vocab = vocab
+        self.verifies = verifies
         self._on_cpu = device.type == "cpu"
         self.staging = graphs.Staging(device)
         self._kv = layer_pools(pool, config)
@@ -80,11 +86,12 @@ class Runner:
         self._forward_inputs = zeros(3 * aligned(limits.tokens) + self._planner.packed_length(limits.tokens))
         self._sample_inputs = zeros((2 + METADATA_WIDTH) * aligned(num_logits))
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=decoder.activation_dtype, device=device)
-        self.hidden[0] = 0  # what the padding of a pick reads before any forward
+        self.hidden[0] = 0  # padding rows of a sample read this row, even before any forward
         self._taps = taps
         self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
-        self.sampled, self.emitted = zeros(num_logits), zeros(num_logits)
-        self.confidence = torch.zeros(num_logits, device=device)  # a draft's, in each pick
+        self.sampled = zeros(num_logits)
+        self.emitted = zeros(num_logits)  # at a sequence's first logits row: its number of new tokens
+        self.confidence = torch.zeros(num_logits, device=device)  # of each token that a draft samples
         self._confidence_bits = self.confidence.view(torch.int32)
         self.masks = torch.empty(num_logits, -(-vocab // 32), dtype=torch.int32, device=device)
 
@@ -95,7 +102,7 @@ class Runner:
         self._sample = graphs.Bucketed(self._run_sample, self.buffers)
 
         def blank_sample(size: int) -> None:
-            self._send_sample(size, *[NOTHING] * 3)
+            self._send_sample(size, NOTHING, NOTHING, NOTHING)
 
         if tapes:
             self._forward.tape_ahead(min(limits.taped_ahead, limits.tokens), self._send_forward)
@@ -129,19 +136,22 @@ class Runner:
             self._forward(size)
 
     def mask(self, metadata: Int32s, rows: Ints, masks: Int32s) -> None:
-        """Send a mask for each of these places in the next pick, and point their `metadata` to them."""
+        """Send a grammar mask for each of these rows of the next `sample`, and point `metadata` to it."""
         if len(rows):
             metadata[rows, MASK_COLUMN] = 1 + np.arange(len(rows))
             self.staging.send(masks[:, : self.masks.shape[1]].ravel(), self.masks.view(-1))
 
     def sample(self, rows: Ints, metadata: Int32s, proposed: Ints = NOTHING) -> None:
-        """Pick after these rows of the last forward, into `sampled`; `emitted` gets `accept`'s result."""
+        """Sample from these token rows of the last forward, into `sampled`.
+
+        A runner that verifies also compares the samples with `proposed`, and fills `emitted`.
+        """
         size = self._sample.padded(len(rows))
         self._send_sample(size, rows, metadata, proposed)
         self._sample(size)
 
     def receive(self, count: int) -> tuple[Int32s, Floats]:
-        """A draft's last picks and its confidence in them, readable after `staging.wait`."""
+        """Return a draft's last samples and its confidence in them. Read them after `staging.wait`."""
         confidence = self.staging.receive(self._confidence_bits, count)
         return self.staging.receive(self.sampled, count), confidence.view(np.float32)
 
@@ -154,7 +164,7 @@ class Runner:
         packed = np.zeros(3 * width + self._planner.packed_length(size), np.int32)
         ids, positions, slots = packed[: 3 * width].reshape(3, width)
         ids[:count] = layout.tokens
-        if not self.verifies and self._on_cpu:  # what `_run_forward` has a GPU do
+        if not self.verifies and self._on_cpu:  # on a GPU, `_run_forward` resolves and clamps the ids
             if layout.tokens.min(initial=0) < 0:
                 ids[ids < 0] = self.sampled.numpy()[~ids[ids < 0]]
             np.minimum(np.maximum(ids, 0), config.vocab_size - 1, out=ids)
@@ -174,7 +184,7 @@ class Runner:
         ids, positions, slots = self._forward_inputs[: 3 * width].view(3, width)[:, :size]
         if not self.verifies and not self._on_cpu:
             ids = torch.where(ids < 0, self.sampled.index_select(0, (~ids).clamp_(min=0)), ids)
-            # A failed pick is -1, and the target's table may be longer than this one.
+            # A failed sample is -1, and the target's embedding may have more rows than the draft's.
             ids.clamp_(0, config.vocab_size - 1)
         if attentions is None:
             packed = self._forward_inputs[3 * width : 3 * width + self._planner.packed_length(size)]

@@ -14,7 +14,7 @@ from nebulasd.scheduler.messages import Run, Verified
 def add_scores(
     run: Run, verified: Verified, logits_of: Callable[[Tensor], Tensor], device: torch.device
 ) -> Verified:
-    """Score the positions that members ask for. `logits_of` takes rows of the batch's forward."""
+    """Add the logprobs that requests ask for. `logits_of` maps token rows of the forward to their logits."""
     layout = run.layout
     score_from = run.sampling["score_from"]
     new = np.maximum(verified.tokens.counts, 0)
@@ -24,7 +24,8 @@ def add_scores(
     if not counts.any():
         return verified
 
-    # The token that follows each row: the next one fed, a new one, or the one after a chunk.
+    # Each row scores the token that follows it: the next input token, a new token, or the first token of
+    # the next prefill chunk.
     following = np.roll(layout.tokens, -1)
     following[layout.logits_tokens[ranges(layout.logits_starts, new)]] = verified.tokens.values
     chunks = (layout.num_logits == 0) & (counts > 0)
@@ -53,7 +54,7 @@ def _score(
     ):
         logprobs = logits_of(chunk_rows).log_softmax(1, dtype=torch.float32)
         likeliest = logprobs.topk(min(alternatives, logprobs.shape[1])).indices
-        # A vocabulary with fewer tokens than that repeats its last one.
+        # If the vocabulary has fewer tokens than `alternatives`, pad with the least likely one.
         repeats = likeliest[:, -1:].expand(-1, alternatives - likeliest.shape[1])
         ids.append(torch.cat([chunk_tokens[:, None], likeliest, repeats], 1))
         scores.append(logprobs.gather(1, ids[-1]))

@@ -42,7 +42,7 @@ class Verifier:
         return self.launch(run, self.slots.open(run))()
 
     def launch(self, run: Run, slots: Sequence[Slot]) -> Callable[[], Verified]:
-        """Queue the batch's work. What this returns waits for the device, and gives the answer."""
+        """Queue the batch's work. Returns a function that waits for the device and gives the result."""
         runner = self.runner
         runner.begin(run)
         runner.forward(run.layout)

@@ -1,1 +1,1 @@
-"""Inside a worker's process: its weights, its pool, and the lanes that compute and copy."""
+"""Inside a worker's process: its weights, its KV pool, and the threads that compute and copy."""

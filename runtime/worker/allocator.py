@@ -11,7 +11,10 @@ def return_freed_memory() -> None:
 
 
 def keep_freed_memory() -> None:
-    """A prefill frees its activations after each layer. Faulting them in again can take a third of it."""
+    """Stop malloc from returning freed memory to the system.
+
+    A prefill frees its activations after each layer, and faulting them in again can take a third of its time.
+    """
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(M_MMAP_MAX, 0)
     mallopt(M_TOP_PAD, HEAP_BYTES)

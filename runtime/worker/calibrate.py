@@ -1,4 +1,4 @@
-"""Made-up batches that warm a worker up and time it, so that nobody has to profile first."""
+"""Dummy batches that warm a worker up and time it, so that nobody has to profile first."""
 
 import math
 import time
@@ -22,10 +22,13 @@ GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
 CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # among these, arithmetic takes over from reading the weights
 # A sparse model's curve bends here, as more tokens first touch more experts and then share them.
 SPARSE_SIZES = (2, 4, 16, 32)
-MAX_LAPS, LAPS_S = 4, 3.5  # over all the sizes; no lap begins after this long
-HEAD_ROWS = {True: (1, 8, 32, 128, 512), False: (1, 4, 16)}  # by whether it is on a GPU
+MAX_LAPS = 4  # a lap times every size once
+LAPS_S = 3.5  # no lap begins after this long
+# The numbers of sequences at which a draft head is timed.
+GPU_HEAD_ROWS = (1, 8, 32, 128, 512)
+CPU_HEAD_ROWS = (1, 4, 16)
 
-# From this rank's seconds to the slowest rank's. Ranks must agree on how many steps they time.
+# Maps this rank's seconds to the slowest rank's. Ranks must agree on how many steps they time.
 Slowest = Callable[[float], float]
 
 
@@ -39,9 +42,10 @@ def synthetic_run(
     then: int = 0,
     vocab: int = 1,
 ) -> Run:
-    """Greedy members of one shape. Where the first `blocks` of a pool are too few, they overlap.
+    """Return a dummy batch of `rows` greedy sequences, each with `count` tokens drawn from `vocab`.
 
-    For a draft, `num_logits` is the depth. `then` is the depth of a target's head. Tokens are drawn from `vocab`.
+    The sequences use the first `blocks` of the KV pool, and share blocks if those are too few. For a draft,
+    `num_logits` is the depth. For a target with a draft head, `then` is the head's depth.
     """
     blocks_per_sequence = -(-(num_computed + count + num_logits + then) // BLOCK)
     sampling = np.zeros(rows, SAMPLING)
@@ -109,7 +113,7 @@ def fastest(
 
 
 def _time_interleaved(tasks: Sequence[Callable[[], object]], slowest: Slowest) -> list[float]:
-    """The least time of each. They take turns, so that a spell of slowness bends no part of the curve."""
+    """Return each task's best time. The tasks alternate, so that a slow spell cannot bend the curve."""
     laps: list[list[float]] = []
     while len(laps) < MAX_LAPS and sum(map(sum, laps)) < LAPS_S:
         laps.append([fastest(task, most=1, slowest=slowest) for task in tasks])
@@ -126,10 +130,13 @@ def calibrate(
     slowest: Slowest = float,
     config: ModelConfig | None = None,
 ) -> Cost:
-    """A first guess, which the scheduler corrects. `rate` is the link's, in bytes per second."""
+    """Time dummy batches for a first cost model, which the scheduler corrects as real batches run.
+
+    `rate` is the speed of KV copies between the host store and the device, in bytes per second.
+    """
     sizes: Sequence[int] = GPU_SIZES if pool.is_cuda else CPU_SIZES
     vocab = 1
-    if config and config.experts:  # like tokens would choose like experts
+    if config and config.experts:  # identical tokens would all be routed to the same experts
         sizes, vocab = sorted({*sizes, *SPARSE_SIZES}), config.vocab_size
     blocks, longest = _clear_blocks(limits, pool)
     stepwise = stage == DRAFT and not one_pass
@@ -138,10 +145,11 @@ def calibrate(
     def batch(shape: tuple[int, int, int]) -> Run:
         rows, count, num_computed = shape
         num_logits = steps if stepwise else min(count, limits.depth + 1, 3)
-        fed = count if stepwise or stage != DRAFT else count - num_logits + 1  # the rest are masks
+        fed = count if stepwise or stage != DRAFT else count - num_logits + 1  # PARD adds mask tokens
         return synthetic_run(stage, rows, fed, num_computed, num_logits, blocks, vocab=vocab)
 
-    curve: dict[int, tuple[int, int, int]] = {}  # by tokens: members, the tokens of each, and what each holds
+    # For each total of tokens, the batch's shape: (sequences, tokens of each, computed tokens of each).
+    curve: dict[int, tuple[int, int, int]] = {}
     for size in sizes:
         rows = min(size, limits.rows)
         count = 1 if stepwise else max(1, min(size // rows, longest))
@@ -174,7 +182,7 @@ def calibrate_head(
     rate: float,
     slowest: Slowest = float,
 ) -> Cost:
-    """What proposing adds to a target's step. Its curve is of one pass, and counts members."""
+    """Time what a draft head adds to a target's step. The curve gives one pass's time by sequences."""
     blocks, longest = _clear_blocks(limits, pool)
     passes = 1 if head.one_pass else min(limits.depth, 2)
 
@@ -185,7 +193,8 @@ def calibrate_head(
         return min(result.drafting_s for result in results) / passes
 
     pass_s(1)  # first calls pay for lazy set-up
-    sizes = sorted({min(size, limits.rows, limits.tokens) for size in HEAD_ROWS[pool.is_cuda]})
+    head_rows = GPU_HEAD_ROWS if pool.is_cuda else CPU_HEAD_ROWS
+    sizes = sorted({min(size, limits.rows, limits.tokens) for size in head_rows})
     tokens, seconds = _monotonic({rows: pass_s(rows) for rows in sizes})
     rows, context = _long_batch(limits, pool, longest)
     context_s = max(0.0, pass_s(rows, context - 1) - pass_s(rows)) / (rows * context)
@@ -193,27 +202,29 @@ def calibrate_head(
 
 
 def _clear_blocks(limits: BufferLimits, pool: torch.Tensor) -> tuple[int, int]:
-    """Clears the blocks that timed batches use. Returns how many they are, and the longest member."""
+    """Zero the blocks that timed batches use. Returns their number, and the longest sequence that fits."""
     blocks = min(len(pool) - 1, 2048 if pool.is_cuda else 64)
     pool[:blocks] = 0
     return blocks, min(limits.length, blocks * BLOCK) - 4
 
 
 def _long_batch(limits: BufferLimits, pool: torch.Tensor, longest: int) -> tuple[int, int]:
-    """The members and the context at which reading KV is timed."""
+    """Return the number of sequences and the context length at which reading KV is timed."""
     rows, context = (32, 1024) if pool.is_cuda else (4, 1024)
     return min(rows, limits.rows), max(1, min(context, longest))
 
 
 def _monotonic(curve: dict[int, float]) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    """At least two points, and none faster than the one before."""
+    """Return the curve's sizes and times, with at least two points and with times that never decrease."""
     if len(curve) == 1:
         curve = curve | {size + 1: seconds for size, seconds in curve.items()}
     return tuple(curve), tuple(np.maximum.accumulate(list(curve.values())).tolist())
 
 
 def link_rate(fetch: Mover, pool: torch.Tensor, host_blocks: int) -> float:
-    """Bytes per second. Only reading is timed: after a restart, the host store holds live KV."""
+    """Measure KV copies in bytes per second. Only fetches are timed, since after a restart the host store
+    holds live KV.
+    """
     blocks = max(
         1, min(len(pool) - 1, host_blocks, (32 << 20 if pool.is_cuda else 4 << 20) // pool[0].nbytes)
     )

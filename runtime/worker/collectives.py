@@ -1,8 +1,8 @@
-"""How the ranks of one target worker meet: the decoder's collectives, and agreement at start-up.
+"""Communication between the tensor-parallel ranks of a target: collectives, and agreement at start-up.
 
-Gloo carries what hosts agree on, and a CPU's tensors. GPUs have one NCCL communicator each, which one
-thread uses at a time: operations of two that overlap on a GPU can deadlock. It is never destroyed, since
-that waits for every graph that has captured it; the process just ends.
+Gloo carries the values that ranks agree on, and CPU tensors. Each GPU has one NCCL communicator, which one
+thread uses at a time, because operations of two communicators that overlap on a GPU can deadlock. The
+communicator is never destroyed, since that waits for every graph that has captured it; the process just ends.
 """
 
 import os
@@ -24,7 +24,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "=lo",
     "NCCL_NET": "Socket",  # and no plug-in with listeners of its own; GPUs meet by P2P or shared memory
     "NCCL_RAS_ENABLE": "0",  # it listens on a fixed port
-    # The node judges who hangs. torch's watchdog cannot see into a graph's replay.
+    # The node's supervisor detects hangs, since torch's watchdog cannot see into a graph's replay.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",  # a wait on the host cannot be captured
@@ -33,7 +33,7 @@ NEVER = timedelta(days=20)  # its milliseconds fit 32 bits
 
 
 class Alone:
-    """A worker of one device, which has nobody to agree with."""
+    """The interface of `Ranks` for a worker on one device, which has no other rank to agree with."""
 
     shard = WHOLE
 
@@ -95,8 +95,10 @@ class Ranks(Alone):
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """For start-up work with collectives. A rank waits here as long as another loads, but inside, the
-        node takes a long time with no collective for a hang.
+        """Wrap start-up work that runs collectives.
+
+        On entry, a rank waits for the others however long they take to load. Inside, the node treats a long
+        time without a collective as a hang.
         """
         self.least(0)
         self._status[COMPUTE] = time.monotonic()

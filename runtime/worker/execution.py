@@ -1,4 +1,4 @@
-"""The execution process of one device of a group: it loads the models, and sets up and runs the workers."""
+"""The process that runs one device's workers: it loads the models, then sets up and runs each worker."""
 
 import fcntl
 import gc
@@ -40,7 +40,7 @@ def execution_main(
     control: Connection, status: Arena, row: int, setup: Setup, links: Sequence[Link], group: Group
 ) -> None:
     gc.freeze()  # or each full collection walks all of torch, and copies pages shared with the fork server
-    sys.setswitchinterval(2e-4)  # a lane that has work to launch gets the interpreter soon
+    sys.setswitchinterval(2e-4)  # so that a thread with work to launch gets the GIL soon
     tqdm.set_lock(threading.RLock())  # a drafter's progress bar would leave a semaphore behind
     Execution(Child(control, status, row), status, setup, group).start(links)
     threading.Event().wait()
@@ -48,18 +48,21 @@ def execution_main(
 
 class Execution:
     def __init__(self, child: Child, status: Arena, setup: Setup, group: Group) -> None:
-        self._child, self._status, self._setup, self._group = child, status, setup, group
+        self._child = child
+        self._status = status
+        self._setup = setup
+        self._group = group
         self._device = torch.device(group.device.name)
         self._on_cpu = self._device.type == "cpu"
         self._threaded = self._on_cpu and setup.stages[group.roles[0].stage].config.parameters > LARGE_FROM
         self._threads = cpu_threads(setup.options.threads)
         self._loaded: SimpleQueue[tuple[dict[int, Loaded], list[Pool]]] = SimpleQueue()
-        self._ranks = ALONE  # of its target
+        self._ranks = ALONE  # the tensor-parallel ranks of this device's target
         self._specs: SimpleQueue[WorkerSpec] = SimpleQueue()
 
     def start(self, links: Sequence[Link]) -> None:
-        # On a thread that ends, and its OpenMP team with it: with more threads than cores, OpenMP stops
-        # spinning between operators, which slows a CPU worker's batches by a tenth.
+        # Load on a thread that ends, so that its OpenMP team ends too. With more threads than cores, OpenMP
+        # stops spinning between operators, which slows a CPU worker's batches by a tenth.
         self._child.spawn(partial(self._load, links))
         loaded, pools = self._loaded.get()
         specs = []
@@ -74,7 +77,9 @@ class Execution:
 
     @contextmanager
     def _starting(self, *, timed: bool) -> Iterator[None]:
-        """Ready this thread for the device. A CPU worker is timed only while no other loads or is timed."""
+        """Set this thread up for the device. A lock ensures that a CPU worker is timed only while no other is
+        loading or being timed.
+        """
         cores = max(1, self._threads // self._setup.stages[self._group.roles[-1].stage].ranks)
         torch.set_num_threads(cores if self._threaded or not self._on_cpu else 1)
         if self._on_cpu:
@@ -99,19 +104,28 @@ class Execution:
                 size = self._setup.stages[TARGET].ranks
                 self._ranks = Ranks(target, size, self._device, self._child.own_status)
             loaded = load_group(self._setup, self._group, self._ranks)
-        return_freed_memory()  # that repacking the weights took
+        return_freed_memory()  # left over from repacking the weights
         if self._on_cpu:
             keep_freed_memory()
         self._loaded.put(loaded)
 
     def _work(self, link: Link, loaded: Loaded, pool: Pool, stage_blocks: int) -> None:
-        """One thread captures a worker's graphs and replays them: they use that thread's cuBLAS handle."""
-        setup, group, role = self._setup, self._group, link.role
-        model, ranks = setup.stages[role.stage], self._ranks if role.stage == TARGET else ALONE
+        """Set up, calibrate and run one worker.
+
+        The same thread captures the worker's graphs and replays them, since they use that thread's cuBLAS
+        handle.
+        """
+        setup = self._setup
+        group = self._group
+        role = link.role
+        model = setup.stages[role.stage]
+        ranks = self._ranks if role.stage == TARGET else ALONE
         limits = self._limits(role.stage, pool)
-        draft, tapped = (model.drafter, None) if role.stage == DRAFT else (None, model.drafter)
+        draft = model.drafter if role.stage == DRAFT else None
+        tapped = None if role.stage == DRAFT else model.drafter
         with self._starting(timed=True):
-            stream, unshared_pool = SideStream(self._device), pool.tensor[: pool.blocks + 1]
+            stream = SideStream(self._device)
+            unshared_pool = pool.tensor[: pool.blocks + 1]  # without the spare blocks, which a draft may use
             movers, host_blocks = connect(link, model, pool.tensor, pool.arena, stage_blocks)
             rate = link_rate(movers[0], unshared_pool, host_blocks) if movers else float("inf")
             with ranks.in_step(), stream.awaited():
@@ -154,9 +168,10 @@ class Execution:
         worker.run()
 
     def _timing_variant(self, stage: int, limits: BufferLimits) -> object:
-        """What tells this worker's times from another's, or None if they must be measured at every start.
+        """Return the key under which this worker's timings are cached, or None to measure at every start.
 
-        A GPU times its batches quickly. Ranks time theirs together, and a plug-in's code may have changed.
+        A GPU measures quickly, ranks must measure together, and a plug-in's code may have changed, so none of
+        those is cached.
         """
         model, options = self._setup.stages[stage], self._setup.options
         if not self._threaded or model.ranks > 1 or options.draft_is_class or options.custom_verifier:

@@ -15,22 +15,22 @@ from nebulasd.runtime.worker.movers import SideStream, kv_tensor
 from nebulasd.runtime.worker.steps import Loaded, load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
 
-MOST_TOKENS = 1 << 22  # of one pool
+MOST_TOKENS = 1 << 22  # the largest KV pool
 TRIAL_BLOCKS = 64
 
 
 @dataclass(frozen=True)
 class Pool:
-    """One worker's KV. The tensor's last block is in no table: padding writes there."""
+    """One worker's KV pool. The tensor's last block is in no block table: padding rows write there."""
 
     tensor: torch.Tensor
     blocks: int
-    spare_blocks: int = 0  # past `blocks`: a draft's whole pool, which its target may borrow
+    spare_blocks: int = 0  # blocks after `blocks` that hold a draft's KV pool, and that its target may borrow
     arena: Arena | None = None  # the memory of a CPU's pool that a DMA process has to map
 
 
 def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[int, Loaded], list[Pool]]:
-    """The weights of each stage, and a pool for each role."""
+    """Load the weights of each of the group's stages, and allocate a KV pool for each of its workers."""
     device, options = torch.device(group.device.name), setup.options
     stages = sorted({role.stage for role in group.roles})
     flags = " or ".join(f"--{STAGES[stage]}-devices" for stage in stages)
@@ -40,10 +40,11 @@ def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[i
     budget = free if restarted or device.type == "cpu" else int(free * options.gpu_memory_utilization)
     weights = sum(setup.weight_bytes(stage, group.device.name) for stage in stages)
     if weights > budget:
-        spreads = TARGET in stages and device.type == "cuda"
+        can_shard = TARGET in stages and device.type == "cuda"
+        sharding = ", or raise --tensor-parallel-size" if can_shard else ""
         raise ValueError(
             f"the weights need {weights:,} bytes, but {device} has {budget:,} to use; "
-            f"change {flags}, or --dtype" + ", or raise --tensor-parallel-size" * spreads
+            f"change {flags}, or --dtype{sharding}"
         )
     peers = {DRAFT: ALONE, TARGET: ranks}
     loaded = {stage: load_stage(setup, stage, device, peers[stage].shard) for stage in stages}
@@ -77,16 +78,17 @@ def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[i
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return usable_memory()
-    gc.collect()  # a dropped runner is a cycle
+    gc.collect()  # a dropped runner is in a reference cycle
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
 
 def working_bytes(setup: Setup, stage: int, loaded: Loaded, device: torch.device) -> int:
-    """What one worker takes of a GPU beside weights and pool: buffers, graphs, kernels and activations.
+    """Return the GPU memory that a worker needs for buffers, graphs, kernels and activations.
 
-    It is measured on a trial worker. Graphs hold their pool's address, so the real one captures its own.
+    This is measured on a trial worker. Graphs hold their KV pool's address, so the real worker captures its
+    own.
     """
     pool = _empty(setup.stages[stage], TRIAL_BLOCKS, device)
     limits = stage_limits(setup, stage, str(device), MOST_TOKENS)
@@ -94,7 +96,7 @@ def working_bytes(setup: Setup, stage: int, loaded: Loaded, device: torch.device
     with SideStream(device).awaited():
         step = make_step(setup, loaded, pool, limits)
         warm_up(step, stage, limits, pool)
-    # The driver's count has the graphs and kernels too. The allocator's is safe from other programs.
+    # The driver's count includes graphs and kernels, but only the allocator's is unaffected by others.
     used = max(free - torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device) - reserved)
     del step, pool
     free_bytes(device)
@@ -102,7 +104,9 @@ def working_bytes(setup: Setup, stage: int, loaded: Loaded, device: torch.device
 
 
 def _kv_tokens(setup: Setup, group: Group, left: int) -> list[int]:
-    """Each role's capacity: what it was given, or else as many tokens as every other's."""
+    """Return each worker's KV capacity. Those with no set capacity get equal numbers of tokens from `left`
+    bytes.
+    """
     idle = setup.depth == 0  # the drafts will never run
     given = [role.kv_tokens or (BLOCK if idle and role.stage == DRAFT else 0) for role in group.roles]
     sizes = [setup.stages[role.stage].token_bytes for role in group.roles]
@@ -113,7 +117,7 @@ def _kv_tokens(setup: Setup, group: Group, left: int) -> list[int]:
 
 def _pools(setup: Setup, group: Group, blocks: list[int]) -> list[Pool]:
     device, options = torch.device(group.device.name), setup.options
-    lends = (options.depth, options.kv, options.device_kv_tokens) == ("auto", "retain", None)
+    lends = options.depth == "auto" and options.kv == "retain" and options.device_kv_tokens is None
     lends &= options.tensor_parallel_size == 1  # other ranks would have no such blocks
     if lends and [role.stage for role in group.roles] == [DRAFT, TARGET]:
         return _nested_pools(setup, blocks, device)
@@ -129,7 +133,7 @@ def _pools(setup: Setup, group: Group, blocks: list[int]) -> list[Pool]:
 
 
 def _nested_pools(setup: Setup, blocks: list[int], device: torch.device) -> list[Pool]:
-    """The draft's pool lies inside the target's tensor, as its spare blocks (`scheduler/loans.py`)."""
+    """Put the draft's KV pool inside the target's tensor, as its spare blocks (`scheduler/loans.py`)."""
     draft, target = setup.stages[DRAFT], setup.stages[TARGET]
     size = (blocks[DRAFT] + 1) * BLOCK * draft.token_bytes
     spare = -(-size // (BLOCK * target.token_bytes))

@@ -1,4 +1,4 @@
-"""The two ways to move KV between a pool and a host store. Neither has a staging buffer."""
+"""The two ways to move KV between a device's KV pool and a host store. Neither has a staging buffer."""
 
 import sys
 import threading
@@ -20,7 +20,7 @@ from nebulasd.scheduler.messages import Ints
 
 CHUNK_BYTES = 32 << 20  # of host-to-device copies in flight (appendix E.5)
 
-# Copies the segments in one direction, and returns once they have landed. One thread calls each.
+# A mover copies segments in one direction, and returns once they have landed. Only one thread calls it.
 Mover = Callable[[Ints], None]
 
 _registered: dict[int, int] = {}  # the pinned blocks at each address
@@ -62,14 +62,14 @@ def pin(host: torch.Tensor, may_shrink: bool = False) -> torch.Tensor:
 
 
 class SideStream:
-    """A stream of its own on a GPU, and nothing on the CPU."""
+    """A separate CUDA stream on a GPU. On a CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @contextmanager
     def awaited(self) -> Iterator[None]:
-        """Work issued inside goes to this stream, and has ended on leaving."""
+        """Send the work issued inside the block to this stream, and wait for it on leaving."""
         if self._stream is None:
             yield
             return
@@ -92,7 +92,9 @@ def kernel_mover(pool: torch.Tensor, host: torch.Tensor, to_host: bool) -> Mover
 
 
 def copy_plan(segments: Ints, window: int) -> list[list[tuple[int, int, int]]]:
-    """Segments as few contiguous copies, in groups of at most `window` tokens."""
+    """Merge adjacent segments into (device slot, host slot, tokens) copies, grouped by at most `window`
+    tokens.
+    """
     groups: list[list[tuple[int, int, int]]] = []
     room = 0
     for device, host, count in segments.reshape(-1, 3).tolist():
@@ -117,8 +119,12 @@ def memcpy_mover(pool: torch.Tensor, host: torch.Tensor, to_host: bool, chunk_by
         for copies in copy_plan(segments, window):
             with stream.awaited():
                 for device, stored, count in copies:
-                    ends = slots[device : device + count], host_slots[stored : stored + count]
-                    ends[to_host].copy_(ends[not to_host], non_blocking=True)
+                    on_device = slots[device : device + count]
+                    on_host = host_slots[stored : stored + count]
+                    if to_host:
+                        on_host.copy_(on_device, non_blocking=True)
+                    else:
+                        on_device.copy_(on_host, non_blocking=True)
 
     return move
 
@@ -144,10 +150,10 @@ def serve_copies(pipe: Connection, move: Mover) -> None:
 def connect(
     link: Link, stage: StageModel, pool: torch.Tensor, arena: Arena | None, stage_blocks: int
 ) -> tuple[tuple[Mover, ...], int]:
-    """A worker's (fetch, export) if it has a host store, and the blocks of the store that they reach.
+    """Return a worker's (fetch, export) movers and the size in blocks of its host store, if it has one.
 
-    `arena` is the memory of a CPU pool that a DMA process has to map. `stage_blocks` are those of all of the
-    stage's pools on this device.
+    `arena` is the memory of a CPU's KV pool, which a DMA process has to map. `stage_blocks` counts the blocks
+    of all the stage's KV pools on this device.
     """
     if link.store is None:
         return (), 0

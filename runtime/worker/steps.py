@@ -1,4 +1,4 @@
-"""A stage's weights on one device, and the step that each of its workers makes of them."""
+"""Loads a stage's weights on one device, and builds each worker's step function from them."""
 
 from typing import NamedTuple
 

@@ -17,9 +17,10 @@ BUSY_FACTOR = 1.5  # stored times that are this much slower than today's were ta
 
 
 def remembered_cost(variant: object, probe_s: float, measure: Callable[[], Cost]) -> Cost:
-    """What `measure` gave last time for this `variant`. The scheduler corrects it as batches run.
+    """Return the cost that is cached for this `variant`, or else call `measure` and cache its result.
 
-    `probe_s` is what the smallest batch takes now. A damaged or unwritable file only costs time.
+    `probe_s` is what the smallest batch takes now, and shows whether the cached times were taken on a busy
+    machine. A damaged or unwritable file only costs time. The scheduler corrects the cost as batches run.
     """
     code = source_digest() + source_digest(Path(model_file).parent)
     digest = hashlib.sha256(code + repr((VERSION, host.NAME, host.FEATURES, variant)).encode()).hexdigest()

@@ -1,6 +1,8 @@
-"""A worker: three lanes that compute, fetch and export at once, fed from its ring (Eq. E.3).
+"""A worker: three threads that compute, fetch KV and export KV at once (Eq. E.3).
 
-It keeps no state about requests. The scheduler owns its banks and its block tables.
+A fourth thread reads commands from the ring and queues them for the others. The scheduler owns the worker's
+banks and block tables. Apart from KV, what the worker keeps about a request is in its request slot
+(`model/step/slots.py`).
 """
 
 import select
@@ -40,8 +42,15 @@ class Worker:
         movers: tuple[Mover, ...],
         threads: int,
     ) -> None:
-        """It shares `threads` with the other CPU workers. With 0, it takes one and is not counted."""
-        self._child, self._link, self._step, self._stream, self._movers = child, link, step, stream, movers
+        """`threads` is how many cores the CPU workers divide among themselves.
+
+        With 0, this worker computes on one thread and is not counted in that division.
+        """
+        self._child = child
+        self._link = link
+        self._step = step
+        self._stream = stream
+        self._movers = movers  # (fetch, export), or none without a host store
         self._status = child.status[link.row]
         self._threads = threads
         self._queues: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in (Run, Prepare, Export)}
@@ -49,7 +58,7 @@ class Worker:
         self._sending = threading.Lock()
 
     def run(self) -> None:
-        """The calling thread becomes the lane that computes."""
+        """Start the other threads, and compute on the calling one."""
         for task in (self._listen, partial(self._copy, Prepare), partial(self._copy, Export)):
             self._child.spawn(task)
         self._compute()
@@ -65,9 +74,10 @@ class Worker:
 
     def _compute(self) -> None:
         name = "draft" if self._link.role.stage == DRAFT else "verify"
-        cores, busy = self._threads, self._child.status[:, USES_CORES]
+        cores = self._threads
+        busy = self._child.status[:, USES_CORES]
         torch.set_num_threads(1)
-        # CPU workers that are computing divide the cores, so an idle pool's go to the busy one.
+        # CPU workers that are computing divide the cores, so an idle stage's cores go to the busy stage.
         if self._threads:
             team.share(cores, busy)
         with self._stream.awaited():
@@ -92,9 +102,12 @@ class Worker:
         while command := self._queues[kind].get():
             began = self._status[status_column] = time.monotonic()
             with annotate("prepare" if fetching else "copy"):
-                self._movers[not fetching](command.segments)
+                fetch, export = self._movers
+                move = fetch if fetching else export
+                move(command.segments)
             self._status[status_column] = 0
-            self._emit((Fetched if fetching else Exported)(command.batch, began, time.monotonic()))
+            event = Fetched if fetching else Exported
+            self._emit(event(command.batch, began, time.monotonic()))
             if fetching:
                 self._fetching.pop(command.batch).set()
 

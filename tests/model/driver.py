@@ -1,4 +1,4 @@
-"""The least that drives a drafter and a verifier: fixed tables, NaN pools, and lockstep rounds."""
+"""A minimal driver for a drafter and a verifier: fixed block tables, NaN KV pools, and lockstep rounds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -53,9 +53,11 @@ def prompts(*lengths: int, **sampling: Any) -> list[Member]:
 def make_run(
     *parts: tuple[Member, int, list[int], int], drafting: bool = False, then: int = 0, reach: int = 0
 ) -> Run:
-    """A batch of (member, held, tokens, picks), whose tables cover only what it may write.
+    """Return a batch of (sequence, num_computed, tokens, num_logits), whose block tables cover only what it
+    may write.
 
-    `then` is the depth of a target's head, and `reach` the positions that are reserved for it.
+    `then` is the depth of a target's draft head, and `reach` is how many positions are reserved for that
+    head.
     """
     sequences, held, tokens, num_logits = zip(*parts)
     sampling = np.zeros(len(parts), SAMPLING)
@@ -63,7 +65,7 @@ def make_run(
         defaults = dict(top_p=1, repetition_penalty=1, score_from=-1, prompt_len=sequence.prompt_len)
         for name, value in (defaults | sequence.sampling).items():
             record[name] = value
-    ends = [n + len(fed) + reach + drafting * max(depth - 1, 0) for _, n, fed, depth in parts]
+    ends = [n + len(fed) + reach + (max(depth - 1, 0) if drafting else 0) for _, n, fed, depth in parts]
 
     none = np.zeros(len(parts), np.int32)
     return DraftRun(
@@ -89,7 +91,7 @@ def make_run(
 
 
 def noisy(logits: torch.Tensor, sequence: Member, position: int) -> torch.Tensor:
-    """The scores by which an unfiltered member picks from consecutive rows, the first at this position."""
+    """Return the scores whose argmax a sequence without filters samples. The first row is at `position`."""
     if not (temperature := sequence.sampling.get("temperature")):
         return logits
     seeds = np.full(len(logits), sequence.sampling.get("seed", 0), np.uint64)
@@ -138,7 +140,7 @@ def generate(
     drafter: Drafter | None = None,
     depth: int | Sequence[int] = 0,
 ) -> list[list[int]]:
-    """Prefill, then run rounds until every member has `max_tokens`. `depth` may differ by row."""
+    """Prefill, then run rounds until every sequence has `max_tokens`. `depth` may differ by row."""
     depths = np.broadcast_to(depth, len(sequences)) if np.ndim(depth) else np.full(LIMITS.rows, depth)
     drafted = {sequence.row: 0 for sequence in sequences}
     for sequence, new in zip(

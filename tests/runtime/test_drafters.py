@@ -135,7 +135,7 @@ def test_a_wrong_head_is_refused_before_any_worker_starts(deep, tmp_path):
 
 
 def fitting_loss(oracle, text, features, step):
-    """The cross-entropy of the head's picks along one of the target's answers."""
+    """The cross-entropy of the head's predictions along one of the target's answers."""
     if not oracle.format.block:  # the first pass at every position, whose output must do as the next state
         states = oracle.first_states(features[:-1])
         outputs = oracle.eagle_outputs(states[:-1], text[1:-1])

@@ -1,1 +1,1 @@
-"""Drafters that read the target's hidden states, and so run on its worker: EAGLE-3, DFlash and DSpark."""
+"""Draft heads (EAGLE-3, DFlash, DSpark), which read the target's hidden states and so run on its worker."""

@@ -1,4 +1,4 @@
-"""What every head has. It holds only weights, so the workers of a device share it."""
+"""The base class of draft heads. A head holds only weights, so the workers of a device share one."""
 
 from dataclasses import dataclass
 
@@ -18,16 +18,16 @@ from nebulasd.model.network.rope import cos_sin_cache
 
 @dataclass(frozen=True)
 class Rows:
-    """The input of a head's layers, on the device."""
+    """The inputs of a draft head's layers, on the device."""
 
-    tokens: Tensor  # for each row; in a pass, each member's latest
+    tokens: Tensor  # in `absorb`, each row's token; in `draft`, each sequence's latest token
     cos_sin: Tensor
     slots: Tensor
-    previous: Tensor  # the slot of the position before each of `tokens`; position 0 has its own
+    previous: Tensor  # the KV slot of the position before each of `tokens`; position 0 gets its own slot
 
 
 class ContextWriter:
-    """Makes a layer's K and V alone, for positions whose output nobody reads."""
+    """Computes and stores only a layer's K and V, for context positions whose output is not needed."""
 
     def __init__(self, loader: Loader, layer: Layer, prefix: str, inputs: int) -> None:
         shape = loader.config
@@ -41,13 +41,15 @@ class ContextWriter:
 
 
 class Head:
-    width = 1  # rows for each member in a pass
-    first_row = 0  # of those, the one that gives the first proposal
+    width = 1  # query rows for each sequence in one draft pass
+    first_row = 0  # the query row that gives the first draft token
 
     def __init__(self, config: HeadConfig, loader: Loader, target: Decoder) -> None:
         shape = config.shape
-        self.config, self.target = config, target
-        self.dtype, self.pool_dtype = loader.activation_dtype, loader.dtype
+        self.config = config
+        self.target = target
+        self.dtype = loader.activation_dtype
+        self.pool_dtype = loader.dtype
         self.cos_sin = cos_sin_cache(shape.ropes[0], shape.max_len).to(target.device)
         self._fc = loader.linear("fc", shape.hidden, config.features)
         self._norm = loader.norm("norm")
@@ -61,20 +63,26 @@ class Head:
             self._embedding = loader.table("embed_tokens", shape.vocab_size, shape.hidden)
         if has_weights("lm_head"):
             self._lm_head = loader.linear("lm_head", config.draft_vocab, shape.hidden)
-        self._target_ids = None  # the target's id for each of a reduced vocabulary
+        self._target_ids = None  # the target's id for each token of a reduced vocabulary
         if config.draft_vocab < shape.vocab_size:
             self._target_ids = loader.weights.target_ids(config.draft_vocab, shape.vocab_size).to(
                 target.device
             )
 
     def absorb(self, features: Tensor, rows: Rows, columns: Tensor) -> None:
-        """Write to its `columns` of the pool what it keeps of positions that the target has run."""
+        """Store the head's context for the positions that the target has just run.
+
+        `features` has the target's tapped hidden states, and `columns` is the head's part of the KV pool.
+        """
         raise NotImplementedError
 
     def draft(
         self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
-        """One pass. From `metadata` [members, picks, words] to tokens and confidences [members, picks]."""
+        """Run one draft pass, and return tokens and confidences, each [sequences, num_logits].
+
+        `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH].
+        """
         raise NotImplementedError
 
     def _embed(self, tokens: Tensor) -> Tensor:
@@ -86,13 +94,13 @@ class Head:
         return add_rms_norm(x, None, weight, self.config.shape.eps)
 
     def _sample(self, logits: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
-        """The shared noise goes by the target's ids, so a reduced vocabulary is spread out first."""
+        """Sample each row. The shared noise depends on the target's ids, so a reduced vocabulary's logits are
+        first scattered to those ids.
+        """
         if self._target_ids is not None:
             spread = logits.new_full((len(logits), self.config.shape.vocab_size), -torch.inf)
             logits = spread.index_copy_(1, self._target_ids, logits)
-        tokens, confidence = (
-            metadata.new_empty(len(metadata)),
-            metadata.new_empty(len(metadata), dtype=torch.float32),
-        )
+        tokens = metadata.new_empty(len(metadata))
+        confidence = metadata.new_empty(len(metadata), dtype=torch.float32)
         sample(logits, metadata, tokens, confidence)
         return tokens, confidence

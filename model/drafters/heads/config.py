@@ -1,4 +1,4 @@
-"""A head's shape, and the tensors that its checkpoint must hold. Importing this costs no torch."""
+"""A draft head's shape, and the tensors that its checkpoint must hold. This module does not import torch."""
 
 import math
 from collections.abc import Mapping
@@ -15,19 +15,19 @@ UNUSED = {"d2t", "t2d"}  # t2d serves only training, and d2t only a reduced voca
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    shape: ModelConfig  # of its own layers, with the target's vocabulary and length
-    taps: tuple[int, ...]  # it reads the target's residual stream after this many layers
+    shape: ModelConfig  # of the head's layers, with the target's vocabulary and length
+    taps: tuple[int, ...]  # the head reads the target's residual stream after each of these numbers of layers
     attention_masks: tuple[AttentionMask, ...]  # of each layer
     target_hidden: int
     draft_vocab: int  # the tokens that it can propose
-    own_tables: frozenset[str]  # of `embed_tokens` and `lm_head`, those that it cannot take from the target
-    block: int = 0  # if any, the rows of each member in its one pass
+    own_tables: frozenset[str]  # which of `embed_tokens` and `lm_head` cannot be taken from the target
+    block: int = 0  # for a block drafter, the query rows of each sequence in its one pass
 
     one_pass: ClassVar[bool]
 
     @property
     def kv_width(self) -> int:
-        """The columns that it adds to the target's pool."""
+        """The columns that the head adds to the target's KV pool."""
         return self.shape.kv_width
 
     @property
@@ -35,15 +35,14 @@ class HeadConfig:
         return len(self.taps) * self.target_hidden
 
     def weight_bytes(self, itemsize: int) -> int:
-        """K's and V's projections are held twice: with Q's, and alone for the context."""
+        """Count the K and V projections twice: they are stored fused with Q, and again in `ContextWriter`."""
         sizes = {name: math.prod(shape) for name, shape in self.tensors().items()}
-        return itemsize * sum(
-            size * (1 + ("k_proj" in name or "v_proj" in name)) for name, size in sizes.items()
-        )
+        copied = sum(size for name, size in sizes.items() if "k_proj" in name or "v_proj" in name)
+        return itemsize * (sum(sizes.values()) + copied)
 
     @property
     def max_depth(self) -> int:
-        """The longest proposal that it can make."""
+        """The longest proposal that the head can make."""
         return self.shape.max_len
 
     def tensors(self) -> Shapes:
@@ -54,7 +53,7 @@ class HeadConfig:
         return tensors | self._tables(self.own_tables)
 
     def check(self, name: str, headers: Mapping[str, Header]) -> None:
-        """Refuse a checkpoint whose tensors are not just those that its config implies."""
+        """Refuse a checkpoint whose tensors are not exactly those that its config implies."""
         needed = self.tensors()
         known = needed | self._tables(frozenset({"embed_tokens", "lm_head"}))
         faults = surplus_faults(sorted(headers.keys() - known.keys() - UNUSED))
@@ -99,15 +98,15 @@ class DFlashConfig(HeadConfig):
     """DSpark is DFlash with a Markov bias and a confidence head."""
 
     mask_token: int
-    anchor_predicts: bool
+    anchor_predicts: bool  # whether the block's first row, the anchor's, gives a draft token too
     markov_rank: int = 0
-    confidence_inputs: int = 0  # the hidden size, that and the Markov rank, or 0 for no confidence head
+    confidence_inputs: int = 0  # the hidden size, perhaps plus the Markov rank; 0 for no confidence head
 
     one_pass = True
 
     @property
     def max_depth(self) -> int:
-        return self.block - (not self.anchor_predicts)
+        return self.block if self.anchor_predicts else self.block - 1
 
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden

@@ -1,7 +1,7 @@
 """DFlash and DSpark: a few layers that fill a block of mask tokens in one pass.
 
-Every row sees the block, in a causal layer only up to itself, and a context whose KV is projected straight
-from the target's states.
+Each row attends to the whole block (in a causal layer, only up to itself), and to a context whose KV is
+projected directly from the target's hidden states.
 """
 
 import torch
@@ -23,7 +23,8 @@ class DFlash(Head):
     def __init__(self, config: DFlashConfig, loader: Loader, target: Decoder) -> None:
         super().__init__(config, loader, target)
         shape, rank = config.shape, config.markov_rank
-        self.width, self.first_row = config.block, int(not config.anchor_predicts)
+        self.width = config.block
+        self.first_row = 0 if config.anchor_predicts else 1
         prefixes = [f"layers.{index}" for index in range(shape.layers)]
         self._layers = [loader.layer(prefix) for prefix in prefixes]
         self._contexts = [ContextWriter(loader, *pair, shape.hidden) for pair in zip(self._layers, prefixes)]
@@ -42,7 +43,8 @@ class DFlash(Head):
     def draft(
         self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
-        shape, (sequences, num_logits, _) = self.config.shape, metadata.shape
+        shape = self.config.shape
+        sequences, num_logits, _ = metadata.shape
         block = F.pad(rows.tokens[:, None], (0, self.width - 1), value=self.config.mask_token)
         x = self._embed(block.flatten())
         residual = torch.zeros_like(x)
@@ -57,7 +59,7 @@ class DFlash(Head):
         return torch.cat(tokens), torch.cat(confidence)
 
     def _sample_block(self, states: Tensor, anchors: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
-        """`states` is [members, picks, hidden]."""
+        """Return draft tokens and their confidences, from `states` [sequences, num_logits, hidden]."""
         grid = states.shape[:2]
         logits = self._lm_head(states.flatten(0, 1).contiguous())
         if self.config.markov_rank:
@@ -73,10 +75,13 @@ class DFlash(Head):
         return tokens.view(grid), confidence.view(grid)
 
     def _sample_in_order(self, logits: Tensor, tokens: Tensor, metadata: Tensor) -> list[Tensor]:
-        """Each pick is biased by the token before it. Also returns those tokens' Markov embeddings."""
+        """Sample left to right, adding to each row's logits the Markov bias of the token before it.
+
+        Returns the tokens, their confidences, and the Markov embeddings of the tokens before them.
+        """
         steps = []
         for step_logits, step_metadata in zip(logits.unbind(1), metadata.transpose(0, 1).contiguous()):
-            markov_embedding = self._markov_in.index_select(0, tokens.clamp(min=0))  # a failed pick is -1
+            markov_embedding = self._markov_in.index_select(0, tokens.clamp(min=0))  # a failed sample is -1
             tokens, confidence = self._sample(
                 self._markov_out(markov_embedding).add_(step_logits), step_metadata
             )

@@ -1,8 +1,15 @@
-"""A head as a `Drafter`: it drafts the next proposal right after a verification, with one wait for both.
+"""Runs a draft head as a `Drafter`: it drafts right after a verification, with one host wait for both.
 
-Where a member's draft starts depends on how much of its proposal stood, which the host learns only at the
-end. So while the device verifies, the host lays out a *window* of every position that the draft might use,
-and plans attention as if all had stood. The device then takes its place in the window, and cuts the plan.
+A step has two parts, each a graph or a tape. *Absorb* stores the head's context for the tokens that the
+target has just run. A *pass* drafts one token (EAGLE-3) or a whole block (DFlash and DSpark).
+
+Where a sequence's draft starts depends on how many tokens the target accepts, which the host learns only
+after the wait. So while the device verifies, the host prepares inputs for a *window* of all the positions
+that the draft might use, and plans attention as if every token were accepted. Each pass then indexes the
+window on the device, and shortens the plan with `cut_plan`.
+
+  window index   0       1 ... n - 1   n             n + 1 ...
+  token          anchor  accepted      bonus token   new draft tokens
 """
 
 from functools import partial
@@ -42,10 +49,10 @@ class HeadDrafter(Drafter):
         self._spec = spec
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
-        """Each rank of a sharded target holds all of it."""
+        """Load the whole head, also on each rank of a tensor-parallel target."""
         config, source = self._spec.config, self._spec.source
         assert isinstance(config, Eagle3Config | DFlashConfig)
-        # Its states may need the range that it was trained with. The pool's columns hold either type.
+        # A head that was not saved in float16 may overflow it. The KV pool's columns can hold either type.
         if dtype == torch.float16 and config.shape.dtype != "float16":
             dtype = torch.bfloat16
         with source.loading(pickled=True) as name:
@@ -70,8 +77,9 @@ class HeadDrafter(Drafter):
         self._planner = LayerPlanner(
             shape, config.attention_masks, head.dtype, device, slack=2 * limits.depth
         )
-        self._num_logits = min(head.width - head.first_row, limits.depth)  # for each member in a pass
-        self._window_size = limits.depth + 2 + self._spec.reach(limits.depth)  # of a window
+        self._num_logits = min(head.width - head.first_row, limits.depth)  # for each sequence in a pass
+        # A window has the anchor, the accepted tokens, the bonus token, and the positions of the new draft.
+        self._window_size = limits.depth + 2 + self._spec.reach(limits.depth)
         self._collect = Collector()
 
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
@@ -97,17 +105,17 @@ class HeadDrafter(Drafter):
         tokens = np.zeros((len(run.held), len(passes) * self._num_logits), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
         if passes:
-            results = np.concatenate([result.reshape(2, -1, self._num_logits) for result in passes], 2)[
-                :, : len(sequences)
-            ]
-            tokens[sequences], confidence[sequences] = results[0], results[1].view(np.float32)
-        # A row that lay past the end of its member's table proposes nothing.
+            # [2, padded sequences, draft tokens]: the tokens, then the bits of their confidences.
+            results = np.concatenate([result.reshape(2, -1, self._num_logits) for result in passes], 2)
+            tokens[sequences] = results[0, : len(sequences)]
+            confidence[sequences] = results[1, : len(sequences)].view(np.float32)
+        # Drop the draft tokens of rows past the end of a block table, and of sequences with no new token.
         anchors = run.layout.anchors + num_new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
         return self._collect(tokens, confidence, np.minimum(run.depth, room) * (num_new > 0))
 
     def _launch(self, run: Run, sequences: Ints) -> list[Int32s]:
-        """Returns each pass's results, readable after the wait."""
+        """Queue absorb and the draft passes. Returns each pass's results, readable after the wait."""
         size = self._absorb.padded(len(run.tokens.values))
         self._send_absorb(size, run)
         self._absorb(size)
@@ -123,6 +131,7 @@ class HeadDrafter(Drafter):
         return passes
 
     def _send_absorb(self, size: int, run: Run | None) -> None:
+        """Send each token's id, position, KV slot and previous KV slot. Without a `run`, send padding."""
         packed = np.zeros((4, aligned(size)), np.int32)
         packed[2:] = self._scratch_slot
         if run:
@@ -139,23 +148,32 @@ class HeadDrafter(Drafter):
         self._head.absorb(self._target.features[:size].flatten(1).to(self._head.dtype), rows, self._columns)
 
     def _field_lengths(self, size: int) -> list[int]:
-        """Passes so far; each member's first pick; the windows' positions, slots, ends, rules; the plan."""
+        """Return the length of each field of the packed inputs of a pass over `size` sequences."""
         window = aligned(size * self._window_size)
         plan = self._planner.packed_length(size * self._head.width)
-        return [4, aligned(size), window, window, window, window * METADATA_WIDTH, plan]
+        return [
+            4,  # the number of passes done, padded for alignment
+            aligned(size),  # each sequence's first logits row in the verification
+            window,  # for each window entry: its position,
+            window,  # its KV slot,
+            window,  # the end of the context of a pass that starts there,
+            window * METADATA_WIDTH,  # and its sampling metadata
+            plan,  # the attention plans
+        ]
 
     def _blank_pass(self, size: int) -> tuple[Int32s, list[Int32s]]:
-        """A pass's words, all padding, and their fields."""
+        """Return packed inputs that are all padding, and a view of each of their fields."""
         lengths = self._field_lengths(size)
         packed = np.zeros(sum(lengths), np.int32)
         fields = np.split(packed, np.cumsum(lengths[:-1]))
-        fields[3][:] = self._scratch_slot
+        fields[3][:] = self._scratch_slot  # the KV slots
         return packed, fields
 
     def _send(self, packed: Int32s) -> None:
         self._target.staging.send(packed, self._pass_inputs)
 
     def _send_pass(self, size: int, run: Run, sequences: Ints, num_passes: int) -> None:
+        """Send the windows, and an attention plan for the longest context that any of the passes can have."""
         packed, (_, logits_starts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
         width = self._head.width
         fed_lengths = run.layout.lengths[sequences]
@@ -177,7 +195,10 @@ class HeadDrafter(Drafter):
 
     @torch.inference_mode()
     def _run_pass(self, size: int) -> None:
-        head, target, arange = self._head, self._target, self._arange
+        """Run one pass on the device. Each pass counts itself, so the next one starts a position later."""
+        head = self._head
+        target = self._target
+        arange = self._arange
         lengths = self._field_lengths(size)
         passes_done, logits_starts, positions, slots, ends, metadata, plan = self._pass_inputs[
             : sum(lengths)
@@ -185,17 +206,13 @@ class HeadDrafter(Drafter):
         passes_done, logits_starts = passes_done[:1], logits_starts[:size]
         results = self._results[: 2 * size * self._num_logits].view(2, size, self._num_logits)
 
-        num_new = target.emitted.index_select(0, logits_starts).clamp_(
-            1, self._depth + 1
-        )  # it is -1 after a NaN
-        latest = torch.where(
-            passes_done == 0,
-            target.sample_indices.index_select(0, logits_starts + num_new - 1),
-            results[0, :, -1],
-        )
-        latest_index = (num_new + passes_done).add_(
-            arange[:size], alpha=self._window_size
-        )  # where `latest` is in the window
+        # The accepted tokens plus the bonus token. `emitted` is -1 after a NaN, hence the clamp.
+        num_new = target.emitted.index_select(0, logits_starts).clamp_(1, self._depth + 1)
+        # The first pass starts from the bonus token, and a later one from the previous pass's draft token.
+        bonus_tokens = target.sampled.index_select(0, logits_starts + num_new - 1)
+        latest = torch.where(passes_done == 0, bonus_tokens, results[0, :, -1])
+        # Where `latest` is in the flat windows: sequence * window_size + num_new + passes_done.
+        latest_index = (num_new + passes_done).add_(arange[:size], alpha=self._window_size)
         query_indices = (latest_index[:, None] + arange[: head.width]).flatten()
         sample_indices = (latest_index[:, None] + arange[1 : self._num_logits + 1]).flatten()
         rows = Rows(
@@ -222,13 +239,18 @@ class HeadDrafter(Drafter):
 
 
 def cut_plan(plan: AttentionPlan, num_computed: Tensor, ends: Tensor, width: int) -> None:
-    """Move each member's `width` queries back to follow `num_computed` positions, and end its context at `ends`."""
+    """Shorten, in place, an attention plan that was made for longer contexts.
+
+    Each sequence's `width` queries move back to follow `num_computed` positions, and its context ends at
+    `ends`. `kernels/attention/plan.py` describes the columns.
+    """
     sequences = plan.sequences[: len(ends)]
     num_computed = torch.minimum(num_computed, ends - 1).clamp_(min=0)
     shift = num_computed - sequences[:, 0]
     sequences[:, 0] = num_computed
     sequences[:, 1] = (ends - num_computed).clamp_(max=width)
     for _, _, items in plan.work:
-        sequence = items[:, 0] // width
-        items[:, 2::5] += shift.index_select(0, sequence)[:, None]  # its first position, and its window's
-        items[:, 5].clamp_(max=ends.index_select(0, sequence))
+        sequence = items[:, 0] // width  # column 0 is the item's first query row
+        # Columns 2 and 7 are the first query's position and the start of its sliding window.
+        items[:, 2::5] += shift.index_select(0, sequence)[:, None]
+        items[:, 5].clamp_(max=ends.index_select(0, sequence))  # the end of the item's KV range

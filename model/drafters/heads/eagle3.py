@@ -1,8 +1,9 @@
-"""EAGLE-3: one layer that drafts a token a pass, from a token and the state of the position before it.
+"""EAGLE-3: one layer that drafts a token in each pass, from a token and the previous position's hidden state.
 
-The authors put that row at the earlier position. Here it is at the token's, which RoPE cannot tell apart,
-and position 0 is never attended. The KV at a position then depends on no later token. Each position's state
-lies in the pool too, so a request needs nothing else after a prefix hit or a migration.
+The authors put that pair at the earlier position. Here it is at the token's position, and position 0 is never
+attended. RoPE is relative, so the result is the same, but the KV at a position now depends on no later token.
+Each position's hidden state is stored in the KV pool too, so a request needs nothing else after a prefix
+cache hit or a migration.
 """
 
 import torch
@@ -26,7 +27,7 @@ class Eagle3(Head):
         self._context = ContextWriter(loader, self._layer, "layers.0", inputs)
         self._state_norm = loader.norm("layers.0.hidden_norm")
         self._input_norm = loader.norm("input_norm", config.features) if config.norm_before_fc else None
-        parts = range(len(config.taps) * config.fc_norm)
+        parts = range(len(config.taps) if config.fc_norm else 0)
         self._part_norms = [loader.norm(f"fc_norm.{part}", config.target_hidden) for part in parts]
 
     def absorb(self, features: Tensor, rows: Rows, columns: Tensor) -> None:
@@ -42,7 +43,7 @@ class Eagle3(Head):
     def draft(
         self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
     ) -> tuple[Tensor, Tensor]:
-        """Its output stands in for the target's state at this position, until the target has run it."""
+        """Draft one token. The layer's output replaces the target's state until the target runs this row."""
         kv, states = self._split(columns)
         x, residual = self._inputs(rows, states)
         x = self._layer(x, residual, rows.cos_sin, rows.slots, kv, attentions[0])
@@ -53,11 +54,12 @@ class Eagle3(Head):
         return tokens[:, None], confidence[:, None]
 
     def _split(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the KV and the hidden states, as views of the head's columns of the KV pool."""
         shape = self.config.shape
         return layer_pools(columns, shape)[0], columns.flatten(0, 1)[:, shape.kv_width :]
 
     def _inputs(self, rows: Rows, states: Tensor) -> tuple[Tensor, Tensor]:
-        """What Q, K and V are made from, and the start of the residual stream."""
+        """Return the input of the QKV projection, and the start of the residual stream."""
         state = states.index_select(0, rows.previous).to(self.dtype)
         normed = self._rms(state, self._state_norm)
         x = torch.cat([self._rms(self._embed(rows.tokens), self._layer.attention_norm), normed], 1)

@@ -1,8 +1,8 @@
-"""From the published spellings of a head's config.json to a `HeadConfig`. Importing this costs no torch.
+"""Parses the published formats of a draft head's config.json into a `HeadConfig`, without importing torch.
 
-Layer ids follow two conventions, and a mistake only lowers acceptance: `target_layer_ids` name the layer
-whose output is read, as do those in `eagle_config`, and the `aux_hidden_state_layer_ids` of speculators the
-layer whose input is.
+Layer ids follow two conventions, and confusing them raises no error but lowers the acceptance rate.
+`target_layer_ids`, and the ids in `eagle_config`, name the layer whose output is read. The speculators
+library's `aux_hidden_state_layer_ids` name the layer whose input is read.
 """
 
 import re
@@ -18,7 +18,7 @@ from nebulasd.model.checkpoint.hub import fetch, read_json
 from nebulasd.model.checkpoint.shapes import HEAD_SHAPES
 from nebulasd.model.drafters.heads.config import DFlashConfig, Eagle3Config, HeadConfig
 
-# The kind of head, and whose format it is in.
+# For each architecture: the kind of draft head, and the format of its config.
 ARCHITECTURES = {
     "LlamaForCausalLMEagle3": ("eagle3", "original"),
     "Eagle3LlamaForCausalLM": ("eagle3", "original"),
@@ -28,7 +28,7 @@ ARCHITECTURES = {
     "Qwen3DSparkModel": ("dspark", "deepspec"),
 }
 SPECULATORS = ("eagle3", "dflash", "dspark")
-# Options that are not supported, each with the one value, beside null, that does no harm.
+# Unsupported options, each with the one value besides null that changes nothing and so is accepted.
 NEUTRAL = {
     "is_neox_style": True,
     "rope_is_neox_style": True,
@@ -44,13 +44,15 @@ NEUTRAL = {
     "markov_head_type": "vanilla",
     "use_aux_hidden_state": True,
 }
+# The keys that this module understands.
 READ = frozenset(
     """attention_mode aux_hidden_state_layer_ids block_size causal confidence_head_with_markov
     eagle_aux_hidden_state_layer_ids enable_confidence_head fc_norm is_causal markov_rank mask_token_id
     norm_before_fc norm_before_residual norm_output num_target_layers projector_type sample_from_anchor
     shift_label swa_window_size target_layer_ids use_confidence_head use_swa""".split()  # noqa: SIM905
 )
-# Any other key in a head's own section is refused unless it is about training. Outside, many keys are notes.
+# Any other key in `dflash_config` or `eagle_config` is refused unless it is about training. Elsewhere many
+# keys are only notes, so a key is refused only if its name suggests that it changes the arithmetic.
 _TRAINING = re.compile(r"loss|alpha|gamma|train|anchors|dropout|version|^_")
 _ARITHMETIC = re.compile(r"scale$|scalar|multiplier|softcap|sink|interleave|norm$|neox")
 MAX_BLOCK = 32
@@ -58,7 +60,7 @@ MAX_TAPS = 16
 
 
 def load_head_config(name: str, target: ModelConfig, *, dummy: bool = False) -> HeadConfig | None:
-    """None if `name` is not a head that we know."""
+    """Return the config of a draft head, or None if `name` is not a head of a known format."""
     if dummy and name in DUMMY_MODELS:
         return None
     raw = HEAD_SHAPES.get(name) if dummy else None
@@ -69,6 +71,7 @@ def load_head_config(name: str, target: ModelConfig, *, dummy: bool = False) -> 
 
 
 def _recognise(raw: Raw) -> tuple[str, str] | None:
+    """Return the head's kind and its config's format, or None if this is no known head."""
     if (kind := raw.get("speculators_model_type")) is not None:
         if kind not in SPECULATORS:
             raise ValueError(
@@ -85,7 +88,7 @@ def _recognise(raw: Raw) -> tuple[str, str] | None:
 
 
 def _refuse_unknown(raw: Raw, section: Raw) -> None:
-    """`own` is the head's section of `raw`."""
+    """Raise for an unsupported option. `section` has the keys from `dflash_config` and `eagle_config`."""
     choices = {"attention_mode": ("gqa", "mha"), "projector_type": ("dspark", "dflash")}
     for key, value in raw.items():
         if key in NEUTRAL or key in choices:
@@ -145,7 +148,7 @@ def _parse(raw: Raw, kind: str, format: str, target: ModelConfig) -> HeadConfig:
 
 
 def _layer_shape(layer: Raw, kind: str, format: str) -> ModelConfig:
-    """Whether a layer has Qwen3's norms on Q and K depends on the format more than on `model_type`."""
+    """Return the shape of the head's layers. QK norms depend more on the format than on `model_type`."""
     family = "qwen3"
     if kind == "eagle3" and format != "deepspec":
         family = "llama" if format == "original" else layer.get("model_type", "qwen3")
@@ -162,7 +165,11 @@ def _layer_shape(layer: Raw, kind: str, format: str) -> ModelConfig:
 
 
 def _attention_masks(raw: Raw, kind: str, format: str, layers: int) -> tuple[AttentionMask, ...]:
-    """A block is causal in the layers that `layer_types` gives a window, unless the config says otherwise."""
+    """Return each layer's attention mask.
+
+    A block is causal in the layers that `layer_types` gives a sliding window, unless the config says
+    otherwise.
+    """
     kinds = raw.get("layer_types") or ["full_attention"] * layers
     declared = [each == "sliding_attention" for each in kinds[:layers]]
     if len(declared) < layers:
@@ -176,21 +183,26 @@ def _attention_masks(raw: Raw, kind: str, format: str, layers: int) -> tuple[Att
     window = 0
     if everywhere or any(declared):
         window = read_size(raw, "swa_window_size" if raw.get("swa_window_size") else "sliding_window")
-    windows = [window * (everywhere or each) for each in declared]
+    windows = [window if everywhere or each else 0 for each in declared]
     if kind == "eagle3":
         return tuple(AttentionMask(shifted=True, window=each) for each in windows)
     causal = [each and not read_switch(raw, "sliding_window_non_causal") for each in declared]
     for key in ("is_causal", "causal"):
         if raw.get(key) is not None:
             causal = [read_switch(raw, key)] * layers
-    anchored = format == "speculators"  # its window is that many positions before the block
-    return tuple(
-        AttentionMask(causal=is_causal, window=size + (anchored and size > 0), slides=not (anchored and size))
-        for is_causal, size in zip(causal, windows)
-    )
+    masks = []
+    for is_causal, size in zip(causal, windows):
+        if format == "speculators" and size:
+            # This format's window does not slide: every row sees the `size` positions before the block.
+            masks.append(AttentionMask(causal=is_causal, window=size + 1, slides=False))
+        else:
+            masks.append(AttentionMask(causal=is_causal, window=size, slides=True))
+    return tuple(masks)
 
 
 def _taps(raw: Raw, kind: str, format: str, layers: int, target_layers: int) -> tuple[int, ...]:
+    """Return the target layers whose input the head reads."""
+    # For each key, what must be added to its ids to name the layer whose input is read.
     keys = {"target_layer_ids": 1, "aux_hidden_state_layer_ids": 0, "eagle_aux_hidden_state_layer_ids": 0}
     if key := next((key for key in keys if raw.get(key)), None):
         ids = checks.items(f"config.json: {key}", raw[key], MAX_TAPS)
@@ -231,8 +243,7 @@ def _block_options(raw: Raw, kind: str, format: str, shape: ModelConfig) -> Raw:
         trained = raw.get("use_confidence_head") or raw.get("confidence_head_alpha")
         raw = dict(confidence_head_with_markov=format != "z-lab", enable_confidence_head=bool(trained)) | raw
         rank = checks.integer("config.json: markov_rank", raw.get("markov_rank") or 0, 0, shape.vocab_size)
-        inputs = shape.hidden + rank * read_switch(raw, "confidence_head_with_markov")
-        options |= dict(
-            markov_rank=rank, confidence_inputs=inputs * read_switch(raw, "enable_confidence_head")
-        )
+        inputs = shape.hidden + rank if read_switch(raw, "confidence_head_with_markov") else shape.hidden
+        has_confidence_head = read_switch(raw, "enable_confidence_head")
+        options |= dict(markov_rank=rank, confidence_inputs=inputs if has_confidence_head else 0)
     return options

@@ -85,7 +85,7 @@ class Rig:
         return verified.tokens.counts.tolist()
 
     def round(self, sequences, futures, accepted, depths=5):
-        """Verify each member's true future, spoiled after `accepted` tokens."""
+        """Verify each sequence's true future, spoiled after `accepted` tokens."""
         parts = []
         for sequence, future, count in zip(sequences, futures, accepted):
             proposal = future[len(sequence.output) :][:5]
@@ -229,7 +229,7 @@ def test_pard_proposes_as_transformers_does_from_masks(pairs, device, tmp_path):
     draft = pairs["qwen3"][1]
     drafter, sequences = load_drafter(make_pard(draft, tmp_path), device), three_members()
     pool, held = make_pool(drafter.decoder), [0, 0, 0]
-    drafter.load(pool, replace(SMALL, tokens=42))  # the masks come on top
+    drafter.load(pool, replace(SMALL, tokens=42))  # the mask tokens come on top
     for depths in [6, 6, 6], [1, 0, 4], [3, 5, 2]:
         parts = [(m, n, m.tokens[n:], depth) for m, n, depth in zip(sequences, held, depths)]
         proposals = drafter.propose(make_run(*parts, drafting=True))

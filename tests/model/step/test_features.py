@@ -65,7 +65,7 @@ def test_edits_are_exact_under_speculation(verifier, drafter, target):
 
 
 def assert_scored(output, width, *expected):
-    """`expected` has each member's (logits before each scored token, the scored tokens)."""
+    """`expected` has each sequence's (logits before each scored token, the scored tokens)."""
     assert output.score_counts.tolist() == [len(tokens) for _, tokens in expected]
     logprobs = torch.cat([logits for logits, _ in expected]).log_softmax(1)
     tokens = torch.tensor([token for _, scored in expected for token in scored])

@@ -32,7 +32,7 @@ def started(text, tokens=()):
 
 
 def guide(run, sequences, grammars, forced=0):
-    """Each member's whole output goes to a new matcher."""
+    """Each sequence's whole output goes to a new matcher."""
     places = [place for place, sequence in enumerate(sequences) if grammars[sequence.row]]
     ints = np.array(places, np.int32)
     texts = Ragged.of_texts([grammars[sequences[place].row] for place in places])

@@ -65,7 +65,7 @@ def test_the_pools_take_all_that_the_models_leave(pools, free):
 
 
 def test_the_pools_grow_by_what_fewer_bits_save(pools):
-    """Qwen3-8B has 6.95e9 weights in its layers, and 0.6B 0.44e9 beside a table that rounding doubles."""
+    """Qwen3-8B has 6.95e9 weights in its layers, and 0.6B 0.44e9 plus an embedding that quantizing copies."""
     awq = dict(quantization_config=dict(quant_method="awq", bits=4, group_size=128, version="gemm"))
     sizes = [
         pools(23_800 * MIB, **options)[TARGET].tensor.nbytes
@@ -169,7 +169,7 @@ def test_the_summary_warns_only_if_a_pool_limits_requests():
 
 
 def test_the_warm_up_launches_every_variant_of_sampling(pairs, monkeypatch):
-    """A penalty or a bias picks from float32 logits, for which Triton compiles the kernels again."""
+    """A penalty or a bias samples from float32 logits, for which Triton compiles the kernels again."""
     launched = set()
 
     def pick(logits, *rest):
