@@ -1,4 +1,4 @@
-"""How long stages and copies take: phi of Eq. 4, and Eq. 9."""
+"""The cost model: predicted times of a batch (phi of Eq. 4) and of KV copies (Eq. 9)."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -17,20 +17,20 @@ class BatchShape(NamedTuple):
 
     rows: int
     tokens: int  # in the first forward
-    context: int  # positions held, summed over the members
-    steps: int = 0  # the longest proposal that it makes
-    prefill: bool = False  # whether a member takes in more tokens than a round can need
+    context: int  # computed tokens, summed over the requests
+    steps: int = 0  # the longest proposal that the batch drafts
+    prefill: bool = False  # whether a request has more new tokens than a round can need
 
 
 @dataclass(frozen=True)
 class Cost:
-    """One model on one device."""
+    """The times of one model on one device."""
 
     tokens: tuple[int, ...]  # a forward of this many tokens, with no context ...
     seconds: tuple[float, ...]  # ... takes this long; linear between the points and past the last
     context_s: float  # added for each position of KV that a forward reads
-    catch_up_s: float  # added for each token of a draft's first forward past one per member
-    token_bytes: int
+    catch_up_s: float  # added for each token of a draft's first forward beyond one per request
+    token_bytes: int  # of KV
     fetch_bytes_per_s: float
     write_bytes_per_s: float
     one_pass: bool = False  # a drafter that proposes all its tokens in one forward
@@ -40,13 +40,13 @@ class Cost:
         return self.seconds[point] + part * (self.seconds[point + 1] - self.seconds[point])
 
     def locate(self, tokens: int) -> tuple[int, float]:
-        """The point of the curve before this many tokens, and how far they are on the way to the next."""
+        """Return the index of the curve's point before `tokens`, and the fraction of the way to the next."""
         after = max(min(bisect_left(self.tokens, tokens), len(self.tokens) - 1), 1)
         before = self.tokens[after - 1]
         return after - 1, max(tokens - before, 0) / (self.tokens[after] - before)
 
     def terms(self, work: BatchShape) -> tuple[int, int, int]:
-        """A batch's forwards, the tokens of each, and the further tokens that its first catches up on."""
+        """Return a batch's number of forwards, the tokens of each, and the first one's catch-up tokens."""
         if not work.steps:
             return 1, work.tokens, 0
         if self.one_pass:
@@ -58,13 +58,17 @@ class Cost:
         return forwards * (self.forward_s(tokens) + self.context_s * work.context) + self.catch_up_s * further
 
     def curve(self, tokens: np.ndarray, context: int) -> np.ndarray:
-        """For one forward of each of these many tokens, the last being the most."""
+        """Return the time of one forward for each count in `tokens`, whose last must be the largest."""
         far = self.tokens[-1] + int(tokens[-1])
         seconds = np.interp(tokens, (*self.tokens, far), (*self.seconds, self.forward_s(far)))
         return seconds + self.context_s * context
 
     def head_shape(self, work: BatchShape) -> BatchShape:
-        """A head's part of a target's batch. It costs by members, and a block is run whole at any depth."""
+        """Return a draft head's part of a target batch.
+
+        A head's time depends on the requests, not on their tokens. A one-pass head runs its whole block at
+        any depth.
+        """
         return BatchShape(work.rows, work.rows, work.context, 1 if self.one_pass else work.steps)
 
     def fetch_s(self, tokens: Tokens) -> Tokens:
@@ -78,11 +82,11 @@ class Cost:
 
 @dataclass(frozen=True)
 class Network:
-    """Between nodes."""
+    """The link between nodes."""
 
     latency_s: float = 2e-3
     bytes_per_s: float = 1e9
 
     def ship_s(self, cost: Cost, tokens: Tokens) -> Tokens:
-        """From one node's host store to a device of another."""
+        """The time to move KV from one node's host store to a device of another node."""
         return self.latency_s + tokens * (cost.token_bytes / self.bytes_per_s) + cost.fetch_s(tokens)

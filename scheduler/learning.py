@@ -1,8 +1,8 @@
-"""Learning a worker's cost from the batches that it runs.
+"""Learns a worker's cost model online, from the times of the batches that it runs.
 
-What it timed at start-up is only a first guess. A Kalman filter tracks, for each number in that `Cost`, the
-logarithm of its error. So a surprise at a size that has seldom run corrects that size and its neighbours,
-while one at a familiar size means that the whole machine has changed speed.
+The `Cost` that a worker timed at start-up is only a first guess. A Kalman filter tracks the logarithm of the
+error of each time in it. So an unexpected time at a batch size that has seldom run corrects that size and its
+neighbours, while one at a familiar size means that the whole machine has changed speed.
 """
 
 import math
@@ -16,10 +16,10 @@ from nebulasd.scheduler.cost import BatchShape, Cost
 START_UP = 0.2  # of each number that a worker reports
 DRIFT = 0.02  # of the machine's speed, from one batch to the next
 JITTER = 0.1  # of a single batch
-CORRELATION_RATIO = 2.0  # the ratio of two sizes whose errors have 1/e in common
-MEMORY = 2000  # batches in which what is known of a size fades to 1/e, so that a dear one is tried again
-MAX_SURPRISE = 0.5  # as a logarithm, so that one stall moves little
-QUIET_S = 0.08  # batches that bring no surprise get the engine's time only once in this much of theirs
+CORRELATION_RATIO = 2.0  # the errors of two batch sizes in this ratio have a correlation of 1/e
+MEMORY = 2000  # batches over which evidence decays to 1/e, so a size that seemed expensive is tried again
+MAX_SURPRISE = 0.5  # the bound on log(observed / expected), so that one stall changes little
+QUIET_S = 0.08  # to save engine time, unsurprising batches update the filter once per this much batch time
 
 
 class Learner:
@@ -35,6 +35,18 @@ class Learner:
         self._growth = DRIFT**2 + 2 / MEMORY * self._covariance
 
     def observe(self, work: BatchShape, seconds: float) -> None:
+        """Update `cost` from one batch's time, by one step of an extended Kalman filter.
+
+        With x the log errors, P their covariance, and h the share of the expected time that each number
+        gives:
+
+          P = (1 - 2 / MEMORY) P + growth
+          K = P h / (h' P h + JITTER^2)
+          P = P - K h' P
+          x = x + K log(seconds / expected) + (h' x - x) / MEMORY
+
+        The last term slowly pulls every error towards that of the sizes now running.
+        """
         cost = self.cost
         expected = cost.batch_s(work)
         if seconds <= 0 or expected <= 0:  # simulated prefills can be free
@@ -59,5 +71,5 @@ class Learner:
         self._errors += gains * surprise + (self._errors @ shares - self._errors) / MEMORY
 
         *curve, context_s, catch_up_s = (self._first * np.exp(self._errors)).tolist()
-        curve[-1] = max(curve[-2:])  # it is extended past its end
+        curve[-1] = max(curve[-2:])  # the last segment is extrapolated, so it must not fall
         self.cost = replace(cost, seconds=tuple(curve), context_s=context_s, catch_up_s=catch_up_s)

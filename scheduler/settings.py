@@ -11,7 +11,7 @@ from nebulasd.scheduler.messages import MAX_DEPTH
 MAX_KV_TOKENS = 2**30  # slots are numbered in 32 bits
 MAX_MS = 10**9
 MAX_AUTO_DEPTH = 7  # for a drafter that takes a forward for each token
-MAX_ONE_PASS_DEPTH = 15  # for the others, and for lookups
+MAX_ONE_PASS_DEPTH = 15  # for one-pass drafters, and for lookups
 
 
 def option(
@@ -89,8 +89,11 @@ class Settings(Checked):
 
     @property
     def policy_name(self) -> str:
-        default = "fixed" if self.topology != "pooled" else "homes" if self.retains else "pooled"
-        return default if self.policy is None else self.policy
+        if self.policy is not None:
+            return self.policy
+        if self.topology != "pooled":
+            return "fixed"
+        return "homes" if self.retains else "pooled"
 
     @property
     def max_depth(self) -> int:

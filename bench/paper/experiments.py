@@ -14,8 +14,9 @@ RATES = ["rounds_per_s", "tokens_per_s"]
 
 
 def _title(study: Study, name: str, rows: list[Row]) -> str:
-    """Gives the rows the paper's figures too."""
-    return f"{name}: {study.backend.label}" + f"; {published.NOTE}" * published.annotate(name, rows)
+    """Add the paper's figures to the rows, and return a title that mentions them if there are any."""
+    title = f"{name}: {study.backend.label}"
+    return f"{title}; {published.NOTE}" if published.annotate(name, rows) else title
 
 
 def _beside(row: Row, key: str) -> object:
@@ -35,14 +36,15 @@ def show(study: Study, name: str, rows: list[Row], x: str, ys: list[str], logx: 
 
 def compare(study: Study) -> list[Row]:
     """Co-located, paired and pooled (figure 4, table 1)."""
-    # On the paper's profile, its own systems take its window, to be set beside its figures.
+    # On the paper's profile, the paper's systems are measured over its window, so that the figures compare.
     theirs = isinstance(study.backend, Simulator) and study.backend.profile is PAPER
     as_set = [s for s in study.systems if theirs and s in ("colocated", "paired", "evict", "retain", "ideal")]
     others = [s for s in study.systems if s not in as_set]
     rows = study.sweep([({}, replace(study.base, paper_window=True))], as_set) if as_set else []
     rows += study.sweep([({}, study.base)], others) if others else []
-    title, shares = _title(study, "compare", rows), ["sm_activity", "service_fraction"]
-    spread = ["rounds_per_s_sd"] * ("rounds_per_s_sd" in rows[0])
+    title = _title(study, "compare", rows)
+    shares = ["sm_activity", "service_fraction"]
+    spread = ["rounds_per_s_sd"] if "rounds_per_s_sd" in rows[0] else []
     stages = [
         f"{stage}_{key}" for key in ("batch", "ms", "gap_ms", "kv_wait_ms") for stage in ("draft", "target")
     ]
@@ -62,7 +64,10 @@ def kv_growth(study: Study) -> list[Row]:
     trials = [study.vary(output_len=traffic.output_len * k) for k in ((1, 2) if study.quick else (1, 2, 4))]
     longest = traffic.input_len + trials[-1].traffic.output_len
     on_cpu = not isinstance(study.backend, Simulator) and study.backend.on_cpu
-    for context in (128,) if study.quick else (512,) if on_cpu else (2048, 8192):
+    contexts = [512] if on_cpu else [2048, 8192]
+    if study.quick:
+        contexts = [128]
+    for context in contexts:
         if context > longest:  # fewer requests, so that all their KV is no more than before
             requests = max(2 * study.base.gpus, traffic.requests * longest // context)
             trials.append(study.vary(input_len=context - traffic.output_len, requests=requests))
@@ -77,7 +82,8 @@ def kv_growth(study: Study) -> list[Row]:
 
 def depth(study: Study) -> list[Row]:
     """Proposal depths around the main experiment's (table 4a)."""
-    base, middle = study.base, int(study.base.settings.depth)
+    base = study.base
+    middle = int(base.settings.depth)
     depths = [d for d in (middle - 1, middle, middle + 1)[: 2 if study.quick else 3] if d > 0]
     rows = study.sweep(
         [(dict(depth=d), replace(base, settings=replace(base.settings, depth=d))) for d in depths]

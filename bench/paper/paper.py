@@ -129,10 +129,10 @@ def run(args: argparse.Namespace) -> None:
 def _study(
     name: str, args: argparse.Namespace, extent: Extent, journal: Journal
 ) -> tuple[Study, RealEngine | None]:
-    """The engine is there for experiments that start one."""
+    """Set up one experiment. Also return the real engine, if the experiment runs one."""
     simulated = bool(extent.profile) or name in SIMULATED
     profile = read_profile(extent.profile or ("h100" if name == "map" else "paper"))
-    # --lookup is the engine's here.
+    # Here --lookup is an engine option, not one of the simulator's conditions.
     given = argparse.Namespace(**{key: value for key, value in vars(args).items() if key != "lookup"})
     conditions = from_args(given, Conditions, prefill=name == "check" or profile is not PAPER)
     engine = None if simulated and name != "check" else _engine(args, extent, conditions)
@@ -141,7 +141,9 @@ def _study(
     backend = Simulator(profile, conditions, larger, replay) if simulated or not engine else engine
 
     small = args.quick and name not in ("scaling", "load")  # these two are cut down by max_gpus
-    size = "quick" if small else "cpu" if engine and engine.on_cpu else "paper"
+    size = "cpu" if engine and engine.on_cpu else "paper"
+    if small:
+        size = "quick"
     gpus, requests, input_len, output_len, draft_batch, target_batch = SIZES[size]
     limits = dict(
         depth=4, draft_ahead="off", kv="evict", max_draft_batch=draft_batch, max_target_batch=target_batch

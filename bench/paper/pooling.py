@@ -52,7 +52,7 @@ class Point:
         return dict(drafts=drafts, targets=targets, depth=chosen.depth) | result
 
     def at_best_depth(self, drafts: int, targets: int, **settings: Any) -> Row:
-        """The better of `auto` and the fixed depth that is reached by climbing from the one `auto` used."""
+        """Return the better of `auto` and the best fixed depth, found by hill climbing from `auto`'s mean."""
         auto = self.run(drafts, targets, **settings)
         depth = min(round(auto["target_depth"] or 0), MAX_AUTO_DEPTH - 1)
         best = self.run(drafts, targets, depth=depth, **settings)
@@ -72,7 +72,7 @@ class Point:
             colocated=self.at_best_depth(drafts, gpus, topology="colocated"),
             plain=self.run(0, gpus, depth=0),
         )
-        if not head:  # a head runs on its target, so it has no pool of its own
+        if not head:  # a draft head runs on its target, so it has no worker pool
             splits = [self.run(m, gpus - m) for m in dict.fromkeys((gpus // 2, max(1, gpus // 4)))]
             best = systems["dedicated"] = _quickest(*splits)
             systems["dedicated, not ahead"] = self.run(best["drafts"], best["targets"], draft_ahead="off")
@@ -84,7 +84,11 @@ def _quickest(*rows: Row) -> Row:
 
 
 def published(lengths: Recording, tokens_a_round: float) -> Recording:
-    """The same lengths, with independent agreements. Confidences are drawn as the simulator draws them."""
+    """Return a recording of the same lengths whose chains of CHAIN tokens give `tokens_a_round`.
+
+    Tokens are accepted independently, at the rate a for which 1 + a + ... + a^CHAIN = tokens_a_round.
+    Confidences are drawn as the simulator draws them.
+    """
     rates = np.linspace(0.001, 0.999, 999)
     probability = np.interp(tokens_a_round, sum(rates**step for step in range(CHAIN + 1)), rates)
     rng = np.random.default_rng(0)
@@ -98,7 +102,7 @@ def published(lengths: Recording, tokens_a_round: float) -> Recording:
 
 
 def read_drafters(flags: Sequence[str], profile: str | None) -> dict[str, Profile]:
-    """--profile is mapped alone. Otherwise every drafter is, from its estimate or its --drafter file."""
+    """Return the profiles to map: --profile alone, or else each drafter's estimate or --drafter file."""
     if profile and flags:
         raise ValueError("--drafter and --profile exclude each other")
     sources = {"as profiled": profile} if profile else dict(DRAFTERS)
@@ -111,7 +115,7 @@ def read_drafters(flags: Sequence[str], profile: str | None) -> dict[str, Profil
 
 
 def _closed_loop(study: Study, concurrency: int) -> Point:
-    """So many in flight, until each place has served two requests and every answer has been replayed."""
+    """Return a load at this concurrency, long enough for two waves and for every recorded answer."""
     assert isinstance(study.backend, Simulator) and study.backend.replay
     requests = max(2 * concurrency, len(study.backend.replay.answers))
     return Point(study, Traffic(requests=requests, concurrency=concurrency, seed=study.base.traffic.seed))
@@ -137,7 +141,7 @@ def _loads(study: Study) -> dict[str, Point]:
 class Region(NamedTuple):
     """One drafter's part of the map."""
 
-    source: Row  # what it rests on
+    source: Row  # where its stage times and rounds come from
     rows: list[Row]  # of each load and system
     cells: list[Row]  # each load's ratios
     targets: list[Row]
@@ -198,7 +202,10 @@ def _ratios(systems: dict[str, Row]) -> Row:
 
 
 def _drafting_ahead(study: Study, drafter: str) -> Row:
-    """Half the GPUs draft, and each target has one request. Either side has its best depth."""
+    """Check the gain from drafting ahead, with half the GPUs drafting and one request on each target.
+
+    The runs with and without it each have their best depth.
+    """
     half = study.base.gpus // 2
     point = _closed_loop(study, half)
     ahead, without = (point.at_best_depth(half, half, draft_ahead=mode) for mode in ("auto", "off"))

@@ -31,7 +31,7 @@ TOLERANCE = 0.15  # of the simulator against the real engine
 
 
 def cluster(base: Trial, drafts: int, targets: int, batch: int, requests: int) -> Trial:
-    """Appendix H's setting."""
+    """Return a trial with appendix H's settings."""
     settings = replace(base.settings, draft_workers=drafts, target_workers=targets)
     settings = replace(settings, max_draft_batch=512, max_target_batch=batch)
     traffic = replace(base.traffic, requests=requests)
@@ -39,7 +39,7 @@ def cluster(base: Trial, drafts: int, targets: int, batch: int, requests: int) -
 
 
 def _within(study: Study, clusters: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
-    """Those with no more GPUs than were asked for, and at least the smallest."""
+    """Return the clusters of at most --max-gpus GPUs, or the smallest if there is none."""
     ordered = sorted(clusters, key=lambda c: c[0] + c[1])
     return [c for c in ordered if c[0] + c[1] <= study.max_gpus] or ordered[:1]
 
@@ -84,7 +84,7 @@ def load(study: Study) -> list[Row]:
 
 
 def _sped_up(trial: Trial, speedups: tuple[float, float]) -> Trial:
-    """The service intervals then follow the round, as they do by default."""
+    """Return the trial with faster stages. Its intervals and slack are unset, to follow the round time."""
     if speedups == (1, 1):
         return trial
     times: Row = {name: None for name in UNSET if name.endswith("_ms")}

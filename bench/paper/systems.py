@@ -33,8 +33,10 @@ UNSET: dict[str, Any] = dict.fromkeys(
 
 
 def candidates(system: str, point: Trial) -> list[Trial]:
-    """The settings to try at one point of an experiment, which carries the paper's limits."""
-    paper, every, half = point.settings, point.gpus, point.gpus // 2
+    """Return the trials to run for a system at one point of an experiment. `point` has the paper's limits."""
+    paper = point.settings
+    every = point.gpus
+    half = point.gpus // 2
     defaults = replace(paper, **UNSET, kv="retain")
     batch = paper.max_target_batch or 1
     concurrency = in_flight(point.traffic)
@@ -91,7 +93,7 @@ class Study:
         return replace(self.base, traffic=replace(self.base.traffic, **changes))
 
     def sweep(self, points: Sequence[tuple[Row, Trial]], systems: Sequence[str] = ()) -> list[Row]:
-        """A row for each system at each labelled point: that of its best candidate."""
+        """Return a row for each system at each labelled point, with the results of its best candidate."""
         grid = [(s, label, candidates(s, point)) for s in systems or self.systems for label, point in points]
         # Equal settings are run one after another, so that the real engine restarts less often.
         trials = list(dict.fromkeys(trial for _, _, tried in grid for trial in tried))

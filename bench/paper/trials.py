@@ -57,7 +57,7 @@ class Simulator:
 
     @cached_property
     def _replayed(self) -> str | None:
-        """It tells recordings apart in the journal."""
+        """The recording's label and checksum, which tell recordings apart in the journal."""
         if not self.replay:
             return None
         return f"{self.replay.label}, CRC {zlib.crc32(json.dumps(self.replay.to_dict()).encode()):08x}"
@@ -83,7 +83,7 @@ class Simulator:
 
 
 def faster(profile: Profile, speedups: tuple[float, float]) -> Profile:
-    """Compute is scaled, and the links are not. SM activity is then unknown."""
+    """Return the profile with faster compute and the same links. SM activity is then unknown."""
     stages = []
     for stage, by in zip(profile.stages, speedups):
         cost = stage.cost
@@ -101,7 +101,9 @@ class RealEngine:
         named = split_devices("target_devices", options.target_devices)
         self.devices = named or [f"cuda:{i}" for i in range(len(cards))] or ["cpu"]
         self._nvml = {f"cuda:{i}": card.index for i, card in enumerate(cards)}
-        self._options, self._acceptance, self._larger_draft = options, acceptance, larger_draft
+        self._options = options
+        self._acceptance = acceptance
+        self._larger_draft = larger_draft
         self._running: tuple[Options, EngineRig] | None = None
 
     @property
@@ -118,7 +120,7 @@ class RealEngine:
         return models | dict(synthetic_acceptance=self._acceptance, hardware=report.hardware())
 
     def options(self, trial: Trial) -> Options:
-        """Workers go where the simulator would put them, round the devices again if there are too few."""
+        """Return engine options that place workers as the simulator does, reusing devices if need be."""
         places = Scenario(trial.settings, (PAPER,), gpus=(trial.gpus,)).places()
         changes = asdict(trial.settings)
         for stage, name in enumerate(STAGES):
@@ -149,7 +151,8 @@ class Journal:
     """Runs each trial once, and with a file keeps the results until the whole command has ended."""
 
     def __init__(self, file: Path | None, repeats: int = 1) -> None:
-        self._file, self._repeats = file, repeats
+        self._file = file
+        self._repeats = repeats
         self._results: dict[str, Row] = {}
         if file and file.exists():
             try:
@@ -169,7 +172,7 @@ class Journal:
         return self._results[key]
 
     def in_memory(self) -> "Journal":
-        """For another process, which must not write this one's file."""
+        """Return a journal with no file, for another process, which must not write this one's file."""
         return Journal(None, self._repeats)
 
     def finish(self) -> None:

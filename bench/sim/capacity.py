@@ -35,7 +35,7 @@ HEAD = "a head on every target"  # in place of the first three, where the profil
 # How many of each kind are simulated. A tie goes to the earlier kind, and the first is the engine's default.
 SHORTLIST = {SHARED: 2, HEAD: 2, PLAIN: 1, COLOCATED: 2, DEDICATED: 4}
 IN_JSON_ONLY = ("tokens_per_proposal", "acceptance", "acceptance_by_position", "acceptance_by_source")
-STEP = 0.85  # between the numbers of requests in flight that are tried
+STEP = 0.85  # the ratio between successive concurrencies that are tried
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ def _possible(given: Scenario) -> tuple[str, ...]:
 
 
 def _layouts(given: Scenario) -> Iterator[Candidate]:
-    """Targets fill the nodes in order, so where the kinds of GPU differ, each node comes first in turn."""
+    """Yield every layout. Targets fill the nodes in order, so if nodes differ, each is tried as the first."""
     count = len(given.gpus)
     for first in range(len(given.profiles)):
         nodes = tuple((first + i) % count for i in range(count))
@@ -146,7 +146,8 @@ def _layouts(given: Scenario) -> Iterator[Candidate]:
 
 def _dedicated(given: Scenario, nodes: tuple[int, ...]) -> Iterator[Candidate]:
     size, total = given.settings.tensor_parallel_size, sum(given.gpus)
-    gpus, profiles = tuple(given.gpus[node] for node in nodes), tuple(map(given.profile, nodes))
+    gpus = tuple(given.gpus[node] for node in nodes)
+    profiles = tuple(map(given.profile, nodes))
     for targets in range((total - 1) // size, 0, -1):
         settings = replace(given.settings, draft_workers=total - targets * size, target_workers=targets)
         yield Candidate(DEDICATED, replace(given, settings=settings, profiles=profiles, gpus=gpus), nodes)
@@ -156,7 +157,8 @@ def _undivided(given: Scenario, nodes: tuple[int, ...]) -> Iterator[Candidate]:
     """Layouts in which every GPU that is used has a target. A node that cannot hold one is left out."""
     size = given.settings.tensor_parallel_size
     nodes = tuple(node for node in nodes if given.gpus[node] >= size)
-    counts, profiles = [given.gpus[node] // size for node in nodes], tuple(map(given.profile, nodes))
+    counts = [given.gpus[node] // size for node in nodes]
+    profiles = tuple(map(given.profile, nodes))
     targets = sum(
         n for n, p in zip(counts, profiles) if size * p.device_bytes > p.stages[TARGET].weight_bytes
     )
@@ -175,33 +177,36 @@ def _undivided(given: Scenario, nodes: tuple[int, ...]) -> Iterator[Candidate]:
 
 
 def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
-    """The layout at each depth, with the engine's own batch limits and with its requests cut finer."""
+    """Yield the layout at each depth, with the engine's batch limits and, if dedicated, with smaller ones."""
     scenario, traffic = layout.scenario, layout.scenario.traffic
     try:
         specs = scenario.specs()
     except ValueError:  # a GPU cannot hold the weights
         return
-    length, context = traffic.input_len + traffic.output_len, traffic.input_len + traffic.output_len // 2
+    length = traffic.input_len + traffic.output_len
+    context = traffic.input_len + traffic.output_len // 2
     if min(spec.max_len for spec in specs) < length:
         return
     pools = [[WorkerState(spec) for spec in specs if spec.stage == stage] for stage in (DRAFT, TARGET)]
     room = min(sum(worker.spec.max_len // length for worker in pool) for pool in pools if pool)
     most = min(room, in_flight(traffic))
     concurrencies = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
-    share = traffic.input_len / traffic.output_len * scenario.conditions.prefill
+    share = traffic.input_len / traffic.output_len if scenario.conditions.prefill else 0.0
     depths = [0] if layout.kind == PLAIN else range(1, MAX_AUTO_DEPTH + 1)
     for depth, split in product(depths, (1, 3) if layout.kind == DEDICATED else (1,)):
         # Dedicated pools need two batches in flight to keep both busy, and the engine cuts them itself.
         cuts = (1, 2) if layout.kind == DEDICATED and split == 1 else (split,)
 
         def speed(concurrency: int, depth: int = depth, cuts: tuple[int, ...] = cuts) -> float:
-            load, acceptance = Load(concurrency, context, share), scenario.conditions.acceptance
+            load = Load(concurrency, context, share)
+            acceptance = scenario.conditions.acceptance
             return max(_tokens_per_s(pools, load, depth, cut, acceptance) for cut in cuts)
 
         if traffic.request_rate:  # requests pile up until they are served as fast as they come
             demand = traffic.request_rate * traffic.output_len
             concurrency = next((n for n in reversed(concurrencies) if speed(n) >= demand), most)
-            promise, tuned = (min(demand, speed(concurrency)), speed(concurrency) / concurrency), traffic
+            promise = (min(demand, speed(concurrency)), speed(concurrency) / concurrency)
+            tuned = traffic
         else:
             concurrency = next((n for n in concurrencies if 1e3 * n / speed(n) <= limit_ms), 1)
             promise = (min(1, limit_ms * speed(concurrency) / 1e3 / concurrency), speed(concurrency))
@@ -216,12 +221,15 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
 def _tokens_per_s(
     pools: list[list[WorkerState]], load: Load, depth: int, split: int, acceptance: float
 ) -> float:
-    """`operating_point` takes a pool's first worker for all of them, so average over who is first."""
+    """Estimate the throughput of pools whose workers may differ, including the targets' prefill.
+
+    `operating_point` takes a pool's first worker for all of them, so this averages over which one is first.
+    """
     total = 0.0
     for (draft, drafts), (target, targets) in product(*map(_kinds, pools)):
         led = [pool[first:] + pool[:first] for pool, first in zip(pools, (draft, target))]
         decoding_s = 1 / operating_point(led, load, depth, split, acceptance).tokens_per_s
-        spec = led[TARGET][0].spec  # it leaves out the targets' prefill, too
+        spec = led[TARGET][0].spec  # `operating_point` leaves out the targets' prefill
         prompt_token_s = spec.cost.forward_s(spec.max_tokens) / spec.max_tokens / len(led[TARGET])
         total += drafts * targets / (decoding_s + load.prompt_share * prompt_token_s)
     return total
@@ -237,7 +245,8 @@ def _shortlist(candidates: list[Candidate]) -> list[Candidate]:
     """The most promising of each kind, with at most two tunings of one layout."""
     chosen: dict[str, list[Candidate]] = {kind: [] for kind in SHORTLIST}
     for candidate in sorted(candidates, key=lambda c: c.promise, reverse=True):
-        kept, targets = chosen[candidate.kind], candidate.scenario.settings.target_workers
+        kept = chosen[candidate.kind]
+        targets = candidate.scenario.settings.target_workers
         if candidate.kind != DEDICATED and kept and kept[0].nodes != candidate.nodes:
             continue  # the same workers, numbered from another node
         alike = [
@@ -249,7 +258,7 @@ def _shortlist(candidates: list[Candidate]) -> list[Candidate]:
 
 
 def _row(candidate: Candidate, limit_ms: float) -> Row:
-    """Where the estimate turns out to miss the latency limit, try once more with fewer in flight."""
+    """Simulate a candidate. If it misses the latency limit, try once more with fewer requests in flight."""
     scenario, settings = candidate.scenario, candidate.scenario.settings
     result = forecast(scenario)
     if result["tpot_ms"] > limit_ms and not scenario.traffic.request_rate:

@@ -1,7 +1,8 @@
-"""Profiles that are estimated from models' shapes and a card's data sheet. No GPU has timed them.
+"""Profiles that are estimated from the models' shapes and a card's data sheet, not measured.
 
-A forward reads its weights or does its arithmetic, whichever takes longer, and pays a little for each layer.
-The constants give 7.2 ms for a plain step of Qwen3-8B on an H100, where other engines publish 7.2 to 7.7.
+A forward takes its roofline time (the longer of reading its weights and doing its arithmetic), plus a little
+for each layer. The constants give 7.2 ms for a plain step of Qwen3-8B on an H100, where other engines publish
+7.2 to 7.7.
 """
 
 import re
@@ -41,14 +42,14 @@ CARDS = {
     "rtx-4090": Card("RTX 4090", 24, 1.008, 165, 32),
     "rtx-5090": Card("RTX 5090", 32, 1.792, 209, 64),
 }
-BANDWIDTH_SHARE, PEAK_SHARE, LINK_SHARE = 0.72, 0.57, 0.78  # of the data sheet's, that kernels reach
+BANDWIDTH_SHARE, PEAK_SHARE, LINK_SHARE = 0.72, 0.57, 0.78  # what kernels reach of the data sheet
 MEMORY_SHARE, WORKSPACE_BYTES = 0.87, 3 * 10**9  # the engine's 90% of what a driver leaves, less its buffers
 LAYER_S = 25e-6
 ITEMSIZE = 2
 
 
 def find_card(name: str) -> Card:
-    """By our name or the driver's, such as `NVIDIA A100-SXM4-40GB`."""
+    """Find a card by its key in CARDS or by the driver's name, such as `NVIDIA A100-SXM4-40GB`."""
 
     def plain(text: str) -> str:
         return re.sub(r"nvidia|geforce|tesla|rtx|sxm\d?|hbm3e?|80gb|[\W_]", "", text.lower())
@@ -59,7 +60,7 @@ def find_card(name: str) -> Card:
 
 
 def estimate(target: str | None, draft: str | None, card: Card) -> Profile:
-    """Only config.json is read. With no target, the models are the engine's default pair."""
+    """Estimate a profile from the models' config.json alone. With no target, use the default pair."""
     draft = draft or ("none" if target else LARGE_PAIR[0])
     options = Options(target=target or LARGE_PAIR[1], draft=draft, load_format="dummy")
     config = options.target_config()
@@ -99,7 +100,7 @@ def _profile(models: str, target: ModelConfig, drafter: DrafterSpec | None, card
 
 
 def _cost(config: ModelConfig, card: Card, width: int = 1) -> Cost:
-    """It runs `width` rows for each token."""
+    """Estimate the cost of a model that runs `width` rows for each token, as a block drafter does."""
     machine = Machine(BANDWIDTH_SHARE * card.tb_per_s * 1e12, PEAK_SHARE * card.tflops * 1e12)
     roofline = Roofline(config, ITEMSIZE, machine)
     knee = max(1, round(machine.flops_per_s / machine.bytes_per_s / width))

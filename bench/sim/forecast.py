@@ -1,4 +1,4 @@
-"""What a load would sustain, from simulating no more of it than an answer within seconds allows."""
+"""Forecasts a load's throughput and latency from simulating only its start, so that `plan` takes seconds."""
 
 import numpy as np
 
@@ -15,11 +15,12 @@ MAX_BATCHES = 1200
 
 
 def forecast(scenario: Scenario) -> Row:
-    """Every request that has begun is taken to finish at the pace of the steady window.
+    """Return the load's rates, assuming that each request that has begun ends at the steady window's pace.
 
-    So prompts count, though the window may hold none, and the emptying at a load's end does not.
+    So prefill time counts, even if the window holds no prefill, and the drain at the load's end does not.
     """
-    outcome, traffic = _start_of(scenario), scenario.traffic
+    outcome = _start_of(scenario)
+    traffic = scenario.traffic
     start, end = steady_window(outcome.records)
     batches = [(record.compute[1], record.generated) for record in outcome.records if record.compute]
     before, by_end = (sum(tokens for at, tokens in batches if at <= time) for time in (start, end))
@@ -35,13 +36,16 @@ def forecast(scenario: Scenario) -> Row:
     if not traffic.request_rate and begun:
         total = int(scenario.draw()[2][begun].sum())
         sustained = total / max(end + (total - by_end) / rate, 1e-9)
-        tpot_s, rate = tpot_s * rate / sustained, sustained  # others' prompts hold a request up
+        tpot_s = tpot_s * rate / sustained  # other requests' prefills delay a request
+        rate = sustained
         request_s = in_flight(traffic) * traffic.output_len / rate
     return dict(tokens_per_s=rate, tpot_ms=1e3 * tpot_s, request_ms=1e3 * request_s) | figures(outcome.stats)
 
 
 def _start_of(scenario: Scenario) -> Outcome:
-    simulation, until = Simulation(scenario), 0.01
+    """Simulate until the load ends, is steady, or has run too many batches."""
+    simulation = Simulation(scenario)
+    until = 0.01
     targets = sum(place[0] == TARGET for place in scenario.places())
     while (outcome := simulation.run(until)).seconds >= until:
         steps = sum(record.rounds == record.rows > 0 for record in outcome.records)

@@ -30,7 +30,7 @@ SMOLLM2 = Path(__file__).with_name("smollm2-rounds.json")  # a recording without
 
 
 def read_profile(source: str) -> Profile:
-    """A built-in name, or a file that `bench stages` wrote."""
+    """Return the profile with a built-in name, or read a file that `bench stages` wrote."""
     if source == "paper":
         return PAPER
     if source in NAMED:
@@ -56,12 +56,12 @@ def _read(flag: str, source: str, parse: Callable[[object], T], hint: str) -> T:
 
 
 def _integer(digits: str) -> float:
-    """Python refuses thousands of digits without saying where. As a float, they fail their field's range."""
+    """Parse a huge integer as a float, so that its field's range check refuses it by name."""
     return int(digits) if len(digits) < 100 else float(digits)
 
 
 def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool, profile: str) -> None:
-    """`profile` serves where no flag names models or times."""
+    """Add the flags that describe the machines. `profile` is used if no flag names models or times."""
     parser.set_defaults(default_profile=profile)
     parser.add_argument("--target", metavar="MODEL", help="estimate stage times for this model's shape")
     parser.add_argument("--draft", metavar="MODEL", help="and for this draft model or head")
@@ -108,7 +108,7 @@ def read_machines(args: argparse.Namespace) -> tuple[tuple[Profile, ...], tuple[
 
 
 def assumed(scenario: Scenario) -> str:
-    """The models, the card and the acceptance on which an answer rests."""
+    """Describe the models, the card and the acceptance rate that a result assumes."""
     names = dict.fromkeys(PAPER_SETTING if each is PAPER else each.name for each in scenario.profiles)
     acceptance = f"acceptance {scenario.conditions.acceptance:g}"
     rounds = f"{scenario.replay.label}, {acceptance}" if scenario.replay else f"{acceptance} (--acceptance)"
@@ -116,13 +116,18 @@ def assumed(scenario: Scenario) -> str:
 
 
 def read_load(args: argparse.Namespace, prefill: bool) -> tuple[Traffic, Conditions, Recording | None]:
-    """Under --replay, the lengths and the acceptance are the recording's means, for estimates and titles."""
+    """Read the traffic, conditions and recording from the flags.
+
+    Under --replay, the lengths and the acceptance rate are the recording's means, for estimates and titles.
+    """
     traffic, conditions = from_args(args, Traffic), from_args(args, Conditions, prefill=prefill)
     if args.replay is None:
         return traffic, conditions, None
     for name in ("acceptance", "acceptance_spread", "length_spread"):
         if hasattr(args, name):
-            raise ValueError(f"--{name.replace('_', '-')} is for made-up rounds; leave it out with --replay")
+            raise ValueError(
+                f"--{name.replace('_', '-')} is for synthetic rounds; leave it out with --replay"
+            )
     replay = read_recording(args.replay)
     replay = replay.resized(getattr(args, "input_len", None), getattr(args, "output_len", None))
     traffic = replace(
@@ -139,7 +144,11 @@ def in_flight(traffic: Traffic) -> int:
 
 
 def window(scenario: Scenario, outcome: Outcome) -> Window:
-    """The paper's for its profile, if every request is there throughout it. Otherwise the steady one."""
+    """Return the time span to measure.
+
+    That is the paper's window if the profile is the paper's and every request is present throughout it, and
+    otherwise the steady window.
+    """
     start, end = PAPER_WINDOW
     lengths = scenario.draw()[2]
     present = len(outcome.timings) == len(lengths) and all(
@@ -151,7 +160,7 @@ def window(scenario: Scenario, outcome: Outcome) -> Window:
 
 
 def measure(scenario: Scenario, outcome: Outcome, window: Window) -> Metrics:
-    """Over the window, apart from the latencies and the `overall` rate, which cover the whole run."""
+    """Return a run's metrics over the window. The latencies and the `overall` rate cover the whole run."""
     specs = scenario.specs()
     profiles = [scenario.profile(spec.node) for spec in specs]
     curves = [np.array(profile.stages[spec.stage].sm_active).T for spec, profile in zip(specs, profiles)]
@@ -176,5 +185,5 @@ def request_ms(timings: Sequence[Timing]) -> float:
 
 
 def merit(metrics: dict[str, Any], traffic: Traffic) -> float:
-    """Higher is better. Where arrivals set the throughput, only the time that requests take can differ."""
+    """Score a run, higher being better: by tokens/s, or by request latency if arrivals fix the throughput."""
     return 1 / max(metrics["request_ms"], 1e-9) if traffic.request_rate else metrics["tokens_per_s"]

@@ -14,11 +14,11 @@ from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Proposals, Ragged
 
 SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
 MAX_MATCH = 32
-MAX_PLACES = 8  # the latest of a chain that a search looks at
+MAX_PLACES = 8  # a search looks at this many of a hash chain's latest positions
 MIN_PROBABILITY = 0.05  # a proposal ends before the product of its confidences falls below this
-DOUBT = 2.0  # a match of m tokens is taken to have been followed DOUBT / m more times, by something else
+DOUBT = 2.0  # smoothing: a match of m tokens counts DOUBT / m more continuations, all of which differ
 HISTORY_TOKENS = 1 << 19  # of earlier outputs, at 28 bytes each
-SPARE_TOKENS = 1024  # that one call may index beyond its members' rounds
+SPARE_TOKENS = 1024  # the most that one call indexes beyond one round's tokens for each request
 ROUND_TOKENS = MAX_DEPTH + 1
 END = -1  # before each text and between outputs
 
@@ -26,7 +26,7 @@ Continuation = Sequence[int]  # the tokens after a match
 
 
 class Text:
-    """Tokens and, for each position in them, the last earlier position whose suffix hashes alike."""
+    """Tokens, indexed by hash chains: each position links to the last one whose suffix has the same hash."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -37,7 +37,7 @@ class Text:
         self.earlier = (array("i", [0]) * MAX_MATCH, array("i", [0]) * MAX_MATCH)  # 0 ends a chain
 
     def extend(self, new: list[int]) -> None:
-        """A position is indexed once a token follows it."""
+        """Append tokens, and index each one's position under the LONG and the SHORT suffix before it."""
         latest_long, latest_short = self.latest
         earlier_long, earlier_short = self.earlier
         slots = self.slots
@@ -57,7 +57,7 @@ class Text:
 class SuffixLookup:
     """Searches a request's own text and, if `shared`, the outputs of requests that have ended.
 
-    Those are kept in two texts. When the newer is full, the older is dropped.
+    Those outputs are kept in two texts. When the newer text is full, the older is dropped.
     """
 
     def __init__(self, shared: bool = True, history_tokens: int = HISTORY_TOKENS) -> None:
@@ -91,7 +91,7 @@ class SuffixLookup:
         return Proposals(runs, np.array(confidence, np.float32))
 
     def finish(self, id: int, tokens: Ints, prompt_len: int) -> None:
-        """The output is only queued, so this costs next to nothing while nobody looks anything up."""
+        """Queue the request's output. Later proposals index it, so it costs little while there are none."""
         self._own.pop(id, None)
         if self._capacity and len(tokens) - prompt_len > SHORT:
             output = array("i", tokens[prompt_len:][-self._capacity :].tobytes())
@@ -117,7 +117,7 @@ class SuffixLookup:
 
 
 def _search(texts: Sequence[Text], sequence: Ints, depth: int) -> tuple[int, list[Continuation]]:
-    """The length of the longest match of the latest tokens, and what followed it at each of its positions."""
+    """Return the length of the longest match of the latest tokens, and what followed each occurrence."""
     recent = sequence[: -MAX_MATCH - 1 : -1].tolist()  # backwards
     keys = (hash(tuple(recent[LONG - 1 :: -1])), hash((recent[0],)))
     recent.append(None)  # ends every match
@@ -146,7 +146,12 @@ def _search(texts: Sequence[Text], sequence: Ints, depth: int) -> tuple[int, lis
 def _follow(
     match: int, continuations: list[Continuation], proposed: list[int], confidence: list[float]
 ) -> None:
-    """Append the most frequent next token, again and again. A tie goes to the one that was found first."""
+    """Extend `proposed` with the most frequent next token, step by step, and `confidence` with its share.
+
+      share = continuations that agree / (continuations + DOUBT / tokens matched so far)
+
+    A tie goes to the continuation that was found first.
+    """
     probability = 1.0
     step = 0
     while True:

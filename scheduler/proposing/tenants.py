@@ -1,4 +1,4 @@
-"""One lookup for each tenant, so that what one has sent or been told never shapes another's proposals."""
+"""One lookup for each tenant, so that one tenant's prompts and outputs never shape another's proposals."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -16,11 +16,11 @@ MAX_TENANTS = 64  # that have a lookup at one time
 
 class _Tenant(NamedTuple):
     lookup: Lookup
-    asking: set[int]  # the requests that it has been asked about, and that have not ended
+    asking: set[int]  # ids of the unfinished requests that the lookup has been asked about
 
 
 class TenantLookups:
-    """A new tenant takes the place of the stalest idle one. While all are busy, it goes without a lookup."""
+    """An LRU cache of lookups. Only idle tenants are evicted; while all are busy, a new one gets none."""
 
     def __init__(self, make: Callable[[], Lookup], requests: RequestTable) -> None:
         self._make = make

@@ -1,1 +1,1 @@
-"""What has happened: totals, the figures of a run, and timelines."""
+"""Records of what has happened: an engine's counters, a run's metrics, and timelines."""

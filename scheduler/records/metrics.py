@@ -24,12 +24,14 @@ class Timing:
 
     def note(self, now: float, tokens: int) -> None:
         if tokens:
-            self.first, self.last = self.first if self.tokens else now, now
+            if not self.tokens:
+                self.first = now
+            self.last = now
             self.tokens += tokens
 
 
 def latencies(timings: Sequence[Timing]) -> Metrics:
-    """Time to the first token, and each request's mean time per later token."""
+    """Return the median and p99 of time to first token, and of each request's time per output token."""
     series = dict(
         ttft=[t.first - t.arrived for t in timings if t.tokens],
         tpot=[(t.last - t.first) / (t.tokens - 1) for t in timings if t.tokens > 1],
@@ -42,7 +44,7 @@ def latencies(timings: Sequence[Timing]) -> Metrics:
 
 
 def decode_rate(timings: Sequence[Timing]) -> float | None:
-    """Tokens after the first for each second that a request spends on them."""
+    """Return one request's decoding speed: all tokens after the first, over the time spent on them."""
     seconds = sum(timing.last - timing.first for timing in timings)
     return sum(max(timing.tokens - 1, 0) for timing in timings) / seconds if seconds else None
 
@@ -53,7 +55,7 @@ def _span(record: Record) -> tuple[float, float]:
 
 
 def steady_window(records: Sequence[Record]) -> tuple[float, float]:
-    """From the batch that ends the first fifth of all rounds to the one that ends the fourth.
+    """Return the steady part of a run: from when 20% of all rounds have ended until 80% have.
 
     A run too short to have such a middle is taken whole.
     """
@@ -70,15 +72,22 @@ def summarize(
     requests: int,
     sm_active: Callable[[Record], float] | None = None,
 ) -> Metrics:
-    """`devices` names each worker's hardware. `sm_active` is A of Eq. C.1 for a batch, where it is known."""
+    """Return throughput, utilization and each stage's means over `window`.
+
+    `devices` maps each worker to its device. `sm_active` gives a batch's SM activity (A of Eq. C.1), if
+    known.
+    """
     start, end = window
-    seconds, count = max(end - start, 1e-9), len(set(devices.values()))
+    seconds = max(end - start, 1e-9)
+    count = len(set(devices.values()))
     ran = sorted((r for r in records if r.compute), key=_span)
     inside = [r for r in ran if start < _span(r)[1] <= end]
     overlaps = [(r, tau) for r in ran if (tau := min(end, _span(r)[1]) - max(start, _span(r)[0])) > 0]
-    busy_s, busy_until = 0.0, defaultdict[object, float](lambda: start)
+    busy_s = 0.0
+    busy_until = defaultdict[object, float](lambda: start)
     for record, _ in overlaps:  # workers that overlap on a device keep it busy only once
-        device, stop = devices[record.worker], min(end, _span(record)[1])
+        device = devices[record.worker]
+        stop = min(end, _span(record)[1])
         busy_s += max(0.0, stop - max(_span(record)[0], busy_until[device]))
         busy_until[device] = max(stop, busy_until[device])
     metrics: Metrics = dict(

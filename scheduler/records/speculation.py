@@ -1,4 +1,4 @@
-"""What speculation did, for a request, a run or an engine. Every report takes its definitions from here."""
+"""Acceptance statistics of a request, a run or an engine. Every report takes its definitions from here."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -24,14 +24,14 @@ class Speculation:
     accepted_from: dict[str, int] = field(default_factory=dict)
 
     def count(self, verdicts: Counter[Verdict]) -> None:
-        """Move these rounds' proposals into the totals."""
+        """Add the counted verdicts to the totals, and clear the counter."""
         for (drafted, accepted, sources), times in verdicts.items():
             self.drafted += drafted * times
             self.accepted += accepted * times
             for by_position in self.drafted_at, self.accepted_at:
                 by_position += [0] * (drafted - len(by_position))
             for position, source in enumerate(source_names(sources, drafted)):
-                times_accepted = times * (position < accepted)
+                times_accepted = times if position < accepted else 0
                 self.drafted_at[position] += times
                 self.accepted_at[position] += times_accepted
                 self.drafted_from[source] = self.drafted_from.get(source, 0) + times
@@ -61,7 +61,10 @@ def total(parts: Iterable[Speculation]) -> Speculation:
 
 
 def figures(counts: Speculation) -> dict[str, Any]:
-    """As in vLLM, a position's share is of all rounds that had a proposal, however short that was."""
+    """Return the acceptance rates and mean lengths that reports show.
+
+    As in vLLM, a position's rate is over all rounds that had a proposal, however short that proposal was.
+    """
     proposals = sum(counts.drafted_at[:1])
     reached = [accepted for accepted, drafted in zip(counts.accepted_at, counts.drafted_at) if drafted]
     sources = [source for source in SOURCES if source in counts.drafted_from]

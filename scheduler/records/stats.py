@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Updates
 from nebulasd.scheduler.records.speculation import Speculation, Verdict
 
-MAX_VERDICTS = 4096  # of different kinds, that are kept until somebody asks
+MAX_VERDICTS = 4096  # distinct verdicts that are buffered before they are added to the totals
 
 
 @dataclass
 class StageStats:
     batches: int = 0
-    mixed_batches: int = 0  # whose members came from more than one earlier batch
-    rows: int = 0  # members, summed over batches
+    mixed_batches: int = 0  # whose requests came from more than one earlier batch
+    rows: int = 0  # requests, summed over batches
     tokens: int = 0  # tokens handed to workers
     busy_s: float = 0.0
     kv_wait_s: float = 0.0  # exposed KV wait (Eq. G.1)
@@ -65,9 +65,9 @@ class Record:
     stage: int
     bank: int
     prepared: float
-    requests: Ints | None = None  # ids of the members that ran
+    requests: Ints | None = None  # ids of the requests that ran
     tokens: int = 0
-    context: int = 0  # positions that the members held, summed
+    context: int = 0  # computed tokens, summed over the requests
     depth: int = 0  # the longest proposal
     rounds: int = 0
     generated: int = 0
@@ -86,7 +86,7 @@ class Record:
 
 
 class Tally:
-    """Adds batches up to a `Stats`."""
+    """Accumulates batches into a `Stats`."""
 
     def __init__(self) -> None:
         self.totals = Stats()
@@ -103,7 +103,7 @@ class Tally:
         stage.kv_wait_s += record.kv_wait_s
 
     def committed(self, record: Record, updates: Updates, prompts: list[int]) -> None:
-        """`prompts` are the lengths of those that got their first token."""
+        """Count a target batch's tokens. `prompts` are the lengths of the prompts whose prefill it ended."""
         record.rounds = len(updates.ids) - updates.counts.count(0) - len(prompts)
         record.generated = len(updates.tokens)
         self.totals.rounds += record.rounds

@@ -13,7 +13,7 @@ TRACKS = ("compute", "host to device", "device to host", "bank 0", "bank 1")
 
 @dataclass(frozen=True)
 class Caller:
-    """Whoever sent some of the engine's requests and waited for them, such as one HTTP request."""
+    """A client that sent some of the engine's requests and waited for them, such as one HTTP request."""
 
     name: str
     requests: tuple[int, ...]
@@ -22,14 +22,14 @@ class Caller:
 
 
 def spans(record: Record) -> Iterator[tuple[int, str, float, float]]:
-    """A batch's (track, name, start, end)s."""
+    """Yield (track, name, start, end) for a batch's compute, its copies, and its bank's states."""
     for track, (name, times) in enumerate(
         [(STAGES[record.stage], record.compute), ("fetch", record.fetch), ("export", record.export)]
     ):
         if times:
             yield track, name, *times
     filled = record.fetch[1] if record.fetch else record.prepared
-    marks = [record.prepared, filled, *(record.compute or ()), record.freed]  # 0 if not yet free
+    marks = [record.prepared, filled, *(record.compute or ()), record.freed]  # `freed` may be 0
     for name, start, end in zip(("FILLING", "READY", "COMPUTING", "EXPORTING"), marks, marks[1:]):
         if end - start >= 1e-6:
             yield 3 + record.bank, name, start, end
@@ -46,14 +46,14 @@ def path(records: Sequence[Record]) -> list[Record]:
 
 
 def timeline(records: Sequence[Record], callers: Sequence[Caller] = ()) -> dict[str, Any]:
-    """Each caller that overlaps the records gets a span, and each batch names the callers of its members."""
+    """Return the trace. Each caller that overlaps the records gets a span, and batches name their callers."""
     origin = min((record.prepared for record in records), default=0.0)
     callers = [caller for caller in callers if caller.end >= origin]
     origin = min([origin, *(caller.start for caller in callers)])
     names = {id: caller.name for caller in callers for id in caller.requests}
 
     def micros(seconds: float) -> int:
-        """Whole ones: Perfetto drops a span that rounding makes overlap the one before it."""
+        """Return whole microseconds, since Perfetto drops a span that a rounding error makes overlap."""
         return round((seconds - origin) * 1e6)
 
     events: list[dict[str, Any]] = []
@@ -77,7 +77,7 @@ def timeline(records: Sequence[Record], callers: Sequence[Caller] = ()) -> dict[
         events += [dict(ph="b", ts=micros(caller.start), **span), dict(ph="e", ts=micros(caller.end), **span)]
     steps = path(records)
     for i, record in enumerate(steps if len(steps) > 1 else ()):
-        phase = "s" if i == 0 else "f" if i == len(steps) - 1 else "t"
+        phase = {0: "s", len(steps) - 1: "f"}.get(i, "t")  # a flow's start, finish, or a step between
         middle = micros(sum(record.compute or ()) / 2)
         events.append(
             dict(ph=phase, name="request", cat="path", id=1, bp="e", ts=middle, **_track(record.worker, 0))

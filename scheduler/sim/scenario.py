@@ -27,7 +27,7 @@ class Traffic(Checked):
     )
     burst: int = option(1, "requests that arrive together, at the same mean rate", int, low=1, high=1_000_000)
     concurrency: int | None = option(None, "most requests in flight; the rest wait outside", int, low=1)
-    seed: int = option(0, "of every random choice", int, low=0)
+    seed: int = option(0, "seed of every random choice", int, low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,7 +40,8 @@ class Traffic(Checked):
 
     def draw(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each request's arrival time, prompt length and output length."""
-        rng, sigma = np.random.default_rng(self.seed), self.length_spread
+        rng = np.random.default_rng(self.seed)
+        sigma = self.length_spread
         scale = rng.lognormal(-(sigma**2) / 2, sigma, (2, self.requests)).clip(max=16)
         inputs, outputs = np.maximum(1, np.rint(scale * [[self.input_len], [self.output_len]])).astype(int)
         gaps = rng.exponential(self.burst / self.request_rate if self.request_rate else 0, self.requests)
@@ -50,8 +51,8 @@ class Traffic(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions(Checked):
-    acceptance: float = option(0.89, "chance that a proposed token is accepted", float, low=0, high=1)
-    acceptance_spread: float = option(0.0, "its deviation between requests", float, low=0, high=1)
+    acceptance: float = option(0.89, "acceptance rate of proposed tokens", float, low=0, high=1)
+    acceptance_spread: float = option(0.0, "the rate's deviation across requests", float, low=0, high=1)
     lookup: str = option("none", "tried before the draft; it needs --replay", choices=("none", *LOOKUPS))
     jitter: float = option(0.0, "relative deviation of stage times", float, low=0, high=1)
     free_migration: bool = option(False, "KV moves in no time", bool)
@@ -69,12 +70,12 @@ class Conditions(Checked):
         return Network(self.network_latency_ms / 1e3, self.network_gbps * 1e9 / 8)
 
     def token_us(self, size: int) -> float:
-        """In a ring of `size` GPUs, each sends 2 (size - 1) / size of a tensor."""
+        """The all-reduce time per token. In a ring, each of `size` GPUs sends 2 (size - 1) / size of it."""
         return self.all_reduce_token_us * 2 * (size - 1) / size
 
 
 def measured_size(profile: Profile) -> int:
-    """The GPUs on which its target took its times."""
+    """Return the tensor-parallel size at which the profile's target was timed."""
     return profile.settings.get("tensor_parallel_size", 1)
 
 
@@ -104,8 +105,9 @@ class Scenario:
 
     @property
     def assumption(self) -> str | None:
-        """What to say beside the results, if a target's times on several GPUs are derived from one's."""
-        size, given = self.settings.tensor_parallel_size, self.conditions
+        """A caveat to print with the results, if a target's times on several GPUs are derived from one's."""
+        size = self.settings.tensor_parallel_size
+        given = self.conditions
         if all(measured_size(profile) == size for profile in self.profiles):
             return None
         return (
@@ -137,10 +139,12 @@ class Scenario:
         return self.profiles[node % len(self.profiles)]
 
     def places(self) -> list[tuple[int, int, int, int]]:
-        """Each worker's stage, number within it, node and first GPU."""
+        """Return each worker's stage, its number within the stage, its node and its first GPU."""
         s = self.settings
         targets = s.target_workers or s.draft_workers or 1
-        drafts = (s.depth != 0) * targets if s.draft_workers is None else s.draft_workers
+        drafts = s.draft_workers
+        if drafts is None:
+            drafts = 0 if s.depth == 0 else targets
         if self.profiles[0].head:
             if s.draft_workers:
                 raise ValueError(f"draft_workers is {drafts}, but the profile's drafter runs on the target")
@@ -150,40 +154,46 @@ class Scenario:
                 f"topology {s.topology} needs as many draft_workers as target_workers, "
                 f"not {drafts} and {targets}"
             )
-        together, size = s.topology == "colocated", s.tensor_parallel_size
+        together = s.topology == "colocated"
+        size = s.tensor_parallel_size
         gpus = self.gpus or (targets * size + (0 if together else drafts),)
         if min(gpus) < 1 or len(self.profiles) not in (1, len(gpus)):
             raise ValueError(
                 f"gpus must name at least 1 for each node, and one node for each profile: {gpus}"
             )
-        nodes, seats = np.repeat(range(len(gpus)), gpus).tolist(), _first_gpus(gpus, targets, size)
+        nodes = np.repeat(range(len(gpus)), gpus).tolist()
+        seats = _first_gpus(gpus, targets, size)
         numbers = [(DRAFT, i, i if together else targets + i) for i in range(drafts)]
         numbers += [(TARGET, i, i) for i in range(targets)]
         seated = [(stage, i, seats[seat % len(seats)]) for stage, i, seat in numbers]
         return [(stage, i, nodes[gpu], gpu) for stage, i, gpu in seated]
 
     def gpus_of(self, stage: int) -> list[int]:
-        """Each worker's, in turn."""
+        """Return the GPUs of the stage's workers, in order of worker and then of rank."""
         size = self.settings.tensor_parallel_size if stage == TARGET else 1
         return [
             gpu + rank for its_stage, _, _, gpu in self.places() if its_stage == stage for rank in range(size)
         ]
 
     def _stages(self, profile: Profile) -> tuple[StageProfile, StageProfile]:
-        """What one GPU holds. Each of a target's has its whole head, unless it decodes plainly."""
+        """Return each stage's part on one GPU. If a draft head is used, each target rank has all of it."""
         draft, target = profile.stages
         size = self.settings.tensor_parallel_size
-        kv_bytes = max(1, target.cost.token_bytes - profile.head * draft.cost.token_bytes)
+        kv_bytes = target.cost.token_bytes
+        if profile.head:
+            kv_bytes = max(1, kv_bytes - draft.cost.token_bytes)
+        token_bytes = -(-kv_bytes // size)
+        weight_bytes = target.weight_bytes // size
+        if self.has_head:
+            token_bytes += draft.cost.token_bytes
+            weight_bytes += draft.weight_bytes
         cost = target.cost if measured_size(profile) == size else self._sharded(target.cost)
-        return draft, replace(
-            target,
-            cost=replace(cost, token_bytes=-(-kv_bytes // size) + self.has_head * draft.cost.token_bytes),
-            weight_bytes=target.weight_bytes // size + self.has_head * draft.weight_bytes,
-        )
+        return draft, replace(target, cost=replace(cost, token_bytes=token_bytes), weight_bytes=weight_bytes)
 
     def _sharded(self, cost: Cost) -> Cost:
-        """From a target's times on one GPU to those on several, each with a link to the host."""
-        size, given = self.settings.tensor_parallel_size, self.conditions
+        """Derive a target's tensor-parallel times from those on one GPU. Each GPU has its own host link."""
+        size = self.settings.tensor_parallel_size
+        given = self.conditions
         all_reduce_s = [
             given.all_reduce_ms / 1e3 + tokens * given.token_us(size) / 1e6 for tokens in cost.tokens
         ]
@@ -196,7 +206,9 @@ class Scenario:
         )
 
     def specs(self) -> list[WorkerSpec]:
-        s, places, specs = self.settings, self.places(), []
+        s = self.settings
+        places = self.places()
+        specs = []
         sharing = Counter((gpu, stage) for stage, _, _, gpu in places)
         for id, (stage, pair, node, gpu) in enumerate(places):
             profile = self.profile(node)
@@ -236,7 +248,7 @@ class Scenario:
 
 
 def _first_gpus(gpus: tuple[int, ...], targets: int, size: int) -> list[int]:
-    """The first GPU of each target, whose others follow it on its node, and then the GPUs that are left."""
+    """Return each target's first GPU, and then the unused GPUs. A target's GPUs are adjacent, on one node."""
     starts = accumulate(gpus, initial=0)
     firsts = [start + i * size for start, count in zip(starts, gpus) for i in range(count // size)][:targets]
     if size > 1 and len(firsts) < targets:

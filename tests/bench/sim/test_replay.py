@@ -105,10 +105,8 @@ def test_a_draft_that_stops_when_unsure_saves_its_time(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(("agreed", "saves"), [("11111", True), ("10111", False)])
-def test_drafting_ahead_saves_a_draft_only_if_the_targets_own_token_was_guessed(
-    capsys, tmp_path, agreed, saves
-):
-    """At depth 4, output tokens 1 to 4 are proposed, and token 5 is the target's."""
+def test_drafting_ahead_saves_a_draft_only_if_the_bonus_token_was_guessed(capsys, tmp_path, agreed, saves):
+    """At depth 4, output tokens 1 to 4 are proposed, and token 5 is the bonus token."""
     file = rounds_file(tmp_path / "rounds.json", "1111" + agreed * 20)
     flags = f"simulate --profile {PROFILE} --requests 1 --replay {file} --draft-ahead"
     on, off = (answer(capsys, f"{flags} {mode}") for mode in ("on", "off"))

@@ -33,7 +33,7 @@ def test_each_kind_of_proposal_is_calibrated_by_its_own_acceptance():
         np.testing.assert_allclose(chances[:, 0], law(raw), atol=0.07)
 
 
-def test_unknown_and_wild_confidences_are_chances_too():
+def test_unknown_and_wild_confidences_give_valid_probabilities():
     raw = np.array([[np.nan, np.inf, 7, -np.inf, -1, 0.5]], np.float32)
     chances = Calibration().chances(np.array([0]), raw, np.array([6]))
     assert (np.diff(chances, prepend=1) < 0).all() and chances.min() > 0
@@ -87,14 +87,14 @@ def test_only_auto_leaves_unlikely_tokens_unverified(depth, verified):
     assert s.start(T).tokens.values.tolist() == [50, *verified]
 
 
-@pytest.mark.parametrize(("own", "rises"), [(7, True), (8, False)])
-def test_the_targets_own_token_judges_the_first_token_that_was_cut(own, rises):
+@pytest.mark.parametrize(("bonus", "rises"), [(7, True), (8, False)])
+def test_the_bonus_token_judges_the_first_token_that_was_cut(bonus, rises):
     s = on_a_cpu(depth="auto", lookup=Fixed(0.01))
     s.scheduler.lose(D, 0)
     s.submit(request(length=2))
     s.run(T, [50])
     before = s.scheduler.state.tuner.chances(np.array([0]))[0, 0]
-    assert s.run(T, [own]).tokens.values.tolist() == [50]
+    assert s.run(T, [bonus]).tokens.values.tolist() == [50]
     assert (s.scheduler.state.tuner.chances(np.array([0]))[0, 0] > before) == rises
 
 

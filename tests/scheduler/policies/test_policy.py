@@ -1,4 +1,4 @@
-"""What the scheduler's choices achieve, in simulated time on a made-up fast GPU."""
+"""What the scheduler's choices achieve, in simulated time on an invented fast GPU."""
 
 from dataclasses import replace
 
@@ -161,7 +161,7 @@ def test_auto_depth_loses_little_in_one_short_wave(
     assert rate(traffic, **same) >= 0.97 * rate(traffic, **same, depth=0)
 
 
-def test_auto_depth_stops_where_verification_is_dearer_than_it_seemed_at_start_up(monkeypatch):
+def test_auto_depth_stops_where_verification_is_more_expensive_than_it_seemed_at_start_up(monkeypatch):
     seemed, real = (
         replace(CPU_COSTS[TARGET], tokens=(1, 16, 112), seconds=(0.14, 0.37, last)) for last in (0.95, 2.6)
     )
