@@ -1,9 +1,8 @@
-"""What a kind of device makes of a model pair: the simulator's input, and its file format."""
+"""A profile: a model pair's times and sizes on one kind of device. It is the simulator's input file."""
 
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import pairwise
-from reprlib import repr as brief
 from typing import Any
 
 from nebulasd import checks
@@ -11,6 +10,7 @@ from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import MAX_DEPTH, STAGES
 from nebulasd.scheduler.plugins import names_a_class
 from nebulasd.scheduler.settings import Settings
+from nebulasd.scheduler.sim.stored import Fields, numbers
 
 VERSION = 2  # version 1 has no `head`, `stops_early`, `max_depth` or `one_pass`
 MAX_BYTES = 10**15
@@ -49,8 +49,8 @@ class Profile:
     max_tokens: int
     latency_s: float = 0.0  # of a message between engine and worker
     settings: dict[str, Any] = field(default_factory=dict)  # defaults for `Settings`
-    overlap: float = 1.0  # the work done while batches run side by side, against taking turns
-    head: bool = False  # the draft stage is a head on the target, whose `token_bytes` include the head's
+    overlap: float = 1.0  # throughput when a device runs batches at once, over that of one at a time
+    head: bool = False  # the drafter is a draft head; the target's `token_bytes` then include the head's
     stops_early: bool = False  # the draft ends a proposal once it is unsure
     max_depth: int = MAX_DEPTH  # the longest proposal that the drafter can make
 
@@ -61,44 +61,35 @@ class Profile:
     @classmethod
     def from_dict(cls, raw: object) -> "Profile":
         """A ValueError names the field that is missing or wrong."""
-        top = checks.mapping("a profile", raw)
-        if (version := _get(top, "version")) not in (1, VERSION):
-            raise ValueError(f"version is {brief(version)}, and this release reads versions 1 and {VERSION}")
+        top = Fields("a profile", raw, prefix="")
+        top.check_version(VERSION)
         return cls(
-            name=checks.text("name", _get(top, "name")),
-            stages=(_stage(top, "draft"), _stage(top, "target")),
+            name=top.read("name", checks.text),
+            stages=(_stage(top.read("draft", Fields)), _stage(top.read("target", Fields))),
             device_bytes=int(_number(top, "device_bytes")),
             max_rows=int(_number(top, "max_rows")),
             max_tokens=int(_number(top, "max_tokens")),
             latency_s=_number(top, "latency_s"),
-            settings=_settings(top.get("settings", {})),
-            overlap=_number({"overlap": 1.0} | top, "overlap"),
-            head=checks.boolean("head", top.get("head", False)),
-            stops_early=checks.boolean("stops_early", top.get("stops_early", False)),
-            max_depth=checks.integer("max_depth", top.get("max_depth", MAX_DEPTH), 1, MAX_DEPTH),
+            settings=_settings(top.read("settings", checks.mapping, default={})),
+            overlap=top.read("overlap", checks.number, *RANGES["overlap"], default=1.0),
+            head=top.read("head", checks.boolean, default=False),
+            stops_early=top.read("stops_early", checks.boolean, default=False),
+            max_depth=top.read("max_depth", checks.integer, 1, MAX_DEPTH, default=MAX_DEPTH),
         )
 
 
-def _get(top: dict[str, Any], path: str) -> Any:
-    parent, _, name = path.rpartition(".")
-    part = checks.mapping(parent, _get(top, parent)) if parent else top
-    if name not in part:
-        raise ValueError(f"{path} is missing")
-    return part[name]
+def _number(part: Fields, key: str) -> float:
+    return part.read(key, checks.number, *RANGES[key])
 
 
-def _number(top: dict[str, Any], path: str) -> float:
-    return checks.number(path, _get(top, path), *RANGES[path.rpartition(".")[2]])
-
-
-def _numbers(name: str, values: Any, field: str) -> tuple[float, ...]:
-    if len(checks.items(name, values)) < 2:
+def _at_least_two(name: str, raw: object, low: float, high: float) -> tuple[float, ...]:
+    values = numbers(name, raw, low, high)
+    if len(values) < 2:
         raise ValueError(f"{name} must be a list of at least 2 numbers")
-    return tuple(checks.number(f"{name}[{i}]", value, *RANGES[field]) for i, value in enumerate(values))
+    return tuple(map(float, values))
 
 
-def _settings(raw: object) -> dict[str, Any]:
-    settings = checks.mapping("settings", raw)
+def _settings(settings: dict[str, Any]) -> dict[str, Any]:
     if unknown := sorted(settings.keys() - {spec.name for spec in fields(Settings)}):
         raise ValueError(f"settings.{unknown[0]} is not a scheduling option")
     try:
@@ -110,25 +101,36 @@ def _settings(raw: object) -> dict[str, Any]:
     return settings
 
 
-def _stage(top: dict[str, Any], stage: str) -> StageProfile:
-    at = f"{stage}.cost."
-    tokens = tuple(map(int, _numbers(at + "tokens", _get(top, at + "tokens"), "tokens")))
-    seconds = _numbers(at + "seconds", _get(top, at + "seconds"), "seconds")
+def _cost(cost: Fields) -> Cost:
+    tokens = tuple(map(int, cost.read("tokens", _at_least_two, *RANGES["tokens"])))
+    seconds = cost.read("seconds", _at_least_two, *RANGES["seconds"])
     if any(a >= b for a, b in pairwise(tokens)):
-        raise ValueError(f"{at}tokens must rise")
+        raise ValueError(f"{cost.path('tokens')} must rise")
     if len(seconds) != len(tokens) or seconds[-1] < seconds[-2]:
-        raise ValueError(f"{at}seconds must have one entry for each of tokens, and not fall at the end")
-    slopes = ("context_s", "catch_up_s", "fetch_bytes_per_s", "write_bytes_per_s")
-    rest: dict[str, Any] = {name: _number(top, at + name) for name in slopes}
-    rest["one_pass"] = checks.boolean(at + "one_pass", top[stage]["cost"].get("one_pass", False))
-    cost = Cost(tokens, seconds, token_bytes=int(_number(top, at + "token_bytes")), **rest)
-    name = f"{stage}.sm_active"
-    points = checks.items(name, top[stage].get("sm_active", []))
-    pairs = [_numbers(f"{name}[{i}]", point, "sm_active") for i, point in enumerate(points)]
+        raise ValueError(
+            f"{cost.path('seconds')} must have one entry for each of tokens, and not fall at the end"
+        )
+    return Cost(
+        tokens=tokens,
+        seconds=seconds,
+        context_s=_number(cost, "context_s"),
+        catch_up_s=_number(cost, "catch_up_s"),
+        token_bytes=int(_number(cost, "token_bytes")),
+        fetch_bytes_per_s=_number(cost, "fetch_bytes_per_s"),
+        write_bytes_per_s=_number(cost, "write_bytes_per_s"),
+        one_pass=cost.read("one_pass", checks.boolean, default=False),
+    )
+
+
+def _stage(stage: Fields) -> StageProfile:
+    cost = _cost(stage.read("cost", Fields))
+    name = stage.path("sm_active")
+    points = stage.read("sm_active", checks.items, default=[])
+    pairs = [_at_least_two(f"{name}[{i}]", point, *RANGES["sm_active"]) for i, point in enumerate(points)]
     if any(pair[1] > 1 for pair in pairs):
         raise ValueError(f"{name} holds a share above 1")
     activity = tuple(sorted((pair[0], pair[1]) for pair in pairs))
-    return StageProfile(cost, int(_number(top, f"{stage}.weight_bytes")), activity)
+    return StageProfile(cost, int(_number(stage, "weight_bytes")), activity)
 
 
 def free_migration(cost: Cost) -> Cost:
@@ -137,7 +139,7 @@ def free_migration(cost: Cost) -> Cost:
 
 
 # Qwen3-0.6B and 8B on an RTX 4090, from the paper's tables 1 and 3 and appendices C, D and G.2.
-# It gives a draft round at depth 4, flat up to 512 requests, and verifications of 32, 64 and 128
+# The paper gives a draft round at depth 4, flat up to 512 requests, and verifications of 32, 64 and 128
 # requests of 5 tokens. Below 32 we continue the slope, which it does not state.
 _FORWARD, _WRITE = 86.38e-3 / 4, 2**30 / 40.8e-3
 _VERIFY = (28.93e-3 - 159 * (46.3e-3 - 28.93e-3) / 160, 28.93e-3, 46.3e-3, 82.8e-3)

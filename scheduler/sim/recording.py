@@ -1,14 +1,14 @@
-"""Real answers, and how a draft model did at each of their positions: what `--replay` reads."""
+"""A recording, which `--replay` reads: real answers, and how a draft model did at each of their tokens."""
 
 from dataclasses import dataclass, replace
-from reprlib import repr as brief
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nebulasd import checks
-from nebulasd.scheduler.messages import NO_INTS, Floats, Ints
+from nebulasd.scheduler.messages import Floats, Ints
+from nebulasd.scheduler.sim.stored import Fields, numbers
 
 VERSION = 1
 KIND = "rounds"
@@ -18,16 +18,20 @@ MAX_ID = 2**31 - 1
 
 @dataclass(frozen=True, eq=False)
 class Answer:
-    """Entry i of `agreed` and `confidence` is the draft's pick for output token i, given all before it."""
+    """One recorded request.
+
+    Given all tokens before output token i, `agreed[i]` is whether the draft sampled that token too, and
+    `confidence[i]` is the draft's confidence in its sample.
+    """
 
     prompt_len: int
     agreed: NDArray[np.bool_]
     confidence: Floats  # raw
-    tokens: Ints  # the prompt and then the output, or none where the text was left out
+    tokens: Ints  # the prompt and then the output; empty if the text was left out
     category: str | None = None
 
     def resized(self, prompt_len: int | None, output_len: int | None) -> "Answer":
-        """The prompt is cut or padded at its start, and the output only cut."""
+        """Return the answer with its prompt cut or padded at the start, and its output cut but not padded."""
         prompt_len = prompt_len or self.prompt_len
         agreed = self.agreed[:output_len]
         tokens = self.tokens[max(0, self.prompt_len - prompt_len) : self.prompt_len + len(agreed)]
@@ -40,7 +44,7 @@ class Answer:
         return dict(
             category=self.category,
             prompt_len=self.prompt_len,
-            agreed="".join("01"[agreed] for agreed in self.agreed.tolist()),
+            agreed="".join("1" if agreed else "0" for agreed in self.agreed.tolist()),
             confidence=self.confidence.astype(float).round(3).tolist(),
             tokens=self.tokens.tolist(),
         )
@@ -76,40 +80,35 @@ class Recording:
         """A ValueError names the field that is missing or wrong."""
         if not isinstance(raw, dict) or raw.get("kind") != KIND:
             raise ValueError("it is not the rounds.json of `nebulasd bench throughput --out DIR`")
-        if (version := raw.get("version")) != VERSION:
-            raise ValueError(f"version is {brief(version)}, and this release reads version {VERSION}")
-        answers = checks.items("answers", raw.get("answers"))
+        top = Fields("a recording", raw, prefix="")
+        top.check_version(VERSION)
+        answers = top.read("answers", checks.items)
         if not answers:
             raise ValueError("answers is empty")
         return cls(
-            target=checks.text("target", raw.get("target")),
-            draft=checks.text("draft", raw.get("draft")),
-            answers=tuple(_answer(f"answers[{i}]", answer) for i, answer in enumerate(answers)),
+            target=top.read("target", checks.text),
+            draft=top.read("draft", checks.text),
+            answers=tuple(_answer(Fields(f"answers[{i}]", answer)) for i, answer in enumerate(answers)),
         )
 
 
-def _answer(name: str, raw: object) -> Answer:
-    fields = checks.mapping(name, raw)
-    prompt_len = checks.integer(f"{name}.prompt_len", fields.get("prompt_len"), 1, MAX_TOKENS)
+def _answer(fields: Fields) -> Answer:
+    prompt_len = fields.read("prompt_len", checks.integer, 1, MAX_TOKENS)
     agreed = fields.get("agreed")
     if not isinstance(agreed, str) or not 0 < len(agreed) <= MAX_TOKENS or agreed.strip("01"):
-        raise ValueError(f"{name}.agreed must be a string of 1 to {MAX_TOKENS} digits, each 0 or 1")
-    confidence = _column(f"{name}.confidence", fields.get("confidence"), len(agreed), (int, float), 1)
-    tokens = NO_INTS
-    if fields.get("tokens", []) != []:
-        tokens = _column(f"{name}.tokens", fields["tokens"], prompt_len + len(agreed), (int,), MAX_ID)
-    category = fields.get("category")
+        raise ValueError(f"{fields.path('agreed')} must be a string of 1 to {MAX_TOKENS} digits, each 0 or 1")
+    confidence = fields.read("confidence", numbers, 0, 1)
+    if len(confidence) != len(agreed):
+        raise ValueError(f"{fields.path('confidence')} must be {len(agreed)} numbers, not {len(confidence)}")
+    tokens = numbers(fields.path("tokens"), fields.get("tokens", []), 0, MAX_ID, whole=True)
+    length = prompt_len + len(agreed)
+    if tokens and len(tokens) != length:
+        raise ValueError(f"{fields.path('tokens')} must be empty or {length} ids, not {len(tokens)}")
+    has_category = fields.get("category", None) is not None
     return Answer(
         prompt_len=prompt_len,
         agreed=np.array([digit == "1" for digit in agreed]),
-        confidence=confidence.astype(np.float32),
-        tokens=tokens.astype(np.int32),
-        category=None if category is None else checks.text(f"{name}.category", category),
+        confidence=np.array(confidence, np.float32),
+        tokens=np.array(tokens, np.int32),
+        category=fields.read("category", checks.text) if has_category else None,
     )
-
-
-def _column(name: str, raw: object, count: int, kinds: tuple[type, ...], most: int) -> np.ndarray:
-    values = checks.items(name, raw)
-    if len(values) != count or not all(type(value) in kinds and 0 <= value <= most for value in values):
-        raise ValueError(f"{name} must be {count} {'numbers' if float in kinds else 'ids'} from 0 to {most}")
-    return np.array(values)
