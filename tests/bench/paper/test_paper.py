@@ -71,13 +71,19 @@ def test_a_sweep_changes_what_it_says(tmp_path, name, x, rises):
     assert rows[0][x] != rows[-1][x] and rows[0][rises] < rows[-1][rises]
 
 
-def test_the_papers_figures_stand_beside_ours(tmp_path, capsys):
+def test_the_papers_figures_are_shown_beside_ours(tmp_path, capsys):
     slack, none = rows_of(tmp_path, "scheduler", "--profile paper --quick --systems evict")
     printed = capsys.readouterr().out
     assert all(
         f"{row['rounds_per_s']:.3g} ({row['paper_rounds_per_s']:,})" in printed for row in (slack, none)
     )
-    assert slack["paper_rounds_per_s"] != none["paper_rounds_per_s"]
+    # Table 4b: the default intervals, with a slack of 30 ms and with none.
+    assert [(row["intervals and slack, ms"], row["paper_rounds_per_s"]) for row in (slack, none)] == [
+        ("160/130/30", 1884),
+        ("160/130/0", 1890),
+    ]
+    most = 4 / 86.38e-3  # the one draft worker is the bottleneck: 4 requests in each of the paper's rounds
+    assert [slack["rounds_per_s"], none["rounds_per_s"]] == pytest.approx([most, most], rel=0.03)
 
 
 def test_the_map_has_every_drafter_and_says_what_each_rests_on(tmp_path):
@@ -87,7 +93,19 @@ def test_the_map_has_every_drafter_and_says_what_each_rests_on(tmp_path):
     assert sources["PARD"][0] == "round numbers for tests" and "replayed" in sources["PARD"][1]
     assert "estimated" in sources["DSpark"][0] and "published 4.81" in sources["DSpark"][1]
     assert {row["drafter"] for row in rows if row.get("system") == "dedicated"} == {"0.6B", "PARD"}
-    assert [row["target"] for row in rows if "verdict" in row] == [">= 1.1", ">= 1.1", ">= 0.98"]
+
+    *ahead, worst = targets = [row for row in rows if "verdict" in row]
+    for row, bound in zip(targets, (1.1, 1.1, 0.98), strict=True):
+        assert row["target"] == f">= {bound}"
+        assert row["verdict"] == ("met" if row["measured"] >= bound else "missed")
+    times = {(r["drafter"], r["load"], r["system"]): r["request_ms"] for r in rows if "drafter" in r}
+    ratios = [
+        times[drafter, load, "colocated"] / times[drafter, load, "default"] for drafter, load, _ in times
+    ]
+    assert worst["measured"] == pytest.approx(min(ratios))
+    # Drafting ahead pays for 0.6B, and hardly for the test profile, whose draft is a smaller part of a round.
+    gains = {row["what"].partition(":")[0]: row["measured"] for row in ahead}
+    assert 1 <= gains["PARD"] < 1.05 < gains["0.6B"] < 1.25
 
 
 def test_drawn_rounds_have_the_published_length(tmp_path, capsys):
@@ -184,10 +202,21 @@ def test_on_the_real_engine(pairs, tmp_path, capsys):
     assert "Devices were shared" in out and "SM activity is unavailable" in out
 
 
-def test_the_check_runs_both_the_engine_and_the_simulator(pairs, tmp_path):
+def test_the_check_runs_both_the_engine_and_the_simulator(pairs, tmp_path, monkeypatch):
+    measured = []
+    run = RealEngine.run
+
+    def recorded(self, trial):
+        measured.append(run(self, trial))
+        return measured[-1]
+
+    monkeypatch.setattr(RealEngine, "run", recorded)
     [row] = rows_of(tmp_path, "check", f"{on_cpu(pairs)} --profile {PROFILE}")
     assert 0 < row["simulated"] <= 2 / 0.020  # the profile's verification, at the quick batch limit
-    assert row["measured"] > 0 and row["error"] != 0
+    [real] = measured
+    assert row["measured"] == real["rounds_per_s"] > 0
+    assert row["error"] == pytest.approx(row["simulated"] / row["measured"] - 1)
+    assert row["within_15_percent"] == (abs(row["error"]) <= 0.15)
 
 
 @slow
