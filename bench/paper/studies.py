@@ -133,7 +133,7 @@ def trace(study: Study) -> list[Row]:
     records = simulate(study.backend.scenario(trial)).records
     ends = sorted(r.compute[1] for r in records if r.compute and r.stage == TARGET and r.rounds)
     start, end = ends[len(ends) // 4], ends[min(len(ends) - 1, len(ends) // 4 + 40)]
-    shown = [record for record in records if record.prepared < end and (record.freed or end) > start]
+    shown = [record for record in records if record.prepared < end and record.freed > start]
     figures.timeline(study.out, "paper-trace", shown, (start, end), f"trace: {study.backend.label}")
     if study.out:
         report.write_json(study.out / "paper-trace.perfetto.json", timeline(records))

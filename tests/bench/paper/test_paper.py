@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nebulasd.bench.paper import paper, pooling, studies
+from nebulasd.bench.paper import figures, paper, pooling, studies
 from nebulasd.bench.paper.systems import candidates
 from nebulasd.bench.paper.trials import RealEngine, Simulator, Trial
 from nebulasd.bench.sim.scenarios import read_recording
@@ -115,8 +115,27 @@ def test_drawn_rounds_have_the_published_length(tmp_path, capsys):
     assert result["tokens_per_round"] == pytest.approx(4.07, rel=0.08)
 
 
-def test_the_trace(tmp_path):
-    assert rows_of(tmp_path, "trace", "--quick")[0]["batches"] > 10
+def test_the_trace_draws_the_batches_that_run_in_its_window(tmp_path, monkeypatch):
+    drawn = []
+    draw = figures.timeline
+
+    def recorded(out, name, records, *rest):
+        drawn.extend(records)
+        draw(out, name, records, *rest)
+
+    monkeypatch.setattr(figures, "timeline", recorded)
+    [row] = rows_of(tmp_path, "trace", "--quick")
+    events = json.loads((tmp_path / "paper-trace.perfetto.json").read_text())["traceEvents"]
+
+    def ends(name):
+        return sorted((e["ts"] + e["dur"]) / 1e6 for e in events if e["ph"] == "X" and e["name"] == name)
+
+    # The window starts and ends with a verification. The run is short, so that is its last one.
+    assert pytest.approx(row["start_s"], abs=1e-5) in ends("target")
+    assert row["end_s"] == pytest.approx(ends("target")[-1], abs=1e-5)
+    inside = sorted(end for end in ends("draft") + ends("target") if end > row["start_s"] - 1e-5)
+    assert sorted(r.compute[1] for r in drawn if r.compute) == pytest.approx(inside, abs=1e-5)
+    assert row["batches"] == len(drawn)
 
 
 @slow
