@@ -181,7 +181,7 @@ def test_a_head_keeps_its_range_under_a_float16_target(name, deep, device, tmp_p
 
 
 @pytest.mark.parametrize(
-    "sight, width",
+    "attention_mask, width",
     [(AttentionMask(shifted=True), 1), (AttentionMask(causal=False), 20), (AttentionMask(window=50), 20)],
 )
 def test_a_plan_that_is_cut_attends_as_one_made_for_the_shorter_contexts(attention_mask, width, device):
