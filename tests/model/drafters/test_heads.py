@@ -188,7 +188,7 @@ def test_a_plan_that_is_cut_attends_as_one_made_for_the_shorter_contexts(attenti
     """The cut empties whole parts of a context, and nothing past it has been written."""
     torch.manual_seed(0)
     planner = AttentionPlanner(
-        4, 1, 16, torch.float32, device, lanes=5, attention_mask=attention_mask, slack=170
+        4, 1, 16, torch.float32, device, partitions=5, attention_mask=attention_mask, slack=170
     )
     planned, ends = np.array([250, 30, 140]), np.array([100, 30 + width, 127])
     counts, table_starts = np.full(3, width), np.array([0, 20, 40])
