@@ -38,7 +38,7 @@ class Format:
     qk_norm: bool = True
     flags: set[str] = field(default_factory=set)
     windows: tuple[int, ...] = (0, 0)  # of each layer
-    causal: tuple[bool, ...] = (False, False)  # whether each layer's block is
+    causal: tuple[bool, ...] = (False, False)  # whether each layer's block is causal
 
 
 def _speculators(kind: str, layer: dict[str, Any], **rest: Any) -> dict[str, Any]:
@@ -125,12 +125,12 @@ def random_tensors(format: Format) -> dict[str, Tensor]:
     shapes = {name: (rows[name], H) for name in format.tables} | {"fc": (H, features), "norm": (H,)}
     shapes["hidden_norm" if format.block else f"{format.prefixes[0]}.hidden_norm"] = (H,)
     for prefix in format.prefixes:
-        own = {"input_layernorm": (H,), "post_attention_layernorm": (H,), "mlp.down_proj": (H, MLP)}
-        own |= {"self_attn.q_proj": (HEADS * DIM, inputs), "self_attn.o_proj": (H, HEADS * DIM)}
-        own |= {f"self_attn.{name}_proj": (KV_HEADS * DIM, inputs) for name in "kv"}
-        own |= {f"self_attn.{name}_norm": (DIM,) for name in "qk" if format.qk_norm}
-        own |= {f"mlp.{name}_proj": (MLP, H) for name in ("gate", "up")}
-        shapes |= {f"{prefix}.{name}": shape for name, shape in own.items()}
+        layer_shapes = {"input_layernorm": (H,), "post_attention_layernorm": (H,), "mlp.down_proj": (H, MLP)}
+        layer_shapes |= {"self_attn.q_proj": (HEADS * DIM, inputs), "self_attn.o_proj": (H, HEADS * DIM)}
+        layer_shapes |= {f"self_attn.{name}_proj": (KV_HEADS * DIM, inputs) for name in "kv"}
+        layer_shapes |= {f"self_attn.{name}_norm": (DIM,) for name in "qk" if format.qk_norm}
+        layer_shapes |= {f"mlp.{name}_proj": (MLP, H) for name in ("gate", "up")}
+        shapes |= {f"{prefix}.{name}": shape for name, shape in layer_shapes.items()}
     if "norm_before_fc" in format.flags:
         shapes["input_norm"] = (features,)
     if "fc_norm" in format.flags:
@@ -179,7 +179,7 @@ class Oracle:
 
     @torch.no_grad()
     def propose(self, sequence: Member, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
-        """The proposal after all the member's tokens, and each token's confidence. A block stops at `end`."""
+        """The proposal after the sequence's tokens, and each token's confidence. A block stops at `end`."""
         format, x, n = self.format, list(sequence.tokens), len(sequence.tokens) - 1
         features = self.features(x[:n])
         if format.block:
@@ -270,7 +270,7 @@ class Oracle:
 
 
 def make_pard(draft: str, folder: Path) -> str:
-    """A draft model that says it was trained on masks."""
+    """A draft model that says it was trained on mask tokens."""
     folder.mkdir(exist_ok=True)
     config = json.loads(Path(draft, "config.json").read_text()) | dict(spd_type="pard", pard_token=MASK)
     (folder / "config.json").write_text(json.dumps(config))

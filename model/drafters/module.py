@@ -33,11 +33,11 @@ class ModuleDrafter(Drafter):
         return DIGITS + len(self.taps) * self.__target.hidden
 
     def logits(self, tokens: Tensor, states: Tensor, memo: dict[str, Any], known: int) -> Tensor:
-        """For the token after `tokens`, which are one request's whole text and its proposal so far.
+        """Return the logits of the token after `tokens`: one request's whole text, and its proposal so far.
 
-        `states` is [positions, taps, hidden], for the positions that the target has run. `memo` belongs to
-        this request on this worker, and may be empty again at any call. `known` counts the leading tokens,
-        never the last, that were the same in the last call with this `memo`.
+        `states` is [positions, taps, hidden], for the positions that the target has run. `memo` is a cache
+        for this request on this worker, and may be empty again at any call. `known` is how many leading
+        tokens are unchanged since the last call with this `memo`; it never includes the last token.
         """
         raise NotImplementedError("a ModuleDrafter must have logits(tokens, states, memo, known)")
 
@@ -50,7 +50,7 @@ class ModuleDrafter(Drafter):
         self.__texts.take_in(run, run.states.flatten(1) if self.taps else None)
         lengths = run.layout.lengths
         latest = [NO_INTS] * len(lengths)
-        if self.taps:  # the target has run all that stood, but not its own token
+        if self.taps:  # the target has run the accepted tokens, but not the bonus token
             new = run.verified()
             lengths = run.layout.anchors + new.counts
             latest = [tokens[-1:] for tokens in new.split()]
@@ -59,10 +59,10 @@ class ModuleDrafter(Drafter):
         for sequence in np.flatnonzero(run.depth).tolist():
             if len(latest[sequence]) or not self.taps:
                 text, states = self.__texts.read(run, sequence, lengths[sequence])
-                proposals[sequence], shares = self.__draft(
+                proposals[sequence], confidences = self.__draft(
                     run, sequence, np.append(text, latest[sequence]), states
                 )
-                confidence += shares
+                confidence += confidences
         return Proposals(Ragged.of(proposals), np.array(confidence, np.float32))
 
     def __draft(
@@ -72,17 +72,17 @@ class ModuleDrafter(Drafter):
         memo = slot.drafter_state = slot.drafter_state or _Memo()
         states = states.view(len(states), len(self.taps), self.__target.hidden)
         proposal: list[int] = []
-        shares: list[float] = []
+        confidences: list[float] = []
         for _ in range(run.depth[sequence]):
             known = common_length(memo.seen, text[:-1])
             logits = self.logits(torch.tensor(text, device=self.__device), states, memo.notes, known)
             memo.seen = text
-            token, share = run.pick(
+            token, confidence = run.pick(
                 logits.reshape(1, -1)[:, : self.__target.vocab_size], [sequence], [len(text)]
             )
             if int(token) < 0:
                 break
             proposal.append(int(token))
-            shares.append(float(share))
+            confidences.append(float(confidence))
             text = np.append(text, proposal[-1])
-        return proposal, shares
+        return proposal, confidences

@@ -19,26 +19,27 @@ class ParallelDrafter(ModelDrafter):
     one_pass = True
 
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
-        # The masks come on top of a batch's tokens, and drafting ahead asks for one token more than `depth`.
+        # Mask tokens come on top of a batch's tokens, and drafting ahead asks for `depth` + 1 draft tokens.
         limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
         return Runner(self.decoder, pool, limits, self._vocab, verifies=False, num_logits=limits.depth + 1)
 
     def propose(self, run: DraftRun) -> Proposals:
-        """A mask's KV is wrong even where its proposal stands, so none is kept.
+        """Run each sequence's new tokens and `depth - 1` mask tokens, and sample the whole proposal at once.
 
-        Tokens that a grammar forces open the proposal, and are fed in place of the first masks.
+        A mask token's KV is wrong even if the draft token at its position is accepted, so none is kept.
+        Tokens that a grammar forces open the proposal, and are fed in place of the first mask tokens.
         """
         runner, depth = self._runner, run.depth
         counts = run.tokens.counts + np.maximum(depth - 1, 0)
         fed = np.full(counts.sum(), self._config.pard_token, np.int32)
         fed[ranges(starts(counts), run.tokens.counts)] = run.tokens.values
         forced = {
-            sequence: own.forced(depth[sequence])
-            for sequence, own in matchers_of(run, run.request_slots).items()
+            sequence: matcher.forced(depth[sequence])
+            for sequence, matcher in matchers_of(run, run.request_slots).items()
         }
         first_masks = starts(counts) + run.tokens.counts
-        for sequence, own in forced.items():
-            known = own[: depth[sequence] - 1]
+        for sequence, forced_tokens in forced.items():
+            known = forced_tokens[: depth[sequence] - 1]
             fed[first_masks[sequence] : first_masks[sequence] + len(known)] = known
         runner.begin(run)
         layout = replace(run.layout, counts=counts, num_logits=depth, tokens=fed)
@@ -50,14 +51,14 @@ class ParallelDrafter(ModelDrafter):
             runner.sample(
                 layout.logits_tokens, make_metadata(run.sampling.repeat(depth), layout.sample_positions)
             )
-            sampled, shares = runner.receive(len(layout.logits_tokens))
+            sampled, confidences = runner.receive(len(layout.logits_tokens))
             runner.staging.wait()
-            tokens[wanted], confidence[wanted] = sampled, shares
+            tokens[wanted], confidence[wanted] = sampled, confidences
         else:
             runner.staging.wait()
         is_forced = np.zeros_like(wanted)
-        for sequence, own in forced.items():
-            is_forced[sequence, : len(own)] = True
-            tokens[sequence, : len(own)] = own
-            confidence[sequence, : len(own)] = 1
+        for sequence, forced_tokens in forced.items():
+            is_forced[sequence, : len(forced_tokens)] = True
+            tokens[sequence, : len(forced_tokens)] = forced_tokens
+            confidence[sequence, : len(forced_tokens)] = 1
         return self._collect(tokens, confidence, depth, is_forced)

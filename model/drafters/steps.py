@@ -1,4 +1,4 @@
-"""A worker's step: a drafter's, a target's, or a target's with a drafter that reads its states."""
+"""The function that a worker runs on each batch: drafting, verifying, or verifying and then drafting."""
 
 import copy
 import time
@@ -29,16 +29,16 @@ Step = Callable[[Run], StepResult]
 
 @dataclass(frozen=True)
 class TappedLimits(BufferLimits):
-    """With the target's static buffers, which a drafter's own graphs may read."""
+    """Limits for a drafter with taps, and the target's runner, whose buffers the drafter's graphs read."""
 
     target: Runner
 
 
 def draft_step(drafter: Drafter, pool: Tensor, limits: BufferLimits) -> Step:
-    own = copy.copy(drafter)
-    own.load(pool, limits)
+    worker_drafter = copy.copy(drafter)
+    worker_drafter.load(pool, limits)
     slots = RequestSlots()
-    return lambda run: StepResult(proposals=own.propose(DraftRun.of(run, slots.open(run))))
+    return lambda run: StepResult(proposals=worker_drafter.propose(DraftRun.of(run, slots.open(run))))
 
 
 def target_step(verifier: Verifier) -> Step:
@@ -46,9 +46,13 @@ def target_step(verifier: Verifier) -> Step:
 
 
 def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: BufferLimits) -> Step:
-    """The drafter is called while the device still verifies, so that both need only one wait."""
-    own = copy.copy(drafter)
-    own.load(columns, TappedLimits(**vars(limits), target=verifier.runner))
+    """Return the step of a target whose drafter reads its hidden states.
+
+    The drafter is called while the device is still verifying, so that the two need only one wait. `columns`
+    is the drafter's part of the target's KV pool.
+    """
+    worker_drafter = copy.copy(drafter)
+    worker_drafter.load(columns, TappedLimits(**vars(limits), target=verifier.runner))
     watch = Stopwatch(columns.device)
 
     def step(run: Run) -> StepResult:
@@ -56,7 +60,9 @@ def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: B
         finish = cache(verifier.launch(run, slots))
         states = verifier.runner.features[: len(run.tokens.values)]
         watch.start()
-        proposals = own.propose(DraftRun.of(run, slots, states=states, verified=lambda: finish().tokens))
+        proposals = worker_drafter.propose(
+            DraftRun.of(run, slots, states=states, verified=lambda: finish().tokens)
+        )
         seconds = watch.stop() if run.depth.any() else 0.0
         return StepResult(finish(), proposals, seconds)
 
@@ -67,7 +73,8 @@ class Stopwatch:
     """Times the work that is queued on a device from `start` on. Only `stop` waits."""
 
     def __init__(self, device: torch.device) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+        num_events = 2 if device.type == "cuda" else 0
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(num_events)]
         self._began = 0.0
 
     def start(self) -> None:

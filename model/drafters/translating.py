@@ -1,8 +1,9 @@
 """A draft model with another tokenizer than the target's, matched by text (arXiv 2502.05202).
 
-It reads the target's tokens as bytes, drafts in its own vocabulary, and spells the result in the target's.
-Its positions are not the target's, so its KV lies in a cache on the worker, in blocks that the request's slot
-holds. Only the target's tokens move with a request, and another worker prefills the draft from them.
+The drafter reads the target's tokens as bytes, drafts in its own vocabulary, and encodes the result in the
+target's. Its positions are not the target's, so its KV lies in a separate cache on the worker, in blocks that
+the request's slot owns. A request that finds the cache full gets no proposal until others end. Only the
+target's tokens move with a request, and another worker prefills the draft from them.
 """
 
 import weakref
@@ -54,7 +55,7 @@ class _Translation:
     ids: list[int] = field(default_factory=list)  # the same text in the draft's, then what has been drafted
     # Where the last word starts in `text` and in `ids`. Later text changes no token before it.
     last_word: tuple[int, int] = (0, 0)
-    num_computed: int = 0  # of `ids`, how many have their KV in `blocks`
+    num_computed: int = 0  # how many of `ids` have their KV in `blocks`
     blocks: IntArray = field(default_factory=lambda: array("i"))
 
     @property
@@ -70,17 +71,18 @@ class TranslatingDrafter(ModelDrafter):
         self._keywords = spec.keywords
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
-        """Also number both vocabularies jointly, since the shared noise goes by the target's ids.
+        """Load the draft, and build a joint vocabulary, since the shared noise depends on the target's ids.
 
-        A draft token has the target's id for the same bytes, or else an id past the target's vocabulary.
+        A draft token's joint id is the target's id for the same bytes, or else a new id past the target's
+        vocabulary.
         """
         super().load_weights(device, dtype, target)
-        self._ours: Spelling = self._keywords["draft_spelling"]()
-        self._theirs: Spelling = self._keywords["target_spelling"]()
-        unused = dict(self._theirs.ids)
+        self._draft_spelling: Spelling = self._keywords["draft_spelling"]()
+        self._target_spelling: Spelling = self._keywords["target_spelling"]()
+        unused = dict(self._target_spelling.ids)
         self._from_joint: dict[int, int] = {}
         self._joint_size = self._target_vocab
-        for id, data in reversed(list(enumerate(self._ours.tokens))):
+        for id, data in reversed(list(enumerate(self._draft_spelling.tokens))):
             if data in unused:
                 self._from_joint[unused.pop(data)] = id
             else:
@@ -123,20 +125,20 @@ class TranslatingDrafter(ModelDrafter):
         text_start, ids_start = translation.last_word
         if text_start == 0 or common_length(translation.text, text) <= text_start:
             text_start = ids_start = 0
-        tokens = [self._theirs.tokens[token] for token in text[text_start:].tolist()]
+        tokens = [self._target_spelling.tokens[token] for token in text[text_start:].tolist()]
         word_starts = (i for i in reversed(range(len(tokens))) if tokens[i][:1] == b" " and tokens[i].strip())
         last = next(word_starts, 0)
-        ids = translation.ids[:ids_start] if text_start else list(self._ours.beginning)
-        ids += self._ours.encode(b"".join(tokens[:last]))
+        ids = translation.ids[:ids_start] if text_start else list(self._draft_spelling.beginning)
+        ids += self._draft_spelling.encode(b"".join(tokens[:last]))
         translation.last_word = text_start + last, len(ids)
-        ids += self._ours.encode(b"".join(tokens[last:]))
+        ids += self._draft_spelling.encode(b"".join(tokens[last:]))
         unchanged = ids_start + common_length(translation.ids[ids_start:], ids[ids_start:])
         translation.num_computed = max(0, min(translation.num_computed, unchanged, len(ids) - 1))
         translation.text = text
         translation.ids = ids
 
     def _reserve(self, translation: _Translation, length: int) -> bool:
-        """Get blocks for `length` positions. A request that cannot have them gives up those that it has."""
+        """Reserve blocks for `length` positions. On failure, free the request's blocks and return False."""
         missing = -(-length // BLOCK) - len(translation.blocks)
         if length <= self._max_len and missing <= self._blocks.available:
             self._blocks.extend(translation.blocks, missing)
@@ -147,7 +149,7 @@ class TranslatingDrafter(ModelDrafter):
         return False
 
     def _prefill(self, run: DraftRun, translations: dict[int, _Translation]) -> None:
-        """Run chunks of the longest translations, until the rest of them all fit in one forward."""
+        """Chunked prefill: run the longest translations in chunks, until the remainder fits one forward."""
         room = len(self._runner.hidden)
         while sum(translation.num_new for translation in translations.values()) > room:
             sequence = max(translations, key=lambda sequence: translations[sequence].num_new)
@@ -169,26 +171,29 @@ class TranslatingDrafter(ModelDrafter):
         }
 
     def _spell(self, drafted: Drafted, depth: int) -> tuple[list[int], list[float]]:
-        """Return drafted text as the target's tokens, and their confidences.
+        """Return the drafted text as the target's tokens, and their confidences.
 
-        A token's confidence is the product of those of the drafted tokens that start inside it.
+        A target token's confidence is the product of the confidences of the draft tokens that start inside
+        it.
         """
-        tokens = self._theirs.encode(self._ours.decode(token for token, _ in drafted))[:depth]
-        ends = np.cumsum([len(self._theirs.tokens[token]) for token in tokens])
-        starts = accumulate((len(self._ours.tokens[token]) for token, _ in drafted), initial=0)
+        tokens = self._target_spelling.encode(self._draft_spelling.decode(token for token, _ in drafted))[
+            :depth
+        ]
+        ends = np.cumsum([len(self._target_spelling.tokens[token]) for token in tokens])
+        starts = accumulate((len(self._draft_spelling.tokens[token]) for token, _ in drafted), initial=0)
         confidences = [1.0] * (len(tokens) + 1)
         for start, (_, confidence) in zip(starts, drafted):
             confidences[ends.searchsorted(start, "right")] *= confidence
         return tokens, confidences[:-1]
 
 
-def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], most: int) -> DraftRun:
-    """The batch that the draft model itself runs, with up to `most` new tokens for each sequence."""
+def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], max_tokens: int) -> DraftRun:
+    """Return the batch that the draft model runs, with up to `max_tokens` new tokens for each sequence."""
     sequences = list(translations)
     return replace(
         run,
         held=np.array([each.num_computed for each in translations.values()], np.int32),
-        tokens=Ragged.of([each.ids[each.num_computed :][:most] for each in translations.values()]),
+        tokens=Ragged.of([each.ids[each.num_computed :][:max_tokens] for each in translations.values()]),
         tables=Ragged.of([each.blocks for each in translations.values()]),
         sampling=run.sampling[sequences],
         picks=run.picks[sequences],
@@ -198,7 +203,7 @@ def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], m
 
 
 class _TranslatedRound(DraftRound):
-    """A draft model's round that samples in the joint vocabulary, with the noise of the target's positions."""
+    """A `DraftRound` that samples in the joint vocabulary, with the noise of the target's positions."""
 
     def __init__(self, drafter: TranslatingDrafter, run: DraftRun, target_lengths: list[int]) -> None:
         super().__init__(drafter._runner, MaskBuilder(), run)
@@ -210,16 +215,17 @@ class _TranslatedRound(DraftRound):
         logits = self._runner.logits(torch.from_numpy(layout.logits_tokens).to(drafter._to_joint.device))
         joint = logits.new_full((len(logits), drafter._joint_size), -torch.inf)
         joint.index_copy_(1, drafter._to_joint, logits)
-        texts = [drafter._ours.decode(self.tokens[i, : self.counts[i]]) for i in sequences]
+        texts = [drafter._draft_spelling.decode(self.tokens[i, : self.counts[i]]) for i in sequences]
         positions = [
-            self._target_lengths[i] + len(drafter._theirs.encode(text)) for i, text in zip(sequences, texts)
+            self._target_lengths[i] + len(drafter._target_spelling.encode(text))
+            for i, text in zip(sequences, texts)
         ]
         sampled, confidences = self._run.pick(joint, sequences, positions)
         for i, joint_id, confidence in zip(sequences, sampled.tolist(), confidences.tolist()):
             if joint_id < 0:
-                self._going[i] = False
+                self._active[i] = False
                 continue
             token = self.tokens[i, self.counts[i]] = drafter._from_joint[joint_id]
             self.confidence[i, self.counts[i]] = confidence
             self.counts[i] += 1
-            self._going[i] = token not in drafter._config.eos_ids
+            self._active[i] = token not in drafter._config.eos_ids

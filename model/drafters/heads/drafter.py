@@ -1,8 +1,15 @@
-"""A head as a `Drafter`: it drafts the next proposal right after a verification, with one wait for both.
+"""Runs a draft head as a `Drafter`: it drafts right after a verification, with one host wait for both.
 
-Where a member's draft starts depends on how much of its proposal stood, which the host learns only at the
-end. So while the device verifies, the host lays out a *window* of every position that the draft might use,
-and plans attention as if all had stood. The device then takes its place in the window, and cuts the plan.
+A step has two parts, each a graph or a tape. *Absorb* stores the head's context for the tokens that the
+target has just run. A *pass* drafts one token (EAGLE-3) or a whole block (DFlash and DSpark).
+
+Where a sequence's draft starts depends on how many tokens the target accepts, which the host learns only
+after the wait. So while the device verifies, the host prepares inputs for a *window* of all the positions
+that the draft might use, and plans attention as if every token were accepted. Each pass then indexes the
+window on the device, and shortens the plan with `cut_plan`.
+
+  window index   0       1 ... n - 1   n             n + 1 ...
+  token          anchor  accepted      bonus token   new draft tokens
 """
 
 from functools import partial
@@ -42,10 +49,10 @@ class HeadDrafter(Drafter):
         self._spec = spec
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
-        """Each rank of a sharded target holds all of it."""
+        """Load the whole head, also on each rank of a tensor-parallel target."""
         config, source = self._spec.config, self._spec.source
         assert isinstance(config, Eagle3Config | DFlashConfig)
-        # Its states may need the range that it was trained with. The pool's columns hold either type.
+        # A head that was not saved in float16 may overflow it. The KV pool's columns can hold either type.
         if dtype == torch.float16 and config.shape.dtype != "float16":
             dtype = torch.bfloat16
         with source.loading(pickled=True) as name:
@@ -70,15 +77,16 @@ class HeadDrafter(Drafter):
         self._planner = LayerPlanner(
             shape, config.attention_masks, head.dtype, device, slack=2 * limits.depth
         )
-        self._num_logits = min(head.width - head.first_row, limits.depth)  # for each member in a pass
-        self._span = limits.depth + 2 + self._spec.reach(limits.depth)  # of a window
+        self._num_logits = min(head.width - head.first_row, limits.depth)  # for each sequence in a pass
+        # A window has the anchor, the accepted tokens, the bonus token, and the positions of the new draft.
+        self._window_size = limits.depth + 2 + self._spec.reach(limits.depth)
         self._collect = Collector()
 
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         self._absorb_inputs = zeros(4 * aligned(limits.tokens))
-        self._pass_inputs = zeros(sum(self._lengths(limits.rows)))
+        self._pass_inputs = zeros(sum(self._field_lengths(limits.rows)))
         self._results = zeros(2 * limits.rows * self._num_logits)  # tokens, then confidences
-        self._counting = torch.arange(max(limits.rows, self._span), dtype=torch.int32, device=device)
+        self._arange = torch.arange(max(limits.rows, self._window_size), dtype=torch.int32, device=device)
 
         self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
         self._pass = graphs.Bucketed(self._run_pass, self._target.buffers)
@@ -92,37 +100,38 @@ class HeadDrafter(Drafter):
     def propose(self, run: DraftRun) -> Proposals:
         sequences = np.flatnonzero(run.depth)
         passes = self._launch(run, sequences)
-        new = run.verified().counts
+        num_new = run.verified().counts
 
         tokens = np.zeros((len(run.held), len(passes) * self._num_logits), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
         if passes:
-            results = np.concatenate([own.reshape(2, -1, self._num_logits) for own in passes], 2)[
-                :, : len(sequences)
-            ]
-            tokens[sequences], confidence[sequences] = results[0], results[1].view(np.float32)
-        # A row that lay past the end of its member's table proposes nothing.
-        anchors = run.layout.anchors + new
+            # [2, padded sequences, draft tokens]: the tokens, then the bits of their confidences.
+            results = np.concatenate([result.reshape(2, -1, self._num_logits) for result in passes], 2)
+            tokens[sequences] = results[0, : len(sequences)]
+            confidence[sequences] = results[1, : len(sequences)].view(np.float32)
+        # Drop the draft tokens of rows past the end of a block table, and of sequences with no new token.
+        anchors = run.layout.anchors + num_new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
-        return self._collect(tokens, confidence, np.minimum(run.depth, room) * (new > 0))
+        return self._collect(tokens, confidence, np.minimum(run.depth, room) * (num_new > 0))
 
     def _launch(self, run: Run, sequences: Ints) -> list[Int32s]:
-        """Returns each pass's results, readable after the wait."""
+        """Queue absorb and the draft passes. Returns each pass's results, readable after the wait."""
         size = self._absorb.padded(len(run.tokens.values))
         self._send_absorb(size, run)
         self._absorb(size)
         if not len(sequences):
             return []
         size = self._pass.padded(len(sequences))
-        count = 1 if self.one_pass else min(run.depth[sequences].max(), self._depth)
-        self._send_pass(size, run, sequences, count)
+        num_passes = 1 if self.one_pass else min(run.depth[sequences].max(), self._depth)
+        self._send_pass(size, run, sequences, num_passes)
         passes = []
-        for _ in range(count):
+        for _ in range(num_passes):
             self._pass(size)
             passes.append(self._target.staging.receive(self._results, 2 * size * self._num_logits))
         return passes
 
     def _send_absorb(self, size: int, run: Run | None) -> None:
+        """Send each token's id, position, KV slot and previous KV slot. Without a `run`, send padding."""
         packed = np.zeros((4, aligned(size)), np.int32)
         packed[2:] = self._scratch_slot
         if run:
@@ -138,80 +147,110 @@ class HeadDrafter(Drafter):
         rows = Rows(tokens, self._head.cos_sin.index_select(0, positions), slots, previous)
         self._head.absorb(self._target.features[:size].flatten(1).to(self._head.dtype), rows, self._columns)
 
-    def _lengths(self, size: int) -> list[int]:
-        """Passes so far; each member's first pick; the windows' positions, slots, ends, rules; the plan."""
-        window = aligned(size * self._span)
+    def _field_lengths(self, size: int) -> list[int]:
+        """Return the length of each field of the packed inputs of a pass over `size` sequences."""
+        window = aligned(size * self._window_size)
         plan = self._planner.packed_length(size * self._head.width)
-        return [4, aligned(size), window, window, window, window * METADATA_WIDTH, plan]
+        return [
+            4,  # the number of passes done, padded for alignment
+            aligned(size),  # each sequence's first logits row in the verification
+            window,  # for each window entry: its position,
+            window,  # its KV slot,
+            window,  # the end of the context of a pass that starts there,
+            window * METADATA_WIDTH,  # and its sampling metadata
+            plan,  # the attention plans
+        ]
 
     def _blank_pass(self, size: int) -> tuple[Int32s, list[Int32s]]:
-        """A pass's words, all padding, and their fields."""
-        lengths = self._lengths(size)
+        """Return packed inputs that are all padding, and a view of each of their fields."""
+        lengths = self._field_lengths(size)
         packed = np.zeros(sum(lengths), np.int32)
         fields = np.split(packed, np.cumsum(lengths[:-1]))
-        fields[3][:] = self._scratch_slot
+        fields[3][:] = self._scratch_slot  # the KV slots
         return packed, fields
 
     def _send(self, packed: Int32s) -> None:
         self._target.staging.send(packed, self._pass_inputs)
 
-    def _send_pass(self, size: int, run: Run, sequences: Ints, passes: int) -> None:
-        packed, (_, firsts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
+    def _send_pass(self, size: int, run: Run, sequences: Ints, num_passes: int) -> None:
+        """Send the windows, and an attention plan for the longest context that any of the passes can have."""
+        packed, (_, logits_starts, positions, slots, ends, metadata, plan) = self._blank_pass(size)
         width = self._head.width
-        fed = run.layout.lengths[sequences]
+        fed_lengths = run.layout.lengths[sequences]
         table_starts = run.layout.table_starts[sequences]
         capacity = run.tables.counts[sequences, None] * BLOCK
-        window = run.layout.anchors[sequences, None] + np.arange(self._span)  # from the old anchor on
-        inside = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
+        window = run.layout.anchors[sequences, None] + np.arange(self._window_size)  # from the old anchor on
+        table_slots = slots_of(run.tables.values, table_starts[:, None], np.minimum(window, capacity - 1))
 
-        firsts[: len(sequences)] = run.layout.logits_starts[sequences]
+        logits_starts[: len(sequences)] = run.layout.logits_starts[sequences]
         positions[: window.size] = np.minimum(window, len(self._head.cos_sin) - 1).ravel()
-        slots[: window.size] = np.where(window < capacity, inside, self._scratch_slot).ravel()
+        slots[: window.size] = np.where(window < capacity, table_slots, self._scratch_slot).ravel()
         ends[: window.size] = np.minimum(window + width, capacity).ravel()
-        step_metadata = make_metadata(run.sampling[sequences].repeat(self._span), window.ravel())
+        step_metadata = make_metadata(run.sampling[sequences].repeat(self._window_size), window.ravel())
         metadata[: step_metadata.size] = step_metadata.ravel()
-        self._planner.write(plan, size * width, fed + passes - 1, np.full_like(fed, width), table_starts)
+        self._planner.write(
+            plan, size * width, fed_lengths + num_passes - 1, np.full_like(fed_lengths, width), table_starts
+        )
         self._send(packed)
 
     @torch.inference_mode()
     def _run_pass(self, size: int) -> None:
-        head, target, counting = self._head, self._target, self._counting
-        lengths = self._lengths(size)
-        passes, firsts, positions, slots, ends, metadata, plan = self._pass_inputs[: sum(lengths)].split(
-            lengths
-        )
-        passes, firsts = passes[:1], firsts[:size]
+        """Run one pass on the device. Each pass counts itself, so the next one starts a position later."""
+        head = self._head
+        target = self._target
+        arange = self._arange
+        lengths = self._field_lengths(size)
+        passes_done, logits_starts, positions, slots, ends, metadata, plan = self._pass_inputs[
+            : sum(lengths)
+        ].split(lengths)
+        passes_done, logits_starts = passes_done[:1], logits_starts[:size]
         results = self._results[: 2 * size * self._num_logits].view(2, size, self._num_logits)
 
-        new = target.emitted.index_select(0, firsts).clamp_(1, self._depth + 1)  # it is -1 after a NaN
-        latest = torch.where(passes == 0, target.sampled.index_select(0, firsts + new - 1), results[0, :, -1])
-        at = (new + passes).add_(counting[:size], alpha=self._span)  # where `latest` is in the window
-        own = (at[:, None] + counting[: head.width]).flatten()
-        sampled = (at[:, None] + counting[1 : self._num_logits + 1]).flatten()
+        # The accepted tokens plus the bonus token. `emitted` is -1 after a NaN, hence the clamp.
+        num_new = target.emitted.index_select(0, logits_starts).clamp_(1, self._depth + 1)
+        # The first pass starts from the bonus token, and a later one from the previous pass's draft token.
+        bonus_tokens = target.sampled.index_select(0, logits_starts + num_new - 1)
+        latest = torch.where(passes_done == 0, bonus_tokens, results[0, :, -1])
+        # Where `latest` is in the flat windows: sequence * window_size + num_new + passes_done.
+        latest_index = (num_new + passes_done).add_(arange[:size], alpha=self._window_size)
+        query_indices = (latest_index[:, None] + arange[: head.width]).flatten()
+        sample_indices = (latest_index[:, None] + arange[1 : self._num_logits + 1]).flatten()
         rows = Rows(
             tokens=latest.clamp_(0, head.config.shape.vocab_size - 1),
-            cos_sin=head.cos_sin.index_select(0, positions.index_select(0, own)),
-            slots=slots.index_select(0, own),
-            previous=slots.index_select(0, at - 1),
+            cos_sin=head.cos_sin.index_select(0, positions.index_select(0, query_indices)),
+            slots=slots.index_select(0, query_indices),
+            previous=slots.index_select(0, latest_index - 1),
         )
         plans = self._planner.read(plan.clone(), size * head.width, target.tables)
-        for each in plans:
-            cut_plan(each, positions.index_select(0, at), ends.index_select(0, at), head.width)
-        metadata = metadata.view(-1, METADATA_WIDTH).index_select(0, sampled).view(size, self._num_logits, -1)
+        for mask_plan in plans:
+            cut_plan(
+                mask_plan,
+                positions.index_select(0, latest_index),
+                ends.index_select(0, latest_index),
+                head.width,
+            )
+        metadata = (
+            metadata.view(-1, METADATA_WIDTH).index_select(0, sample_indices).view(size, self._num_logits, -1)
+        )
         tokens, confidence = head.draft(rows, metadata, self._columns, self._planner.attentions(plans))
         results[0] = tokens
         results[1] = confidence.view(torch.int32)
-        passes += 1
+        passes_done += 1
 
 
 def cut_plan(plan: AttentionPlan, num_computed: Tensor, ends: Tensor, width: int) -> None:
-    """Move each member's `width` queries back to follow `num_computed` positions, and end its context at `ends`."""
+    """Shorten, in place, an attention plan that was made for longer contexts.
+
+    Each sequence's `width` queries move back to follow `num_computed` positions, and its context ends at
+    `ends`. `kernels/attention/plan.py` describes the columns.
+    """
     sequences = plan.sequences[: len(ends)]
     num_computed = torch.minimum(num_computed, ends - 1).clamp_(min=0)
     shift = num_computed - sequences[:, 0]
     sequences[:, 0] = num_computed
     sequences[:, 1] = (ends - num_computed).clamp_(max=width)
     for _, _, items in plan.work:
-        sequence = items[:, 0] // width
-        items[:, 2::5] += shift.index_select(0, sequence)[:, None]  # its first position, and its window's
-        items[:, 5].clamp_(max=ends.index_select(0, sequence))
+        sequence = items[:, 0] // width  # column 0 is the item's first query row
+        # Columns 2 and 7 are the first query's position and the start of its sliding window.
+        items[:, 2::5] += shift.index_select(0, sequence)[:, None]
+        items[:, 5].clamp_(max=ends.index_select(0, sequence))  # the end of the item's KV range
