@@ -12,7 +12,7 @@ import torch
 from nebulasd.model.step.grammar import Vocabulary, digest_of
 from nebulasd.structured.params import read_structured
 from nebulasd.structured.schema_rules import with_exact_schemas
-from tests.model.driver import Member, noisy
+from tests.model.driver import Request, noisy
 from tests.tiny import EOS, VOCAB, load_reference
 
 llguidance = pytest.importorskip("llguidance")
@@ -59,7 +59,7 @@ def _tokenizer(folder):
 def naive(folder, prompt, wish, max_tokens, top_k=0, bias=None, **sampling):
     """A token at a time with transformers, under a matcher that never goes back."""
     matcher = llguidance.LLMatcher(_tokenizer(folder), _lark(wish))
-    member = Member(prompt, 0, sampling)
+    member = Request(prompt, 0, sampling)
     while len(member.output) < max_tokens and EOS not in member.output:
         with torch.no_grad():
             logits = load_reference(folder)(torch.tensor([member.tokens])).logits[:, -1]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tests.model.driver import Member, noisy
+from tests.model.driver import Request, noisy
 from tests.tiny import MAX_LEN, VOCAB, load_reference
 
 LAYERS = 7  # of the target
@@ -178,7 +178,7 @@ class Oracle:
         return torch.cat([states[tap][0] for tap in self.format.taps], 1)
 
     @torch.no_grad()
-    def propose(self, sequence: Member, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
+    def propose(self, sequence: Request, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
         """The proposal after the sequence's tokens, and each token's confidence. A block stops at `end`."""
         format, x, n = self.format, list(sequence.tokens), len(sequence.tokens) - 1
         features = self.features(x[:n])
@@ -279,7 +279,7 @@ def make_pard(draft: str, folder: Path) -> str:
 
 
 @torch.no_grad()
-def pard_proposal(draft: str, sequence: Member, depth: int) -> tuple[list[int], list[float]]:
+def pard_proposal(draft: str, sequence: Request, depth: int) -> tuple[list[int], list[float]]:
     logits = load_reference(draft)(torch.tensor([sequence.tokens + [MASK] * (depth - 1)])).logits[0, -depth:]
     shares, tokens = noisy(logits, sequence, len(sequence.tokens)).softmax(1).max(1)
     return tokens.tolist(), shares.tolist()

@@ -28,7 +28,7 @@ TABLES = np.random.default_rng(0).permutation(LIMITS.rows * BLOCKS).reshape(LIMI
 
 
 @dataclass
-class Member:
+class Request:
     tokens: list[int]
     row: int = 0
     sampling: dict[str, Any] = field(default_factory=dict)
@@ -45,13 +45,13 @@ class Member:
         return self.tokens[self.prompt_len :]
 
 
-def prompts(*lengths: int, **sampling: Any) -> list[Member]:
+def prompts(*lengths: int, **sampling: Any) -> list[Request]:
     rng = np.random.default_rng(1)
-    return [Member(rng.integers(256, size=n).tolist(), row, dict(sampling)) for row, n in enumerate(lengths)]
+    return [Request(rng.integers(256, size=n).tolist(), row, dict(sampling)) for row, n in enumerate(lengths)]
 
 
 def make_run(
-    *parts: tuple[Member, int, list[int], int], drafting: bool = False, then: int = 0, reach: int = 0
+    *parts: tuple[Request, int, list[int], int], drafting: bool = False, then: int = 0, reach: int = 0
 ) -> Run:
     """Return a batch of (sequence, num_computed, tokens, num_logits), whose block tables cover only what it
     may write.
@@ -90,7 +90,7 @@ def make_run(
     )
 
 
-def noisy(logits: torch.Tensor, sequence: Member, position: int) -> torch.Tensor:
+def noisy(logits: torch.Tensor, sequence: Request, position: int) -> torch.Tensor:
     """Return the scores whose argmax a sequence without filters samples. The first row is at `position`."""
     if not (temperature := sequence.sampling.get("temperature")):
         return logits
@@ -135,7 +135,7 @@ def make_drafter(folder: str, device=CPU, dtype=torch.float32, vocab: int | None
 
 def generate(
     verifier: Verifier,
-    sequences: list[Member],
+    sequences: list[Request],
     max_tokens: int,
     drafter: Drafter | None = None,
     depth: int | Sequence[int] = 0,

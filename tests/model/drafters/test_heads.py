@@ -25,7 +25,7 @@ from tests.heads import FORMATS, LAYERS, Oracle, make_pard, pard_proposal, rando
 from tests.model.driver import (
     LIMITS,
     TABLES,
-    Member,
+    Request,
     generate,
     load,
     load_drafter,
@@ -133,11 +133,11 @@ def test_the_pool_is_all_that_a_head_needs_after_chunks_a_migration_or_a_prefix_
         rig.pool[TABLES[to.row, :8]] = kept.view(8, BLOCK, -1)
         return to
 
-    migrated = Member(sequence.tokens[:70], row=1)
+    migrated = Request(sequence.tokens[:70], row=1)
     migrated.tokens += sequence.output
     sequence = move(migrated, len(sequence.tokens) - 1)
     rig.round([sequence], [future], [2])
-    other = move(Member([*sequence.tokens[:32], (sequence.tokens[32] + 1) % VOCAB], row=2), 32)
+    other = move(Request([*sequence.tokens[:32], (sequence.tokens[32] + 1) % VOCAB], row=2), 32)
     rig.step((other, 32, other.tokens[32:], 1))
 
 

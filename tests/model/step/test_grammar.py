@@ -16,7 +16,7 @@ from nebulasd.runtime.setup.layout import SMALL_PAIR
 from nebulasd.scheduler.messages import Guided, Ragged
 from tests.grammars import BREAKS_LATER, PERSON, WISHES, grammar_of, naive, random_schema
 from tests.heads import make_pard
-from tests.model.driver import Member, make_drafter, make_run, prompts, split
+from tests.model.driver import Request, make_drafter, make_run, prompts, split
 from tests.model.step.test_graphs import replays  # noqa: F401
 from tests.tiny import EOS
 
@@ -140,7 +140,7 @@ def test_pard_opens_with_the_forced_tokens(pairs, target, tmp_path):
     sequences = prompts(5, 5)
     run = make_run(*[(m, 0, m.tokens, depth) for m, depth in zip(sequences, (6, 2))], drafting=True)
     long, short = split(drafter.propose(guide(run, sequences, [grammar_of(target, dict(regex="abc.*"))] * 2)))
-    later = Member([*sequences[0].tokens, *b"abc"])
+    later = Request([*sequences[0].tokens, *b"abc"])
     assert long == [*b"abc", *split(drafter.propose(make_run((later, 0, later.tokens, 3), drafting=True)))[0]]
     assert short == list(b"ab")
 

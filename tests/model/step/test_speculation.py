@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.model.driver import (
-    Member,
+    Request,
     generate,
     load,
     make_drafter,
@@ -53,7 +53,7 @@ def test_a_seed_gives_the_same_text_alone_and_in_a_speculating_batch(verifier, d
 
 def test_each_seed_and_position_has_noise_of_its_own(verifier):
     sequences = [
-        Member([1], row, dict(temperature=1000, seed=seed)) for row, seed in enumerate([0, 1, 2**32])
+        Request([1], row, dict(temperature=1000, seed=seed)) for row, seed in enumerate([0, 1, 2**32])
     ]
     outputs = generate(verifier, sequences, 20)
     assert len({token for output in outputs for token in output}) > 45
@@ -110,7 +110,7 @@ def test_nan_in_the_draft_cuts_its_proposal_and_warns_once(verifier, pairs, devi
 def test_nan_in_the_target_fails_one_sequence(target, device):
     decoder = load(target, device)
     decoder.embedding[270] = torch.nan
-    sequences = [Member([1, 2], 0), Member([3, 270, 4], 1, dict(score_from=1)), Member([5], 2)]
+    sequences = [Request([1, 2], 0), Request([3, 270, 4], 1, dict(score_from=1)), Request([5], 2)]
     output = make_verifier(decoder).verify(
         make_run(*[(sequence, 0, sequence.tokens, 1) for sequence in sequences])
     )
@@ -138,7 +138,7 @@ def test_synthetic_acceptance(target, drafter, device):
     counts = accepted(0.6)
     np.testing.assert_allclose(np.bincount(counts) / len(counts), [0.4, 0.24, 0.36], atol=0.07)
     assert accepted(0.6) == counts
-    output = make_verifier(load(target, device), 1).verify(make_run((Member([7]), 0, [7, 8, 9], 3)))
+    output = make_verifier(load(target, device), 1).verify(make_run((Request([7]), 0, [7, 8, 9], 3)))
     assert output.tokens.values.tolist() == [8, 9, *reference(target, [7, 8, 9], 1)]
 
 
