@@ -75,7 +75,7 @@ def commit(requests: RequestTable, rows: np.ndarray, num_logits: np.ndarray, ver
         if state.unreported:
             updates.rare[state.id] = state.unreported
             state.unreported = {}
-    requests.length[rows] = lengths
+    requests.set_lengths(rows, lengths)
     return updates
 
 
@@ -91,8 +91,7 @@ def _score(requests: RequestTable, state: RequestState, ids: Ints, values: np.nd
     """Add logprobs to a request's next update, except those of the `dropped` tokens past its end."""
     part = np.s_[: len(ids) - dropped, : 1 + (state.request.logprobs or 0)]
     state.unreported |= dict(logprob_ids=ids[part], logprobs=values[part])
-    state.score_from += len(ids) - dropped
-    requests.sampling["score_from"][state.row] = state.score_from
+    requests.note_scored(state, len(ids) - dropped)
 
 
 def _split_scores(verified: Verified) -> dict[int, tuple[Ints, np.ndarray]]:

@@ -1,6 +1,6 @@
 """The request table: the queue, and each request's phase, lengths, tokens and proposal.
 
-Only this file and `commit.py` change it.
+Only this file writes its columns.
 
 A phase describes a request's next step, so it can be running in one batch and planned in the next:
 
@@ -337,6 +337,15 @@ class RequestTable(RequestColumns):
         self.proposed[proposed] = sizes
         self.source[proposed] = _source_matrix(proposals, source)[wanted] if len(proposals.forced) else source
         self.confidence[proposed] = confidence_matrix(proposals)[wanted]
+
+    def set_lengths(self, rows: np.ndarray, lengths: list[int]) -> None:
+        """Record how many committed tokens each request has, after `commit` has added to them."""
+        self.length[rows] = lengths
+
+    def note_scored(self, state: RequestState, positions: int) -> None:
+        """Record that so many more of a request's positions have their logprobs."""
+        state.score_from += positions
+        self.sampling["score_from"][state.row] = state.score_from
 
     def next_round(self, rows: np.ndarray) -> np.ndarray:
         """After a commit, reset the rows for their next round, and cut their depths to what `limit` allows.

@@ -68,14 +68,14 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
-def uneven_waves(llm, pair, until):
+def uneven_waves(llm, pair, until, prompt_len=40):
     """Serve long requests among short ones, checking the output, until `until(stats)`. Returns the results.
 
     Homes are chosen by measured speed, so a wave may happen to leave no home with too many long requests.
     """
     results, lengths, rng = [], [120, 4] * 6, random.Random(0)
     for wave in range(40):
-        batch = prompts([40] * len(lengths), seed=wave + 1)
+        batch = prompts([prompt_len] * len(lengths), seed=wave + 1)
         served = llm.generate(batch, [greedy(length) for length in lengths])
         assert tokens(served) == [_reference(pair[0], tuple(p), n) for p, n in zip(batch, lengths)]
         results += served

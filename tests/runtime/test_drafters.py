@@ -16,7 +16,7 @@ from nebulasd import SamplingParams
 from nebulasd.ragged import BLOCK
 from nebulasd.scheduler.messages import DRAFT, TARGET
 from tests.heads import FORMATS, LAYERS, Oracle, make_pard, pard_proposal, random_tensors, save_head
-from tests.model.driver import Member, generate, load, make_verifier
+from tests.model.driver import Request, generate, load, make_verifier
 from tests.runtime.support import (
     GPU,
     TWO_AND_TWO,
@@ -52,10 +52,10 @@ def drafter(name, deep, folder):
 def expected(target, propose, prompt, seed):
     """The output, and how many of its tokens the oracle's proposals supply."""
     sampling = dict(temperature=2, seed=seed)
-    [output] = generate(make_verifier(load(target)), [Member(prompt, 0, sampling)], LENGTH)
+    [output] = generate(make_verifier(load(target)), [Request(prompt, 0, sampling)], LENGTH)
     done, accepted, end = 1, 0, -(-(len(prompt) + LENGTH) // BLOCK) * BLOCK  # of its longest block table
     while depth := max(0, min(DEPTH, LENGTH - done - 1)):
-        proposal = propose(Member(prompt + output[:done], 0, sampling), depth, end)[0]
+        proposal = propose(Request(prompt + output[:done], 0, sampling), depth, end)[0]
         agreed = [ours == theirs for ours, theirs in zip(proposal, output[done:])] + [False]
         done, accepted = done + agreed.index(False) + 1, accepted + agreed.index(False)
     return output, accepted

@@ -5,7 +5,7 @@ import torch
 
 from nebulasd import ModuleDrafter, SamplingParams
 from nebulasd.model.drafters.texts import Texts
-from tests.model.driver import TABLES, Member, make_run
+from tests.model.driver import TABLES, Request, make_run
 from tests.runtime.support import TWO_AND_TWO, engine, greedy, on_gpu, prompts, references, tokens
 from tests.tiny import load_reference
 
@@ -60,7 +60,7 @@ def test_the_example_that_reads_states_finds_repeats(pairs, options):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_every_token_id_survives_the_pool(dtype):
-    sequence = Member([0, 255, 256, 65535, 65536, 262143, 2**24 - 1] * 3)
+    sequence = Request([0, 255, 256, 65535, 65536, 262143, 2**24 - 1] * 3)
     texts = Texts(torch.full((TABLES.size, 16, 3), torch.nan, dtype=dtype), 2**24)
     run = make_run((sequence, 0, sequence.tokens, 1), drafting=True)
     texts.take_in(run)

@@ -81,7 +81,7 @@ def leaks_a_block(original):
         (KvLedger, "settle", counts_a_rejected_position),
         (KvLedger, "settle", ignores_the_targets_report),
         (KvLedger, "begin_writeback", trusts_a_writeback_before_it_lands),
-        (State, "collect", frees_blocks_under_a_copy),
+        (State, "_recycle", frees_blocks_under_a_copy),
         (Blocks, "release", leaks_a_block),
         (WorkerState, "serving", drafts_in_memory_that_it_has_lent),
     ],

@@ -60,7 +60,7 @@ def test_buckets_reach_the_limit_with_little_padding(most):
 
 @pytest.mark.parametrize("lengths", [(3,), (23,) * 13, (150, 149), (150, 150)], ids=str)
 def test_padded_batches_give_the_same_output(lengths, replays, verifier, drafter, target, monkeypatch):
-    monkeypatch.setattr(runner, "PICK_ROWS", 20)
+    monkeypatch.setattr(runner, "SAMPLE_ROWS", 20)
     sequences = prompts(*lengths)
     expected = [reference(target, sequence.tokens, 12) for sequence in sequences]
     if sum(lengths) + len(lengths) > LIMITS.tokens:  # the draft's first batch has a token more for each

@@ -60,7 +60,7 @@ def test_stages_on_different_nodes_that_join_and_die(pairs, cluster):
     def targets():
         return [worker for worker in llm.workers() if worker.stage == "target" and worker.state == "ready"]
 
-    # Small eager forwards make recomputing slower than shipping, on any machine.
+    # With long prompts in small eager forwards, recomputing takes longer than the 2 ms assumed for shipping.
     with engine(pair, **ray, max_target_batch=4, max_num_batched_tokens=32, enforce_eager=True) as llm:
         assert len({worker.node for worker in llm.workers()}) == 2
         results = llm.generate(BATCH, greedy(100))
@@ -70,7 +70,7 @@ def test_stages_on_different_nodes_that_join_and_die(pairs, cluster):
         wait_until(lambda: len(targets()) == 2)
         assert len({worker.node for worker in targets()}) == 2
 
-        uneven_waves(llm, pair, lambda stats: stats.target.shipped_bytes and stats.target.migrations)
+        uneven_waves(llm, pair, lambda stats: stats.target.shipped_bytes and stats.target.migrations, 380)
         assert all(worker.busy_s for worker in targets())
 
         assert disturbed(llm, BATCH, greedy(100), 100, lambda: cluster.remove_node(first, False)) == expected

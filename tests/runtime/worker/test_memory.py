@@ -172,13 +172,13 @@ def test_the_warm_up_launches_every_variant_of_sampling(pairs, monkeypatch):
     """A penalty or a bias samples from float32 logits, for which Triton compiles the kernels again."""
     launched = set()
 
-    def pick(logits, *rest):
+    def sample(logits, *rest):
         launched.add(logits.dtype)
-        sampling.pick(logits, *rest)
+        sampling.sample(logits, *rest)
 
     driver.without_cpu_kernels(monkeypatch)
-    monkeypatch.setattr("nebulasd.model.step.acceptance.pick", pick)
-    monkeypatch.setattr("nebulasd.model.step.runner.pick", pick)
+    monkeypatch.setattr("nebulasd.model.step.acceptance.sample", sample)
+    monkeypatch.setattr("nebulasd.model.step.runner.sample", sample)
     setup, decoder = setup_of(pairs["llama"]), driver.load(pairs["llama"][0], dtype=torch.float16)
     limits, pool = stage_limits(setup, TARGET, "cpu", 512), driver.make_pool(decoder)
     warm_up(make_step(setup, Loaded(decoder), pool, limits), TARGET, limits, pool)
