@@ -7,6 +7,10 @@ sampling metadata names.
 
 A token's confidence is its softmax probability over `logit / T + noise`, among the allowed tokens. Greedy
 rows use the logits alone.
+
+`_scan` finds the maximum of each span of logits, and `_sample` then reads only the spans that can matter.
+The metadata's int32 columns are: 0 and 1 the noise key, 2 the mode, 3 top-k, 4 `scale` (1 / T), 5 `reach`
+(how far below the top logit min-p allows), 6 top-p, and 7 the mask's row, counted from 1.
 """
 
 import math
@@ -22,8 +26,8 @@ from nebulasd.kernels.noise import gumbel, gumbel_reference, random_bits, random
 from nebulasd.kernels.sampling_metadata import FILTERED, MASK_COLUMN, METADATA_WIDTH, SAMPLED
 
 SPAN = 128  # logits in a span; a span's maximum is called its peak
-SCAN_SPANS = 32
-SWEEP_SPANS = 32
+SCAN_SPANS = 32  # spans per program of `_scan`
+SWEEP_SPANS = 32  # spans per loop iteration of `_sample`
 
 
 def _thresholds_reference(logits: Tensor, top: Tensor, metadata: Tensor) -> Tensor:

@@ -89,7 +89,7 @@ class Engine:
             case "records":
                 records = [*self._records, *scheduler.open_records()]
                 self._client.send(("reply", (call, records[-argument:] if argument else records)))
-            case "keep":
+            case "keep":  # keep at least this many batch records from now on
                 self._records = deque(self._records, max(argument, self._records.maxlen or 0))
             case "close":
                 raise EOFError
@@ -135,14 +135,14 @@ def _beat(heartbeat: Connection) -> None:
 
 
 def main(client: Connection, heartbeat: Connection) -> None:
-    wake_on_close(heartbeat)
+    wake_on_close(heartbeat)  # if stopped, this process is resumed when the client exits
     threading.Thread(target=_beat, args=(heartbeat,), daemon=True).start()
     fleet, failure = None, None
     try:
         setup = client.recv()
         fleet = _fleet(setup)
         Engine(client, setup, fleet).run()
-    except (EOFError, ConnectionError):
+    except (EOFError, ConnectionError):  # the client closed or exited, which is the normal end
         pass
     except Exception as error:
         expected = type(error) in (ValueError, PluginError, EngineError)

@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs
-"""Attention of a ragged batch over a paged KV pool: decode, verification and prefill."""
+"""Attention of a ragged batch over a paged KV pool: decode, verification and prefill.
+
+A work item is one tile of queries over one range of its context. A partition is the list of items that one
+program computes (plan.py). If a context is split over several items, `_merge` combines their results.
+"""
 
 import math
 from typing import Any
@@ -57,7 +61,7 @@ def _attend(
     partitions,  # [partitions + 1]: each partition's first item
     items,  # [items, ITEM]
     partials,  # float32 [rows, HEADS, DIM]
-    weights,  # float32 [rows, HEADS]
+    weights,  # float32 [rows, HEADS]: log2 of the softmax denominator of each partial result
     scale,  # of the scores, times log2(e)
     q_stride,
     slot_stride,
@@ -70,9 +74,9 @@ def _attend(
     STEP: tl.constexpr,
     TILE_DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
-    SHIFTED: tl.constexpr,
+    SHIFTED: tl.constexpr,  # position 0 is seen only by itself
     WINDOWED: tl.constexpr,
-    SLIDES: tl.constexpr,
+    SLIDES: tl.constexpr,  # 1 if the window moves with each query, 0 if all share the first one's
 ):
     """Attention with an online softmax. A program owns one KV head of one partition's work items.
 

@@ -1,8 +1,8 @@
-"""A worker: three threads that compute, fetch KV and export KV at once (Eq. E.3).
+"""A worker: three threads that compute, fetch KV from the host and export KV to it, all at once.
 
-A fourth thread reads commands from the ring and queues them for the others. The scheduler owns the worker's
-banks and block tables. Apart from KV, what the worker keeps about a request is in its request slot
-(`model/step/slots.py`).
+This is the paper's Eq. E.3. A fourth thread reads commands from the ring and queues them for the others. The
+scheduler owns the worker's two batch slots (banks) and its block tables. Apart from KV, what the worker keeps
+about a request is in its request slot (`model/step/slots.py`).
 """
 
 import select
@@ -80,10 +80,10 @@ class Worker:
         # CPU workers that are computing divide the cores, so an idle stage's cores go to the busy stage.
         if self._threads:
             team.share(cores, busy)
-        with self._stream.awaited():
-            while run := self._queues[Run].get():  # InputReady and WorkerReady
+        with self._stream.awaited():  # the steps run on this CUDA stream
+            while run := self._queues[Run].get():  # the inputs are ready, and this thread is free
                 if fetch := self._fetching.get(run.batch):
-                    fetch.wait()  # KVReady
+                    fetch.wait()  # until the KV is on the device
                 began = self._status[COMPUTE] = time.monotonic()
                 self._emit(Started(run.batch, began))
                 if self._threads:

@@ -1,4 +1,8 @@
-"""The paper's policy, which is the default under `evict` and the base of every other."""
+"""The paper's policy: the default when KV leaves the device between rounds (`evict`), and the base class.
+
+A row is a request's index in the tables, and its home is the worker that plans to run it in a stage. A place
+is a worker's KV pool or a node's host store. To freeze a batch is to fix its members and send PREPARE.
+"""
 
 import math
 
@@ -54,7 +58,7 @@ class Policy:
         return np.concatenate([NO_ROWS, *moves]), homes
 
     def batch(self, view: View, worker: WorkerState, rows: np.ndarray) -> Choice | None:
-        """Choose the next batch of a worker that has a free bank, from the rows that wait for its stage."""
+        """Choose the next batch of a worker that has room for one, from the rows that wait for its stage."""
         running, until = self._asleep.get(worker.id, (None, 0.0))
         if view.now < until and running is worker.computing:
             return Choice(NO_ROWS, NO_ROWS, freeze_at=until)

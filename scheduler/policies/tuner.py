@@ -2,7 +2,8 @@
 
 An operating point is a proposal depth with its batch sizes (operating_point.py). At a fixed `--depth` the
 tuner chooses only the batch sizes and whether to draft ahead. Under `auto` it also chooses the depth, which
-may be 0.
+may be 0 (plain decoding). It then measures acceptance with probes, which draft for one request (probes.py).
+To draft ahead is to go on drafting during verification. Equation numbers are the paper's.
 """
 
 import math
@@ -54,7 +55,8 @@ class DepthTuner:
         self._probes = Probes()
         self.calibration = Calibration()
         self.point = OperatingPoint()
-        # Whether a draft should wait until all its requests fit one batch. Small cohorts never merge unaided.
+        # Whether a draft should wait until all its requests fit one batch. Otherwise, small groups of
+        # requests that go through the stages together would never merge.
         self.drafts_all_at_once = False
         self.lookup_prices = LookupPrices()
 
@@ -124,6 +126,7 @@ class DepthTuner:
 
     def update(self, pools: Pools, count: int, now: float) -> None:
         """Choose the operating point for `count` live requests, unless the last choice still holds."""
+        # Any rise in the request count forces a new choice, but a small fall does not.
         steady = self._load.requests * TUNING.steady_share <= count <= self._load.requests
         if (steady and now < self._stale_at) or not count or not pools[TARGET]:
             return
@@ -203,7 +206,7 @@ class DepthTuner:
         return plain
 
     def _best_drafting_point(self, load: Load, rate: float) -> OperatingPoint:
-        """Return the best point at a depth above 0: plain proposals, cut by confidence, or drafted ahead."""
+        """Return the best point at a depth above 0: proposals uncut, cut by confidence, or drafted ahead."""
         pools = self._pools
         assert self._drafter
         depths = range(1 + (self._settings.max_depth if self._drafter.one_pass else MAX_AUTO_DEPTH))
@@ -287,6 +290,7 @@ class DepthTuner:
         probed = self._probes.choose(self._backlog(rows), self._drafter, self._load.context, waits_s)
         if probed is not None:
             depths[probed] = TUNING.probe_depth
+            # Scale down the old counts, so that the probe can move the acceptance rate.
             keep = min(1.0, TUNING.probe_memory / max(self._tried, 1))
             self._accepted *= keep
             self._tried *= keep
@@ -312,7 +316,7 @@ class DepthTuner:
 
 
 def _merit(point: OperatingPoint) -> float:
-    """A point's tokens/s, less the margins by which a second batch and drafting ahead must win."""
+    """A point's tokens/s, divided by the margins by which a second batch and drafting ahead must win."""
     merit = point.tokens_per_s
     if point.split > 1:
         merit /= TUNING.margin
