@@ -20,7 +20,7 @@ class BatchLayout:
 
     A sequence has `num_computed` positions in the KV cache, and the forward runs `counts` more tokens. The
     last `num_logits` of them need logits: the *anchor*, which is the last committed token, and the draft
-    tokens after it. A chunk of a prefill needs none.
+    tokens after it. A prefill chunk that stops short of the anchor needs none.
 
         position   0 1 2 3 | 4  5  6  7
         token      computed | A  d1 d2 d3      A is the anchor, and d1 to d3 are draft tokens
@@ -78,7 +78,7 @@ class BatchLayout:
 
     @property
     def positions(self) -> Ints:
-        """The token's position in the text, which RoPE encodes. In a chain, that is its cache index."""
+        """The token's position, which RoPE encodes. Drafts do not branch, so it is the cache index."""
         return self.cache_indices
 
     @cached_property

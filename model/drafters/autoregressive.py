@@ -44,6 +44,7 @@ class ModelDrafter(Drafter):
         draft = DraftRound(self._runner, self._mask_builder, run)
         draft.run()
         proposals = self._collect(draft.tokens, draft.confidence, draft.counts, draft.forced)
+        # `kept` counts the proposed tokens whose KV is written. It never includes the last one.
         return proposals._replace(kept=np.clip(proposals.tokens.counts - 1, 0, draft.fed))
 
 
@@ -103,6 +104,7 @@ class DraftRound:
                     room -= len(forced)
                     matcher.extend(forced)
                 # Stop drafting once the grammar is complete, since the bonus token will be the EOS.
+                # A matcher is not `ready` if its parser has failed, or has met an illegal token or an EOS.
                 self._active[sequence] = matcher.ready and not matcher.parser.is_stopped()
         likely = self.confidence.prod(axis=1) >= self._run.min_confidence
         self._active &= likely & (self.counts < self._run.depth)

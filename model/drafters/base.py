@@ -39,8 +39,8 @@ class DraftRun(Run):
         """Sample a token from each row of `logits`, and return the tokens and their confidences.
 
         Row i is for the sequence with index `members[i]` in the batch, at position `positions[i]`. The
-        request's temperature, filters and noise are applied as the target will apply them. A row with a NaN
-        gives -1.
+        request's temperature, filters and seeded noise are applied as the target will apply them. A
+        confidence is the token's softmax probability after the noise is added. A row with a NaN gives -1.
         """
         if logits.ndim != 2 or not len(logits) == len(members) == len(positions):
             raise ValueError(

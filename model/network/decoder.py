@@ -66,7 +66,7 @@ class Decoder:
         live = slots < len(kv[0]) - BLOCK if self.config.experts else None
         x = self._embed(tokens)
         residual = torch.zeros_like(x)
-        gain = 1.0
+        gain = 1.0  # multiplies `x` as it is added to the residual stream
         for index, (layer, kv_pool, attention) in enumerate(zip(self.layers, kv, attentions)):
             x = add_rms_norm(x, residual, layer.attention_norm, eps, gain)
             for tapped, out in taps:

@@ -1,7 +1,7 @@
 """One worker's forward and sampling, over static buffers. Neither waits for the device.
 
 They are two graphs, replayed back to back, because their sizes are independent: a prefill chunk has thousands
-of tokens and at most one logits row.
+of tokens and at most one logits row. On a CPU, a *tape* of recorded kernel launches replaces each CUDA graph.
 """
 
 from collections.abc import Sequence

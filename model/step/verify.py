@@ -1,4 +1,8 @@
-"""The target's step: prefill chunks, plain decoding and verification, in one ragged forward."""
+"""The target's step: prefill chunks, plain decoding and verification, in one ragged forward.
+
+`run.picks` counts each sequence's logits rows. A row's sample is compared with the next draft token, or with
+END, which never matches. A rule puts ANY in place of a draft token that it accepts whatever the sample.
+"""
 
 from collections.abc import Callable, Sequence
 
