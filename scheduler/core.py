@@ -35,7 +35,7 @@ class Scheduler:
         lookup: Callable[[], Lookup] | None = None,
         switch_len: int | None = None,
     ) -> None:
-        """`lookup` is a factory, which is called for each tenant.
+        """`lookup` makes an n-gram proposer, and is called for each tenant.
 
         `switch_len` is the length at which LongRoPE switches. A request that outgrows it is prefilled again.
         """

@@ -222,7 +222,9 @@ class Prepare:
 
     worker: int
     batch: int
-    segments: Ints  # flat triples (device slot, host slot, tokens), none crossing a block
+    # Flat triples (device slot, host slot, tokens), none crossing a block. These are KV slots, not request
+    # slots: block id * BLOCK + offset.
+    segments: Ints
 
 
 @dataclass(frozen=True, kw_only=True)

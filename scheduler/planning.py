@@ -41,7 +41,10 @@ class Planner:
                 return
 
     def _preempt_for(self, blocked: RequestState) -> bool:
-        """Preempt one request of an account that runs more than its share. Returns whether there was one."""
+        """Preempt a younger request whose account runs at least two more requests than `blocked`'s does.
+
+        Return whether there was one.
+        """
         requests = self._state.requests
         # A request that has left keeps its blocks until its batches end, and those blocks may be enough.
         if not requests.accounts.are_several or self._state.kv[TARGET].pins[~requests.live].any():
@@ -74,7 +77,7 @@ class Planner:
             choice = state.policy.batch(state.view, worker, rows)
             if choice is None:
                 continue
-            waiting[choice.members] = False  # they are spoken for, even if the batch is not frozen yet
+            waiting[choice.members] = False  # no other worker gets them, even if this batch is put off
             ahead = path.drafts_ahead(state, worker, choice.members)
             if now < choice.freeze_at and not ahead:
                 state.actions.wake = min(state.actions.wake, choice.freeze_at)

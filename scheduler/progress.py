@@ -27,14 +27,15 @@ from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.commit import agreement, commit
 from nebulasd.scheduler.tables.workers import Bank, Batch
 
-MAX_DEATHS = 3  # a request fails once this many targets in a row have died running it
+MAX_DEATHS = 3  # a request fails once this many targets in a row have died running it, the last one alone
 
 
 def dispatch(state: State, now: float) -> None:
     """Issue RUN for each prepared batch whose requests have finished their previous step (InputReady).
 
-    The worker itself waits for KVReady and WorkerReady (Eq. F.3). A batch that all its requests have left is
-    freed.
+    A batch that drafts ahead, during its requests' verification, does not wait for them. The worker itself
+    waits for the fetch (KVReady) and for its previous batch (WorkerReady, Eq. F.3). A batch that all its
+    requests have left is freed.
     """
     if not state.touched:
         return

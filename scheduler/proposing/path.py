@@ -1,7 +1,8 @@
 """The one path by which a proposal reaches a request, whatever its source.
 
 As a target batch starts, `plan` decides where each request's next proposal will come from, and reserves room
-for it. As any batch ends, `collect` asks the sources. They only make offers, and `collect` alone takes them.
+for it: token budget and KV blocks in the next verification. As any batch ends, `collect` asks the sources: a
+draft model or head, n-gram lookup, or a grammar. They only make offers, and `collect` alone takes them.
 """
 
 from collections.abc import Iterator

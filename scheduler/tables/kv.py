@@ -1,4 +1,8 @@
-"""The KV cache manager of one stage: each request's block tables, on a device and in a host store."""
+"""The KV cache manager of one stage: each request's block tables, on a device and in a host store.
+
+A stage is draft or target. A bank is a worker's place for one batch, and a shipment is a copy of KV between
+nodes. To publish a block is to enter it in a prefix cache.
+"""
 
 from array import array
 
@@ -59,7 +63,7 @@ class KvLedger(KvColumns):
         self.retain = retain
         self.workers: dict[int, WorkerState] = {}
         self.stores: dict[int, Blocks] = {}  # by node
-        self.head_reach = 0  # as in `WorkerSpec`
+        self.head_reach = 0  # the most extra positions whose KV a target's draft head may write
 
     def assign(self, rows: np.ndarray | int, worker: WorkerState | None) -> None:
         """Place rows on `worker`'s node, and under `retain` make it their home. None puts them in transit.
@@ -111,7 +115,7 @@ class KvLedger(KvColumns):
     def reserve(self, worker: WorkerState, rows: np.ndarray) -> tuple[int, Ints, int]:
         """Allocate blocks on `worker` for the longest prefix of `rows` that fits, and pin it (Fit of Eq. 8).
 
-        Return (rows that fit, segments to fetch from the host store, rows that changed worker).
+        Return (how many rows fit, the copies to fetch as in `Prepare.segments`, how many changed worker).
         """
         needs = self.worst_case(rows)
         elsewhere = self.resident_on[rows] != worker.id
@@ -199,8 +203,8 @@ class KvLedger(KvColumns):
     def seal(self, rows: np.ndarray) -> None:
         """After a batch, mark the rows' computed KV as final, and publish their prompts' full blocks.
 
-        Output blocks are hashed only when their request ends or leaves, since no other request has that text
-        yet.
+        Once a prompt is published, later blocks are hashed only when their request ends or leaves, since no
+        other request has that text yet.
         """
         if self.retain:
             self.sealed[rows] = self.held[rows]

@@ -4,9 +4,13 @@ Only this file writes its columns.
 
 A phase describes a request's next step, so it can be running in one batch and planned in the next:
 
-    QUEUED -admit-> TARGET        stage -plan-> PLANNED + stage -start-> the next stage, and running
-    skip_draft: DRAFT or PLANNED + DRAFT -> TARGET        retire: any -> ENDED
-    run_ahead: PLANNED + DRAFT -> DRAFT
+    admit: QUEUED -> TARGET
+    plan: DRAFT or TARGET (a stage) -> PLANNED + stage
+    start: PLANNED + stage -> TARGET, and the request is running
+    route_to_draft: TARGET -> DRAFT, right after `start`
+    skip_draft: DRAFT or PLANNED + DRAFT -> TARGET
+    run_ahead: PLANNED + DRAFT -> DRAFT, when it drafts during its own verification
+    retire: any -> ENDED
 """
 
 import heapq
