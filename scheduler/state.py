@@ -114,8 +114,9 @@ class State:
         self.requests.forget(request)
         if request.row != NONE:
             self.retire(request.row)
-        for worker in self.view.workers.values():
-            worker.slots.release(request.id)
+        if request.request.grammar or self.view.keeps_state:  # otherwise it never had a slot
+            for worker in self.view.workers.values():
+                worker.slots.release(request.id)
         if self.lookup:
             self.lookup.lookups.finish(request)
 

@@ -44,6 +44,7 @@ class View:
 
     def refresh(self) -> None:
         self.serving = [[worker for worker in pool.values() if worker.serving] for pool in self.pools]
+        self.keeps_state = any(worker.spec.keeps_state for worker in self.workers.values())
         self.draft_max_len = min((worker.spec.max_len for worker in self.serving[DRAFT]), default=0)
         # Whether each draft shares a device with a target, and takes that target's requests.
         self.all_colocated = self.settings.retains and all(worker.sibling for worker in self.workers.values())
