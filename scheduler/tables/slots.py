@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nebulasd.scheduler.messages import NO_INTS, Slots
+from nebulasd.scheduler.messages import NO_SLOTS, Slots
 from nebulasd.scheduler.tables.columns import NONE
 
 
@@ -29,10 +29,10 @@ class SlotTable:
 
     def assign(self, ids: np.ndarray, wanted: np.ndarray) -> Slots:
         """Give a slot to each wanted request of a batch, and return what the batch's RUN must carry."""
-        released = np.array(self._released, np.int32) if self._released else NO_INTS
+        if not self._released and not np.count_nonzero(wanted):
+            return NO_SLOTS
+        released = np.array(self._released, np.int32)
         self._released.clear()
-        if not np.count_nonzero(wanted):
-            return Slots(released=released)
         wanted_ids = ids[wanted].tolist()
         for id in wanted_ids:
             if id in self.by_id:
