@@ -43,3 +43,8 @@ def log(x):
     square = ratio * ratio
     series = fma(fma(fma(fma(square, 2 / 9, 2 / 7), square, 2 / 5), square, 2 / 3), square, 2.0)
     return fma(n, LN2_HIGH, fma(n, LN2_LOW, series * ratio))
+
+
+@device
+def sigmoid(x):
+    return 1.0 / (1.0 + exp(0.0 - x))

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""CPU kernels for `kernels/fused.py`, the elementwise work between matmuls. A program owns one token."""
+"""CPU kernels for `kernels/fused.py` and `gates.py`, the work between matmuls. A program owns one token."""
 
 import math
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from nebulasd.kernels.cpu.access import load_up_to, store_up_to
 from nebulasd.kernels.cpu.compiler import device
 from nebulasd.kernels.cpu.float_types import FLOAT_ACCESS
-from nebulasd.kernels.cpu.functions import exp
+from nebulasd.kernels.cpu.functions import exp, sigmoid
 from nebulasd.kernels.cpu.host import LANES
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Bytes, Constant, Floats, Ints
@@ -132,4 +132,57 @@ def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
     out = gate_up.new_empty(tokens, width)
     coefficients = GELU_GATE if gelu else SILU_GATE
     _gate_mul[tokens](gate_up, out, width, *coefficients)
+    return out
+
+
+@Kernel
+def _gated_norm(
+    token: int,
+    x: Floats,  # [tokens, heads, dim]
+    gate: Floats,  # [tokens, heads * dim], with tokens gate_stride apart
+    weight: Floats,  # [dim]
+    out: Floats,  # [tokens, heads * dim]
+    gate_stride: int,
+    heads: int,
+    dim: int,
+    eps: float,
+) -> None:
+    width = heads * dim
+    out += token * width
+    for head in range(heads):
+        _rms_norm(x + token * width + head * dim, weight, out + head * dim, dim, eps)
+    for at in range(0, width, STEP):
+        z = load_up_to(gate + token * gate_stride + at, STEP, width - at, 0.0)
+        store_up_to(out + at, load_up_to(out + at, STEP, width - at, 0.0) * z * sigmoid(z), width - at)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    tokens, heads, dim = x.shape
+    out = x.new_empty(tokens, heads * dim)
+    _gated_norm[tokens](x, gate[0], weight, out, gate.stride(0), heads, dim, eps)
+    return out
+
+
+@Kernel
+def _sigmoid_gate(
+    token: int,
+    x: Floats,  # [tokens, width]
+    gate: Floats,  # [tokens, gates], where gates is width or 1
+    addend: Floats,  # [tokens, width], or null
+    out: Floats,  # [tokens, width]
+    width: int,
+    gates: int,
+) -> None:
+    for at in range(token * width, (token + 1) * width, STEP):
+        left = (token + 1) * width - at
+        opening = load_up_to(gate + at, STEP, left, 0.0) if gates > 1 else full(1, STEP, gate[token])
+        total = load_up_to(x + at, STEP, left, 0.0) * sigmoid(opening)
+        if addend:
+            total += load_up_to(addend + at, STEP, left, 0.0)
+        store_up_to(out + at, total, left)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+    out = torch.empty_like(x)
+    _sigmoid_gate[len(x)](x, gate, addend, out, x.shape[1], gate.shape[1])
     return out

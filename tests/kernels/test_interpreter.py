@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
     [
         "attention/test_attention test_end_to_end",
         "test_sampling test_fused test_transfer",
-        "test_moe test_quantized",
+        "test_moe test_quantized test_recurrent",
     ],
 )
 def test_kernels_in_the_interpreter(names):

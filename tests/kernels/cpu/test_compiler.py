@@ -24,8 +24,10 @@ from nebulasd.kernels.cpu import (
     moe,
     panels,
     quantizer,
+    recurrent,
     row_quantization,
     sampling,
+    vocabulary,
 )
 from nebulasd.kernels.cpu.float_types import FLOAT_ACCESS
 from nebulasd.kernels.cpu.launch import Kernel
@@ -168,6 +170,8 @@ def compile_for(triple, instruction, forms):
         read, write = FLOAT_ACCESS[torch.float16]
         constants = {attention._attend: (read,), quantizer._quantize: (read,), fused._rope_store: (write,)}
         modules = attention, fused, matrices, moe, panels, quantizer, row_quantization, sampling
+        modules += recurrent, vocabulary
+        constants[vocabulary._score_ids] = (read,)
         found = [value for module in modules for value in vars(module).values() if isinstance(value, Kernel)]
         kernels += [(kernel, constants.get(kernel, ())) for kernel in found]
         kernels += [(float_matmul._multiply, form[:2]) for form in panels.FORMS.values()]

@@ -15,6 +15,12 @@ from nebulasd.kernels.cpu.pointers import Floats
 from nebulasd.kernels.sampling import sample, sample_reference
 from tests.kernels.test_fused import test_add_rms_norm, test_gate_mul, test_rope_store
 from tests.kernels.test_moe import dense_experts, test_routing
+from tests.kernels.test_recurrent import (
+    test_a_reduced_vocabulary,
+    test_convolution_and_delta_rule,
+    test_gated_norm,
+    test_sigmoid_gate,
+)
 from tests.kernels.test_sampling import (
     SETTINGS,
     metadata_for,
