@@ -112,6 +112,7 @@ DRAFTING = {
 }
 LOOKUPS = {"ngram": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
 MODEL_METHODS = ("draft_model", "eagle3", "dflash", "dspark")
+MTP_METHODS = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp")
 NGRAM_WINDOW = {"prompt_lookup_min": "shortest", "prompt_lookup_max": "longest"}
 CALL = {
     "lora_request": ENGINE["lora_modules"],
@@ -216,11 +217,17 @@ def _draft(method: Any, model: Any) -> Any:
         if model is not None and str(model) not in LOOKUPS:
             raise ValueError(f"speculative_config: the method {lookup} takes no model; see the option lookup")
         return lookup
+    if method in MTP_METHODS:
+        if model is not None:
+            raise ValueError(
+                f"speculative_config: the method {method} takes no model, since it uses the target's own head"
+            )
+        return "mtp"
     if method not in (None, *MODEL_METHODS):
-        methods = ", ".join((*MODEL_METHODS, "ngram", "suffix"))
+        methods = ", ".join((*MODEL_METHODS, "mtp", "ngram", "suffix"))
         raise ValueError(f"speculative_config: the method {brief(method)} is not supported; {methods} are")
     if model is None:
-        raise ValueError("speculative_config needs a model, or the method ngram or suffix")
+        raise ValueError("speculative_config needs a model, or the method mtp, ngram or suffix")
     return model
 
 

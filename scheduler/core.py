@@ -1,6 +1,6 @@
 """The scheduler's interface. A driver (engine or simulator) reports events, then asks what to do next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from nebulasd.scheduler import progress
 from nebulasd.scheduler.cost import Network
@@ -34,12 +34,13 @@ class Scheduler:
         network: Network | None = None,
         lookup: Callable[[], Lookup] | None = None,
         switch_len: int | None = None,
+        recurrent_stages: Collection[int] = (),
     ) -> None:
         """`lookup` makes an n-gram proposer, and is called for each tenant.
 
         `switch_len` is the length at which LongRoPE switches. A request that outgrows it is prefilled again.
         """
-        self.state = State(settings, max_len, network or Network(), lookup, switch_len)
+        self.state = State(settings, max_len, network or Network(), lookup, switch_len, recurrent_stages)
         self.max_len = max_len
         self.workers = self.state.view.workers
         self._planner = Planner(self.state)

@@ -27,6 +27,7 @@ class BatchLayout:
         logits row          | 0  1  2  3       row i samples the token after it, at position 5 + i
     """
 
+    sequences: Ints  # the index of each in its batch
     num_computed: Ints
     counts: Ints
     num_logits: Ints
@@ -40,6 +41,7 @@ class BatchLayout:
     ) -> "BatchLayout":
         """The layout of another forward over some of these sequences, such as a draft's next step."""
         return BatchLayout(
+            sequences=sequences,
             num_computed=num_computed,
             counts=counts,
             num_logits=num_logits,

@@ -167,6 +167,17 @@ class Slots(NamedTuple):
     released: Ints = NO_INTS  # slots whose requests have ended, to be emptied before the batch runs
 
 
+class Recurrence(NamedTuple):
+    """What becomes of each sequence's recurrent state. The arrays are empty for a model that has none.
+
+    starts <= held, and the slot has records of the tokens between the two. starts <= finals.
+    """
+
+    starts: Ints = NO_INTS  # the tokens that the state includes now
+    finals: Ints = NO_INTS  # those that it is to include after the batch; none of them can be rejected
+    snapshots: Ints = NO_INTS  # flat triples (sequence, position, the spare slot that gets that state)
+
+
 class Guided(NamedTuple):
     """The sequences that sample or propose under a grammar. The worker keeps a matcher for each, in a slot.
 
@@ -212,6 +223,7 @@ class Verified(NamedTuple):
 NO_EXTRAS = Extras()
 NO_GUIDED = Guided()
 NO_SLOTS = Slots()
+NO_RECURRENCE = Recurrence()
 NO_PROPOSALS = Proposals()
 NO_VERIFIED = Verified()
 
@@ -248,12 +260,14 @@ class Run:
     extras: Extras = NO_EXTRAS
     guided: Guided = NO_GUIDED
     slots: Slots = NO_SLOTS
+    recurrence: Recurrence = NO_RECURRENCE
     # A draft that can stop early ends a proposal once the product of its confidences falls below this.
     min_confidence: float = 0.0
 
     @cached_property
     def layout(self) -> BatchLayout:
         return BatchLayout(
+            sequences=np.arange(len(self.held)),
             num_computed=self.held,
             counts=self.tokens.counts,
             num_logits=self.picks,

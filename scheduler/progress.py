@@ -13,6 +13,7 @@ from nebulasd.scheduler.messages import (
     DRAFT,
     NO_EXTRAS,
     NO_GUIDED,
+    NO_RECURRENCE,
     TARGET,
     Done,
     Export,
@@ -25,6 +26,7 @@ from nebulasd.scheduler.proposing import ahead, guiding, path
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.commit import agreement, commit
+from nebulasd.scheduler.tables.recurrent import RecurrentLedger
 from nebulasd.scheduler.tables.workers import Bank, Batch
 
 MAX_DEATHS = 3  # a request fails once this many targets in a row have died running it, the last one alone
@@ -110,7 +112,13 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
     kv.write(rows, num_computed + counts)
     ids = requests.id[rows]
     has_grammar = requests.guided[rows]
-    slots = worker.slots.assign(ids, np.ones_like(has_grammar) if worker.spec.keeps_state else has_grammar)
+    needs_slot = np.ones_like(has_grammar) if worker.spec.keeps_state or worker.spec.states else has_grammar
+    slots = worker.slots.assign(ids, needs_slot)
+    recurrence = NO_RECURRENCE
+    if isinstance(kv, RecurrentLedger):
+        # A target's state takes in no draft token. A draft may have to run its last committed token again.
+        unsure = 1 if drafting else np.maximum(num_logits - 1, 0)
+        recurrence = kv.advance_states(batch, rows, num_computed + counts - unsure)
     guided = NO_GUIDED
     if len(slots.numbers):
         guided = guiding.tell(state, worker, rows, first_sampled)
@@ -127,6 +135,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         extras=NO_EXTRAS if drafting else requests.extras(rows),
         guided=guided,
         slots=slots,
+        recurrence=recurrence,
         min_confidence=state.tuner.point.min_confidence,
     )
     if drafting and not batch.ahead:
@@ -259,9 +268,12 @@ def write_back(state: State, now: float) -> None:
         if batch.id not in state.batches:  # its worker was lost
             continue
         worker = batch.worker
-        state.kv[worker.stage].seal(rows)
-        rows, ends, copies = state.kv[worker.stage].begin_writeback(worker, rows)
-        if len(rows):
+        kv = state.kv[worker.stage]
+        kv.seal(rows)
+        rows, ends, copies = kv.begin_writeback(worker, rows)
+        if isinstance(kv, RecurrentLedger):
+            copies = np.concatenate([copies, *kv.snapshot_copies(batch)])
+        if len(copies):
             worker.export(batch, rows, ends)
             batch.record.written_bytes = sum(copies[2::3].tolist()) * worker.spec.cost.token_bytes
             state.actions.commands.append(Export(worker.id, batch.id, copies))
@@ -271,7 +283,10 @@ def write_back(state: State, now: float) -> None:
 
 def exported(state: State, batch: Batch, event: Exported) -> None:
     assert batch.exporting is not None
-    state.kv[batch.worker.stage].end_writeback(*batch.exporting)
+    kv = state.kv[batch.worker.stage]
+    kv.end_writeback(*batch.exporting)
+    if isinstance(kv, RecurrentLedger):
+        kv.end_snapshots(batch, landed=True)
     batch.record.export = (event.began, event.at)
     _free(state, batch, event.at)
 

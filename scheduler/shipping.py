@@ -77,7 +77,9 @@ class Shipper:
         stop = int(kv.stored[row])
         missing = int(kv.host_count[row]) - len(blocks)
         ship_s = state.view.network.ship_s(worker.spec.cost, stop - start)
-        if not 0 < missing <= store.available or ship_s >= (stop - start) * worker.spec.prefill_s:
+        # KV is of no use to a recurrent model without a snapshot, and those stay on their node.
+        pays = ship_s < (stop - start) * worker.spec.prefill_s and not worker.spec.states
+        if not (pays and 0 < missing <= store.available):
             self._land(Shipment(row, worker, blocks, start))
             return True
         store.extend(blocks, missing)

@@ -1,7 +1,7 @@
 """All of the scheduler's state, and the few operations that change more than one of its tables."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,7 @@ from nebulasd.scheduler.records.stats import Record, Tally
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.kv import KvLedger
+from nebulasd.scheduler.tables.recurrent import RecurrentLedger
 from nebulasd.scheduler.tables.request_state import RequestState
 from nebulasd.scheduler.tables.requests import RequestTable
 from nebulasd.scheduler.tables.workers import Batch, WorkerState
@@ -40,9 +41,13 @@ class State:
         network: Network,
         lookup: Callable[[], Lookup] | None,
         switch_len: int | None,
+        recurrent_stages: Collection[int],
     ) -> None:
         self.requests = RequestTable(max_len, settings.enable_prefix_caching, switch_len)
-        self.kv = [KvLedger(stage, self.requests, settings.retains) for stage in (DRAFT, TARGET)]
+        kinds = {
+            stage: RecurrentLedger if stage in recurrent_stages else KvLedger for stage in (DRAFT, TARGET)
+        }
+        self.kv = [kind(stage, self.requests, settings.retains) for stage, kind in kinds.items()]
         self.tuner = DepthTuner(
             settings, self.requests.view, self.kv[DRAFT].view, looks_up=lookup is not None
         )
@@ -116,7 +121,8 @@ class State:
             self.retire(request.row)
         if request.request.grammar or self.view.keeps_state:  # otherwise it never had a slot
             for worker in self.view.workers.values():
-                worker.slots.release(request.id)
+                if not worker.spec.states:  # such a slot is released with the KV, once no batch uses it
+                    worker.slots.release(request.id)
         if self.lookup:
             self.lookup.lookups.finish(request)
 

@@ -16,6 +16,14 @@ CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+HYBRID = dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=32, num_hidden_layers=3)
+HYBRID |= dict(layer_types=["linear_attention", "full_attention", "linear_attention"])
+HYBRID |= dict(
+    linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=32, linear_value_head_dim=16
+)
+SHARED = dict(
+    num_experts=6, num_experts_per_tok=2, moe_intermediate_size=64, shared_expert_intermediate_size=128
+)
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=32),
     "llama": dict(hidden_size=96, num_attention_heads=6, num_key_value_heads=2),
@@ -23,6 +31,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     "mistral": dict(hidden_size=64, num_attention_heads=12, num_key_value_heads=2, head_dim=16),
     "qwen3_moe": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=32)
     | dict(num_experts=12, num_experts_per_tok=3, moe_intermediate_size=64, norm_topk_prob=True),
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | SHARED,
+    "qwen3_next": HYBRID | SHARED,
     "smollm3": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, no_rope_layer_interval=2),
     "gemma3_text": dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=256)
     | dict(sliding_window=7, layer_types=["sliding_attention", "full_attention"], query_pre_attn_scalar=168)
@@ -83,10 +94,17 @@ def make_pair(folder: Path, arch: str, **config_overrides: Any) -> tuple[str, st
 
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim > 1:
+            if name.endswith("A_log"):  # from quick to slow decay, so that a stale state shows
+                weight.copy_(torch.linspace(0, -5, len(weight)))
+            elif weight.ndim > 1:
                 weight.normal_(0, 1.5 / weight.shape[-1] ** 0.5, generator=generator)
             else:
-                weight.normal_(1 if "norm" in name else 0, 0.2, generator=generator)
+                is_centred = "qwen3_5" in arch or arch == "qwen3_next"  # these families add 1 to most norms
+                weight.normal_(
+                    1 if ("linear_attn.norm" if is_centred else "norm") in name else 0,
+                    0.2,
+                    generator=generator,
+                )
         target = save("target")
         for weight in model.parameters():
             weight += PERTURBATION * weight.std() * torch.randn(weight.shape, generator=generator)

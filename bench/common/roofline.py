@@ -47,10 +47,11 @@ class Roofline:
     touched: float | None = None
     on_cpu: bool = False
 
-    def forward(self, tokens: float, num_logits: float, context: float) -> LowerBound:
+    def forward(self, tokens: float, num_logits: float, context: float, rows: float = 0) -> LowerBound:
         """Bound one forward over `tokens` tokens, of which `num_logits` need logits.
 
-        `context` is the number of computed tokens, summed over the sequences.
+        `context` is the number of computed tokens, summed over the sequences. A recurrent model also reads the
+        state of each of its `rows` sequences, which counts as KV.
         seconds = max(weight bytes / bandwidth, FLOPs / peak) + KV bytes / bandwidth
         """
         config, machine, experts = self.config, self.machine, self.config.experts
@@ -61,18 +62,20 @@ class Roofline:
             weights += expert.bytes * (self.touched or experts.touched(tokens))
             flops += 2 * expert.elements * experts.chosen * tokens
         kv = context * config.kv_width * self.itemsize
+        if config.delta:
+            kv += rows * config.delta.state_bytes()
         seconds = max(weights / machine.bytes_per_s, flops / machine.flops_per_s) + kv / machine.bytes_per_s
         written = (tokens * config.kv_width + num_logits * config.vocab_size) * self.itemsize
         return LowerBound(seconds, weights, kv, written)
 
     def draft_round(self, rows: int, count: int, context: int, depth: int) -> LowerBound:
         """Bound a round in which each of `rows` sequences runs `count` new tokens and proposes `depth`."""
-        later = (self.forward(rows, rows, rows * (context + count + step)) for step in range(depth - 1))
-        return sum(later, self.forward(rows * count, rows, rows * context))
+        later = (self.forward(rows, rows, rows * (context + count + step), rows) for step in range(depth - 1))
+        return sum(later, self.forward(rows * count, rows, rows * context, rows))
 
     def plain_wave_s(self, rows: float, prompt: float, output: float) -> float:
         """Return the least time to prefill a batch in one forward and decode it without speculation."""
-        step = self.forward(rows, rows, rows * (prompt + output / 2 - 1))
+        step = self.forward(rows, rows, rows * (prompt + output / 2 - 1), rows)
         return self.forward(rows * prompt, rows, 0).seconds + (output - 1) * step.seconds
 
     @cached_property

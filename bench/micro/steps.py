@@ -25,7 +25,7 @@ from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
-from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET, Recurrence, Slots
 
 CPU = torch.device("cpu")
 SHORT, LONG = 32, 2000  # contexts
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    setup, _ = resolve_pair(from_args(args, Options, target_devices="cpu", draft_devices="cpu"))
+    setup, _ = resolve_pair(from_args(args, Options, target_devices="cpu", draft_devices="cpu"), heads=True)
     rows, targets = isolated(
         start_forkserver(), measure, setup, [*dict.fromkeys(args.weights)], 1 if args.quick else 25
     )
@@ -75,19 +75,28 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     blocks = max(context for _, context in shapes) // BLOCK + 2
     pool = torch.randn(BLOCK, model.kv_width, dtype=getattr(torch, model.dtype)).repeat(blocks + 1, 1, 1)
     limits = stage_limits(setup, stage, "cpu", blocks * BLOCK)
-    step = make_step(setup, load_stage(setup, stage, CPU), pool, limits)
+    loaded = load_stage(setup, stage, CPU)
+    step = make_step(setup, loaded._replace(drafter=None) if stage == TARGET else loaded, pool, limits)
     roofline = stage_roofline(setup, stage, "cpu", Machine(1, 1))  # only its bytes are used
     for tokens, context in shapes:
         batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
-        bound = roofline.forward(tokens, tokens, context)
+        if (
+            model.delta and stage == TARGET and 1 < tokens <= limits.records
+        ):  # the last round was accepted whole
+            recurrence = Recurrence(starts=batch.held - tokens + 1, finals=batch.held + 1)
+            batch = replace(batch, recurrence=recurrence, slots=Slots(0 * batch.held))
+        bound = roofline.forward(tokens, tokens, context, rows=1)
         yield tokens, context, partial(step, batch), int(bound.weight_bytes + bound.kv_read_bytes)
 
 
 def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], list[Row]]:
     """Return a row for each step, and a row for each target that the steps meet or miss."""
     torch.set_num_threads(cpu_threads(setup.options.threads))
-    usual = [(1, SHORT), (5, SHORT), (1, LONG)]
-    models = {STORED: _steps(setup, TARGET, usual), "draft": _steps(setup, DRAFT, usual[:1])}
+    recurrent = setup.stages[TARGET].delta is not None
+    usual = [(1, SHORT), (4 if recurrent else 5, SHORT), (1, LONG)]
+    models = {STORED: _steps(setup, TARGET, usual)}
+    if DRAFT in setup.stages:
+        models["draft"] = _steps(setup, DRAFT, usual[:1])
     models |= {name: _steps(_with_weights(setup, name), TARGET, usual) for name in weights}
     cases = [(name, *case) for name, steps in models.items() for case in steps]
     most = max(size for *_, size in cases)
@@ -104,21 +113,28 @@ def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], lis
         return rows
 
     rows = rows_of(medians(times))
-    targets = list(judge(rows))
+    targets = list(judge(rows, recurrent))
     if laps >= LEAST_SAMPLES:
-        targets = with_intervals(targets, lambda random: [*judge(rows_of(medians(resampled(times, random))))])
+        targets = with_intervals(
+            targets, lambda random: [*judge(rows_of(medians(resampled(times, random))), recurrent)]
+        )
     return rows, targets
 
 
-def judge(rows: list[Row]) -> Iterator[Row]:
+def judge(rows: list[Row], recurrent: bool = False) -> Iterator[Row]:
     by_weights: dict[str, list[Row]] = {}
     for row in rows:
         by_weights.setdefault(row["weights"], []).append(row)
-    yield at_most("a draft step over its read", by_weights.pop("draft")[0]["over_read"], 1.5)
-    for name, (plain, five, long) in by_weights.items():
+    if draft := by_weights.pop("draft", None):
+        yield at_most("a draft step over its read", draft[0]["over_read"], 1.5)
+    for name, (plain, verify, long) in by_weights.items():
         bound = 1.8 if name == "int4" and "VNNI" not in BYTE_DOT.name else 1.25
-        yield at_most(f"{name}: a plain step over a read", plain["over_read"], 1.2)
-        yield at_most(f"{name}: verifying 5 tokens over a plain step", five["ms"] / plain["ms"], bound)
+        yield at_most(f"{name}: a plain step over a read", plain["over_read"], 1.25 if recurrent else 1.2)
+        yield at_most(
+            f"{name}: verifying {verify['tokens']} tokens over a plain step",
+            verify["ms"] / plain["ms"],
+            bound,
+        )
         yield at_most(
             f"{name}: a plain step at a context of {long['context']} over a read", long["over_read"], 1.25
         )

@@ -21,7 +21,6 @@ from nebulasd.kernels.recurrent.plan import (
     FOLDED,
     HAS_STATE,
     HISTORY,
-    MAX_KEY_DIM,
     MAX_SNAPSHOTS,
     PLAN_WIDTH,
     REPLAYED,
@@ -33,6 +32,7 @@ from nebulasd.kernels.recurrent.plan import (
 )
 
 LENGTH_EPS = 1e-6  # added to the squared length of q and k
+MAX_KEY_DIM = 256
 CHANNELS = 1024  # of one program of the convolution: a page of each token's inputs
 STRIP = 4 * LANES  # columns of a state at a time. With 128 rows they fit the first cache
 SUM_WIDTH = 32  # the same on every CPU, so that every CPU adds a length's terms in the same order

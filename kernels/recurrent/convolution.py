@@ -26,7 +26,7 @@ def convolve_reference(qkv: Tensor, gates: Tensor, weight: Tensor, state: LayerS
         inputs = torch.cat([state.inputs[slot, : HISTORY + replayed], torch.cat([qkv[new], gates[new]], 1)])
         if not has_state:
             inputs[:HISTORY] = 0
-        mixed = sum(inputs[tap : tap + steps, :channels] * weight[tap] for tap in range(HISTORY + 1))
+        mixed = (inputs[:, :channels].unfold(0, HISTORY + 1, 1) * weight.T).sum(2)
         state.steps[first_step : first_step + steps] = torch.cat(
             [F.silu(mixed), inputs[HISTORY:, channels:]], 1
         )

@@ -14,8 +14,6 @@ from torch import Tensor
 
 HISTORY = 3  # earlier inputs that the convolution reads; its width is one more
 
-MAX_KEY_DIM = 256
-
 # A plan is int32 [sequences, PLAN_WIDTH], with these columns. A row of zeros is padding.
 SLOT = 0  # the request slot that has the state
 HAS_STATE = 1  # 0 at the start of a text, where the state is zero whatever the slot holds

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nebulasd import checks
@@ -38,6 +38,8 @@ class Architecture:
     output_norms: bool = False  # the outputs of attention and of the MLP are normed too
     norm_offset: int = 0  # added to every norm's stored weights
     overflows_float16: bool = False
+    hybrid: bool = False  # Qwen3.5's block: recurrent layers, gated attention, and perhaps an MTP head
+    grouped_projections: bool = False  # a recurrent layer's inputs are fused, and ordered by key head
 
 
 def _layers(raw: Raw) -> range:
@@ -85,6 +87,18 @@ def _granite(raw: Raw) -> Raw:
 _QWEN = dict(max_position_embeddings=32768, sliding_window=4096, max_window_layers=28)
 _UNBIASED = dict(attention_bias=False, mlp_bias=False)
 _ALL_SLIDE = dict(use_sliding_window=True, max_window_layers=0)  # if a window is set, all layers use it
+_HYBRID = Architecture(
+    "Qwen3_5ForCausalLM",
+    dict(max_position_embeddings=32768, head_dim=256, num_key_value_heads=4, partial_rotary_factor=0.25),
+    dict(mlp_bias=False),
+    qk_norm=True,
+    partial_rope=True,
+    norm_offset=1,
+    hybrid=True,
+)
+_SPARSE_HYBRID = _HYBRID.defaults | dict(num_key_value_heads=2, intermediate_size=5632, norm_topk_prob=True)
+_SPARSE_HYBRID |= dict(moe_intermediate_size=512, shared_expert_intermediate_size=512)
+
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", dict(max_position_embeddings=2048, use_sliding_window=True)),
     "mistral": Architecture(
@@ -100,6 +114,21 @@ ARCHITECTURES = {
         dict(mlp_bias=False, max_window_layers=0, layer_types=None),
         qk_norm=True,
         sparse=True,
+    ),
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": replace(
+        _HYBRID,
+        class_name="Qwen3_5MoeForCausalLM",
+        defaults=_SPARSE_HYBRID | dict(num_experts=256),
+        fixed=dict(mlp_bias=False, norm_topk_prob=True, mlp_only_layers=None, decoder_sparse_step=1),
+        sparse=True,
+    ),
+    "qwen3_next": replace(
+        _HYBRID,
+        class_name="Qwen3NextForCausalLM",
+        defaults=_SPARSE_HYBRID | dict(num_experts=512, num_experts_per_tok=10),
+        sparse=True,
+        grouped_projections=True,
     ),
     "smollm3": Architecture(
         "SmolLM3ForCausalLM",
@@ -129,22 +158,25 @@ ARCHITECTURES = {
     "granite": Architecture("GraniteForCausalLM", dict(max_position_embeddings=2048), derive=_granite),
 }
 _REFUSED = {  # the reason to give, by a pattern of `model_type`
-    r"qwen3_(5|next)|mamba|jamba|hybrid|nemotron_h|falcon_h1|lfm2|rwkv|recurrent": (
-        "it has recurrent layers, whose state cannot be taken back when a proposal is rejected"
+    r"mamba|jamba|hybrid|nemotron_h|falcon_h1|lfm2|rwkv|recurrent": (
+        "its recurrent layers are of another kind than Qwen3.5's, which are the only ones that we have kernels for"
     ),
     r"gpt_oss": "gpt-oss needs attention sinks and MXFP4 experts",
 }
 
 
 def text_config(raw: Raw) -> Raw:
-    """Return the config without Gemma 3's vision tower, and with Gemma's two RoPEs under their older keys."""
-    if raw.get("model_type") == "gemma3":
-        text = checks.mapping("config.json: text_config", raw.get("text_config"))
+    """Return the config without any vision tower, and with Gemma's two RoPEs under their older keys."""
+    kind = raw.get("model_type")
+    if kind in ("gemma3", "qwen3_5", "qwen3_5_moe"):
+        text = checks.mapping(
+            "config.json: text_config", raw.get("text_config", None if kind == "gemma3" else raw)
+        )
         shared = ("eos_token_id", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
         raw = (
             text
-            | {key: raw[key] for key in shared if key in raw}
-            | dict(model_type="gemma3_text", architectures=None)
+            | {key: raw[key] for key in shared if raw.get(key) is not None}
+            | dict(model_type=f"{kind}_text", architectures=None)
         )
     ropes = raw.get("rope_parameters") or {}
     if FULL in ropes and raw.get("model_type", "gemma3_text") == "gemma3_text":
@@ -176,6 +208,7 @@ class Experts:
     width: int  # an expert's intermediate size
     normalized: bool  # whether a token's routing weights are rescaled to sum to 1
     layers: frozenset[int]  # the others have a dense MLP
+    shared_width: int = 0  # the intermediate size of a further expert that every token runs, if there is one
 
     def touched(self, tokens: float) -> float:
         """Return how many of a layer's experts a forward of `tokens` tokens is expected to read.
@@ -185,7 +218,7 @@ class Experts:
         return self.count * (1 - (1 - self.chosen / self.count) ** tokens)
 
 
-def parse_experts(raw: Raw, layers: int) -> Experts | None:
+def parse_experts(raw: Raw, layers: int, has_shared: bool) -> Experts | None:
     """Return the MoE settings, or None if every layer is dense."""
     key = "num_local_experts" if "num_local_experts" in raw else "num_experts"
     dense = checks.items("config.json: mlp_only_layers", raw.get("mlp_only_layers") or [])
@@ -201,4 +234,5 @@ def parse_experts(raw: Raw, layers: int) -> Experts | None:
         width=read_size(raw, "moe_intermediate_size", 768),
         normalized=read_switch(raw, "norm_topk_prob"),
         layers=sparse_layers,
+        shared_width=read_size(raw, "shared_expert_intermediate_size") if has_shared else 0,
     )

@@ -23,8 +23,15 @@ from nebulasd.model.checkpoint.headers import Header, check_headers
 from nebulasd.model.checkpoint.hub import fetch, read_json
 from nebulasd.model.checkpoint.lookalikes import refuse_head
 from nebulasd.model.checkpoint.positions import parse_rope, parse_windows, rope_overrides, scaled_length
-from nebulasd.model.checkpoint.quantization import LM_HEAD, Quantization, parse_quantization, quantization_of
-from nebulasd.model.checkpoint.shapes import MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
+from nebulasd.model.checkpoint.quantization import (
+    LM_HEAD,
+    Quantization,
+    is_projection,
+    parse_quantization,
+    quantization_of,
+)
+from nebulasd.model.checkpoint.recurrent import DeltaNet, parse_delta_net
+from nebulasd.model.checkpoint.shapes import HYBRID_SHAPES, MOE_SHAPES, PARD_SHAPES, QWEN3_SHAPES
 from nebulasd.model.checkpoint.tensors import (
     EMBEDDING,
     Shapes,
@@ -34,7 +41,7 @@ from nebulasd.model.checkpoint.tensors import (
     table_tensors,
 )
 
-DUMMY_MODELS = QWEN3_SHAPES | MOE_SHAPES | PARD_SHAPES
+DUMMY_MODELS = QWEN3_SHAPES | MOE_SHAPES | PARD_SHAPES | HYBRID_SHAPES
 MAX_HEAD_DIM = (
     256  # wider attention heads, or more query heads to a KV head, do not fit the attention kernel's tiles
 )
@@ -50,6 +57,7 @@ class LayerSpec:
     rope: int  # an index into `ModelConfig.ropes`
     window: int  # the sliding window, in positions; 0 for full attention
     sparse: bool  # whether the layer's MLP is a mixture of experts
+    recurrent: bool = False  # whether its mixer is Gated DeltaNet, and not attention
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,7 @@ class ModelConfig:
     generation: Raw = field(hash=False)  # generation_config.json
     pard_token: int | None = None  # the mask token of a PARD draft, which proposes in one forward
     experts: Experts | None = None
+    delta: DeltaNet | None = None  # the shape of its recurrent layers
     quantization: Quantization | None = None  # the format of a checkpoint that is stored quantized
     load_quantization: Quantization | None = None  # applied at load to the matrices that are stored dense
     asks_int8_activations: bool = False  # for the matrices that are stored quantized
@@ -121,9 +130,13 @@ class ModelConfig:
         return self.experts.count if self.experts else 0
 
     @property
+    def attention_specs(self) -> list[LayerSpec]:
+        return [spec for spec in self.specs if not spec.recurrent]
+
+    @property
     def kv_width(self) -> int:
-        """Elements of KV per token: all layers, K and V."""
-        return sum(2 * self.kv_heads * self.head_dim for _ in self.specs)
+        """Elements of KV per token: K and V of all attention layers."""
+        return 2 * self.kv_heads * self.head_dim * len(self.attention_specs)
 
     @property
     def parameters(self) -> int:
@@ -144,7 +157,7 @@ class ModelConfig:
         total = 0
         for key, shape in tensors.items():
             module = key.removesuffix(".weight")
-            is_matmul = module.endswith(("_proj", LM_HEAD))
+            is_matmul = is_projection(module)
             if is_matmul and self.quantization and self.quantization.covers(module):
                 total += self.quantization.matrix_bytes(*shape)
             elif is_matmul and self.load_quantization:
@@ -179,6 +192,8 @@ class ModelConfig:
 
     def _shard_problem(self, size: int) -> str | None:
         """Return why the model cannot be sharded over `size` ranks, or None if it can."""
+        if size > 1 and self.family.hybrid:
+            return "is not supported for Qwen3.5 and Qwen3-Next, whose recurrent layers are not sharded"
         widths = {"columns of attention": self.heads * self.head_dim}
         if not all(spec.sparse for spec in self.specs):
             widths["columns of an MLP"] = self.mlp
@@ -214,7 +229,7 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
     raw |= architecture.fixed
     raw |= architecture.derive(raw)
     activation = raw.get("hidden_act", "silu")
-    supported = ("silu",) if architecture.sparse else ("silu", GELU)
+    supported = ("silu",) if architecture.sparse or architecture.hybrid else ("silu", GELU)
     if activation not in supported:
         raise ValueError(f"activation {brief(activation)} is not supported")
     hidden = read_size(raw, "hidden_size")
@@ -223,8 +238,12 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
     trained_len = read_size(raw, "max_position_embeddings")
     rope = parse_rope(raw, trained_len, head_dim, architecture.partial_rope)
     max_len = scaled_length(rope, trained_len)
-    experts = parse_experts(raw, layers) if architecture.sparse else None
-    specs, ropes = _parse_layers(raw, layers, rope, max_len, experts)
+    experts = parse_experts(raw, layers, has_shared=architecture.hybrid) if architecture.sparse else None
+    delta = None
+    if architecture.hybrid:
+        delta = parse_delta_net(raw, layers)
+        raw |= dict(layer_types=None, use_sliding_window=False)
+    specs, ropes = _parse_layers(raw, layers, rope, max_len, experts, delta)
     quantization = parse_quantization(raw)
     if experts and quantization and quantization.reordered:
         raise ValueError("experts that are quantized with desc_act (actorder) are not supported")
@@ -254,12 +273,13 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
         generation=generation,
         pard_token=_parse_pard(raw, vocab_size),
         experts=experts,
+        delta=delta,
         quantization=quantization,
     )
 
 
 def _parse_layers(
-    raw: Raw, layers: int, rope: Raw, max_len: int, experts: Experts | None
+    raw: Raw, layers: int, rope: Raw, max_len: int, experts: Experts | None, delta: DeltaNet | None
 ) -> tuple[tuple[LayerSpec, ...], tuple[Raw, ...]]:
     """Return each layer's spec, and the distinct RoPEs that the specs refer to."""
     rotates = raw.get("_rotates", [True] * layers)
@@ -279,7 +299,8 @@ def _parse_layers(
         if layer_rope not in ropes:
             ropes.append(layer_rope)
         sparse = experts is not None and index in experts.layers
-        specs.append(LayerSpec(ropes.index(layer_rope), window if window < max_len else 0, sparse))
+        recurrent = delta is not None and index in delta.layers
+        specs.append(LayerSpec(ropes.index(layer_rope), window if window < max_len else 0, sparse, recurrent))
     return tuple(specs), tuple(ropes)
 
 

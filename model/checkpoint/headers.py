@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from nebulasd.model.checkpoint.quantization import INPUT_MULTIPLE, Quantization
+from nebulasd.model.checkpoint.quantization import INPUT_MULTIPLE, Quantization, is_projection
 from nebulasd.model.checkpoint.stored_names import separate
 
 Shape = tuple[int, ...]
@@ -118,7 +118,7 @@ def matrix_faults(
         yield from part_faults(headers, f"{module}.weight", Part(shape))
     elif quantization is None:
         yield f"it has {module}.{found}, but its config.json has no quantization_config"
-    elif not module.endswith(("_proj", "lm_head")):
+    elif not is_projection(module):
         yield f"{module} is quantized; only projections and lm_head may be"
     elif shape[1] % INPUT_MULTIPLE:
         yield f"{module} has {shape[1]} inputs, which is no multiple of {INPUT_MULTIPLE}"

@@ -15,6 +15,7 @@ from nebulasd.model.checkpoint.download import (
     Snapshot,
     snapshot,
 )
+from nebulasd.model.checkpoint.headers import read_headers
 from nebulasd.model.checkpoint.lookalikes import refuse_lookalike
 
 logger = logging.getLogger(__name__)
@@ -99,6 +100,14 @@ def weight_files(folder: str) -> list[Path]:
     if not isinstance(shards, dict):
         raise ValueError(f"{index} is damaged: it has no weight_map")
     return [Path(folder, shard) for shard in sorted(set(map(str, shards.values())))]
+
+
+def tensor_names(name: str, revision: str | None = None) -> set[str]:
+    """Return the names of a checkpoint's tensors. The weights are downloaded only if they have no index."""
+    folder = fetch(name, weights=False, revision=revision)
+    if weight_files(folder) != [Path(folder, WEIGHTS)]:
+        return set(read_json(Path(folder, WEIGHT_INDEX))["weight_map"])
+    return set(read_headers(weight_files(fetch(name, weights=True, revision=revision))))
 
 
 def read_json(path: Path) -> dict[str, Any]:

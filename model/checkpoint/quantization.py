@@ -89,6 +89,11 @@ LOAD_QUANTIZATIONS = {
 INT8_DRAFT = Quantization(storage="plain", bits=8)  # with a scale for each output
 
 
+def is_projection(module: str) -> bool:
+    """Whether a module is one of the matmuls that may be quantized."""
+    return module == LM_HEAD or "_proj" in module.rpartition(".")[2]
+
+
 def quantization_of(module: str, load_quantization: Quantization) -> Quantization:
     """Return the scheme to which `module` is quantized at load.
 

@@ -33,6 +33,32 @@ MOE_SHAPES = {
     | dict(model_type="qwen3_moe", num_key_value_heads=4, head_dim=128, norm_topk_prob=True)
     | dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
 }
+
+
+def _qwen3_5(
+    hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, value_heads: int
+) -> dict[str, Any]:
+    return _qwen3(hidden, mlp, layers, heads, tied=hidden < 4096) | {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "num_key_value_heads": kv_heads,
+        "linear_num_value_heads": value_heads,
+        "max_position_embeddings": 262144,
+        "rope_theta": 1e7,
+        "eos_token_id": [248046, 248044],
+    }
+
+
+HYBRID_SHAPES = {
+    "Qwen/Qwen3.5-0.8B": _qwen3_5(1024, 3584, 24, 8, 2, 16),
+    "Qwen/Qwen3.5-2B": _qwen3_5(2048, 6144, 24, 8, 2, 16),
+    "Qwen/Qwen3.5-4B": _qwen3_5(2560, 9216, 32, 16, 4, 32),
+    "Qwen/Qwen3.5-9B": _qwen3_5(4096, 12288, 32, 16, 4, 32),
+    "Qwen/Qwen3.5-27B": _qwen3_5(5120, 17408, 64, 24, 4, 48),
+    "Qwen/Qwen3.5-35B-A3B": _qwen3_5(2048, 512, 40, 16, 2, 32)
+    | dict(model_type="qwen3_5_moe_text", tie_word_embeddings=False),
+}
+
 PARD_SHAPES = {
     "amd/PARD-Qwen3-0.6B": _qwen3(1024, 3072, 28, 16, tied=True) | dict(spd_type="pard", pard_token=151670),
 }

@@ -26,11 +26,13 @@ class ModelDrafter(Drafter):
         self.kv_width = spec.kv_width
         self._config = spec.config
         self._source = spec.source
+        self._reduced_size = spec.vocab_size
         self._vocab = min(target.vocab_size, spec.config.vocab_size)  # embeddings may be padded unequally
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
         with self._source.loading() as name:
             self.decoder = load_decoder(name, device, dtype, dummy=self._source.dummy, config=self._config)
+            self._reduced = self.decoder.reduced_lm_head(self._reduced_size) if self._reduced_size else None
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         self._runner = self._make_runner(pool, limits)
@@ -38,7 +40,7 @@ class ModelDrafter(Drafter):
         self._mask_builder = MaskBuilder()
 
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
-        return Runner(self.decoder, pool, limits, self._vocab, verifies=False)
+        return Runner(self.decoder, pool, limits, self._vocab, verifies=False, reduced=self._reduced)
 
     def propose(self, run: DraftRun) -> Proposals:
         draft = DraftRound(self._runner, self._mask_builder, run)
@@ -78,6 +80,7 @@ class DraftRound:
         sequences = np.arange(len(self._lengths))
         new_tokens = self._run.tokens
         self._runner.begin(self._run)
+        self._runner.choose_vocabulary(self._run, self._run.request_slots)
         self._add_forced_tokens(tokens_used=len(new_tokens.values))
         while len(sequences):
             layout = self._forward(sequences, new_tokens)

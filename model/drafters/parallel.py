@@ -21,7 +21,15 @@ class ParallelDrafter(ModelDrafter):
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
         # Mask tokens come on top of a batch's tokens, and drafting ahead asks for `depth` + 1 draft tokens.
         limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
-        return Runner(self.decoder, pool, limits, self._vocab, verifies=False, num_logits=limits.depth + 1)
+        return Runner(
+            self.decoder,
+            pool,
+            limits,
+            self._vocab,
+            verifies=False,
+            num_logits=limits.depth + 1,
+            reduced=self._reduced,
+        )
 
     def propose(self, run: DraftRun) -> Proposals:
         """Run each sequence's new tokens and `depth - 1` mask tokens, and sample the whole proposal at once.
@@ -42,6 +50,7 @@ class ParallelDrafter(ModelDrafter):
             known = forced_tokens[: depth[sequence] - 1]
             fed[first_masks[sequence] : first_masks[sequence] + len(known)] = known
         runner.begin(run)
+        runner.choose_vocabulary(run, run.request_slots)
         layout = replace(run.layout, counts=counts, num_logits=depth, tokens=fed)
         runner.forward(layout)
 

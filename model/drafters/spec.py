@@ -9,7 +9,8 @@ from nebulasd import checks
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import Quantization
 from nebulasd.model.checkpoint.source import Source
-from nebulasd.model.drafters.heads.config import HeadConfig
+from nebulasd.model.checkpoint.tensors import body_tensors, elements, expert_tensors
+from nebulasd.model.drafters.heads.config import HeadConfig, MtpConfig
 from nebulasd.model.drafters.heads.formats import MAX_TAPS, load_head_config
 from nebulasd.scheduler.messages import MAX_DEPTH
 from nebulasd.scheduler.plugins import blaming, load_class
@@ -17,6 +18,8 @@ from nebulasd.scheduler.plugins import blaming, load_class
 if TYPE_CHECKING:
     from nebulasd.model.drafters.base import Drafter
 
+MTP = "mtp"  # as a draft's name, the target's own head
+AUTO_VOCAB_SIZE = 32768
 MAX_KV_WIDTH = 2**24
 DIGITS = 3  # a KV pool stores a token id as this many base-256 digits, each exact in a 16-bit float
 ALIGNMENT = 16  # of the columns that a drafter adds to a target's KV pool; kernels load this many at once
@@ -35,6 +38,7 @@ class DrafterSpec:
     block: int = 0  # for a block drafter, the positions that it runs whatever the depth; otherwise 0
     stops_early: bool = False  # whether, on a CPU, it obeys `Run.min_confidence`
     keeps_state: bool = False  # whether it needs a slot for each request
+    vocab_size: int = 0  # if not 0, it scores only the first so many ids, and those of each request's text
 
     def reach(self, depth: int) -> int:
         """Return how many positions, from the latest token on, may have KV written by proposing."""
@@ -74,8 +78,27 @@ class DrafterSpec:
             keeps_state=True,
         )
 
+    def with_vocabulary(self, size: int | str) -> "DrafterSpec":
+        """Apply `draft_vocab_size`. A user's class, or a head that has a reduced vocabulary already, ignores it.
+
+        `auto` reduces the vocabulary only where that saves at least half of the weights that a draft step reads.
+        A smaller saving would not make up for the tokens that can no longer be drafted.
+        """
+        shape = self.shape
+        if not shape or size == "full" or (isinstance(self.config, HeadConfig) and self.config.is_reduced):
+            return self
+        if isinstance(size, str):
+            experts = shape.experts.chosen * elements(expert_tensors(shape)) if shape.experts else 0
+            read = elements(body_tensors(shape)) + experts + shape.vocab_size * shape.hidden
+            if (shape.vocab_size - AUTO_VOCAB_SIZE) * shape.hidden < read / 2:
+                return self
+            size = AUTO_VOCAB_SIZE
+        return replace(self, vocab_size=size, keeps_state=True) if size < shape.vocab_size else self
+
     def weight_bytes(self, itemsize: int) -> int:
-        return self.config.weight_bytes(itemsize) if self.config else 0
+        if not (self.config and self.shape):
+            return 0
+        return self.config.weight_bytes(itemsize) + self.vocab_size * self.shape.hidden * itemsize
 
     def build(self, target: ModelConfig) -> "Drafter":
         module, _, name = self.kind.partition(":")
@@ -84,7 +107,12 @@ class DrafterSpec:
 
 def checkpoint_spec(source: Source, target: ModelConfig) -> DrafterSpec:
     """Return the spec of a draft head or a draft model, from its config.json."""
-    if head := load_head_config(source.model, target, dummy=source.dummy):
+    head = (
+        MtpConfig.of(target)
+        if source.model == MTP
+        else load_head_config(source.model, target, dummy=source.dummy)
+    )
+    if head:
         return DrafterSpec(
             kind="heads.drafter:HeadDrafter",
             source=source,

@@ -199,6 +199,7 @@ def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], m
         picks=run.picks[sequences],
         depth=run.depth[sequences],
         guided=NO_GUIDED,
+        request_slots=[run.request_slots[sequence] for sequence in sequences],
     )
 
 
@@ -212,7 +213,9 @@ class _TranslatedRound(DraftRound):
 
     def _sample(self, sequences: Ints, layout: BatchLayout) -> None:
         drafter = self._drafter
-        logits = self._runner.logits(torch.from_numpy(layout.logits_tokens).to(drafter._to_joint.device))
+        logits = self._runner.logits(
+            torch.from_numpy(layout.logits_tokens).to(drafter._to_joint.device), self._runner.is_reduced
+        )
         joint = logits.new_full((len(logits), drafter._joint_size), -torch.inf)
         joint.index_copy_(1, drafter._to_joint, logits)
         texts = [drafter._draft_spelling.decode(self.tokens[i, : self.counts[i]]) for i in sequences]

@@ -21,12 +21,14 @@ from torch import Tensor
 from nebulasd.kernels.attention.attend import attend
 from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
+from nebulasd.kernels.recurrent.plan import FOLDED, PLAN_WIDTH, STEPS, LayerState
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.hub import has_tokenizer
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.layers import Layer
 from nebulasd.model.network.linear import Linear
 from nebulasd.model.network.loader import CPU, Loader
+from nebulasd.model.network.mixers import layer_states
 from nebulasd.model.network.weights import Checkpoint
 from nebulasd.ragged import BLOCK
 
@@ -65,7 +67,7 @@ def measure_importance(
 ) -> dict[str, Tensor]:
     """Return the importance of each matmul's inputs, by the name of the matmul's first module.
 
-    `config` must not ask for quantization at load. `advance` is called once for each layer.
+    `config` must not ask for quantization at load. `advance` is called once for each attention layer.
     """
     ids = torch.tensor(_token_ids(weights.folder, config.vocab_size)[: config.max_len], dtype=torch.int32)
     loader = _Observing(config, weights, CPU, torch.float32)
@@ -85,10 +87,28 @@ def measure_importance(
         return out
 
     positions = torch.arange(len(ids), dtype=torch.int32)
-    attentions = [partial(attention, spec.window) for spec in config.specs]
-    states = decoder.forward(ids, positions, positions, [kv_pool] * config.layers, attentions)
+    attentions = [partial(attention, spec.window) for spec in config.attention_specs]
+    states = decoder.forward(
+        ids,
+        positions,
+        positions,
+        [kv_pool] * len(attentions),
+        attentions,
+        states=_fresh_states(config, len(ids)),
+    )
     decoder.logits(states[:: max(len(ids) // 128, 1)])  # all the logits could take a gigabyte
     return loader.found
+
+
+def _fresh_states(config: ModelConfig, tokens: int) -> list[LayerState]:
+    """Return the recurrent layers' caches for one text of so many tokens."""
+    if not (delta := config.delta):
+        return []
+    plan = torch.zeros(1, PLAN_WIDTH, dtype=torch.int32)
+    plan[0, [STEPS, FOLDED]] = tokens
+    return layer_states(
+        torch.empty(1, delta.state_bytes() // 4), delta, plan, torch.empty(tokens, delta.input_width)
+    )
 
 
 def _token_ids(folder: str, vocab: int) -> list[int]:

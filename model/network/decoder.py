@@ -12,11 +12,14 @@ from nebulasd.kernels.cpu.matrices import look_up
 from nebulasd.kernels.cpu.word_panels import WordPanels
 from nebulasd.kernels.fused import add_rms_norm
 from nebulasd.kernels.packed import Packed, dequantize
+from nebulasd.kernels.recurrent.plan import LayerState
 from nebulasd.model.checkpoint.quantization import LM_HEAD
 from nebulasd.model.checkpoint.tensors import EMBEDDING, Module
-from nebulasd.model.network.layers import Attention, Layer
+from nebulasd.model.network.layers import Layer
 from nebulasd.model.network.linear import Linear, narrowest, runs_cpu_kernels
 from nebulasd.model.network.loader import Loader
+from nebulasd.model.network.mixers import Attention, PagedKv
+from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.network.rope import cos_sin_cache
 from nebulasd.model.network.shard import Shard
 from nebulasd.ragged import BLOCK
@@ -32,10 +35,11 @@ class Decoder:
         self.config = config = loader.config.shard(self.shard.size)
 
         def layer(index: int) -> Layer:
-            return loader.layer(f"model.layers.{index}", sparse=config.specs[index].sparse)
+            spec = config.specs[index]
+            return loader.layer(f"model.layers.{index}", sparse=spec.sparse, recurrent=spec.recurrent)
 
         self.activation_dtype = loader.activation_dtype
-        self.embedding, self.output = _load_embedding_and_lm_head(loader)
+        self.embedding, self.output, self.reduced_lm_head = _load_embedding_and_lm_head(loader)
         self.layers = self._load_layers(layer)
         self.norm = loader.norm("model.norm")
         self.cos_sin = [cos_sin_cache(rope, config.max_len).to(self.device) for rope in config.ropes]
@@ -54,9 +58,11 @@ class Decoder:
         kv: list[Tensor],
         attentions: Sequence[Attention],
         taps: Sequence[tuple[int, Tensor]] = (),
+        states: Sequence[LayerState] = (),
     ) -> Tensor:
         """Store the tokens' KV at `slots` of each layer's KV pool, and return the final hidden states.
 
+        `kv` and `attentions` have an entry for each attention layer, and `states` for each recurrent one.
         Each of `taps` is a layer's index, and a tensor that receives the residual stream before that layer.
         The index after the last layer means the final hidden states.
         `positions` index the cos/sin caches. Tokens whose slots are in the KV pool's last block are padding.
@@ -64,15 +70,20 @@ class Decoder:
         eps = self.config.eps
         cos_sin = [table.index_select(0, positions) for table in self.cos_sin]
         live = slots < len(kv[0]) - BLOCK if self.config.experts else None
+        paged = iter(
+            PagedKv(pool, slots, cos_sin[spec.rope], attention)
+            for spec, pool, attention in zip(self.config.attention_specs, kv, attentions)
+        )
+        recurrent = iter(states)
         x = self._embed(tokens)
         residual = torch.zeros_like(x)
         gain = 1.0  # multiplies `x` as it is added to the residual stream
-        for index, (layer, kv_pool, attention) in enumerate(zip(self.layers, kv, attentions)):
+        for index, (layer, spec) in enumerate(zip(self.layers, self.config.specs)):
             x = add_rms_norm(x, residual, layer.attention_norm, eps, gain)
             for tapped, out in taps:
                 if tapped == index:
                     out.copy_(residual)
-            x = layer(x, residual, cos_sin[self.config.specs[index].rope], slots, kv_pool, attention, live)
+            x = layer(x, residual, next(recurrent if spec.recurrent else paged), live)
             gain = layer.gain
         x = add_rms_norm(x, residual, self.norm, eps, gain)
         for tapped, out in taps:
@@ -109,8 +120,13 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-def _load_embedding_and_lm_head(loader: Loader) -> tuple[Tensor | WordPanels, Linear]:
-    """As in transformers, tying supplies whichever of the two the checkpoint lacks, and replaces neither."""
+def _load_embedding_and_lm_head(
+    loader: Loader,
+) -> tuple[Tensor | WordPanels, Linear, Callable[[int], ReducedLmHead]]:
+    """Return the embedding, lm_head, and a function that loads lm_head with a reduced vocabulary of some size.
+
+    As in transformers, tying supplies whichever of the two the checkpoint lacks, and replaces neither.
+    """
     config = loader.config
     names = [EMBEDDING, LM_HEAD]
     if config.tied:
@@ -133,7 +149,9 @@ def _load_embedding_and_lm_head(loader: Loader) -> tuple[Tensor | WordPanels, Li
     output = loader.linear_of(LM_HEAD, [lm_head])
     if loader.shard.size > 1:
         output = partial(_gather_logits, output, loader.shard, config.vocab_size)
-    return embedding, output
+    rows = embedding if len(names) == 1 else lm_head
+    dense = rows if isinstance(rows, Tensor) else None
+    return embedding, output, partial(ReducedLmHead, loader, lm_head_module, dense=dense)
 
 
 def _dense_copy(matrix: Packed, dtype: torch.dtype) -> Tensor:

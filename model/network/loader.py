@@ -1,7 +1,7 @@
 """Building layers from a checkpoint's modules. A tensor-parallel rank reads only its own part of each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,7 +15,7 @@ from nebulasd.kernels.moe import mix, mix_each
 from nebulasd.kernels.packed import ALL, Matrix, Packed, stack, stackable
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import quantization_of
-from nebulasd.model.checkpoint.tensors import Module, expert_modules, layer_modules
+from nebulasd.model.checkpoint.tensors import Module, Roles, delta_tensors, expert_modules, layer_modules
 from nebulasd.model.network.layers import Layer, Mixture, Mlp
 from nebulasd.model.network.linear import (
     LaidOut,
@@ -25,6 +25,7 @@ from nebulasd.model.network.linear import (
     make_linear,
     runs_cpu_kernels,
 )
+from nebulasd.model.network.mixers import AttentionMixer, DeltaMixer
 from nebulasd.model.network.quantize import quantize_matrix
 from nebulasd.model.network.shard import WHOLE, Shard
 from nebulasd.model.network.weights import Weights
@@ -90,7 +91,7 @@ class Loader:
             for rows in self._local_rows(module)
             if module.biased
         ]
-        name = modules[0].name
+        name = modules[0].alias or modules[0].name
         parts = self.laid_out(name, partial(self.by_outputs, modules, name))
         return self.linear_of(name, parts, torch.cat(biases) if biases else None)
 
@@ -121,26 +122,52 @@ class Loader:
             self._matrix(module, rows, ALL, matmul) for module in modules for rows in self._local_rows(module)
         ]
 
-    def layer(self, prefix: str, inputs: int | None = None, sparse: bool = False) -> Layer:
+    def layer(
+        self, prefix: str, inputs: int | None = None, sparse: bool = False, recurrent: bool = False
+    ) -> Layer:
         """Load one layer. `inputs` is the input width of QKV, if that is not the hidden size."""
         config = self.config
-        roles = layer_modules(config, prefix, inputs, sparse)
-        mlp = self._mixture(prefix, *roles["router"]) if sparse else self._mlp(roles)
+        roles = layer_modules(config, prefix, inputs, sparse, recurrent)
+        mlp: Mlp | Mixture = self._mixture(prefix, *roles["router"]) if sparse else self._mlp(roles)
+        if isinstance(mlp, Mixture) and "shared_gate" in roles:
+            mlp = replace(mlp, shared=self._mlp(roles), shared_gate=self.fused_linear(roles["shared_gate"]))
         return Layer(
             eps=config.eps,
             gain=config.scales.residual,
-            qkv=self.fused_linear(roles["qkv"]),
-            qk_norms=self._qk_norms(*roles["qk_norms"]) if "qk_norms" in roles else None,
-            out=self._row_parallel_linear(*roles["out"]),
+            mixer=self._delta_mixer(prefix, roles) if recurrent else self._attention_mixer(roles),
             mlp=mlp,
             all_reduce=self.shard.all_reduce,
             **{role: self.norm(modules[0].name) for role, modules in roles.items() if role.endswith("_norm")},
+        )
+
+    def _attention_mixer(self, roles: Roles) -> AttentionMixer:
+        return AttentionMixer(
+            eps=self.config.eps,
+            qkv=self.fused_linear(roles["qkv"]),
+            qk_norms=self._qk_norms(*roles["qk_norms"]) if "qk_norms" in roles else None,
+            gate=self.fused_linear(roles["gate"]) if "gate" in roles else None,
+            out=self._row_parallel_linear(*roles["out"]),
+        )
+
+    def _delta_mixer(self, prefix: str, roles: Roles) -> DeltaMixer:
+        shapes = delta_tensors(self.config, prefix).items()
+        convolution, norm, log_rate, bias = (self._dense(*each, dtype=torch.float32) for each in shapes)
+        return DeltaMixer(
+            eps=self.config.eps,
+            qkvz=self.fused_linear(roles["qkvz"]),
+            gates=self.fused_linear(roles["gates"]),
+            convolution=convolution[:, 0].T.contiguous(),
+            decay=torch.stack([log_rate.double().exp().float(), bias]),
+            norm=norm,  # unlike the family's other norms, it has no offset
+            out=self._row_parallel_linear(*roles["out"]),
         )
 
     def _lay_out(self, matrix: Matrix, count: int = 1) -> LaidOut:
         return lay_out(matrix, self.device, self.dtype, self.config.int8_activations, count)
 
     def _local_rows(self, module: Module) -> list[slice]:
+        if module.rows:
+            return list(module.rows)
         parts = [self.shard.local_slice(outputs, module.head_dim) for outputs in module.outputs]
         spans = zip(accumulate(module.outputs, initial=0), parts)
         return [slice(first + part.start, first + part.stop) for first, part in spans]
@@ -207,7 +234,7 @@ class Loader:
             device=CPU if self.prepares_on_cpu else self.device,
             dtype=None if self.prepares_on_cpu else self.dtype,
         )
-        if config.load_quantization and isinstance(matrix, Tensor):
+        if config.load_quantization and isinstance(matrix, Tensor) and not module.stays_dense:
             importance = self.preparation.importance(matmul)
             return quantize_matrix(
                 matrix, quantization_of(matmul, config.load_quantization), importance, inputs

@@ -46,7 +46,7 @@ class _Cached(Preparation):
             if self._bar is None:
                 self._bar = self._progress(
                     "quantizing" if self._config.load_quantization else "repacking",
-                    4 * self._config.layers + 1,
+                    (5 if self._config.family.hybrid else 4) * self._config.layers + 1,
                 )
             self._bar.update()
             return built
@@ -66,7 +66,7 @@ class _Cached(Preparation):
         dense = replace(self._config, load_quantization=None)
 
         def measure() -> list[Tensor]:
-            with self._progress("calibrating", dense.layers) as bar:
+            with self._progress("calibrating", len(dense.attention_specs)) as bar:
                 found = measure_importance(dense, self._weights, bar.update)
             listing = " ".join(f"{name}:{len(values)}" for name, values in found.items())
             return [torch.tensor(list(listing.encode()), dtype=torch.uint8), torch.cat(list(found.values()))]

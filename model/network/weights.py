@@ -74,7 +74,7 @@ class Checkpoint:
     ) -> Matrix:
         """Read a slice of a module's outputs and inputs. The stored tensors decide whether it is quantized.
 
-        With no `dtype`, a dense matrix is a view of the file, which the caller must copy and not keep.
+        With no `dtype`, a dense matrix is a view of the file, which is read only as far as it is used.
         """
         refuse(self._name, matrix_faults(self.headers, module, shape, quantization))
         if not quantized_part(self.headers, module) or quantization is None:

@@ -9,7 +9,7 @@ from nebulasd.kernels.attention.attend import attend
 from nebulasd.kernels.attention.plan import AttentionMask, AttentionPlan
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.network.layers import Attention
+from nebulasd.model.network.mixers import Attention
 from nebulasd.model.step.limits import Int32s
 from nebulasd.ragged import Ints
 

@@ -1,6 +1,7 @@
 """The limits that size a worker's buffers."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,13 @@ class BufferLimits:
     depth: int  # the deepest proposal
     graphs: bool
     taped_ahead: int = field(default=0, kw_only=True)  # on a CPU, the sizes up to this are taped at start-up
+    # Float32 [slots, floats], for a model with recurrent layers. By default a runner allocates its own.
+    states: Any = field(default=None, kw_only=True)
+
+    @property
+    def records(self) -> int:
+        """The most tokens by which a request's computed tokens may be ahead of its recurrent state."""
+        return self.depth + 1
 
     @property
     def table_entries(self) -> int:

@@ -5,6 +5,7 @@ of tokens and at most one logits row. On a CPU, a *tape* of recorded kernel laun
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,17 +18,22 @@ from nebulasd.kernels.cpu.tape import Buffers
 from nebulasd.kernels.sampling import sample
 from nebulasd.kernels.sampling_metadata import END, MASK_COLUMN, METADATA_WIDTH
 from nebulasd.model.network.decoder import Decoder
-from nebulasd.model.network.layers import Attention, layer_pools
 from nebulasd.model.network.linear import runs_cpu_kernels
+from nebulasd.model.network.mixers import Attention, layer_pools
+from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s
+from nebulasd.model.step.recurrence import RecurrentPlanner
+from nebulasd.model.step.slots import Slot
+from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints
 from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.messages import SAMPLING, Floats, Run
 
 NOTHING = np.empty(0, np.int32)
 EMPTY = BatchLayout(
+    sequences=NOTHING,
     num_computed=NOTHING,
     counts=NOTHING,
     num_logits=NOTHING,
@@ -54,12 +60,13 @@ class Runner:
         verifies: bool,
         num_logits: int = 1,
         taps: Sequence[int] = (),
+        reduced: ReducedLmHead | None = None,
     ) -> None:
         """A sequence has up to `num_logits` logits rows in one forward, and only ids below `vocab` are
         sampled.
 
         A runner that `verifies` also counts the accepted tokens. The buffer `features` gets the residual
-        stream before each of the layers in `taps`.
+        stream before each of the layers in `taps`. A draft may have a `reduced` lm_head.
         """
         config = decoder.config
         device = pool.device
@@ -70,8 +77,9 @@ class Runner:
         self.staging = graphs.Staging(device)
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
-        attention_masks = [AttentionMask(window=spec.window) for spec in config.specs]
+        attention_masks = [AttentionMask(window=spec.window) for spec in config.attention_specs]
         self._planner = LayerPlanner(config, attention_masks, decoder.activation_dtype, device)
+        self._recurrence = config.delta and RecurrentPlanner(config.delta, limits, device)
         self._flash = (
             None
             if any(attention_mask.window for attention_mask in attention_masks)
@@ -83,7 +91,7 @@ class Runner:
 
         num_logits = min(limits.tokens, limits.rows * num_logits)
         self.tables = zeros(limits.table_entries)
-        self._forward_inputs = zeros(3 * aligned(limits.tokens) + self._planner.packed_length(limits.tokens))
+        self._forward_inputs = zeros(self._field_ends(limits.tokens)[-1])
         self._sample_inputs = zeros((2 + METADATA_WIDTH) * aligned(num_logits))
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=decoder.activation_dtype, device=device)
         self.hidden[0] = 0  # padding rows of a sample read this row, even before any forward
@@ -95,27 +103,45 @@ class Runner:
         self._confidence_bits = self.confidence.view(torch.int32)
         self.masks = torch.empty(num_logits, -(-vocab // 32), dtype=torch.int32, device=device)
 
+        self.vocabulary = reduced and DraftVocabulary(
+            reduced, config.eos_ids, self.staging, limits.rows, num_logits
+        )
+        self.is_reduced = False  # whether the present batch's logits come from `vocabulary`
+
         # A collective cannot be taped.
         tapes = limits.graphs and runs_cpu_kernels(device) and decoder.shard.size == 1
         self.buffers = Buffers() if tapes else None
         self._forward = graphs.Bucketed(self._run_forward, self.buffers)
-        self._sample = graphs.Bucketed(self._run_sample, self.buffers)
+        self._samplers = {
+            is_reduced: graphs.Bucketed(partial(self._run_sample, is_reduced=is_reduced), self.buffers)
+            for is_reduced in {False, reduced is not None}
+        }
 
         def blank_sample(size: int) -> None:
             self._send_sample(size, NOTHING, NOTHING, NOTHING)
 
         if tapes:
             self._forward.tape_ahead(min(limits.taped_ahead, limits.tokens), self._send_forward)
-            self._sample.tape_ahead(min(limits.taped_ahead, num_logits), blank_sample)
+            for sampler in self._samplers.values():
+                sampler.tape_ahead(min(limits.taped_ahead, num_logits), blank_sample)
         if limits.graphs and (record := graphs.recorder(device)):
             self._forward.capture(record, limits.tokens, self._send_forward)
-            self._sample.capture(record, num_logits, blank_sample)
+            for sampler in self._samplers.values():
+                sampler.capture(record, num_logits, blank_sample)
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self.staging.wait()
 
     def begin(self, run: Run) -> None:
         """Send the batch's block tables, which all its forwards read."""
         self.staging.send(run.tables.values, self.tables)
+        if self._recurrence:
+            self._recurrence.begin(run)
+
+    def choose_vocabulary(self, run: Run, slots: Sequence[Slot]) -> None:
+        """Decide whether a draft's batch uses the reduced vocabulary. A grammar may allow none of that."""
+        if self.vocabulary:
+            self.vocabulary.observe(slots, run.tokens.split())
+            self.is_reduced = not len(run.guided.sequences) and self.vocabulary.begin(slots)
 
     def forward(self, layout: BatchLayout) -> None:
         """Run the layout's tokens, and leave their hidden states in `hidden`.
@@ -123,6 +149,8 @@ class Runner:
         A negative token `~i` refers to row i of the last `sample`, which the host has not seen yet.
         """
         count = len(layout.tokens)
+        if self.vocabulary and self.is_reduced and layout.num_logits.any():
+            self.vocabulary.select(layout.sequences[layout.logits_sequences])
         if self._flash and suits_flash(layout.num_computed, layout.counts):
             self._send_forward(count, layout)
             config, device = self.decoder.config, self.hidden.device
@@ -146,23 +174,40 @@ class Runner:
 
         A runner that verifies also compares the samples with `proposed`, and fills `emitted`.
         """
-        size = self._sample.padded(len(rows))
+        sampler = self._samplers[self.is_reduced]
+        size = sampler.padded(len(rows))
         self._send_sample(size, rows, metadata, proposed)
-        self._sample(size)
+        sampler(size)
 
     def receive(self, count: int) -> tuple[Int32s, Floats]:
         """Return a draft's last samples and its confidence in them. Read them after `staging.wait`."""
         confidence = self.staging.receive(self._confidence_bits, count)
         return self.staging.receive(self.sampled, count), confidence.view(np.float32)
 
-    def logits(self, rows: Tensor) -> Tensor:
-        return self.decoder.logits(self.hidden.index_select(0, rows))[:, : self.vocab]
+    def logits(self, rows: Tensor, is_reduced: bool = False, first: int = 0) -> Tensor:
+        """Return the logits of these token rows, which are the forward's logits rows from `first` on."""
+        x = self.hidden.index_select(0, rows)
+        logits = (
+            self.vocabulary.logits(x, first) if self.vocabulary and is_reduced else self.decoder.logits(x)
+        )
+        return logits[:, : self.vocab]
+
+    def _field_ends(self, size: int) -> tuple[int, int, int]:
+        """Return where a forward's packed inputs end: ids, positions and slots; attention; recurrence."""
+        tokens = 3 * aligned(size)
+        attention = tokens + self._planner.packed_length(size)
+        return (
+            tokens,
+            attention,
+            attention + (self._recurrence.packed_length(size) if self._recurrence else 0),
+        )
 
     def _send_forward(self, size: int, layout: BatchLayout = EMPTY) -> None:
         width, count = aligned(size), len(layout.tokens)
         config = self.decoder.config
-        packed = np.zeros(3 * width + self._planner.packed_length(size), np.int32)
-        ids, positions, slots = packed[: 3 * width].reshape(3, width)
+        tokens_end, attention_end, end = self._field_ends(size)
+        packed = np.zeros(end, np.int32)
+        ids, positions, slots = packed[:tokens_end].reshape(3, width)
         ids[:count] = layout.tokens
         if not self.verifies and self._on_cpu:  # on a GPU, `_run_forward` resolves and clamps the ids
             if layout.tokens.min(initial=0) < 0:
@@ -175,22 +220,26 @@ class Runner:
         slots[:count] = layout.slots
         slots[count:] = self._scratch_slot
         self._planner.write(
-            packed[3 * width :], size, layout.num_computed, layout.counts, layout.table_starts
+            packed[tokens_end:attention_end], size, layout.num_computed, layout.counts, layout.table_starts
         )
+        if self._recurrence:
+            self._recurrence.write(packed[attention_end:], layout)
         self.staging.send(packed, self._forward_inputs)
 
     def _run_forward(self, size: int, attentions: list[Attention] | None = None) -> None:
         width, config = aligned(size), self.decoder.config
-        ids, positions, slots = self._forward_inputs[: 3 * width].view(3, width)[:, :size]
+        tokens_end, attention_end, end = self._field_ends(size)
+        ids, positions, slots = self._forward_inputs[:tokens_end].view(3, width)[:, :size]
         if not self.verifies and not self._on_cpu:
             ids = torch.where(ids < 0, self.sampled.index_select(0, (~ids).clamp_(min=0)), ids)
             # A failed sample is -1, and the target's embedding may have more rows than the draft's.
             ids.clamp_(0, config.vocab_size - 1)
         if attentions is None:
-            packed = self._forward_inputs[3 * width : 3 * width + self._planner.packed_length(size)]
+            packed = self._forward_inputs[tokens_end:attention_end]
             attentions = self._planner.attentions(self._planner.read(packed, size, self.tables))
         taps = [(layer, self.features[:size, index]) for index, layer in enumerate(self._taps)]
-        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attentions, taps)
+        states = self._recurrence.read(self._forward_inputs[attention_end:end]) if self._recurrence else ()
+        self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attentions, taps, states)
 
     def _send_sample(self, size: int, rows: Ints, metadata: Int32s, proposed: Ints) -> None:
         width = aligned(size)
@@ -201,7 +250,7 @@ class Runner:
         packed[2 * width : 2 * width + metadata.size] = metadata.ravel()
         self.staging.send(packed, self._sample_inputs)
 
-    def _run_sample(self, size: int) -> None:
+    def _run_sample(self, size: int, is_reduced: bool) -> None:
         width = aligned(size)
         rows, proposed = self._sample_inputs[: 2 * width].view(2, width)[:, :size]
         metadata = self._sample_inputs[2 * width : 2 * width + size * METADATA_WIDTH].view(
@@ -211,6 +260,12 @@ class Runner:
         for first in range(0, size, SAMPLE_ROWS):
             chunk = slice(first, first + SAMPLE_ROWS)
             confidence = None if self.verifies else self.confidence[:size][chunk]
-            sample(self.logits(rows[chunk]), metadata[chunk], sampled[chunk], confidence, self.masks)
+            sample(
+                self.logits(rows[chunk], is_reduced, first),
+                metadata[chunk],
+                sampled[chunk],
+                confidence,
+                self.masks,
+            )
         if self.verifies:
             accept(sampled, proposed, self.emitted[:size])

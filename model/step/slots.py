@@ -9,11 +9,15 @@ from nebulasd.scheduler.messages import Run
 
 @dataclass
 class Slot:
-    """All that a worker keeps about one request, apart from its paged KV."""
+    """All that a worker keeps about one request, apart from its paged KV.
+
+    A recurrent state lies in device memory, under the slot's number.
+    """
 
     request_id: int
     matcher: Matcher | None = None
     drafter_state: Any = None
+    text_tokens: Any = None  # a `TextTokens`, under a reduced draft vocabulary
 
 
 class RequestSlots:

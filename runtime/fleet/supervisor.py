@@ -118,7 +118,11 @@ class Supervisor:
             target = self.setup.stages[TARGET]
             lookup = lookup_maker(self.setup.options, target.vocab)
             self.scheduler = Scheduler(
-                self.setup.options, max_len, lookup=lookup, switch_len=target.config.switch_len
+                self.setup.options,
+                max_len,
+                lookup=lookup,
+                switch_len=target.config.switch_len,
+                recurrent_stages=[stage for stage, model in self.setup.stages.items() if model.delta],
             )
             specs = [spec for other in joining for spec in other.shown()]
             print(summarize(self.setup, specs, max_len), file=sys.stderr)

@@ -8,11 +8,12 @@ from functools import partial
 
 from nebulasd.model.checkpoint.config import ModelConfig, named_errors
 from nebulasd.model.checkpoint.headers import read_headers
-from nebulasd.model.checkpoint.hub import fetch, weight_files
+from nebulasd.model.checkpoint.hub import fetch, tensor_names, weight_files
 from nebulasd.model.checkpoint.quantization import INT8_DRAFT, LOAD_QUANTIZATIONS
+from nebulasd.model.checkpoint.recurrent import DeltaNet
 from nebulasd.model.checkpoint.source import Source
 from nebulasd.model.drafters.heads.config import HeadConfig
-from nebulasd.model.drafters.spec import ALIGNMENT, DrafterSpec, checkpoint_spec, class_spec
+from nebulasd.model.drafters.spec import ALIGNMENT, MTP, DrafterSpec, checkpoint_spec, class_spec
 from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.machine import gpus
 from nebulasd.runtime.setup.options import Options
@@ -40,6 +41,7 @@ class StageModel(Source):
     workers: int = 0  # how many the engine starts with
     ranks: int = 1  # each worker's tensor-parallel size
     drafter: DrafterSpec | None = None  # the drafter that runs on this stage's workers
+    delta: DeltaNet | None = None  # the recurrent layers of the model that the stage runs
 
     @property
     def vocab(self) -> int:
@@ -79,13 +81,16 @@ class Setup:
     def has_store(self, stage: int) -> bool:
         """Whether the stage has a host store for KV.
 
-        A lone worker that retains its KV has nobody to hand it to, so it gets one only if an option asks.
+        A lone worker that retains its KV has nobody to hand it to, so it gets one only if an option asks,
+        or for the snapshots of its recurrent states.
         """
         options = self.options
         asked = (
             options.host_kv_tokens or options.transfer or options.kv == "evict" or options.executor == "ray"
         )
-        return self.transfer is not None and bool(asked or self.stages[stage].workers > 1)
+        return self.transfer is not None and bool(
+            asked or self.stages[stage].workers > 1 or self.stages[stage].delta
+        )
 
     @property
     def depth(self) -> int:
@@ -171,8 +176,10 @@ class Group:
 
 def with_models(options: Options) -> Options:
     """Fill in defaults for the models that were not named, and print the choice."""
-    if options.target is not None and options.draft is not None:
+    if options.target is not None and options.draft is not None and options.draft != MTP:
         return options
+    if options.target is not None:
+        options = replace(options, draft=MTP if _has_mtp_head(options) else None)
     draft = options.draft or options.default_draft
     target = options.target
     if target is None:
@@ -183,6 +190,29 @@ def with_models(options: Options) -> Options:
         target = pair[TARGET]
     print(f"nebulasd: target {target}, draft {draft}", file=sys.stderr)
     return replace(options, target=target, draft=draft)
+
+
+def _has_mtp_head(options: Options) -> bool:
+    """Whether the target's checkpoint has an MTP head. Say so if its family has one and the checkpoint does not."""
+    try:
+        config = options.target_config()
+    except ValueError:  # `read_stages` reports it, after the checks that need no model
+        return options.draft == MTP
+    if not config.family.hybrid:
+        if options.draft == MTP:
+            raise ValueError(
+                f"draft mtp needs a Qwen3.5 or Qwen3-Next target, and {options.target} is neither"
+            )
+        return False
+    if options.load_format == "dummy" or "mtp.fc.weight" in tensor_names(
+        str(options.target), options.revision
+    ):
+        return True
+    print(
+        f"nebulasd: warning: {options.target} has no MTP head (mtp.* tensors), so it runs without one",
+        file=sys.stderr,
+    )
+    return False
 
 
 def read_stages(options: Options) -> dict[int, StageModel]:
@@ -196,6 +226,10 @@ def read_stages(options: Options) -> dict[int, StageModel]:
             raise ValueError(
                 f"{name} overflows float16, as its whole family does; use dtype bfloat16 or float32"
             )
+        if shape and shape.delta and not options.retains:
+            raise ValueError(
+                f"kv evict is not supported for {name}, whose recurrent state would move in every round; use kv retain"
+            )
     source = _fetch(options, options.target, config, options.revision)
     ranks = options.tensor_parallel_size
     target = replace(
@@ -203,7 +237,9 @@ def read_stages(options: Options) -> dict[int, StageModel]:
     )
     if drafter is None or (drafter.taps and not options.max_depth):
         return {TARGET: target}
-    if drafter.config:
+    if drafter.config and options.draft == MTP:
+        drafter = replace(drafter, source=_fetch(options, options.target, drafter.config, options.revision))
+    elif drafter.config:
         draft_source = _fetch(options, drafter.source.model, drafter.config, pickled=bool(drafter.taps))
         tokenizer = Source(model=_located(options.tokenizer)) if options.tokenizer else source
         drafter = _for_tokenizer(replace(drafter, source=draft_source), tokenizer, config.vocab_size)
@@ -212,7 +248,8 @@ def read_stages(options: Options) -> dict[int, StageModel]:
         width = target.kv_width + -(-drafter.kv_width // ALIGNMENT) * ALIGNMENT
         return {TARGET: replace(target, kv_width=width, drafter=drafter)}
     draft = _stage_model(options, drafter.source, drafter.shape or config)
-    return {TARGET: target, DRAFT: replace(draft, kv_width=drafter.kv_width, drafter=drafter)}
+    delta = drafter.shape.delta if drafter.shape else None
+    return {TARGET: target, DRAFT: replace(draft, kv_width=drafter.kv_width, drafter=drafter, delta=delta)}
 
 
 def _read_drafter(options: Options, target: ModelConfig) -> DrafterSpec | None:
@@ -226,7 +263,14 @@ def _read_drafter(options: Options, target: ModelConfig) -> DrafterSpec | None:
         raise ValueError(
             f"draft_quantization {options.draft_quantization} is for a draft model, and {name} is a head"
         )
-    return drafter
+    size = options.draft_vocab_size
+    if drafter.taps and options.tensor_parallel_size > 1:  # the target's lm_head is split among the ranks
+        if isinstance(size, int):
+            raise ValueError(
+                "draft_vocab_size is not supported for a head under tensor parallelism; use auto or full"
+            )
+        return drafter
+    return drafter.with_vocabulary(size)
 
 
 def _check_options(options: Options, target: ModelConfig) -> None:
@@ -293,6 +337,10 @@ def _for_tokenizer(drafter: DrafterSpec, tokenizer: Source, vocab: int) -> Draft
         return drafter
     if same_ids(drafter.source.tokenizer_folder(), tokenizer.tokenizer_folder()):
         return drafter
+    if drafter.config.delta:
+        raise ValueError(
+            f"{drafter.source.model} has recurrent layers, so it can draft only for a target with the same tokenizer"
+        )
     return drafter.translating(
         partial(Spelling.load, drafter.source, drafter.config.vocab_size),
         partial(Spelling.load, tokenizer, vocab),
@@ -305,6 +353,7 @@ def _stage_model(options: Options, source: Source, config: ModelConfig) -> Stage
         config=config,
         dtype=config.dtype,
         kv_width=config.kv_width,
+        delta=config.delta,
         max_len=min(config.max_len, options.max_model_len or config.max_len),
     )
 

@@ -16,7 +16,8 @@ from nebulasd.scheduler.settings import Settings, option
 class Options(Settings):
     target: str | None = option(None, "Hub name or folder of the target model")
     draft: str | None = option(
-        None, "Hub name or folder of the draft model, `suffix`, `ngram`, `none` or package.module:Class"
+        None,
+        "Hub name or folder of the draft model, `mtp`, `suffix`, `ngram`, `none` or package.module:Class",
     )
     draft_config: dict[str, Any] | None = option(None, "keywords for the class that --draft names", dict)
     lookup: str = option(
@@ -55,6 +56,9 @@ class Options(Settings):
     draft_quantization: str = option(
         "auto", "the draft's weights; auto is int4 on a CPU", choices=("auto", "none", "int8", "int4")
     )
+    draft_vocab_size: int | str = option(
+        "auto", "how many of the likeliest tokens a drafter scores", int, choices=("auto", "full"), low=16
+    )
     load_format: str = option("auto", "dummy is random weights at the real shapes", choices=("auto", "dummy"))
     max_model_len: int | None = option(None, "longest prompt plus output", int, low=2)
     gpu_memory_utilization: float = option(
@@ -86,7 +90,7 @@ class Options(Settings):
         super().__post_init__()
         for name in ("draft_devices", "target_devices"):
             split_devices(name, getattr(self, name))
-        if self.target in ("none", *LOOKUPS):
+        if self.target in ("none", "mtp", *LOOKUPS):
             raise ValueError(f"target must be a model, not {self.target!r}")
         if self.ray_address and self.executor != "ray":
             raise ValueError("ray_address needs executor='ray' (--executor ray)")

@@ -129,7 +129,7 @@ class Execution:
             movers, host_blocks = connect(link, model, pool.tensor, pool.arena, stage_blocks)
             rate = link_rate(movers[0], unshared_pool, host_blocks) if movers else float("inf")
             with ranks.in_step(), stream.awaited():
-                step = make_step(setup, loaded, pool.tensor, limits)
+                step = make_step(setup, loaded, pool.kv, replace(limits, states=pool.state_memory))
                 if not self._on_cpu:
                     warm_up(step, role.stage, limits, unshared_pool)
                 timing = limits, unshared_pool, rate
@@ -161,6 +161,7 @@ class Execution:
             stops_early=bool(self._on_cpu and draft and draft.stops_early),
             spare_blocks=pool.spare_blocks,
             head=head_cost,
+            states=pool.states,
             keeps_state=bool(model.drafter and model.drafter.keeps_state),
             head_reach=tapped.reach(limits.depth) if tapped else 0,
         )
@@ -176,7 +177,7 @@ class Execution:
         model, options = self._setup.stages[stage], self._setup.options
         if not self._threaded or model.ranks > 1 or options.draft_is_class or options.custom_verifier:
             return None
-        drafter = model.drafter and (model.drafter.kind, model.drafter.config)
+        drafter = model.drafter and (model.drafter.kind, model.drafter.config, model.drafter.vocab_size)
         config = self._setup.config_on(stage, "cpu")
         return config, drafter, model.dtype, self._threads, limits.rows, limits.tokens, limits.graphs
 

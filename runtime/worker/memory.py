@@ -1,7 +1,7 @@
 """Loading a group's models, and dividing the rest of its device's memory into KV pools."""
 
 import gc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,19 +14,34 @@ from nebulasd.runtime.worker.collectives import ALONE, Alone
 from nebulasd.runtime.worker.movers import SideStream, kv_tensor
 from nebulasd.runtime.worker.steps import Loaded, load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
+from nebulasd.scheduler.tables.workers import SPARE_SLOTS, StateSlots
 
 MOST_TOKENS = 1 << 22  # the largest KV pool
 TRIAL_BLOCKS = 64
+# Of the memory beside the models, the most that recurrent states take. CPU workers all count the same memory.
+STATE_SHARE = {"cuda": 0.5, "cpu": 0.25}
 
 
 @dataclass(frozen=True)
 class Pool:
-    """One worker's KV pool. The tensor's last block is in no block table: padding rows write there."""
+    """One worker's KV pool. The last block of `kv` is in no block table: padding rows write there."""
 
     tensor: torch.Tensor
     blocks: int
     spare_blocks: int = 0  # blocks after `blocks` that hold a draft's KV pool, and that its target may borrow
     arena: Arena | None = None  # the memory of a CPU's pool that a DMA process has to map
+    states: StateSlots | None = (
+        None  # for a model with recurrent layers; `tensor` then ends with their blocks
+    )
+
+    @property
+    def kv(self) -> torch.Tensor:
+        return self.tensor[: self.blocks + self.spare_blocks + 1]
+
+    @property
+    def state_memory(self) -> torch.Tensor | None:
+        """Float32 [slots, floats]. Since it lies in the pool, the movers of KV also move snapshots."""
+        return self.states and self.tensor[len(self.kv) :].view(self.states.slots, -1).view(torch.float32)
 
 
 def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[int, Loaded], list[Pool]]:
@@ -56,13 +71,17 @@ def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[i
                 per_worker = working_bytes(setup, stage, loaded[stage], device)
             working += per_worker * sum(role.stage == stage for role in group.roles)
     left = budget - weights - working
+    states = _state_slots(setup, group, left)
+    for role, slots in zip(group.roles, states):
+        working += _state_blocks(slots) * BLOCK * setup.stages[role.stage].token_bytes
+    left = budget - weights - working
     tokens = [
         peers[role.stage].least(capacity)
         for role, capacity in zip(group.roles, _kv_tokens(setup, group, left))
     ]
     needed = sum(count * setup.stages[role.stage].token_bytes for role, count in zip(group.roles, tokens))
     if needed <= left:
-        return loaded, _pools(setup, group, [count // BLOCK for count in tokens])
+        return loaded, _pools(setup, group, [count // BLOCK for count in tokens], states)
     if all(role.kv_tokens for role in group.roles):
         raise ValueError(
             f"{max(tokens):,} tokens of KV per worker need {needed:,} bytes, but {device} has "
@@ -70,7 +89,7 @@ def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[i
         )
     raise ValueError(
         f"{device} has no room for KV: of {free:,} free bytes it may use {budget:,}, and the weights take "
-        f"{weights:,} and the largest batches {working:,}; raise --gpu-memory-utilization, "
+        f"{weights:,} and the largest batches and any recurrent states {working:,}; raise --gpu-memory-utilization, "
         f"lower --max-num-batched-tokens, or change {flags}"
     )
 
@@ -92,6 +111,8 @@ def working_bytes(setup: Setup, stage: int, loaded: Loaded, device: torch.device
     """
     pool = _empty(setup.stages[stage], TRIAL_BLOCKS, device)
     limits = stage_limits(setup, stage, str(device), MOST_TOKENS)
+    if delta := setup.stages[stage].delta:  # the dummy sequences share one slot
+        limits = replace(limits, states=torch.empty(1, delta.state_bytes(limits.records) // 4, device=device))
     free, reserved = free_bytes(device), torch.cuda.memory_reserved(device)
     with SideStream(device).awaited():
         step = make_step(setup, loaded, pool, limits)
@@ -101,6 +122,32 @@ def working_bytes(setup: Setup, stage: int, loaded: Loaded, device: torch.device
     del step, pool
     free_bytes(device)
     return used
+
+
+def _state_slots(setup: Setup, group: Group, left: int) -> list[StateSlots | None]:
+    """Return each worker's slots for recurrent states: enough for two full batches, if `left` bytes allow."""
+    recurrent = sum(bool(setup.stages[role.stage].delta) for role in group.roles)
+    given = sum((role.kv_tokens or 0) * setup.stages[role.stage].token_bytes for role in group.roles)
+    room = min(left * STATE_SHARE[torch.device(group.device.name).type], left - given)
+    slots: list[StateSlots | None] = []
+    for role in group.roles:
+        model = setup.stages[role.stage]
+        if not model.delta:
+            slots.append(None)
+            continue
+        limits = stage_limits(setup, role.stage, group.device.name, MOST_TOKENS)
+        block_bytes = BLOCK * model.token_bytes
+        slot_blocks = -(-model.delta.state_bytes(limits.records) // block_bytes)
+        fitting = int(room / recurrent / (slot_blocks * block_bytes)) - SPARE_SLOTS
+        requests = max(1, min(fitting, 2 * limits.rows))
+        slots.append(
+            StateSlots(requests, slot_blocks, snapshot_blocks=-(-model.delta.state_bytes() // block_bytes))
+        )
+    return slots
+
+
+def _state_blocks(states: StateSlots | None) -> int:
+    return states.slots * states.slot_blocks if states else 0
 
 
 def _kv_tokens(setup: Setup, group: Group, left: int) -> list[int]:
@@ -115,20 +162,21 @@ def _kv_tokens(setup: Setup, group: Group, left: int) -> list[int]:
     return [count or max(BLOCK, min(left // shared, MOST_TOKENS)) for count in given]
 
 
-def _pools(setup: Setup, group: Group, blocks: list[int]) -> list[Pool]:
+def _pools(setup: Setup, group: Group, blocks: list[int], states: list[StateSlots | None]) -> list[Pool]:
     device, options = torch.device(group.device.name), setup.options
     lends = options.depth == "auto" and options.kv == "retain" and options.device_kv_tokens is None
     lends &= options.tensor_parallel_size == 1  # other ranks would have no such blocks
-    if lends and [role.stage for role in group.roles] == [DRAFT, TARGET]:
+    if lends and not any(states) and [role.stage for role in group.roles] == [DRAFT, TARGET]:
         return _nested_pools(setup, blocks, device)
     pools = []
-    for role, count in zip(group.roles, blocks):
+    for role, count, slots in zip(group.roles, blocks, states):
         model = setup.stages[role.stage]
+        total = count + _state_blocks(slots)
         if device.type == "cpu" and setup.transfer == "process":
-            arena = Arena((count + 1) * BLOCK * model.token_bytes)
-            pools.append(Pool(kv_tensor(arena, model), count, arena=arena))
+            arena = Arena((total + 1) * BLOCK * model.token_bytes)
+            pools.append(Pool(kv_tensor(arena, model), count, arena=arena, states=slots))
         else:
-            pools.append(Pool(_empty(model, count, device), count))
+            pools.append(Pool(_empty(model, total, device), count, states=slots))
     return pools
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nebulasd.ragged import BLOCK
 from nebulasd.scheduler.messages import DRAFT, LOOKED_UP, TARGET
 from nebulasd.scheduler.policies.algorithm1 import first
 from nebulasd.scheduler.policies.places import Place
@@ -108,6 +109,8 @@ class HomesPolicy(Policy):
         movable = (
             (kv.node[away] == worker.node) & (kv.pins[away] == 0) & kv.clean[away] & ~requests.suspect[away]
         )
+        if worker.spec.states:  # a request must not have to recompute much after its latest snapshot
+            movable &= kv.held[away] - view.resumable(worker.stage, away) < BLOCK
         away = away[movable & (requests.ready_at[away] <= start) if choice else movable]
         room = self.max_rows(view, worker) - (len(choice.members) if choice else 0)
         away = away[first(requests.ready_at[away], requests.order[away], room)]

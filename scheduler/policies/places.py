@@ -3,6 +3,7 @@
 A place is a worker's KV pool under `retain`, and a node's host store under `evict`.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,12 +28,18 @@ class Place:
     room: int  # blocks neither used nor promised
     speed: float = 0.0  # typical batches a second, summed over the place's workers
 
+    @property
+    def vacancies(self) -> float:
+        """How many more requests it has recurrent states for."""
+        states = self.worker.spec.states
+        return max(states.requests - self.count, 0) if states else math.inf
+
     def pressure(self, extra: int = 0) -> float:
         return (self.count + extra) / self.speed
 
     def holds(self, blocks: int) -> bool:
         """Whether a request of this many blocks fits. An empty place takes any request."""
-        return blocks <= self.room or not self.count
+        return (blocks <= self.room and self.vacancies > 0) or not self.count
 
     def take(self, blocks: int) -> int:
         self.count += 1
@@ -95,17 +102,21 @@ def even_out(view: View, stage: int, source: Place, destination: Place) -> np.nd
     pays = move_s < remaining * point.round_s * max(relief, 0.05)
     rows = rows[pays]
     rows = rows[first(move_s[pays], requests.order[rows], max(1, fair - destination.count))]
-    return rows[np.cumsum(wanted(view, rows)) <= destination.room]
+    has_room = np.cumsum(wanted(view, rows)) <= destination.room
+    return rows[has_room & (np.arange(len(rows)) < destination.vacancies)]
 
 
 def _move_s(view: View, rows: np.ndarray, source: WorkerState, destination: WorkerState) -> np.ndarray:
     """For each row, return the time to move its KV: fetch or ship what is stored, and recompute the rest."""
     kv = view.kv[source.stage]
     spec = destination.spec
-    stored = kv.stored[rows]
+    stored = view.resumable(source.stage, rows)
     # A prompt that is being prefilled will have been computed by the time that the row can move.
     num_computed = np.where(kv.pins[rows] > 0, view.requests.length[rows], kv.held[rows])
     recompute = np.maximum(num_computed - stored, 0) * spec.prefill_s
     if source.node == destination.node:
-        return recompute + spec.cost.fetch_s(stored)
+        snapshots = np.where(stored, spec.states.tokens, 0) if spec.states else 0
+        return recompute + spec.cost.fetch_s(stored + snapshots)
+    if spec.states:  # snapshots are not shipped
+        return num_computed * spec.prefill_s
     return recompute + np.minimum(view.network.ship_s(spec.cost, stored), stored * spec.prefill_s)

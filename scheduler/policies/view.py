@@ -53,6 +53,10 @@ class View:
         """For each row's next step on `worker`, return the tokens of KV to fetch and the most to run."""
         return self._ledgers[worker.stage].estimate(worker, rows)
 
+    def resumable(self, stage: int, rows: np.ndarray) -> np.ndarray:
+        """Return the position from which each row could go on after a move, without recomputing."""
+        return self._ledgers[stage].resumable(rows)
+
     def worst_case(self, stage: int, rows: np.ndarray) -> np.ndarray:
         """The blocks that each row's next step may write to."""
         return self._ledgers[stage].worst_case(rows)

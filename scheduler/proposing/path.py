@@ -71,6 +71,8 @@ def drafts_ahead(state: State, worker: WorkerState, rows: np.ndarray) -> bool:
     """Whether this worker is to draft for `rows` now, while a target still verifies them (`ahead.py`)."""
     if not state.tuner.drafts_ahead or worker.stage != DRAFT or worker.computing or not len(rows):
         return False
+    if worker.spec.states:  # its slots have records for one proposal, not for two
+        return False
     if worker.sibling and worker.sibling.computing and state.view.settings.draft_ahead != "on":
         return False
     requests = state.requests

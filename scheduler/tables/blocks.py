@@ -81,6 +81,17 @@ class Blocks:
             table.append(block)
         return table
 
+    def cached_length(self, keys: Sequence[bytes]) -> int:
+        """Return how many blocks `find` would give, without using them."""
+        return next((index for index, key in enumerate(keys) if key not in self._block_of), len(keys))
+
+    def discard(self, keys: Sequence[bytes]) -> None:
+        """Free the cached blocks with these keys, unless a table uses them."""
+        for key in reversed(keys):
+            if (block := self._block_of.get(key, -1)) in self._cached:
+                del self._cached[block], self._block_of[key], self._key_of[block], self._references[block]
+                self._free.append(block)
+
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
         """Enter full blocks in the prefix cache. A block whose key is already there stays private."""
         for block, key in zip(blocks, keys):

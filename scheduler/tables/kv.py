@@ -100,7 +100,7 @@ class KvLedger(KvColumns):
         unknown = self.requests.length[rows] - self.cached[rows]
         rows = rows[(self.resident_on[rows] == NONE) & (unknown > 2 * BLOCK) & self.retain]
         for row in rows[self.requests.order[rows].argsort()[:MAX_PEEKS]].tolist():
-            if found := worker.pool.find(self.reusable_keys(row)):
+            if found := worker.pool.find(self.reusable_keys(row)[: self.reuse_limit(worker, row) // BLOCK]):
                 self.cached_on[row] = worker.id
                 self.cached[row] = len(found) * BLOCK
                 worker.pool.release(found)
@@ -127,7 +127,10 @@ class KvLedger(KvColumns):
         for i, row, need, away in zip(
             *[a.tolist() for a in (short, rows[short], needs[short], elsewhere[short])]
         ):
-            blocks = pool.find(self.reusable_keys(row) if self.retain else []) if away else self.blocks[row]
+            blocks = self.blocks[row]
+            if away:
+                limit = self.reuse_limit(worker, row)
+                blocks = pool.find(self.reusable_keys(row)[: limit // BLOCK] if self.retain else [])
             have = len(blocks)
             if need - have > pool.available:
                 if away:
@@ -136,7 +139,7 @@ class KvLedger(KvColumns):
                 break
             pool.extend(blocks, need - have)
             if away:
-                moved += self._arrive(worker, row, blocks, have)
+                moved += self._arrive(worker, row, blocks, have, limit)
                 arrived.append(row)
                 starts.append(have * BLOCK)
             self.block_count[row] = need
@@ -149,17 +152,17 @@ class KvLedger(KvColumns):
             moved,
         )
 
-    def _arrive(self, worker: WorkerState, row: int, blocks: IntArray, shared: int) -> bool:
+    def _arrive(self, worker: WorkerState, row: int, blocks: IntArray, shared: int, limit: int) -> bool:
         """Make `blocks` the row's device table, and return whether the row has migrated from another worker.
 
         The first `shared` blocks are prefix cache hits. What the host has beyond them counts as computed,
-        since the caller fetches it.
+        since the caller fetches it, but nothing past `limit` does.
         """
         self.drop_device(row)
         if self.host_node[row] == NONE:
             found = self.stores[worker.node].find(self.reusable_keys(row))
             self.set_host(row, worker.node, found, len(found) * BLOCK)
-        num_computed = max(shared * BLOCK, int(self.stored[row]))
+        num_computed = min(max(shared * BLOCK, int(self.stored[row])), limit)
         self.resident_on[row] = self.home[row] = worker.id
         self.blocks[row] = blocks
         self.published[row] = shared
@@ -180,6 +183,14 @@ class KvLedger(KvColumns):
         scored = self.stage == TARGET and state.score_from != NONE
         first_needed = state.score_from if scored else int(self.requests.length[row])
         return state.keys((first_needed - 1) // BLOCK)
+
+    def reuse_limit(self, worker: WorkerState, row: int) -> int:
+        """Return the most positions that the row may take from caches as it arrives on `worker`."""
+        return self.requests.length.item(row)
+
+    def resumable(self, rows: np.ndarray) -> np.ndarray:
+        """Return the position from which each row could go on, with only what the host store has."""
+        return self.stored[rows]
 
     def tables(self, rows: np.ndarray) -> Ragged:
         """Return the rows' device block tables."""

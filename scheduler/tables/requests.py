@@ -114,7 +114,7 @@ class RequestTable(RequestColumns):
         self.unused: list[int] = []  # free rows
         self._max_len = max_len
         self._switch_len = switch_len or max_len
-        self._share_prefixes = share_prefixes
+        self.share_prefixes = share_prefixes
         self._arrivals = count()
 
     def submit(self, request: Request) -> None:
@@ -130,7 +130,7 @@ class RequestTable(RequestColumns):
             order=self.accounts.arrive(request.account, request.id, arrival),
             limit=min(prompt + request.max_tokens, self._max_len),
             tokens=array("i", request.prompt),
-            salt=request.tenant if self._share_prefixes else arrival.to_bytes(16),
+            salt=request.tenant if self.share_prefixes else arrival.to_bytes(16),
             score_from=NONE if request.logprobs is None else first_scored,
         )
         self.enqueue(state.as_long() if prompt > self._switch_len else state)

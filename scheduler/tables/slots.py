@@ -1,7 +1,8 @@
 """Request slots: the one place where a worker keeps anything about a request, apart from its paged KV.
 
 The engine assigns and releases them. `model/step/slots.py` is the worker's side. What a slot holds, such as
-a grammar's matcher or a drafter's notes, is a cache that any worker can rebuild from the request's tokens.
+a grammar's matcher, a drafter's notes or a recurrent state, is a cache that any worker can rebuild from the
+request's tokens.
 """
 
 from collections import OrderedDict
@@ -20,7 +21,10 @@ class Slot:
 
 
 class SlotTable:
-    """One worker's slots. When all are taken, the request that ran longest ago loses its slot."""
+    """One worker's slots. When all are taken, the request that ran longest ago loses its slot.
+
+    That never happens to a recurrent state, whose request arrives only when a slot is free.
+    """
 
     def __init__(self, size: int) -> None:
         self.by_id: OrderedDict[int, Slot] = OrderedDict()  # by request id, least recently used first
@@ -38,15 +42,26 @@ class SlotTable:
             if id in self.by_id:
                 self.by_id.move_to_end(id)
         numbers = np.full(len(ids), NONE, np.int32)
-        numbers[wanted] = [self._take(id).number for id in wanted_ids]
+        numbers[wanted] = [self.take(id).number for id in wanted_ids]
         return Slots(numbers, released)
+
+    @property
+    def available(self) -> int:
+        return len(self._free)
+
+    def borrow(self) -> int:
+        """Take a free slot for no request, until `give_back`."""
+        return self._free.pop()
+
+    def give_back(self, number: int) -> None:
+        self._free.append(number)
 
     def release(self, id: int) -> None:
         if slot := self.by_id.pop(id, None):
             self._free.append(slot.number)
             self._released.append(slot.number)
 
-    def _take(self, id: int) -> Slot:
+    def take(self, id: int) -> Slot:
         if id not in self.by_id:
             number = self._free.pop() if self._free else self.by_id.popitem(last=False)[1].number
             self.by_id[id] = Slot(number)

@@ -1,16 +1,49 @@
 """Workers, their two banks, and the batches in them (appendix E.2)."""
 
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 
+from nebulasd.ragged import BLOCK
 from nebulasd.scheduler.cost import BatchShape, Cost
 from nebulasd.scheduler.learning import Learner
 from nebulasd.scheduler.messages import Done, Run
 from nebulasd.scheduler.records.stats import Record
-from nebulasd.scheduler.tables.blocks import Blocks
+from nebulasd.scheduler.tables.blocks import Blocks, IntArray
 from nebulasd.scheduler.tables.slots import SlotTable
+
+SPARE_SLOTS = 4  # that no request may have, so that snapshots can be taken on a full worker
+
+
+class StateSlots(NamedTuple):
+    """A worker's memory for recurrent states. It follows the KV pool, and is measured in its blocks."""
+
+    requests: int  # how many may be resident
+    slot_blocks: int
+    snapshot_blocks: int  # the first blocks of a slot, which hold the state and no records
+
+    @property
+    def slots(self) -> int:
+        return self.requests + SPARE_SLOTS
+
+    @property
+    def tokens(self) -> int:
+        """The tokens whose KV has the size of one snapshot."""
+        return self.snapshot_blocks * BLOCK
+
+
+@dataclass(kw_only=True)
+class Snapshot:
+    """A copy of a recurrent state, on its way from a spare slot to the host store."""
+
+    row: int
+    position: int
+    slot: int
+    keys: list[bytes]
+    blocks: IntArray = field(default_factory=lambda: array("i"))  # in the host store
 
 
 @dataclass(frozen=True)
@@ -31,6 +64,7 @@ class WorkerSpec:
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
     spare_blocks: int = 0  # blocks past `blocks` that a target can borrow: its sibling's KV pool
     head: Cost | None = None  # the cost of a draft head that runs on this target after each verification
+    states: StateSlots | None = None  # if its model has recurrent layers
     keeps_state: bool = False  # whether every request needs a slot, and not only those with a grammar
     head_reach: int = 0  # how many positions, from the new anchor on, the draft head may write KV to
 
@@ -73,6 +107,7 @@ class Batch:
     ends: float  # the predicted end of its computation
     record: Record
     ahead: bool = False  # a draft batch that runs while its requests are still being verified
+    snapshots: list[Snapshot] = field(default_factory=list)
     run: Run | None = None  # None until RUN is issued
     exporting: tuple[np.ndarray, np.ndarray] | None = None  # rows being written back, and up to where
 
@@ -89,7 +124,7 @@ class WorkerState:
         self.stage = spec.stage
         self.node = spec.node
         self.pool = Blocks(spec.blocks)
-        self.slots = SlotTable(4 * spec.max_rows)
+        self.slots = SlotTable(spec.states.slots if spec.states else 4 * spec.max_rows)
         self._rounds = Learner(spec.cost)
         self._prefills = Learner(spec.cost)  # learned apart: a prefill token costs less than a round's
         self._head = Learner(spec.head) if spec.head else None

@@ -19,7 +19,7 @@ from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.slots import Slot
 from nebulasd.model.step.verify import Verifier
 from nebulasd.ragged import BLOCK
-from nebulasd.scheduler.messages import SAMPLING, Extras, Proposals, Ragged, Run, Verified
+from nebulasd.scheduler.messages import SAMPLING, Extras, Proposals, Ragged, Recurrence, Run, Slots, Verified
 
 CPU = torch.device("cpu")
 LIMITS = BufferLimits(rows=13, tokens=300, length=512, depth=16, graphs=True)
@@ -37,6 +37,7 @@ class Request:
     accepted: list[int] = field(default_factory=list)  # per round
 
     def __post_init__(self) -> None:
+        self.state_at = [0, 0]  # of its recurrent states in the target and in the draft
         self.tokens = list(self.tokens)
         self.prompt_len = len(self.tokens)
 
@@ -68,7 +69,14 @@ def make_run(
     ends = [n + len(fed) + reach + (max(depth - 1, 0) if drafting else 0) for _, n, fed, depth in parts]
 
     none = np.zeros(len(parts), np.int32)
+    state_starts, finals = [], []
+    for sequence, num_computed, fed, count in parts:
+        state_starts.append(sequence.state_at[drafting] if num_computed else 0)
+        finals.append(num_computed + len(fed) - (1 if drafting else max(count - 1, 0)))
+        sequence.state_at[drafting] = finals[-1]
     return DraftRun(
+        slots=Slots(np.array([sequence.row for sequence in sequences], np.int32)),
+        recurrence=Recurrence(*np.array([state_starts, finals], np.int32)),
         request_slots=[Slot(sequence.row) for sequence in sequences],
         worker=0,
         batch=0,

@@ -6,6 +6,7 @@ import pytest
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.blocks import Blocks
 from nebulasd.scheduler.tables.kv import KvLedger
+from nebulasd.scheduler.tables.recurrent import RecurrentLedger
 from nebulasd.scheduler.tables.workers import Loan, WorkerState
 from tests.scheduler.world import World, failure
 
@@ -35,6 +36,7 @@ def test_seeded_faults_with_a_policy_and_a_lookup_that_choose_at_random():
         seen += world.seen + Counter(migrations=stats.target.migrations)
         seen += Counter(looked_up=stats.accepted * (stats.draft.batches == 0))
     assert seen.keys() >= {"shipments", "migrations", "looked_up", "forced", "lost KV"}
+    assert seen.keys() >= {"replayed", "snapshots", "restores"}
 
 
 def counts_a_rejected_position(original):
@@ -71,6 +73,23 @@ def drafts_in_memory_that_it_has_lent(original):
     return property(lambda self: not self.draining)
 
 
+def resumes_without_a_snapshot(original):
+    def resume(self, worker, row, branch):
+        return original(self, worker, row, branch)[:0]
+
+    return resume
+
+
+def restores_half_a_snapshot(original):
+    return lambda self, worker, row, branch: original(self, worker, row, branch)[:3]
+
+
+def folds_a_draft_token_into_the_state(original):
+    return lambda self, batch, rows, finals: original(
+        self, batch, rows, np.minimum(finals + 1, self.written[rows])
+    )
+
+
 def leaks_a_block(original):
     return lambda self, table: original(self, table[1:])
 
@@ -82,6 +101,9 @@ def leaks_a_block(original):
         (KvLedger, "settle", ignores_the_targets_report),
         (KvLedger, "begin_writeback", trusts_a_writeback_before_it_lands),
         (State, "_recycle", frees_blocks_under_a_copy),
+        (RecurrentLedger, "_resume", resumes_without_a_snapshot),
+        (RecurrentLedger, "_resume", restores_half_a_snapshot),
+        (RecurrentLedger, "advance_states", folds_a_draft_token_into_the_state),
         (Blocks, "release", leaks_a_block),
         (WorkerState, "serving", drafts_in_memory_that_it_has_lent),
     ],

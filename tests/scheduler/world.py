@@ -25,8 +25,9 @@ from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import Cost, Network
 from nebulasd.scheduler.messages import DRAFT, TARGET, Request
 from nebulasd.scheduler.settings import Settings
-from nebulasd.scheduler.tables.workers import WorkerSpec
+from nebulasd.scheduler.tables.workers import StateSlots, WorkerSpec
 from tests.scheduler import chaos
+from tests.scheduler.fake_states import FakeStates
 
 VOCAB, STOP, POISON = 50, 0, 99
 COST = Cost((1, 32), (0.001, 0.02), 1e-6, 1e-4, 1000, 1e9, 1e9)
@@ -121,6 +122,7 @@ class FakeWorker:
         self.inbox, self.outbox = deque(), deque()  # rings, which may stay full for any time
         self.fetches, self.exports, self.runs = [], [], deque()
         self.running, self.dead = None, False
+        self.states = FakeStates(self.pool, spec, world.seen) if spec.states else None
         self.matchers = {}  # by slot: a grammar, and its request's output
 
     def actions(self):
@@ -154,12 +156,15 @@ class FakeWorker:
     def start(self):
         run = self.runs.popleft()
         self.running = run, self.world.now
+        if self.spec.states:
+            self.states.begin(run)
         self.outbox.append(m.Started(run.batch, self.world.now))
         if self.spec.stage == TARGET and POISON in run.tokens.values:
             self.dead = True
 
     def finish(self):
         (run, began), self.running = self.running, None
+        self.computed = []  # for each sequence, the KV of all its positions
         assert len(run.held) <= self.spec.max_rows and len(run.tokens.values) <= self.spec.max_tokens
         num_logits = run.picks if self.spec.stage == TARGET else run.depth
         sequences = zip(
@@ -182,12 +187,15 @@ class FakeWorker:
         elif self.spec.head:
             proposed = m.Ragged.of([*self.head(run, tokens)])
             answer["proposals"] = m.Proposals(proposed, confidence(proposed))
+        if self.spec.states:
+            self.states.end(run, self.computed)
         self.outbox.append(m.Done(batch=run.batch, began=began, at=self.world.now, **answer))
 
     def forward(self, id, premise, tokens, num_logits, table):
         slots = [block * BLOCK + offset for block in table for offset in range(BLOCK)]
         values = [self.pool.get(slot) for slot in slots[: len(premise)]]
         assert tokens and values == premise, "a batch ran on KV that disagrees with its tokens"
+        self.computed.append(values)
         shared = self.world.scheduler.workers[self.spec.id].pool._key_of
 
         def run(token):
@@ -308,20 +316,32 @@ class World:
         )
         shape["host_blocks"] *= topology == "pooled"
         shape["device"] = rng.choice([None, "shared"])
+        recurrent = (
+            [[], [TARGET], [DRAFT], [DRAFT, TARGET]][seed // 4 % 4] if plug_ins and settings.retains else []
+        )
         self.max_len = min(blocks[TARGET] * BLOCK, 90)
-        self.scheduler = Scheduler(settings, self.max_len, Network(1e-5, rng.choice([1e5, 1e12])), lookup)
+        self.scheduler = Scheduler(
+            settings, self.max_len, Network(1e-5, rng.choice([1e5, 1e12])), lookup, recurrent_stages=recurrent
+        )
         self.now, self.wake, self.workers, self.later = 0.0, math.inf, {}, []
         self.hosts, self.seen = defaultdict(dict), Counter()
         self.devices = defaultdict(dict)
-        self.nested = blocks[TARGET] if shape["device"] and sizes[DRAFT] == targets and seed % 3 else 0
+        self.nested = (
+            blocks[TARGET]
+            if shape["device"] and sizes[DRAFT] == targets and seed % 3 and not recurrent
+            else 0
+        )
         for stage, size in enumerate(sizes):
             spare = blocks[DRAFT] if self.nested and stage == TARGET else 0
+            states = (
+                StateSlots(1 + seed % 5, slot_blocks=3, snapshot_blocks=2) if stage in recurrent else None
+            )
             for i in range(size):
                 worker_spec = spec(
                     3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape
                 )
                 head = dict(head=COST, head_reach=7) if not sizes[DRAFT] and seed % 2 else {}
-                self.join(replace(worker_spec, spare_blocks=spare, **head))
+                self.join(replace(worker_spec, spare_blocks=spare, states=states, **head))
         self.poisoned = rng.random() < 0.1
         self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
         self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()
@@ -387,6 +407,10 @@ class World:
         state = self.scheduler.state
         self.records += work.records
         for command in work.commands:
+            if isinstance(command, m.Prepare) and (worker := self.scheduler.workers.get(command.worker)):
+                self.seen["restores"] += (
+                    bool(worker.spec.states) and command.segments[-3] > worker.spec.blocks * BLOCK
+                )
             if isinstance(command, m.Ship):
                 self.later.append(lambda command=command: self.ship(command))
             elif command.batch in state.batches:
@@ -424,6 +448,11 @@ class World:
             for shipment in self.scheduler._shipper.shipments.values():
                 if shipment.worker.stage == kv.stage:
                     owners[kv.stores[shipment.worker.node]] += shipment.blocks
+            for batch in self.scheduler.state.batches.values():
+                for snapshot in batch.snapshots if batch.worker.stage == kv.stage else ():
+                    owners[kv.stores[batch.worker.node]] += snapshot.blocks
+            for store, restoring in filter(None, getattr(kv, "restoring", ())):
+                owners[store] += restoring
             for blocks, owned in owners.items():
                 distinct = set(owned)
                 accounted = len(distinct) + blocks.available - blocks.overdue

@@ -1,19 +1,25 @@
 """The base class of draft heads. A head holds only weights, so the workers of a device share one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from nebulasd.kernels.fused import add_rms_norm, rope_store
 from nebulasd.kernels.sampling import sample
-from nebulasd.model.checkpoint.tensors import layer_modules
+from nebulasd.model.checkpoint.tensors import Module, layer_modules
 from nebulasd.model.drafters.heads.config import HeadConfig
 from nebulasd.model.network.decoder import Decoder
-from nebulasd.model.network.layers import Attention, Layer
+from nebulasd.model.network.layers import Layer
 from nebulasd.model.network.linear import Linear
 from nebulasd.model.network.loader import Loader
+from nebulasd.model.network.mixers import Attention, AttentionMixer
+from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.network.rope import cos_sin_cache
+
+LmHead = Callable[[Tensor, int], Tensor]  # takes some of a pass's logits rows, and the index of the first
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,9 @@ class ContextWriter:
     def __init__(self, loader: Loader, layer: Layer, prefix: str, inputs: int) -> None:
         shape = loader.config
         self._kv = loader.fused_linear(layer_modules(shape, prefix, inputs)["qkv"][1:])
-        self._norms = None if layer.qk_norms is None else layer.qk_norms[shape.heads :].clone()
+        assert isinstance(layer.mixer, AttentionMixer)
+        norms = layer.mixer.qk_norms
+        self._norms = None if norms is None else norms[shape.heads :].clone()
         self._eps = shape.eps
 
     def __call__(self, x: Tensor, rows: Rows, kv: Tensor) -> None:
@@ -51,18 +59,23 @@ class Head:
         self.dtype = loader.activation_dtype
         self.pool_dtype = loader.dtype
         self.cos_sin = cos_sin_cache(shape.ropes[0], shape.max_len).to(target.device)
-        self._fc = loader.linear("fc", shape.hidden, config.features)
-        self._norm = loader.norm("norm")
+        self._fc = loader.fused_linear(
+            [Module(f"{config.prefix}fc", (shape.hidden,), config.fc_inputs, stays_dense=True)]
+        )
+        self._norm = loader.norm(f"{config.prefix}norm")
 
         def has_weights(table: str) -> bool:
-            return table in config.own_tables or loader.weights.stores(f"{table}.weight")
+            return table in config.own_tables or loader.weights.stores(f"{config.prefix}{table}.weight")
 
         self._embedding = None
         self._lm_head: Linear = target.logits
+        self.reduced_lm_head = target.reduced_lm_head
         if has_weights("embed_tokens"):
-            self._embedding = loader.table("embed_tokens", shape.vocab_size, shape.hidden)
+            self._embedding = loader.table(f"{config.prefix}embed_tokens", shape.vocab_size, shape.hidden)
         if has_weights("lm_head"):
-            self._lm_head = loader.linear("lm_head", config.draft_vocab, shape.hidden)
+            module = Module(f"{config.prefix}lm_head", (config.draft_vocab,), shape.hidden)
+            self._lm_head = loader.fused_linear([module])
+            self.reduced_lm_head = partial(ReducedLmHead, loader, module)
         self._target_ids = None  # the target's id for each token of a reduced vocabulary
         if config.draft_vocab < shape.vocab_size:
             self._target_ids = loader.weights.target_ids(config.draft_vocab, shape.vocab_size).to(
@@ -77,13 +90,16 @@ class Head:
         raise NotImplementedError
 
     def draft(
-        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
+        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention], lm_head: LmHead
     ) -> tuple[Tensor, Tensor]:
         """Run one draft pass, and return tokens and confidences, each [sequences, num_logits].
 
         `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH].
         """
         raise NotImplementedError
+
+    def full_logits(self, x: Tensor, first_row: int) -> Tensor:
+        return self._lm_head(x)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._embedding is None:

@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from nebulasd.kernels.attention.mask import AttentionMask
-from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.model.checkpoint.headers import FLOATS, Header, Part, part_faults, refuse, surplus_faults
-from nebulasd.model.checkpoint.tensors import Shapes, layer_modules, tensors_of
+from nebulasd.model.checkpoint.config import LayerSpec, ModelConfig
+from nebulasd.model.checkpoint.headers import (
+    FLOATS,
+    Header,
+    Part,
+    check_headers,
+    part_faults,
+    refuse,
+    surplus_faults,
+)
+from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
+from nebulasd.model.checkpoint.tensors import Shapes, expert_modules, layer_modules, tensors_of
 
 UNUSED = {"d2t", "t2d"}  # t2d serves only training, and d2t only a reduced vocabulary
 
@@ -24,6 +33,7 @@ class HeadConfig:
     block: int = 0  # for a block drafter, the query rows of each sequence in its one pass
 
     one_pass: ClassVar[bool]
+    prefix: ClassVar[str] = ""  # of its tensors' names
 
     @property
     def kv_width(self) -> int:
@@ -33,6 +43,15 @@ class HeadConfig:
     @property
     def features(self) -> int:
         return len(self.taps) * self.target_hidden
+
+    @property
+    def fc_inputs(self) -> int:
+        return self.features
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether it was trained to propose only some of the target's tokens."""
+        return self.draft_vocab < self.shape.vocab_size
 
     def weight_bytes(self, itemsize: int) -> int:
         """Count the K and V projections twice: they are stored fused with Q, and again in `ContextWriter`."""
@@ -48,7 +67,7 @@ class HeadConfig:
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden
         tensors: Shapes = {"fc.weight": (hidden, self.features), "norm.weight": (hidden,)}
-        if self.draft_vocab < self.shape.vocab_size:
+        if self.is_reduced:
             tensors["d2t"] = (self.draft_vocab,)
         return tensors | self._tables(self.own_tables)
 
@@ -91,6 +110,48 @@ class Eagle3Config(HeadConfig):
         if self.fc_norm:
             tensors |= {f"fc_norm.{index}.weight": (self.target_hidden,) for index in range(len(self.taps))}
         return tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpConfig(HeadConfig):
+    """A target's own multi-token prediction head, whose tensors lie in the target's checkpoint."""
+
+    one_pass = False
+    prefix = "mtp."
+
+    @classmethod
+    def of(cls, target: ModelConfig) -> "MtpConfig":
+        """The head is one attention layer, with the target's kind of MLP. It is never quantized below 8 bits."""
+        layer = LayerSpec(rope=0, window=0, sparse=target.experts is not None)
+        int8 = target.load_quantization and LOAD_QUANTIZATIONS["int8"]
+        return cls(
+            shape=replace(target, specs=(layer,), delta=None, load_quantization=int8),
+            taps=(target.layers,),
+            attention_masks=(AttentionMask(shifted=True),),
+            target_hidden=target.hidden,
+            draft_vocab=target.vocab_size,
+            own_tables=frozenset(),
+        )
+
+    @property
+    def kv_width(self) -> int:
+        return self.shape.kv_width + self.shape.hidden  # each position's hidden state lies beside its KV
+
+    @property
+    def fc_inputs(self) -> int:
+        return 2 * self.shape.hidden
+
+    def tensors(self) -> Shapes:
+        shape, layer = self.shape, "mtp.layers.0"
+        experts = [expert_modules(shape, layer, index) for index in range(shape.expert_count)]
+        tensors = tensors_of([layer_modules(shape, layer, sparse=bool(experts)), *experts])
+        for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+            tensors[f"mtp.{norm}.weight"] = (shape.hidden,)
+        return tensors | {"mtp.fc.weight": (shape.hidden, self.fc_inputs)}
+
+    def check(self, name: str, headers: Mapping[str, Header]) -> None:
+        mtp = {key: header for key, header in headers.items() if key.startswith(self.prefix)}
+        check_headers(name, mtp, self.tensors(), self.shape.quantization)
 
 
 @dataclass(frozen=True, kw_only=True)

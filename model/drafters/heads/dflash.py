@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nebulasd.kernels.fused import add_rms_norm
-from nebulasd.model.drafters.heads.base import ContextWriter, Head, Rows
+from nebulasd.model.drafters.heads.base import ContextWriter, Head, LmHead, Rows
 from nebulasd.model.drafters.heads.config import DFlashConfig
 from nebulasd.model.network.decoder import Decoder
-from nebulasd.model.network.layers import Attention, layer_pools
 from nebulasd.model.network.loader import Loader
+from nebulasd.model.network.mixers import Attention, PagedKv, layer_pools
 from nebulasd.model.step.limits import SAMPLE_ROWS
 
 
@@ -41,7 +41,7 @@ class DFlash(Head):
             write(context, rows, kv)
 
     def draft(
-        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention]
+        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention], lm_head: LmHead
     ) -> tuple[Tensor, Tensor]:
         shape = self.config.shape
         sequences, num_logits, _ = metadata.shape
@@ -50,18 +50,23 @@ class DFlash(Head):
         residual = torch.zeros_like(x)
         for layer, kv, attention in zip(self._layers, layer_pools(columns, shape), attentions):
             x = add_rms_norm(x, residual, layer.attention_norm, shape.eps)
-            x = layer(x, residual, rows.cos_sin, rows.slots, kv, attention)
+            x = layer(x, residual, PagedKv(kv, rows.slots, rows.cos_sin, attention))
         x = add_rms_norm(x, residual, self._norm, shape.eps).view(sequences, self.width, -1)
         x = x[:, self.first_row : self.first_row + num_logits]
 
-        chunks = zip(*(each.split(SAMPLE_ROWS // num_logits) for each in (x, rows.tokens, metadata)))
-        tokens, confidence = zip(*(self._sample_block(*chunk) for chunk in chunks))
+        blocks = []
+        for first in range(0, sequences, SAMPLE_ROWS // num_logits):
+            chunk = slice(first, first + SAMPLE_ROWS // num_logits)
+            logits = lm_head(x[chunk].flatten(0, 1).contiguous(), first * num_logits)
+            blocks.append(self._sample_block(x[chunk], logits, rows.tokens[chunk], metadata[chunk]))
+        tokens, confidence = zip(*blocks)
         return torch.cat(tokens), torch.cat(confidence)
 
-    def _sample_block(self, states: Tensor, anchors: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample_block(
+        self, states: Tensor, logits: Tensor, anchors: Tensor, metadata: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Return draft tokens and their confidences, from `states` [sequences, num_logits, hidden]."""
         grid = states.shape[:2]
-        logits = self._lm_head(states.flatten(0, 1).contiguous())
         if self.config.markov_rank:
             tokens, confidence, markov_embeddings = self._sample_in_order(
                 logits.unflatten(0, grid), anchors, metadata

@@ -1,7 +1,7 @@
 """Runs a draft head as a `Drafter`: it drafts right after a verification, with one host wait for both.
 
 A step has two parts, each a CUDA graph or its CPU counterpart, a tape. *Absorb* stores the head's KV for the
-tokens that the target has just run. A *pass* drafts one token (EAGLE-3) or a whole block (DFlash and DSpark).
+tokens that the target has just run. A *pass* drafts one token (EAGLE-3, MTP) or a whole block (DFlash and DSpark).
 It runs `head.width` query rows for each sequence, and the rows from `head.first_row` on give draft tokens.
 The *anchor* is the last token that was committed before the verification.
 
@@ -26,10 +26,11 @@ from nebulasd.kernels.sampling_metadata import METADATA_WIDTH, make_metadata
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.collect import Collector
-from nebulasd.model.drafters.heads.base import Head, Rows
-from nebulasd.model.drafters.heads.config import DFlashConfig, Eagle3Config
+from nebulasd.model.drafters.heads.base import Head, LmHead, Rows
+from nebulasd.model.drafters.heads.config import DFlashConfig, Eagle3Config, HeadConfig, MtpConfig
 from nebulasd.model.drafters.heads.dflash import DFlash
 from nebulasd.model.drafters.heads.eagle3 import Eagle3
+from nebulasd.model.drafters.heads.mtp import Mtp
 from nebulasd.model.drafters.spec import DrafterSpec
 from nebulasd.model.drafters.steps import TappedLimits
 from nebulasd.model.network.loader import Loader
@@ -38,8 +39,11 @@ from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.runner import aligned
+from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints, slots_of
 from nebulasd.scheduler.messages import Proposals, Run
+
+HEADS: dict[type, Any] = {Eagle3Config: Eagle3, DFlashConfig: DFlash, MtpConfig: Mtp}
 
 
 class HeadDrafter(Drafter):
@@ -49,11 +53,12 @@ class HeadDrafter(Drafter):
         self.one_pass = spec.one_pass
         self.max_depth = spec.max_depth
         self._spec = spec
+        self._end_ids = target.eos_ids
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
         """Load the whole head, also on each rank of a tensor-parallel target."""
         config, source = self._spec.config, self._spec.source
-        assert isinstance(config, Eagle3Config | DFlashConfig)
+        assert isinstance(config, HeadConfig)
         # A head that was not saved in float16 may overflow it. The KV pool's columns can hold either type.
         if dtype == torch.float16 and config.shape.dtype != "float16":
             dtype = torch.bfloat16
@@ -62,11 +67,9 @@ class HeadDrafter(Drafter):
             if isinstance(weights, Checkpoint):
                 config.check(name, weights.headers)
             loader = Loader(config.shape, weights, device, dtype)
-            self._head: Head = (
-                Eagle3(config, loader, target)
-                if isinstance(config, Eagle3Config)
-                else DFlash(config, loader, target)
-            )
+            self._head: Head = HEADS[type(config)](config, loader, target)
+            size = self._spec.vocab_size
+            self._reduced = self._head.reduced_lm_head(size) if size else None
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         assert isinstance(limits, TappedLimits)
@@ -91,18 +94,28 @@ class HeadDrafter(Drafter):
         self._arange = torch.arange(max(limits.rows, self._window_size), dtype=torch.int32, device=device)
 
         self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
-        self._pass = graphs.Bucketed(self._run_pass, self._target.buffers)
+        self._vocabulary = self._reduced and DraftVocabulary(
+            self._reduced, self._end_ids, self._target.staging, limits.rows, limits.rows * self._num_logits
+        )
+        lm_heads = [head.full_logits, *([self._vocabulary.logits] if self._vocabulary else [])]
+        self._passes = [
+            graphs.Bucketed(partial(self._run_pass, lm_head=each), self._target.buffers) for each in lm_heads
+        ]
         if limits.graphs and (record := graphs.recorder(device)):
             self._absorb.capture(record, limits.tokens, partial(self._send_absorb, run=None))
             sequences = min(limits.rows, graphs.MAX_GRAPH // head.width)
-            self._pass.capture(record, sequences, lambda size: self._send(self._blank_pass(size)[0]))
+            for each in self._passes:
+                each.capture(record, sequences, lambda size: self._send(self._blank_pass(size)[0]))
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self._target.staging.wait()
 
     def propose(self, run: DraftRun) -> Proposals:
         sequences = np.flatnonzero(run.depth)
         passes = self._launch(run, sequences)
-        num_new = run.verified().counts
+        new_tokens = run.verified()
+        num_new = new_tokens.counts
+        if self._vocabulary:
+            self._vocabulary.observe(run.request_slots, new_tokens.split())
 
         tokens = np.zeros((len(run.held), len(passes) * self._num_logits), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
@@ -116,19 +129,26 @@ class HeadDrafter(Drafter):
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
         return self._collect(tokens, confidence, np.minimum(run.depth, room) * (num_new > 0))
 
-    def _launch(self, run: Run, sequences: Ints) -> list[Int32s]:
+    def _launch(self, run: DraftRun, sequences: Ints) -> list[Int32s]:
         """Queue absorb and the draft passes. Returns each pass's results, readable after the wait."""
         size = self._absorb.padded(len(run.tokens.values))
         self._send_absorb(size, run)
         self._absorb(size)
+        if self._vocabulary:  # only a prefill has tokens before its anchor
+            prompts = zip(run.tokens.split(), run.layout.anchors - run.held)
+            self._vocabulary.observe(run.request_slots, [tokens[:count] for tokens, count in prompts])
         if not len(sequences):
             return []
-        size = self._pass.padded(len(sequences))
+        draft_pass = self._passes[0]
+        if self._vocabulary and self._vocabulary.begin([run.request_slots[i] for i in sequences]):
+            self._vocabulary.select(np.arange(len(sequences)).repeat(self._num_logits))
+            draft_pass = self._passes[1]
+        size = draft_pass.padded(len(sequences))
         num_passes = 1 if self.one_pass else min(run.depth[sequences].max(), self._depth)
         self._send_pass(size, run, sequences, num_passes)
         passes = []
         for _ in range(num_passes):
-            self._pass(size)
+            draft_pass(size)
             passes.append(self._target.staging.receive(self._results, 2 * size * self._num_logits))
         return passes
 
@@ -196,7 +216,7 @@ class HeadDrafter(Drafter):
         self._send(packed)
 
     @torch.inference_mode()
-    def _run_pass(self, size: int) -> None:
+    def _run_pass(self, size: int, lm_head: LmHead) -> None:
         """Run one pass on the device. Each pass counts itself, so the next one starts a position later."""
         head = self._head
         target = self._target
@@ -234,7 +254,9 @@ class HeadDrafter(Drafter):
         metadata = (
             metadata.view(-1, METADATA_WIDTH).index_select(0, sample_indices).view(size, self._num_logits, -1)
         )
-        tokens, confidence = head.draft(rows, metadata, self._columns, self._planner.attentions(plans))
+        tokens, confidence = head.draft(
+            rows, metadata, self._columns, self._planner.attentions(plans), lm_head
+        )
         results[0] = tokens
         results[1] = confidence.view(torch.int32)
         passes_done += 1

@@ -29,7 +29,7 @@ def edited(target, folder, **changes):
     ("changes", "message"),
     [
         (dict(model_type="gemma2", architectures=["Gemma2ForCausalLM"]), "Gemma2ForCausalLM"),
-        (dict(model_type="qwen3_5", architectures=["Qwen3_5ForCausalLM"]), "Qwen3_5.*recurrent layers"),
+        (dict(model_type="jamba", architectures=["JambaForCausalLM"]), "Jamba.*recurrent layers"),
         (dict(model_type="gpt_oss", architectures=None), "gpt-oss needs"),
         (dict(model_type="gemma3_text", architectures=None, final_logit_softcapping=30), "softcapping"),
         (dict(architectures=["Qwen3ForSequenceClassification"]), "Qwen3ForSequenceClassification"),

@@ -98,7 +98,7 @@ def test_a_16_bit_checkpoint_stays_in_16_bits_and_matches_float32(target, tmp_pa
     decoder = load(str(folder))
     matmuls = [
         decoder.output,
-        *(p for x in decoder.layers for p in (x.qkv, x.out, x.mlp.gate_up, x.mlp.down)),
+        *(p for x in decoder.layers for p in (x.mixer.qkv, x.mixer.out, x.mlp.gate_up, x.mlp.down)),
     ]
     assert {matmul.keywords["matrix"].codes.dtype for matmul in matmuls} == {dtype}
     assert decoder.embedding.dtype == dtype
