@@ -60,7 +60,7 @@ def _fill(model: Any, config: ModelConfig, device: torch.device) -> None:
     """Fill the model with the engine's random weights, dequantizing those that are quantized."""
     weights = DummyWeights(device)
     for key, weight in _as_stored(model):
-        if weight.ndim == 1:
+        if weight.ndim != 2:
             weights.fill(key, weight)
             continue
         module, shape = key.removesuffix(".weight"), (weight.shape[0], weight.shape[1])
@@ -74,7 +74,7 @@ def _fill(model: Any, config: ModelConfig, device: torch.device) -> None:
 def _as_stored(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the model's weights under their checkpoint names, splitting experts that transformers fuses."""
     for key, weight in model.named_parameters():
-        if weight.ndim < 3:
+        if ".experts." not in key:
             yield key, weight.data
             continue
         module, _, fused = key.rpartition(".")

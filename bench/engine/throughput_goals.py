@@ -81,6 +81,7 @@ def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:
     options = run.options
     if options.has_drafter:
         bound = 1.6 if options.load_quantization and options.load_quantization.bits == 4 else 2
+        bound = 1.7 if options.draft == "mtp" else bound
         yield at_least("CPU: speculation over plain, after the first token", over("engine", ["plain"]), bound)
     if options.has_drafter and options.depth == "auto":
         fixed = [

@@ -10,6 +10,7 @@ from nebulasd.kernels.vocabulary import score_ids, widen
 from nebulasd.model.checkpoint.quantization import LM_HEAD
 from nebulasd.model.checkpoint.tensors import Module
 from nebulasd.model.network.loader import CPU, Loader, Preparation
+from nebulasd.model.network.weights import DummyWeights
 
 
 class ReducedLmHead:
@@ -21,6 +22,7 @@ class ReducedLmHead:
     def __init__(self, loader: Loader, module: Module, size: int, dense: Tensor | None = None) -> None:
         """`dense` is the whole lm_head, if the model already has it unquantized on its device."""
         self.size = size
+        self.is_dummy = isinstance(loader.weights, DummyWeights)
         self.device = loader.device
         self._scale = loader.config.scales.logits
         self.vocab = module.outputs[0]

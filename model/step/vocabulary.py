@@ -67,7 +67,8 @@ class DraftVocabulary:
     def begin(self, slots: Sequence[Slot]) -> bool:
         """Return whether the reduced vocabulary suits all of a batch's requests, and if so send their sets."""
         sets: list[TextTokens] = [slot.text_tokens for slot in slots]
-        if any(each.miss_rate > MAX_MISS_RATE for each in sets):
+        # The output of random weights is noise, which would always look like another script.
+        if not self._lm_head.is_dummy and any(each.miss_rate > MAX_MISS_RATE for each in sets):
             return False
         counts = np.array([len(each.ids) for each in sets])
         self._sequence_spans = np.stack([starts(counts), counts.cumsum()], 1).astype(np.int32)

@@ -14,7 +14,9 @@ from nebulasd.bench.sim.scenarios import read_recording
 from nebulasd.model.network.loading import load_decoder
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import TARGET
-from tests.tiny import EOS, reference
+from tests.model.test_hybrids import logits_of
+from tests.runtime.support import setup_of
+from tests.tiny import EOS, make_pair, reference
 
 
 @pytest.fixture(autouse=True)
@@ -259,3 +261,12 @@ def test_bad_input_is_refused_before_anything_starts(bench, monkeypatch, flags, 
     monkeypatch.delattr(turns, "EngineRig")
     with pytest.raises(ValueError, match=named):
         bench(*flags.split())
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_transformers_gets_the_engines_random_weights_in_recurrent_layers_too(name, tmp_path):
+    stage = setup_of((make_pair(tmp_path, name)[0], "none")).stages[TARGET]
+    ours = load_decoder(stage.model, torch.device("cpu"), torch.float32, dummy=True)
+    text = list(range(20))
+    theirs = hf.load_model(stage, "cpu", dummy=True)(torch.tensor([text])).logits[0]
+    torch.testing.assert_close(logits_of(ours, text), theirs, atol=1e-4, rtol=1e-4)
