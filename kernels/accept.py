@@ -1,8 +1,10 @@
 # mypy: allow-untyped-defs
-"""Count the accepted tokens of each proposal: the target accepts while its sample equals the draft token."""
+"""Acceptance: from a sequence's anchor, follow the draft token that equals the target's sample, while there is one.
+
+A proposal is a tree, of which a chain is the simplest case.
+"""
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,37 +13,56 @@ from nebulasd.kernels.cpu import sampling as cpu
 from nebulasd.kernels.dispatch import with_twin
 from nebulasd.kernels.sampling_metadata import ANY
 
-WINDOW = 32  # more than the deepest proposal
-TILE = 32
+WINDOW = 64  # the most draft tokens of one sequence
+LEVELS = 16  # the most on one path
+TILE = 8
 
 
-def accept_reference(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
-    matches = (sampled >= 0) & ((sampled == proposed) | (proposed == ANY))
-    accepted = F.pad(matches.int(), (0, WINDOW - 1)).unfold(0, WINDOW, 1).cumprod(1).sum(1)
-    last = sampled[torch.arange(len(sampled), device=sampled.device) + accepted]
-    out.copy_(torch.where(last >= 0, accepted + 1, -1))
+def accept_reference(
+    sampled: Tensor, proposed: Tensor, to_parent: Tensor, emitted: Tensor, last: Tensor
+) -> None:
+    samples, tokens, distances = sampled.tolist(), proposed.tolist(), to_parent.tolist()
+    results = []
+    for first in range(len(samples)):
+        path = [first]
+        for row in range(first + 1, min(first + WINDOW + 1, len(samples))):
+            sample = samples[path[-1]]
+            if row - distances[row] == path[-1] and sample >= 0 and tokens[row] in (sample, ANY):
+                path.append(row)
+        results.append((len(path) if samples[path[-1]] >= 0 else -1, path[-1]))
+    emitted[:], last[:] = torch.tensor(results).T
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _accept(sampled, proposed, out, rows, ANY: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr):
-    """All pointers are int32 [rows]. A program owns TILE rows, and looks WINDOW rows ahead of each."""
+def _accept(
+    sampled, proposed, to_parent, emitted, last, rows,
+    ANY: tl.constexpr, WINDOW: tl.constexpr, LEVELS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """All pointers are int32 [rows]. A program owns TILE rows, and looks at the WINDOW rows after each."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    ahead = tl.arange(0, WINDOW)[None, :]
-    at = row[:, None] + ahead
-    target = tl.load(sampled + at, mask=at < rows, other=-1)
-    draft = tl.load(proposed + at, mask=at < rows, other=-1)
-    matches = (target >= 0) & ((target == draft) | (draft == ANY))
-    accepted = tl.min(tl.where(matches, WINDOW, ahead), 1)
-    last = tl.load(sampled + row + accepted, mask=row + accepted < rows, other=-1)
-    tl.store(out + row, tl.where(last >= 0, accepted + 1, -1), mask=row < rows)
+    child = row[:, None] + 1 + tl.arange(0, WINDOW)[None, :]
+    parent = child - tl.load(to_parent + child, mask=child < rows, other=0)
+    ours = tl.load(sampled + parent, mask=child < rows, other=-1)
+    theirs = tl.load(proposed + child, mask=child < rows, other=-1)
+    matches = (ours >= 0) & ((ours == theirs) | (theirs == ANY))
+    node = row
+    count = tl.full([TILE], 1, tl.int32)
+    for _ in range(LEVELS):
+        following = tl.min(tl.where(matches & (parent == node[:, None]), child, rows), 1)
+        count += (following < rows).to(tl.int32)
+        node = tl.where(following < rows, following, node)
+    bonus = tl.load(sampled + node, mask=row < rows, other=-1)
+    tl.store(emitted + row, tl.where(bonus >= 0, count, -1), mask=row < rows)
+    tl.store(last + row, node, mask=row < rows)
 
 
 @with_twin(accept_reference, cpu.accept)
-def accept(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
-    """For each row, write how many tokens a sequence that starts at that row gains.
+def accept(sampled: Tensor, proposed: Tensor, to_parent: Tensor, emitted: Tensor, last: Tensor) -> None:
+    """For each logits row, write the result of a sequence whose anchor is that row.
 
-    The count is the accepted draft tokens plus the bonus token, or -1 if the sequence reaches a row whose
-    sampling failed. `proposed` holds the draft token for the position that each row samples, and END in each
-    sequence's last row.
+    `proposed` is the draft token that the row ran, and `to_parent` is how many rows before it its parent is.
+    An anchor's row has END and 0. `emitted` gets the number of new tokens, or -1 if the bonus token's sample
+    failed. `last` gets the row from which the bonus token was sampled.
     """
-    _accept[(triton.cdiv(len(sampled), TILE),)](sampled, proposed, out, len(sampled), ANY, WINDOW, TILE)
+    grid = (triton.cdiv(len(sampled), TILE),)
+    _accept[grid](sampled, proposed, to_parent, emitted, last, len(sampled), ANY, WINDOW, LEVELS, TILE)

@@ -28,7 +28,7 @@ MIN_TEMPERATURE = 1e-6
 HOPELESS = 32.0  # noise spans less than this, so a token this far below the top never wins
 
 # Beside token ids, the `proposed` argument of `accept` holds these markers.
-END = -2  # matches no sampled token, and marks a sequence's last row
+END = -2  # matches no sample: an anchor, or a draft token that is to be rejected
 ANY = -3  # matches every sampled token, for synthetic acceptance
 
 

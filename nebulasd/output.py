@@ -81,7 +81,7 @@ class Output:
             drafted = accepted = kept
         else:
             drafted, accepted = update.drafted, update.accepted
-        self._verdicts[drafted, accepted, update.sources] += 1
+        self._verdicts[drafted, accepted, update.sources, tuple(update.parents)] += 1
         if self.params.explain and kept:
             self._rounds.append(_round(update, drafted, accepted, kept))
         stats.migrations += update.migrations
@@ -213,6 +213,7 @@ def _round(update: Update, drafted: int, accepted: int, kept: int) -> Round:
         confidence=[value if math.isfinite(value) else None for value in update.confidence[:drafted]],
         accepted=accepted,
         token_ids=update.tokens[:kept],
+        parents=list(update.parents[:drafted] or range(-1, drafted - 1)),
     )
 
 

@@ -20,6 +20,8 @@ class Round:
     confidence: list[float | None]  # the proposer's confidence in each token, if it gave one
     accepted: int  # how many of the proposed tokens were accepted
     token_ids: list[int]  # the accepted tokens, then the bonus token unless the output had ended
+    # For each proposed token, the index of the one before it, or -1. A tree lists its accepted path first.
+    parents: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

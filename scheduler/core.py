@@ -129,6 +129,7 @@ class Scheduler:
             self.lose(worker.id, now)
         self._planner.admit(now)
         state.tuner.update(state.view.serving, requests.count, now)
+        requests.tree_room = state.tuner.tree_room
         step_loans(state, now)
         self._shipper.rebalance()
         while self._planner.plan(DRAFT, now) or self._planner.plan(TARGET, now):

@@ -1,5 +1,6 @@
 """Where each token and each logits row of a batch lies. It needs NumPy alone, so the simulator shares it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,7 @@ class BatchLayout:
     block_tables: Ints  # of all sequences, end to end
     table_starts: Ints  # where each sequence's block table begins
     sampling: NDArray[np.void]  # each sequence's sampling parameters
+    draft_parents: Sequence[int] | Ints = ()  # of all draft tokens, as in `Run.parents`
 
     def select(
         self, sequences: Ints, *, num_computed: Ints, counts: Ints, num_logits: Ints, tokens: Ints
@@ -50,6 +52,10 @@ class BatchLayout:
             table_starts=self.table_starts[sequences],
             sampling=self.sampling[sequences],
         )
+
+    @property
+    def has_trees(self) -> bool:
+        return len(self.draft_parents) > 0
 
     # For each sequence.
 
@@ -78,10 +84,14 @@ class BatchLayout:
         """The token's index in its sequence's KV cache."""
         return ranges(self.num_computed, self.counts)
 
-    @property
+    @cached_property
     def positions(self) -> Ints:
         """The token's position, which RoPE encodes. Drafts do not branch, so it is the cache index."""
-        return self.cache_indices
+        if not self.has_trees:
+            return self.cache_indices
+        positions = self.cache_indices.copy()
+        positions[self.logits_tokens] = self.sample_positions - 1
+        return positions
 
     @cached_property
     def slots(self) -> Ints:
@@ -102,18 +112,52 @@ class BatchLayout:
     @cached_property
     def sample_positions(self) -> Ints:
         """The position of the token that is sampled from the row."""
-        return ranges(self.anchors + 1, self.num_logits)
+        if not self.has_trees:
+            return ranges(self.anchors + 1, self.num_logits)
+        return self.anchors[self.logits_sequences] + [len(path) for path in self.paths]
 
     @cached_property
     def parents(self) -> Ints:
         """The row whose sample must equal this row's draft token, or ROOT for an anchor's row."""
         rows = np.arange(len(self.logits_sequences))
-        return np.where(rows == self.logits_starts[self.logits_sequences], ROOT, rows - 1)
+        roots = self.logits_starts[self.logits_sequences]
+        parents = np.where(rows == roots, ROOT, rows - 1)
+        if self.has_trees:
+            parents[rows != roots] = roots[rows != roots] + 1 + self.draft_parents
+        return parents
+
+    @cached_property
+    def paths(self) -> list[list[int]]:
+        """The rows from the sequence's anchor down to this row."""
+        paths: list[list[int]] = []
+        for row, parent in enumerate(self.parents.tolist()):
+            paths.append([row] if parent == ROOT else [*paths[parent], row])
+        return paths
 
     @cached_property
     def draft_tokens(self) -> Ints:
         """The token that was run for the row: a draft token, or in a root row the anchor."""
         return self.tokens[self.logits_tokens]
+
+    def branches(self) -> NDArray[np.int32]:
+        """Return int32 [tokens, 4], for attention. A row is zero for a token that may see all before it.
+
+        For any other token it has the cache index of the sequence's first draft token; a 64-bit mask, in two
+        halves, of the draft tokens that are on its path; and its cache index less its position.
+        """
+        branches = np.zeros((len(self.tokens), 4), np.int32)
+        branches[:, 3] = self.cache_indices - self.positions
+        for row in branches[self.logits_tokens, 3].nonzero()[0].tolist():
+            root, *path = self.paths[row]
+            mask = np.array([sum(1 << node - root - 1 for node in path)], np.uint64).view(np.int32)
+            branches[self.logits_tokens[row], :3] = self.anchors[self.logits_sequences[row]] + 1, *mask
+        return branches
+
+    def leaf_paths(self, sequence: int) -> list[list[int]]:
+        """The paths to one sequence's rows that have no child. A chain has one."""
+        rows = range(self.logits_starts[sequence], self.logits_starts[sequence] + self.num_logits[sequence])
+        inner = set(self.parents[rows.start : rows.stop].tolist())
+        return [self.paths[row] for row in rows if row not in inner]
 
     def proposal(self, sequence: int) -> Ints:
         """One sequence's draft tokens."""

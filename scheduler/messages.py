@@ -22,6 +22,7 @@ Finish = Literal["stop", "length", "error"]
 DRAFT, TARGET = 0, 1
 STAGES = ("draft", "target")
 MAX_DEPTH = 16
+MAX_TREE = 64  # the most tokens in one proposal
 MAX_LOGPROBS = 20
 DRAFTED, LOOKED_UP, FORCED = 0, 1, 2  # where a proposed token came from
 SOURCES = ("draft", "lookup", "grammar")
@@ -105,6 +106,7 @@ class Update(NamedTuple):
     # Under `Request.explain`, the tokens that were verified, and the raw confidence in each.
     proposed: Sequence[int] = ()
     confidence: Sequence[float] = ()
+    parents: Sequence[int] = ()  # of each draft token, if they were a tree; its accepted path is listed first
 
 
 @dataclass
@@ -199,6 +201,8 @@ class Proposals(NamedTuple):
     confidence: Floats = NO_FLOATS
     kept: Ints = NO_INTS  # for each sequence, the number of proposed tokens whose KV the drafter has written
     forced: Ints = NO_INTS  # the indices in `tokens.values` at which a grammar left no choice
+    # For a tree, each token's parent: an index into its proposal, or -1 (`trees.py`). `depth` then bounds a path.
+    parents: Ragged = Ragged()
 
 
 class Verified(NamedTuple):
@@ -261,6 +265,9 @@ class Run:
     guided: Guided = NO_GUIDED
     slots: Slots = NO_SLOTS
     recurrence: Recurrence = NO_RECURRENCE
+    # Of all draft tokens, as in `Proposals`. It is empty if every proposal is a chain.
+    parents: Ints = field(default_factory=lambda: NO_INTS)
+    runners_up: int = 0  # 1 if a built-in drafter is to add its next-best tokens as leaves
     # A draft that can stop early ends a proposal once the product of its confidences falls below this.
     min_confidence: float = 0.0
 
@@ -275,6 +282,7 @@ class Run:
             block_tables=self.tables.values,
             table_starts=starts(self.tables.counts),
             sampling=self.sampling,
+            draft_parents=self.parents,
         )
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from nebulasd.ragged import owners, starts
-from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged
+from nebulasd.ragged import common_length, owners, starts
+from nebulasd.scheduler import trees
+from nebulasd.scheduler.messages import MAX_TREE, NO_FLOATS, Ints, Proposals, Ragged
 
 
 def names_a_class(name: str | None) -> bool:
@@ -78,6 +79,41 @@ def legal_count(answer: Any, most: int) -> int:
     return count
 
 
+def _legal_trees(
+    given: Ragged, tokens: Ragged, confidence: np.ndarray, kept: Any, depth: Ints, vocab: int
+) -> Proposals:
+    """Drop the nodes that are too deep or unknown to the target, with their descendants, and list trunks first."""
+    counts = tokens.counts
+    if integers("parents.counts", given.counts).tolist() != counts.tolist():
+        raise Illegal(f"parents must have an entry for each token, not counts of {brief(given.counts)}")
+    values = integers("parents.values", given.values, len(tokens.values))
+    if ((values < -1) | (values >= np.arange(len(values)) - starts(counts).repeat(counts))).any():
+        raise Illegal(f"a parent must be -1 or the index of an earlier token, not {brief(values.tolist())}")
+    ranking = np.nan_to_num(confidence, nan=1).clip(0, 1) if len(confidence) else np.ones(len(values))
+    nodes, new_parents, new_kept = [], [], []
+    for first, count, most, written in zip(starts(counts), counts, depth, np.broadcast_to(kept, len(counts))):
+        span = slice(first, first + count)
+        parents = values[span].tolist()
+        usable = (
+            (np.array(trees.depths(parents)) <= most)
+            & (tokens.values[span] >= 0)
+            & (tokens.values[span] < vocab)
+        )
+        order = trees.trunk_first(parents, usable.tolist(), ranking[span].tolist(), MAX_TREE)
+        nodes += [first + node for node in order]
+        new_parents.append(trees.renumbered(parents, order))
+        # KV that was written for the first nodes is of use only as far as those are the trunk.
+        in_place = common_length(order, range(trees.trunk_length(new_parents[-1]) - 1))
+        new_kept.append(min(max(written, 0), in_place))
+    legal_parents = Ragged.of(new_parents)
+    return Proposals(
+        tokens=Ragged(legal_parents.counts, tokens.values[nodes].astype(np.int32)),
+        confidence=confidence[nodes] if len(confidence) else NO_FLOATS,
+        kept=np.array(new_kept, np.int32),
+        parents=legal_parents,
+    )
+
+
 def legal_proposals(answer: Any, depth: Ints, vocab: int) -> Proposals:
     """Check a plug-in's proposals, and cut each at its depth and before any id outside the vocabulary."""
     if not isinstance(answer, Proposals) or not isinstance(answer.tokens, Ragged):
@@ -90,6 +126,10 @@ def legal_proposals(answer: Any, depth: Ints, vocab: int) -> Proposals:
     confidence = np.array(answer.confidence, np.float32)
     if confidence.shape not in ((0,), values.shape):
         raise Illegal(f"confidence must be empty or {len(values)} numbers, not {brief(answer.confidence)}")
+    if not isinstance(answer.parents, Ragged):
+        raise Illegal(f"parents must be a Ragged, not {brief(answer.parents)}")
+    if len(answer.parents.counts):
+        return _legal_trees(answer.parents, Ragged(counts, values), confidence, kept, depth, vocab)
     sequence = owners(counts)
     place = np.arange(len(values)) - starts(counts)[sequence]
     unknown = (values < 0) | (values >= vocab)

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nebulasd.scheduler import trees
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
 from nebulasd.scheduler.messages import (
     DRAFT,
     NO_EXTRAS,
     NO_GUIDED,
+    NO_INTS,
     NO_RECURRENCE,
     TARGET,
     Done,
@@ -22,7 +24,7 @@ from nebulasd.scheduler.messages import (
     Run,
     Started,
 )
-from nebulasd.scheduler.proposing import ahead, guiding, path
+from nebulasd.scheduler.proposing import ahead, branching, guiding, path
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.commit import agreement, commit
@@ -109,6 +111,13 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
     drafting = worker.stage == DRAFT
     find_work = _draft_work if drafting else _target_work
     num_computed, counts, num_logits, depth, first_sampled = find_work(state, batch, rows, scheduled_tokens)
+    tokens = requests.tokens(rows, num_computed, counts)
+    parents = NO_INTS
+    if not drafting and requests.has_trees and any(requests.tree[rows].tolist()):
+        branches = branching.choose(state, worker, rows, counts, num_logits, scheduled_tokens - counts)
+        if branches.any():
+            counts, num_logits = counts + branches, num_logits + branches
+            tokens, parents = branching.with_branches(state, rows, tokens, num_logits)
     kv.write(rows, num_computed + counts)
     ids = requests.id[rows]
     has_grammar = requests.guided[rows]
@@ -127,7 +136,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         batch=batch.id,
         ids=ids,
         held=num_computed,
-        tokens=requests.tokens(rows, num_computed, counts),
+        tokens=tokens,
         tables=kv.tables(rows),
         sampling=requests.sampling.take(rows),
         picks=num_logits,
@@ -136,6 +145,8 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         guided=guided,
         slots=slots,
         recurrence=recurrence,
+        parents=parents,
+        runners_up=int(requests.tree_room > 0 and state.view.settings.grows_trees and not batch.ahead),
         min_confidence=state.tuner.point.min_confidence,
     )
     if drafting and not batch.ahead:
@@ -191,7 +202,7 @@ def done(state: State, batch: Batch, event: Done) -> None:
     shape = batch.shape
     assert run is not None
     if worker.spec.stops_early and shape.steps:
-        shape = shape._replace(steps=max(1, *event.proposals.tokens.counts.tolist()))
+        shape = shape._replace(steps=max(1, *trees.trunk_lengths(event.proposals)))
     worker.finish(batch, shape, event)
     record.requests = run.ids
     record.tokens = shape.tokens
@@ -242,11 +253,18 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
     prompts = requests.prompt_len[advanced]
     prefilled = prompts[prompts == requests.length[advanced]].tolist()
 
+    draft_valid = state.kv[DRAFT].written[advanced]
+    trunk_logits, trunk_tokens = run.picks, verified.tokens
+    if requests.most_branches and any(requests.tree[rows].tolist()):
+        trunk_logits, trunk_tokens = branching.judge(state, rows, run, verified.tokens)
+        # A draft has the KV of the trunk, which is wrong from where the accepted path leaves it.
+        on_trunk = trunk_tokens.counts[np.logical_and(live, counts)] - 1
+        draft_valid = np.minimum(draft_valid, requests.length[advanced] + on_trunk)
     if np.count_nonzero(requests.proposed[rows]):
-        state.tuner.observe(*agreement(requests, rows, run.picks, verified.tokens))
+        state.tuner.observe(*agreement(requests, rows, trunk_logits, trunk_tokens))
     updates = commit(requests, rows, run.picks, verified)
     state.kv[TARGET].settle(kept, verified.num_valid[live])
-    state.kv[DRAFT].settle(advanced, state.kv[DRAFT].written[advanced])
+    state.kv[DRAFT].settle(advanced, draft_valid)
     if len(at_limit := requests.next_round(advanced)):
         state.skip_draft(at_limit[requests.for_draft(at_limit)])
     if updates.ids:

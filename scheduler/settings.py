@@ -6,7 +6,7 @@ from typing import Any
 
 from nebulasd import checks
 from nebulasd.ragged import BLOCK
-from nebulasd.scheduler.messages import MAX_DEPTH
+from nebulasd.scheduler.messages import MAX_DEPTH, MAX_TREE
 
 MAX_KV_TOKENS = 2**30  # slots are numbered in 32 bits
 MAX_MS = 10**9
@@ -49,6 +49,9 @@ class Settings(Checked):
     depth: int | str = option(
         "auto", "tokens proposed per round", int, choices=("auto",), low=0, high=MAX_DEPTH
     )
+    tree_size: int | str = option(
+        "auto", "the most tokens in a proposal with branches", int, choices=("auto",), low=1, high=MAX_TREE
+    )
     draft_ahead: str = option(
         "auto",
         "whether an idle draft continues past a proposal under verification",
@@ -82,6 +85,11 @@ class Settings(Checked):
         None, "delay allowed for forming a batch (Eq. 7)", float, low=0, high=MAX_MS
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.depth, int) and isinstance(self.tree_size, int) and self.depth > self.tree_size:
+            raise ValueError(f"depth {self.depth} does not fit in a tree_size of {self.tree_size}")
+
     @property
     def retains(self) -> bool:
         """Whether KV stays on its device between rounds."""
@@ -97,7 +105,13 @@ class Settings(Checked):
 
     @property
     def max_depth(self) -> int:
-        return self.depth if isinstance(self.depth, int) else MAX_ONE_PASS_DEPTH
+        depth = self.depth if isinstance(self.depth, int) else MAX_ONE_PASS_DEPTH
+        return min(depth, self.tree_size) if isinstance(self.tree_size, int) else depth
+
+    @property
+    def grows_trees(self) -> bool:
+        """Whether built-in drafters and lookups add branches. A plug-in's are verified either way."""
+        return self.tree_size != 1 and (self.tree_size != "auto" or self.depth == "auto")
 
     def batch_limits(self, stage: int, depth: int, rows: int, tokens: int) -> tuple[int, int]:
         """The most requests and tokens in a batch, given a device's defaults and the deepest proposal."""

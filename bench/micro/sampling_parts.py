@@ -36,9 +36,11 @@ def _sampling_row(bench: Bench, batch: int, name: str) -> Row:
     rows = len(logits)
     sampled, expected, emitted, proposed = (metadata.new_full((rows,), END) for _ in range(4))
 
+    to_parent, last = metadata.new_zeros(rows), metadata.new_zeros(rows)
+
     def ours() -> None:
         sample(logits, metadata, sampled)
-        accept(sampled, proposed, emitted)
+        accept(sampled, proposed, to_parent, emitted, last)
 
     row: Row = dict(sampling=name, batch=batch, us=bench.us(ours))
     row["twin_us"] = bench.us(partial(sample_reference, logits, metadata, expected), graph=False)

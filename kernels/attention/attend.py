@@ -15,12 +15,34 @@ from torch import Tensor
 
 from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.occupancy import Footprint
-from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionPlan, Tiling
+from nebulasd.kernels.attention.plan import (
+    ANCESTORS,
+    BRANCH,
+    ITEM,
+    LAG,
+    MERGE,
+    TREE_START,
+    AttentionPlan,
+    Tiling,
+)
 from nebulasd.kernels.cpu import attention as cpu
 from nebulasd.kernels.dispatch import with_twin
 from nebulasd.ragged import BLOCK
 
 MERGE_PARTS = 8
+
+
+def _tree_mask(plan: AttentionPlan, rows: slice, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """For one sequence's queries, return their lags, and [queries, keys]: false for a key on another branch."""
+    branches = (
+        keys.new_zeros(rows.stop - rows.start, BRANCH)
+        if plan.branches is None
+        else plan.branches[rows].long()
+    )
+    ancestors = branches[:, ANCESTORS] & 0xFFFFFFFF | branches[:, ANCESTORS + 1] << 32
+    offsets = keys - branches[:, TREE_START, None]
+    is_ancestor = (ancestors[:, None] >> offsets.clamp(0, 63) & 1).bool()
+    return branches[:, LAG], is_ancestor | (offsets < 0) | (branches[:, LAG, None] == 0)
 
 
 def attend_reference(
@@ -39,7 +61,11 @@ def attend_reference(
         key_positions = torch.arange(begin, end, device=q.device)
         query_positions = torch.arange(num_computed, end, device=q.device)[:, None]
 
-        visible = key_positions >= mask.oldest(num_computed, query_positions)
+        lags, on_path = _tree_mask(plan, rows, key_positions)
+        key_lags = torch.cat([lags.new_zeros(num_computed - begin), lags])
+        visible = on_path & (
+            key_positions - key_lags >= mask.oldest(num_computed, query_positions - lags[:, None])
+        )
         if mask.causal:
             visible = visible & (key_positions <= query_positions)
         if mask.shifted:
@@ -62,6 +88,7 @@ def _attend(
     items,  # [items, ITEM]
     partials,  # float32 [rows, HEADS, DIM]
     weights,  # float32 [rows, HEADS]: log2 of the softmax denominator of each partial result
+    branches,  # [tokens, 4], or None
     scale,  # of the scores, times log2(e)
     q_stride,
     slot_stride,
@@ -98,6 +125,11 @@ def _attend(
         partial_row = tl.load(item + 6)
         if WINDOWED:
             oldest = tl.load(item + 7) + token * SLIDES
+        if branches is not None:
+            lags = tl.load(branches + row * 4 + 3, mask=live, other=0)
+            has_branches = tl.max(lags) > 0
+            if WINDOWED:
+                oldest -= lags
         cells = live[:, None] & (dim < DIM)
         queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + dim, mask=cells, other=0.0)
 
@@ -117,6 +149,22 @@ def _attend(
             seen = at[None, :] <= position[:, None] if CAUSAL else at[None, :] < end
             if SHIFTED:
                 seen &= (at[None, :] > 0) | (position[:, None] == 0)
+            if branches is not None:  # noqa: SIM102 (the outer test is made at compile time)
+                if has_branches:
+                    tree = branches + row * 4
+                    offset = at[None, :] - tl.load(tree, mask=live, other=0)[:, None]
+                    low = tl.load(tree + 1, mask=live, other=0)[:, None]
+                    high = tl.load(tree + 2, mask=live, other=0)[:, None]
+                    is_ancestor = (tl.where(offset < 32, low, high) >> (offset & 31)) & 1
+                    lag = tl.load(tree + 3, mask=live, other=0)[:, None]
+                    seen &= (is_ancestor != 0) | (offset < 0) | (lag == 0)
+                    if WINDOWED:  # an ancestor's position, too, is its index less its lag
+                        key_row = tl.load(item).to(tl.int64) + at - tl.load(item + 2)
+                        tree_start = tl.max(tl.load(tree, mask=live, other=0))
+                        key_lag = tl.load(
+                            branches + key_row * 4 + 3, mask=(at >= tree_start) & (at < end), other=0
+                        )
+                        seen &= (at - key_lag)[None, :] >= oldest[:, None]
             if WINDOWED:
                 seen &= at[None, :] >= oldest[:, None]
             scores = tl.where(seen, scores, float("-inf"))
@@ -200,7 +248,13 @@ def _constants(
 
 
 def attend_footprint(
-    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, tiling: Tiling, attention_mask: AttentionMask
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    dtype: torch.dtype,
+    tiling: Tiling,
+    attention_mask: AttentionMask,
+    trees: bool = False,
 ) -> Footprint:
     """Compile the kernel that `attend` launches with this tiling, and return what it takes of an SM.
 
@@ -209,7 +263,9 @@ def attend_footprint(
     pointers = [dtype] * 3 + [torch.int32] * 3 + [torch.float32] * 2
     strides = (heads + 2 * kv_heads) * dim, 2 * kv_heads * dim
     constants = _constants(heads, kv_heads, dim, tiling, attention_mask)
-    return Footprint.of(_attend.warmup(*pointers, 1.0, *strides, grid=(1,), **constants))
+    return Footprint.of(
+        _attend.warmup(*pointers, torch.int32 if trees else None, 1.0, *strides, grid=(1,), **constants)
+    )
 
 
 @with_twin(attend_reference, cpu.attend)
@@ -224,7 +280,7 @@ def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float
     scale = math.log2(math.e) * (scale or dim**-0.5)
     for tiling, partitions, items in plan.work:
         _attend[(kv_heads, len(partitions) - 1)](
-            q, kv, out, plan.tables, partitions, items, plan.partials, plan.weights, scale,
+            q, kv, out, plan.tables, partitions, items, plan.partials, plan.weights, plan.branches, scale,
             q.stride(0), kv.stride(0), **_constants(heads, kv_heads, dim, tiling, plan.attention_mask),
         )  # fmt: skip
     tile_heads = 4

@@ -9,6 +9,8 @@ from nebulasd.kernels.attention.mask import AttentionMask
 # The int32s of a work item: first query row, query tokens, first position, block table start, KV begin,
 # KV end, first partial row (-1 if the context is not split), and the start of the first query's window.
 ITEM = 8
+BRANCH = 4
+TREE_START, ANCESTORS, LAG = 0, 1, 3  # its columns; the mask of ancestors takes two
 MERGE = 4  # int32s per token: first partial row, rows between its parts, number of parts, padding
 
 
@@ -35,4 +37,6 @@ class AttentionPlan:
     work: list[tuple[Tiling, Tensor, Tensor]]
     partials: Tensor  # float32 [rows, heads, dim]: attention over one part of a context
     weights: Tensor  # float32 [rows, heads]: log2 of that part's softmax denominator
+    # [tokens, BRANCH] where proposals may be trees, as `BatchLayout.branches` describes it; otherwise None.
+    branches: Tensor | None
     attention_mask: AttentionMask

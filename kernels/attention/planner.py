@@ -14,10 +14,11 @@ from torch import Tensor
 
 from nebulasd.kernels.attention.attend import attend_footprint
 from nebulasd.kernels.attention.mask import CAUSAL, AttentionMask
-from nebulasd.kernels.attention.plan import ITEM, MERGE, AttentionPlan, Tiling
+from nebulasd.kernels.attention.plan import BRANCH, ITEM, MERGE, AttentionPlan, Tiling
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.ragged import Ints, ranges, starts
 
+MAX_LAG = 64  # by which a tree's token may lie after its position, so that its window starts earlier
 PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
 MIN_PARTITION_STEPS = 4  # a shorter partition costs more to merge than it saves
 LONG_CHUNK = 64  # query tokens from which a sequence takes the long tiling
@@ -48,6 +49,7 @@ def fit_partitions(
     dtype: torch.dtype,
     device: torch.device,
     attention_mask: AttentionMask,
+    trees: bool = False,
 ) -> dict[Tiling, int]:
     """Choose a GPU's short and long tiling, and return for each how many partitions can run at once.
 
@@ -58,7 +60,7 @@ def fit_partitions(
     for candidates in tilings(dim, dtype):
         programs: dict[Tiling, int] = {}
         for tiling in candidates:
-            footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling, attention_mask)
+            footprint = attend_footprint(heads, kv_heads, dim, dtype, tiling, attention_mask, trees)
             programs[tiling] = min(PROGRAMS_PER_SM, footprint.per_sm(gpu.shared_memory_per_multiprocessor))
             if programs[tiling] == PROGRAMS_PER_SM:
                 break  # the others need not be compiled
@@ -80,15 +82,17 @@ class AttentionPlanner:
         partitions: int | None = None,
         attention_mask: AttentionMask = CAUSAL,
         slack: int = 0,
+        trees: bool = False,
     ) -> None:
         """Queries may later be moved back by up to `slack` positions, so windows start that early."""
         self.attention_mask = attention_mask
-        self._slack = slack
+        self._slack = slack + MAX_LAG if trees else slack
+        self._trees = trees
         self.group = heads // kv_heads
         # The partition counts of the short and the long tiling. Only the Triton kernel needs them.
         self.partitions: dict[Tiling, int] = {}
         if device.type == "cuda":
-            self.partitions = fit_partitions(heads, kv_heads, dim, dtype, device, attention_mask)
+            self.partitions = fit_partitions(heads, kv_heads, dim, dtype, device, attention_mask, trees)
         elif INTERPRETED:
             self.partitions = {candidates[0]: PROGRAMS_PER_SM for candidates in tilings(dim, dtype)}
         if partitions:
@@ -103,15 +107,24 @@ class AttentionPlanner:
         return sum(self._lengths(size))
 
     def write(
-        self, packed: NDArray[np.int32], size: int, num_computed: Ints, counts: Ints, table_starts: Ints
+        self,
+        packed: NDArray[np.int32],
+        size: int,
+        num_computed: Ints,
+        counts: Ints,
+        table_starts: Ints,
+        branches: Ints | None = None,
     ) -> None:
         """Write a batch's plan into `packed`, which must start as zeros."""
         sequences = packed[: 4 * len(num_computed)].reshape(-1, 4)
         for column, values in enumerate((num_computed, counts, table_starts, starts(counts))):
             sequences[:, column] = values
+        if branches is not None:
+            assert self._trees
+            packed[4 * size : 4 * size + branches.size] = branches.ravel()
         if not self.partitions:
             return
-        _, merges, *work = np.split(packed, np.cumsum(self._lengths(size))[:-1])
+        _, _, merges, *work = np.split(packed, np.cumsum(self._lengths(size))[:-1])
         long = (counts >= LONG_CHUNK) & (size >= LONG_BATCH)
         used = 0
         for tiling, chosen, partitions, items in zip(self.partitions, (~long, long), work[::2], work[1::2]):
@@ -121,7 +134,7 @@ class AttentionPlanner:
                 )
 
     def read(self, packed: Tensor, size: int, tables: Tensor) -> AttentionPlan:
-        sequences, merges, *lists = packed.split(self._lengths(size))
+        sequences, branches, merges, *lists = packed.split(self._lengths(size))
         work = [
             (tiling, partitions[: self.partitions[tiling] + 1], items.view(-1, ITEM))
             for tiling, partitions, items in zip(self.partitions, lists[::2], lists[1::2])
@@ -130,22 +143,30 @@ class AttentionPlanner:
             tables=tables,
             sequences=sequences.view(-1, 4),
             merges=merges.view(-1, MERGE),
+            branches=branches.view(-1, BRANCH) if self._trees else None,
             work=work,
             partials=self.partials,
             weights=self.weights,
             attention_mask=self.attention_mask,
         )
 
-    def plan(self, num_computed: Ints, counts: Ints, table_starts: Ints, tables: Tensor) -> AttentionPlan:
+    def plan(
+        self,
+        num_computed: Ints,
+        counts: Ints,
+        table_starts: Ints,
+        tables: Tensor,
+        branches: Ints | None = None,
+    ) -> AttentionPlan:
         """Write and read a plan in one call, in newly allocated memory."""
         size = int(counts.sum())
         packed = np.zeros(self.packed_length(size), np.int32)
-        self.write(packed, size, num_computed, counts, table_starts)
+        self.write(packed, size, num_computed, counts, table_starts, branches)
         return self.read(torch.from_numpy(packed).to(tables.device), size, tables)
 
     def _lengths(self, size: int) -> list[int]:
         # All are multiples of 16 bytes: Triton compiles a kernel again for a pointer of another alignment.
-        lengths = [4 * size, MERGE * size]
+        lengths = [4 * size, BRANCH * size if self._trees else 0, MERGE * size]
         for tiling, least in zip(self.partitions, (1, LONG_CHUNK) if size >= LONG_BATCH else (1,)):
             tiles = min(size, size // least + size // (tiling.rows // self.group))
             partitions = self.partitions[tiling]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.attention.plan import AttentionPlan
+from nebulasd.kernels.attention.plan import ANCESTORS, BRANCH, LAG, TREE_START, AttentionPlan
 from nebulasd.kernels.cpu.access import load, load_up_to, store, store_up_to
 from nebulasd.kernels.cpu.attention_span import (
     MAX_DIM,
@@ -32,6 +32,7 @@ from nebulasd.kernels.cpu.functions import exp
 from nebulasd.kernels.cpu.launch import Kernel
 from nebulasd.kernels.cpu.pointers import Bytes, Constant, Floats, Ints, scratch
 from nebulasd.kernels.cpu.tiles import fma, full
+from nebulasd.ragged import BLOCK
 
 SEGMENT = 4 * SPAN
 PARTS = 8
@@ -56,17 +57,57 @@ def _find_tile(sequences, tokens, tile, width):
 
 
 @device
-def _attend_part(kv, READ, layout, table, part, heads, count, queries, visible, states):
-    """Compute the softmax states of one partition. The other arguments are those of `attend_span`."""
-    dim, oldest, length = layout[3], visible[0][0], visible[1][count - 1]
+def _find_offsets(table, start, length, slot_bytes, branch, offsets):
+    """Write the byte offset of each position of a span. For a token on a `branch`, follow that token's path."""
+    for block in range(start, min(start + SPAN, length), BLOCK):
+        for at in range(BLOCK):
+            offsets[block - start + at] = (table[block // BLOCK] * BLOCK + at) * slot_bytes
+    if branch[LAG]:
+        position = branch[TREE_START]
+        for bit in range(64):
+            if branch[ANCESTORS + bit // 32] >> bit % 32 & 1:
+                index = branch[TREE_START] + bit
+                if start <= position < start + SPAN:
+                    offsets[position - start] = (table[index // BLOCK] * BLOCK + index % BLOCK) * slot_bytes
+                position += 1
+
+
+@device
+def _attend_part(kv, READ, layout, table, part, heads, count, queries, visible, states, branches, group):
+    """Compute the softmax states of one partition. Most arguments are those of `attend_span`.
+
+    A token on a branch of a tree must meet its ancestors at their positions, as plain decoding would. So from the
+    span where the tree starts, each such token goes on alone. `branches` has a row for each token.
+    """
+    dim, (firsts, ends) = layout[3], visible
+    pitch, size = pitch_of(dim), MIXED + pitch_of(dim)
+    oldest, latest_first, length, in_place = firsts[0], 0, 0, 0
+    for query in range(count):
+        oldest, length = min(oldest, firsts[query]), max(length, ends[query])
+        latest_first = max(latest_first, firsts[query])
+        in_place += branches[query // group * BRANCH + LAG] == 0
+    shared_end = length
+    if in_place < count:  # a window starts elsewhere for each token, so there they share nothing
+        shared_end = 0 if latest_first else branches[in_place // group * BRANCH + TREE_START] // SPAN * SPAN
+
     for index in range(heads * count):
-        state = states + index * (MIXED + pitch_of(dim))
+        state = states + index * size
         state[TOP], state[TOTAL] = LOWEST, 0
         for at in range(0, dim if part * SEGMENT < length else 0, STRIP):
             store(state + MIXED + at, full(1, STRIP, 0.0))
+    offsets = scratch(1, SPAN, np.int64)
     for segment in range(part * SEGMENT, length, PARTS * SEGMENT):
         for start in range(max(segment, oldest // SPAN * SPAN), min(segment + SEGMENT, length), SPAN):
-            attend_span(kv, READ, layout, table, start, heads, count, queries, visible, states)
+            query = 0
+            while query < count:
+                together = count if start < shared_end else max(in_place - query, group)
+                _find_offsets(table, start, length, layout[0], branches + query // group * BRANCH, offsets)
+                seen = firsts + query, ends + query
+                attend_span(
+                    kv, READ, layout, offsets, start, heads, together, count,
+                    queries + query * pitch, seen, states + query * size,
+                )  # fmt: skip
+                query += together
 
 
 @device
@@ -97,6 +138,7 @@ def _attend(
     partials: Floats,  # [tokens, kv_heads * group, PARTS] states, or null
     tables: Ints,  # flat block ids
     sequences: Ints,  # [tokens, 4], as in `AttentionPlan`
+    branches: Ints,  # [tokens, BRANCH], or null
     tokens: int,
     q_stride: int,
     slot_stride: int,
@@ -124,14 +166,17 @@ def _attend(
     layout = slot_stride * itemsize, dim * itemsize, kv_heads * dim * itemsize, dim
     queries, states = scratch(QUERIES, MAX_DIM, np.float32), scratch(STATES, MAX_STATE, np.float32)
     firsts, ends = visible = scratch(1, QUERIES, np.int32), scratch(1, QUERIES, np.int32)
+    tile_branches = scratch(QUERIES, BRANCH, np.int32)
     for tile in tiles:
         sequence, offset = _find_tile(sequences, tokens, tile, width)
         count = min(width, sequence[1] - offset) * group  # queries of one KV head
         if count <= 0:
             return
         table, row = tables + sequence[2], sequence[3] + offset
+        for at in range(count // group * BRANCH):
+            tile_branches[at] = branches[row * BRANCH + at] if branches else 0
         for query in range(count):
-            position = sequence[0] + offset + query // group
+            position = sequence[0] + offset + query // group - tile_branches[query // group * BRANCH + LAG]
             oldest = (position if slides else sequence[0]) + 1 - window if window else 0
             firsts[query] = max(oldest, min(shifted, position))
             ends[query] = position + 1 if causal else sequence[0] + sequence[1]
@@ -146,7 +191,18 @@ def _attend(
             keys, apart = kv + first_head * dim * itemsize, heads * count * size
             for part in parts:
                 _attend_part(
-                    keys, READ, layout, table, part, heads, count, queries, visible, states + part * apart
+                    keys,
+                    READ,
+                    layout,
+                    table,
+                    part,
+                    heads,
+                    count,
+                    queries,
+                    visible,
+                    states + part * apart,
+                    tile_branches,
+                    group,
                 )
             for index in range(heads * count):
                 token, head = _place(index, count, group, row, first_head)
@@ -191,8 +247,8 @@ def attend(q: Tensor, kv: Tensor, plan: AttentionPlan, out: Tensor, scale: float
     splits = tokens <= SPLIT_TOKENS and runs < threads
     partials = q.new_empty(tokens * heads, PARTS, MIXED + pitch_of.py_func(dim)) if splits else None
     _attend[runs * (PARTS if splits else tokens)](
-        q[0], kv[0], out, partials, plan.tables, plan.sequences, tokens, q.stride(0), kv.stride(0),
-        kv.itemsize, kv_heads, kv_heads // runs, group, dim, scale or dim**-0.5,
+        q[0], kv[0], out, partials, plan.tables, plan.sequences, plan.branches, tokens, q.stride(0),
+        kv.stride(0), kv.itemsize, kv_heads, kv_heads // runs, group, dim, scale or dim**-0.5,
         mask.causal, mask.shifted, mask.window, mask.slides, FLOAT_ACCESS[kv.dtype].read,
     )  # fmt: skip
     if splits:

@@ -38,35 +38,35 @@ def pitch_of(dim):
 
 
 @device
-def _prefetch_head(block, slot_bytes, head_bytes):
+def _prefetch_head(head, offsets, head_bytes):
     for row in range(BLOCK):
-        prefetch(block + row * slot_bytes, head_bytes)
+        prefetch(head + offsets[row], head_bytes)
 
 
 @device
-def _read_keys(block, READ, slot_bytes, dim, keys):
+def _read_keys(head, READ, offsets, dim, keys):
     """Copy a block's keys, transposed, to `keys` [dim, BLOCK]. Unwritten slots spoil only their columns."""
     square = scratch(LANES, LANES, np.float32)
     for first in range(0, BLOCK, LANES):
         for at in range(0, dim, LANES):
             if at + LANES <= dim:  # the usual case, which the compiler keeps in registers
                 for row in range(LANES):
-                    store(square + row * LANES, READ(block + (first + row) * slot_bytes, at, LANES))
+                    store(square + row * LANES, READ(head + offsets[first + row], at, LANES))
             else:
                 for row in range(LANES):
-                    store(square + row * LANES, READ(block + (first + row) * slot_bytes, at, dim - at))
+                    store(square + row * LANES, READ(head + offsets[first + row], at, dim - at))
             store_rows(keys + at * BLOCK + first, BLOCK, transpose(load_rows(square, LANES, LANES, LANES)))
 
 
 @device
-def _read_values(block, READ, slot_bytes, dim, count, values):
+def _read_values(head, READ, offsets, dim, count, values):
     """Copy a block's first `count` values to `values` [BLOCK, pitch].
 
     In the KV pool, their stride would map them all to one set of the L1 cache.
     """
     pitch = pitch_of(dim)
     for row in range(count):
-        source, out = block + row * slot_bytes, values + row * pitch
+        source, out = head + offsets[row], values + row * pitch
         for first in range(0, dim, STRIP):
             if first + STRIP <= dim:
                 for at in range(0, STRIP, LANES):
@@ -135,44 +135,44 @@ def _visible_range(visible, query, start):
 
 
 @device
-def attend_span(kv, READ, layout, table, start, heads, count, queries, visible, states):
+def attend_span(kv, READ, layout, offsets, start, heads, count, head_stride, queries, visible, states):
     """Update the states of `count` queries for each of `heads`, with the SPAN positions from `start` on.
 
-    `kv` points to the first head's key in slot 0. `visible` holds where each query's positions start, and
-    where they end. `queries` is [heads, count, pitch], and `states` is [heads, count] rows.
+    `kv` points to the first head's key in slot 0, and `offsets` has the bytes from there to each position's.
+    `visible` holds where each query's positions start, and where they end. `queries` and `states` have a row for
+    each query, and their heads are `head_stride` rows apart.
     """
-    slot_bytes, head_bytes, to_values, dim = layout
+    _, head_bytes, to_values, dim = layout
     firsts, ends = visible
     pitch, size = pitch_of(dim), MIXED + pitch_of(dim)
     shares, cached = scratch(QUERIES, SPAN, np.float32), scratch(BLOCK, MAX_DIM, np.float32)
     blocks = range(max(firsts[0] - start, 0) // BLOCK * BLOCK, min(ends[count - 1] - start, SPAN), BLOCK)
     for at in blocks:
-        block = kv + table[(start + at) // BLOCK] * BLOCK * slot_bytes
         for head in range(heads):
             if head + AHEAD < heads:
-                _prefetch_head(block + (head + AHEAD) * head_bytes, slot_bytes, head_bytes)
-            _read_keys(block + head * head_bytes, READ, slot_bytes, dim, cached)
+                _prefetch_head(kv + (head + AHEAD) * head_bytes, offsets + at, head_bytes)
+            _read_keys(kv + head * head_bytes, READ, offsets + at, dim, cached)
             for query in range(0, count, ROWS):
-                rows, index = min(ROWS, count - query), head * count + query
+                rows, index = min(ROWS, count - query), head * head_stride + query
                 if ends[query + rows - 1] > start + at:
                     arguments = queries + index * pitch, cached, dim, shares + index * SPAN + at
                     call_with_height(rows, ROWS, _score, arguments)
     for head in range(heads):
         for query in range(count):
-            index = head * count + query
+            index = head * head_stride + query
             _update_softmax(
                 shares + index * SPAN, firsts[query] - start, ends[query] - start, dim, states + index * size
             )
     for at in blocks:
-        block = kv + to_values + table[(start + at) // BLOCK] * BLOCK * slot_bytes
+        values = kv + to_values
         written = _visible_range(visible, count - 1, start + at)[1]
         for head in range(heads):
             if head + AHEAD < heads:
-                _prefetch_head(block + (head + AHEAD) * head_bytes, slot_bytes, head_bytes)
-            _read_values(block + head * head_bytes, READ, slot_bytes, dim, written, cached)
+                _prefetch_head(values + (head + AHEAD) * head_bytes, offsets + at, head_bytes)
+            _read_values(values + head * head_bytes, READ, offsets + at, dim, written, cached)
             query = 0
             while query < count:
-                rows, index = min(ROWS, count - query), head * count + query
+                rows, index = min(ROWS, count - query), head * head_stride + query
                 first, end = _visible_range(visible, query, start + at)
                 if _visible_range(visible, query + rows - 1, start + at) != (first, end):
                     rows = 1

@@ -156,18 +156,19 @@ def sample(
 
 
 @Kernel
-def _accept(_: int, sampled: Ints, proposed: Ints, out: Ints, rows: int) -> None:
-    """All pointers are [rows]. The one program goes backwards: a match gains one more than the next row."""
-    gained = -1
+def _accept(
+    _: int, sampled: Ints, proposed: Ints, to_parent: Ints, emitted: Ints, last: Ints, rows: int
+) -> None:
+    """There is one program. Going backwards, each row hands its result to its parent if it is accepted."""
+    for row in range(rows):
+        emitted[row] = 1 if sampled[row] >= 0 else -1
+        last[row] = row
     for row in range(rows - 1, -1, -1):
-        if sampled[row] < 0:
-            gained = -1
-        elif sampled[row] != proposed[row] and proposed[row] != ANY:
-            gained = 1
-        elif gained > 0:
-            gained += 1
-        out[row] = gained
+        parent = row - to_parent[row]
+        if sampled[parent] >= 0 and (proposed[row] == sampled[parent] or proposed[row] == ANY):
+            emitted[parent] = emitted[row] + 1 if emitted[row] > 0 else -1
+            last[parent] = last[row]
 
 
-def accept(sampled: Tensor, proposed: Tensor, out: Tensor) -> None:
-    _accept[1](sampled, proposed, out, len(sampled))
+def accept(sampled: Tensor, proposed: Tensor, to_parent: Tensor, emitted: Tensor, last: Tensor) -> None:
+    _accept[1](sampled, proposed, to_parent, emitted, last, len(sampled))

@@ -15,6 +15,7 @@ from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.masks import MaskBuilder, matchers_of
 from nebulasd.model.step.runner import Runner
+from nebulasd.model.step.runners_up import RUNNERS_UP, with_leaves
 from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.messages import Floats, Proposals, Ragged
@@ -47,7 +48,8 @@ class ModelDrafter(Drafter):
         draft.run()
         proposals = self._collect(draft.tokens, draft.confidence, draft.counts, draft.forced)
         # `kept` counts the proposed tokens whose KV is written. It never includes the last one.
-        return proposals._replace(kept=np.clip(proposals.tokens.counts - 1, 0, draft.fed))
+        proposals = proposals._replace(kept=np.clip(proposals.tokens.counts - 1, 0, draft.fed))
+        return with_leaves(proposals, draft.ranked, draft.shares) if run.runners_up else proposals
 
 
 class DraftRound:
@@ -68,10 +70,15 @@ class DraftRound:
         self._guided = matchers_of(run, run.request_slots)
         self._lengths = run.layout.lengths
         self._active = run.depth > 0  # the sequences that are still drafting
-        # For each step that the host has not read yet: sequences, columns of `tokens`, samples, confidences.
-        self._pending: list[tuple[Ints, Ints, Int32s, Floats]] = []
-        self.tokens = np.zeros((len(run.held), run.depth.max()), np.int32)
-        self.confidence = np.ones(self.tokens.shape, np.float32)
+        # For each step that the host has not read yet: rank, sequences, columns, samples, confidences.
+        self._pending: list[tuple[int, Ints, Ints, Int32s, Floats]] = []
+        # [rank, sequence, step]: rank 0 is the chain, and the others are its runners-up, if it is to have any.
+        self.ranked = np.full(
+            (1 + RUNNERS_UP if run.runners_up else 1, len(run.held), run.depth.max()), -1, np.int32
+        )
+        self.shares = np.ones(self.ranked.shape, np.float32)
+        self.tokens = self.ranked[0]
+        self.confidence = self.shares[0]
         self.forced = np.zeros(self.tokens.shape, bool)
         self.counts = np.zeros_like(run.depth)  # each sequence's draft tokens so far
         self.fed = np.zeros_like(run.depth)  # how many of those have been through a forward
@@ -141,9 +148,10 @@ class DraftRound:
             masks = self._mask_builder.masks([*guided.values()], [[]] * len(guided))
             usable = masks.any(axis=1)  # a grammar that has failed is for the target to report
             runner.mask(metadata, np.array([*guided])[usable], masks[usable])
-        runner.sample(layout.logits_tokens, metadata)
-        sampled, confidences = runner.receive(len(sequences))
-        self._pending.append((sequences, columns, sampled, confidences))
+        runner.sample(layout.logits_tokens, metadata, ranks=len(self.ranked) > 1)
+        received = [runner.receive(len(sequences), rank) for rank in range(len(self.ranked))]
+        self._pending += [(rank, sequences, columns, *each) for rank, each in enumerate(received)]
+        sampled = received[0][0]
         self.tokens[sequences, columns] = ~np.arange(len(sequences))
         self.counts[sequences] += 1
         if self._guided or runner.sampled.is_cpu:
@@ -156,7 +164,7 @@ class DraftRound:
     def _read_samples(self) -> None:
         """Wait for the device, and replace the placeholders in `tokens` with the samples."""
         self._runner.staging.wait()
-        for sequences, columns, sampled, confidences in self._pending:
-            self.tokens[sequences, columns] = sampled
-            self.confidence[sequences, columns] = confidences
+        for rank, sequences, columns, sampled, confidences in self._pending:
+            self.ranked[rank, sequences, columns] = sampled
+            self.shares[rank, sequences, columns] = confidences
         self._pending.clear()

@@ -20,7 +20,7 @@ class ParallelDrafter(ModelDrafter):
 
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
         # Mask tokens come on top of a batch's tokens, and drafting ahead asks for `depth` + 1 draft tokens.
-        limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth)
+        limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth, runners_up=False)
         return Runner(
             self.decoder,
             pool,

@@ -57,7 +57,8 @@ def tapped_step(verifier: Verifier, drafter: Drafter, columns: Tensor, limits: B
 
     def step(run: Run) -> StepResult:
         slots = verifier.slots.open(run)
-        finish = cache(verifier.launch(run, slots))
+        run, launched = verifier.launch(run, slots)
+        finish = cache(launched)
         states = verifier.runner.features[: len(run.tokens.values)]
         watch.start()
         proposals = worker_drafter.propose(

@@ -199,6 +199,7 @@ def _in_draft_vocabulary(run: DraftRun, translations: dict[int, _Translation], m
         picks=run.picks[sequences],
         depth=run.depth[sequences],
         guided=NO_GUIDED,
+        runners_up=0,
         request_slots=[run.request_slots[sequence] for sequence in sequences],
     )
 

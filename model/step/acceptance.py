@@ -27,25 +27,22 @@ class LogitsRows(NamedTuple):
 
     layout: BatchLayout
     metadata: Int32s  # for sampling
-    proposed: Ints  # the draft token that each row's sample is compared with; END in a sequence's last row
+    proposed: Ints  # each row's draft token, which its parent's sample is compared with; END for an anchor
+    to_parent: Ints  # how many rows before it its parent is
     edits: Edits | None
 
 
 class Exact:
     """The default rule: a draft token is accepted if the target samples the same token."""
 
-    def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
-        """Queue sampling and acceptance, and return the `proposed` array that `accept` was given.
-
-        In that array, ANY marks a draft token that is accepted whatever the target samples.
-        """
+    def judge(self, runner: Runner, rows: LogitsRows) -> None:
+        """Queue sampling and acceptance. In `proposed`, ANY is accepted whatever the target samples."""
         if rows.edits:
             for _ in sample_in_chunks(runner, rows):
                 pass
-            count_accepted(runner, rows.proposed)
+            count_accepted(runner, rows.proposed, rows.to_parent)
         else:
-            runner.sample(rows.layout.logits_tokens, rows.metadata, rows.proposed)
-        return rows.proposed
+            runner.sample(rows.layout.logits_tokens, rows.metadata, rows.proposed, rows.to_parent)
 
 
 class Synthetic(Exact):
@@ -54,12 +51,12 @@ class Synthetic(Exact):
     def __init__(self, probability: float) -> None:
         self._probability = probability
 
-    def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
+    def judge(self, runner: Runner, rows: LogitsRows) -> None:
         seeds = rows.layout.sampling["seed"].repeat(rows.layout.num_logits)
         # Uniform in [0, 1), from a key's top 53 bits. Inverted seeds keep it apart from the sampling noise.
-        draws = (noise_keys(~seeds, rows.layout.sample_positions) >> np.uint64(11)) * 2.0**-53
+        draws = (noise_keys(~seeds, rows.layout.sample_positions - 1) >> np.uint64(11)) * 2.0**-53
         is_accepted = (draws < self._probability) & (rows.proposed != END)
-        return super().judge(runner, rows._replace(proposed=np.where(is_accepted, ANY, END).astype(np.int32)))
+        super().judge(runner, rows._replace(proposed=np.where(is_accepted, ANY, END).astype(np.int32)))
 
 
 class Plugged(Exact):
@@ -71,7 +68,7 @@ class Plugged(Exact):
         with blaming(*self._who):
             self._verifier = kind()
 
-    def judge(self, runner: Runner, rows: LogitsRows) -> Ints:
+    def judge(self, runner: Runner, rows: LogitsRows) -> None:
         starts, sizes = rows.layout.logits_starts, rows.layout.num_logits
         if sizes.max() == 1:
             return super().judge(runner, rows)
@@ -84,9 +81,8 @@ class Plugged(Exact):
                 in_chunk = slice(start - first, start - first + sizes[sequence])
                 proposal = rows.layout.proposal(sequence).tolist()
                 num_accepted = self._num_accepted(logits[in_chunk], proposal, sampled[in_chunk])
-                judged[start : start + num_accepted] = ANY
-        count_accepted(runner, judged)
-        return judged
+                judged[start + 1 : start + 1 + num_accepted] = ANY
+        count_accepted(runner, judged, rows.to_parent)
 
     def _num_accepted(self, logits: Tensor, proposal: list[int], sampled: list[int]) -> int:
         """Ask the user's class, showing it the proposal only up to the first token that is forbidden by a
@@ -122,6 +118,7 @@ def sample_in_chunks(runner: Runner, rows: LogitsRows) -> Iterator[tuple[int, Te
         yield first, logits
 
 
-def count_accepted(runner: Runner, proposed: Ints) -> None:
+def count_accepted(runner: Runner, proposed: Ints, to_parent: Ints) -> None:
     rows = slice(len(proposed))
-    accept(runner.sampled[rows], torch.from_numpy(proposed).to(runner.sampled.device), runner.emitted[rows])
+    tokens, distances = (torch.from_numpy(each).to(runner.sampled.device) for each in (proposed, to_parent))
+    accept(runner.sampled[rows], tokens, distances, runner.emitted[rows], runner.last[rows])

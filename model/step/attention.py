@@ -24,22 +24,31 @@ class LayerPlanner:
         dtype: torch.dtype,
         device: torch.device,
         slack: int = 0,
+        trees: bool = False,
     ) -> None:
         self._config = config
         self._attention_masks = attention_masks
         self._dtype = dtype
         shape = config.heads, config.kv_heads, config.head_dim
         self._planners = [
-            AttentionPlanner(*shape, dtype, device, attention_mask=attention_mask, slack=slack)
+            AttentionPlanner(*shape, dtype, device, attention_mask=attention_mask, slack=slack, trees=trees)
             for attention_mask in dict.fromkeys(attention_masks)
         ]
 
     def packed_length(self, size: int) -> int:
         return sum(self._lengths(size))
 
-    def write(self, packed: Int32s, size: int, num_computed: Ints, counts: Ints, table_starts: Ints) -> None:
+    def write(
+        self,
+        packed: Int32s,
+        size: int,
+        num_computed: Ints,
+        counts: Ints,
+        table_starts: Ints,
+        branches: Ints | None = None,
+    ) -> None:
         for planner, length in zip(self._planners, self._lengths(size)):
-            planner.write(packed[:length], size, num_computed, counts, table_starts)
+            planner.write(packed[:length], size, num_computed, counts, table_starts, branches)
             packed = packed[length:]
 
     def read(self, packed: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:

@@ -119,8 +119,8 @@ class Matcher:
     def __init__(self, grammar: str) -> None:
         grammar, _, stops = grammar.partition(STOPS)
         self.stop_ids, self.min_tokens = json.loads(stops or "[[], 0]")
-        # With stop ids: whether one may end the output at each position of the current verification.
-        self.may_stop: list[bool] = []
+        # With stop ids: the runs of draft tokens in the current verification after which one may end the output.
+        self.may_stop: set[tuple[int, ...]] = set()
         self.vocabulary = Vocabulary(*json.loads(grammar.partition("\n")[0]))
         self.output: list[int] = []
         self.parser: Any = None  # None until it is built, and after it breaks
@@ -178,7 +178,9 @@ class Matcher:
 
     def length_to_stop(self, tokens: list[int]) -> int:
         """Count this verification's `tokens` up to and including the first allowed stop id; 0 if none."""
-        stops = (allowed and token in self.stop_ids for allowed, token in zip(self.may_stop, tokens))
+        stops = (
+            token in self.stop_ids and tuple(tokens[:i]) in self.may_stop for i, token in enumerate(tokens)
+        )
         return next((length for length, is_stop in enumerate(stops, 1) if is_stop), 0)
 
     def forced(self, max_tokens: int) -> list[int]:

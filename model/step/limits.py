@@ -23,6 +23,10 @@ class BufferLimits:
     depth: int  # the deepest proposal
     graphs: bool
     taped_ahead: int = field(default=0, kw_only=True)  # on a CPU, the sizes up to this are taped at start-up
+    tree: int = field(
+        default=0, kw_only=True
+    )  # the most tokens in a proposal with branches; 0 if none has any
+    runners_up: bool = field(default=False, kw_only=True)  # whether built-in drafters may be asked for leaves
     # Float32 [slots, floats], for a model with recurrent layers. By default a runner allocates its own.
     states: Any = field(default=None, kw_only=True)
 
@@ -34,4 +38,4 @@ class BufferLimits:
     @property
     def table_entries(self) -> int:
         """The most entries that one batch's block tables can have in all."""
-        return self.rows * ((self.length + self.depth) // BLOCK + 2)
+        return self.rows * ((self.length + max(self.depth, self.tree)) // BLOCK + 2)

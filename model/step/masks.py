@@ -13,7 +13,7 @@ import numpy as np
 from nebulasd.model.step.grammar import MAX_DEBT_S, TOKEN_S, Matcher
 from nebulasd.model.step.limits import Int32s
 from nebulasd.model.step.slots import Slot
-from nebulasd.ragged import Ints, ranges, starts
+from nebulasd.ragged import Ints, starts
 from nebulasd.scheduler.messages import NO_INTS, Ragged, Run, Verified
 
 TOO_SLOW = f"it takes more than {TOKEN_S * 1e3:g} ms a token"
@@ -88,20 +88,41 @@ class MaskBuilder:
 
     def to_verify(self, run: Run, matchers: dict[int, Matcher]) -> tuple[Ints, Int32s]:
         """Return the logits rows of a target's batch that have a mask, and their masks."""
-        sequences, layout = run.guided.sequences, run.layout
-        proposals = [matcher.before_end(layout.proposal(i).tolist()) for i, matcher in matchers.items()]
-        counts = np.array([len(proposal) + 1 for proposal in proposals])
-        masks = self.masks([*matchers.values()], proposals)
-        for matcher, first, proposal in zip(matchers.values(), starts(counts).tolist(), proposals):
-            if matcher.stop_ids:
-                _allow_stops(masks[first : first + len(proposal) + 1], matcher, proposal)
-        if len(run.extras.banned.values):
-            # For each sequence, the leading rows that sample before `min_tokens` is reached.
-            num_too_early = run.sampling["min_len"] - (layout.anchors + 1)
-            banned = run.extras.banned.split()
-            for sequence, first, count in zip(sequences, starts(counts), counts):
-                _ban(masks[first : first + np.clip(num_too_early[sequence], 0, count)], banned[sequence])
-        return ranges(layout.logits_starts[sequences], counts), masks
+        paths = {sequence: run.layout.leaf_paths(sequence) for sequence in matchers}
+        for matcher in matchers.values():
+            matcher.may_stop.clear()
+        # A matcher can walk only one path at a time, so a tree's paths take turns.
+        turns = [
+            self._along(
+                run, {sequence: each[turn] for sequence, each in paths.items() if turn < len(each)}, matchers
+            )
+            for turn in range(max(map(len, paths.values())))
+        ]
+        if len(turns) == 1:
+            return turns[0]
+        rows, firsts = np.unique(np.concatenate([rows for rows, _ in turns]), return_index=True)
+        return rows, np.concatenate([masks for _, masks in turns])[firsts]
+
+    def _along(
+        self, run: Run, paths: dict[int, list[int]], matchers: dict[int, Matcher]
+    ) -> tuple[Ints, Int32s]:
+        """Return the logits rows and the masks along one path of each of some sequences."""
+        layout = run.layout
+        proposals = [
+            matchers[i].before_end(layout.draft_tokens[path[1:]].tolist()) for i, path in paths.items()
+        ]
+        masks = self.masks([matchers[sequence] for sequence in paths], proposals)
+        banned = run.extras.banned.split()
+        rows: list[int] = []
+        for (sequence, path), proposal in zip(paths.items(), proposals):
+            path_masks = masks[len(rows) : len(rows) + len(proposal) + 1]
+            rows += path[: len(proposal) + 1]
+            if matchers[sequence].stop_ids:
+                _allow_stops(path_masks, matchers[sequence], proposal)
+            if len(run.extras.banned.values):  # the first rows may sample before `min_tokens` is reached
+                too_early = run.sampling["min_len"][sequence] - (layout.anchors[sequence] + 1)
+                _ban(path_masks[: max(too_early, 0)], banned[sequence])
+        return np.array(rows), masks
 
 
 def _allow_stops(masks: Int32s, matcher: Matcher, proposal: list[int]) -> None:
@@ -110,7 +131,7 @@ def _allow_stops(masks: Int32s, matcher: Matcher, proposal: list[int]) -> None:
     end = matcher.vocabulary.ends[0]
     may_stop = (bits[:, end // 32] >> end % 32 & 1).astype(bool)
     may_stop[: max(matcher.min_tokens - len(matcher.output), 0)] = False
-    matcher.may_stop = may_stop.tolist()
+    matcher.may_stop.update(tuple(proposal[:length]) for length in np.flatnonzero(may_stop))
     for id in matcher.stop_ids:
         bits[may_stop, id // 32] |= np.uint32(1 << id % 32)
     if length := matcher.length_to_stop(proposal):

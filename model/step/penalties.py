@@ -78,7 +78,10 @@ def _sequence_edits(
     uses = np.zeros((num_logits, len(ids)), np.float32)
     uses[0] = np.bincount(ids.searchsorted(history[sampling["prompt_len"] :]), minlength=len(ids))
     uses[np.arange(len(proposal)) + 1, ids.searchsorted(proposal)] = 1
-    uses = uses.cumsum(0)
+    first_row = run.layout.logits_starts[sequence]
+    rows = slice(first_row, first_row + num_logits)
+    for row, parent in enumerate((run.layout.parents[rows][1:] - first_row).tolist(), 1):
+        uses[row] += uses[parent]
     seen = uses > 0
     seen[:, ids.searchsorted(history)] = True
 
@@ -86,5 +89,6 @@ def _sequence_edits(
     terms[0][:, ids.searchsorted(run.extras.bias_ids.values[biased])] = run.extras.bias[biased]
     terms[1] = np.where(seen, sampling["repetition_penalty"], 1)
     terms[2] = sampling["frequency_penalty"] * uses + sampling["presence_penalty"] * (uses > 0)
-    terms[2][: max(0, sampling["min_len"] - first_position), ids.searchsorted(banned)] = np.inf
+    too_early = run.layout.sample_positions[rows] < sampling["min_len"]
+    terms[2][np.ix_(too_early, ids.searchsorted(banned))] = np.inf
     return ids, terms

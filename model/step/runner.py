@@ -25,6 +25,7 @@ from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s
 from nebulasd.model.step.recurrence import RecurrentPlanner
+from nebulasd.model.step.runners_up import RUNNERS_UP, sample_runners_up
 from nebulasd.model.step.slots import Slot
 from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints
@@ -78,7 +79,9 @@ class Runner:
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
         attention_masks = [AttentionMask(window=spec.window) for spec in config.attention_specs]
-        self._planner = LayerPlanner(config, attention_masks, decoder.activation_dtype, device)
+        self._planner = LayerPlanner(
+            config, attention_masks, decoder.activation_dtype, device, trees=verifies and limits.tree > 0
+        )
         self._recurrence = config.delta and RecurrentPlanner(config.delta, limits, device)
         self._flash = (
             None
@@ -92,15 +95,17 @@ class Runner:
         num_logits = min(limits.tokens, limits.rows * num_logits)
         self.tables = zeros(limits.table_entries)
         self._forward_inputs = zeros(self._field_ends(limits.tokens)[-1])
-        self._sample_inputs = zeros((2 + METADATA_WIDTH) * aligned(num_logits))
+        self._sample_inputs = zeros((3 + METADATA_WIDTH) * aligned(num_logits))
         self.hidden = torch.empty(limits.tokens, config.hidden, dtype=decoder.activation_dtype, device=device)
         self.hidden[0] = 0  # padding rows of a sample read this row, even before any forward
         self._taps = taps
         self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
-        self.sampled = zeros(num_logits)
+        # Row 0 has the samples, and the others a draft's runners-up. The rows are aligned as vectors are.
+        self._ranked = zeros((1 + RUNNERS_UP) * aligned(num_logits)).view(1 + RUNNERS_UP, -1)
+        self._shares = torch.zeros_like(self._ranked, dtype=torch.float32)
+        self.sampled = self._ranked[0]
+        self.last = zeros(num_logits)  # at a sequence's first logits row: the row of its bonus token
         self.emitted = zeros(num_logits)  # at a sequence's first logits row: its number of new tokens
-        self.confidence = torch.zeros(num_logits, device=device)  # of each token that a draft samples
-        self._confidence_bits = self.confidence.view(torch.int32)
         self.masks = torch.empty(num_logits, -(-vocab // 32), dtype=torch.int32, device=device)
 
         self.vocabulary = reduced and DraftVocabulary(
@@ -113,12 +118,15 @@ class Runner:
         self.buffers = Buffers() if tapes else None
         self._forward = graphs.Bucketed(self._run_forward, self.buffers)
         self._samplers = {
-            is_reduced: graphs.Bucketed(partial(self._run_sample, is_reduced=is_reduced), self.buffers)
+            (is_reduced, ranks): graphs.Bucketed(
+                partial(self._run_sample, is_reduced=is_reduced, ranks=ranks), self.buffers
+            )
             for is_reduced in {False, reduced is not None}
+            for ranks in {False, limits.runners_up and not verifies}
         }
 
         def blank_sample(size: int) -> None:
-            self._send_sample(size, NOTHING, NOTHING, NOTHING)
+            self._send_sample(size, NOTHING, NOTHING, NOTHING, NOTHING)
 
         if tapes:
             self._forward.tape_ahead(min(limits.taped_ahead, limits.tokens), self._send_forward)
@@ -151,7 +159,7 @@ class Runner:
         count = len(layout.tokens)
         if self.vocabulary and self.is_reduced and layout.num_logits.any():
             self.vocabulary.select(layout.sequences[layout.logits_sequences])
-        if self._flash and suits_flash(layout.num_computed, layout.counts):
+        if self._flash and not layout.has_trees and suits_flash(layout.num_computed, layout.counts):
             self._send_forward(count, layout)
             config, device = self.decoder.config, self.hidden.device
             attention = flash_attention(
@@ -169,20 +177,28 @@ class Runner:
             metadata[rows, MASK_COLUMN] = 1 + np.arange(len(rows))
             self.staging.send(masks[:, : self.masks.shape[1]].ravel(), self.masks.view(-1))
 
-    def sample(self, rows: Ints, metadata: Int32s, proposed: Ints = NOTHING) -> None:
+    def sample(
+        self,
+        rows: Ints,
+        metadata: Int32s,
+        proposed: Ints = NOTHING,
+        to_parent: Ints = NOTHING,
+        ranks: bool = False,
+    ) -> None:
         """Sample from these token rows of the last forward, into `sampled`.
 
-        A runner that verifies also compares the samples with `proposed`, and fills `emitted`.
+        A runner that verifies also compares the samples with `proposed`, as `accept` does. With `ranks`, a
+        draft also finds the runners-up.
         """
-        sampler = self._samplers[self.is_reduced]
+        sampler = self._samplers[self.is_reduced, ranks]
         size = sampler.padded(len(rows))
-        self._send_sample(size, rows, metadata, proposed)
+        self._send_sample(size, rows, metadata, proposed, to_parent)
         sampler(size)
 
-    def receive(self, count: int) -> tuple[Int32s, Floats]:
-        """Return a draft's last samples and its confidence in them. Read them after `staging.wait`."""
-        confidence = self.staging.receive(self._confidence_bits, count)
-        return self.staging.receive(self.sampled, count), confidence.view(np.float32)
+    def receive(self, count: int, rank: int = 0) -> tuple[Int32s, Floats]:
+        """Return a draft's last samples of one rank, with their shares. Read them after `staging.wait`."""
+        confidence = self.staging.receive(self._shares[rank].view(torch.int32), count)
+        return self.staging.receive(self._ranked[rank], count), confidence.view(np.float32)
 
     def logits(self, rows: Tensor, is_reduced: bool = False, first: int = 0) -> Tensor:
         """Return the logits of these token rows, which are the forward's logits rows from `first` on."""
@@ -220,7 +236,12 @@ class Runner:
         slots[:count] = layout.slots
         slots[count:] = self._scratch_slot
         self._planner.write(
-            packed[tokens_end:attention_end], size, layout.num_computed, layout.counts, layout.table_starts
+            packed[tokens_end:attention_end],
+            size,
+            layout.num_computed,
+            layout.counts,
+            layout.table_starts,
+            layout.branches() if layout.has_trees else None,
         )
         if self._recurrence:
             self._recurrence.write(packed[attention_end:], layout)
@@ -241,31 +262,29 @@ class Runner:
         states = self._recurrence.read(self._forward_inputs[attention_end:end]) if self._recurrence else ()
         self.hidden[:size] = self.decoder.forward(ids, positions, slots, self._kv, attentions, taps, states)
 
-    def _send_sample(self, size: int, rows: Ints, metadata: Int32s, proposed: Ints) -> None:
+    def _send_sample(self, size: int, rows: Ints, metadata: Int32s, proposed: Ints, to_parent: Ints) -> None:
         width = aligned(size)
-        packed = np.zeros((2 + METADATA_WIDTH) * width, np.int32)
+        packed = np.zeros((3 + METADATA_WIDTH) * width, np.int32)
         packed[: len(rows)] = rows
         packed[width : 2 * width] = END
         packed[width : width + len(proposed)] = proposed
-        packed[2 * width : 2 * width + metadata.size] = metadata.ravel()
+        packed[2 * width : 2 * width + len(to_parent)] = to_parent
+        packed[3 * width : 3 * width + metadata.size] = metadata.ravel()
         self.staging.send(packed, self._sample_inputs)
 
-    def _run_sample(self, size: int, is_reduced: bool) -> None:
+    @torch.inference_mode()
+    def _run_sample(self, size: int, is_reduced: bool, ranks: bool) -> None:
         width = aligned(size)
-        rows, proposed = self._sample_inputs[: 2 * width].view(2, width)[:, :size]
-        metadata = self._sample_inputs[2 * width : 2 * width + size * METADATA_WIDTH].view(
-            size, METADATA_WIDTH
-        )
-        sampled = self.sampled[:size]
+        rows, proposed, to_parent = self._sample_inputs[: 3 * width].view(3, width)[:, :size]
+        metadata = self._sample_inputs[3 * width : 3 * width + size * METADATA_WIDTH].view(size, -1)
         for first in range(0, size, SAMPLE_ROWS):
-            chunk = slice(first, first + SAMPLE_ROWS)
-            confidence = None if self.verifies else self.confidence[:size][chunk]
-            sample(
-                self.logits(rows[chunk], is_reduced, first),
-                metadata[chunk],
-                sampled[chunk],
-                confidence,
-                self.masks,
-            )
+            chunk = slice(first, min(first + SAMPLE_ROWS, size))
+            logits = self.logits(rows[chunk], is_reduced, first)
+            confidence = None if self.verifies else self._shares[0, chunk]
+            sample(logits, metadata[chunk], self.sampled[chunk], confidence, self.masks)
+            if ranks:
+                sample_runners_up(
+                    logits, metadata[chunk], self._ranked[:, chunk], self._shares[:, chunk], self.masks
+                )
         if self.verifies:
-            accept(sampled, proposed, self.emitted[:size])
+            accept(self.sampled[:size], proposed, to_parent, self.emitted[:size], self.last[:size])

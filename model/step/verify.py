@@ -5,11 +5,13 @@ END, which never matches. A rule puts ANY in place of a draft token that it acce
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from nebulasd.kernels.sampling_metadata import ANY, END, make_metadata
+from nebulasd.kernels.sampling_metadata import END, make_metadata
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.step.acceptance import EXACT, Exact, LogitsRows
 from nebulasd.model.step.grammar import Matcher
@@ -19,9 +21,9 @@ from nebulasd.model.step.penalties import plan_edits
 from nebulasd.model.step.runner import Runner
 from nebulasd.model.step.scores import add_scores
 from nebulasd.model.step.slots import RequestSlots, Slot
-from nebulasd.ragged import ranges
+from nebulasd.ragged import Ints, ranges
 from nebulasd.scheduler.layout import ROOT
-from nebulasd.scheduler.messages import Ragged, Run, Verified
+from nebulasd.scheduler.messages import NO_INTS, Ragged, Run, Verified
 
 
 class Verifier:
@@ -35,23 +37,36 @@ class Verifier:
     ) -> None:
         vocab = decoder.config.vocab_size
         self.runner = Runner(
-            decoder, pool, limits, vocab, verifies=True, num_logits=limits.depth + 1, taps=taps
+            decoder,
+            pool,
+            limits,
+            vocab,
+            verifies=True,
+            num_logits=max(limits.depth, limits.tree) + 1,
+            taps=taps,
         )
         self.slots = RequestSlots()
         self._rule = rule
         self._device = pool.device
+        self._kv_slots = pool.flatten(0, 1)
         self._mask_builder = MaskBuilder()
 
     def verify(self, run: Run) -> Verified:
-        return self.launch(run, self.slots.open(run))()
+        return self.launch(run, self.slots.open(run))[1]()
 
-    def launch(self, run: Run, slots: Sequence[Slot]) -> Callable[[], Verified]:
-        """Queue the batch's work. Returns a function that waits for the device and gives the result."""
+    def launch(self, run: Run, slots: Sequence[Slot]) -> tuple[Run, Callable[[], Verified]]:
+        """Queue the batch's work. Return the batch as chains, and a function that waits and gives the result.
+
+        A batch with trees is waited for here, and cut down to its accepted paths. So all that comes after
+        verification, such as logprobs and draft heads, handles only chains.
+        """
         runner = self.runner
         runner.begin(run)
         runner.forward(run.layout)
         guided = matchers_of(run, slots)
         new_tokens = self._sample(run, guided) if run.picks.any() else lambda: Ragged(run.picks)
+        if run.layout.has_trees:
+            run = self._keep_accepted_paths(run)
 
         def finish() -> Verified:
             runner.staging.wait()
@@ -62,7 +77,37 @@ class Verifier:
                 verified = add_scores(run, verified, runner.logits, self._device)
             return report(run, guided, verified) if guided else verified
 
-        return finish
+        return run, finish
+
+    @torch.inference_mode()
+    def _keep_accepted_paths(self, run: Run) -> Run:
+        """Move each accepted token's KV to its position, and drop the other rows from the runner's buffers."""
+        runner, layout = self.runner, run.layout
+        last = runner.staging.receive(runner.last, len(layout.parents))
+        runner.staging.wait()
+        roots = np.flatnonzero(layout.parents == ROOT)
+        paths = [layout.paths[row] for row in last[roots].tolist()]
+        kept_logits = np.array([row for path in paths for row in path])
+        is_kept = np.ones(len(layout.tokens), bool)
+        is_kept[layout.logits_tokens] = False
+        is_kept[layout.logits_tokens[kept_logits]] = True
+        kept_tokens = np.flatnonzero(is_kept)
+        num_logits = np.zeros_like(run.picks)
+        num_logits[run.picks > 0] = [len(path) for path in paths]
+        tokens = Ragged(run.tokens.counts - run.picks + num_logits, run.tokens.values[kept_tokens])
+        chains = replace(run, tokens=tokens, picks=num_logits, parents=NO_INTS)
+
+        def move(buffer: Tensor, sources: Ints, destinations: Ints) -> None:
+            if len(moved := np.flatnonzero(sources != destinations)):
+                indices = torch.from_numpy(np.stack([sources[moved], destinations[moved]])).to(self._device)
+                buffer[indices[1]] = buffer[indices[0]]
+
+        move(self._kv_slots, layout.slots[kept_tokens], chains.layout.slots)
+        for buffer in runner.hidden, runner.features:
+            move(buffer, kept_tokens, np.arange(len(kept_tokens)))
+        for buffer in runner.sampled, runner.emitted:
+            move(buffer, kept_logits, np.arange(len(kept_logits)))
+        return chains
 
     def _sample(self, run: Run, guided: dict[int, Matcher]) -> Callable[[], Ragged]:
         """Queue sampling and acceptance. Returns a function that gives the new tokens after the wait."""
@@ -71,16 +116,25 @@ class Verifier:
         if guided:
             runner.mask(metadata, *self._mask_builder.to_verify(run, guided))
         is_draft = layout.parents != ROOT
-        proposed = np.full(len(metadata), END, np.int32)
-        proposed[layout.parents[is_draft]] = layout.draft_tokens[is_draft]
-        judged = self._rule.judge(runner, LogitsRows(layout, metadata, proposed, plan_edits(run)))
-        sampled = runner.staging.receive(runner.sampled, len(proposed))
-        emitted = runner.staging.receive(runner.emitted, len(proposed))
+        proposed = np.where(is_draft, layout.draft_tokens, END).astype(np.int32)
+        to_parent = np.where(is_draft, np.arange(len(proposed)) - layout.parents, 0).astype(np.int32)
+        self._rule.judge(runner, LogitsRows(layout, metadata, proposed, to_parent, plan_edits(run)))
+        sampled, emitted, last = (
+            runner.staging.receive(buffer, len(proposed))
+            for buffer in (runner.sampled, runner.emitted, runner.last)
+        )
 
         def new_tokens() -> Ragged:
+            """Return the draft tokens on the path to each sequence's last row, and then that row's sample."""
             counts = np.zeros_like(run.picks)
             counts[layout.num_logits > 0] = emitted[~is_draft]
-            tokens = np.where(judged == ANY, proposed, sampled)
-            return Ragged(counts, tokens[ranges(layout.logits_starts, np.maximum(counts, 0))])
+            bonus_rows = last[~is_draft][emitted[~is_draft] > 0]
+            if layout.has_trees:
+                rows = np.array([row for end in bonus_rows.tolist() for row in layout.paths[end]], int)
+            else:
+                rows = ranges(layout.logits_starts, np.maximum(counts, 0))
+            tokens = np.roll(proposed[rows], -1)
+            tokens[counts[counts > 0].cumsum() - 1] = sampled[bonus_rows]
+            return Ragged(counts, tokens)
 
         return new_tokens

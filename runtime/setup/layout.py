@@ -18,8 +18,8 @@ from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.machine import gpus
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
-from nebulasd.scheduler.messages import DRAFT, TARGET
-from nebulasd.scheduler.plugins import load_class
+from nebulasd.scheduler.messages import DRAFT, MAX_TREE, TARGET
+from nebulasd.scheduler.plugins import load_class, names_a_class
 from nebulasd.text.spelling import Spelling, same_ids
 
 LARGE_PAIR = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
@@ -96,6 +96,20 @@ class Setup:
     def depth(self) -> int:
         """The most draft tokens that a proposal may have."""
         return self.options.max_depth if self.options.proposes else 0
+
+    @property
+    def tree_size(self) -> int:
+        """The most tokens of a tree that a target verifies, or 0 if it gets only chains.
+
+        A recurrent state follows one path, and a verifier plug-in is given a list of tokens.
+        """
+        options = self.options
+        has_plug_in = options.draft_is_class or names_a_class(options.lookup_name)
+        if not (self.depth and (options.grows_trees or has_plug_in)) or options.tree_size == 1:
+            return 0
+        if self.stages[TARGET].delta or options.custom_verifier:
+            return 0
+        return options.tree_size if isinstance(options.tree_size, int) else MAX_TREE
 
     @property
     def drafter(self) -> DrafterSpec | None:

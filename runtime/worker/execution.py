@@ -162,6 +162,7 @@ class Execution:
             spare_blocks=pool.spare_blocks,
             head=head_cost,
             states=pool.states,
+            tree_size=limits.tree,
             keeps_state=bool(model.drafter and model.drafter.keeps_state),
             head_reach=tapped.reach(limits.depth) if tapped else 0,
         )

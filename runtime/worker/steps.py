@@ -48,6 +48,8 @@ def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Buffe
         length,
         setup.depth,
         not setup.options.enforce_eager,
+        tree=setup.tree_size,
+        runners_up=setup.tree_size > 0 and setup.options.grows_trees,
         taped_ahead=TAPED_AHEAD[stage] if large and setup.depth else 0,
     )
 

@@ -68,12 +68,16 @@ class Calibration:
             self._stale = False
         return self._probabilities
 
+    def each(self, kind: np.ndarray, confidence: np.ndarray) -> np.ndarray:
+        """Return each token's acceptance probability, given that its parent is accepted."""
+        return self._bin_probabilities()[kind[:, None], EDGES.searchsorted(confidence)]
+
     def chances(
         self, kind: np.ndarray, confidence: np.ndarray, lengths: np.ndarray, forced: np.ndarray | None = None
     ) -> np.ndarray:
         """Return the probability that each proposal is accepted up to each position; 0 past its length."""
         width = lengths.max(initial=0)
-        each = self._bin_probabilities()[kind[:, None], EDGES.searchsorted(confidence[:, :width])]
+        each = self.each(kind, confidence[:, :width])
         if forced is not None:
             each[forced[:, :width]] = 1
         return (each * (PLACES[:width] < lengths[:, None])).cumprod(axis=1)

@@ -34,10 +34,8 @@ def auto_prices(
     draft_worth    = max(accepted - verified_token * verified - skipped_s / token_s, 0)
     """
     rows = point.rows[TARGET]
-    tokens = rows * (1 + point.verified) + np.array([0, rows])
-    before, after = targets[0].cost.curve(tokens, rows * context).tolist()
     token_s = len(targets) / point.tokens_per_s
-    price = max(after - before, 0.0) / rows / token_s
+    price = row_price(point, targets, context)
     # Most of the room that is reserved for lookups goes unused, so they get half a batch at most.
     room = targets[0].spec.max_tokens // (2 * rows) - 1
     return LookupPrices(
@@ -46,3 +44,11 @@ def auto_prices(
         draft_worth=max(point.accepted - price * point.verified - skipped_s / token_s, 0.0),
         depth=max(min(max_depth, room), 0) if price < TUNING.easy_rate else 0,
     )
+
+
+def row_price(point: OperatingPoint, targets: Sequence[WorkerState], context: int) -> float:
+    """Return what verifying one more draft token costs, in the output tokens that its time would give."""
+    rows = point.rows[TARGET]
+    tokens = rows * (1 + point.verified) + np.array([0, rows])
+    before, after = targets[0].cost.curve(tokens, rows * context).tolist()
+    return max(after - before, 0.0) / rows / (len(targets) / point.tokens_per_s)

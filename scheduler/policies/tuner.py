@@ -12,10 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from nebulasd.scheduler.cost import BatchShape, Cost
-from nebulasd.scheduler.messages import DRAFT, DRAFTED, FORCED, TARGET
+from nebulasd.scheduler.messages import DRAFT, DRAFTED, FORCED, MAX_DEPTH, TARGET
 from nebulasd.scheduler.policies.budget import likeliest, with_confidence
 from nebulasd.scheduler.policies.confidence import PLACES, Calibration, kinds
-from nebulasd.scheduler.policies.lookup_prices import LookupPrices, auto_prices, fixed_prices
+from nebulasd.scheduler.policies.lookup_prices import LookupPrices, auto_prices, fixed_prices, row_price
 from nebulasd.scheduler.policies.operating_point import (
     INTERVALS,
     SLACK,
@@ -57,6 +57,7 @@ class DepthTuner:
         self.point = OperatingPoint()
         # Whether a draft should wait until all its requests fit one batch. Otherwise, small groups of
         # requests that go through the stages together would never merge.
+        self.tree_room = 0  # the most tokens that a proposal with branches may have
         self.drafts_all_at_once = False
         self.lookup_prices = LookupPrices()
 
@@ -154,6 +155,7 @@ class DepthTuner:
         unfair = count > room[TARGET] and np.ptp(requests.account[requests.live]) > 0
         fits = self.point.split == 1 and count <= room[DRAFT]
         self.drafts_all_at_once = self.point.depth > 0 and fits and not unfair
+        self.tree_room = self._tree_room()
         if self._looks_up:
             self.lookup_prices = self._price_lookups()
         least_s = TUNING.retune_s if self._auto else 0.0
@@ -209,7 +211,8 @@ class DepthTuner:
         """Return the best point at a depth above 0: proposals uncut, cut by confidence, or drafted ahead."""
         pools = self._pools
         assert self._drafter
-        depths = range(1 + (self._settings.max_depth if self._drafter.one_pass else MAX_AUTO_DEPTH))
+        most = self._settings.max_depth
+        depths = range(1 + (most if self._drafter.one_pass else min(most, MAX_AUTO_DEPTH)))
         splits = (1, 2) if pools[DRAFT] and load.requests > len(pools[TARGET]) else (1,)
         grid = [[operating_point(pools, load, depth, split, rate) for depth in depths] for split in splits]
         best = max((point for points in grid for point in points[1:]), key=_merit)
@@ -256,6 +259,29 @@ class DepthTuner:
         known = np.maximum(self._drafts.held[rows], self._drafts.stored[rows])
         return self._requests.length[rows] - known
 
+    def _tree_room(self) -> int:
+        """Left to `auto`, trees are grown only while a good runner-up would pay for its row in the forward."""
+        most = min(target.spec.tree_size for target in self._pools[TARGET])
+        if not (most and self._auto and self._settings.tree_size == "auto"):
+            return most
+        pays = row_price(self.point, self._pools[TARGET], self._load.context) < TUNING.runner_up_rate
+        return min(most, MAX_DEPTH) if pays and not self.drafts_ahead else 0
+
+    def cut_branches(
+        self, worker: WorkerState, rows: np.ndarray, probabilities: np.ndarray, tokens: int, expected: float
+    ) -> np.ndarray:
+        """Return how many branches to verify for each row, by the rule of `cut`.
+
+        The batch has `tokens` tokens without them, which are `expected` to give so many new ones.
+        """
+        requests = self._requests
+        trunks = min(sum(requests.proposed[rows].tolist()), tokens - len(rows))
+        sizes = np.append(len(rows) + trunks, tokens + np.arange(np.count_nonzero(probabilities) + 1))
+        seconds = worker.cost.curve(sizes, sum(requests.length[rows].tolist()))
+        return likeliest(
+            probabilities, seconds[1:] + (seconds[0] - seconds[1] + self.point.beside_s), expected
+        )
+
     def _price_lookups(self) -> LookupPrices:
         point = self.point
         if not self._auto:
@@ -289,7 +315,7 @@ class DepthTuner:
         self._probes.save(round_s, now)
         probed = self._probes.choose(self._backlog(rows), self._drafter, self._load.context, waits_s)
         if probed is not None:
-            depths[probed] = TUNING.probe_depth
+            depths[probed] = min(TUNING.probe_depth, self._settings.max_depth)
             # Scale down the old counts, so that the probe can move the acceptance rate.
             keep = min(1.0, TUNING.probe_memory / max(self._tried, 1))
             self._accepted *= keep

@@ -15,6 +15,7 @@ class Tuning:
     prior_tokens: int = 4  # the prior's weight in tokens, which one round outweighs
     acceptance_memory: float = 0.997  # decay per token, so the last 300 or so count: several answers
     easy_rate: float = 0.9  # on text that a draft finds easy; if drafting loses even then, nothing is probed
+    runner_up_rate: float = 0.15  # the acceptance probability of a good branch
     rival_rate: float = 0.6  # at a fixed depth, a lookup hit must beat a free draft with this rate
 
     # When to choose again.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nebulasd.scheduler import trees
 from nebulasd.scheduler.messages import LOOKED_UP, Proposals
 from nebulasd.scheduler.policies.budget import worth
 from nebulasd.scheduler.policies.confidence import kinds
@@ -73,6 +74,8 @@ class LookupCaller:
         requests = self._requests
         tuner = self._tuner
         prices = tuner.lookup_prices
+        if len(proposals.parents.counts):  # a hit is judged by its trunk
+            proposals = trees.split(proposals)[0]
         kind = kinds(LOOKED_UP, requests.greedy[rows])
         gain = worth(
             tuner.calibration.chances(kind, confidence_matrix(proposals), proposals.tokens.counts),

@@ -76,6 +76,8 @@ def drafts_ahead(state: State, worker: WorkerState, rows: np.ndarray) -> bool:
     if worker.sibling and worker.sibling.computing and state.view.settings.draft_ahead != "on":
         return False
     requests = state.requests
+    if requests.most_branches and any(requests.tree[rows].tolist()):  # there is no one path to go on from
+        return False
     longest = requests.max_length[rows]
     verifying = longest > requests.length[rows]
     return bool((verifying & ~requests.went_ahead[rows] & (requests.limit[rows] - longest > 1)).all())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nebulasd.ragged import ranges
 from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged
 from nebulasd.scheduler.proposing.lookup import Lookup
 from nebulasd.scheduler.tables.request_state import RequestState
@@ -67,4 +68,13 @@ def _joined(answers: list[Proposals]) -> Proposals:
         return answers[0] if answers else Proposals()
     counts, values = (np.concatenate(parts) for parts in zip(*(answer.tokens for answer in answers)))
     confidence = np.concatenate([answer.confidence for answer in answers])
-    return Proposals(Ragged(counts, values), confidence if len(confidence) == len(values) else NO_FLOATS)
+    joined = Proposals(Ragged(counts, values), confidence if len(confidence) == len(values) else NO_FLOATS)
+    if not any(len(answer.parents.counts) for answer in answers):
+        return joined
+    parents = [
+        answer.parents.values
+        if len(answer.parents.counts)
+        else ranges(np.full_like(answer.tokens.counts, -1), answer.tokens.counts)
+        for answer in answers
+    ]
+    return joined._replace(parents=Ragged(counts, np.concatenate(parents).astype(np.int32)))

@@ -6,9 +6,11 @@ from dataclasses import KW_ONLY, dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from nebulasd.scheduler import trees
 from nebulasd.scheduler.messages import SOURCES
 
-Verdict = tuple[int, int, bytes]  # of one round: tokens drafted, tokens accepted, and `Update.sources`
+# Of one round: tokens drafted, tokens accepted, `Update.sources` and `Update.parents`.
+Verdict = tuple[int, int, bytes, tuple[int, ...]]
 
 
 @dataclass
@@ -18,22 +20,23 @@ class Speculation:
     accepted: int = 0
     _: KW_ONLY
     tokens_per_round: float = 0.0  # output tokens after the first, over `rounds`; 0 if there were none
-    drafted_at: list[int] = field(default_factory=list)  # by position in a proposal
+    drafted_at: list[int] = field(default_factory=list)  # the proposals that reached each depth
     accepted_at: list[int] = field(default_factory=list)
     drafted_from: dict[str, int] = field(default_factory=dict)  # by source
     accepted_from: dict[str, int] = field(default_factory=dict)
 
     def count(self, verdicts: Counter[Verdict]) -> None:
         """Add the counted verdicts to the totals, and clear the counter."""
-        for (drafted, accepted, sources), times in verdicts.items():
+        for (drafted, accepted, sources, parents), times in verdicts.items():
             self.drafted += drafted * times
             self.accepted += accepted * times
-            for by_position in self.drafted_at, self.accepted_at:
-                by_position += [0] * (drafted - len(by_position))
+            depth = max(trees.depths(parents[:drafted]), default=0) if parents else drafted
+            for by_position, reached in (self.drafted_at, depth), (self.accepted_at, accepted):
+                by_position += [0] * (depth - len(by_position))
+                for position in range(reached):
+                    by_position[position] += times
             for position, source in enumerate(source_names(sources, drafted)):
                 times_accepted = times if position < accepted else 0
-                self.drafted_at[position] += times
-                self.accepted_at[position] += times_accepted
                 self.drafted_from[source] = self.drafted_from.get(source, 0) + times
                 self.accepted_from[source] = self.accepted_from.get(source, 0) + times_accepted
         verdicts.clear()

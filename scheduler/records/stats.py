@@ -109,10 +109,13 @@ class Tally:
         self.totals.rounds += record.rounds
         self.totals.generated += record.generated
         self.totals.prompt_tokens += sum(prompts)
-        for fields in updates.rare.values():
+        parents: list[tuple[int, ...]] = [()] * len(updates.ids)
+        for id, fields in updates.rare.items():
+            if "parents" in fields:
+                parents[updates.ids.index(id)] = fields["parents"]
             self.totals.cached_tokens += fields.get("cached_tokens", 0)
         self._first_tokens += len(prompts)
-        self._verdicts.update(zip(updates.drafted, updates.accepted, updates.sources))
+        self._verdicts.update(zip(updates.drafted, updates.accepted, updates.sources, parents))
         if len(self._verdicts) > MAX_VERDICTS:
             self.totals.count(self._verdicts)
 

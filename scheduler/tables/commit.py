@@ -73,6 +73,7 @@ def commit(requests: RequestTable, rows: np.ndarray, num_logits: np.ndarray, ver
         updates.accepted.append(accepted)
         updates.sources.append(source)
         if state.unreported:
+            updates.sources[-1] = state.unreported.pop("sources", source)  # a tree has its own order
             updates.rare[state.id] = state.unreported
             state.unreported = {}
     requests.set_lengths(rows, lengths)
@@ -83,8 +84,10 @@ def _explain(requests: RequestTable, rows: np.ndarray, counts: np.ndarray) -> No
     """Add the verified draft tokens and their confidences to each request's next update."""
     for row, length, size in zip(rows.tolist(), requests.length[rows].tolist(), counts.tolist()):
         state: RequestState = requests.state[row]
-        state.unreported["proposed"] = state.tokens[length : length + size].tolist()
-        state.unreported["confidence"] = requests.confidence[row, :size].tolist()
+        state.unreported.setdefault(
+            "proposed", state.tokens[length : length + size].tolist()
+        )  # unless it is a tree
+        state.unreported.setdefault("confidence", requests.confidence[row, :size].tolist())
 
 
 def _score(requests: RequestTable, state: RequestState, ids: Ints, values: np.ndarray, dropped: int) -> None:

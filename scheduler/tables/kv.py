@@ -90,7 +90,7 @@ class KvLedger(KvColumns):
             fetch[away] = np.maximum(stored - replica, 0)
             num_computed[away] = np.maximum(stored, replica)
         todo = np.maximum(self.requests.max_length[rows] - num_computed, 1)
-        return fetch, todo + self.requests.depth[rows] if self.stage == TARGET else todo
+        return fetch, todo + self.requests.room(rows) if self.stage == TARGET else todo
 
     def peek(self, worker: WorkerState, rows: np.ndarray) -> None:
         """Record the prefix cache hits on `worker` of the oldest new rows, without keeping their blocks.
@@ -108,8 +108,8 @@ class KvLedger(KvColumns):
     def worst_case(self, rows: np.ndarray) -> Ints:
         """Return the number of blocks that each row needs if its next step writes as much as it can."""
         requests = self.requests
-        proposal = requests.depth if self.stage == TARGET else requests.asked
-        ends = requests.max_length[rows] + proposal[rows] + self.head_reach
+        proposal = requests.room(rows) if self.stage == TARGET else requests.asked[rows]
+        ends = requests.max_length[rows] + proposal + self.head_reach
         return blocks_for(np.minimum(ends, requests.limit[rows]))
 
     def reserve(self, worker: WorkerState, rows: np.ndarray) -> tuple[int, Ints, int]:

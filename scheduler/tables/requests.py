@@ -15,12 +15,13 @@ A phase describes a request's next step, so it can be running in one batch and p
 
 import heapq
 from array import array
-from itertools import count
+from itertools import compress, count
 from typing import NamedTuple
 
 import numpy as np
 
 from nebulasd.ragged import BLOCK, starts
+from nebulasd.scheduler import trees
 from nebulasd.scheduler.messages import (
     DRAFT,
     DRAFTED,
@@ -95,6 +96,7 @@ class RequestTable(RequestColumns):
     lookup_gain_s = column(0.0, np.float64)  # the time that its latest lookup was expected to save
     running_ahead = column(False, bool)  # in a batch that drafts ahead (`proposing/ahead.py`)
     went_ahead = column(False, bool)  # True from that batch's RUN until its `guess` is taken or dropped
+    tree = column(None, object)  # its proposal, if that has branches. The other columns describe the trunk
     guess = column(None, object)  # the `Guess` that that batch made, if any
     has_extras = column(False, bool)  # its sampling needs `Extras`
     guided = column(False, bool)  # it has a grammar
@@ -111,6 +113,8 @@ class RequestTable(RequestColumns):
         self.queue: list[tuple[int, int, RequestState]] = []  # a heap; cancelled requests are skipped
         self.accounts = Accounts()
         self.count = 0  # live rows
+        self.tree_room = 0  # the most tokens that a proposal with branches may have now; the tuner decides it
+        self.most_branches = 0  # that any proposal has had, so that chains reserve nothing for branches
         self.unused: list[int] = []  # free rows
         self._max_len = max_len
         self._switch_len = switch_len or max_len
@@ -325,6 +329,11 @@ class RequestTable(RequestColumns):
         A proposal is cut so that it and a bonus token fit within `limit`.
         """
         rows, proposals, wanted, source = offer
+        if len(proposals.parents.counts):
+            proposals, found = trees.split(proposals)
+            self._keep_trees(rows[wanted], list(compress(found, wanted)))
+        elif self.most_branches:
+            self.tree[rows[wanted]] = None
         counts, values = proposals.tokens
         tokens = array("i", values.tobytes())
         proposed = rows[wanted]
@@ -341,6 +350,23 @@ class RequestTable(RequestColumns):
         self.proposed[proposed] = sizes
         self.source[proposed] = _source_matrix(proposals, source)[wanted] if len(proposals.forced) else source
         self.confidence[proposed] = confidence_matrix(proposals)[wanted]
+
+    def _keep_trees(self, rows: np.ndarray, found: list[trees.Tree | None]) -> None:
+        for row, tree in zip(rows.tolist(), found):
+            self.tree[row] = tree
+            if tree:
+                self.most_branches = max(self.most_branches, len(tree.tokens) - tree.trunk)
+
+    @property
+    def has_trees(self) -> bool:
+        return self.most_branches > 0 and self.tree_room > 0
+
+    def room(self, rows: np.ndarray) -> np.ndarray:
+        """Return the draft tokens to reserve for each row's next verification: its depth, and any branches."""
+        depth = self.depth[rows]
+        if not self.has_trees:
+            return depth
+        return np.where(depth, np.maximum(np.minimum(depth + self.most_branches, self.tree_room), depth), 0)
 
     def set_lengths(self, rows: np.ndarray, lengths: list[int]) -> None:
         """Record how many committed tokens each request has, after `commit` has added to them."""
@@ -359,6 +385,8 @@ class RequestTable(RequestColumns):
         length = self.length[rows]
         self.max_length[rows] = length
         self.proposed[rows] = 0
+        if self.most_branches:
+            self.tree[rows] = None
         self.suspect[rows] = False
         room = self.limit[rows] - length
         near_limit = room <= self.depth[rows]

@@ -64,6 +64,7 @@ class WorkerSpec:
     stops_early: bool = False  # a draft that heeds `Run.min_confidence`
     spare_blocks: int = 0  # blocks past `blocks` that a target can borrow: its sibling's KV pool
     head: Cost | None = None  # the cost of a draft head that runs on this target after each verification
+    tree_size: int = 0  # the most tokens of a tree that a target verifies; with 0, it gets only trunks
     states: StateSlots | None = None  # if its model has recurrent layers
     keeps_state: bool = False  # whether every request needs a slot, and not only those with a grammar
     head_reach: int = 0  # how many positions, from the new anchor on, the draft head may write KV to

@@ -101,7 +101,7 @@ def launch_all(config, dtype, partitions, counts):
     fused.gate_mul(floats(tokens, 2 * config.mlp))
     masks = ints(tokens, -(-config.vocab_size // 32))
     sample(floats(tokens, config.vocab_size), ints(tokens, METADATA_WIDTH), ints(tokens), None, masks)
-    accept(ints(tokens), ints(tokens), ints(tokens))
+    accept(*(ints(tokens) for _ in range(5)))
     for to_host in False, True:
         copy_kv(pool.view(1, 16, -1), pool.view(1, 16, -1), ints(tokens + 1, 3)[1:], to_host=to_host)
         copy_int32(ints(tokens), ints(tokens), to_host=to_host)
@@ -119,6 +119,13 @@ def test_kernels_compile_once_and_fit(name, dtype, compiled):
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         assert ".tf32" not in kernel.asm["ptx"], kernel.name
+
+
+@pytest.mark.parametrize(("arch", "window"), [(90, 0), (89, 1024)])
+def test_attention_over_trees_compiles_with_no_spill(window, compiled):
+    mask = AttentionMask(window=window)
+    assert planner.fit_partitions(32, 8, 128, torch.bfloat16, torch.device("cuda"), mask, trees=True)
+    assert all(kernel.metadata.shared <= SHARED_BYTES and not kernel.n_spills for kernel in compiled.values())
 
 
 @pytest.mark.parametrize("arch", [90])

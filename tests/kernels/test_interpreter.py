@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     "names",
     [
-        "attention/test_attention test_end_to_end",
+        "attention/test_attention attention/test_trees test_end_to_end",
         "test_sampling test_fused test_transfer",
         "test_moe test_quantized test_recurrent",
     ],

@@ -131,22 +131,35 @@ def test_noise_matches_reference_up_to_the_extreme_integers(device):
 
 
 def test_accept(device):
-    sequences = [  # sampled, proposed, new tokens
-        ([4], [END], 1),
-        ([1, 2, 3], [1, 2, END], 3),
-        ([1, 2, 3], [9, 2, END], 1),
-        ([1, 2, -1], [1, 9, END], 2),
-        ([1, -1, 3], [1, ANY, END], -1),
-        ([1, 2, 3, 4], [ANY, ANY, END, END], 3),
-        ([-1], [END], -1),
-        ([0] * 17, [0] * 16 + [END], 17),
+    sequences = [  # sampled, draft tokens, their parents if not a chain, new tokens, the bonus token's row
+        ([4], [], None, 1, 0),
+        ([1, 2, 3], [1, 2], None, 3, 2),
+        ([1, 2, 3], [9, 2], None, 1, 0),
+        ([1, 2, -1], [1, 9], None, 2, 1),
+        ([1, -1, 3], [1, ANY], None, -1, 1),
+        ([1, 2, 3, 4], [ANY, ANY, END], None, 3, 2),
+        ([-1], [], None, -1, 0),
+        ([0] * 17, [0] * 16, None, 17, 16),
+        (
+            [5, 6, 0, 7, 8, 0],
+            [4, 6, 5, 7, 5],
+            [-1, 0, -1, 2, -1],
+            3,
+            4,
+        ),  # of two equal siblings, the first wins
+        ([64] + [0] * 64, [*range(1, 65)], [-1] * 64, 2, 64),
     ]
-    sampled, proposed = (
-        torch.tensor([x for m in sequences for x in m[i]], device=device).int() for i in (0, 1)
-    )
-    ours, reference = torch.empty_like(sampled), torch.empty_like(sampled)
-    accept(sampled, proposed, ours)
-    accept_reference(sampled, proposed, reference)
+    columns = [[], [], []]
+    for samples, tokens, parents, *_ in sequences:
+        distances = [node - parent for node, parent in enumerate(parents or range(-1, len(tokens) - 1))]
+        for column, values in zip(columns, (samples, [END, *tokens], [0, *distances])):
+            column += values
+    inputs = [torch.tensor(column, device=device).int() for column in columns]
+    ours, reference = torch.empty(2, 2, 256, dtype=torch.int32, device=device)[:, :, : len(inputs[0])]
+    accept(*inputs, *ours)
+    accept_reference(*inputs, *reference)
     assert torch.equal(ours, reference)
     firsts = np.cumsum([0] + [len(sequence[0]) for sequence in sequences[:-1]])
-    assert ours[firsts].tolist() == [sequence[2] for sequence in sequences]
+    assert ours[:, firsts].T.tolist() == [
+        [each[3], first + each[4]] for each, first in zip(sequences, firsts)
+    ]

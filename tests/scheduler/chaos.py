@@ -6,6 +6,7 @@ import numpy as np
 
 from nebulasd import Choice, Proposals, Ragged
 from nebulasd.scheduler.cost import MAX_ROUND_TOKENS
+from nebulasd.scheduler.plugins import legal_proposals
 
 rng = random.Random()
 
@@ -51,6 +52,20 @@ class RandomLookup:
     def __init__(self, next_token, vocab):
         self.next_token, self.vocab = next_token, vocab
 
+    def trees(self, tokens, depth):
+        """Each node grows from any earlier one, so the right path is seldom the trunk."""
+        proposals, parents = [], []
+        for committed in tokens:
+            texts = {-1: committed.tolist()}
+            parents.append([rng.randint(-1, node - 1) for node in range(rng.choice([0, 3, 9, 70]))])
+            for node, parent in enumerate(parents[-1]):
+                token = self.next_token(texts[parent]) if rng.random() < 0.5 else rng.randrange(self.vocab)
+                texts[node] = [*texts[parent], token]
+            proposals.append([texts[node][-1] for node in range(len(parents[-1]))])
+        runs = Ragged.of(proposals)
+        confidence = np.array([rng.random() for _ in runs.values] * rng.randint(0, 1), np.float32)
+        return legal_proposals(Proposals(runs, confidence, parents=Ragged.of(parents)), depth, self.vocab)
+
     def propose(self, ids, tokens, depth):
         proposals = []
         for committed, most in zip(tokens, depth.tolist()):
@@ -58,5 +73,7 @@ class RandomLookup:
             for _ in range(rng.choice([0, most, rng.randint(0, most)])):
                 text.append(self.next_token(text) if rng.random() < 0.8 else rng.randrange(self.vocab))
             proposals.append(text[len(committed) :])
+        if rng.random() < 0.5:
+            return self.trees(tokens, depth)
         runs = Ragged.of(proposals)
         return Proposals(runs, np.array([rng.random() for _ in runs.values] * rng.randint(0, 1), np.float32))

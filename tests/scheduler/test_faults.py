@@ -3,6 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from nebulasd.scheduler.proposing import branching
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.blocks import Blocks
 from nebulasd.scheduler.tables.kv import KvLedger
@@ -36,7 +37,7 @@ def test_seeded_faults_with_a_policy_and_a_lookup_that_choose_at_random():
         seen += world.seen + Counter(migrations=stats.target.migrations)
         seen += Counter(looked_up=stats.accepted * (stats.draft.batches == 0))
     assert seen.keys() >= {"shipments", "migrations", "looked_up", "forced", "lost KV"}
-    assert seen.keys() >= {"replayed", "snapshots", "restores"}
+    assert seen.keys() >= {"replayed", "snapshots", "restores", "accepted branches"}
 
 
 def counts_a_rejected_position(original):
@@ -90,6 +91,10 @@ def folds_a_draft_token_into_the_state(original):
     )
 
 
+def keeps_a_drafts_kv_of_a_rejected_sibling(original):
+    return lambda state, rows, run, answer: (original(state, rows, run, answer)[0], answer)
+
+
 def leaks_a_block(original):
     return lambda self, table: original(self, table[1:])
 
@@ -104,6 +109,7 @@ def leaks_a_block(original):
         (RecurrentLedger, "_resume", resumes_without_a_snapshot),
         (RecurrentLedger, "_resume", restores_half_a_snapshot),
         (RecurrentLedger, "advance_states", folds_a_draft_token_into_the_state),
+        (branching, "judge", keeps_a_drafts_kv_of_a_rejected_sibling),
         (Blocks, "release", leaks_a_block),
         (WorkerState, "serving", drafts_in_memory_that_it_has_lent),
     ],

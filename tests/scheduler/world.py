@@ -166,6 +166,8 @@ class FakeWorker:
         (run, began), self.running = self.running, None
         self.computed = []  # for each sequence, the KV of all its positions
         assert len(run.held) <= self.spec.max_rows and len(run.tokens.values) <= self.spec.max_tokens
+        if len(run.parents):
+            run = self.accepted_paths(run)
         num_logits = run.picks if self.spec.stage == TARGET else run.depth
         sequences = zip(
             run.ids.tolist(),
@@ -184,12 +186,47 @@ class FakeWorker:
         answer = dict(verified=m.Verified(tokens, num_valid=self.num_valid(run, tokens), forced=forced))
         if self.spec.stage == DRAFT:
             answer = dict(proposals=m.Proposals(tokens, confidence(tokens), np.maximum(tokens.counts - 1, 0)))
+            if run.runners_up:
+                answer["proposals"] = self.with_leaves(answer["proposals"])
         elif self.spec.head:
             proposed = m.Ragged.of([*self.head(run, tokens)])
             answer["proposals"] = m.Proposals(proposed, confidence(proposed))
         if self.spec.states:
             self.states.end(run, self.computed)
         self.outbox.append(m.Done(batch=run.batch, began=began, at=self.world.now, **answer))
+
+    def accepted_paths(self, run):
+        """Cut trees down to their accepted paths. Every slot that a tree took is spoilt first."""
+        layout, tokens, num_logits = run.layout, [], []
+        assert run.picks.max() <= self.spec.tree_size + 1
+        for slot in layout.slots[layout.logits_tokens].tolist():
+            assert slot // BLOCK not in self.world.scheduler.workers[self.spec.id].pool._key_of
+            self.pool[slot] = None
+        for i, (id, fed) in enumerate(zip(run.ids.tolist(), run.tokens.split())):
+            assert layout.lengths[i] <= min(run.tables.counts[i] * BLOCK, self.world.limits[id])
+            truth, first = self.world.truth[id], layout.logits_starts[i]
+            path = [first] if run.picks[i] else []
+            for row in range(first + 1, first + run.picks[i]):
+                at = layout.positions[layout.logits_tokens[row]] - 1
+                if (
+                    layout.parents[row] == path[-1]
+                    and at < len(truth)
+                    and layout.draft_tokens[row] == sample(truth[at])
+                ):
+                    path.append(row)
+            self.world.seen["accepted branches"] += bool(path) and path[-1] - first >= len(path)
+            tokens.append([*fed[: len(fed) - run.picks[i]], *layout.draft_tokens[path]])
+            num_logits.append(len(path))
+        return replace(
+            run, tokens=m.Ragged.of(tokens), picks=np.array(num_logits, np.int32), parents=m.NO_INTS
+        )
+
+    def with_leaves(self, chains):
+        """Where a draft is wrong, the target's token is the one before its own."""
+        trunks = [trunk.tolist() for trunk in chains.tokens.split()]
+        tokens = m.Ragged.of([trunk + [(token - 1) % VOCAB for token in trunk] for trunk in trunks])
+        parents = m.Ragged.of([[*range(-1, len(trunk) - 1)] * 2 for trunk in trunks])
+        return m.Proposals(tokens, confidence(tokens), chains.kept, parents=parents)
 
     def forward(self, id, premise, tokens, num_logits, table):
         slots = [block * BLOCK + offset for block in table for offset in range(BLOCK)]
@@ -299,6 +336,7 @@ class World:
             kv=rng.choice(["retain", "evict"]),
             depth=rng.choice([0, 1, 4, 8, "auto", "auto"]),
             draft_ahead=["off", "on", "auto", "on", "on"][seed % 5],
+            tree_size=["auto", 8, 64][seed % 3] if plug_ins else "auto",
             enable_prefix_caching=rng.random() < 0.8,
             policy="tests.scheduler.chaos:RandomPolicy" if plug_ins and seed % 4 else None,
         )
@@ -336,12 +374,15 @@ class World:
             states = (
                 StateSlots(1 + seed % 5, slot_blocks=3, snapshot_blocks=2) if stage in recurrent else None
             )
+            tree_size = (settings.tree_size if seed % 3 else 64) if plug_ins and stage not in recurrent else 0
             for i in range(size):
                 worker_spec = spec(
                     3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape
                 )
                 head = dict(head=COST, head_reach=7) if not sizes[DRAFT] and seed % 2 else {}
-                self.join(replace(worker_spec, spare_blocks=spare, states=states, **head))
+                self.join(
+                    replace(worker_spec, spare_blocks=spare, states=states, tree_size=tree_size, **head)
+                )
         self.poisoned = rng.random() < 0.1
         self.faults = 0 if self.poisoned else rng.choice([0, 2, 5])
         self.outputs, self.wanted, self.truth, self.limits, self.open = {}, {}, {}, {}, set()

@@ -18,6 +18,8 @@ from nebulasd.model.network.loader import Loader
 from nebulasd.model.network.mixers import Attention, AttentionMixer
 from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.network.rope import cos_sin_cache
+from nebulasd.model.step.runner import aligned
+from nebulasd.model.step.runners_up import RUNNERS_UP, sample_runners_up
 
 LmHead = Callable[[Tensor, int], Tensor]  # takes some of a pass's logits rows, and the index of the first
 
@@ -90,11 +92,18 @@ class Head:
         raise NotImplementedError
 
     def draft(
-        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention], lm_head: LmHead
+        self,
+        rows: Rows,
+        metadata: Tensor,
+        columns: Tensor,
+        attentions: list[Attention],
+        lm_head: LmHead,
+        ranks: bool,
     ) -> tuple[Tensor, Tensor]:
         """Run one draft pass, and return tokens and confidences, each [sequences, num_logits].
 
-        `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH].
+        `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH]. With `ranks`, the results have
+        a first dimension for the token and its runners-up. A block drafter is never asked for those.
         """
         raise NotImplementedError
 
@@ -109,14 +118,18 @@ class Head:
     def _rms(self, x: Tensor, weight: Tensor) -> Tensor:
         return add_rms_norm(x, None, weight, self.config.shape.eps)
 
-    def _sample(self, logits: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample(self, logits: Tensor, metadata: Tensor, ranks: bool = False) -> tuple[Tensor, Tensor]:
         """Sample each row. The shared noise depends on the target's ids, so a reduced vocabulary's logits are
         first scattered to those ids.
         """
         if self._target_ids is not None:
             spread = logits.new_full((len(logits), self.config.shape.vocab_size), -torch.inf)
             logits = spread.index_copy_(1, self._target_ids, logits)
-        tokens = metadata.new_empty(len(metadata))
-        confidence = metadata.new_empty(len(metadata), dtype=torch.float32)
-        sample(logits, metadata, tokens, confidence)
-        return tokens, confidence
+        shape = 1 + RUNNERS_UP, aligned(len(metadata))
+        tokens = metadata.new_empty(shape)[:, : len(metadata)]
+        shares = metadata.new_empty(shape, dtype=torch.float32)[:, : len(metadata)]
+        sample(logits, metadata, tokens[0], shares[0])
+        if not ranks:
+            return tokens[0], shares[0]
+        sample_runners_up(logits, metadata, tokens, shares)
+        return tokens, shares

@@ -41,7 +41,13 @@ class DFlash(Head):
             write(context, rows, kv)
 
     def draft(
-        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention], lm_head: LmHead
+        self,
+        rows: Rows,
+        metadata: Tensor,
+        columns: Tensor,
+        attentions: list[Attention],
+        lm_head: LmHead,
+        ranks: bool,
     ) -> tuple[Tensor, Tensor]:
         shape = self.config.shape
         sequences, num_logits, _ = metadata.shape

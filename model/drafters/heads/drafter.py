@@ -39,6 +39,7 @@ from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.runner import aligned
+from nebulasd.model.step.runners_up import RUNNERS_UP, with_leaves
 from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints, slots_of
 from nebulasd.scheduler.messages import Proposals, Run
@@ -90,7 +91,9 @@ class HeadDrafter(Drafter):
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         self._absorb_inputs = zeros(4 * aligned(limits.tokens))
         self._pass_inputs = zeros(sum(self._field_lengths(limits.rows)))
-        self._results = zeros(2 * limits.rows * self._num_logits)  # tokens, then confidences
+        self._results = zeros(
+            2 * (1 + RUNNERS_UP) * limits.rows * self._num_logits
+        )  # tokens, then confidences
         self._arange = torch.arange(max(limits.rows, self._window_size), dtype=torch.int32, device=device)
 
         self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
@@ -98,38 +101,45 @@ class HeadDrafter(Drafter):
             self._reduced, self._end_ids, self._target.staging, limits.rows, limits.rows * self._num_logits
         )
         lm_heads = [head.full_logits, *([self._vocabulary.logits] if self._vocabulary else [])]
-        self._passes = [
-            graphs.Bucketed(partial(self._run_pass, lm_head=each), self._target.buffers) for each in lm_heads
-        ]
+        self._most_ranks = 1 + RUNNERS_UP if limits.runners_up and not self.one_pass else 1
+        self._passes = {
+            (bool(is_reduced), ranks): graphs.Bucketed(
+                partial(self._run_pass, lm_head=lm_head, ranks=ranks), self._target.buffers
+            )
+            for is_reduced, lm_head in enumerate(lm_heads)
+            for ranks in {1, self._most_ranks}
+        }
         if limits.graphs and (record := graphs.recorder(device)):
             self._absorb.capture(record, limits.tokens, partial(self._send_absorb, run=None))
             sequences = min(limits.rows, graphs.MAX_GRAPH // head.width)
-            for each in self._passes:
+            for each in self._passes.values():
                 each.capture(record, sequences, lambda size: self._send(self._blank_pass(size)[0]))
             torch.cuda.empty_cache()  # what the warm-up runs left on the capture stream
         self._target.staging.wait()
 
     def propose(self, run: DraftRun) -> Proposals:
         sequences = np.flatnonzero(run.depth)
-        passes = self._launch(run, sequences)
+        ranks = self._most_ranks if run.runners_up else 1
+        passes = self._launch(run, sequences, ranks)
         new_tokens = run.verified()
         num_new = new_tokens.counts
         if self._vocabulary:
             self._vocabulary.observe(run.request_slots, new_tokens.split())
 
-        tokens = np.zeros((len(run.held), len(passes) * self._num_logits), np.int32)
+        tokens = np.zeros((ranks, len(run.held), len(passes) * self._num_logits), np.int32)
         confidence = np.zeros(tokens.shape, np.float32)
         if passes:
-            # [2, padded sequences, draft tokens]: the tokens, then the bits of their confidences.
-            results = np.concatenate([result.reshape(2, -1, self._num_logits) for result in passes], 2)
-            tokens[sequences] = results[0, : len(sequences)]
-            confidence[sequences] = results[1, : len(sequences)].view(np.float32)
+            # [2, ranks, padded sequences, draft tokens]: the tokens, then the bits of their confidences.
+            results = np.concatenate([result.reshape(2, ranks, -1, self._num_logits) for result in passes], 3)
+            tokens[:, sequences] = results[0, :, : len(sequences)]
+            confidence[:, sequences] = results[1, :, : len(sequences)].view(np.float32)
         # Drop the draft tokens of rows past the end of a block table, and of sequences with no new token.
         anchors = run.layout.anchors + num_new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
-        return self._collect(tokens, confidence, np.minimum(run.depth, room) * (num_new > 0))
+        chains = self._collect(tokens[0], confidence[0], np.minimum(run.depth, room) * (num_new > 0))
+        return with_leaves(chains, tokens, confidence) if ranks > 1 else chains
 
-    def _launch(self, run: DraftRun, sequences: Ints) -> list[Int32s]:
+    def _launch(self, run: DraftRun, sequences: Ints, ranks: int) -> list[Int32s]:
         """Queue absorb and the draft passes. Returns each pass's results, readable after the wait."""
         size = self._absorb.padded(len(run.tokens.values))
         self._send_absorb(size, run)
@@ -139,17 +149,17 @@ class HeadDrafter(Drafter):
             self._vocabulary.observe(run.request_slots, [tokens[:count] for tokens, count in prompts])
         if not len(sequences):
             return []
-        draft_pass = self._passes[0]
+        draft_pass = self._passes[False, ranks]
         if self._vocabulary and self._vocabulary.begin([run.request_slots[i] for i in sequences]):
             self._vocabulary.select(np.arange(len(sequences)).repeat(self._num_logits))
-            draft_pass = self._passes[1]
+            draft_pass = self._passes[True, ranks]
         size = draft_pass.padded(len(sequences))
         num_passes = 1 if self.one_pass else min(run.depth[sequences].max(), self._depth)
         self._send_pass(size, run, sequences, num_passes)
         passes = []
         for _ in range(num_passes):
             draft_pass(size)
-            passes.append(self._target.staging.receive(self._results, 2 * size * self._num_logits))
+            passes.append(self._target.staging.receive(self._results, 2 * ranks * size * self._num_logits))
         return passes
 
     def _send_absorb(self, size: int, run: Run | None) -> None:
@@ -216,7 +226,7 @@ class HeadDrafter(Drafter):
         self._send(packed)
 
     @torch.inference_mode()
-    def _run_pass(self, size: int, lm_head: LmHead) -> None:
+    def _run_pass(self, size: int, lm_head: LmHead, ranks: int) -> None:
         """Run one pass on the device. Each pass counts itself, so the next one starts a position later."""
         head = self._head
         target = self._target
@@ -226,13 +236,13 @@ class HeadDrafter(Drafter):
             : sum(lengths)
         ].split(lengths)
         passes_done, logits_starts = passes_done[:1], logits_starts[:size]
-        results = self._results[: 2 * size * self._num_logits].view(2, size, self._num_logits)
+        results = self._results[: 2 * ranks * size * self._num_logits].view(2, ranks, size, self._num_logits)
 
         # The accepted tokens plus the bonus token. `emitted` is -1 after a NaN, hence the clamp.
         num_new = target.emitted.index_select(0, logits_starts).clamp_(1, self._depth + 1)
         # The first pass starts from the bonus token, and a later one from the previous pass's draft token.
         bonus_tokens = target.sampled.index_select(0, logits_starts + num_new - 1)
-        latest = torch.where(passes_done == 0, bonus_tokens, results[0, :, -1])
+        latest = torch.where(passes_done == 0, bonus_tokens, results[0, 0, :, -1])
         # Where `latest` is in the flat windows: sequence * window_size + num_new + passes_done.
         latest_index = (num_new + passes_done).add_(arange[:size], alpha=self._window_size)
         query_indices = (latest_index[:, None] + arange[: head.width]).flatten()
@@ -255,7 +265,7 @@ class HeadDrafter(Drafter):
             metadata.view(-1, METADATA_WIDTH).index_select(0, sample_indices).view(size, self._num_logits, -1)
         )
         tokens, confidence = head.draft(
-            rows, metadata, self._columns, self._planner.attentions(plans), lm_head
+            rows, metadata, self._columns, self._planner.attentions(plans), lm_head, ranks > 1
         )
         results[0] = tokens
         results[1] = confidence.view(torch.int32)

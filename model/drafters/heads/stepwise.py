@@ -26,7 +26,13 @@ class StepwiseHead(Head):
         self._context(self._inputs(rows.tokens, self._previous(rows, states))[0], rows, kv)
 
     def draft(
-        self, rows: Rows, metadata: Tensor, columns: Tensor, attentions: list[Attention], lm_head: LmHead
+        self,
+        rows: Rows,
+        metadata: Tensor,
+        columns: Tensor,
+        attentions: list[Attention],
+        lm_head: LmHead,
+        ranks: bool,
     ) -> tuple[Tensor, Tensor]:
         """Draft one token. The layer's output replaces the target's state until the target runs this row."""
         kv, states = self._split(columns)
@@ -35,8 +41,8 @@ class StepwiseHead(Head):
         x = add_rms_norm(x, residual, self._norm, self.config.shape.eps)
         state = x if self._passes_on_normed_state else residual
         states.index_copy_(0, rows.slots.long(), state.to(states.dtype))
-        tokens, confidence = self._sample(lm_head(x, 0), metadata.flatten(0, 1))
-        return tokens[:, None], confidence[:, None]
+        tokens, shares = self._sample(lm_head(x, 0), metadata.flatten(0, 1), ranks)
+        return tokens[..., None], shares[..., None]
 
     def _split(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Return the KV and the hidden states, as views of the head's columns of the KV pool."""

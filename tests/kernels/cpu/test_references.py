@@ -13,6 +13,7 @@ from nebulasd.kernels.cpu.moe import mix
 from nebulasd.kernels.cpu.panels import to_panels
 from nebulasd.kernels.cpu.pointers import Floats
 from nebulasd.kernels.sampling import sample, sample_reference
+from tests.kernels.attention.test_trees import test_a_token_of_a_tree_attends_as_it_would_in_its_own_chain
 from tests.kernels.test_fused import test_add_rms_norm, test_gate_mul, test_rope_store
 from tests.kernels.test_moe import dense_experts, test_routing
 from tests.kernels.test_recurrent import (

@@ -1,0 +1,49 @@
+"""A drafter's next-best tokens at each step, which become the leaves of a tree."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nebulasd.kernels.sampling import sample
+from nebulasd.scheduler.messages import Floats, Ints, Proposals, Ragged
+
+RUNNERS_UP = 2  # for each token of the trunk
+
+
+def sample_runners_up(
+    logits: Tensor, metadata: Tensor, tokens: Tensor, shares: Tensor, masks: Tensor | None = None
+) -> None:
+    """Fill rows 1 and on of `tokens` and `shares` [1 + RUNNERS_UP, rows], whose row 0 has been sampled.
+
+    Each is sampled again with the same noise, without the tokens before it. This overwrites `logits`.
+    """
+    for rank in range(1, 1 + RUNNERS_UP):
+        logits.scatter_(1, tokens[rank - 1, :, None].clamp(min=0).long(), -torch.inf)
+        sample(logits, metadata, tokens[rank], shares[rank], masks)
+
+
+def with_leaves(chains: Proposals, tokens: Ints, shares: Floats) -> Proposals:
+    """Add each step's runners-up as siblings of its token.
+
+    `tokens` and `shares` are [1 + RUNNERS_UP, sequences, steps], with -1 where there is no token. A share is the
+    token's probability among those that were left, so its confidence is that times the probability of those.
+    """
+    left = np.cumprod(1 - shares, axis=0)[:-1]
+    confidence = shares[1:] * left
+    all_tokens, parents, confidences = [], [], []
+    forced = np.isin(np.arange(len(chains.tokens.values)), chains.forced)
+    cuts = chains.tokens.counts.cumsum()[:-1]
+    all_forced = []
+    trunks = zip(chains.tokens.split(), np.split(chains.confidence, cuts), np.split(forced, cuts))
+    for sequence, (trunk, trunk_confidence, trunk_forced) in enumerate(trunks):
+        ranks, steps = (tokens[1:, sequence, : len(trunk)] >= 0).nonzero()
+        all_tokens.append([*trunk, *tokens[1 + ranks, sequence, steps]])
+        parents.append([*range(-1, len(trunk) - 1), *(steps - 1)])
+        confidences += [trunk_confidence, confidence[ranks, sequence, steps]]
+        all_forced += [trunk_forced, np.zeros(len(steps), bool)]
+    return chains._replace(
+        tokens=Ragged.of(all_tokens),
+        confidence=np.concatenate(confidences),
+        forced=np.flatnonzero(np.concatenate(all_forced)).astype(np.int32),
+        parents=Ragged.of(parents),
+    )
