@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A drafter's logits over a reduced vocabulary: the first ids, and the further ones of each request's text."""
+"""A drafter's logits over a reduced vocabulary: the first ids, and the others in each request's text."""
 
 import torch
 import triton
@@ -48,7 +48,7 @@ def _score_ids(
 
 @with_twin(score_ids_reference, cpu.score_ids)
 def score_ids(x: Tensor, lm_head: Tensor, ids: Tensor, spans: Tensor, logits: Tensor) -> None:
-    """Set `logits[row, id]` to `x[row] @ lm_head[id]`, for each id in `ids[spans[row, 0] : spans[row, 1]]`."""
+    """Set `logits[row, id]` to `x[row] @ lm_head[id]`, for each id in the row's span of `ids`."""
     _score_ids[(len(x), PROGRAMS)](
         x, lm_head, ids, spans, logits, x.shape[1], logits.shape[1], TILE_IDS, TILE_HIDDEN
     )

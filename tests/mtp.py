@@ -1,4 +1,4 @@
-"""A tiny MTP head, assembled from transformers' layers, since transformers itself drops the `mtp.*` tensors."""
+"""A tiny MTP head, assembled from transformers' layers, since transformers drops the `mtp.*` tensors."""
 
 import json
 from pathlib import Path
@@ -65,7 +65,7 @@ class MtpOracle(torch.nn.Module):
 
 
 def wrap(folder):
-    """Store a text model as the published ones are: beside a vision tower, with its config under `text_config`."""
+    """Store a text model as published: beside a vision tower, with its config under `text_config`."""
     file, config = Path(folder, "model.safetensors"), Path(folder, "config.json")
     tensors = {
         name.replace("model.", "model.language_model.", 1): each.clone()

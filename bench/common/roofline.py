@@ -50,8 +50,8 @@ class Roofline:
     def forward(self, tokens: float, num_logits: float, context: float, rows: float = 0) -> LowerBound:
         """Bound one forward over `tokens` tokens, of which `num_logits` need logits.
 
-        `context` is the number of computed tokens, summed over the sequences. A recurrent model also reads the
-        state of each of its `rows` sequences, which counts as KV.
+        `context` is the number of computed tokens, summed over the sequences. A recurrent model also reads
+        the state of each of its `rows` sequences, which counts as KV.
         seconds = max(weight bytes / bandwidth, FLOPs / peak) + KV bytes / bandwidth
         """
         config, machine, experts = self.config, self.machine, self.config.experts

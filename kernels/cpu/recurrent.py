@@ -141,7 +141,7 @@ def _delta_rule(
     key_dim: int,
     value_dim: int,
 ) -> None:
-    """A program owns one head of one sequence. It runs all steps on one strip of columns, then on the next."""
+    """A program owns one head of one sequence. It runs all steps on one strip of columns at a time."""
     sequence, head = divmod(program, heads)
     row = plan + sequence * PLAN_WIDTH
     width = 2 * keys + heads * (value_dim + 2)

@@ -64,7 +64,7 @@ def _convolve(
     TILE: tl.constexpr,
     STEP_TILE: tl.constexpr,
 ):
-    """A program owns one tile of channels of one sequence. The last tiles are the gates, which pass through."""
+    """A program owns one tile of channels of one sequence. The last tiles pass the gates through."""
     row = plan + tl.program_id(0) * columns.PLAN_WIDTH
     steps = tl.load(row + columns.STEPS)
     if steps > 0:
@@ -125,8 +125,8 @@ def _convolve(
 def convolve(qkv: Tensor, gates: Tensor, weight: Tensor, state: LayerState) -> None:
     """Fill `state.steps` with each step's convolved q, k and v, and its gates, and update `state.inputs`.
 
-    c_t = SiLU(w_0 x_{t-3} + w_1 x_{t-2} + w_2 x_{t-1} + w_3 x_t), for each channel of `qkv` [tokens, channels].
-    `gates` is [tokens, 2 * value heads], and `weight` is float32 [4, channels].
+    c_t = SiLU(w_0 x_{t-3} + w_1 x_{t-2} + w_2 x_{t-1} + w_3 x_t), for each channel. `qkv` is
+    [tokens, channels], `gates` is [tokens, 2 * value heads], and `weight` is float32 [4, channels].
     """
     channels = weight.shape[1]
     tiles = triton.cdiv(channels, CHANNEL_TILE) + triton.cdiv(gates.shape[1], CHANNEL_TILE)

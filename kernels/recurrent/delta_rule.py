@@ -120,7 +120,7 @@ def _delta_rule(
 def delta_rule(out: Tensor, decay: Tensor, state: LayerState) -> None:
     """Run the steps that `convolve` left, and write each new token's result to `out` [tokens, heads, dim].
 
-    `decay` is float32 [2, heads]: each head's rate exp(A_log), then its dt_bias. Rows of padding are left alone.
+    `decay` is float32 [2, heads]: each head's rate exp(A_log), then its dt_bias. Padding is left alone.
     """
     _, heads, key_dim, value_dim = state.matrices.shape
     keys = (state.steps.shape[1] - heads * (value_dim + 2)) // 2

@@ -159,7 +159,7 @@ ARCHITECTURES = {
 }
 _REFUSED = {  # the reason to give, by a pattern of `model_type`
     r"mamba|jamba|hybrid|nemotron_h|falcon_h1|lfm2|rwkv|recurrent": (
-        "its recurrent layers are of another kind than Qwen3.5's, which are the only ones that we have kernels for"
+        "its recurrent layers are of another kind than Qwen3.5's, the only kind that we have kernels for"
     ),
     r"gpt_oss": "gpt-oss needs attention sinks and MXFP4 experts",
 }

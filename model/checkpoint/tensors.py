@@ -120,7 +120,7 @@ def delta_tensors(config: "ModelConfig", prefix: str) -> Shapes:
 
 
 def _interleaved(groups: int, *widths: int) -> list[tuple[slice, ...]]:
-    """For rows that come in groups, each with parts of these widths, return each part's rows in all groups."""
+    """For groups of rows, each with parts of these widths, return each part's rows in all groups."""
     stride = sum(widths)
     return [
         tuple(slice(first, first + width) for first in range(offset, groups * stride, stride))

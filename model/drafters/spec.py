@@ -79,9 +79,9 @@ class DrafterSpec:
         )
 
     def with_vocabulary(self, size: int | str) -> "DrafterSpec":
-        """Apply `draft_vocab_size`. A user's class, or a head that has a reduced vocabulary already, ignores it.
+        """Apply `draft_vocab_size`. A user's class, or a head with a reduced vocabulary, ignores it.
 
-        `auto` reduces the vocabulary only where that saves at least half of the weights that a draft step reads.
+        `auto` reduces the vocabulary only where that at least halves the weights that a draft step reads.
         A smaller saving would not make up for the tokens that can no longer be drafted.
         """
         shape = self.shape

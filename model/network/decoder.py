@@ -123,7 +123,7 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
 def _load_embedding_and_lm_head(
     loader: Loader,
 ) -> tuple[Tensor | WordPanels, Linear, Callable[[int], ReducedLmHead]]:
-    """Return the embedding, lm_head, and a function that loads lm_head with a reduced vocabulary of some size.
+    """Return the embedding, lm_head, and a function that loads lm_head with a reduced vocabulary.
 
     As in transformers, tying supplies whichever of the two the checkpoint lacks, and replaces neither.
     """

@@ -1,4 +1,4 @@
-"""A worker's recurrent states, and the plan by which one forward moves them on (`kernels/recurrent/plan.py`)."""
+"""A worker's recurrent states, and the plan by which a forward moves them (`kernels/recurrent/plan.py`)."""
 
 import numpy as np
 import torch

@@ -1,7 +1,7 @@
 """Which tokens a drafter scores under `draft_vocab_size`: the most frequent, and those of a request's text.
 
-A token outside that set cannot be drafted, which costs acceptance and never changes the output. Text in another
-script keeps bringing such tokens, so a batch with a request like that uses the whole lm_head.
+A token outside that set cannot be drafted, which costs acceptance and never changes the output. Text in
+another script keeps bringing such tokens, so a batch with a request like that uses the whole lm_head.
 """
 
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ class DraftVocabulary:
             slot.text_tokens.add(tokens[tokens < self._lm_head.vocab])
 
     def begin(self, slots: Sequence[Slot]) -> bool:
-        """Return whether the reduced vocabulary suits all of a batch's requests, and if so send their sets."""
+        """Return whether the reduced vocabulary suits every request of a batch. If so, send their sets."""
         sets: list[TextTokens] = [slot.text_tokens for slot in slots]
         # The output of random weights is noise, which would always look like another script.
         if not self._lm_head.is_dummy and any(each.miss_rate > MAX_MISS_RATE for each in sets):

@@ -193,7 +193,7 @@ def with_models(options: Options) -> Options:
 
 
 def _has_mtp_head(options: Options) -> bool:
-    """Whether the target's checkpoint has an MTP head. Say so if its family has one and the checkpoint does not."""
+    """Whether the target's checkpoint has an MTP head. Warn if its family has one and it does not."""
     try:
         config = options.target_config()
     except ValueError:  # `read_stages` reports it, after the checks that need no model
@@ -228,7 +228,8 @@ def read_stages(options: Options) -> dict[int, StageModel]:
             )
         if shape and shape.delta and not options.retains:
             raise ValueError(
-                f"kv evict is not supported for {name}, whose recurrent state would move in every round; use kv retain"
+                f"kv evict is not supported for {name}, whose recurrent state would move in every round; "
+                "use kv retain"
             )
     source = _fetch(options, options.target, config, options.revision)
     ranks = options.tensor_parallel_size
@@ -339,7 +340,8 @@ def _for_tokenizer(drafter: DrafterSpec, tokenizer: Source, vocab: int) -> Draft
         return drafter
     if drafter.config.delta:
         raise ValueError(
-            f"{drafter.source.model} has recurrent layers, so it can draft only for a target with the same tokenizer"
+            f"{drafter.source.model} has recurrent layers, so it can draft only for a target with the "
+            "same tokenizer"
         )
     return drafter.translating(
         partial(Spelling.load, drafter.source, drafter.config.vocab_size),

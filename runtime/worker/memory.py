@@ -89,8 +89,8 @@ def load_group(setup: Setup, group: Group, ranks: Alone = ALONE) -> tuple[dict[i
         )
     raise ValueError(
         f"{device} has no room for KV: of {free:,} free bytes it may use {budget:,}, and the weights take "
-        f"{weights:,} and the largest batches and any recurrent states {working:,}; raise --gpu-memory-utilization, "
-        f"lower --max-num-batched-tokens, or change {flags}"
+        f"{weights:,} and the largest batches and any recurrent states {working:,}; "
+        f"raise --gpu-memory-utilization, lower --max-num-batched-tokens, or change {flags}"
     )
 
 

@@ -171,7 +171,7 @@ class RecurrentLedger(KvLedger):
         batch.snapshots.clear()
 
     def _note_landed(self, snapshot: Snapshot, worker: WorkerState) -> None:
-        """Drop the periodic snapshots that this one supersedes, so that they push nothing out of the cache."""
+        """Drop the periodic snapshots that this one supersedes, so that they evict nothing from the cache."""
         row = snapshot.row
         self.snapshot_at[row] = max(self.snapshot_at[row], snapshot.position)
         if snapshot.position not in self.landmarks[row]:

@@ -1,4 +1,4 @@
-"""The kernels that Qwen3.5 adds, against their references. `cpu/test_references.py` runs these on the CPU's."""
+"""Qwen3.5's kernels against their references. `cpu/test_references.py` runs these on the CPU's."""
 
 import pytest
 import torch

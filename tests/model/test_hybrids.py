@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3-Next on the model layer: recurrent layers, rolling back, the MTP head, a reduced vocabulary."""
+"""Qwen3.5 and Qwen3-Next on the model layer: recurrence, rollback, the MTP head, a reduced vocabulary."""
 
 import shutil
 from dataclasses import replace

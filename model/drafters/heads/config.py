@@ -121,7 +121,7 @@ class MtpConfig(HeadConfig):
 
     @classmethod
     def of(cls, target: ModelConfig) -> "MtpConfig":
-        """The head is one attention layer, with the target's kind of MLP. It is never quantized below 8 bits."""
+        """The head is one attention layer, with the target's kind of MLP. It keeps at least 8 bits."""
         layer = LayerSpec(rope=0, window=0, sparse=target.experts is not None)
         int8 = target.load_quantization and LOAD_QUANTIZATIONS["int8"]
         return cls(

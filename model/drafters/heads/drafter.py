@@ -1,7 +1,7 @@
 """Runs a draft head as a `Drafter`: it drafts right after a verification, with one host wait for both.
 
 A step has two parts, each a CUDA graph or its CPU counterpart, a tape. *Absorb* stores the head's KV for the
-tokens that the target has just run. A *pass* drafts one token (EAGLE-3, MTP) or a whole block (DFlash and DSpark).
+tokens that the target has just run. A *pass* drafts one token (EAGLE-3, MTP) or a block (DFlash, DSpark).
 It runs `head.width` query rows for each sequence, and the rows from `head.first_row` on give draft tokens.
 The *anchor* is the last token that was committed before the verification.
 

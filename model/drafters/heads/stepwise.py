@@ -1,7 +1,7 @@
 """What EAGLE-3 and MTP heads share: one layer that drafts a token in each pass, from a token and the hidden
 state of the position before it.
 
-Their authors put that pair at the earlier position. Here it is at the token's position, and position 0 is never
+Their authors put that pair at the earlier position. Here it is at the token's own, and position 0 is never
 attended. RoPE is relative, so the result is the same, but the KV at a position now depends on no later token.
 Each position's hidden state is stored in the KV pool too, so a request needs nothing else after a prefix
 cache hit or a migration.
