@@ -6,6 +6,7 @@ OUT ?= results
 GPU_TARGET ?= Qwen/Qwen3-8B
 GPU_DRAFT ?= Qwen/Qwen3-0.6B
 GPU_HEAD ?= z-lab/Qwen3-8B-DFlash-b16
+GPU_HYBRID ?= Qwen/Qwen3.5-9B
 GPU_MODELS = --target $(GPU_TARGET) --draft $(GPU_DRAFT) --load-format dummy --dtype bfloat16 \
 	--target-devices cuda:0 --draft-devices cuda:0
 GPU_BENCH = $(PY) -m nebulasd bench
@@ -22,7 +23,8 @@ QUICK_SWEEP = $(QUICK_SIZES) --concurrencies 1,4
 QUICK_LOAD = $(QUICK_SIZES) --requests 4
 endif
 
-GPU_PARTS = attention kernels quantized moe stages head interference planning auto auto-low auto-zero placements long transformers ray
+GPU_PARTS = attention kernels quantized moe recurrent stages head mtp interference planning auto auto-low auto-zero \
+	placements long transformers ray
 .PHONY: gpu-parts gpu-bench gpu-throughput $(GPU_PARTS:%=gpu-bench-%)
 
 # One at a time even under -j, since each needs the whole GPU. A failed part does not stop the others.
@@ -45,11 +47,17 @@ gpu-bench-quantized:
 gpu-bench-moe:
 	$(GPU_BENCH) kernels --only moe $(GPU_OUT)
 
+gpu-bench-recurrent:
+	$(GPU_BENCH) kernels --only recurrent $(GPU_OUT)
+
 gpu-bench-stages:
 	$(GPU_BENCH) stages $(GPU_MODELS) $(GPU_OUT)
 
 gpu-bench-head:
 	$(GPU_BENCH) stages $(GPU_MODELS) --draft $(GPU_HEAD) $(if $(QUICK),,--depths 0,7) $(GPU_OUT)
+
+gpu-bench-mtp:
+	$(GPU_BENCH) stages $(GPU_MODELS) --target $(GPU_HYBRID) --draft mtp $(if $(QUICK),,--depths 0,3) $(GPU_OUT)
 
 gpu-bench-interference:
 	$(GPU_BENCH) interference $(GPU_MODELS) $(GPU_OUT)

@@ -34,6 +34,7 @@ class Cost:
     fetch_bytes_per_s: float
     write_bytes_per_s: float
     one_pass: bool = False  # a drafter that proposes all its tokens in one forward
+    sequence_s: float = 0.0  # added for each sequence of a forward, to read and write its recurrent state
 
     def forward_s(self, tokens: int) -> float:
         point, part = self.locate(tokens)
@@ -55,7 +56,8 @@ class Cost:
 
     def batch_s(self, work: BatchShape) -> float:
         forwards, tokens, further = self.terms(work)
-        return forwards * (self.forward_s(tokens) + self.context_s * work.context) + self.catch_up_s * further
+        each_s = self.forward_s(tokens) + self.context_s * work.context + self.sequence_s * work.rows
+        return forwards * each_s + self.catch_up_s * further
 
     def curve(self, tokens: np.ndarray, context: int) -> np.ndarray:
         """Return the time of one forward for each count in `tokens`, whose last must be the largest."""

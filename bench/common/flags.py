@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nebulasd.bench.common.roofline import Machine, Roofline
+from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.runtime.setup.layout import Setup, first_workers, read_stages, with_models
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device
 from nebulasd.runtime.setup.preflight import check_machine
 from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.sim.profile import StageProfile
 
 MODEL_FLAGS = ("target", "draft", "target_devices", "draft_devices", "dtype", "load_format")
 
@@ -60,6 +62,14 @@ def stage_roofline(setup: Setup, stage: int, device: str, machine: Machine) -> R
     """Return the roofline of a stage's model, with the weights as this device stores them."""
     config, itemsize = setup.config_on(stage, device), setup.stages[stage].itemsize
     return Roofline(config, itemsize, machine, setup.weight_itemsize(stage, device), on_cpu=device == "cpu")
+
+
+def with_states(stage: StageProfile, config: ModelConfig) -> StageProfile:
+    """Add the sizes of the model's recurrent state, if it has one, to its profile."""
+    if not config.delta:
+        return stage
+    state = config.delta.state_bytes()
+    return replace(stage, state_bytes=state, record_bytes=config.delta.state_bytes(records=1) - state)
 
 
 def is_exact(setup: Setup, device: str) -> bool:

@@ -1,12 +1,13 @@
 """The roofline model: the least time in which a machine could run a batch, from the model's shapes."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import LM_HEAD
 from nebulasd.model.checkpoint.tensors import body_tensors, elements, expert_tensors, table_tensors
+from nebulasd.model.drafters.spec import DrafterSpec
 
 
 class Machine(NamedTuple):
@@ -24,7 +25,7 @@ class LowerBound:
     seconds: float = 0.0
     weight_bytes: float = 0.0
     kv_read_bytes: float = 0.0
-    written_bytes: float = 0.0  # new KV, and logits
+    written_bytes: float = 0.0  # new KV, recurrent states, and logits
 
     def __add__(self, other: "LowerBound") -> "LowerBound":
         return LowerBound(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other))))
@@ -35,6 +36,11 @@ class Part(NamedTuple):
 
     elements: int
     bytes: float
+
+
+def as_drafted(config: ModelConfig, drafter: DrafterSpec | None) -> ModelConfig:
+    """Return a drafter's shape with only those rows of `lm_head` that it reads under `draft_vocab_size`."""
+    return replace(config, vocab_size=drafter.vocab_size) if drafter and drafter.vocab_size else config
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,10 @@ class Roofline:
         if experts:
             weights += expert.bytes * (self.touched or experts.touched(tokens))
             flops += 2 * expert.elements * experts.chosen * tokens
-        kv = context * config.kv_width * self.itemsize
-        if config.delta:
-            kv += rows * config.delta.state_bytes()
+        states = rows * config.delta.state_bytes() if config.delta else 0
+        kv = context * config.kv_width * self.itemsize + states
         seconds = max(weights / machine.bytes_per_s, flops / machine.flops_per_s) + kv / machine.bytes_per_s
-        written = (tokens * config.kv_width + num_logits * config.vocab_size) * self.itemsize
+        written = (tokens * config.kv_width + num_logits * config.vocab_size) * self.itemsize + states
         return LowerBound(seconds, weights, kv, written)
 
     def draft_round(self, rows: int, count: int, context: int, depth: int) -> LowerBound:
@@ -76,7 +81,7 @@ class Roofline:
     def plain_wave_s(self, rows: float, prompt: float, output: float) -> float:
         """Return the least time to prefill a batch in one forward and decode it without speculation."""
         step = self.forward(rows, rows, rows * (prompt + output / 2 - 1), rows)
-        return self.forward(rows * prompt, rows, 0).seconds + (output - 1) * step.seconds
+        return self.forward(rows * prompt, rows, 0, rows).seconds + (output - 1) * step.seconds
 
     @cached_property
     def _parts(self) -> list[Part]:

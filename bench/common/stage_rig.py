@@ -23,6 +23,7 @@ from nebulasd.runtime.worker.memory import free_bytes, working_bytes
 from nebulasd.runtime.worker.movers import SideStream, kernel_mover, kv_tensor, pin
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import STAGES, TARGET, Run
+from nebulasd.scheduler.tables.workers import STATE_SHARE
 
 LINK_BLOCKS = 64
 
@@ -59,8 +60,20 @@ class StageRig:
         if self.on_gpu:
             self.workspace_bytes = working_bytes(setup, stage, self._loaded, self.device)
         left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
+        self._states = self._make_states(left * STATE_SHARE[self.device.type])
+        self.state_bytes = 0 if self._states is None else self._states.nbytes
+        left -= self.state_bytes
         self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # for the KV pool
         self.stream = SideStream(self.device)
+
+    def _make_states(self, room: float) -> torch.Tensor | None:
+        """Return the recurrent states that all steps use. Sequences share slots if too few fit in `room`."""
+        if not self.model.delta:
+            return None
+        limits = stage_limits(self.setup, self.stage, str(self.device), self.model.max_len)
+        slot_bytes = self.model.delta.state_bytes(limits.records)
+        slots = max(1, min(limits.rows, int(room / slot_bytes)))
+        return torch.empty(slots, slot_bytes // 4, device=self.device)
 
     def make_pool(self, blocks: int, shared: bool = False) -> tuple[torch.Tensor, Arena | None]:
         """Return a KV pool full of noise, on which a GPU draws its real power.
@@ -83,7 +96,7 @@ class StageRig:
         limits = stage_limits(self.setup, self.stage, str(self.device), (len(pool) - 1) * BLOCK)
         loaded = self._loaded._replace(drafter=None) if plain and self.head else self._loaded
         with self.stream.awaited():
-            return make_step(self.setup, loaded, pool, replace(limits, graphs=graphs))
+            return make_step(self.setup, loaded, pool, replace(limits, graphs=graphs, states=self._states))
 
     def experts_touched(self, pool: torch.Tensor, runs: Iterable[Run]) -> list[float]:
         """For each run, return the mean number of experts that an MoE layer reads in a forward.

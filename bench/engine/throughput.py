@@ -349,7 +349,7 @@ def _add_rooflines(
     target = setup.stages[TARGET]
     machine = isolated(_SPAWN, _machine, devices[0], target.dtype, setup.options.threads)
     roofline = stage_roofline(setup, TARGET, devices[0], machine)
-    read_s = roofline.forward(1, 1, 0).weight_bytes / machine.bytes_per_s
+    read_s = roofline.forward(1, 1, 0, rows=1).weight_bytes / machine.bytes_per_s
     for result, load in zip(plain, loads):
         rows = max(1, load.concurrency / len(set(devices)))
         output = fmean([timing.tokens for timing in result.timings] or load.lengths)

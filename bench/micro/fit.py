@@ -14,21 +14,25 @@ def fit_cost(
     token_bytes: int,
     rates: Sequence[float],
     one_pass: bool = False,
+    recurrent: bool = False,
 ) -> Cost:
     """Fit a `Cost` by least squares on relative errors. `rates` are the KV copy rates, in and out.
 
-    `Cost.batch_s` is linear in the rises between the curve's points and in its two slopes, so evaluating it
-    at unit vectors gives the design matrix. No term may be negative: more work never takes less time.
+    `Cost.batch_s` is linear in the rises between the curve's points and in its slopes, so evaluating it
+    at unit vectors gives the design matrix. No term may be negative: more work never takes less time. Only a
+    `recurrent` model has a time for each sequence.
     """
     widest = [work.tokens + work.rows * (work.steps - 1) if one_pass else work.rows for work in works]
     points = _points([rows if work.steps else work.tokens for work, rows in zip(works, widest)])
     blank = Cost(points, (), 0, 0, token_bytes, rates[0], rates[1], one_pass)
 
     def cost(terms: np.ndarray) -> Cost:
-        curve = tuple(np.cumsum(terms[:-2]).tolist())
-        return replace(blank, seconds=curve, context_s=float(terms[-2]), catch_up_s=float(terms[-1]))
+        curve = tuple(np.cumsum(terms[:-3]).tolist())
+        context_s, catch_up_s, sequence_s = terms[-3:].tolist()
+        fitted = replace(blank, seconds=curve, context_s=context_s, catch_up_s=catch_up_s)
+        return replace(fitted, sequence_s=sequence_s) if recurrent else fitted
 
-    units = [cost(unit) for unit in np.eye(len(points) + 2)]
+    units = [cost(unit) for unit in np.eye(len(points) + 3)]
     columns = np.array([[unit.batch_s(work) / s for unit in units] for work, s in zip(works, seconds)])
     terms = _non_negative(columns)
     terms[0] = max(terms[0], 1e-7)  # a profile's times are positive

@@ -9,7 +9,14 @@ import torch
 from nebulasd.bench.common import report
 from nebulasd.bench.common.report import Row
 from nebulasd.bench.common.timing import measure_machine
-from nebulasd.bench.micro import cpu_matmul_part, kernel_parts, matmul_part, moe_part, sampling_parts
+from nebulasd.bench.micro import (
+    cpu_matmul_part,
+    kernel_parts,
+    matmul_part,
+    moe_part,
+    recurrent_part,
+    sampling_parts,
+)
 from nebulasd.bench.micro.peers import find_peers
 
 # Each part, and its plot: x, y, and the columns that name a series.
@@ -22,6 +29,7 @@ PARTS = {
     "fusions": (kernel_parts.fusions, "tokens", "bandwidth", ("fusion", "model")),
     "quantized": (matmul_part.matmuls, "rows", "vs_cublas", ("weights", "matrix")),
     "moe": (moe_part.moe, "tokens", "bandwidth", ("weights",)),
+    "recurrent": (recurrent_part.recurrent, "tokens", "bandwidth", ("kernel", "batch")),
     "cpu-products": (cpu_matmul_part.matmuls, "rows", "over_read", ("weights", "matrix")),
 }
 
@@ -103,6 +111,9 @@ def targets(part: str, rows: list[Row]) -> Iterator[Row]:
             yield _verdict(
                 f"{form}, 5 to 160 tokens, share of bandwidth for the experts touched", shares, ">=", 0.7
             )
+    elif part == "recurrent":
+        shares = [row["bandwidth"] for row in rows if (row["kernel"], row["batch"]) == ("delta_rule", 32)]
+        yield _verdict("delta rule, 1 to 4 tokens, batch 32, share of bandwidth", shares, ">=", 0.7)
     elif part == "transfer":
         for kind, bound in ("suffixes", 0.8), ("blocks", 0.9):
             ratios = [row["vs_one_copy"] for row in rows if row["kind"] == kind]

@@ -94,4 +94,4 @@ def _sampling_inputs(bench: Bench, batch: int, name: str) -> tuple[Tensor, Tenso
 
 def _verification_us(bench: Bench, batch: int) -> float:
     roofline = Roofline(MODELS["8B"], bench.dtype.itemsize, Machine(bench.bytes_per_s, bench.flops_per_s))
-    return 1e6 * roofline.forward(5 * batch, 5 * batch, 1024 * batch).seconds
+    return 1e6 * roofline.forward(5 * batch, 5 * batch, 1024 * batch, batch).seconds

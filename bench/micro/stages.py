@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
+from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes, with_states
 from nebulasd.bench.common.isolated import isolated
-from nebulasd.bench.common.roofline import LowerBound, Machine, Roofline
+from nebulasd.bench.common.roofline import LowerBound, Machine, Roofline, as_drafted
 from nebulasd.bench.common.stage_rig import StageRig
 from nebulasd.bench.common.timing import in_turns, measure_machine, timed
 from nebulasd.bench.micro.fit import fit_cost
@@ -87,11 +87,13 @@ class Shape(NamedTuple):
     def lower_bound(self, stage: int, roofline: Roofline) -> LowerBound:
         if stage == DRAFT and roofline.config.pard_token is not None:
             tokens = self.batch * (self.intake + self.depth - 1)
-            return roofline.forward(tokens, self.batch * self.depth, self.batch * self.context)
+            return roofline.forward(tokens, self.batch * self.depth, self.batch * self.context, self.batch)
         if stage == DRAFT:
             return roofline.draft_round(self.batch, self.intake, self.context, self.depth)
         count, num_logits = self.tokens_and_logits(stage)
-        return roofline.forward(self.batch * count, self.batch * num_logits, self.batch * self.context)
+        return roofline.forward(
+            self.batch * count, self.batch * num_logits, self.batch * self.context, self.batch
+        )
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Measured:
     left_out: int
     machine: Machine
     profile: StageProfile
-    device_bytes: int  # for weights and KV, if this stage were alone
+    device_bytes: int  # for weights, KV and recurrent states, if this stage were alone
     workspace_bytes: int
     overlap: float
     rounds: list[report.Row] = field(default_factory=list)  # for a draft head: see `_whole_round`
@@ -202,8 +204,9 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     works = [shape.workload(stage) for shape in shapes]
     rates = rig.link_rates(pool)
     itemsize = setup.weight_itemsize(stage, device)
-    cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass)
-    roofline = Roofline(rig.decoder.config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
+    cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass, recurrent=bool(model.delta))
+    config = as_drafted(rig.decoder.config, None if rig.head else model.drafter)
+    roofline = Roofline(config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
     rows = [
         _row(
             stage,
@@ -217,8 +220,8 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
         for shape, work, s in zip(shapes, works, seconds)
     ]
     activity = tuple((shape.batch, share) for shape, share in active.items())
-    profile = StageProfile(cost, model.config.weight_bytes(itemsize), activity)
-    memory = rig.weight_bytes + rig.kv_bytes
+    profile = with_states(StageProfile(cost, model.config.weight_bytes(itemsize), activity), config)
+    memory = rig.weight_bytes + rig.kv_bytes + rig.state_bytes
     measured = Measured(
         rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap
     )
@@ -284,7 +287,7 @@ def _measured_head(
     head = rig.head
     assert head and head.shape
     width = head.block
-    roofline = replace(roofline, config=head.shape)
+    roofline = replace(roofline, config=as_drafted(head.shape, head))
     works = [
         BatchShape(s.batch, s.batch, s.batch * s.context, 1 if head.one_pass else s.depth) for s in seconds
     ]
@@ -293,7 +296,8 @@ def _measured_head(
     for (shape, s), work in zip(seconds.items(), works):
         bound = shape.lower_bound(DRAFT, roofline)
         if head.one_pass:
-            bound = roofline.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
+            num_logits = shape.batch * min(width, shape.depth)
+            bound = roofline.forward(shape.batch * width, num_logits, work.context, shape.batch)
         rows.append(_row(DRAFT, shape, s, bound, cost.batch_s(work)))
     profile = StageProfile(cost, rig.weight_bytes - target.profile.weight_bytes)
     return replace(target, rows=rows, profile=profile, workspace_bytes=0, rounds=rounds)

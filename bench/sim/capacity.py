@@ -27,7 +27,7 @@ from nebulasd.scheduler.policies.operating_point import Load, operating_point
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import PAPER
 from nebulasd.scheduler.sim.scenario import Conditions, Scenario, Traffic, measured_size
-from nebulasd.scheduler.tables.workers import WorkerState
+from nebulasd.scheduler.tables.workers import WorkerSpec, WorkerState
 
 SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
 COLOCATED, PLAIN = "co-location", "plain decoding"
@@ -114,9 +114,11 @@ def plan(given: Scenario, limit_ms: float = math.inf) -> list[Row]:
     candidates = [tuned for layout in _layouts(given) for tuned in _tunings(layout, limit_ms)]
     if not candidates:
         length = given.traffic.input_len + given.traffic.output_len
+        cure = "a larger --tensor-parallel-size spreads them over several"
+        if TARGET in given.recurrent_stages:
+            cure = "a target with recurrent layers cannot be spread over several"
         raise ValueError(
-            f"input_len and output_len: no GPU's device_bytes holds the target and {length} tokens; "
-            "a larger --tensor-parallel-size spreads them over several"
+            f"input_len and output_len: no GPU's device_bytes holds the target and {length} tokens; {cure}"
         )
     rows = [_row(c, limit_ms) for c in tqdm(_shortlist(candidates), leave=False, disable=None)]
 
@@ -188,7 +190,7 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
     if min(spec.max_len for spec in specs) < length:
         return
     pools = [[WorkerState(spec) for spec in specs if spec.stage == stage] for stage in (DRAFT, TARGET)]
-    room = min(sum(worker.spec.max_len // length for worker in pool) for pool in pools if pool)
+    room = min(sum(_resident(worker.spec, length) for worker in pool) for pool in pools if pool)
     most = min(room, in_flight(traffic))
     concurrencies = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
     share = traffic.input_len / traffic.output_len if scenario.conditions.prefill else 0.0
@@ -216,6 +218,12 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
             rows = [min(math.ceil(concurrency / len(pool) / split), pool[0].spec.max_rows) for pool in pools]
             settings = replace(settings, max_draft_batch=rows[DRAFT], max_target_batch=rows[TARGET])
         yield replace(layout, scenario=replace(scenario, settings=settings, traffic=tuned), promise=promise)
+
+
+def _resident(spec: WorkerSpec, length: int) -> int:
+    """Return how many requests of this length a worker has the KV and the recurrent states for."""
+    by_kv = spec.max_len // length
+    return min(by_kv, spec.states.requests) if spec.states else by_kv
 
 
 def _tokens_per_s(

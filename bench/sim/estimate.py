@@ -9,10 +9,11 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from nebulasd.bench.common.roofline import Machine, Roofline
+from nebulasd.bench.common.flags import with_states
+from nebulasd.bench.common.roofline import Machine, Roofline, as_drafted
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.source import Source
-from nebulasd.model.drafters.spec import DrafterSpec, checkpoint_spec
+from nebulasd.model.drafters.spec import MTP, DrafterSpec, checkpoint_spec
 from nebulasd.runtime.setup.layout import LARGE_PAIR
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.cost import Cost
@@ -61,15 +62,21 @@ def find_card(name: str) -> Card:
 
 def estimate(target: str | None, draft: str | None, card: Card) -> Profile:
     """Estimate a profile from the models' config.json alone. With no target, use the default pair."""
-    draft = draft or ("none" if target else LARGE_PAIR[0])
-    options = Options(target=target or LARGE_PAIR[1], draft=draft, load_format="dummy")
+    options = Options(target=target or LARGE_PAIR[1], load_format="dummy")
     config = options.target_config()
+    if draft == MTP and not config.family.hybrid:
+        raise ValueError(f"--draft mtp needs a Qwen3.5 or Qwen3-Next target, and {options.target} is neither")
+    draft = draft or (MTP if config.family.hybrid else "none" if target else LARGE_PAIR[0])
+    options = replace(options, draft=draft)
     if options.draft_is_class or options.draft_is_lookup:
         raise ValueError(
             f"--draft must be a checkpoint or `none` here, since {draft} has no shape to estimate from; "
             "--replay with --lookup simulates a lookup"
         )
-    drafter = checkpoint_spec(Source(model=draft, dummy=True), config) if options.has_drafter else None
+    drafter = None
+    if options.has_drafter:
+        drafter = checkpoint_spec(Source(model=draft, dummy=True), config)
+        drafter = drafter.with_vocabulary(options.draft_vocab_size)
     return _profile(f"{options.target} with {draft if drafter else 'no draft'}", config, drafter, card)
 
 
@@ -78,9 +85,9 @@ def _profile(models: str, target: ModelConfig, drafter: DrafterSpec | None, card
     draft = StageProfile(cost, 0)
     if drafter:
         assert drafter.shape
-        draft_cost = _cost(drafter.shape, card, drafter.block or 1)
+        draft_cost = _cost(as_drafted(drafter.shape, drafter), card, drafter.block or 1)
         draft_cost = replace(draft_cost, token_bytes=drafter.kv_width * ITEMSIZE, one_pass=drafter.one_pass)
-        draft = StageProfile(draft_cost, drafter.weight_bytes(ITEMSIZE))
+        draft = with_states(StageProfile(draft_cost, drafter.weight_bytes(ITEMSIZE)), drafter.shape)
         if drafter.taps:  # each forward of the target also maps its states to the drafter's KV
             maps = drafter.shape.hidden * (len(drafter.taps) * target.hidden + drafter.shape.kv_width)
             slower = 1 + maps / target.parameters
@@ -88,7 +95,7 @@ def _profile(models: str, target: ModelConfig, drafter: DrafterSpec | None, card
             cost = replace(cost, seconds=seconds, token_bytes=cost.token_bytes + draft_cost.token_bytes)
     return Profile(
         name=f"{card.name}, estimated: {models}",
-        stages=(draft, StageProfile(cost, target.weight_bytes(ITEMSIZE))),
+        stages=(draft, with_states(StageProfile(cost, target.weight_bytes(ITEMSIZE)), target)),
         device_bytes=int(MEMORY_SHARE * card.memory_gib * 2**30) - WORKSPACE_BYTES,
         max_rows=512,
         max_tokens=2048,
@@ -116,6 +123,7 @@ def _cost(config: ModelConfig, card: Card, width: int = 1) -> Cost:
         token_bytes=config.kv_width * ITEMSIZE,
         fetch_bytes_per_s=LINK_SHARE * card.link_gb_per_s * 1e9,
         write_bytes_per_s=LINK_SHARE * card.link_gb_per_s * 1e9,
+        sequence_s=2 * config.delta.state_bytes() / machine.bytes_per_s if config.delta else 0.0,
     )
 
 

@@ -64,7 +64,7 @@ def add_machine_flags(parser: argparse.ArgumentParser, gpus_required: bool, prof
     """Add the flags that describe the machines. `profile` is used if no flag names models or times."""
     parser.set_defaults(default_profile=profile)
     parser.add_argument("--target", metavar="MODEL", help="estimate stage times for this model's shape")
-    parser.add_argument("--draft", metavar="MODEL", help="and for this draft model or head")
+    parser.add_argument("--draft", metavar="MODEL", help="and for this draft model or head (Qwen3.5: mtp)")
     parser.add_argument("--gpu", metavar="NAME", help=f"on this card: {', '.join(CARDS)} (default: h100)")
     parser.add_argument(
         "--profile",

@@ -18,12 +18,16 @@ def announce(setup: Setup) -> str:
 
 
 def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
-    """Describe each KV pool and host store, and the longest request. Warn if a KV pool limits that."""
+    """Describe the memory for KV and states, and the longest request. Warn if a KV pool limits that."""
     stores = {(spec.stage, spec.node): spec.host_blocks for spec in specs if spec.host_blocks}
     parts = Counter(_describe_kv_pool(spec) for spec in specs)
     parts += Counter(f"{STAGES[stage]} host store {size * BLOCK:,}" for (stage, _), size in stores.items())
-    listed = ", ".join(f"{part} (x{count})" if count > 1 else part for part, count in parts.items())
-    lines = [f"nebulasd: KV in tokens: {listed}; the longest request is {max_len:,}"]
+    lines = [f"nebulasd: KV in tokens: {_listed(parts)}; the longest request is {max_len:,}"]
+    states = Counter(
+        f"{STAGES[spec.stage]} on {spec.device} {spec.states.requests:,}" for spec in specs if spec.states
+    )
+    if states:
+        lines.append(f"nebulasd: recurrent states, in requests: {_listed(states)}")
     if max_len < (length := setup.stages[TARGET].max_len):
         on_gpu = any(spec.stage == TARGET and spec.device.startswith("cuda") for spec in specs)
         by_memory = on_gpu and not setup.options.device_kv_tokens
@@ -35,6 +39,10 @@ def summarize(setup: Setup, specs: Sequence[WorkerSpec], max_len: int) -> str:
             f"{length:,} tokens; raise {cure}"
         )
     return "\n".join(lines)
+
+
+def _listed(parts: Counter[str]) -> str:
+    return ", ".join(f"{part} (x{count})" if count > 1 else part for part, count in parts.items())
 
 
 def _describe_kv_pool(spec: WorkerSpec) -> str:

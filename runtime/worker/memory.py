@@ -14,12 +14,10 @@ from nebulasd.runtime.worker.collectives import ALONE, Alone
 from nebulasd.runtime.worker.movers import SideStream, kv_tensor
 from nebulasd.runtime.worker.steps import Loaded, load_stage, make_step, stage_limits
 from nebulasd.scheduler.messages import DRAFT, STAGES, TARGET
-from nebulasd.scheduler.tables.workers import SPARE_SLOTS, StateSlots
+from nebulasd.scheduler.tables.workers import STATE_SHARE, StateSlots
 
 MOST_TOKENS = 1 << 22  # the largest KV pool
 TRIAL_BLOCKS = 64
-# Of the memory beside the models, the most that recurrent states take. CPU workers all count the same memory.
-STATE_SHARE = {"cuda": 0.5, "cpu": 0.25}
 
 
 @dataclass(frozen=True)
@@ -136,12 +134,14 @@ def _state_slots(setup: Setup, group: Group, left: int) -> list[StateSlots | Non
             slots.append(None)
             continue
         limits = stage_limits(setup, role.stage, group.device.name, MOST_TOKENS)
-        block_bytes = BLOCK * model.token_bytes
-        slot_blocks = -(-model.delta.state_bytes(limits.records) // block_bytes)
-        fitting = int(room / recurrent / (slot_blocks * block_bytes)) - SPARE_SLOTS
-        requests = max(1, min(fitting, 2 * limits.rows))
         slots.append(
-            StateSlots(requests, slot_blocks, snapshot_blocks=-(-model.delta.state_bytes() // block_bytes))
+            StateSlots.fitting(
+                room / recurrent,
+                rows=limits.rows,
+                token_bytes=model.token_bytes,
+                slot_bytes=model.delta.state_bytes(limits.records),
+                snapshot_bytes=model.delta.state_bytes(),
+            )
         )
     return slots
 

@@ -12,7 +12,9 @@ from nebulasd.scheduler.plugins import names_a_class
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.sim.stored import Fields, numbers
 
-VERSION = 2  # version 1 has no `head`, `stops_early`, `max_depth` or `one_pass`
+# Version 1 has no `head`, `stops_early`, `max_depth` or `one_pass`, and version 2 has no recurrent states.
+VERSION = 3
+MAX_STATE_TOKENS = 2**16  # a recurrent state may be as large as the KV of so many tokens
 MAX_BYTES = 10**15
 MAX_SECONDS = 3600
 RANGES = {
@@ -26,6 +28,7 @@ RANGES = {
     "latency_s": (0, MAX_SECONDS),
     "context_s": (0, MAX_SECONDS),
     "catch_up_s": (0, MAX_SECONDS),
+    "sequence_s": (0, MAX_SECONDS),
     "fetch_bytes_per_s": (1, 1e18),
     "write_bytes_per_s": (1, 1e18),
     "overlap": (1, 1024),
@@ -38,13 +41,15 @@ class StageProfile:
     cost: Cost
     weight_bytes: int
     sm_active: tuple[tuple[float, float], ...] = ()  # (requests in a batch, share of SMs active), if known
+    state_bytes: int = 0  # of one request's recurrent state, if the model has one
+    record_bytes: int = 0  # that a state's slot needs for each token of a round
 
 
 @dataclass(frozen=True)
 class Profile:
     name: str
     stages: tuple[StageProfile, StageProfile]
-    device_bytes: int  # for weights and KV
+    device_bytes: int  # for weights, KV and recurrent states
     max_rows: int  # the engine's default limits on this device
     max_tokens: int
     latency_s: float = 0.0  # of a message between engine and worker
@@ -119,6 +124,7 @@ def _cost(cost: Fields) -> Cost:
         fetch_bytes_per_s=_number(cost, "fetch_bytes_per_s"),
         write_bytes_per_s=_number(cost, "write_bytes_per_s"),
         one_pass=cost.read("one_pass", checks.boolean, default=False),
+        sequence_s=cost.read("sequence_s", checks.number, *RANGES["sequence_s"], default=0.0),
     )
 
 
@@ -130,7 +136,9 @@ def _stage(stage: Fields) -> StageProfile:
     if any(pair[1] > 1 for pair in pairs):
         raise ValueError(f"{name} holds a share above 1")
     activity = tuple(sorted((pair[0], pair[1]) for pair in pairs))
-    return StageProfile(cost, int(_number(stage, "weight_bytes")), activity)
+    state_bytes = stage.read("state_bytes", checks.integer, 0, MAX_STATE_TOKENS * cost.token_bytes, default=0)
+    record_bytes = stage.read("record_bytes", checks.integer, 0, state_bytes, default=0)
+    return StageProfile(cost, int(_number(stage, "weight_bytes")), activity, state_bytes, record_bytes)
 
 
 def free_migration(cost: Cost) -> Cost:

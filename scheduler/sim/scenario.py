@@ -13,7 +13,7 @@ from nebulasd.scheduler.proposing.lookup import LOOKUPS
 from nebulasd.scheduler.settings import MAX_KV_TOKENS, MAX_MS, Checked, Settings, option
 from nebulasd.scheduler.sim.profile import Profile, StageProfile, free_migration
 from nebulasd.scheduler.sim.recording import Recording
-from nebulasd.scheduler.tables.workers import WorkerSpec
+from nebulasd.scheduler.tables.workers import STATE_SHARE, StateSlots, WorkerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +96,14 @@ class Scenario:
         if len({profile.head for profile in self.profiles}) > 1:
             raise ValueError("profile: either every node's drafter is a head, or none is")
         size = self.settings.tensor_parallel_size
+        if len({tuple(bool(stage.state_bytes) for stage in each.stages) for each in self.profiles}) > 1:
+            raise ValueError("profile: either every node's model has recurrent layers, or none has")
+        if self.recurrent_stages and not self.settings.retains:
+            raise ValueError("kv evict is not supported for a model with recurrent layers; use kv retain")
+        if TARGET in self.recurrent_stages and size > 1:
+            raise ValueError(
+                f"tensor_parallel_size {size} is not supported for a target with recurrent layers"
+            )
         for profile in self.profiles:
             if measured_size(profile) not in (1, size):
                 raise ValueError(
@@ -118,6 +126,10 @@ class Scenario:
     @property
     def has_head(self) -> bool:
         return self.profiles[0].head and self.settings.depth != 0
+
+    @property
+    def recurrent_stages(self) -> list[int]:
+        return [stage for stage, model in enumerate(self.profiles[0].stages) if model.state_bytes]
 
     def order(self) -> np.ndarray:
         """The answer that each request replays. Every pass over the recording is shuffled anew."""
@@ -205,6 +217,30 @@ class Scenario:
             write_bytes_per_s=cost.write_bytes_per_s * size,
         )
 
+    def _divide(self, profile: Profile, workers: dict[int, int]) -> tuple[int, dict[int, StateSlots]]:
+        """Divide a GPU's memory, as the engine does, among so many `workers` of each stage.
+
+        Returns each worker's tokens of KV, and its slots for recurrent states by stage.
+        """
+        s = self.settings
+        stages = self._stages(profile)
+        left = profile.device_bytes - sum(stages[stage].weight_bytes for stage in workers)
+        token_bytes = sum(stages[stage].cost.token_bytes * count for stage, count in workers.items())
+        recurrent = {stage: count for stage, count in workers.items() if stages[stage].state_bytes}
+        room = min(left * STATE_SHARE["cuda"], left - (s.device_kv_tokens or 0) * token_bytes)
+        states = {}
+        for stage, count in recurrent.items():
+            model = stages[stage]
+            slots = states[stage] = StateSlots.fitting(
+                min(room / sum(recurrent.values()), MAX_KV_TOKENS // 2 * model.cost.token_bytes),
+                rows=s.batch_limits(stage, s.max_depth, profile.max_rows, profile.max_tokens)[0],
+                token_bytes=model.cost.token_bytes,
+                slot_bytes=model.state_bytes + (s.max_depth + 1) * model.record_bytes,
+                snapshot_bytes=model.state_bytes,
+            )
+            left -= count * slots.slots * slots.slot_blocks * BLOCK * model.cost.token_bytes
+        return s.device_kv_tokens or left // token_bytes, states
+
     def specs(self) -> list[WorkerSpec]:
         s = self.settings
         places = self.places()
@@ -213,9 +249,8 @@ class Scenario:
         for id, (stage, pair, node, gpu) in enumerate(places):
             profile = self.profile(node)
             stages = self._stages(profile)
-            here = [(p, sharing[gpu, i]) for i, p in enumerate(stages) if sharing[gpu, i]]
-            left = profile.device_bytes - sum(p.weight_bytes for p, _ in here)
-            tokens = s.device_kv_tokens or left // sum(p.cost.token_bytes * count for p, count in here)
+            here = {i: sharing[gpu, i] for i in (DRAFT, TARGET) if sharing[gpu, i]}
+            tokens, states = self._divide(profile, here)
             if tokens < BLOCK:
                 raise ValueError(
                     f"device_bytes of profile {profile.name} leaves a {STAGES[stage]} no room for KV"
@@ -241,6 +276,7 @@ class Scenario:
                 cost=cost,
                 stops_early=stage == DRAFT and profile.stops_early,
                 head=head,
+                states=states.get(stage),
                 head_reach=min(s.max_depth, profile.max_depth) + 1 if head else 0,
             )
             specs.append(spec)

@@ -78,7 +78,9 @@ class Simulation:
             )
         # Dummy prompts are all zeros, so prefix caching must be off.
         settings = replace(scenario.settings, enable_prefix_caching=False)
-        self.scheduler = Scheduler(settings, max_len, self._conditions.network, lookup)
+        self.scheduler = Scheduler(
+            settings, max_len, self._conditions.network, lookup, recurrent_stages=scenario.recurrent_stages
+        )
         for spec in self._specs:
             self.scheduler.join(spec)
         self._rng = np.random.default_rng([scenario.traffic.seed, 1])

@@ -16,6 +16,8 @@ from nebulasd.scheduler.tables.blocks import Blocks, IntArray
 from nebulasd.scheduler.tables.slots import SlotTable
 
 SPARE_SLOTS = 4  # that no request may have, so that snapshots can be taken on a full worker
+# Of the memory beside the models, the most that recurrent states take. CPU workers all count the same memory.
+STATE_SHARE = {"cuda": 0.5, "cpu": 0.25}
 
 
 class StateSlots(NamedTuple):
@@ -24,6 +26,16 @@ class StateSlots(NamedTuple):
     requests: int  # how many may be resident
     slot_blocks: int
     snapshot_blocks: int  # the first blocks of a slot, which hold the state and no records
+
+    @classmethod
+    def fitting(
+        cls, room: float, *, rows: int, token_bytes: int, slot_bytes: int, snapshot_bytes: int
+    ) -> "StateSlots":
+        """Return enough slots for two batches of `rows`, or as many as fit in `room` bytes."""
+        block_bytes = BLOCK * token_bytes
+        slot_blocks = -(-slot_bytes // block_bytes)
+        requests = min(int(room / (slot_blocks * block_bytes)) - SPARE_SLOTS, 2 * rows)
+        return cls(max(1, requests), slot_blocks, snapshot_blocks=-(-snapshot_bytes // block_bytes))
 
     @property
     def slots(self) -> int:

@@ -65,6 +65,8 @@ def test_part_runs_and_writes_its_results(part, pairs, tmp_path, tmp_path_factor
         target, _ = make_pair(tmp_path_factory.mktemp("deep"), "qwen3", num_hidden_layers=LAYERS)
         head = Oracle("dspark", target).save(tmp_path_factory.mktemp("head"))
         variables |= dict(GPU_TARGET=target, GPU_HEAD=head)
+    if part == "gpu-bench-mtp":
+        variables["GPU_HYBRID"], _ = make_pair(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
     command = make(part, "GPU_BENCH=echo bench", *(f"{name}={value}" for name, value in variables.items()))
     assert main(shlex.split(command)) == 0
     results = [json.loads(file.read_text()) for file in tmp_path.glob("*/*.json") if file.stem != "profile"]

@@ -11,6 +11,7 @@ from nebulasd.bench.micro import (
     matmul_part,
     moe_part,
     peers,
+    recurrent_part,
     sampling_parts,
 )
 from nebulasd.kernels.cpu.matrices import matmul
@@ -45,8 +46,9 @@ def test_on_a_cpu_it_times_its_own_kernels_and_judges_no_target(tmp_path, capsys
 @pytest.mark.gpu
 @pytest.mark.real_gpu
 def test_on_a_gpu_it_judges_the_targets(tmp_path):
-    results = run(tmp_path, "--only", "attention", "sampling", "masks", "transfer", "quantized", "moe")
-    assert len(results) == 6
+    parts = "attention", "sampling", "masks", "transfer", "quantized", "moe", "recurrent"
+    results = run(tmp_path, "--only", *parts)
+    assert len(results) == 7
     assert all(row["measured"] for result in results.values() for row in result["settings"]["targets"])
 
 
@@ -72,6 +74,21 @@ def test_a_wrong_kernel_stops_the_benchmark(part, module, name, wrong, monkeypat
     monkeypatch.setattr(module, name, wrong)
     with pytest.raises(RuntimeError, match="disagrees with its reference"):
         next(kernels.PARTS[part][0](kernel_parts.Bench(**CPU_BENCH)))
+
+
+@pytest.mark.parametrize("name", ["convolve", "delta_rule", "gated_norm"])
+def test_a_wrong_recurrent_kernel_stops_the_benchmark(name, monkeypatch):
+    monkeypatch.setattr(recurrent_part, name, lambda first, *_: first.flatten(1))
+    monkeypatch.setattr(kernel_parts.Bench, "us", lambda *_: 1.0)
+    with pytest.raises(RuntimeError, match=f"{name} disagrees with its reference"):
+        list(recurrent_part.recurrent(kernel_parts.Bench(**CPU_BENCH)))
+
+
+def test_the_delta_rule_is_judged_at_batch_32():
+    shapes = [("delta_rule", 32, 0.8), ("delta_rule", 32, 0.6), ("delta_rule", 1, 0.1), ("convolve", 32, 0.2)]
+    rows = [dict(kernel=kernel, batch=batch, bandwidth=share) for kernel, batch, share in shapes]
+    [verdict] = kernels.targets("recurrent", rows)
+    assert (verdict["measured"], verdict["verdict"]) == (0.6, "MISSED")
 
 
 def test_a_quantized_matmul_has_one_target_for_a_few_rows_and_one_for_all():

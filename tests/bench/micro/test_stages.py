@@ -64,6 +64,14 @@ def test_the_fit_finds_the_cost_that_made_the_times(steps):
     assert fitted.batch_s(unseen) == pytest.approx(cost.batch_s(unseen))
 
 
+def test_the_fit_finds_a_recurrent_models_time_for_each_sequence():
+    cost = Cost((1, 8, 64), (0.01, 0.012, 0.05), 2e-6, 0, 100, 1e9, 2e9, sequence_s=4e-4)
+    works = [BatchShape(n, n * count, n * at) for n in (1, 2, 8, 16) for count in (1, 4) for at in (16, 512)]
+    arguments = works, [cost.batch_s(work) for work in works], 100, (1e9, 2e9)
+    assert fit_cost(*arguments, recurrent=True).sequence_s == pytest.approx(4e-4)
+    assert fit_cost(*arguments).sequence_s == 0
+
+
 def test_noise_cannot_make_more_work_look_faster():
     works = [BatchShape(1, 1, 0), BatchShape(2, 2, 0), BatchShape(4, 4, 0), BatchShape(4, 4, 400)]
     fitted = fit_cost(works, [1.0, 2.0, 1.8, 1.7], 1, (1, 1))

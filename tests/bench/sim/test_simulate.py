@@ -93,7 +93,7 @@ def test_impossible_settings_are_named(capsys, flags, field):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("version", 3),
+        ("version", 4),
         ("head", "yes"),
         ("draft__cost__one_pass", 1),
         ("overlap", 0.5),
