@@ -48,7 +48,7 @@ def is_tree(parents):
 
 
 FEATURES = [
-    dict(temperature=0),
+    dict(temperature=0, ignore_eos=True),
     dict(temperature=0.9, top_k=30, top_p=0.9, seed=3, logprobs=2),
     dict(
         temperature=0.7,
