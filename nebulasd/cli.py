@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
         _dispatch(command_line(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except ValueError as error:
-        return _report(f"error: {error}", 2)
+        return _fail(error, 2)
     except KeyboardInterrupt:
         return _report("interrupted", 1)
     except BrokenPipeError:
@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (RuntimeError, OSError) as error:
-        return _report(f"error: {error}", 1)
+        return _fail(error, 1)
     return 0
 
 
@@ -74,6 +74,14 @@ def _version() -> str:
         return f"nebulasd {metadata.version('nebulasd')}"
     except metadata.PackageNotFoundError:
         return "nebulasd, run from a source tree"
+
+
+def _fail(error: Exception, status: int) -> int:
+    from nebulasd.scheduler.plugins import UNWRAPPED  # not at the top, since `--help` needs no NumPy
+
+    if UNWRAPPED in getattr(error, "__notes__", ()):
+        raise error  # under `--executor inline`, a plug-in's author wants the traceback
+    return _report(f"error: {error}", status)
 
 
 def _report(message: str, status: int) -> int:

@@ -37,11 +37,13 @@ log = logging.getLogger("nebulasd")
 
 
 class Frontend:
-    def __init__(self, target: str | None = None, draft: str | None = None, **options: Any) -> None:
+    _blocking = False  # whether a call occupies its thread until the results are in
+
+    def __init__(self, target: str | None = None, draft: str | type | None = None, **options: Any) -> None:
         """Start an engine and wait until it is ready. The keywords are fields of `Options`, or vLLM's."""
         options = vllm_names.engine_keywords({"target": target, "draft": draft, **options})
         _check_names(options)
-        self._router = Router(Options(**options))
+        self._router = Router(Options(**options), self._blocking)
         self._closing = ExitStack()
         self._closing.callback(self._router.close)
         self._finalizer = weakref.finalize(self, self._closing.close)

@@ -4,12 +4,16 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from nebulasd.output import Output
 from nebulasd.results import Chunk
 from nebulasd.runtime.client import Client, EngineError, check_owner
 from nebulasd.runtime.setup.options import Options
 from nebulasd.scheduler.messages import Request, Update
+
+if TYPE_CHECKING:
+    from nebulasd.runtime.inline import InlineClient
 
 Post = Callable[[Callable[[], None]], object]  # schedules a function on the caller's thread
 
@@ -62,10 +66,17 @@ class PendingCall:
 class Router:
     """Owns the engine's client. It has no reference to the `LLM`, so an unclosed `LLM` can be collected."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, blocking: bool = False) -> None:
+        """`blocking` says that callers wait for their results, so that their threads can run the engine."""
         self._jobs: dict[int, PendingCall] = {}
         self._pid = os.getpid()
-        self.client = Client(options, self._on_updates, self._fail)
+        self.client: Client | InlineClient
+        if blocking and options.executor == "inline":
+            from nebulasd.runtime import inline  # only this executor imports torch into the caller's process
+
+            self.client = inline.InlineClient(options, self._on_updates, self._fail)
+        else:
+            self.client = Client(options, self._on_updates, self._fail)
 
     def check_process(self) -> None:
         check_owner(self._pid)

@@ -12,11 +12,14 @@ from nebulasd.frontend import Frontend, Messages, Params, Prompts, log
 from nebulasd.jobs import PendingCall
 from nebulasd.output import Output
 from nebulasd.results import Chunk, Result
+from nebulasd.runtime.client import Client
 from nebulasd.vllm_names import call_keywords
 
 
 class LLM(Frontend):
     """An engine behind blocking calls. Several threads may call it at once."""
+
+    _blocking = True
 
     def generate(
         self,
@@ -67,12 +70,15 @@ class LLM(Frontend):
         with self._router.running(job):
             while not job.done:
                 self._router.check_process()
+                self._client.run_until(lambda: not inbox.empty())
                 inbox.get()()
                 yield from job.chunks()
 
 
 class AsyncLLM(Frontend):
     """`LLM` for asyncio. Cancelling a task cancels its requests. The constructor blocks while models load."""
+
+    _client: Client  # never the inline one
 
     async def generate(
         self, prompts: Prompts, params: Params = None, *, add_special_tokens: bool = True

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -22,20 +23,66 @@ from typing import Any
 from nebulasd.files import replacing, spare_inputs, writable
 from nebulasd.runtime.fleet.fleet import STARTUP_TIMEOUTS, TICK_S, EngineError
 from nebulasd.runtime.setup.layout import Setup, read_stages, with_models
-from nebulasd.runtime.setup.options import Options
+from nebulasd.runtime.setup.options import PLUGIN_OPTIONS, Options
 from nebulasd.runtime.setup.preflight import check_machine
 from nebulasd.runtime.setup.summary import announce
 from nebulasd.scheduler.messages import TARGET, Request, Update
+from nebulasd.scheduler.plugins import GivenClass
 from nebulasd.scheduler.policies import make_policy
 from nebulasd.scheduler.records.stats import Record, Stats, WorkerInfo
 from nebulasd.scheduler.records.trace import timeline
 
-__all__ = ["Client", "EngineError", "check_owner"]
+__all__ = ["BaseClient", "Client", "EngineError", "check_owner"]
 
 SUBMIT_SIZE = 4096  # requests per message, since the engine's heartbeat stops while it unpickles one
 
 
-class Client:
+class BaseClient:
+    """What the clients of all executors share. It checks the options and downloads the models."""
+
+    def __init__(
+        self, options: Options, synthetic_acceptance: float | None = None, record: bool = False
+    ) -> None:
+        self._trace = writable(options.trace, "trace") if options.trace else None
+        if self._trace:
+            spare_inputs("trace", self._trace, (vars(options) | dict(trace=None)).values())
+        if synthetic_acceptance is not None:
+            options = options.without_default_lookup()
+        self.options = with_models(options)
+        make_policy(self.options)  # refuses a bad policy before anything is downloaded
+        if options.runs_here:
+            check_machine(self.options)
+        self._setup = Setup(
+            self.options, read_stages(self.options), synthetic_acceptance, record or bool(self._trace)
+        )
+        print(announce(self._setup), file=sys.stderr)
+        self.vocab = self._setup.stages[TARGET].vocab
+        self.error: EngineError | None = None
+        self.max_len = 0  # until the engine is ready
+        self._closed = False
+        self._owner = os.getpid()
+
+    @property
+    def max_len_reason(self) -> str:
+        if self.max_len < self._setup.stages[TARGET].max_len:
+            return f"a worker's KV pool of {self.max_len} tokens (device_kv_tokens)"
+        return "max_model_len" if self.options.max_model_len else "the model's length"
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        """Lend the caller's thread to the engine. An engine in a process of its own does not need it."""
+
+    def _check(self) -> None:
+        check_owner(self._owner)
+        if self.error or self._closed:
+            raise EngineError(str(self.error or "the engine is closed"))
+
+    def _write_trace(self, records: list[Record]) -> None:
+        assert self._trace
+        with replacing(self._trace) as file:
+            file.write_text(json.dumps(timeline(records)))
+
+
+class Client(BaseClient):
     """Starts the engine and returns at once. Callbacks run on its reader thread, and must not block.
 
     `synthetic_acceptance` and `record` (keep each batch's Record) are for benchmarks.
@@ -50,29 +97,17 @@ class Client:
         synthetic_acceptance: float | None = None,
         record: bool = False,
     ) -> None:
+        if options.executor == "inline":
+            raise ValueError(
+                "executor inline works with LLM, `generate` and `chat`, whose calls block, and "
+                "not with AsyncLLM, `serve` or this benchmark; use executor local"
+            )
         if options.executor == "ray" and not find_spec("ray"):
             raise ValueError("executor `ray` needs Ray; install NebulaSD with its `ray` extra")
-        self._trace = writable(options.trace, "trace") if options.trace else None
-        if self._trace:
-            spare_inputs("trace", self._trace, (vars(options) | dict(trace=None)).values())
-        if synthetic_acceptance is not None:
-            options = options.without_default_lookup()
-        self.options = with_models(options)
-        make_policy(self.options)  # refuses a bad policy before anything is downloaded
-        if options.executor == "local" or options.ray_address == "local":
-            check_machine(self.options)
-        self._setup = Setup(
-            self.options, read_stages(self.options), synthetic_acceptance, record or bool(self._trace)
-        )
-        print(announce(self._setup), file=sys.stderr)
-        self.vocab = self._setup.stages[TARGET].vocab
+        _pack_plugins(options)
+        super().__init__(options, synthetic_acceptance, record)
         self._on_updates = on_updates
         self._on_death = on_death
-        self.error: EngineError | None = None
-        self.max_len = 0  # until the engine is ready
-        self.max_len_reason = ""
-        self._closed = False
-        self._owner = os.getpid()
         self._ready: Future[int] = Future()
         self._calls: dict[int, Future[Any]] = {}
         self._call_ids = count()
@@ -106,13 +141,6 @@ class Client:
         except BaseException:
             self.close()
             raise
-        target = self._setup.stages[TARGET]
-        if self.max_len < target.max_len:
-            self.max_len_reason = f"a worker's KV pool of {self.max_len} tokens (device_kv_tokens)"
-        elif self.options.max_model_len:
-            self.max_len_reason = "max_model_len"
-        else:
-            self.max_len_reason = "the model's length"
 
     def submit(self, requests: list[Request]) -> None:
         self._check()
@@ -137,11 +165,6 @@ class Client:
 
     def resize(self, draft_workers: int | None, target_workers: int | None) -> None:
         self._call("resize", (draft_workers, target_workers))
-
-    def _check(self) -> None:
-        check_owner(self._owner)
-        if self.error or self._closed:
-            raise EngineError(str(self.error or "the engine is closed"))
 
     def _call(self, kind: str, argument: object = None) -> Any:
         call = next(self._call_ids)
@@ -216,8 +239,7 @@ class Client:
         others = [thread for thread in self._threads if thread is not threading.current_thread()]
         try:
             if self._trace and self.max_len and not self.error and len(others) == 2:
-                with replacing(self._trace) as file:
-                    file.write_text(json.dumps(timeline(self.records())))
+                self._write_trace(self.records())
         finally:
             self._closed = True
             atexit.unregister(self.close)
@@ -233,6 +255,17 @@ class Client:
                 thread.join(5)
             if len(others) == 2:
                 self._pipe.close()
+
+
+def _pack_plugins(options: Options) -> None:
+    """Get the user's classes and keywords ready to send, or say which of them cannot be sent."""
+    for option in PLUGIN_OPTIONS:
+        if isinstance(name := getattr(options, option), GivenClass):
+            name.pack(option)
+    try:
+        pickle.dumps(options.draft_config)
+    except Exception as error:
+        raise ValueError(f"draft_config is sent to other processes, but cannot be pickled: {error}") from None
 
 
 def _folder_for_sockets(options: Options) -> str:

@@ -1,6 +1,7 @@
-"""Plug-ins, named as `package.module:Class`: loading them, checking their answers, and reporting faults."""
+"""Plug-ins, which are users' classes: loading them, checking their answers, and reporting their faults."""
 
 import operator
+import pickle
 import re
 import sys
 import traceback
@@ -15,20 +16,69 @@ import numpy as np
 from nebulasd.ragged import owners, starts
 from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged
 
+UNWRAPPED = "A plug-in raised this, and the engine has ended."  # a note on the exception
+
+
+class GivenClass(str):
+    """The name of a class that was given as an object, as `module:Class`. It carries the class with it.
+
+    Other processes cannot import a class from a script or a notebook, so cloudpickle sends them its code.
+    """
+
+    _kind: type | None = None  # None in another process, until it is loaded
+    _pickled = b""
+
+    @classmethod
+    def of(cls, kind: type) -> "GivenClass":
+        name = cls(f"{kind.__module__}:{kind.__name__}")
+        name._kind = kind
+        return name
+
+    def pack(self, option: str) -> None:
+        """Pickle the class and the globals that it uses, as they are now, for other processes."""
+        instead = "name it as package.module:Class, or use executor='inline'"
+        try:
+            import cloudpickle
+        except ImportError:
+            raise ValueError(
+                f"{option} {self} is sent to other processes with cloudpickle; install that, {instead}"
+            ) from None
+        try:
+            self._pickled = cloudpickle.dumps(self.load())
+        except Exception as error:
+            raise ValueError(
+                f"{option} {self} cannot be sent to other processes, since it uses something that cannot be "
+                f"pickled ({error}); make that inside a method, {instead}"
+            ) from None
+
+    def load(self) -> type:
+        if self._kind is None:
+            self._kind = pickle.loads(self._pickled)
+        return self._kind
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"_pickled": self._pickled}
+
+    def __deepcopy__(self, memo: object) -> "GivenClass":
+        return self
+
 
 def names_a_class(name: str | None) -> bool:
-    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", name or ""))
+    return isinstance(name, GivenClass) or bool(re.fullmatch(r"\w+(\.\w+)*:\w+", name or ""))
 
 
 def load_class(option: str, name: str, methods: Sequence[str]) -> Any:
-    """Import a class that has `methods`, from an installed package or else from the working directory."""
+    """Return a class that has `methods`. A name is sought in packages, then in the working directory."""
     module, _, attribute = name.partition(":")
-    if module == "__main__":
-        raise ValueError(f"{option} {name}: other processes import it, so put it in a module of its own")
+    if module == "__main__" and not isinstance(name, GivenClass):
+        raise ValueError(
+            f"{option} {name}: other processes import it, so put it in a module of its own, "
+            "or give LLM the class itself"
+        )
     if "" not in sys.path:
         sys.path.append("")
     with blaming(option, name):
-        found = getattr(import_module(module), attribute)
+        found = name.load() if isinstance(name, GivenClass) else getattr(import_module(module), attribute)
     if missing := [method for method in methods if not callable(getattr(found, method, None))]:
         raise ValueError(f"{option} {name} has no method {missing[0]}")
     return found
@@ -52,7 +102,22 @@ def blaming(option: str, name: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__)[2:] if "importlib" not in f.filename]
         where = "".join(traceback.format_list(frames))
-        raise PluginError(f"{option} {name} raised {error!r}\n{where}".rstrip()) from None
+        raise PluginError(f"{option} {name} raised {error!r}\n{where}".rstrip()) from error
+
+
+@contextmanager
+def unwrapping() -> Iterator[None]:
+    """Undo `blaming`, so that a plug-in's own exception reaches the caller, with its traceback."""
+    try:
+        yield
+    except PluginError as error:
+        if error.__cause__ is None:
+            raise
+        original = error.__cause__
+    else:
+        return
+    original.add_note(UNWRAPPED)
+    raise original  # outside the handler, so that the wrapper does not become its context
 
 
 def integers(what: str, answer: Any, count: int | None = None) -> np.ndarray:

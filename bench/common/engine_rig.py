@@ -29,6 +29,8 @@ class Served:
     devices: dict[int, object]  # by worker id
     gains: list[int] = field(default_factory=list)  # the number of tokens in each update, in order of arrival
     verdicts: Counter[Verdict] = field(default_factory=Counter)
+    # With `explain`, by place in the load: each round that had a proposal, and the output's length before it.
+    rounds: dict[int, list[tuple[int, Update]]] = field(default_factory=dict)
 
     @property
     def speculation(self) -> Speculation:
@@ -93,6 +95,8 @@ class EngineRig:
         with self._changed:
             for update in updates:
                 i = self._index[update.id]
+                if update.proposed:
+                    served.rounds.setdefault(i, []).append((len(served.outputs[i]), update))
                 served.outputs[i] += update.tokens
                 served.timings[i].note(now, len(update.tokens))
                 if update.tokens:

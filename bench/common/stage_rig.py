@@ -11,7 +11,9 @@ import torch
 from nebulasd.bench.common.activity import PERIOD_S, Activity
 from nebulasd.kernels.routing import Routing
 from nebulasd.model.drafters.autoregressive import ModelDrafter
+from nebulasd.model.drafters.checked import CheckedDrafter
 from nebulasd.model.drafters.steps import Step
+from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.layers import Layer, Mixture
 from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.node import CPU_KV_SHARE
@@ -52,7 +54,8 @@ class StageRig:
                 f"but {device} has {self.usable_bytes:,} to use"
             )
         self._loaded = load_stage(setup, stage, self.device)
-        self.decoder = self._loaded.target or cast(ModelDrafter, self._loaded.drafter).decoder
+        if isinstance(self._loaded.drafter, CheckedDrafter):  # a user's class has no config to count from
+            self.weight_bytes += self._loaded.drafter.weight_bytes()
         self.head = self.model.drafter if stage == TARGET else None
         self.one_pass = bool(stage != TARGET and self.model.drafter and self.model.drafter.one_pass)
         self.workspace_bytes = 0
@@ -61,6 +64,11 @@ class StageRig:
         left = self.usable_bytes - self.weight_bytes - self.workspace_bytes
         self.kv_bytes = left if self.on_gpu else min(left, free // CPU_KV_SHARE)  # for the KV pool
         self.stream = SideStream(self.device)
+
+    @property
+    def decoder(self) -> Decoder:
+        """The stage's network. The draft stage of a user's class has none."""
+        return self._loaded.target or cast(ModelDrafter, self._loaded.drafter).decoder
 
     def make_pool(self, blocks: int, shared: bool = False) -> tuple[torch.Tensor, Arena | None]:
         """Return a KV pool full of noise, on which a GPU draws its real power.

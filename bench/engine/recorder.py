@@ -1,19 +1,23 @@
 """Makes the recording that `simulate --replay` reads, from a finished run's answers.
 
-A greedy answer does not depend on the draft, so one pass of the draft over it shows what the draft would
-have proposed at every position, whatever depth the run used.
+A greedy answer does not depend on the draft, so one pass of a draft model over it shows what the draft would
+have proposed at every position, whatever depth the run used. Any other drafter is watched in an engine.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from nebulasd.bench.common.engine_rig import EngineRig
 from nebulasd.bench.engine.hf import load_model
 from nebulasd.bench.engine.workloads import RequestSet
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import cpu_threads
-from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET, Floats, Update
+from nebulasd.scheduler.settings import MAX_AUTO_DEPTH
 from nebulasd.scheduler.sim.recording import Answer, Recording
 
 CHUNK_ROWS = 256  # rows of logits that are computed at once
@@ -47,3 +51,56 @@ def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequen
             category=category,
         )
     return Recording(str(setup.options.target), str(setup.options.draft), tuple(answers.values()))
+
+
+def record_in_engine(setup: Setup, load: RequestSet) -> Recording:
+    """Answer each distinct prompt again, with the drafter as the only proposer, and record its rounds.
+
+    The depth is at least the deepest that `plan` tries. A head guesses worse the further ahead it looks, so
+    shallow rounds would flatter it.
+    """
+    options = setup.options
+    depth = max(options.depth, MAX_AUTO_DEPTH) if isinstance(options.depth, int) else MAX_AUTO_DEPTH
+    depth = min(depth, setup.drafter.max_depth if setup.drafter else MAX_DEPTH)
+    chosen = [place for place, prompt in enumerate(load.prompts) if load.prompts.index(prompt) == place]
+    prompts = [load.prompts[place] for place in chosen]
+    lengths = [load.lengths[place] for place in chosen]
+    traffic = replace(load.traffic, requests=len(chosen), request_rate=None)
+    with EngineRig(replace(options, depth=depth, lookup="none", draft_ahead="off", trace=None)) as rig:
+        served = rig.run(traffic, prompts, load.stop_ids, lengths, explain=True)
+    answers = []
+    for index, (place, prompt, output) in enumerate(zip(chosen, prompts, served.outputs)):
+        agreed, confidence = verdicts(served.rounds.get(index, []), len(output), depth)
+        answers.append(
+            Answer(
+                prompt_len=len(prompt),
+                agreed=agreed,
+                confidence=confidence,
+                tokens=np.array([*prompt, *output], np.int32),
+                category=load.categories[place],
+            )
+        )
+    return Recording(str(options.target), str(options.draft), tuple(answers))
+
+
+def verdicts(
+    rounds: Sequence[tuple[int, Update]], length: int, depth: int
+) -> tuple[NDArray[np.bool_], Floats]:
+    """Return `Answer.agreed` and `Answer.confidence`, from the rounds and the position at which each began.
+
+    A position for which the drafter offered nothing is a miss. One that it was not asked for, such as the
+    bonus token after a full proposal, copies the next position, where a round begins.
+    """
+    agreed = np.zeros(length + 1, np.bool_)
+    confidence = np.zeros(length + 1, np.float32)
+    unasked = [0]  # the prefill samples the first token
+    for start, update in rounds:
+        agreed[start : start + update.accepted] = True
+        judged = update.confidence[: min(update.accepted + 1, length - start)]
+        confidence[start : start + len(judged)] = np.nan_to_num(judged, nan=1).clip(0, 1)
+        if update.accepted == depth and start + depth < length:
+            unasked.append(start + depth)
+    following = np.add(unasked, 1)
+    agreed[unasked] = agreed[following]
+    confidence[unasked] = confidence[following]
+    return agreed[:length], confidence[:length]

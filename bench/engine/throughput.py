@@ -217,8 +217,8 @@ def _record(
     args: argparse.Namespace, setup: Setup, drafts: list[str], load: RequestSet, run: Measurement | None
 ) -> None:
     """Write rounds.json for `simulate --replay`, or say why this run cannot be recorded."""
-    if not (setup.drafter and setup.drafter.is_causal_lm) or not drafts:
-        print("nebulasd: no rounds.json: only an ordinary draft model is recorded", file=sys.stderr)
+    if not (setup.drafter or setup.options.draft_is_lookup) or (DRAFT in setup.stages and not drafts):
+        print("nebulasd: no rounds.json: no draft ran", file=sys.stderr)
     elif (
         args.synthetic_acceptance is not None
         or setup.options.custom_verifier
@@ -229,7 +229,11 @@ def _record(
         needs = "one of our systems and real weights, and no --peer, --verifier or --synthetic-acceptance"
         print(f"nebulasd: no rounds.json: it needs {needs}", file=sys.stderr)
     else:
-        made = isolated(_SPAWN, recorder.record, setup, drafts[0], load, run.outputs)
+        print("nebulasd: recording rounds.json", file=sys.stderr)
+        if setup.drafter and setup.drafter.is_causal_lm:
+            made = isolated(_SPAWN, recorder.record, setup, drafts[0], load, run.outputs)
+        else:
+            made = recorder.record_in_engine(setup, load)
         report.write_json(args.out / "rounds.json", made.to_dict())
 
 

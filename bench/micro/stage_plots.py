@@ -28,7 +28,7 @@ def plot_stages(out: Path, rows: list[report.Row], context: int, label: str) -> 
         stage_rounds = [row for row in rounds if row["stage"] == stage]
         depth = usual_depth(row["depth"] for row in stage_rounds)
         deep = [
-            row | dict(read=row["weights_read_mib"] + row["kv_read_mib"])
+            row | dict(read=row["floor_ms"] and row["weights_read_mib"] + row["kv_read_mib"])
             for row in stage_rounds
             if row["depth"] == depth
         ]

@@ -1,6 +1,7 @@
 """Draft and verification times over batch size, context and depth, beside their rooflines.
 
-A draft head is timed inside its target's step, and listed as the draft.
+A draft head is timed inside its target's step, and listed as the draft. So is a lookup, for which a target
+waits too. A user's class and a lookup have no roofline.
 With --out the command also writes profile.json, which `simulate` and `plan` read.
 """
 
@@ -13,10 +14,11 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve_pair, sizes
+from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve, sizes
 from nebulasd.bench.common.isolated import isolated
 from nebulasd.bench.common.roofline import LowerBound, Machine, Roofline
 from nebulasd.bench.common.stage_rig import StageRig
@@ -29,6 +31,7 @@ from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
+from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
@@ -110,11 +113,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, what in dict(batches="requests", contexts="computed tokens", depths="tokens proposed").items():
         gpu, cpu = (",".join(map(str, getattr(grid, name))) for grid in (GPU, CPU))
         parser.add_argument(f"--{name}", metavar="N,N", help=f"{what} (default: {gpu}; on a CPU {cpu})")
-    add_flags(parser, Options, "models", only=(*MODEL_FLAGS, "device_kv_tokens", "enforce_eager"))
+    add_flags(
+        parser, Options, "models", only=(*MODEL_FLAGS, "draft_config", "device_kv_tokens", "enforce_eager")
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    setup, devices = resolve_pair(from_args(args, Options), heads=True)
+    setup, placed = resolve(from_args(args, Options))
+    if setup.options.draft == "none":
+        raise ValueError("--draft must name a model, a head, a lookup or a class here, not 'none'")
+    devices = [(names or placed[TARGET])[0] for names in placed]
     grid = QUICK if args.quick else CPU if "cpu" in devices else GPU
     grid = replace(
         grid,
@@ -151,7 +159,7 @@ def run(args: argparse.Namespace) -> None:
     rounds = stages[DRAFT].rounds or _whole_rounds(rows)
     report.table(rounds, "A whole round of one request beside a plain step, without the engine's messages.")
     targets = _targets([] if "cpu" in devices else rows, head=DRAFT not in setup.stages)
-    if stages[DRAFT].profile.cost.one_pass:
+    if setup.drafter and setup.drafter.one_pass:
         targets.append(_one_pass_target([] if "cpu" in devices else rounds))
     report.table(targets, report.TARGETS_TITLE)
     if args.out:
@@ -198,18 +206,26 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     head = _time_head(rig, step, pool, shapes, grid.passes) if rig.head else None
     overlap = _overlap(rig, pool, shapes, grid.passes) if device == "cpu" else 1.0
     runs = (shape.run(rig, len(pool) - 1) for shape in shapes)
-    touched = dict(zip(shapes, rig.experts_touched(pool, runs))) if model.config.experts else {}
+    has_shape = stage == TARGET or not setup.options.draft_is_class
+    is_sparse = has_shape and model.config.experts
+    touched = dict(zip(shapes, rig.experts_touched(pool, runs))) if is_sparse else {}
     works = [shape.workload(stage) for shape in shapes]
     rates = rig.link_rates(pool)
     itemsize = setup.weight_itemsize(stage, device)
     cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass)
-    roofline = Roofline(rig.decoder.config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
+    roofline = Roofline(
+        rig.decoder.config if has_shape else model.config,
+        model.itemsize,
+        machine,
+        itemsize,
+        on_cpu=not rig.on_gpu,
+    )
     rows = [
         _row(
             stage,
             shape,
             s,
-            shape.lower_bound(stage, replace(roofline, touched=touched.get(shape))),
+            shape.lower_bound(stage, replace(roofline, touched=touched.get(shape))) if has_shape else None,
             cost.batch_s(work),
         )
         | (dict(experts_read=touched[shape]) if touched else {})
@@ -217,11 +233,15 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
         for shape, work, s in zip(shapes, works, seconds)
     ]
     activity = tuple((shape.batch, share) for shape, share in active.items())
-    profile = StageProfile(cost, model.config.weight_bytes(itemsize), activity)
+    profile = StageProfile(
+        cost, model.config.weight_bytes(itemsize) if has_shape else rig.weight_bytes, activity
+    )
     memory = rig.weight_bytes + rig.kv_bytes
     measured = Measured(
         rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap
     )
+    if setup.options.draft_is_lookup:
+        return [_measured_lookup(setup, shapes, grid.passes, measured, rates), measured]
     return [_measured_head(rig, *head, measured, roofline, rates), measured] if head else [measured]
 
 
@@ -282,9 +302,9 @@ def _measured_head(
     Its cost is a function of the number of requests. A one-pass head takes as long at every depth.
     """
     head = rig.head
-    assert head and head.shape
+    assert head
     width = head.block
-    roofline = replace(roofline, config=head.shape)
+    roofline = replace(roofline, config=head.shape or roofline.config)
     works = [
         BatchShape(s.batch, s.batch, s.batch * s.context, 1 if head.one_pass else s.depth) for s in seconds
     ]
@@ -294,9 +314,40 @@ def _measured_head(
         bound = shape.lower_bound(DRAFT, roofline)
         if head.one_pass:
             bound = roofline.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
-        rows.append(_row(DRAFT, shape, s, bound, cost.batch_s(work)))
-    profile = StageProfile(cost, rig.weight_bytes - target.profile.weight_bytes)
+        rows.append(_row(DRAFT, shape, s, bound if head.shape else None, cost.batch_s(work)))
+    target_bytes = (
+        target.profile.weight_bytes if head.shape else rig.setup.weight_bytes(TARGET, str(rig.device))
+    )
+    profile = StageProfile(cost, rig.weight_bytes - target_bytes)
     return replace(target, rows=rows, profile=profile, workspace_bytes=0, rounds=rounds)
+
+
+def _measured_lookup(
+    setup: Setup, shapes: list[Shape], passes: int, target: Measured, rates: list[float]
+) -> Measured:
+    """Time a lookup on random texts, and fit it as a one-pass head with no weights."""
+    vocab = setup.stages[TARGET].vocab
+    make_lookup = lookup_maker(setup.options, vocab)
+    assert make_lookup
+    seconds = {}
+    for shape in (shape._replace(depth=max(shape.depth, 1)) for shape in shapes if shape.kind == "round"):
+        lookup = make_lookup()
+        ids = np.arange(shape.batch, dtype=np.int32)
+        depths = np.full_like(ids, shape.depth)
+        texts = np.random.default_rng(0).integers(
+            vocab, size=(shape.batch, shape.context + passes + 1), dtype=np.int32
+        )
+        times = [
+            timed(partial(lookup.propose, ids, list(texts[:, :length]), depths))
+            for length in range(shape.context + 1, texts.shape[1] + 1)
+        ]
+        seconds[shape] = statistics.median(times[1:])  # the first call reads the whole prompt
+    works = [BatchShape(shape.batch, shape.batch, shape.batch * shape.context, 1) for shape in seconds]
+    cost = fit_cost(works, [*seconds.values()], token_bytes=1, rates=rates, one_pass=True)
+    rows = [
+        _row(DRAFT, shape, s, None, cost.batch_s(work)) for (shape, s), work in zip(seconds.items(), works)
+    ]
+    return replace(target, rows=rows, profile=StageProfile(cost, 0), workspace_bytes=0)
 
 
 def _whole_rounds(rows: list[report.Row]) -> list[report.Row]:
@@ -334,16 +385,16 @@ def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int
     return max(1.0, statistics.median(ratios))
 
 
-def _row(stage: int, shape: Shape, seconds: float, bound: LowerBound, model_s: float) -> report.Row:
+def _row(stage: int, shape: Shape, seconds: float, bound: LowerBound | None, model_s: float) -> report.Row:
     return dict(
         stage=STAGES[stage],
         **shape._asdict(),
         ms=1e3 * seconds,
-        floor_ms=1e3 * bound.seconds,
-        over_floor=seconds / bound.seconds,
-        weights_read_mib=bound.weight_bytes / 2**20,
-        kv_read_mib=bound.kv_read_bytes / 2**20,
-        written_mib=bound.written_bytes / 2**20,
+        floor_ms=bound and 1e3 * bound.seconds,
+        over_floor=bound and seconds / bound.seconds,
+        weights_read_mib=bound and bound.weight_bytes / 2**20,
+        kv_read_mib=bound and bound.kv_read_bytes / 2**20,
+        written_mib=bound and bound.written_bytes / 2**20,
         model_ms=1e3 * model_s,
     )
 
@@ -352,7 +403,8 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
     draft, target = stages
     machine = report.hardware()
     device = devices[TARGET]
-    head = setup.stages[TARGET].drafter
+    drafter = setup.drafter
+    head = DRAFT not in setup.stages
     if device == "cpu":
         name = f"{machine['cores']} cores"
         memory = target.device_bytes
@@ -371,9 +423,9 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
         *limits,
         latency_s,
         overlap=overlap,
-        head=head is not None,
-        stops_early=devices[DRAFT] == "cpu" and not head and not draft.profile.cost.one_pass,
-        max_depth=head.max_depth if head else MAX_DEPTH,
+        head=head,
+        stops_early=devices[DRAFT] == "cpu" and bool(drafter and drafter.stops_early),
+        max_depth=drafter.max_depth if drafter else MAX_DEPTH,
     )
 
 

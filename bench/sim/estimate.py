@@ -67,7 +67,7 @@ def estimate(target: str | None, draft: str | None, card: Card) -> Profile:
     if options.draft_is_class or options.draft_is_lookup:
         raise ValueError(
             f"--draft must be a checkpoint or `none` here, since {draft} has no shape to estimate from; "
-            "--replay with --lookup simulates a lookup"
+            "measure it with `bench stages --out DIR`, and give --profile DIR/profile.json"
         )
     drafter = checkpoint_spec(Source(model=draft, dummy=True), config) if options.has_drafter else None
     return _profile(f"{options.target} with {draft if drafter else 'no draft'}", config, drafter, card)

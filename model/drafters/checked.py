@@ -30,6 +30,15 @@ class CheckedDrafter(Drafter):
             with blaming(*self._who):
                 self._drafter.load_weights(device, dtype, target)
 
+    def weight_bytes(self) -> int:
+        """Count the tensors and PyTorch modules among the drafter's attributes."""
+        tensors = {}
+        for value in getattr(self._drafter, "__dict__", {}).values():
+            for item in value.state_dict().values() if isinstance(value, torch.nn.Module) else [value]:
+                if isinstance(item, Tensor):
+                    tensors[item.data_ptr()] = item.nbytes  # tied weights count once
+        return sum(tensors.values())
+
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         with blaming(*self._who):
             self._drafter = copy.copy(self._drafter)

@@ -25,6 +25,8 @@ class _Memo:
 class ModuleDrafter(Drafter):
     """A subclass loads its module in `load_weights`, and writes `logits`."""
 
+    is_dummy = False  # in `logits`: whether the request is made up, to warm up or time the worker
+
     def __init__(self, target: ModelConfig) -> None:
         self.__target = target
 
@@ -71,6 +73,7 @@ class ModuleDrafter(Drafter):
         slot = run.request_slots[sequence]
         memo = slot.drafter_state = slot.drafter_state or _Memo()
         states = states.view(len(states), len(self.taps), self.__target.hidden)
+        self.is_dummy = bool(run.ids[sequence] < 0)
         proposal: list[int] = []
         confidences: list[float] = []
         for _ in range(run.depth[sequence]):

@@ -50,7 +50,9 @@ class Down:
 Notice = Event | Spawned | Up | Down
 
 
-class Fleet(Protocol):
+class Starter(Protocol):
+    """The part of a fleet that the supervisor uses."""
+
     def devices(self, stage: int) -> list[Device]:
         """Return the devices on which a stage's workers can run now. They change as nodes come and go."""
 
@@ -61,6 +63,8 @@ class Fleet(Protocol):
 
     def stop(self, group: int) -> None: ...
 
+
+class Fleet(Starter, Protocol):
     def send(self, commands: Sequence[Command]) -> None:
         """Send without blocking. Each worker gets its commands in order; a dead worker's are dropped."""
 

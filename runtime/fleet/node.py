@@ -29,7 +29,7 @@ from nebulasd.runtime.fleet.links import BEAT, COMPUTE, EXPORT, STATUS_ROWS, Lin
 from nebulasd.runtime.fleet.ranks import Quorum, merge_specs, split_group
 from nebulasd.runtime.fleet.ring import Ring
 from nebulasd.runtime.fleet.shared import Fd
-from nebulasd.runtime.fleet.stores import make_stores, settle
+from nebulasd.runtime.fleet.stores import Store, make_stores, settle
 from nebulasd.runtime.setup.layout import Group, Role, Setup
 from nebulasd.runtime.setup.machine import usable_memory
 from nebulasd.runtime.setup.placement import Device, Placement
@@ -78,6 +78,26 @@ def cpu_kv_tokens(setup: Setup, memory: int) -> int:
     return min(max(tokens // CPU_KV_SHARE, longest_request, BLOCK), 1 << 17)
 
 
+def divide_memory(setup: Setup, offered: Callable[[int], list[Device]]) -> tuple[int, dict[int, Store]]:
+    """Return the default size of a CPU worker's KV pool, and the host stores."""
+    memory = usable_memory()
+    devices = {stage: [name for device in offered(stage) for name in device.names] for stage in setup.stages}
+    weights = sum(
+        setup.weight_bytes(stage, "cpu") * model.ranks * model.workers
+        for stage, model in setup.stages.items()
+        if "cpu" in devices[stage]
+    )
+    cpu_tokens = cpu_kv_tokens(setup, max(memory - weights, memory // 8))
+    return cpu_tokens, make_stores(setup, devices, cpu_tokens, memory)
+
+
+def with_kv_tokens(group: Group, setup: Setup, cpu_tokens: int) -> Group:
+    """Give each worker its KV capacity. On a GPU it may stay unset, to be taken from the free memory."""
+    default = setup.options.device_kv_tokens or (cpu_tokens if group.device.on_cpu else None)
+    roles = tuple(replace(role, kv_tokens=role.kv_tokens or default) for role in group.roles)
+    return replace(group, roles=roles)
+
+
 def _how_it_ended(process: BaseProcess) -> str:
     code = process.exitcode or 0
     if code >= 0:
@@ -108,15 +128,7 @@ class Node:
     def open(self, setup: Setup) -> None:
         check_node(self._placement)
         self.setup = setup.stamped()
-        memory = usable_memory()
-        devices = {stage: [name for d in self.devices(stage) for name in d.names] for stage in setup.stages}
-        weights = sum(
-            setup.weight_bytes(stage, "cpu") * model.ranks * model.workers
-            for stage, model in setup.stages.items()
-            if "cpu" in devices[stage]
-        )
-        self._cpu_tokens = cpu_kv_tokens(setup, max(memory - weights, memory // 8))
-        self.stores = make_stores(setup, devices, self._cpu_tokens, memory)
+        self._cpu_tokens, self.stores = divide_memory(setup, self.devices)
         self._context = start_forkserver()
         self._forks = ForkWatch(self._options.hang_timeout_s)
 
@@ -129,10 +141,8 @@ class Node:
 
     def _launch(self, running: _Running) -> None:
         group = running.group
-        default = self._options.device_kv_tokens or (self._cpu_tokens if group.device.on_cpu else None)
-        roles = tuple(replace(role, kv_tokens=role.kv_tokens or default) for role in group.roles)
         rendezvous = Fd.of_memory() if len(group.device.names) > 1 else None
-        for rank, part in split_group(replace(group, roles=roles)):
+        for rank, part in split_group(with_kv_tokens(group, self.setup, self._cpu_tokens)):
             links = [self._link(running, role, rank, rendezvous) for role in part.roles]
             self._spawn_rank(running, part, links)
         self._notices.append(Spawned(group.id, tuple(process.pid or 0 for process in running.processes)))

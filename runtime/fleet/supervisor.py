@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 from nebulasd.ragged import BLOCK
-from nebulasd.runtime.fleet.fleet import TICK_S, Down, EngineError, Fleet, Spawned, Up
+from nebulasd.runtime.fleet.fleet import TICK_S, Down, EngineError, Spawned, Starter, Up
 from nebulasd.runtime.setup.layout import Group, Role, Setup, first_workers
 from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.placement import Device
@@ -55,7 +55,7 @@ class Resize:
 
 
 class Supervisor:
-    def __init__(self, setup: Setup, fleet: Fleet) -> None:
+    def __init__(self, setup: Setup, fleet: Starter) -> None:
         self._fleet = fleet
         self._devices = [fleet.devices(DRAFT), fleet.devices(TARGET)]
         self.setup, placed = first_workers(setup, self._devices)

@@ -72,7 +72,8 @@ class Setup:
         options = self.options
         if options.topology != "pooled":
             return None
-        return options.transfer or ("stream" if options.kv == "retain" else "process")
+        by_process = options.kv == "evict" and options.executor != "inline"
+        return options.transfer or ("process" if by_process else "stream")
 
     @property
     def placement(self) -> Placement:
@@ -253,8 +254,8 @@ def read_stages(options: Options) -> dict[int, StageModel]:
 
 
 def _read_drafter(options: Options, target: ModelConfig) -> DrafterSpec | None:
-    name = str(options.draft)
-    if not options.has_drafter:
+    name = options.draft
+    if not name or not options.has_drafter:
         return None
     if options.draft_is_class:
         return class_spec(name, options.draft_config or {}, target)
@@ -315,7 +316,7 @@ def _fetch(
     name = os.path.expanduser(given)
     revision = None
     dummy = options.load_format == "dummy"
-    if not dummy and (options.executor == "local" or options.ray_address == "local"):
+    if not dummy and options.runs_here:
         name = fetch(name, weights=True, revision=wanted_revision, pickled=pickled)
     elif not dummy and not os.path.isdir(name):
         revision = os.path.basename(fetch(name, weights=False, revision=wanted_revision))

@@ -7,9 +7,11 @@ from typing import Any
 
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS, Quantization
-from nebulasd.scheduler.plugins import load_class, names_a_class
+from nebulasd.scheduler.plugins import GivenClass, load_class, names_a_class
 from nebulasd.scheduler.proposing.lookup import LOOKUPS
 from nebulasd.scheduler.settings import Settings, option
+
+PLUGIN_OPTIONS = ("draft", "lookup", "verifier", "policy")  # these also take a class itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,11 @@ class Options(Settings):
     hang_timeout_s: float = option(
         10.0, "silence after which a process counts as dead", float, low=1, high=10**9
     )
-    executor: str = option("local", "where workers run", choices=("local", "ray"))
+    executor: str = option(
+        "local",
+        "where workers run; inline is the caller's thread, for debugging",
+        choices=("local", "ray", "inline"),
+    )
     ray_address: str | None = option(None, "Ray cluster to join; `local` starts a private one")
     trace: str | None = option(None, "write a Perfetto timeline to this file on closing")
 
@@ -87,6 +93,12 @@ class Options(Settings):
                 object.__setattr__(self, name, os.fspath(value))
             elif isinstance(value, list | tuple) and name.endswith("devices"):
                 object.__setattr__(self, name, ",".join(map(str, value)))
+        for name in PLUGIN_OPTIONS:
+            value = getattr(self, name)
+            if isinstance(value, type):
+                object.__setattr__(self, name, GivenClass.of(value))
+            elif any(hasattr(value, method) for method in ("propose", "accept", "place")):
+                raise ValueError(f"{name} must be the class {type(value).__name__}, not an object of it")
         super().__post_init__()
         for name in ("draft_devices", "target_devices"):
             split_devices(name, getattr(self, name))
@@ -94,6 +106,8 @@ class Options(Settings):
             raise ValueError(f"target must be a model, not {self.target!r}")
         if self.ray_address and self.executor != "ray":
             raise ValueError("ray_address needs executor='ray' (--executor ray)")
+        if self.executor == "inline":
+            self._check_inline()
         if self.lookup not in ("auto", "none", *LOOKUPS) and not names_a_class(self.lookup):
             raise ValueError(
                 f"lookup must be auto, none, suffix, ngram or package.module:Class, not {self.lookup!r}"
@@ -108,6 +122,27 @@ class Options(Settings):
                 "draft_config is for a draft that is named as package.module:Class, "
                 "or holds `shortest` and `longest` for ngram"
             )
+
+    def _check_inline(self) -> None:
+        counts = {
+            name: getattr(self, name) or 0
+            for name in ("draft_workers", "target_workers", "tensor_parallel_size")
+        }
+        for name in ("draft_devices", "target_devices"):
+            counts[name] = len(split_devices(name, getattr(self, name)))
+        for name, count in counts.items():
+            if count > 1:
+                raise ValueError(
+                    f"executor inline runs one worker of each stage on one device, so {name} cannot be "
+                    f"{getattr(self, name)}; use executor local"
+                )
+        if self.transfer == "process":
+            raise ValueError("executor inline starts no process, so transfer cannot be process; use stream")
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether every worker runs on this machine."""
+        return self.executor != "ray" or self.ray_address == "local"
 
     def target_config(self) -> ModelConfig:
         dummy = self.load_format == "dummy"
@@ -127,7 +162,7 @@ class Options(Settings):
 
     @property
     def custom_verifier(self) -> str | None:
-        return None if self.verifier == "exact" else self.verifier
+        return None if self.verifier == "exact" else str(self.verifier)
 
     @property
     def load_quantization(self) -> Quantization | None:
@@ -163,7 +198,7 @@ class Options(Settings):
     @property
     def draft_is_lookup(self) -> bool:
         if self.draft_is_class:
-            return not hasattr(load_class("draft", str(self.draft), ["propose"]), "load")
+            return not hasattr(load_class("draft", self.draft or "", ["propose"]), "load")
         return self.draft in LOOKUPS
 
     @property
@@ -173,8 +208,8 @@ class Options(Settings):
     @property
     def lookup_name(self) -> str:
         """The lookup that runs, whichever option names it, or `none`."""
-        if self.draft_is_lookup:
-            return str(self.draft)
+        if self.draft and self.draft_is_lookup:
+            return self.draft
         if self.lookup != "auto":
             return self.lookup
         return "suffix" if self._looks_up_unasked and self.draft != "none" else "none"

@@ -14,6 +14,7 @@ from nebulasd.kernels.transfer import copy_kv
 from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.links import Child, Link
 from nebulasd.runtime.fleet.shared import Arena
+from nebulasd.runtime.fleet.stores import Store
 from nebulasd.runtime.setup.layout import Setup, StageModel
 from nebulasd.runtime.worker.ranges import annotate
 from nebulasd.scheduler.messages import Ints
@@ -157,20 +158,26 @@ def connect(
     """
     if link.store is None:
         return (), 0
-    blocks = link.store.wanted(stage_blocks)
     if link.dma:
+        blocks = link.store.wanted(stage_blocks)
         link.dma[0].send((arena or pool, blocks))  # a CUDA tensor travels as an IPC handle
         return (remote_mover(link.dma[0]), remote_mover(link.dma[1])), link.dma[0].recv()
-    host = _map_store(link, stage, blocks, pool)
+    return kernel_movers(link.store, link.rank, stage, pool, stage_blocks)
+
+
+def kernel_movers(
+    store: Store, rank: int, stage: StageModel, pool: torch.Tensor, stage_blocks: int
+) -> tuple[tuple[Mover, ...], int]:
+    """`connect`, for a worker that makes its own copies."""
+    host = _map_store(store, rank, stage, store.wanted(stage_blocks), pool)
     fetch, export = kernel_mover(pool, host, False), kernel_mover(pool, host, True)
     export(np.zeros(3, np.int32))  # no tokens: this only compiles the kernel
     return (fetch, export), len(host)
 
 
-def _map_store(link: Link, stage: StageModel, blocks: int, pool: torch.Tensor) -> torch.Tensor:
-    assert link.store is not None
-    host = kv_tensor(link.store.parts[link.rank], stage)[:blocks]
-    return pin(host, may_shrink=not link.store.settled) if pool.is_cuda else host
+def _map_store(store: Store, rank: int, stage: StageModel, blocks: int, pool: torch.Tensor) -> torch.Tensor:
+    host = kv_tensor(store.parts[rank], stage)[:blocks]
+    return pin(host, may_shrink=not store.settled) if pool.is_cuda else host
 
 
 def dma_main(control: Connection, status: Arena, row: int, setup: Setup, links: Sequence[Link]) -> None:
@@ -184,7 +191,8 @@ def dma_main(control: Connection, status: Arena, row: int, setup: Setup, links: 
         pool = kv_tensor(shared, stage) if isinstance(shared, Arena) else shared
         if pool.is_cuda:
             torch.cuda.set_device(pool.device)
-        host = _map_store(link, stage, blocks, pool)
+        assert link.store is not None
+        host = _map_store(link.store, link.rank, stage, blocks, pool)
         link.dma[0].send(len(host))
         child.spawn(partial(serve_copies, link.dma[1], memcpy_mover(pool, host, True, None)))
         serve_copies(link.dma[0], memcpy_mover(pool, host, False, CHUNK_BYTES))

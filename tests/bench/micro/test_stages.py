@@ -102,7 +102,7 @@ def test_the_profile_is_the_fitted_model_and_drives_the_simulator(pairs, tmp_pat
         ("--batches", "0"),
         ("--batches", "1,,2"),
         ("--depths", "17"),
-        ("--draft", "ngram"),
+        ("--draft", "none"),
         ("--contexts", "600"),
     ],
 )
