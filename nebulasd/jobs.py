@@ -71,15 +71,21 @@ class Router:
         self._jobs: dict[int, PendingCall] = {}
         self._pid = os.getpid()
         self.client: Client | InlineClient
+        self._inline: InlineClient | None = None
         if blocking and options.executor == "inline":
             from nebulasd.runtime import inline  # only this executor imports torch into the caller's process
 
-            self.client = inline.InlineClient(options, self._on_updates, self._fail)
+            self.client = self._inline = inline.InlineClient(options, self._on_updates, self._fail)
         else:
             self.client = Client(options, self._on_updates, self._fail)
 
     def check_process(self) -> None:
         check_owner(self._pid)
+
+    def run_inline(self, until: Callable[[], bool]) -> None:
+        """Lend the caller's thread to an inline engine. Any other engine runs by itself."""
+        if self._inline:
+            self._inline.run_until(until)
 
     @contextmanager
     def running(self, job: PendingCall) -> Iterator[None]:

@@ -70,7 +70,7 @@ class LLM(Frontend):
         with self._router.running(job):
             while not job.done:
                 self._router.check_process()
-                self._client.run_until(lambda: not inbox.empty())
+                self._router.run_inline(lambda: not inbox.empty())
                 inbox.get()()
                 yield from job.chunks()
 

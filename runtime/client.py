@@ -68,9 +68,6 @@ class BaseClient:
             return f"a worker's KV pool of {self.max_len} tokens (device_kv_tokens)"
         return "max_model_len" if self.options.max_model_len else "the model's length"
 
-    def run_until(self, done: Callable[[], bool]) -> None:
-        """Lend the caller's thread to the engine. An engine in a process of its own does not need it."""
-
     def _check(self) -> None:
         check_owner(self._owner)
         if self.error or self._closed:
