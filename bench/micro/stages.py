@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from nebulasd.bench.common import report
-from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve, sizes
+from nebulasd.bench.common.flags import MODEL_FLAGS, describe, resolve, sizes, with_states
 from nebulasd.bench.common.isolated import isolated
-from nebulasd.bench.common.roofline import LowerBound, Machine, Roofline
+from nebulasd.bench.common.roofline import LowerBound, Machine, Roofline, as_drafted
 from nebulasd.bench.common.stage_rig import StageRig
 from nebulasd.bench.common.timing import in_turns, measure_machine, timed
 from nebulasd.bench.micro.fit import fit_cost
@@ -90,11 +90,13 @@ class Shape(NamedTuple):
     def lower_bound(self, stage: int, roofline: Roofline) -> LowerBound:
         if stage == DRAFT and roofline.config.pard_token is not None:
             tokens = self.batch * (self.intake + self.depth - 1)
-            return roofline.forward(tokens, self.batch * self.depth, self.batch * self.context)
+            return roofline.forward(tokens, self.batch * self.depth, self.batch * self.context, self.batch)
         if stage == DRAFT:
             return roofline.draft_round(self.batch, self.intake, self.context, self.depth)
         count, num_logits = self.tokens_and_logits(stage)
-        return roofline.forward(self.batch * count, self.batch * num_logits, self.batch * self.context)
+        return roofline.forward(
+            self.batch * count, self.batch * num_logits, self.batch * self.context, self.batch
+        )
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Measured:
     left_out: int
     machine: Machine
     profile: StageProfile
-    device_bytes: int  # for weights and KV, if this stage were alone
+    device_bytes: int  # for weights, KV and recurrent states, if this stage were alone
     workspace_bytes: int
     overlap: float
     rounds: list[report.Row] = field(default_factory=list)  # for a draft head: see `_whole_round`
@@ -212,14 +214,11 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
     works = [shape.workload(stage) for shape in shapes]
     rates = rig.link_rates(pool)
     itemsize = setup.weight_itemsize(stage, device)
-    cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass)
-    roofline = Roofline(
-        rig.decoder.config if has_shape else model.config,
-        model.itemsize,
-        machine,
-        itemsize,
-        on_cpu=not rig.on_gpu,
-    )
+    cost = fit_cost(works, seconds, model.token_bytes, rates, rig.one_pass, recurrent=bool(model.delta))
+    config = model.config
+    if has_shape:
+        config = as_drafted(rig.decoder.config, None if rig.head else model.drafter)
+    roofline = Roofline(config, model.itemsize, machine, itemsize, on_cpu=not rig.on_gpu)
     rows = [
         _row(
             stage,
@@ -233,10 +232,10 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
         for shape, work, s in zip(shapes, works, seconds)
     ]
     activity = tuple((shape.batch, share) for shape, share in active.items())
-    profile = StageProfile(
-        cost, model.config.weight_bytes(itemsize) if has_shape else rig.weight_bytes, activity
-    )
-    memory = rig.weight_bytes + rig.kv_bytes
+    profile = StageProfile(cost, rig.weight_bytes, activity)
+    if has_shape:
+        profile = with_states(StageProfile(cost, model.config.weight_bytes(itemsize), activity), config)
+    memory = rig.weight_bytes + rig.kv_bytes + rig.state_bytes
     measured = Measured(
         rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap
     )
@@ -304,7 +303,8 @@ def _measured_head(
     head = rig.head
     assert head
     width = head.block
-    roofline = replace(roofline, config=head.shape or roofline.config)
+    if head.shape:
+        roofline = replace(roofline, config=as_drafted(head.shape, head))
     works = [
         BatchShape(s.batch, s.batch, s.batch * s.context, 1 if head.one_pass else s.depth) for s in seconds
     ]
@@ -313,7 +313,8 @@ def _measured_head(
     for (shape, s), work in zip(seconds.items(), works):
         bound = shape.lower_bound(DRAFT, roofline)
         if head.one_pass:
-            bound = roofline.forward(shape.batch * width, shape.batch * min(width, shape.depth), work.context)
+            num_logits = shape.batch * min(width, shape.depth)
+            bound = roofline.forward(shape.batch * width, num_logits, work.context, shape.batch)
         rows.append(_row(DRAFT, shape, s, bound if head.shape else None, cost.batch_s(work)))
     target_bytes = (
         target.profile.weight_bytes if head.shape else rig.setup.weight_bytes(TARGET, str(rig.device))
