@@ -7,6 +7,7 @@ the guess takes the new proposal, and skips that draft batch.
 
 import numpy as np
 
+from nebulasd.scheduler import trees
 from nebulasd.scheduler.messages import DRAFT, DRAFTED, MAX_DEPTH, NO_FLOATS, Proposals, Ragged, Run
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.request_state import Guess
@@ -27,6 +28,8 @@ def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
 
 def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None:
     """Store each row's guess. The proposed tokens' KV is not kept, since recomputing it costs little."""
+    if len(proposals.parents.counts):  # a guess is a chain
+        proposals = trees.split(proposals)[0]
     cuts = proposals.tokens.counts.cumsum()[:-1]
     forced = np.zeros(len(proposals.tokens.values), bool)
     forced[proposals.forced] = True

@@ -62,7 +62,7 @@ def test_rounds_account_for_every_token_and_add_up_to_the_stats(pairs):
 
 def test_a_position_counts_every_round_with_a_proposal():
     counts = Speculation(rounds=4, tokens_per_round=1.75)
-    counts.count(Counter({(0, 0, b""): 1, (2, 2, b"\2"): 1, (1, 1, b"\1"): 1, (3, 0, b""): 1}))
+    counts.count(Counter([(0, 0, b"", ()), (2, 2, b"\2", ()), (1, 1, b"\1", ()), (3, 0, b"", ())]))
     assert figures(counts) == dict(
         tokens_per_round=1.75,
         tokens_per_proposal=2,
@@ -95,3 +95,9 @@ def test_a_verifier_gets_each_sequences_own_logits(pairs, name, monkeypatch):
     else:
         outputs = generate(verifier, batch, 20, make_drafter(draft), [4, 0, 2, 3, 4])
         assert (outputs == expected) == name.endswith("Strict") and outputs[1] == expected[1]
+
+
+def test_a_tree_counts_once_at_each_depth_that_it_reaches():
+    counts = Speculation()
+    counts.count(Counter([(5, 1, b"", (-1, -1, 1, 1, -1))]))
+    assert (counts.drafted, counts.drafted_at, counts.accepted_at) == (5, [1, 1], [1, 0])

@@ -186,7 +186,7 @@ class FakeWorker:
         answer = dict(verified=m.Verified(tokens, num_valid=self.num_valid(run, tokens), forced=forced))
         if self.spec.stage == DRAFT:
             answer = dict(proposals=m.Proposals(tokens, confidence(tokens), np.maximum(tokens.counts - 1, 0)))
-            if run.runners_up:
+            if run.runners_up or (self.world.plug_ins and self.spec.id % 2):  # a plug-in needs no asking
                 answer["proposals"] = self.with_leaves(answer["proposals"])
         elif self.spec.head:
             proposed = m.Ragged.of([*self.head(run, tokens)])
