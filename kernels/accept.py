@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Acceptance: from a sequence's anchor, follow the draft token that equals the target's sample, while there is one.
+"""Acceptance: from a sequence's anchor, follow the draft tokens that equal the target's samples.
 
 A proposal is a tree, of which a chain is the simplest case.
 """

@@ -201,7 +201,7 @@ class Proposals(NamedTuple):
     confidence: Floats = NO_FLOATS
     kept: Ints = NO_INTS  # for each sequence, the number of proposed tokens whose KV the drafter has written
     forced: Ints = NO_INTS  # the indices in `tokens.values` at which a grammar left no choice
-    # For a tree, each token's parent: an index into its proposal, or -1 (`trees.py`). `depth` then bounds a path.
+    # For a tree, each token's parent: an index into its proposal, or -1. See `trees.py`.
     parents: Ragged = Ragged()
 
 

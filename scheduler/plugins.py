@@ -82,7 +82,7 @@ def legal_count(answer: Any, most: int) -> int:
 def _legal_trees(
     given: Ragged, tokens: Ragged, confidence: np.ndarray, kept: Any, depth: Ints, vocab: int
 ) -> Proposals:
-    """Drop the nodes that are too deep or unknown to the target, with their descendants, and list trunks first."""
+    """Cut each path at its depth and before any id outside the vocabulary, and list trunks first."""
     counts = tokens.counts
     if integers("parents.counts", given.counts).tolist() != counts.tolist():
         raise Illegal(f"parents must have an entry for each token, not counts of {brief(given.counts)}")

@@ -1,8 +1,8 @@
 """Proposals that are trees: a *trunk*, which is the likeliest chain, and further nodes called *branches*.
 
 A tree lists its trunk first, and parents before their children. A node's parent is an index into the same
-proposal, or -1 for the last committed token. So a chain is a tree with no branches, and all that handles chains
-handles a trunk. A plug-in may list its nodes in any order with parents first, and `trunk_first` reorders them.
+proposal, or -1 for the last committed token. So a chain is a tree with no branches, and all that handles
+chains handles a trunk. A plug-in may use any order with parents first, and `trunk_first` reorders its nodes.
 """
 
 from collections.abc import Sequence

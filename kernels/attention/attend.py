@@ -33,7 +33,7 @@ MERGE_PARTS = 8
 
 
 def _tree_mask(plan: AttentionPlan, rows: slice, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """For one sequence's queries, return their lags, and [queries, keys]: false for a key on another branch."""
+    """Return the lags of one sequence's queries, and [queries, keys]: false for a key on another branch."""
     branches = (
         keys.new_zeros(rows.stop - rows.start, BRANCH)
         if plan.branches is None

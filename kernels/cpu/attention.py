@@ -58,7 +58,7 @@ def _find_tile(sequences, tokens, tile, width):
 
 @device
 def _find_offsets(table, start, length, slot_bytes, branch, offsets):
-    """Write the byte offset of each position of a span. For a token on a `branch`, follow that token's path."""
+    """Write the byte offset of each position of a span. For a token on a `branch`, follow its path."""
     for block in range(start, min(start + SPAN, length), BLOCK):
         for at in range(BLOCK):
             offsets[block - start + at] = (table[block // BLOCK] * BLOCK + at) * slot_bytes
@@ -76,8 +76,8 @@ def _find_offsets(table, start, length, slot_bytes, branch, offsets):
 def _attend_part(kv, READ, layout, table, part, heads, count, queries, visible, states, branches, group):
     """Compute the softmax states of one partition. Most arguments are those of `attend_span`.
 
-    A token on a branch of a tree must meet its ancestors at their positions, as plain decoding would. So from the
-    span where the tree starts, each such token goes on alone. `branches` has a row for each token.
+    A token on a branch of a tree must meet its ancestors at their positions, as plain decoding would. So from
+    the span where the tree starts, each such token goes on alone. `branches` has a row for each token.
     """
     dim, (firsts, ends) = layout[3], visible
     pitch, size = pitch_of(dim), MIXED + pitch_of(dim)

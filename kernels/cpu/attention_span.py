@@ -139,8 +139,8 @@ def attend_span(kv, READ, layout, offsets, start, heads, count, head_stride, que
     """Update the states of `count` queries for each of `heads`, with the SPAN positions from `start` on.
 
     `kv` points to the first head's key in slot 0, and `offsets` has the bytes from there to each position's.
-    `visible` holds where each query's positions start, and where they end. `queries` and `states` have a row for
-    each query, and their heads are `head_stride` rows apart.
+    `visible` holds where each query's positions start, and where they end. `queries` and `states` have a row
+    for each query, and their heads are `head_stride` rows apart.
     """
     _, head_bytes, to_values, dim = layout
     firsts, ends = visible

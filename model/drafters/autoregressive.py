@@ -72,7 +72,7 @@ class DraftRound:
         self._active = run.depth > 0  # the sequences that are still drafting
         # For each step that the host has not read yet: rank, sequences, columns, samples, confidences.
         self._pending: list[tuple[int, Ints, Ints, Int32s, Floats]] = []
-        # [rank, sequence, step]: rank 0 is the chain, and the others are its runners-up, if it is to have any.
+        # [rank, sequence, step]: rank 0 is the chain, and the others are its runners-up, if any.
         self.ranked = np.full(
             (1 + RUNNERS_UP if run.runners_up else 1, len(run.held), run.depth.max()), -1, np.int32
         )

@@ -119,7 +119,7 @@ class Matcher:
     def __init__(self, grammar: str) -> None:
         grammar, _, stops = grammar.partition(STOPS)
         self.stop_ids, self.min_tokens = json.loads(stops or "[[], 0]")
-        # With stop ids: the runs of draft tokens in the current verification after which one may end the output.
+        # With stop ids: the runs of draft tokens in this verification after which one may end the output.
         self.may_stop: set[tuple[int, ...]] = set()
         self.vocabulary = Vocabulary(*json.loads(grammar.partition("\n")[0]))
         self.output: list[int] = []

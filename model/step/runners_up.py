@@ -25,8 +25,8 @@ def sample_runners_up(
 def with_leaves(chains: Proposals, tokens: Ints, shares: Floats) -> Proposals:
     """Add each step's runners-up as siblings of its token.
 
-    `tokens` and `shares` are [1 + RUNNERS_UP, sequences, steps], with -1 where there is no token. A share is the
-    token's probability among those that were left, so its confidence is that times the probability of those.
+    `tokens` and `shares` are [1 + RUNNERS_UP, sequences, steps], with -1 where there is no token. A share is
+    a token's probability among those that were left. Times the probability of those, it is the confidence.
     """
     left = np.cumprod(1 - shares, axis=0)[:-1]
     confidence = shares[1:] * left

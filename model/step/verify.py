@@ -81,7 +81,7 @@ class Verifier:
 
     @torch.inference_mode()
     def _keep_accepted_paths(self, run: Run) -> Run:
-        """Move each accepted token's KV to its position, and drop the other rows from the runner's buffers."""
+        """Move each accepted token's KV to its position, and drop the runner's other rows."""
         runner, layout = self.runner, run.layout
         last = runner.staging.receive(runner.last, len(layout.parents))
         runner.staging.wait()

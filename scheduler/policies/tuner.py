@@ -260,7 +260,7 @@ class DepthTuner:
         return self._requests.length[rows] - known
 
     def _tree_room(self) -> int:
-        """Left to `auto`, trees are grown only while a good runner-up would pay for its row in the forward."""
+        """Under `auto`, trees are grown only while a good runner-up would pay for its row in the forward."""
         most = min(target.spec.tree_size for target in self._pools[TARGET])
         if not (most and self._auto and self._settings.tree_size == "auto"):
             return most

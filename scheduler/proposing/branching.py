@@ -1,4 +1,4 @@
-"""Which branches of a tree a target batch verifies, and what their verification means (`scheduler/trees.py`)."""
+"""Which branches of a tree a target batch verifies, and what comes of them (`scheduler/trees.py`)."""
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def choose(
 
 
 def _ranked(state: State, row: int, tree: Tree, trunk: np.ndarray) -> list[tuple[int, float]]:
-    """Return the branches that grow from the verified part of the trunk, with their probabilities, likeliest first."""
+    """Return the branches of the trunk's verified part, with their probabilities, likeliest first."""
     each = state.tuner.calibration.each(_kind(state, row), tree.confidence[None])[0].tolist()
     probability = dict(enumerate([1.0, *trunk.tolist()], -1))
     ranked = []
@@ -85,9 +85,9 @@ def with_branches(
 
 
 def judge(state: State, rows: np.ndarray, run: Run, answer: Ragged) -> tuple[np.ndarray, Ragged]:
-    """Learn from a verification's branches, and note each tree for its request's next update. Call it before commit.
+    """Learn from a verification's branches, and note each tree for its next update. Call it before commit.
 
-    Return the logits rows and the new tokens that each row would have had if only its trunk had been verified.
+    Return the logits rows and the new tokens that each row would have had with its trunk alone.
     """
     requests = state.requests
     num_logits = run.picks.copy()
@@ -116,7 +116,7 @@ def _calibrate(state: State, row: int, tree: Tree, path: list[int], new: list[in
 
 
 def _note(state: State, row: int, tree: Tree, path: list[int]) -> None:
-    """An update lists the accepted path first, so that its first `accepted` draft tokens are the accepted ones."""
+    """List the accepted path first, so that an update's first `accepted` draft tokens are that path."""
     requests = state.requests
     order = path + [node for node in tree.verified if node not in path]
     sources = requests.source[row].tolist()

@@ -362,7 +362,7 @@ class RequestTable(RequestColumns):
         return self.most_branches > 0 and self.tree_room > 0
 
     def room(self, rows: np.ndarray) -> np.ndarray:
-        """Return the draft tokens to reserve for each row's next verification: its depth, and any branches."""
+        """Return the draft tokens to reserve for each row's next verification, branches included."""
         depth = self.depth[rows]
         if not self.has_trees:
             return depth

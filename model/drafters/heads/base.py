@@ -102,8 +102,8 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         """Run one draft pass, and return tokens and confidences, each [sequences, num_logits].
 
-        `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH]. With `ranks`, the results have
-        a first dimension for the token and its runners-up. A block drafter is never asked for those.
+        `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH]. With `ranks`, the
+        results have a first dimension for the token and its runners-up. A block drafter gets no `ranks`.
         """
         raise NotImplementedError
 
