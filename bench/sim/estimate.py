@@ -71,7 +71,7 @@ def estimate(target: str | None, draft: str | None, card: Card) -> Profile:
     if options.draft_is_class or options.draft_is_lookup:
         raise ValueError(
             f"--draft must be a checkpoint or `none` here, since {draft} has no shape to estimate from; "
-            "--replay with --lookup simulates a lookup"
+            "measure it with `bench stages --out DIR`, and give --profile DIR/profile.json"
         )
     drafter = None
     if options.has_drafter:
