@@ -232,9 +232,9 @@ def _measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured
         for shape, work, s in zip(shapes, works, seconds)
     ]
     activity = tuple((shape.batch, share) for shape, share in active.items())
-    weight_bytes = model.config.weight_bytes(itemsize) if has_shape else rig.weight_bytes
-    profile = StageProfile(cost, weight_bytes, activity)
-    profile = with_states(profile, config) if has_shape else profile
+    profile = StageProfile(cost, rig.weight_bytes, activity)
+    if has_shape:
+        profile = with_states(StageProfile(cost, model.config.weight_bytes(itemsize), activity), config)
     memory = rig.weight_bytes + rig.kv_bytes + rig.state_bytes
     measured = Measured(
         rows, len(asked) - len(shapes), machine, profile, memory, rig.workspace_bytes, overlap
