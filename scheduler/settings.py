@@ -50,7 +50,12 @@ class Settings(Checked):
         "auto", "tokens proposed per round", int, choices=("auto",), low=0, high=MAX_DEPTH
     )
     tree_size: int | str = option(
-        "auto", "the most tokens in a proposal with branches", int, choices=("auto",), low=1, high=MAX_TREE
+        "auto",
+        "the most tokens in a proposal with branches",
+        int,
+        choices=("auto", "chain"),
+        low=1,
+        high=MAX_TREE,
     )
     draft_ahead: str = option(
         "auto",
@@ -109,9 +114,16 @@ class Settings(Checked):
         return min(depth, self.tree_size) if isinstance(self.tree_size, int) else depth
 
     @property
+    def max_tree(self) -> int:
+        """The most tokens in a proposal with branches, or 0 if only chains are wanted."""
+        if self.tree_size in ("chain", 1):
+            return 0
+        return self.tree_size if isinstance(self.tree_size, int) else MAX_TREE
+
+    @property
     def grows_trees(self) -> bool:
         """Whether built-in drafters and lookups add branches. A plug-in's are verified either way."""
-        return self.tree_size != 1 and (self.tree_size != "auto" or self.depth == "auto")
+        return self.max_tree > 0 and (self.tree_size != "auto" or self.depth == "auto")
 
     def batch_limits(self, stage: int, depth: int, rows: int, tokens: int) -> tuple[int, int]:
         """The most requests and tokens in a batch, given a device's defaults and the deepest proposal."""

@@ -101,7 +101,8 @@ class EngineRig:
                 served.timings[i].note(now, len(update.tokens))
                 if update.tokens:
                     served.gains.append(len(update.tokens))
-                    served.verdicts[update.drafted, update.accepted, update.sources] += 1
+                    verdict = update.drafted, update.accepted, update.sources, tuple(update.parents)
+                    served.verdicts[verdict] += 1
                 if update.finish:
                     del self._index[update.id]
                     self._failure = self._failure or update.error

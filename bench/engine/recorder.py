@@ -16,9 +16,9 @@ from nebulasd.bench.engine.hf import load_model
 from nebulasd.bench.engine.workloads import RequestSet
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import cpu_threads
-from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET, Floats, Update
+from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, MAX_TREE, TARGET, Floats, Update
 from nebulasd.scheduler.settings import MAX_AUTO_DEPTH
-from nebulasd.scheduler.sim.recording import Answer, Recording
+from nebulasd.scheduler.sim.recording import RANKS, Answer, Recording, RunnersUp
 
 CHUNK_ROWS = 256  # rows of logits that are computed at once
 
@@ -40,15 +40,19 @@ def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequen
         fed = tokens[None, :-1].clamp(max=vocab - 1)
         states = model.model(fed, use_cache=False).last_hidden_state[0, -len(output) :]
         best = [
-            model.lm_head(chunk)[:, :vocab].float().softmax(1).max(1) for chunk in states.split(CHUNK_ROWS)
+            model.lm_head(chunk)[:, :vocab].float().softmax(1).topk(1 + RANKS)
+            for chunk in states.split(CHUNK_ROWS)
         ]
         confidence, predicted = map(torch.cat, zip(*best))
+        confidence = confidence.nan_to_num().cpu().numpy()
+        agreed = (predicted == tokens[len(prompt) :, None]).cpu().numpy()
         answers[tuple(prompt)] = Answer(
             prompt_len=len(prompt),
-            agreed=(predicted == tokens[len(prompt) :]).cpu().numpy(),
-            confidence=confidence.nan_to_num().cpu().numpy(),
+            agreed=agreed[:, 0],
+            confidence=confidence[:, 0],
             tokens=tokens.cpu().numpy().astype(np.int32),
             category=category,
+            runners_up=_runners_up(agreed, confidence),
         )
     return Recording(str(setup.options.target), str(setup.options.draft), tuple(answers.values()))
 
@@ -66,7 +70,9 @@ def record_in_engine(setup: Setup, load: RequestSet) -> Recording:
     prompts = [load.prompts[place] for place in chosen]
     lengths = [load.lengths[place] for place in chosen]
     traffic = replace(load.traffic, requests=len(chosen), request_rate=None)
-    with EngineRig(replace(options, depth=depth, lookup="none", draft_ahead="off", trace=None)) as rig:
+    tree_size = MAX_TREE if options.grows_trees else "auto" if options.max_tree else "chain"
+    options = replace(options, depth=depth, tree_size=tree_size, lookup="none", draft_ahead="off", trace=None)
+    with EngineRig(options) as rig:
         served = rig.run(traffic, prompts, load.stop_ids, lengths, explain=True)
     answers = []
     for index, (place, prompt, output) in enumerate(zip(chosen, prompts, served.outputs)):
@@ -74,32 +80,45 @@ def record_in_engine(setup: Setup, load: RequestSet) -> Recording:
         answers.append(
             Answer(
                 prompt_len=len(prompt),
-                agreed=agreed,
-                confidence=confidence,
+                agreed=agreed[:, 0],
+                confidence=confidence[:, 0],
                 tokens=np.array([*prompt, *output], np.int32),
                 category=load.categories[place],
+                runners_up=_runners_up(agreed, confidence),
             )
         )
     return Recording(str(options.target), str(options.draft), tuple(answers))
 
 
+def _runners_up(agreed: NDArray[np.bool_], confidence: Floats) -> RunnersUp | None:
+    """Both arrays are [outputs, 1 + RANKS]: the draft's top token, and then its runners-up."""
+    return RunnersUp(agreed.argmax(1).astype(np.int8), confidence[:, 1:]) if confidence[:, 1:].any() else None
+
+
 def verdicts(
     rounds: Sequence[tuple[int, Update]], length: int, depth: int
 ) -> tuple[NDArray[np.bool_], Floats]:
-    """Return `Answer.agreed` and `Answer.confidence`, from the rounds and the position at which each began.
+    """Return, as [outputs, 1 + RANKS], whether each of the drafter's best tokens agreed, and its confidence.
 
+    Each round comes with the position at which it began. In a tree, siblings are ranked by confidence.
     A position for which the drafter offered nothing is a miss. One that it was not asked for, such as the
-    bonus token after a full proposal, copies the next position, where a round begins.
+    bonus token after a full proposal or a leaf, copies the next position, where a round begins.
     """
-    agreed = np.zeros(length + 1, np.bool_)
-    confidence = np.zeros(length + 1, np.float32)
+    agreed = np.zeros((length + 1, 1 + RANKS), np.bool_)
+    confidence = np.zeros((length + 1, 1 + RANKS), np.float32)
     unasked = [0]  # the prefill samples the first token
     for start, update in rounds:
-        agreed[start : start + update.accepted] = True
-        judged = update.confidence[: min(update.accepted + 1, length - start)]
-        confidence[start : start + len(judged)] = np.nan_to_num(judged, nan=1).clip(0, 1)
-        if update.accepted == depth and start + depth < length:
-            unasked.append(start + depth)
+        shares = np.nan_to_num(update.confidence, nan=1).clip(0, 1)
+        parents = np.array(update.parents or range(-1, len(shares) - 1))
+        for step in range(min(update.accepted + 1, length - start)):  # the accepted path is listed first
+            nodes = np.flatnonzero(parents == step - 1)
+            nodes = nodes[np.argsort(-shares[nodes], kind="stable")][: 1 + RANKS]
+            agreed[start + step, : len(nodes)] = (nodes == step) & (step < update.accepted)
+            confidence[start + step, : len(nodes)] = shares[nodes]
+        end = start + update.accepted
+        at_leaf = not agreed[start:end, 0].all() and update.accepted - 1 not in parents
+        if (update.accepted == depth or at_leaf) and end < length:
+            unasked.append(end)
     following = np.add(unasked, 1)
     agreed[unasked] = agreed[following]
     confidence[unasked] = confidence[following]

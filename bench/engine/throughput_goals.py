@@ -1,7 +1,7 @@
 """The end-to-end speed targets, and which of them a run of `bench throughput` can judge."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nebulasd.bench.common.report import Row, at_least, at_most
 from nebulasd.runtime.setup.options import Options
@@ -128,6 +128,13 @@ def _goals(systems: dict[str, Row], level: int, run: JudgedRun) -> Iterator[Row]
         if run.on_gpu and run.acceptance == 0.8 and level <= 8:
             bound = 1.6
         yield at_least("depth auto over plain decoding", over("plain"), bound)
+    if options.depth == options.tree_size == "auto" and options.proposes:
+        four_bits = options.load_quantization and options.load_quantization.bits == 4
+        for system, variant in run.ours.items():
+            if variant == replace(options, tree_size="chain", trace=None):
+                ratio = over(system, key="decode_tokens_per_s") if level == 1 else over(system)
+                bound = 1.03 if level == 1 and not four_bits else 0.99
+                yield at_least("tree_size auto over chains alone", ratio, bound)
     if run.on_gpu and run.devices == 1 and level == 256:
         yield at_least("engine over transformers' generate_batch", over("generate_batch"), 2)
     if not run.on_gpu and level == 16:

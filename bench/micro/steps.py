@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from nebulasd.bench.common import report
@@ -17,6 +18,7 @@ from nebulasd.bench.common.streaming import reader
 from nebulasd.bench.common.timing import Call, medians, timed_laps
 from nebulasd.kernels.cpu.dots import BYTE_DOT
 from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS, Quantization
+from nebulasd.model.drafters.steps import Step
 from nebulasd.ragged import BLOCK
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.setup.flags import add_flags, from_args
@@ -25,11 +27,12 @@ from nebulasd.runtime.setup.machine import cpu_threads
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.runtime.worker.steps import load_stage, make_step, stage_limits
-from nebulasd.scheduler.messages import DRAFT, TARGET, Recurrence, Slots
+from nebulasd.scheduler.messages import DRAFT, TARGET, Ragged, Recurrence, Run, Slots
 
 CPU = torch.device("cpu")
 SHORT, LONG = 32, 2000  # contexts
 DRAFT_STEPS = 4
+TREE = (-1, 0, 1, 2, -1, 0, 1, 2)  # each token's parent: a trunk of 4, and a leaf beside each of its tokens
 STORED = "as stored"
 LAYOUTS = {  # published quantization formats, which are timed on random weights
     "awq": Quantization(storage="awq", bits=4, symmetric=False, group=128),
@@ -68,8 +71,13 @@ def _with_weights(setup: Setup, name: str) -> Setup:
     return replace(setup, stages=setup.stages | {TARGET: model})
 
 
-def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[tuple[int, int, Call, int]]:
-    """For each shape, yield its tokens and context, a step, and the bytes that one forward must read."""
+def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[tuple[Row, Call, int]]:
+    """For each shape, yield its description, a step, and the bytes that one forward must read.
+
+    A target that verifies trees also gets `TREE`, after a chain of as many tokens.
+    """
+    has_tree = stage == TARGET and setup.tree_size >= len(TREE)
+    shapes = [*shapes, (1 + len(TREE), SHORT)] if has_tree else shapes
     model = setup.stages[stage]
     shapes = [(tokens, min(context, model.max_len - 2 * BLOCK)) for tokens, context in shapes]
     blocks = max(context for _, context in shapes) // BLOCK + 2
@@ -86,7 +94,19 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
             recurrence = Recurrence(starts=batch.held - tokens + 1, finals=batch.held + 1)
             batch = replace(batch, recurrence=recurrence, slots=Slots(0 * batch.held))
         bound = roofline.forward(tokens, tokens, context, rows=1)
-        yield tokens, context, partial(step, batch), int(bound.weight_bytes + bound.kv_read_bytes)
+        size = int(bound.weight_bytes + bound.kv_read_bytes)
+        yield dict(tokens=tokens, tree=False, context=context), partial(step, batch), size
+    if has_tree:
+        yield dict(tokens=tokens, tree=True, context=context), partial(step, _as_tree(step, batch)), size
+
+
+def _as_tree(step: Step, chain: Run) -> Run:
+    """Return the batch as a `TREE` whose first leaf is accepted, so that its KV has to be moved."""
+    right = step(chain).verified.tokens.values[0]
+    proposal = np.full(len(TREE), not right, np.int32)
+    proposal[TREE.index(-1, 1)] = right
+    tokens = Ragged.of([[chain.tokens.values[0], *proposal]])
+    return replace(chain, tokens=tokens, parents=np.array(TREE, np.int32))
 
 
 def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], list[Row]]:
@@ -100,16 +120,15 @@ def measure(setup: Setup, weights: list[str], laps: int) -> tuple[list[Row], lis
     models |= {name: _steps(_with_weights(setup, name), TARGET, usual) for name in weights}
     cases = [(name, *case) for name, steps in models.items() for case in steps]
     most = max(size for *_, size in cases)
-    calls: dict[object, Call] = {index: case[3] for index, case in enumerate(cases)}
+    calls: dict[object, Call] = {index: case[2] for index, case in enumerate(cases)}
     times = timed_laps(calls | {"read": reader(most)}, laps)
 
     def rows_of(seconds: dict[object, float]) -> list[Row]:
         rows = []
-        for index, (name, tokens, context, _, size) in enumerate(cases):
+        for index, (name, case, _, size) in enumerate(cases):
             ms = 1e3 * seconds[index] / (DRAFT_STEPS if name == "draft" else 1)
             read_ms = 1e3 * seconds["read"] * size / most
-            case = dict(weights=name, tokens=tokens, context=context)
-            rows.append(case | dict(ms=ms, read_ms=read_ms, over_read=ms / read_ms))
+            rows.append(dict(weights=name) | case | dict(ms=ms, read_ms=read_ms, over_read=ms / read_ms))
         return rows
 
     rows = rows_of(medians(times))
@@ -127,7 +146,7 @@ def judge(rows: list[Row], recurrent: bool = False) -> Iterator[Row]:
         by_weights.setdefault(row["weights"], []).append(row)
     if draft := by_weights.pop("draft", None):
         yield at_most("a draft step over its read", draft[0]["over_read"], 1.5)
-    for name, (plain, verify, long) in by_weights.items():
+    for name, (plain, verify, long, *wide) in by_weights.items():
         bound = 1.8 if name == "int4" and "VNNI" not in BYTE_DOT.name else 1.25
         yield at_most(f"{name}: a plain step over a read", plain["over_read"], 1.25 if recurrent else 1.2)
         yield at_most(
@@ -138,3 +157,7 @@ def judge(rows: list[Row], recurrent: bool = False) -> Iterator[Row]:
         yield at_most(
             f"{name}: a plain step at a context of {long['context']} over a read", long["over_read"], 1.25
         )
+        if wide:
+            chain, tree = wide
+            what = f"{name}: verifying a tree over a chain, of {tree['tokens']} tokens each"
+            yield at_most(what, tree["ms"] / chain["ms"], 1.05)

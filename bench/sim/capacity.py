@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_machine_flags(parser, gpus_required=True, profile="h100")
     add_flags(parser, LatencyLimits, "latency limit")
     add_flags(parser, Settings, "scheduling, except of co-location", only=["policy"])
-    add_flags(parser, Settings, "every layout", only=["tensor_parallel_size"])
+    add_flags(parser, Settings, "every layout", only=["tensor_parallel_size", "tree_size"])
     add_flags(parser, Traffic, "traffic")
     add_flags(parser, Conditions, "conditions")
 
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
     setup = asdict(traffic) | asdict(conditions) | asdict(limits)
     setup |= dict(profiles=[profile.name for profile in profiles], gpus=gpus, replay=args.replay)
     setup |= dict(tensor_parallel_size=settings.tensor_parallel_size, assumption=given.assumption)
-    setup |= dict(assumed=assumed(given))
+    setup |= dict(assumed=assumed(given), tree_size=settings.tree_size)
     report.save(args.out, "plan", setup, rows)
     if args.json:
         print(json.dumps(dict(settings=setup, plans=rows)))
@@ -168,9 +168,9 @@ def _undivided(given: Scenario, nodes: tuple[int, ...]) -> Iterator[Candidate]:
         return
     gpus = tuple(count * size for count in counts)
     for kind in (kind for kind in _possible(given) if kind != DEDICATED):
-        settings = (
-            Settings(topology="colocated", tensor_parallel_size=size) if kind == COLOCATED else given.settings
-        )
+        settings = given.settings
+        if kind == COLOCATED:
+            settings = Settings(topology="colocated", tensor_parallel_size=size, tree_size=settings.tree_size)
         settings = replace(
             settings, draft_workers=0 if kind in (HEAD, PLAIN) else targets, target_workers=targets
         )
@@ -194,7 +194,7 @@ def _tunings(layout: Candidate, limit_ms: float) -> Iterator[Candidate]:
     most = min(room, in_flight(traffic))
     concurrencies = sorted({math.ceil(most * STEP**i) for i in range(100)}, reverse=True)
     share = traffic.input_len / traffic.output_len if scenario.conditions.prefill else 0.0
-    depths = [0] if layout.kind == PLAIN else range(1, MAX_AUTO_DEPTH + 1)
+    depths = [0] if layout.kind == PLAIN else range(1, min(MAX_AUTO_DEPTH, scenario.settings.max_depth) + 1)
     for depth, split in product(depths, (1, 3) if layout.kind == DEDICATED else (1,)):
         # Dedicated pools need two batches in flight to keep both busy, and the engine cuts them itself.
         cuts = (1, 2) if layout.kind == DEDICATED and split == 1 else (split,)
@@ -282,6 +282,8 @@ def _row(candidate: Candidate, limit_ms: float) -> Row:
 def _flags(candidate: Candidate) -> str:
     scenario, settings = candidate.scenario, candidate.scenario.settings
     flags: Row = dict(draft="none") if candidate.kind == PLAIN else dict(depth=settings.depth)
+    if candidate.kind != PLAIN and (scenario.tree_size or settings.tree_size == "chain"):
+        flags["tree_size"] = settings.tree_size
     if candidate.kind == COLOCATED:
         flags["topology"] = "colocated"
     if candidate.kind != PLAIN and scenario.conditions.lookup != "none":

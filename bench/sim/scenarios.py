@@ -121,14 +121,16 @@ def read_load(args: argparse.Namespace, prefill: bool) -> tuple[Traffic, Conditi
     Under --replay, the lengths and the acceptance rate are the recording's means, for estimates and titles.
     """
     traffic, conditions = from_args(args, Traffic), from_args(args, Conditions, prefill=prefill)
-    if args.replay is None:
+    replay = None if args.replay is None else read_recording(args.replay)
+    if isinstance(getattr(args, "tree_size", None), int) and not (replay and replay.has_runners_up):
+        print("nebulasd: every proposal is a chain, since no --replay has runners-up", file=sys.stderr)
+    if replay is None:
         return traffic, conditions, None
     for name in ("acceptance", "acceptance_spread", "length_spread"):
         if hasattr(args, name):
             raise ValueError(
                 f"--{name.replace('_', '-')} is for synthetic rounds; leave it out with --replay"
             )
-    replay = read_recording(args.replay)
     replay = replay.resized(getattr(args, "input_len", None), getattr(args, "output_len", None))
     traffic = replace(
         traffic,

@@ -13,6 +13,7 @@ from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
 
 OWN = "target"  # the source of a token that nobody proposed, such as the bonus token
 COLOURS = dict(draft=32, lookup=36, grammar=35)
+OR = "¦"  # between rejected branches that start at the same place
 FAINT, STRUCK = 2, 9  # ANSI styles
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -81,14 +82,32 @@ class Display:
         if last and (rest := self._decoder.decode(b"", True)):
             yield Span(rest, OWN)
 
-    def _spelled(self, token: int) -> bytes:
+    def _spelled(self, token: int | None) -> bytes:
+        if token is None:
+            return OR.encode()
         return (self._tokenizer and self._tokenizer.token_bytes(token)) or f"<{token}>".encode()
 
 
-def _token_outcomes(each: Round) -> Iterator[tuple[int, str, bool]]:
-    """Yield (token, source, whether accepted) for a round's proposed tokens, then for its bonus token."""
-    for place, (token, source) in enumerate(zip(each.proposed, each.sources)):
-        yield token, source, place < each.accepted
+def _token_outcomes(each: Round) -> Iterator[tuple[int | None, str, bool]]:
+    """Yield (token, source, whether accepted) for a round's proposed tokens, then for its bonus token.
+
+    A rejected branch comes right after the text that it would have followed, with None between two of them.
+    Where it forks again, only its first path is shown.
+    """
+    children: dict[int, list[int]] = {}
+    for node, parent in enumerate(each.parents or range(-1, len(each.proposed) - 1)):
+        if node >= each.accepted:
+            children.setdefault(parent, []).append(node)
+    for last in range(-1, each.accepted):
+        if last >= 0:
+            yield each.proposed[last], each.sources[last], True
+        for rank, node in enumerate(children.get(last, [])):
+            if rank:
+                yield None, each.sources[node], False
+            yield each.proposed[node], each.sources[node], False
+            while node in children:
+                node = children[node][0]
+                yield each.proposed[node], each.sources[node], False
     for token in each.token_ids[each.accepted :]:
         yield token, OWN, True
 

@@ -18,7 +18,7 @@ from nebulasd.runtime.setup.lookups import lookup_maker
 from nebulasd.runtime.setup.machine import gpus
 from nebulasd.runtime.setup.options import Options
 from nebulasd.runtime.setup.placement import Device, Placement
-from nebulasd.scheduler.messages import DRAFT, MAX_TREE, TARGET
+from nebulasd.scheduler.messages import DRAFT, TARGET
 from nebulasd.scheduler.plugins import load_class, names_a_class
 from nebulasd.text.spelling import Spelling, same_ids
 
@@ -106,11 +106,11 @@ class Setup:
         """
         options = self.options
         has_plug_in = options.draft_is_class or names_a_class(options.lookup_name)
-        if not (self.depth and (options.grows_trees or has_plug_in)) or options.tree_size == 1:
+        if not (self.depth and (options.grows_trees or has_plug_in)):
             return 0
         if self.stages[TARGET].delta or options.custom_verifier:
             return 0
-        return options.tree_size if isinstance(options.tree_size, int) else MAX_TREE
+        return options.max_tree
 
     @property
     def drafter(self) -> DrafterSpec | None:

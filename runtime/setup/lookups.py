@@ -17,7 +17,9 @@ def lookup_maker(options: Options, vocab: int) -> Callable[[], Lookup] | None:
         return None
     config = options.draft_config if option == "draft" else None
     if name in LOOKUPS:
-        return partial(built_in_lookup, name, options.enable_prefix_caching, **config or {})
+        return partial(
+            built_in_lookup, name, options.enable_prefix_caching, options.grows_trees, **config or {}
+        )
     return partial(CheckedLookup, option, name, config or {}, vocab)
 
 

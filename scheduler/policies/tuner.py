@@ -278,9 +278,8 @@ class DepthTuner:
         trunks = min(sum(requests.proposed[rows].tolist()), tokens - len(rows))
         sizes = np.append(len(rows) + trunks, tokens + np.arange(np.count_nonzero(probabilities) + 1))
         seconds = worker.cost.curve(sizes, sum(requests.length[rows].tolist()))
-        return likeliest(
-            probabilities, seconds[1:] + (seconds[0] - seconds[1] + self.point.beside_s), expected
-        )
+        fixed_s = self.point.beside_s + worker.cost.sequence_s * len(rows)
+        return likeliest(probabilities, seconds[1:] + (seconds[0] - seconds[1] + fixed_s), expected)
 
     def _price_lookups(self) -> LookupPrices:
         point = self.point
@@ -328,7 +327,7 @@ class DepthTuner:
         With T(n) the target's time for n tokens, and m the batch's tokens other than proposals (prefill
         chunks and one token a row), a round that verifies n proposed tokens is charged
 
-          seconds(n) = T(m + n) - T(m) + T(rows) + beside_s
+          seconds(n) = T(m + n) - T(m) + T(rows) + beside_s + sequence_s * rows
 
         Prefills have to run anyway, so T(m) - T(rows), which is their time, is left out.
         """
@@ -338,7 +337,8 @@ class DepthTuner:
         tokens = np.arange(-1, proposed + 1) + worker.spec.max_tokens - budget
         tokens[0] = len(rows)
         seconds = worker.cost.curve(tokens, sum(requests.length[rows].tolist()))
-        return likeliest(self.chances(rows), seconds[1:] + (seconds[0] - seconds[1] + self.point.beside_s))
+        fixed_s = self.point.beside_s + worker.cost.sequence_s * len(rows)
+        return likeliest(self.chances(rows), seconds[1:] + (seconds[0] - seconds[1] + fixed_s))
 
 
 def _merit(point: OperatingPoint) -> float:

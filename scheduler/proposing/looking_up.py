@@ -54,6 +54,8 @@ class LookupCaller:
         requests = self._requests
         depth = np.minimum(requests.lookup_depth[rows], requests.limit[rows] - requests.length[rows] - 1)
         rows, proposals = self.lookups.propose(rows[depth > 0], depth[depth > 0])
+        if len(proposals.parents.counts) and not requests.tree_room:
+            proposals = trees.split(proposals)[0]
         hit = proposals.tokens.counts > 0
         if not len(rows):
             return Offer(rows, proposals, hit, LOOKED_UP)

@@ -19,9 +19,9 @@ class Lookup(Protocol):
         """
 
 
-def built_in_lookup(name: str, shared: bool, **window: int) -> Lookup:
+def built_in_lookup(name: str, shared: bool, runners_up: bool, /, **window: int) -> Lookup:
     """Make one of `LOOKUPS`. Unless `shared`, no request's text affects another's proposals."""
-    return NgramLookup(**window) if name == "ngram" else SuffixLookup(shared)
+    return NgramLookup(**window) if name == "ngram" else SuffixLookup(shared, runners_up=runners_up)
 
 
 class NgramLookup:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Proposals, Ragged
+from nebulasd.scheduler.trees import Leaf, add_leaves
 
 SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
 MAX_MATCH = 32
@@ -58,9 +59,13 @@ class SuffixLookup:
     """Searches a request's own text and, if `shared`, the outputs of requests that have ended.
 
     Those outputs are kept in two texts. When the newer text is full, the older is dropped.
+    With `runners_up`, a less frequent next token becomes a leaf beside the most frequent one.
     """
 
-    def __init__(self, shared: bool = True, history_tokens: int = HISTORY_TOKENS) -> None:
+    def __init__(
+        self, shared: bool = True, history_tokens: int = HISTORY_TOKENS, runners_up: bool = False
+    ) -> None:
+        self._runners_up = runners_up
         self._capacity = history_tokens // 2 if shared else 0
         self._own: dict[int, Text] = {}
         self._history: list[Text] = []  # the newer first
@@ -72,6 +77,7 @@ class SuffixLookup:
         counts: list[int] = []
         proposed: list[int] = []
         confidence: list[float] = []
+        leaves: list[list[Leaf]] = []
         if self._unread:
             self._read_outputs(SPARE_TOKENS // 2 + 4 * len(ids))
         for id, sequence, most in zip(ids.tolist(), tokens, depth.tolist()):
@@ -84,11 +90,12 @@ class SuffixLookup:
                 spare -= len(new) - ROUND_TOKENS
             before = len(proposed)
             match, continuations = _search((text, *self._history), sequence, most)
+            leaves.append([])
             if continuations:
-                _follow(match, continuations, proposed, confidence)
+                _follow(match, continuations, proposed, confidence, leaves[-1] if self._runners_up else None)
             counts.append(len(proposed) - before)
         runs = Ragged(np.array(counts, np.int32), np.array(proposed, np.int32))
-        return Proposals(runs, np.array(confidence, np.float32))
+        return add_leaves(Proposals(runs, np.array(confidence, np.float32)), leaves)
 
     def finish(self, id: int, tokens: Ints, prompt_len: int) -> None:
         """Queue the request's output. Later proposals index it, so it costs little while there are none."""
@@ -144,13 +151,17 @@ def _search(texts: Sequence[Text], sequence: Ints, depth: int) -> tuple[int, lis
 
 
 def _follow(
-    match: int, continuations: list[Continuation], proposed: list[int], confidence: list[float]
+    match: int,
+    continuations: list[Continuation],
+    proposed: list[int],
+    confidence: list[float],
+    leaves: list[Leaf] | None,
 ) -> None:
     """Extend `proposed` with the most frequent next token, step by step, and `confidence` with its share.
 
       share = continuations that agree / (continuations + DOUBT / tokens matched so far)
 
-    A tie goes to the continuation that was found first.
+    A tie goes to the continuation that was found first. The other tokens go to `leaves`, if it is given.
     """
     probability = 1.0
     step = 0
@@ -166,6 +177,11 @@ def _follow(
             continuations = [each for each in continuations if each[step] == token]
             total = len(nexts)
             votes = len(continuations)
+            if leaves is not None and votes < total:
+                for other in dict.fromkeys(nexts):
+                    share = nexts.count(other) / (total + DOUBT / (match + step))
+                    if other != token and probability * share >= MIN_PROBABILITY:
+                        leaves.append(Leaf(step, other, share))
         elif step == len(lead) or (token := lead[step]) == END:
             return
         share = votes / (total + DOUBT / (match + step))

@@ -5,8 +5,10 @@ from typing import Protocol
 import numpy as np
 
 from nebulasd.ragged import ranges, starts
+from nebulasd.scheduler.layout import ROOT
 from nebulasd.scheduler.messages import Floats, Ints, Ragged, Run
-from nebulasd.scheduler.sim.recording import MAX_ID, Recording
+from nebulasd.scheduler.sim.recording import MAX_ID, RANKS, Recording
+from nebulasd.scheduler.trees import Leaf
 
 DRAWN_POSITIONS = 65521  # after this many, a request's drawn confidences repeat
 
@@ -16,6 +18,9 @@ class Answers(Protocol):
 
     def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
         """Return a drafter's token and confidence at each position, given that all before it were right."""
+
+    def leaves(self, id: int, first: int, count: int) -> list[Leaf]:
+        """Return a drafter's runners-up for a chain of `count` tokens, which starts at position `first`."""
 
     def verify(self, run: Run) -> Ragged:
         """Return each sequence's accepted tokens, followed by its bonus token."""
@@ -64,6 +69,9 @@ class Drawn:
     def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
         return np.zeros(len(ids), np.int32), np.exp(-self._hazard(ids, positions)).astype(np.float32)
 
+    def leaves(self, id: int, first: int, count: int) -> list[Leaf]:
+        return []
+
     def verify(self, run: Run) -> Ragged:
         sequence, positions = run.layout.logits_sequences, run.layout.sample_positions
         hazard = running_sum(self._hazard(run.ids[sequence], positions), sequence)
@@ -89,10 +97,15 @@ class Replayed:
         self._text = np.zeros(lengths.sum(), np.int32)
         self._wrong = np.zeros(lengths.sum(), np.int32)
         self._confidence = np.zeros(lengths.sum(), np.float32)
+        self._right_rank = np.zeros(lengths.sum(), np.int8)
+        self._rank_confidence = np.zeros((lengths.sum(), RANKS), np.float32)
         for answer, end in zip(answers, lengths.cumsum()):
             self._text[end - len(answer.tokens) : end] = answer.tokens
             self._wrong[end - len(answer.agreed) : end] = ~answer.agreed
             self._confidence[end - len(answer.agreed) : end] = answer.confidence
+            if answer.runners_up:
+                self._right_rank[end - len(answer.agreed) : end] = answer.runners_up.agreed
+                self._rank_confidence[end - len(answer.agreed) : end] = answer.runners_up.confidence
         stride = int(self._text.max() | 1) + 1
         passes = np.arange(len(order)) // len(answers)
         self._shifts = (passes % ((MAX_ID + 1) // stride) * stride).astype(np.int32)
@@ -107,11 +120,30 @@ class Replayed:
         places = self._places(ids, positions)
         return (self._text[places] ^ self._wrong[places]) + self._shifts[ids], self._confidence[places]
 
+    def leaves(self, id: int, first: int, count: int) -> list[Leaf]:
+        places = self._places(np.full(count, id), first + np.arange(count))
+        steps, ranks = self._rank_confidence[places].nonzero()
+        places = places[steps]
+        tokens = (self._text[places] ^ (self._right_rank[places] != ranks + 1)) + self._shifts[id]
+        return [*map(Leaf, steps.tolist(), tokens.tolist(), self._rank_confidence[places, ranks].tolist())]
+
     def verify(self, run: Run) -> Ragged:
         sequence, positions = run.layout.logits_sequences, run.layout.sample_positions
         ids = run.ids[sequence]
         truth = self._text[self._places(ids, positions)] + self._shifts[ids]
+        if run.layout.has_trees:
+            return _follow_trees(run, truth)
         # A sequence's last row has no draft token. Whatever it is compared with, `picks` caps the count.
         right = leading(truth == np.roll(run.layout.draft_tokens, -1), sequence, len(run.ids))
         counts = np.minimum(right + 1, run.picks).astype(np.int32)
         return Ragged(counts, truth[ranges(run.layout.logits_starts, counts)])
+
+
+def _follow_trees(run: Run, truth: Ints) -> Ragged:
+    """Return the true tokens along each sequence's accepted path. `truth` has one for each logits row."""
+    layout = run.layout
+    accepted = (layout.parents == ROOT) | (layout.draft_tokens == truth[layout.parents])
+    for row, parent in enumerate(layout.parents.tolist()):
+        accepted[row] &= parent == ROOT or accepted[parent]
+    counts = np.bincount(layout.logits_sequences[accepted], minlength=len(run.ids))
+    return Ragged(counts.astype(np.int32), truth[accepted])

@@ -1,7 +1,7 @@
 """A recording, which `--replay` reads: real answers, and how a draft model did at each of their tokens."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,22 @@ from nebulasd import checks
 from nebulasd.scheduler.messages import Floats, Ints
 from nebulasd.scheduler.sim.stored import Fields, numbers
 
-VERSION = 1
+VERSION = 2
 KIND = "rounds"
 MAX_TOKENS = 1 << 20  # of a prompt, and of an output
 MAX_ID = 2**31 - 1
+RANKS = 2  # the runners-up that are recorded at each position
+
+
+class RunnersUp(NamedTuple):
+    """The draft's next-best tokens at each output token."""
+
+    agreed: NDArray[np.int8]  # the rank of the one that is the output token, from 1; or 0 if none is
+    confidence: Floats  # [outputs, RANKS], raw; 0 where the draft had no such token
+
+    def to_dict(self) -> dict[str, Any]:
+        agreed = "".join(map(str, self.agreed.tolist()))
+        return dict(agreed=agreed, confidence=self.confidence.astype(float).round(3).ravel().tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +41,7 @@ class Answer:
     confidence: Floats  # raw
     tokens: Ints  # the prompt and then the output; empty if the text was left out
     category: str | None = None
+    runners_up: RunnersUp | None = None
 
     def resized(self, prompt_len: int | None, output_len: int | None) -> "Answer":
         """Return the answer with its prompt cut or padded at the start, and its output cut but not padded."""
@@ -37,8 +50,15 @@ class Answer:
         tokens = self.tokens[max(0, self.prompt_len - prompt_len) : self.prompt_len + len(agreed)]
         if len(tokens):
             tokens = np.pad(tokens, (max(0, prompt_len - self.prompt_len), 0))
-        confidence = self.confidence[:output_len]
-        return replace(self, prompt_len=prompt_len, agreed=agreed, confidence=confidence, tokens=tokens)
+        runners_up = self.runners_up and RunnersUp._make(part[:output_len] for part in self.runners_up)
+        return Answer(
+            prompt_len=prompt_len,
+            agreed=agreed,
+            confidence=self.confidence[:output_len],
+            tokens=tokens,
+            category=self.category,
+            runners_up=runners_up,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return dict(
@@ -47,7 +67,7 @@ class Answer:
             agreed="".join("1" if agreed else "0" for agreed in self.agreed.tolist()),
             confidence=self.confidence.astype(float).round(3).tolist(),
             tokens=self.tokens.tolist(),
-        )
+        ) | (dict(runners_up=self.runners_up.to_dict()) if self.runners_up else {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +79,10 @@ class Recording:
     @property
     def has_text(self) -> bool:
         return all(len(answer.tokens) for answer in self.answers)
+
+    @property
+    def has_runners_up(self) -> bool:
+        return any(answer.runners_up for answer in self.answers)
 
     @property
     def agreement(self) -> float:
@@ -73,7 +97,8 @@ class Recording:
 
     def to_dict(self) -> dict[str, Any]:
         answers = [answer.to_dict() for answer in self.answers]
-        return dict(version=VERSION, kind=KIND, target=self.target, draft=self.draft, answers=answers)
+        version = VERSION if self.has_runners_up else 1  # they are all that version 2 adds
+        return dict(version=version, kind=KIND, target=self.target, draft=self.draft, answers=answers)
 
     @classmethod
     def from_dict(cls, raw: object) -> "Recording":
@@ -105,10 +130,29 @@ def _answer(fields: Fields) -> Answer:
     if tokens and len(tokens) != length:
         raise ValueError(f"{fields.path('tokens')} must be empty or {length} ids, not {len(tokens)}")
     has_category = fields.get("category", None) is not None
+    has_runners_up = fields.get("runners_up", None) is not None
     return Answer(
         prompt_len=prompt_len,
         agreed=np.array([digit == "1" for digit in agreed]),
         confidence=np.array(confidence, np.float32),
         tokens=np.array(tokens, np.int32),
         category=fields.read("category", checks.text) if has_category else None,
+        runners_up=_runners_up(fields.read("runners_up", Fields), agreed) if has_runners_up else None,
+    )
+
+
+def _runners_up(fields: Fields, top_agreed: str) -> RunnersUp:
+    length = len(top_agreed)
+    agreed = fields.get("agreed")
+    if not isinstance(agreed, str) or len(agreed) != length or agreed.strip("012"):
+        raise ValueError(f"{fields.path('agreed')} must be a string of {length} digits, each 0, 1 or 2")
+    if any(top != "0" and rank != "0" for top, rank in zip(top_agreed, agreed)):
+        raise ValueError(f"{fields.path('agreed')} must be 0 wherever the top token agreed")
+    confidence = fields.read("confidence", numbers, 0, 1)
+    if len(confidence) != RANKS * length:
+        raise ValueError(
+            f"{fields.path('confidence')} must be {RANKS * length} numbers, not {len(confidence)}"
+        )
+    return RunnersUp(
+        np.array([*map(int, agreed)], np.int8), np.array(confidence, np.float32).reshape(-1, RANKS)
     )

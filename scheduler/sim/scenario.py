@@ -128,6 +128,12 @@ class Scenario:
         return self.profiles[0].head and self.settings.depth != 0
 
     @property
+    def tree_size(self) -> int:
+        """The most tokens of a tree that a target verifies. Only a recording's runners-up make trees."""
+        possible = self.replay and self.replay.has_runners_up and TARGET not in self.recurrent_stages
+        return self.settings.max_tree if possible and self.settings.grows_trees else 0
+
+    @property
     def recurrent_stages(self) -> list[int]:
         return [stage for stage, model in enumerate(self.profiles[0].stages) if model.state_bytes]
 
@@ -278,6 +284,7 @@ class Scenario:
                 head=head,
                 states=states.get(stage),
                 head_reach=min(s.max_depth, profile.max_depth) + 1 if head else 0,
+                tree_size=self.tree_size if stage == TARGET else 0,
             )
             specs.append(spec)
         return specs

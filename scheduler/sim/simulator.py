@@ -17,6 +17,7 @@ import numpy as np
 
 from nebulasd.ragged import owners, ranges
 from nebulasd.scheduler import messages as m
+from nebulasd.scheduler import trees
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET, Request
@@ -73,9 +74,8 @@ class Simulation:
                 f"input_len: a prompt of {self._inputs.max()} tokens does not fit a pool of {max_len}"
             )
         if self._conditions.lookup != "none":
-            lookup = partial(
-                built_in_lookup, self._conditions.lookup, scenario.settings.enable_prefix_caching
-            )
+            shared = scenario.settings.enable_prefix_caching
+            lookup = partial(built_in_lookup, self._conditions.lookup, shared, scenario.tree_size > 0)
         # Dummy prompts are all zeros, so prefix caching must be off.
         settings = replace(scenario.settings, enable_prefix_caching=False)
         self.scheduler = Scheduler(
@@ -235,7 +235,7 @@ class Simulation:
             self._prefilled[spec.id] += int((run.tokens.counts - counts).sum())
         if not counts.any():
             return _Running(run, self._now, 0.0, proposals, 0.0)
-        steps = max(1, int(proposals.tokens.counts.max())) if spec.stage == DRAFT else 0
+        steps = max(1, *trees.trunk_lengths(proposals)) if spec.stage == DRAFT else 0
         work = BatchShape(int(np.count_nonzero(counts)), int(counts.sum()), int(run.held.sum()), steps)
         head_s = 0.0
         if spec.head and (deepest := int(self._depths(spec, run).max())):
@@ -260,7 +260,10 @@ class Simulation:
             counts = np.bincount(sequence[made], minlength=len(counts)).astype(np.int32)
             tokens, confidence = tokens[made], confidence[made]
         kept = np.zeros_like(counts) if spec.cost.one_pass else np.maximum(counts - 1, 0)
-        return m.Proposals(m.Ragged(counts, tokens), confidence, kept)
+        chains = m.Proposals(m.Ragged(counts, tokens), confidence, kept)
+        if not run.runners_up:
+            return chains
+        return trees.add_leaves(chains, [*map(self._answers.leaves, run.ids, firsts, counts)])
 
     def _finish(self, running: _Running, changes: int) -> None:
         run = running.run

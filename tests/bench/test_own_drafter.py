@@ -94,5 +94,12 @@ def test_each_position_gets_a_verdict_whether_or_not_it_was_proposed():
     half = Update(0, [], accepted=1, confidence=[0.75, 0.25])
     short = Update(0, [], accepted=1, confidence=[7.0])
     agreed, confidence = verdicts([(1, full), (4, half), (7, short)], length=9, depth=2)
-    assert agreed.tolist() == [1, 1, 1, 1, 1, 0, 0, 1, 0]
-    assert confidence.tolist() == [0.5, 0.5, 1, 0.75, 0.75, 0.25, 0, 1, 0]
+    assert agreed[:, 0].tolist() == [1, 1, 1, 1, 1, 0, 0, 1, 0]
+    assert confidence[:, 0].tolist() == [0.5, 0.5, 1, 0.75, 0.75, 0.25, 0, 1, 0]
+
+
+def test_a_trees_siblings_are_recorded_as_runners_up():
+    tree = Update(0, [], accepted=2, confidence=[0.5, 0.25, 0.75, 0.125], parents=(-1, 0, 0, -1))
+    agreed, confidence = verdicts([(1, tree), (4, Update(0, [], accepted=1, confidence=[1.0]))], 5, depth=3)
+    assert agreed[1:].tolist() == [[1, 0, 0], [0, 1, 0], [1, 0, 0], [1, 0, 0]]
+    assert confidence[1:3].tolist() == [[0.5, 0.125, 0], [0.75, 0.25, 0]]

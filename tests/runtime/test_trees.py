@@ -153,3 +153,21 @@ def test_a_tree_is_pruned_and_listed_trunk_first():
 def test_a_malformed_tree_is_refused(parents, message):
     with pytest.raises(Illegal, match=message):
         legal([1, 2], parents)
+
+
+@pytest.mark.parametrize("draft", ["examples.token_recycling:TokenRecycling", "suffix"])
+def test_trees_from_earlier_text_are_accepted_and_change_no_output(pairs, draft):
+    pair, batch = pairs["llama"], prompts([5, 40, 13, 60])
+    few = dict.fromkeys(range(4), 100.0)  # a text of four tokens repeats itself in many ways
+    bias = few if draft == "suffix" else None
+    params = SamplingParams(
+        temperature=1, seed=1, max_tokens=150, explain=True, ignore_eos=True, logit_bias=bias
+    )
+    results = {}
+    for tree_size in 16, "chain":
+        with engine(pair, draft=draft, tree_size=tree_size, executor="inline") as llm:
+            results[tree_size] = llm.generate(batch, params)
+    trees, chains = results.values()
+    assert tokens(trees) == tokens(chains) and accepted_branches(trees)
+    assert not any(is_tree(round.parents) for result in chains for round in result.rounds)
+    assert sum(result.stats.rounds for result in trees) < sum(result.stats.rounds for result in chains)

@@ -48,7 +48,11 @@ def test_footprint(tmp_path, pairs):
 
 
 def test_steps_are_set_beside_the_bytes_that_each_reads(tmp_path, pairs):
-    plain, five, long, draft, quantized, *_ = rows(tmp_path, "steps", *models(pairs)[:4], "--weights", "int4")
+    found = rows(tmp_path, "steps", *models(pairs)[:4], "--weights", "int4")
+    plain, five, long, chain, tree, draft, quantized, *_ = found
+    assert [(row["tokens"], row["tree"]) for row in (chain, tree)] == [(9, False), (9, True)]
+    targets = json.loads((tmp_path / "steps.json").read_text())["settings"]["targets"]
+    assert [row["target"] for row in targets if "a tree" in row["what"]] == ["<= 1.05"] * 2
     assert [row["tokens"] for row in (plain, five, draft, quantized)] == [1, 5, 1, 1]
     assert quantized["read_ms"] < plain["read_ms"] == five["read_ms"] < long["read_ms"]
 

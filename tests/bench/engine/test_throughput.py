@@ -270,3 +270,15 @@ def test_transformers_gets_the_engines_random_weights_in_recurrent_layers_too(na
     text = list(range(20))
     theirs = hf.load_model(stage, "cpu", dummy=True)(torch.tensor([text])).logits[0]
     torch.testing.assert_close(logits_of(ours, text), theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_trees_are_judged_against_a_variant_that_differs_only_in_taking_chains():
+    ours = dict(engine=Options(draft="small"), chain=Options(draft="small", tree_size="chain"))
+    ours |= dict(other=Options(draft="other", tree_size="chain"))
+    rows = [
+        dict(system=system, concurrency=level, decode_tokens_per_s=rate, overall_tokens_per_s=rate + 1)
+        for level in (1, 8)
+        for system, rate in zip(ours, (5, 4, 1))
+    ]
+    judged = judge(rows, JudgedRun(options=ours["engine"], on_gpu=False, ours=ours))
+    assert [(row["measured"], row["target"]) for row in judged] == [(1.25, ">= 1.03"), (1.2, ">= 0.99")]

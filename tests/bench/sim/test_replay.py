@@ -148,7 +148,7 @@ def test_a_damaged_recording_names_file_and_field(capsys, tmp_path, field, value
         (PROFILE.read_text(), "not the rounds.json"),
         ("[]", "not the rounds.json"),
         (ROUNDS.read_text()[:100], "is not JSON"),
-        ('{"kind": "rounds", "version": 2}', "version is 2"),
+        ('{"kind": "rounds", "version": 3}', "version is 3"),
         ('{"kind": "rounds", "version": 1, "answers": []}', "answers is empty"),
     ],
     ids=range(5),
@@ -168,3 +168,42 @@ def test_flags_that_do_not_suit_the_rounds_are_refused(capsys, tmp_path):
 def test_a_recording_saved_on_windows_reads_the_same(tmp_path, encoding):
     (file := tmp_path / "saved.json").write_text(ROUNDS.read_text(), encoding, newline="\r\n")
     assert read_recording(str(file)).to_dict() == json.loads(ROUNDS.read_text())
+
+
+def with_runners_up(file, **changes):
+    """Every third token is the second runner-up."""
+    runners_up = dict(agreed="002" * 20 + "0", confidence=[0.0, 0.0, 0.0, 0.0, 0.05, 0.4] * 20 + [0, 0])
+    return rounds_file(file, "110" * 20 + "1", runners_up=runners_up | changes)
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_recorded_runners_up_are_verified_as_leaves(capsys, tmp_path, head):
+    profile = edited(tmp_path / "profile.json", head=head)
+    trees, chains = (
+        with_runners_up(tmp_path / "new.json"),
+        rounds_file(tmp_path / "old.json", "110" * 20 + "1"),
+    )
+
+    def per_round(file, flags):
+        command = f"simulate --profile {profile} --requests 3 --draft-ahead off --replay {file} {flags}"
+        return answer(capsys, command)["tokens_per_round"]
+
+    plain = per_round(chains, "--depth 3")
+    assert per_round(trees, "--depth 3") == per_round(chains, "--depth 3 --tree-size 8") == plain < 3
+    assert (
+        per_round(trees, "--depth 3 --tree-size chain") == plain < per_round(trees, "--depth 3 --tree-size 8")
+    )
+    saved = read_recording(str(trees)).to_dict()
+    assert saved["version"] == 2 and saved["answers"][0]["runners_up"]["agreed"].startswith("002")
+
+
+def test_plan_takes_a_tree_size(capsys, tmp_path):
+    flags = f"--profile {PROFILE} --gpus 1 --requests 1 --replay {with_runners_up(tmp_path / 'new.json')}"
+    best = answer(capsys, f"plan {flags} --tree-size 5 --output-len 20")["plans"][0]
+    assert "--tree-size 5" in best["flags"] and best["depth"] <= 5
+
+
+@pytest.mark.parametrize("damage", [dict(agreed="0"), dict(agreed="1" * 61), dict(confidence=[0.5])], ids=str)
+def test_damaged_runners_up_are_named(capsys, tmp_path, damage):
+    file = with_runners_up(tmp_path / "damaged.json", **damage)
+    assert f"answers[0].runners_up.{next(iter(damage))}" in refusal(capsys, f"simulate --replay {file}")

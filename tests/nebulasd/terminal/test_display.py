@@ -106,3 +106,8 @@ def test_pasted_lines_are_one_message():
             chat.kill()
     assert printed.splitlines(keepends=True)[-1] == b"'one\\n  two\\nthree'\n"
     os.close(ours), os.close(theirs)
+
+
+def test_a_rejected_branch_stands_where_it_left_the_accepted_text(tokenizer):
+    tree = Round([*b"abxyzpq"], ["draft"] * 7, [None] * 7, 2, [*b"abc"], parents=[-1, 0, 0, 2, 2, 0, 1])
+    assert Display(tokenizer).show("", [tree]) == "[d|a][d-|xy¦p][d|b][d-|q]c"

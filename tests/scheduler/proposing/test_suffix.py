@@ -136,3 +136,20 @@ def test_where_it_is_on_by_default(given, draft, lookup):
     assert with_models(Options(target="large", **given).without_default_lookup()).lookup_name == (
         lookup if lookup in given.values() else "none"
     )
+
+
+@pytest.mark.parametrize("tree_size", ["auto", "chain"])
+def test_less_frequent_continuations_are_leaves_after_the_trunk(tree_size):
+    lookup = lookup_maker(Options(draft="suffix", tree_size=tree_size), 100)()
+    forked = [90, 1, 2, 3, 5, 91, 1, 2, 3, 4, 92, 1, 2, 3, 4, 93, 1, 2, 6, 94, 1, 2]
+    straight = [7, 8, 9, 7]
+    assert not len(lookup.propose(ints([0]), [ints(straight)], ints([2])).parents.counts)
+    proposals = lookup.propose(ints([1, 0, 2]), [*map(ints, (forked, straight, [1]))], ints([2, 2, 2]))
+    tokens, parents = (
+        [run.tolist() for run in part.split()] for part in (proposals.tokens, proposals.parents)
+    )
+    if tree_size == "chain":
+        assert tokens == [[3, 4], [8, 9], []] and not any(parents)
+    else:
+        assert (tokens, parents) == ([[3, 4, 6, 5], [8, 9], []], [[-1, 0, -1, 0], [-1, 0], []])
+        assert proposals.confidence[:4] == pytest.approx([3 / 5, 6 / 11, 1 / 5, 3 / 11])
