@@ -43,8 +43,8 @@ def record(setup: Setup, device: str, load: RequestSet, outputs: Sequence[Sequen
             model.lm_head(chunk)[:, :vocab].float().softmax(1).topk(1 + RANKS)
             for chunk in states.split(CHUNK_ROWS)
         ]
-        confidence, predicted = map(torch.cat, zip(*best))
-        confidence = confidence.nan_to_num().cpu().numpy()
+        shares, predicted = map(torch.cat, zip(*best))
+        confidence = shares.nan_to_num().cpu().numpy()
         agreed = (predicted == tokens[len(prompt) :, None]).cpu().numpy()
         answers[tuple(prompt)] = Answer(
             prompt_len=len(prompt),

@@ -170,31 +170,28 @@ def test_a_recording_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert read_recording(str(file)).to_dict() == json.loads(ROUNDS.read_text())
 
 
+TWO_OF_FOUR = "1" + "1100" * 15
+
+
 def with_runners_up(file, **changes):
-    """Every third token is the second runner-up."""
-    runners_up = dict(agreed="002" * 20 + "0", confidence=[0.0, 0.0, 0.0, 0.0, 0.05, 0.4] * 20 + [0, 0])
-    return rounds_file(file, "110" * 20 + "1", runners_up=runners_up | changes)
+    """Where the draft misses two tokens, the first is its second runner-up."""
+    runners_up = dict(agreed="0" + "0020" * 15, confidence=[0.05, 0.04] * 61)
+    return rounds_file(file, TWO_OF_FOUR, runners_up=runners_up | changes)
 
 
 @pytest.mark.parametrize("head", [False, True])
 def test_recorded_runners_up_are_verified_as_leaves(capsys, tmp_path, head):
     profile = edited(tmp_path / "profile.json", head=head)
-    trees, chains = (
-        with_runners_up(tmp_path / "new.json"),
-        rounds_file(tmp_path / "old.json", "110" * 20 + "1"),
-    )
+    new, old = with_runners_up(tmp_path / "new.json"), rounds_file(tmp_path / "old.json", TWO_OF_FOUR)
 
-    def per_round(file, flags):
-        command = f"simulate --profile {profile} --requests 3 --draft-ahead off --replay {file} {flags}"
-        return answer(capsys, command)["tokens_per_round"]
+    def per_round(file, tree_size):
+        flags = f"--requests 3 --draft-ahead off --depth 3 --replay {file} --tree-size {tree_size}"
+        return answer(capsys, f"simulate --profile {profile} {flags}")["tokens_per_round"]
 
-    plain = per_round(chains, "--depth 3")
-    assert per_round(trees, "--depth 3") == per_round(chains, "--depth 3 --tree-size 8") == plain < 3
-    assert (
-        per_round(trees, "--depth 3 --tree-size chain") == plain < per_round(trees, "--depth 3 --tree-size 8")
-    )
-    saved = read_recording(str(trees)).to_dict()
-    assert saved["version"] == 2 and saved["answers"][0]["runners_up"]["agreed"].startswith("002")
+    assert per_round(new, "auto") == per_round(new, "chain") == per_round(old, 9) == 2
+    assert 3.5 < per_round(new, 9) <= 4
+    saved = read_recording(str(new)).to_dict()
+    assert saved["version"] == 2 and saved["answers"][0]["runners_up"]["agreed"].startswith("00020")
 
 
 def test_plan_takes_a_tree_size(capsys, tmp_path):
