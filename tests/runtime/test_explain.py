@@ -62,7 +62,9 @@ def test_rounds_account_for_every_token_and_add_up_to_the_stats(pairs):
 
 def test_a_position_counts_every_round_with_a_proposal():
     counts = Speculation(rounds=4, tokens_per_round=1.75)
-    counts.count(Counter({(0, 0, b""): 1, (2, 2, b"\2"): 1, (1, 1, b"\1"): 1, (3, 0, b""): 1}))
+    counts.count(
+        Counter({(0, 0, b"", ()): 1, (2, 2, b"\2", ()): 1, (1, 1, b"\1", ()): 1, (3, 0, b"", ()): 1})
+    )
     assert figures(counts) == dict(
         tokens_per_round=1.75,
         tokens_per_proposal=2,

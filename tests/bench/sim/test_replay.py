@@ -189,7 +189,7 @@ def test_recorded_runners_up_are_verified_as_leaves(capsys, tmp_path, head):
         return answer(capsys, f"simulate --profile {profile} {flags}")["tokens_per_round"]
 
     assert per_round(new, "auto") == per_round(new, "chain") == per_round(old, 9) == 2
-    assert 3.5 < per_round(new, 9) <= 4
+    assert 3 < per_round(new, 9) <= 4  # the first round and the last ones have no room for leaves
     saved = read_recording(str(new)).to_dict()
     assert saved["version"] == 2 and saved["answers"][0]["runners_up"]["agreed"].startswith("00020")
 
