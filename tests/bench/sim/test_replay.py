@@ -148,7 +148,7 @@ def test_a_damaged_recording_names_file_and_field(capsys, tmp_path, field, value
         (PROFILE.read_text(), "not the rounds.json"),
         ("[]", "not the rounds.json"),
         (ROUNDS.read_text()[:100], "is not JSON"),
-        ('{"kind": "rounds", "version": 2}', "version is 2"),
+        ('{"kind": "rounds", "version": 3}', "version is 3"),
         ('{"kind": "rounds", "version": 1, "answers": []}', "answers is empty"),
     ],
     ids=range(5),
@@ -168,3 +168,39 @@ def test_flags_that_do_not_suit_the_rounds_are_refused(capsys, tmp_path):
 def test_a_recording_saved_on_windows_reads_the_same(tmp_path, encoding):
     (file := tmp_path / "saved.json").write_text(ROUNDS.read_text(), encoding, newline="\r\n")
     assert read_recording(str(file)).to_dict() == json.loads(ROUNDS.read_text())
+
+
+TWO_OF_FOUR = "1" + "1100" * 15
+
+
+def with_runners_up(file, **changes):
+    """Where the draft misses two tokens, the first is its second runner-up."""
+    runners_up = dict(agreed="0" + "0020" * 15, confidence=[0.05, 0.04] * 61)
+    return rounds_file(file, TWO_OF_FOUR, runners_up=runners_up | changes)
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_recorded_runners_up_are_verified_as_leaves(capsys, tmp_path, head):
+    profile = edited(tmp_path / "profile.json", head=head)
+    new, old = with_runners_up(tmp_path / "new.json"), rounds_file(tmp_path / "old.json", TWO_OF_FOUR)
+
+    def per_round(file, tree_size):
+        flags = f"--requests 3 --draft-ahead off --depth 3 --replay {file} --tree-size {tree_size}"
+        return answer(capsys, f"simulate --profile {profile} {flags}")["tokens_per_round"]
+
+    assert per_round(new, "auto") == per_round(new, "chain") == per_round(old, 9) == 2
+    assert 3 < per_round(new, 9) <= 4  # the first round and the last ones have no room for leaves
+    saved = read_recording(str(new)).to_dict()
+    assert saved["version"] == 2 and saved["answers"][0]["runners_up"]["agreed"].startswith("00020")
+
+
+def test_plan_takes_a_tree_size(capsys, tmp_path):
+    flags = f"--profile {PROFILE} --gpus 1 --requests 1 --replay {with_runners_up(tmp_path / 'new.json')}"
+    best = answer(capsys, f"plan {flags} --tree-size 5 --output-len 20")["plans"][0]
+    assert "--tree-size 5" in best["flags"] and best["depth"] <= 5
+
+
+@pytest.mark.parametrize("damage", [dict(agreed="0"), dict(agreed="1" * 61), dict(confidence=[0.5])], ids=str)
+def test_damaged_runners_up_are_named(capsys, tmp_path, damage):
+    file = with_runners_up(tmp_path / "damaged.json", **damage)
+    assert f"answers[0].runners_up.{next(iter(damage))}" in refusal(capsys, f"simulate --replay {file}")
