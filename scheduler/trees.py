@@ -42,7 +42,7 @@ class Leaf(NamedTuple):
 
 
 def add_leaves(chains: Proposals, leaves: Sequence[Sequence[Leaf]]) -> Proposals:
-    """Give each chain its leaves. The chains must have confidences, and no forced tokens."""
+    """Give each chain its leaves. The chains must have confidences."""
     if not any(leaves):
         return chains
     counts = chains.tokens.counts
@@ -53,6 +53,7 @@ def add_leaves(chains: Proposals, leaves: Sequence[Sequence[Leaf]]) -> Proposals
     return chains._replace(
         tokens=Ragged(counts, np.insert(chains.tokens.values, ends, tokens)),
         confidence=np.insert(chains.confidence, ends, confidence),
+        forced=(chains.forced + ends.searchsorted(chains.forced, side="right")).astype(np.int32),
         parents=Ragged(counts, np.insert(parents, ends, np.subtract(steps, 1))),
     )
 

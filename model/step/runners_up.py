@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.sampling import sample
-from nebulasd.scheduler.messages import Floats, Ints, Proposals, Ragged
+from nebulasd.scheduler.messages import Floats, Ints, Proposals
+from nebulasd.scheduler.trees import Leaf, add_leaves
 
 RUNNERS_UP = 2  # for each token of the trunk
 
@@ -30,20 +31,9 @@ def with_leaves(chains: Proposals, tokens: Ints, shares: Floats) -> Proposals:
     """
     left = np.cumprod(1 - shares, axis=0)[:-1]
     confidence = shares[1:] * left
-    all_tokens, parents, confidences = [], [], []
-    forced = np.isin(np.arange(len(chains.tokens.values)), chains.forced)
-    cuts = chains.tokens.counts.cumsum()[:-1]
-    all_forced = []
-    trunks = zip(chains.tokens.split(), np.split(chains.confidence, cuts), np.split(forced, cuts))
-    for sequence, (trunk, trunk_confidence, trunk_forced) in enumerate(trunks):
-        ranks, steps = (tokens[1:, sequence, : len(trunk)] >= 0).nonzero()
-        all_tokens.append([*trunk, *tokens[1 + ranks, sequence, steps]])
-        parents.append([*range(-1, len(trunk) - 1), *(steps - 1)])
-        confidences += [trunk_confidence, confidence[ranks, sequence, steps]]
-        all_forced += [trunk_forced, np.zeros(len(steps), bool)]
-    return chains._replace(
-        tokens=Ragged.of(all_tokens),
-        confidence=np.concatenate(confidences),
-        forced=np.flatnonzero(np.concatenate(all_forced)).astype(np.int32),
-        parents=Ragged.of(parents),
-    )
+    leaves = []
+    for sequence, count in enumerate(chains.tokens.counts.tolist()):
+        ranks, steps = (tokens[1:, sequence, :count] >= 0).nonzero()
+        found = zip(steps, tokens[1 + ranks, sequence, steps], confidence[ranks, sequence, steps])
+        leaves.append([Leaf(*leaf) for leaf in found])
+    return add_leaves(chains, leaves)

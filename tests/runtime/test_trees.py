@@ -7,6 +7,7 @@ import pytest
 
 from nebulasd import Proposals, Ragged, SamplingParams, StructuredOutputsParams
 from nebulasd.scheduler.plugins import Illegal, legal_proposals
+from nebulasd.scheduler.trees import Leaf, add_leaves
 from tests.heads import LAYERS, Oracle
 from tests.runtime.fleet.test_faults import disturbed, kill
 from tests.runtime.support import TWO_AND_TWO, engine, greedy, on_gpu, prompts, references, tokens
@@ -145,6 +146,14 @@ def test_a_tree_is_pruned_and_listed_trunk_first():
     tree = legal([1, 2, 3, 4, 99, 6, 7], [-1, -1, 0, 1, 0, 4, 3], depth=2, confidence=confidence, kept=[1])
     assert (tree.tokens.values.tolist(), tree.parents.values.tolist()) == ([2, 4, 1, 3], [-1, 0, -1, 2])
     assert tree.kept.tolist() == [0]  # the KV that it wrote was a branch's
+
+
+def test_leaves_follow_their_own_chain_and_forced_tokens_keep_their_marks():
+    chains = Proposals(Ragged.of([[1, 2], [3, 4]]), np.ones(4, np.float32), forced=np.array([1, 2], np.int32))
+    trees = add_leaves(chains, [[Leaf(0, 8, 0.5), Leaf(1, 9, 0.25)], [Leaf(1, 7, 0.5)]])
+    assert [tokens.tolist() for tokens in trees.tokens.split()] == [[1, 2, 8, 9], [3, 4, 7]]
+    assert trees.parents.values.tolist() == [-1, 0, -1, 0, -1, 0, 0]
+    assert trees.tokens.values[trees.forced].tolist() == [2, 3]
 
 
 @pytest.mark.parametrize(

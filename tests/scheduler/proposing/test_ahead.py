@@ -55,6 +55,14 @@ def test_if_all_is_accepted_the_next_round_needs_no_draft(draft_first, kv):
     assert s.scheduler.stats().drafts_saved == 1
 
 
+def test_a_tree_that_was_drafted_ahead_gives_only_its_trunk():
+    s, verification, ahead = racing()
+    tree = m.Proposals(m.Ragged.of([[*GUESS[:3], 70]]), parents=m.Ragged.of([[-1, 0, 1, 0]]))
+    s.step(m.Done(batch=ahead.batch, began=s.now, at=s.now, proposals=tree))
+    s.finish(verification, [51, 52, 53, 54, 55])
+    assert s.start(T).tokens.values.tolist() == GUESS[:3]
+
+
 @ORDERS
 @pytest.mark.parametrize("verified", [[60], [55], [51, 52, 55], [51, 52, 53, 54, 60]])
 def test_otherwise_the_draft_keeps_only_the_kv_that_agrees(draft_first, verified):
