@@ -1,6 +1,7 @@
 """Tiny random heads in every published format, and what each proposes by a dense rendering of its formulas.
 
 Nothing here uses NebulaSD's model code: the features come from transformers, and there is no cache.
+The formulas of EAGLE-3 and of a layer are those that examples/train_head.py trains.
 """
 
 import json
@@ -13,12 +14,13 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from examples.train_head import EPS, Eagle3
 from tests.model.driver import Request, noisy
 from tests.tiny import MAX_LEN, VOCAB, load_reference
 
 LAYERS = 7  # of the target
 H, MLP, HEADS, KV_HEADS, DIM, RANK, MASK = 64, 96, 4, 1, 16, 8, 260
-THETA, EPS = 500.0, 1e-5
+THETA = 500.0
 LAYER = dict(hidden_size=H, intermediate_size=MLP, num_attention_heads=HEADS, num_key_value_heads=KV_HEADS)
 LAYER |= dict(head_dim=DIM, vocab_size=VOCAB, rope_theta=THETA, rms_norm_eps=EPS, max_position_embeddings=64)
 ONE = LAYER | dict(model_type="qwen3", num_hidden_layers=1)
@@ -157,17 +159,11 @@ def save_head(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) 
     return str(folder)
 
 
-def rotate(x: Tensor) -> Tensor:
-    """[heads, positions, dim], from position 0 on."""
-    angles = torch.arange(x.shape[1])[:, None] * THETA ** -(torch.arange(0, DIM, 2) / DIM)
-    low, high = x.chunk(2, -1)
-    return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()], -1)
-
-
-class Oracle:
+class Oracle(Eagle3):
     def __init__(self, name: str, target: str) -> None:
         self.format, self.target = FORMATS[name], load_reference(target)
-        self.tensors = random_tensors(self.format)
+        flags = {flag: flag in self.format.flags for flag in ("norm_before_residual", "norm_output")}
+        super().__init__(random_tensors(self.format), DIM, THETA, self.format.prefixes[0], **flags)
 
     def save(self, folder: Path) -> str:
         return save_head(folder, self.format.config, self.tensors)
@@ -186,15 +182,15 @@ class Oracle:
             block = self.block_states(features, x[n], end - n)[int("anchor" not in format.flags) :]
             depth = min(depth, len(block))
         else:
-            states = self.first_states(features)
+            states = self.first_states(features.unflatten(1, (-1, H)))
         confidence = []
         for step in range(depth):
             if format.block:
                 h = block[step]
             else:
-                output = self.eagle_outputs(states, x[1:])[-1]
-                h = self.rms(output, "norm")
-                states = torch.cat([states, (h if "norm_output" in format.flags else output)[None]])
+                outputs, passed_on = self.eagle_outputs(states, x[1:])
+                h = outputs[-1]
+                states = torch.cat([states, passed_on[-1:]])
             scores = noisy(self.logits(h, x[-1])[None], sequence, len(x))[0]
             confidence.append(
                 self.sureness(h, x[-1]) if "markov" in format.flags else scores.softmax(0).max()
@@ -202,27 +198,16 @@ class Oracle:
             x.append(int(scores.argmax()))
         return x[n + 1 :], [float(share) for share in confidence]
 
-    def first_states(self, features: Tensor) -> Tensor:
-        if "norm_before_fc" in self.format.flags:
-            features = self.rms(features, "input_norm")
-        if "fc_norm" in self.format.flags:
-            features = torch.cat([self.rms(f, f"fc_norm.{i}") for i, f in enumerate(features.split(H, 1))], 1)
-        return self.linear(features, "fc")
-
-    def eagle_outputs(self, states: Tensor, following: list[int]) -> Tensor:
-        """Row p has the state of position p and the token of p + 1, as the authors number them."""
-        [prefix] = self.format.prefixes
-        normed = self.rms(states, f"{prefix}.hidden_norm")
-        u = torch.cat([self.rms(self.embed(following), f"{prefix}.input_layernorm"), normed], 1)
-        residual = normed if "norm_before_residual" in self.format.flags else states
-        return self.mlp(residual + self.attention(u, prefix, 0), prefix)
+    def eagle_outputs(self, states: Tensor, following: list[int]) -> tuple[Tensor, Tensor]:
+        return self.forward(states, self.embed(following), self.mask(len(states), self.layer, 0), [])
 
     def block_states(self, features: Tensor, anchor: int, most: int = MAX_LEN) -> Tensor:
         context = self.rms(self.linear(features, "fc"), "hidden_norm")
         y = self.embed([anchor] + [MASK] * (min(self.format.block, most) - 1))
         for prefix in self.format.prefixes:
             u = torch.cat([context, self.rms(y, f"{prefix}.input_layernorm")])
-            y = self.mlp(y + self.attention(u, prefix, len(context))[len(context) :], prefix)
+            mixed = self.attention(u, prefix, self.mask(len(u), prefix, len(context)), [])
+            y = self.mlp(y + mixed[len(context) :], prefix)
         return self.rms(y, "norm")
 
     def logits(self, h: Tensor, previous: int) -> Tensor:
@@ -240,33 +225,17 @@ class Oracle:
             h = torch.cat([h, self.tensors["markov_head.markov_w1.weight"][previous]])
         return (self.linear(h, "confidence_head.proj") + self.tensors["confidence_head.proj.bias"]).sigmoid()
 
-    def attention(self, u: Tensor, prefix: str, anchor: int) -> Tensor:
+    def mask(self, length: int, prefix: str, anchor: int) -> Tensor:
         format, layer = self.format, self.format.prefixes.index(prefix)
-        key = torch.arange(len(u))
+        key = torch.arange(length)
         query = key[:, None]
         seen = (key <= query) | bool(format.block and not format.causal[layer])
         if window := format.windows[layer]:
             seen &= key >= anchor - window if "anchored" in format.flags else key > query - window
-        at = f"{prefix}.self_attn"
-        q, k, v = (self.linear(u, f"{at}.{n}_proj").unflatten(1, (-1, DIM)).transpose(0, 1) for n in "qkv")
-        if self.format.qk_norm:
-            q, k = self.rms(q, f"{at}.q_norm"), self.rms(k, f"{at}.k_norm")
-        mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, seen, enable_gqa=True)
-        return self.linear(mixed.transpose(0, 1).flatten(1), f"{at}.o_proj")
-
-    def mlp(self, y: Tensor, prefix: str) -> Tensor:
-        x = self.rms(y, f"{prefix}.post_attention_layernorm")
-        gated = F.silu(self.linear(x, f"{prefix}.mlp.gate_proj")) * self.linear(x, f"{prefix}.mlp.up_proj")
-        return y + self.linear(gated, f"{prefix}.mlp.down_proj")
+        return seen
 
     def embed(self, tokens: list[int]) -> Tensor:
         return self.tensors.get("embed_tokens.weight", self.target.model.embed_tokens.weight.detach())[tokens]
-
-    def linear(self, x: Tensor, name: str) -> Tensor:
-        return F.linear(x, self.tensors[f"{name}.weight"])
-
-    def rms(self, x: Tensor, name: str) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"], EPS)
 
 
 def make_pard(draft: str, folder: Path) -> str:

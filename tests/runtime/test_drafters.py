@@ -137,9 +137,9 @@ def test_a_wrong_head_is_refused_before_any_worker_starts(deep, tmp_path):
 def fitting_loss(oracle, text, features, step):
     """The cross-entropy of the head's predictions along one of the target's answers."""
     if not oracle.format.block:  # the first pass at every position, whose output must do as the next state
-        states = oracle.first_states(features[:-1])
-        outputs = oracle.eagle_outputs(states[:-1], text[1:-1])
-        logits = oracle.linear(oracle.rms(outputs, "norm"), "lm_head")
+        states = oracle.first_states(features[:-1].unflatten(1, (len(oracle.format.taps), -1)))
+        normed, outputs = oracle.eagle_outputs(states[:-1], text[1:-1])
+        logits = oracle.linear(normed, "lm_head")
         return F.cross_entropy(logits, torch.tensor(text[2:])) + F.mse_loss(outputs, states[1:])
     anchor = 4 + step % (len(text) - 11)
     states = oracle.block_states(features[:anchor], text[anchor])
