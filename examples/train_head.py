@@ -29,7 +29,8 @@ HELD_OUT = 24  # the file's first prompts, which are not trained on
 DRAFT_VOCAB = 4096  # the head proposes only the commonest tokens, which makes its `lm_head` cheap
 PASSES = 2  # each pass after the first learns to draft from the head's own output
 TEXTS_PER_STEP = 2
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 7e-4
+STATE_WEIGHT = 3  # in the loss, of the distance from the target's final state
 THETA, EPS = 10_000.0, 1e-5
 
 Cache = list[tuple[Tensor, Tensor]]  # the keys and values of each earlier pass
@@ -151,7 +152,7 @@ class Trainer:
         wanted = self.head.linear(final, "lm_head").float().softmax(1)
         losses = [
             F.cross_entropy(self.head.linear(output, "lm_head"), wanted[step:])
-            + F.smooth_l1_loss(output, final[step:])
+            + STATE_WEIGHT * F.smooth_l1_loss(output, final[step:])
             for step, output in enumerate(self.draft(text, hidden), 1)
         ]
         return torch.stack(losses).mean()
@@ -266,7 +267,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("target", help="the Hub name or folder of a chat model")
     parser.add_argument("prompts", help="a prompt file, as for `nebulasd generate`")
     parser.add_argument("head", type=Path, help="the folder to save the head in")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--max-tokens", type=int, default=160, help="of each answer")
     parser.add_argument("--quantization", choices=["int8", "int4"], help="of the target, while it answers")
     args = parser.parse_args(argv)
