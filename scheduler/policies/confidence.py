@@ -9,6 +9,9 @@ EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, np.in
 CENTRES = np.array([0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.925, 0.97, 0.995, 0.75])
 BINS = len(CENTRES)
 DRAFTS, HITS = slice(0, 2), slice(2, 4)  # the kinds from a drafter, and from a lookup; see `kinds`
+# Added to a kind for a tree's branches. They are far less confident than a trunk, and would skew `sample`.
+BRANCH = 4
+KINDS = 8
 MEMORY = 2000  # after this many more tokens of its kind, an observation's weight is 1/e
 PRIOR_WEIGHT = 8  # the weight of each bin's prior, in tokens
 PLACES = np.arange(MAX_DEPTH)  # the positions in a proposal
@@ -28,9 +31,9 @@ class Calibration:
     """Histogram binning: decayed counts of tried and accepted tokens, for each kind and confidence bin."""
 
     def __init__(self) -> None:
-        self._tried = np.zeros((4, BINS))
-        self._accepted = np.zeros((4, BINS))
-        self._probabilities = np.tile(CENTRES, (4, 1))
+        self._tried = np.zeros((KINDS, BINS))
+        self._accepted = np.zeros((KINDS, BINS))
+        self._probabilities = np.tile(CENTRES, (KINDS, 1))
         self._stale = False
 
     def observe(
@@ -39,8 +42,8 @@ class Calibration:
         """Count the positions that the mask `tried` marks. A proposal's first `accepted` were accepted."""
         sequence, place = tried.nonzero()
         cells = kind[sequence] * BINS + EDGES.searchsorted(confidence[sequence, place])
-        counts = np.bincount(cells, minlength=4 * BINS).reshape(4, BINS)
-        agreed = np.bincount(cells, place < accepted[sequence], 4 * BINS).reshape(4, BINS)
+        counts = np.bincount(cells, minlength=KINDS * BINS).reshape(KINDS, BINS)
+        agreed = np.bincount(cells, place < accepted[sequence], KINDS * BINS).reshape(KINDS, BINS)
         fade = np.exp(counts.sum(axis=1, keepdims=True) / -MEMORY)
         self._tried = fade * self._tried + counts
         self._accepted = fade * self._accepted + agreed

@@ -4,7 +4,7 @@ import numpy as np
 
 from nebulasd.ragged import BLOCK
 from nebulasd.scheduler.messages import DRAFTED, FORCED, TARGET, Ints, Ragged, Run
-from nebulasd.scheduler.policies.confidence import kinds
+from nebulasd.scheduler.policies.confidence import BRANCH, kinds
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.workers import WorkerState
 from nebulasd.scheduler.trees import Tree, renumbered
@@ -64,7 +64,7 @@ def _ranked(state: State, row: int, tree: Tree, trunk: np.ndarray) -> list[tuple
 
 
 def _kind(state: State, row: int) -> np.ndarray:
-    return kinds(state.requests.source[row, :1], state.requests.greedy[row : row + 1])
+    return BRANCH + kinds(state.requests.source[row, :1], state.requests.greedy[row : row + 1])
 
 
 def with_branches(
