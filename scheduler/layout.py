@@ -86,7 +86,7 @@ class BatchLayout:
 
     @cached_property
     def positions(self) -> Ints:
-        """The token's position, which RoPE encodes. Drafts do not branch, so it is the cache index."""
+        """The token's position, which RoPE encodes. It is the cache index, or less on a branch."""
         if not self.has_trees:
             return self.cache_indices
         positions = self.cache_indices.copy()

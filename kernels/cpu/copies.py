@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Kernels that take the place of PyTorch's zeroing, copying, row selection and comparison on a tape.
+"""Kernels that take the place of PyTorch's small operators, such as copying and row selection, on a tape.
 
 A forward streams its weights through all the caches, so each PyTorch operator after it starts cold, and takes
 about 50 microseconds. A draft's step has several.
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu import tape
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.pointers import Bytes, Ints
+from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints
 
 _aten = torch.ops.aten
 
@@ -43,6 +43,18 @@ def _mark_below(_: int, values: Ints, out: Bytes, count: int, bound: int) -> Non
         out[at] = values[at] < bound
 
 
+@Kernel
+def _raise_to(_: int, values: Ints, out: Ints, count: int, least: int) -> None:
+    for at in range(count):
+        out[at] = max(values[at], least)
+
+
+@Kernel
+def _fill_one_per_row(_: int, out: Floats, columns: Ints, rows: int, width: int, value: float) -> None:
+    for row in range(rows):
+        out[row * width + columns[row]] = value
+
+
 def _zero(out: Tensor, *_: object) -> bool:
     _copy_rows[1](None, None, out, 1, 0, out.nbytes)
     return True
@@ -69,10 +81,29 @@ def _less_than(out: Tensor, values: Tensor, bound: object) -> bool:
     return True
 
 
+def _clamp(out: Tensor, values: Tensor, least: object = None, most: object = None) -> bool:
+    if values.dtype != torch.int32 or not values.is_contiguous():
+        return False
+    if most is not None or not isinstance(least, int):
+        return False
+    _raise_to[1](values, out, values.numel(), least)
+    return True
+
+
+def _scatter(out: Tensor, _: Tensor, dim: int, columns: Tensor, value: float) -> bool:
+    one_per_row = dim == 1 and columns.shape == (len(out), 1) and columns.is_contiguous()
+    if not one_per_row or (out.dtype, columns.dtype) != (torch.float32, torch.int32):
+        return False
+    _fill_one_per_row[1](out, columns, *out.shape, value)
+    return True
+
+
 LOWERINGS: tape.Lowerings = {
     _aten.zeros.default: _zero,
     _aten.zeros_like.default: _zero,
     _aten.copy_.default: _copy,
     _aten.index_select.default: _select,
     _aten.lt.Scalar: _less_than,
+    _aten.clamp.default: _clamp,
+    _aten.scatter_.value: _scatter,
 }

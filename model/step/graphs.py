@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from nebulasd.kernels.cpu import tape
 from nebulasd.kernels.cpu.copies import LOWERINGS
 from nebulasd.kernels.transfer import copy_int32
 from nebulasd.model.step.limits import Int32s
+from nebulasd.ragged import Ints
 
 MAX_GRAPH = 4096  # tokens; a larger forward takes the GPU longer than its launches take the host
 MAX_TAPE = 128  # tokens; the same limit for a CPU's tapes
@@ -126,6 +128,19 @@ class Staging:
         staged = self._stage(count)
         copy_int32(buffer, staged, to_host=True)
         return staged.numpy()
+
+    def move_rows(self, buffer: Tensor, sources: Ints, destinations: Ints) -> None:
+        """Copy rows within a buffer. All the sources are read before any destination is written."""
+        moved = np.flatnonzero(sources != destinations)
+        if not (len(moved) and buffer.numel()):
+            return
+        indices = np.stack([sources[moved], destinations[moved]])
+        if self._pinned:
+            on_device = torch.from_numpy(indices).to(self._device)
+            buffer[on_device[1]] = buffer[on_device[0]]
+        else:  # PyTorch would wake OpenMP's threads, which then slow down the next forward
+            rows = buffer.view(torch.uint8).view(len(buffer), -1).numpy()
+            rows[indices[1]] = rows[indices[0]]
 
     def wait(self) -> None:
         if self._pinned:

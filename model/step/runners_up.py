@@ -19,7 +19,7 @@ def sample_runners_up(
     Each is sampled again with the same noise, without the tokens before it. This overwrites `logits`.
     """
     for rank in range(1, 1 + RUNNERS_UP):
-        logits.scatter_(1, tokens[rank - 1, :, None].clamp(min=0).long(), -torch.inf)
+        logits.scatter_(1, tokens[rank - 1, :, None].clamp(min=0), -torch.inf)
         sample(logits, metadata, tokens[rank], shares[rank], masks)
 
 
@@ -34,6 +34,6 @@ def with_leaves(chains: Proposals, tokens: Ints, shares: Floats) -> Proposals:
     leaves = []
     for sequence, count in enumerate(chains.tokens.counts.tolist()):
         ranks, steps = (tokens[1:, sequence, :count] >= 0).nonzero()
-        found = zip(steps, tokens[1 + ranks, sequence, steps], confidence[ranks, sequence, steps])
+        found = zip(steps.tolist(), tokens[1 + ranks, sequence, steps], confidence[ranks, sequence, steps])
         leaves.append([Leaf(*leaf) for leaf in found])
     return add_leaves(chains, leaves)

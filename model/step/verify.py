@@ -21,7 +21,7 @@ from nebulasd.model.step.penalties import plan_edits
 from nebulasd.model.step.runner import Runner
 from nebulasd.model.step.scores import add_scores
 from nebulasd.model.step.slots import RequestSlots, Slot
-from nebulasd.ragged import Ints, ranges
+from nebulasd.ragged import ranges
 from nebulasd.scheduler.layout import ROOT
 from nebulasd.scheduler.messages import NO_INTS, Ragged, Run, Verified
 
@@ -96,12 +96,7 @@ class Verifier:
         num_logits[run.picks > 0] = [len(path) for path in paths]
         tokens = Ragged(run.tokens.counts - run.picks + num_logits, run.tokens.values[kept_tokens])
         chains = replace(run, tokens=tokens, picks=num_logits, parents=NO_INTS)
-
-        def move(buffer: Tensor, sources: Ints, destinations: Ints) -> None:
-            if len(moved := np.flatnonzero(sources != destinations)):
-                indices = torch.from_numpy(np.stack([sources[moved], destinations[moved]])).to(self._device)
-                buffer[indices[1]] = buffer[indices[0]]
-
+        move = runner.staging.move_rows
         move(self._kv_slots, layout.slots[kept_tokens], chains.layout.slots)
         for buffer in runner.hidden, runner.features:
             move(buffer, kept_tokens, np.arange(len(kept_tokens)))

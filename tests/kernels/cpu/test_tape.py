@@ -65,6 +65,17 @@ def test_zeroing_copying_and_selecting_rows_become_launches():
     assert torch.equal(out, expected) and len(replay.steps) == 1
 
 
+def test_ruling_out_a_token_in_each_row_becomes_launches():
+    logits, tokens = torch.zeros(3, 5), torch.zeros(3, 1, dtype=torch.int32)
+    replay = tape.record(
+        lambda: logits.scatter_(1, tokens.clamp(min=0), -torch.inf), tape.Buffers(), LOWERINGS
+    )
+    logits.zero_()
+    tokens[:, 0] = torch.tensor([4, -1, 2])
+    replay()
+    assert logits.isneginf().nonzero().tolist() == [[0, 4], [1, 0], [2, 2]] and len(replay.steps) == 1
+
+
 def test_a_decision_by_a_value_is_refused():
     x = torch.ones(2)
     with pytest.raises(AssertionError, match="cannot replay"):
