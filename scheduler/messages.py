@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nebulasd.ragged import starts
+from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.layout import BatchLayout
 
 Ints = NDArray[np.int32]
@@ -203,6 +203,31 @@ class Proposals(NamedTuple):
     forced: Ints = NO_INTS  # the indices in `tokens.values` at which a grammar left no choice
     # For a tree, each token's parent: an index into its proposal, or -1. See `trees.py`.
     parents: Ragged = Ragged()
+
+
+class Leaf(NamedTuple):
+    """A runner-up, offered beside one token of a chain."""
+
+    step: int  # the index of the chain's token whose sibling it is
+    token: int
+    confidence: float
+
+
+def add_leaves(chains: Proposals, leaves: Sequence[Sequence[Leaf]]) -> Proposals:
+    """Give each chain its leaves. The chains must have confidences."""
+    if not any(leaves):
+        return chains
+    counts = chains.tokens.counts
+    ends = counts.cumsum().repeat([len(each) for each in leaves])
+    steps, tokens, confidence = zip(*(leaf for each in leaves for leaf in each))
+    parents = ranges(np.full_like(counts, -1), counts).astype(np.int32)
+    counts = counts + np.array([len(each) for each in leaves], np.int32)
+    return chains._replace(
+        tokens=Ragged(counts, np.insert(chains.tokens.values, ends, tokens)),
+        confidence=np.insert(chains.confidence, ends, confidence),
+        forced=(chains.forced + ends.searchsorted(chains.forced, side="right")).astype(np.int32),
+        parents=Ragged(counts, np.insert(parents, ends, np.subtract(steps, 1))),
+    )
 
 
 class Verified(NamedTuple):

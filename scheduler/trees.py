@@ -7,7 +7,6 @@ chains handles a trunk. A plug-in may use any order with parents first, and `tru
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -33,29 +32,6 @@ class Tree:
             if extends and len(path) < len(tokens) and self.tokens[node] == tokens[len(path)]:
                 path.append(node)
         return path
-
-
-class Leaf(NamedTuple):
-    step: int  # the index of the trunk's token whose sibling it is
-    token: int
-    confidence: float
-
-
-def add_leaves(chains: Proposals, leaves: Sequence[Sequence[Leaf]]) -> Proposals:
-    """Give each chain its leaves. The chains must have confidences."""
-    if not any(leaves):
-        return chains
-    counts = chains.tokens.counts
-    ends = counts.cumsum().repeat([len(each) for each in leaves])
-    steps, tokens, confidence = zip(*(leaf for each in leaves for leaf in each))
-    parents = ranges(np.full_like(counts, -1), counts).astype(np.int32)
-    counts = counts + np.array([len(each) for each in leaves], np.int32)
-    return chains._replace(
-        tokens=Ragged(counts, np.insert(chains.tokens.values, ends, tokens)),
-        confidence=np.insert(chains.confidence, ends, confidence),
-        forced=(chains.forced + ends.searchsorted(chains.forced, side="right")).astype(np.int32),
-        parents=Ragged(counts, np.insert(parents, ends, np.subtract(steps, 1))),
-    )
 
 
 def split(proposals: Proposals) -> tuple[Proposals, list[Tree | None]]:

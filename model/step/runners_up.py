@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from nebulasd.kernels.sampling import sample
-from nebulasd.scheduler.messages import Floats, Ints, Proposals
-from nebulasd.scheduler.trees import Leaf, add_leaves
+from nebulasd.scheduler.messages import Floats, Ints, Leaf, Proposals, add_leaves
 
 RUNNERS_UP = 2  # for each token of the trunk
 

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Proposals, Ragged
-from nebulasd.scheduler.trees import Leaf, add_leaves
+from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Leaf, Proposals, Ragged, add_leaves
 
 SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
 MAX_MATCH = 32

@@ -6,9 +6,8 @@ import numpy as np
 
 from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.layout import ROOT
-from nebulasd.scheduler.messages import Floats, Ints, Ragged, Run
+from nebulasd.scheduler.messages import Floats, Ints, Leaf, Ragged, Run
 from nebulasd.scheduler.sim.recording import MAX_ID, RANKS, Recording
-from nebulasd.scheduler.trees import Leaf
 
 DRAWN_POSITIONS = 65521  # after this many, a request's drawn confidences repeat
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nebulasd import Proposals, Ragged, SamplingParams, StructuredOutputsParams
+from nebulasd.scheduler.messages import Leaf, add_leaves
 from nebulasd.scheduler.plugins import Illegal, legal_proposals
-from nebulasd.scheduler.trees import Leaf, add_leaves
 from tests.heads import LAYERS, Oracle
 from tests.runtime.fleet.test_faults import disturbed, kill
 from tests.runtime.support import TWO_AND_TWO, engine, greedy, on_gpu, prompts, references, tokens
