@@ -26,7 +26,7 @@ from nebulasd.runtime.setup.placement import Device, Placement
 from nebulasd.runtime.setup.preflight import check_node
 from nebulasd.runtime.worker.execution import GroupSetup
 from nebulasd.runtime.worker.memory import Pool, load_group
-from nebulasd.runtime.worker.movers import Mover, SideStream, kernel_movers
+from nebulasd.runtime.worker.movers import Mover, SideStream, kernel_movers, kv_tensor, unpin
 from nebulasd.runtime.worker.steps import Loaded
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.messages import (
@@ -85,6 +85,7 @@ class InlineFleet:
         self._placement = placement
         self.workers: dict[int, InlineWorker] = {}
         self.notices: list[Spawned | Up] = []
+        self._stores: dict[int, Store] = {}
 
     def devices(self, stage: int) -> list[Device]:
         return [Device(0, name) for name in self._placement.offered(stage, self._placement.gpu_count())[:1]]
@@ -111,6 +112,8 @@ class InlineFleet:
 
     def close(self) -> None:
         self.workers.clear()
+        for stage, store in self._stores.items():
+            unpin(kv_tensor(store.parts[0], self._setup.stages[stage]))
         self._stores = {}
 
 

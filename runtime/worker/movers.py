@@ -62,6 +62,13 @@ def pin(host: torch.Tensor, may_shrink: bool = False) -> torch.Tensor:
         return host[: _registered[host.data_ptr()]]
 
 
+def unpin(host: torch.Tensor) -> None:
+    """Undo `pin`, if it was called, in a process that outlives the store. Its address may be used again."""
+    with _registering:
+        if _registered.pop(host.data_ptr(), None):
+            torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+
+
 class SideStream:
     """A separate CUDA stream on a GPU. On a CPU it does nothing."""
 

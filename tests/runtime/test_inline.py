@@ -15,6 +15,7 @@ from examples.lookup import SharedTrigrams
 from nebulasd import AsyncLLM, ModuleDrafter
 from nebulasd.cli import main
 from nebulasd.runtime.client import EngineError
+from nebulasd.runtime.worker import movers
 from tests.mtp import MtpOracle
 from tests.runtime.support import engine, greedy, on_gpu, prompts, references, tokens
 from tests.tiny import make_pair
@@ -34,6 +35,7 @@ class Broken(ModuleDrafter):
 def test_inline_output_is_exact_from_any_thread_and_after_a_cancelled_stream(pairs, options, tmp_path):
     pair, batch, trace = pairs["qwen3"], prompts([5, 20, 70]), tmp_path / "trace.json"
     children, threads = psutil.Process().children(), torch.get_num_threads()
+    pinned = dict(movers._registered)
     with engine(pair, executor="inline", trace=trace, **dict(max_num_batched_tokens=48) | options) as llm:
         stream = llm.stream(batch, greedy(200))
         next(stream)
@@ -48,6 +50,7 @@ def test_inline_output_is_exact_from_any_thread_and_after_a_cancelled_stream(pai
         with pytest.raises(ValueError, match=r"inline .* cannot resize"):
             llm.resize(target_workers=2)
     assert json.loads(trace.read_text())
+    assert movers._registered == pinned  # the next engine's store may get the same address
     with pytest.raises(EngineError, match="closed"):
         llm.generate(batch)
 
