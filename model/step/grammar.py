@@ -147,7 +147,11 @@ class Matcher:
         shares_a_lexer = not self.fault
         self._catch_up(num_unchanged)
         if self.parser is None and shares_a_lexer:
-            self._catch_up(0)  # another request may have broken the shared lexer, so retry with a private one
+            # Another request may have broken the shared lexer, so retry with a private one. That happens once
+            # and is free, since the cause may also be a draft token that will be rejected.
+            debt_s = self.debt_s
+            self._catch_up(0)
+            self.debt_s = debt_s
 
     def _catch_up(self, num_unchanged: int) -> None:
         """Roll the parser back to the first `num_unchanged` tokens, then feed it the rest of the output."""

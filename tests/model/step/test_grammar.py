@@ -68,6 +68,21 @@ def test_a_broken_parser_allows_nothing_and_only_past_the_token_that_broke_it(ta
     assert allowed(MaskBuilder().masks(matchers, [[]] * together)) == [list(b"0123456789")] * together
 
 
+def test_only_the_first_rebuilding_of_a_parser_is_free(target, monkeypatch):
+    restart = Matcher._restart
+
+    def slow_restart(matcher):
+        matcher.debt_s += 100 * bool(matcher.fault)
+        return restart(matcher)
+
+    monkeypatch.setattr(Matcher, "_restart", slow_restart)
+    matcher = started(grammar_of(target, dict(grammar=BREAKS_LATER)), b"a")
+    matcher.extend(list(b"bb"))
+    assert "no choice" in matcher.fault and matcher.debt_s < 50
+    matcher.follow(1, list(b"c"))
+    assert matcher.ready and matcher.debt_s > 50
+
+
 @pytest.mark.download
 @pytest.mark.parametrize("schemas", [8, pytest.param(400, marks=pytest.mark.slow)])
 def test_going_back_and_forth_gives_the_masks_of_a_fresh_matcher(schemas):
