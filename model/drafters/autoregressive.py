@@ -15,7 +15,7 @@ from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.masks import MaskBuilder, matchers_of
 from nebulasd.model.step.runner import Runner
-from nebulasd.model.step.runners_up import RUNNERS_UP, with_leaves
+from nebulasd.model.step.runners_up import RUNNERS_UP, add_runners_up
 from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.messages import Floats, Proposals, Ragged
@@ -49,7 +49,7 @@ class ModelDrafter(Drafter):
         proposals = self._collect(draft.tokens, draft.confidence, draft.counts, draft.forced)
         # `kept` counts the proposed tokens whose KV is written. It never includes the last one.
         proposals = proposals._replace(kept=np.clip(proposals.tokens.counts - 1, 0, draft.fed))
-        return with_leaves(proposals, draft.ranked, draft.shares) if run.runners_up else proposals
+        return add_runners_up(proposals, draft.ranked, draft.shares) if run.runners_up else proposals
 
 
 class DraftRound:

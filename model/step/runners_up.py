@@ -22,7 +22,7 @@ def sample_runners_up(
         sample(logits, metadata, tokens[rank], shares[rank], masks)
 
 
-def with_leaves(chains: Proposals, tokens: Ints, shares: Floats) -> Proposals:
+def add_runners_up(chains: Proposals, tokens: Ints, shares: Floats) -> Proposals:
     """Add each step's runners-up as siblings of its token.
 
     `tokens` and `shares` are [1 + RUNNERS_UP, sequences, steps], with -1 where there is no token. A share is

@@ -55,9 +55,9 @@ class DepthTuner:
         self._probes = Probes()
         self.calibration = Calibration()
         self.point = OperatingPoint()
+        self.tree_room = 0  # the most tokens that a proposal with branches may have
         # Whether a draft should wait until all its requests fit one batch. Otherwise, small groups of
         # requests that go through the stages together would never merge.
-        self.tree_room = 0  # the most tokens that a proposal with branches may have
         self.drafts_all_at_once = False
         self.lookup_prices = LookupPrices()
 
@@ -272,14 +272,12 @@ class DepthTuner:
     ) -> np.ndarray:
         """Return how many branches to verify for each row, by the rule of `cut`.
 
-        The batch has `tokens` tokens without them, which are `expected` to give so many new ones.
+        Without branches, the batch has `tokens` tokens, and should yield `expected` new ones.
         """
         requests = self._requests
         trunks = min(sum(requests.proposed[rows].tolist()), tokens - len(rows))
         sizes = np.append(len(rows) + trunks, tokens + np.arange(np.count_nonzero(probabilities) + 1))
-        seconds = worker.cost.curve(sizes, sum(requests.length[rows].tolist()))
-        fixed_s = self.point.beside_s + worker.cost.sequence_s * len(rows)
-        return likeliest(probabilities, seconds[1:] + (seconds[0] - seconds[1] + fixed_s), expected)
+        return likeliest(probabilities, self._round_seconds(worker, rows, sizes), expected)
 
     def _price_lookups(self) -> LookupPrices:
         point = self.point
@@ -336,9 +334,16 @@ class DepthTuner:
         # One call times them all: tokens = [rows, m, m + 1, ..., m + proposed].
         tokens = np.arange(-1, proposed + 1) + worker.spec.max_tokens - budget
         tokens[0] = len(rows)
-        seconds = worker.cost.curve(tokens, sum(requests.length[rows].tolist()))
+        return likeliest(self.chances(rows), self._round_seconds(worker, rows, tokens))
+
+    def _round_seconds(self, worker: WorkerState, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Return seconds(n) of `cut` for each batch size in `tokens[1:]`.
+
+        `tokens[0]` is the size of the smallest of those batches without its prefill chunks.
+        """
+        seconds = worker.cost.curve(tokens, sum(self._requests.length[rows].tolist()))
         fixed_s = self.point.beside_s + worker.cost.sequence_s * len(rows)
-        return likeliest(self.chances(rows), seconds[1:] + (seconds[0] - seconds[1] + fixed_s))
+        return seconds[1:] + (seconds[0] - seconds[1] + fixed_s)
 
 
 def _merit(point: OperatingPoint) -> float:

@@ -39,7 +39,7 @@ from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.runner import aligned
-from nebulasd.model.step.runners_up import RUNNERS_UP, with_leaves
+from nebulasd.model.step.runners_up import RUNNERS_UP, add_runners_up
 from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints, slots_of
 from nebulasd.scheduler.messages import Proposals, Run
@@ -137,7 +137,7 @@ class HeadDrafter(Drafter):
         anchors = run.layout.anchors + num_new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
         chains = self._collect(tokens[0], confidence[0], np.minimum(run.depth, room) * (num_new > 0))
-        return with_leaves(chains, tokens, confidence) if ranks > 1 else chains
+        return add_runners_up(chains, tokens, confidence) if ranks > 1 else chains
 
     def _launch(self, run: DraftRun, sequences: Ints, ranks: int) -> list[Int32s]:
         """Queue absorb and the draft passes. Returns each pass's results, readable after the wait."""
