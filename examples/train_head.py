@@ -21,8 +21,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
-from nebulasd import LLM, SamplingParams
-from nebulasd.prompts.reading import read_prompts
+from nebulasd import LLM, SamplingParams, read_prompts
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HELD_OUT = 24  # the file's first prompts, which are not trained on
@@ -164,7 +163,9 @@ class Trainer:
         return [self.vocab[each.argmax(1)].tolist() for each in logits]
 
     def save(self, folder: Path) -> None:
-        """Save the head in the format of the speculators library."""
+        """Save the head in the speculators library's format, rounded to bfloat16 so that it drafts faster."""
+        for tensor in self.head.tensors.values():
+            tensor.data.copy_(tensor.bfloat16())
         shape = self.target.config
         copied = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
         layer = {key: getattr(shape, key) for key in [*copied.split(), "max_position_embeddings"]}
@@ -180,7 +181,7 @@ class Trainer:
             norm_output=self.head.norm_output,
         )
         vocab = self.vocab.cpu()
-        tensors = {name: tensor.detach().cpu() for name, tensor in self.head.tensors.items()}
+        tensors = {name: tensor.detach().bfloat16().cpu() for name, tensor in self.head.tensors.items()}
         tensors["d2t"] = vocab - torch.arange(len(vocab))
         tensors["t2d"] = torch.isin(torch.arange(shape.vocab_size), vocab)
         save_file(tensors, folder / "model.safetensors")
@@ -267,7 +268,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("target", help="the Hub name or folder of a chat model")
     parser.add_argument("prompts", help="a prompt file, as for `nebulasd generate`")
     parser.add_argument("head", type=Path, help="the folder to save the head in")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--max-tokens", type=int, default=160, help="of each answer")
     parser.add_argument("--quantization", choices=["int8", "int4"], help="of the target, while it answers")
     args = parser.parse_args(argv)

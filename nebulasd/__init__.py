@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from nebulasd.model.drafters.base import Drafter, DraftRun
     from nebulasd.model.drafters.module import ModuleDrafter
     from nebulasd.params import SamplingParams
+    from nebulasd.prompts.reading import read_prompts
     from nebulasd.results import Chunk, Logprob, RequestStats, Result, Round
     from nebulasd.runtime.client import EngineError
     from nebulasd.scheduler.messages import Proposals, Ragged
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from nebulasd.structured.params import StructuredOutputsParams
 
 __all__ = ["LLM", "AsyncLLM", "Chunk", "EngineError", "Logprob", "RequestStats", "Result", "SamplingParams"]
-__all__ += ["Round", "StructuredOutputsParams"]
+__all__ += ["Round", "StructuredOutputsParams", "read_prompts"]
 __all__ += ["Choice", "HomesPolicy", "Policy", "Proposals", "Ragged", "View"]  # for plug-ins
 __all__ += ["DraftRun", "Drafter", "ModuleDrafter"]
 
@@ -29,6 +30,7 @@ _MODULES = {
     "AsyncLLM": "llm",
     "SamplingParams": "params",
     "StructuredOutputsParams": "structured.params",
+    "read_prompts": "prompts.reading",
     "Chunk": "results",
     "Logprob": "results",
     "RequestStats": "results",
