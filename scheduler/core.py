@@ -62,7 +62,7 @@ class Scheduler:
             if (other.spec.pair, other.node, other.spec.device) == (spec.pair, spec.node, spec.device):
                 worker.sibling = other
                 other.sibling = worker
-        kv.head_reach = max(kv.head_reach, spec.head_reach)
+        kv.reach = max(kv.reach, spec.reach)
         kv.stores.setdefault(spec.node, Blocks(spec.host_blocks))
         self.state.workers_changed()
 

@@ -205,28 +205,28 @@ class Proposals(NamedTuple):
     parents: Ragged = Ragged()
 
 
-class Leaf(NamedTuple):
-    """A runner-up, offered beside one token of a chain."""
+class Branch(NamedTuple):
+    """A token that is offered beside a chain."""
 
-    step: int  # the index of the chain's token whose sibling it is
+    parent: int  # an index into the chain followed by its branches, or -1 for the last committed token
     token: int
     confidence: float
 
 
-def add_leaves(chains: Proposals, leaves: Sequence[Sequence[Leaf]]) -> Proposals:
-    """Give each chain its leaves. The chains must have confidences."""
-    if not any(leaves):
+def add_branches(chains: Proposals, branches: Sequence[Sequence[Branch]]) -> Proposals:
+    """Give each chain its branches. The chains must have confidences."""
+    if not any(branches):
         return chains
     counts = chains.tokens.counts
-    ends = counts.cumsum().repeat([len(each) for each in leaves])
-    steps, tokens, confidence = zip(*(leaf for each in leaves for leaf in each))
-    parents = ranges(np.full_like(counts, -1), counts).astype(np.int32)
-    counts = counts + np.array([len(each) for each in leaves], np.int32)
+    added = np.array([len(each) for each in branches], np.int32)
+    ends = counts.cumsum().repeat(added)
+    parents, tokens, confidence = zip(*(branch for each in branches for branch in each))
+    chain_parents = ranges(np.full_like(counts, -1), counts).astype(np.int32)
     return chains._replace(
-        tokens=Ragged(counts, np.insert(chains.tokens.values, ends, tokens)),
+        tokens=Ragged(counts + added, np.insert(chains.tokens.values, ends, tokens)),
         confidence=np.insert(chains.confidence, ends, confidence),
         forced=(chains.forced + ends.searchsorted(chains.forced, side="right")).astype(np.int32),
-        parents=Ragged(counts, np.insert(parents, ends, np.subtract(steps, 1))),
+        parents=Ragged(counts + added, np.insert(chain_parents, ends, parents)),
     )
 
 
@@ -292,7 +292,7 @@ class Run:
     recurrence: Recurrence = NO_RECURRENCE
     # Of all draft tokens, as in `Proposals`. It is empty if every proposal is a chain.
     parents: Ints = field(default_factory=lambda: NO_INTS)
-    runners_up: int = 0  # 1 if a built-in drafter is to add its next-best tokens as leaves
+    runners_up: int = 0  # 1 if a built-in drafter is to add branches, from its next-best tokens
     # A draft that can stop early ends a proposal once the product of its confidences falls below this.
     min_confidence: float = 0.0
 

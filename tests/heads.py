@@ -5,7 +5,9 @@ The formulas of EAGLE-3 and of a layer are those that examples/train_head.py tra
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -176,27 +178,33 @@ class Oracle(Eagle3):
     @torch.no_grad()
     def propose(self, sequence: Request, depth: int, end: int = MAX_LEN) -> tuple[list[int], list[float]]:
         """The proposal after the sequence's tokens, and each token's confidence. A block stops at `end`."""
-        format, x, n = self.format, list(sequence.tokens), len(sequence.tokens) - 1
-        features = self.features(x[:n])
+        tokens: list[int] = []
+        confidence = []
+        for shares, sureness in islice(self.steps(sequence, tokens, end), depth):
+            confidence.append(float(shares.max() if sureness is None else sureness))
+            tokens.append(int(shares.argmax()))
+        return tokens, confidence
+
+    @torch.no_grad()
+    def steps(self, sequence: Request, path: list[int], end: int = MAX_LEN) -> Iterator[tuple[Tensor, Any]]:
+        """Yield the distribution after each prefix of `path`, and what a confidence head says of its best."""
+        format, n = self.format, len(sequence.tokens) - 1
+        features = self.features(sequence.tokens[:n])
         if format.block:
-            block = self.block_states(features, x[n], end - n)[int("anchor" not in format.flags) :]
-            depth = min(depth, len(block))
+            block = self.block_states(features, sequence.tokens[n], end - n)
+            block = block[int("anchor" not in format.flags) :]
         else:
             states = self.first_states(features.unflatten(1, (-1, H)))
-        confidence = []
-        for step in range(depth):
+        for step in range(len(block) if format.block else MAX_LEN):
+            x = sequence.tokens + path[:step]
             if format.block:
                 h = block[step]
             else:
                 outputs, passed_on = self.eagle_outputs(states, x[1:])
                 h = outputs[-1]
                 states = torch.cat([states, passed_on[-1:]])
-            scores = noisy(self.logits(h, x[-1])[None], sequence, len(x))[0]
-            confidence.append(
-                self.sureness(h, x[-1]) if "markov" in format.flags else scores.softmax(0).max()
-            )
-            x.append(int(scores.argmax()))
-        return x[n + 1 :], [float(share) for share in confidence]
+            shares = noisy(self.logits(h, x[-1])[None], sequence, len(x))[0].softmax(0)
+            yield shares, self.sureness(h, x[-1]) if "markov" in format.flags else None
 
     def eagle_outputs(self, states: Tensor, following: list[int]) -> tuple[Tensor, Tensor]:
         return self.forward(states, self.embed(following), self.mask(len(states), self.layer, 0), [])

@@ -425,7 +425,7 @@ def _profile(setup: Setup, devices: list[str], stages: list[Measured], latency_s
         latency_s,
         overlap=overlap,
         head=head,
-        stops_early=devices[DRAFT] == "cpu" and bool(drafter and drafter.stops_early),
+        stops_early=devices[DRAFT] == "cpu" and bool(drafter and drafter.stops_early and not head),
         max_depth=drafter.max_depth if drafter else MAX_DEPTH,
     )
 

@@ -1,5 +1,6 @@
 """The classic drafter: a small model that runs one forward for each draft token."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.base import Drafter, DraftRun
 from nebulasd.model.drafters.collect import Collector
+from nebulasd.model.drafters.growth import Growth
 from nebulasd.model.drafters.spec import DrafterSpec
+from nebulasd.model.drafters.trees import branch_out
 from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.masks import MaskBuilder, matchers_of
 from nebulasd.model.step.runner import Runner
-from nebulasd.model.step.runners_up import RUNNERS_UP, add_runners_up
+from nebulasd.model.step.runners_up import RUNNERS_UP, confidences
 from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.messages import Floats, Proposals, Ragged
@@ -37,6 +40,7 @@ class ModelDrafter(Drafter):
 
     def load(self, pool: Tensor, limits: BufferLimits) -> None:
         self._runner = self._make_runner(pool, limits)
+        self._limits = limits
         self._collect = Collector()
         self._mask_builder = MaskBuilder()
 
@@ -44,12 +48,36 @@ class ModelDrafter(Drafter):
         return Runner(self.decoder, pool, limits, self._vocab, verifies=False, reduced=self._reduced)
 
     def propose(self, run: DraftRun) -> Proposals:
+        if self._limits.expands and run.runners_up and run.depth.any() and not len(run.guided.sequences):
+            return self._grow_trees(run)
         draft = DraftRound(self._runner, self._mask_builder, run)
         draft.run()
         proposals = self._collect(draft.tokens, draft.confidence, draft.counts, draft.forced)
         # `kept` counts the proposed tokens whose KV is written. It never includes the last one.
         proposals = proposals._replace(kept=np.clip(proposals.tokens.counts - 1, 0, draft.fed))
-        return add_runners_up(proposals, draft.ranked, draft.shares) if run.runners_up else proposals
+        if not run.runners_up:
+            return proposals
+        return branch_out(
+            proposals, draft.ranked, confidences(draft.shares), self._limits.tree, expands=False
+        )
+
+    def _grow_trees(self, run: DraftRun) -> Proposals:
+        runner = self._runner
+
+        def step(layout: BatchLayout) -> tuple[Int32s, Floats]:
+            runner.forward(layout)
+            metadata = make_metadata(layout.sampling.repeat(layout.num_logits), layout.sample_positions)
+            runner.sample(layout.logits_tokens, metadata, ranks=True)
+            return runner.read_ranks(len(metadata), ranks=True)
+
+        runner.begin(run)
+        runner.choose_vocabulary(run, run.request_slots)
+        anchors = run.tokens.values[run.tokens.counts.cumsum() - 1]
+        growth = Growth(run, anchors, run.layout.lengths, run.depth, self._limits)
+        # The anchors are expanded in one forward with all the other new tokens.
+        growth.expand(*step(replace(run.layout, num_logits=np.minimum(run.depth, 1))))
+        growth.grow(step)
+        return growth.proposals(self._collect)
 
 
 class DraftRound:
@@ -70,7 +98,7 @@ class DraftRound:
         self._guided = matchers_of(run, run.request_slots)
         self._lengths = run.layout.lengths
         self._active = run.depth > 0  # the sequences that are still drafting
-        # For each step that the host has not read yet: rank, sequences, columns, samples, confidences.
+        # For each step that the host has not read yet: rank, sequences, columns, samples, shares.
         self._pending: list[tuple[int, Ints, Ints, Int32s, Floats]] = []
         # [rank, sequence, step]: rank 0 is the chain, and the others are its runners-up, if any.
         self.ranked = np.full(
@@ -164,7 +192,7 @@ class DraftRound:
     def _read_samples(self) -> None:
         """Wait for the device, and replace the placeholders in `tokens` with the samples."""
         self._runner.staging.wait()
-        for rank, sequences, columns, sampled, confidences in self._pending:
+        for rank, sequences, columns, sampled, shares in self._pending:
             self.ranked[rank, sequences, columns] = sampled
-            self.shares[rank, sequences, columns] = confidences
+            self.shares[rank, sequences, columns] = shares
         self._pending.clear()

@@ -8,9 +8,11 @@ from torch import Tensor
 from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.base import DraftRun
+from nebulasd.model.drafters.trees import branch_out
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.masks import matchers_of
 from nebulasd.model.step.runner import Runner
+from nebulasd.model.step.runners_up import RUNNERS_UP
 from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.messages import Proposals
 
@@ -20,7 +22,7 @@ class ParallelDrafter(ModelDrafter):
 
     def _make_runner(self, pool: Tensor, limits: BufferLimits) -> Runner:
         # Mask tokens come on top of a batch's tokens, and drafting ahead asks for `depth` + 1 draft tokens.
-        limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth, runners_up=False)
+        limits = replace(limits, tokens=limits.tokens + limits.rows * limits.depth, expands=False)
         return Runner(
             self.decoder,
             pool,
@@ -55,19 +57,22 @@ class ParallelDrafter(ModelDrafter):
         runner.forward(layout)
 
         wanted = np.arange(depth.max()) < depth[:, None]
-        tokens, confidence = np.zeros(wanted.shape, np.int32), np.zeros(wanted.shape, np.float32)
+        ranks = bool(run.runners_up)
+        shape = 1 + RUNNERS_UP if ranks else 1, *wanted.shape
+        tokens, confidence = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         if wanted.any():
-            runner.sample(
-                layout.logits_tokens, make_metadata(run.sampling.repeat(depth), layout.sample_positions)
-            )
-            sampled, confidences = runner.receive(len(layout.logits_tokens))
-            runner.staging.wait()
-            tokens[wanted], confidence[wanted] = sampled, confidences
+            metadata = make_metadata(run.sampling.repeat(depth), layout.sample_positions)
+            runner.sample(layout.logits_tokens, metadata, ranks=ranks)
+            tokens[:, wanted], confidence[:, wanted] = runner.read_ranks(len(metadata), ranks)
         else:
             runner.staging.wait()
         is_forced = np.zeros_like(wanted)
         for sequence, forced_tokens in forced.items():
             is_forced[sequence, : len(forced_tokens)] = True
-            tokens[sequence, : len(forced_tokens)] = forced_tokens
-            confidence[sequence, : len(forced_tokens)] = 1
-        return self._collect(tokens, confidence, depth, is_forced)
+            tokens[0, sequence, : len(forced_tokens)] = forced_tokens
+        confidence[0, is_forced] = 1
+        tokens[1:, is_forced] = -1  # a forced token has no runners-up
+        chains = self._collect(tokens[0], confidence[0], depth, is_forced)
+        if not ranks:
+            return chains
+        return branch_out(chains, tokens, confidence, self._limits.tree, self._limits.expands)

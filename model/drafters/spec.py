@@ -17,6 +17,7 @@ from nebulasd.scheduler.plugins import blaming, load_class
 
 if TYPE_CHECKING:
     from nebulasd.model.drafters.base import Drafter
+    from nebulasd.model.step.limits import BufferLimits
 
 MTP = "mtp"  # as a draft's name, the target's own head
 AUTO_VOCAB_SIZE = 32768
@@ -39,10 +40,16 @@ class DrafterSpec:
     stops_early: bool = False  # whether, on a CPU, it obeys `Run.min_confidence`
     keeps_state: bool = False  # whether it needs a slot for each request
     vocab_size: int = 0  # if not 0, it scores only the first so many ids, and those of each request's text
+    can_expand: bool = False  # whether it can draft on from a tree's branches
 
-    def reach(self, depth: int) -> int:
-        """Return how many positions, from the latest token on, may have KV written by proposing."""
-        return self.block or depth
+    def reach(self, limits: "BufferLimits") -> int:
+        """Return how many cache indices it may write KV to, from the latest token's on.
+
+        It is 0 where that is just the depth that a draft worker is asked for, which the scheduler knows.
+        """
+        if limits.expands and not self.one_pass:
+            return limits.tree
+        return (self.block or limits.depth) if self.taps else 0
 
     @property
     def shape(self) -> ModelConfig | None:
@@ -76,6 +83,7 @@ class DrafterSpec:
             one_pass=False,
             stops_early=True,
             keeps_state=True,
+            can_expand=False,
         )
 
     def with_vocabulary(self, size: int | str) -> "DrafterSpec":
@@ -122,12 +130,16 @@ def checkpoint_spec(source: Source, target: ModelConfig) -> DrafterSpec:
             one_pass=head.one_pass,
             max_depth=min(head.max_depth, MAX_DEPTH),
             block=head.block,
+            stops_early=not head.one_pass,
+            can_expand=head.one_pass or not any(mask.window for mask in head.attention_masks),
         )
     config = ModelConfig.load(source.model, dummy=source.dummy)
     spec = DrafterSpec(kind="", source=source, config=config, kv_width=config.kv_width)
     if config.pard_token is not None:
-        return replace(spec, kind="parallel:ParallelDrafter", one_pass=True)
-    return replace(spec, kind="autoregressive:ModelDrafter", stops_early=True)
+        return replace(spec, kind="parallel:ParallelDrafter", one_pass=True, can_expand=True)
+    # A recurrent state follows one path, and a window needs the positions of ancestors from earlier forwards.
+    can_expand = not (config.delta or any(each.window for each in config.attention_specs))
+    return replace(spec, kind="autoregressive:ModelDrafter", stops_early=True, can_expand=can_expand)
 
 
 def class_spec(name: str, keywords: Mapping[str, Any], target: ModelConfig) -> DrafterSpec:

@@ -12,6 +12,7 @@ from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.network.mixers import Attention
 from nebulasd.model.step.limits import Int32s
 from nebulasd.ragged import Ints
+from nebulasd.scheduler.layout import BatchLayout
 
 
 class LayerPlanner:
@@ -50,6 +51,10 @@ class LayerPlanner:
         for planner, length in zip(self._planners, self._lengths(size)):
             planner.write(packed[:length], size, num_computed, counts, table_starts, branches)
             packed = packed[length:]
+
+    def write_layout(self, packed: Int32s, size: int, layout: BatchLayout) -> None:
+        branches = layout.branches() if layout.has_trees else None
+        self.write(packed, size, layout.num_computed, layout.counts, layout.table_starts, branches)
 
     def read(self, packed: Tensor, size: int, tables: Tensor) -> list[AttentionPlan]:
         parts = packed.split(self._lengths(size))

@@ -23,10 +23,9 @@ class BufferLimits:
     depth: int  # the deepest proposal
     graphs: bool
     taped_ahead: int = field(default=0, kw_only=True)  # on a CPU, the sizes up to this are taped at start-up
-    tree: int = field(
-        default=0, kw_only=True
-    )  # the most tokens in a proposal with branches; 0 if none has any
-    runners_up: bool = field(default=False, kw_only=True)  # whether built-in drafters may be asked for leaves
+    tree: int = field(default=0, kw_only=True)  # the most tokens of a tree; 0 if there are only chains
+    runners_up: bool = field(default=False, kw_only=True)  # whether a built-in drafter may add branches
+    expands: bool = field(default=False, kw_only=True)  # whether it drafts on from them; else they are leaves
     # Float32 [slots, floats], for a model with recurrent layers. By default a runner allocates its own.
     states: Any = field(default=None, kw_only=True)
 
@@ -34,6 +33,12 @@ class BufferLimits:
     def records(self) -> int:
         """The most tokens by which a request's computed tokens may be ahead of its recurrent state."""
         return self.depth + 1
+
+    @property
+    def frontier_rows(self) -> int:
+        """The most nodes that one draft step may expand, in all of a batch's trees."""
+        widest = min(self.rows * self.tree, self.tokens, SAMPLE_ROWS) if self.expands else 0
+        return max(self.rows, widest)
 
     @property
     def table_entries(self) -> int:

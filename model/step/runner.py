@@ -25,7 +25,7 @@ from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s
 from nebulasd.model.step.recurrence import RecurrentPlanner
-from nebulasd.model.step.runners_up import RUNNERS_UP, sample_runners_up
+from nebulasd.model.step.runners_up import RUNNERS_UP, confidences, sample_runners_up
 from nebulasd.model.step.slots import Slot
 from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints
@@ -79,9 +79,8 @@ class Runner:
         self._kv = layer_pools(pool, config)
         self._scratch_slot = (len(pool) - 1) * BLOCK
         attention_masks = [AttentionMask(window=spec.window) for spec in config.attention_specs]
-        self._planner = LayerPlanner(
-            config, attention_masks, decoder.activation_dtype, device, trees=verifies and limits.tree > 0
-        )
+        trees = limits.tree > 0 if verifies else limits.expands
+        self._planner = LayerPlanner(config, attention_masks, decoder.activation_dtype, device, trees=trees)
         self._recurrence = config.delta and RecurrentPlanner(config.delta, limits, device)
         self._flash = (
             None
@@ -92,7 +91,7 @@ class Runner:
         def zeros(count: int) -> Tensor:
             return torch.zeros(count, dtype=torch.int32, device=device)
 
-        num_logits = min(limits.tokens, limits.rows * num_logits)
+        num_logits = min(limits.tokens, max(limits.rows * num_logits, limits.frontier_rows))
         self.tables = zeros(limits.table_entries)
         self._forward_inputs = zeros(self._field_ends(limits.tokens)[-1])
         self._sample_inputs = zeros((3 + METADATA_WIDTH) * aligned(num_logits))
@@ -200,6 +199,13 @@ class Runner:
         confidence = self.staging.receive(self._shares[rank].view(torch.int32), count)
         return self.staging.receive(self._ranked[rank], count), confidence.view(np.float32)
 
+    def read_ranks(self, count: int, ranks: bool) -> tuple[Int32s, Floats]:
+        """Wait for a draft's last samples. Return them and their confidences, each [ranks, count]."""
+        received = [self.receive(count, rank) for rank in range(1 + RUNNERS_UP if ranks else 1)]
+        self.staging.wait()
+        tokens, shares = map(np.array, zip(*received))
+        return tokens, confidences(shares)
+
     def logits(self, rows: Tensor, is_reduced: bool = False, first: int = 0) -> Tensor:
         """Return the logits of these token rows, which are the forward's logits rows from `first` on."""
         x = self.hidden.index_select(0, rows)
@@ -235,14 +241,7 @@ class Runner:
             positions[:count] += is_long.repeat(layout.counts) * config.max_len
         slots[:count] = layout.slots
         slots[count:] = self._scratch_slot
-        self._planner.write(
-            packed[tokens_end:attention_end],
-            size,
-            layout.num_computed,
-            layout.counts,
-            layout.table_starts,
-            layout.branches() if layout.has_trees else None,
-        )
+        self._planner.write_layout(packed[tokens_end:attention_end], size, layout)
         if self._recurrence:
             self._recurrence.write(packed[attention_end:], layout)
         self.staging.send(packed, self._forward_inputs)

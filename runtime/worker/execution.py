@@ -122,13 +122,13 @@ class GroupSetup:
             max_tokens=limits.tokens,
             max_len=limits.length,
             cost=cost,
-            stops_early=bool(self._on_cpu and draft and draft.stops_early),
+            stops_early=bool(self._on_cpu and model.drafter and model.drafter.stops_early),
             spare_blocks=pool.spare_blocks,
             head=head_cost,
             states=pool.states,
             tree_size=limits.tree,
             keeps_state=bool(model.drafter and model.drafter.keeps_state),
-            head_reach=tapped.reach(limits.depth) if tapped else 0,
+            reach=model.drafter.reach(limits) if model.drafter else 0,
         )
         return step, spec
 

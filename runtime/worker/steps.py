@@ -42,6 +42,7 @@ def load_stage(setup: Setup, stage: int, device: torch.device, shard: Shard = WH
 
 def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> BufferLimits:
     length = min(setup.stages[stage].max_len, kv_tokens // BLOCK * BLOCK)
+    drafter = setup.stages[stage].drafter
     large = setup.stages[stage].config.parameters > LARGE_FROM
     return BufferLimits(
         *setup.batch_limits(stage, device),
@@ -50,6 +51,9 @@ def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Buffe
         not setup.options.enforce_eager,
         tree=setup.tree_size,
         runners_up=setup.tree_size > 0 and setup.options.grows_trees,
+        expands=setup.tree_size > 0
+        and setup.options.tree_size != "auto"
+        and bool(drafter and drafter.can_expand),
         taped_ahead=TAPED_AHEAD[stage] if large and setup.depth else 0,
     )
 

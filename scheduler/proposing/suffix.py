@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nebulasd.scheduler.messages import MAX_DEPTH, Ints, Leaf, Proposals, Ragged, add_leaves
+from nebulasd.scheduler.messages import MAX_DEPTH, Branch, Ints, Proposals, Ragged, add_branches
 
 SHORT, LONG = 1, 3  # the lengths of suffix that are indexed
 MAX_MATCH = 32
@@ -76,7 +76,7 @@ class SuffixLookup:
         counts: list[int] = []
         proposed: list[int] = []
         confidence: list[float] = []
-        leaves: list[list[Leaf]] = []
+        leaves: list[list[Branch]] = []
         if self._unread:
             self._read_outputs(SPARE_TOKENS // 2 + 4 * len(ids))
         for id, sequence, most in zip(ids.tolist(), tokens, depth.tolist()):
@@ -94,7 +94,7 @@ class SuffixLookup:
                 _follow(match, continuations, proposed, confidence, leaves[-1] if self._runners_up else None)
             counts.append(len(proposed) - before)
         runs = Ragged(np.array(counts, np.int32), np.array(proposed, np.int32))
-        return add_leaves(Proposals(runs, np.array(confidence, np.float32)), leaves)
+        return add_branches(Proposals(runs, np.array(confidence, np.float32)), leaves)
 
     def finish(self, id: int, tokens: Ints, prompt_len: int) -> None:
         """Queue the request's output. Later proposals index it, so it costs little while there are none."""
@@ -154,7 +154,7 @@ def _follow(
     continuations: list[Continuation],
     proposed: list[int],
     confidence: list[float],
-    leaves: list[Leaf] | None,
+    leaves: list[Branch] | None,
 ) -> None:
     """Extend `proposed` with the most frequent next token, step by step, and `confidence` with its share.
 
@@ -180,7 +180,7 @@ def _follow(
                 for other in dict.fromkeys(nexts):
                     share = nexts.count(other) / (total + DOUBT / (match + step))
                     if other != token and probability * share >= MIN_PROBABILITY:
-                        leaves.append(Leaf(step, other, share))
+                        leaves.append(Branch(step - 1, other, share))
         elif step == len(lead) or (token := lead[step]) == END:
             return
         share = votes / (total + DOUBT / (match + step))

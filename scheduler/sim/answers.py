@@ -6,7 +6,7 @@ import numpy as np
 
 from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.layout import ROOT
-from nebulasd.scheduler.messages import Floats, Ints, Leaf, Ragged, Run
+from nebulasd.scheduler.messages import Branch, Floats, Ints, Ragged, Run
 from nebulasd.scheduler.sim.recording import MAX_ID, RANKS, Recording
 
 DRAWN_POSITIONS = 65521  # after this many, a request's drawn confidences repeat
@@ -18,7 +18,7 @@ class Answers(Protocol):
     def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
         """Return a drafter's token and confidence at each position, given that all before it were right."""
 
-    def leaves(self, id: int, first: int, count: int) -> list[Leaf]:
+    def leaves(self, id: int, first: int, count: int) -> list[Branch]:
         """Return a drafter's runners-up for a chain of `count` tokens, which starts at position `first`."""
 
     def verify(self, run: Run) -> Ragged:
@@ -68,7 +68,7 @@ class Drawn:
     def guess(self, ids: Ints, positions: Ints) -> tuple[Ints, Floats]:
         return np.zeros(len(ids), np.int32), np.exp(-self._hazard(ids, positions)).astype(np.float32)
 
-    def leaves(self, id: int, first: int, count: int) -> list[Leaf]:
+    def leaves(self, id: int, first: int, count: int) -> list[Branch]:
         return []
 
     def verify(self, run: Run) -> Ragged:
@@ -119,12 +119,14 @@ class Replayed:
         places = self._places(ids, positions)
         return (self._text[places] ^ self._wrong[places]) + self._shifts[ids], self._confidence[places]
 
-    def leaves(self, id: int, first: int, count: int) -> list[Leaf]:
+    def leaves(self, id: int, first: int, count: int) -> list[Branch]:
         places = self._places(np.full(count, id), first + np.arange(count))
         steps, ranks = self._rank_confidence[places].nonzero()
         places = places[steps]
         tokens = (self._text[places] ^ (self._right_rank[places] != ranks + 1)) + self._shifts[id]
-        return [*map(Leaf, steps.tolist(), tokens.tolist(), self._rank_confidence[places, ranks].tolist())]
+        return [
+            *map(Branch, (steps - 1).tolist(), tokens.tolist(), self._rank_confidence[places, ranks].tolist())
+        ]
 
     def verify(self, run: Run) -> Ragged:
         sequence, positions = run.layout.logits_sequences, run.layout.sample_positions

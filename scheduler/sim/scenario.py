@@ -283,7 +283,7 @@ class Scenario:
                 stops_early=stage == DRAFT and profile.stops_early,
                 head=head,
                 states=states.get(stage),
-                head_reach=min(s.max_depth, profile.max_depth) + 1 if head else 0,
+                reach=min(s.max_depth, profile.max_depth) + 1 if head else 0,
                 tree_size=self.tree_size if stage == TARGET else 0,
             )
             specs.append(spec)

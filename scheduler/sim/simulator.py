@@ -20,7 +20,7 @@ from nebulasd.scheduler import messages as m
 from nebulasd.scheduler import trees
 from nebulasd.scheduler.core import Scheduler
 from nebulasd.scheduler.cost import BatchShape
-from nebulasd.scheduler.messages import DRAFT, TARGET, Request, add_leaves
+from nebulasd.scheduler.messages import DRAFT, TARGET, Request, add_branches
 from nebulasd.scheduler.proposing.lookup import Lookup, built_in_lookup
 from nebulasd.scheduler.records.metrics import Timing
 from nebulasd.scheduler.records.stats import Record, Stats
@@ -263,7 +263,7 @@ class Simulation:
         chains = m.Proposals(m.Ragged(counts, tokens), confidence, kept)
         if not run.runners_up:
             return chains
-        return add_leaves(chains, [*map(self._answers.leaves, run.ids, firsts, counts)])
+        return add_branches(chains, [*map(self._answers.leaves, run.ids, firsts, counts)])
 
     def _finish(self, running: _Running, changes: int) -> None:
         run = running.run

@@ -63,7 +63,7 @@ class KvLedger(KvColumns):
         self.retain = retain
         self.workers: dict[int, WorkerState] = {}
         self.stores: dict[int, Blocks] = {}  # by node
-        self.head_reach = 0  # the most extra positions whose KV a target's draft head may write
+        self.reach = 0  # the largest `WorkerSpec.reach` of the stage
 
     def assign(self, rows: np.ndarray | int, worker: WorkerState | None) -> None:
         """Place rows on `worker`'s node, and under `retain` make it their home. None puts them in transit.
@@ -109,7 +109,7 @@ class KvLedger(KvColumns):
         """Return the number of blocks that each row needs if its next step writes as much as it can."""
         requests = self.requests
         proposal = requests.room(rows) if self.stage == TARGET else requests.asked[rows]
-        ends = requests.max_length[rows] + proposal + self.head_reach
+        ends = requests.max_length[rows] + proposal + self.reach
         return blocks_for(np.minimum(ends, requests.limit[rows]))
 
     def reserve(self, worker: WorkerState, rows: np.ndarray) -> tuple[int, Ints, int]:

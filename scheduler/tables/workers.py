@@ -73,13 +73,13 @@ class WorkerSpec:
     max_tokens: int  # the most tokens in a batch
     max_len: int  # the longest sequence that it can run
     cost: Cost  # its predicted times, before any are learned
-    stops_early: bool = False  # a draft that heeds `Run.min_confidence`
+    stops_early: bool = False  # its drafter heeds `Run.min_confidence`
     spare_blocks: int = 0  # blocks past `blocks` that a target can borrow: its sibling's KV pool
     head: Cost | None = None  # the cost of a draft head that runs on this target after each verification
     tree_size: int = 0  # the most tokens of a tree that a target verifies; with 0, it gets only trunks
     states: StateSlots | None = None  # if its model has recurrent layers
     keeps_state: bool = False  # whether every request needs a slot, and not only those with a grammar
-    head_reach: int = 0  # how many positions, from the new anchor on, the draft head may write KV to
+    reach: int = 0  # the further KV that a draft head or a growing tree may write, from the new anchor on
 
     @property
     def prefill_s(self) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nebulasd import Proposals, Ragged, SamplingParams, StructuredOutputsParams
-from nebulasd.scheduler.messages import Leaf, add_leaves
+from nebulasd.scheduler.messages import Branch, add_branches
 from nebulasd.scheduler.plugins import Illegal, legal_proposals
 from tests.heads import LAYERS, Oracle
 from tests.runtime.fleet.test_faults import disturbed, kill
@@ -98,7 +98,7 @@ def test_windows_follow_each_nodes_own_path(tmp_path):
 
 
 @pytest.mark.parametrize("options", [TWO_AND_TWO | dict(kv="evict", transfer="stream"), on_gpu({})], ids=str)
-def test_a_draft_models_runners_up_are_accepted_through_migrations_and_kills(pairs, options):
+def test_a_draft_models_branches_are_accepted_through_migrations_and_kills(pairs, options):
     pair, batch = pairs["llama"], prompts([5, 40, 13, 60])
     rates = []
     for tree_size in 3, 9:
@@ -112,9 +112,10 @@ def test_a_draft_models_runners_up_are_accepted_through_migrations_and_kills(pai
     assert rates[1] > 1.1 * rates[0]
 
 
-def test_a_heads_runners_up_are_its_next_best_tokens(tmp_path):
+@pytest.mark.parametrize("name", ["eagle3", "eagle3-window", "dflash", "dspark"])
+def test_a_heads_branches_are_accepted_and_change_no_output(name, tmp_path):
     target = make_pair(tmp_path, "qwen3", num_hidden_layers=LAYERS)[0]
-    pair, batch = (target, Oracle("eagle3", target).save(tmp_path / "head")), prompts([9, 30])
+    pair, batch = (target, Oracle(name, target).save(tmp_path / "head")), prompts([9, 30])
     params = SamplingParams(temperature=2, seed=1, max_tokens=80, explain=True, ignore_eos=True)
     with engine(pair, depth=2) as llm:
         chains = llm.generate(batch, params)
@@ -122,6 +123,16 @@ def test_a_heads_runners_up_are_its_next_best_tokens(tmp_path):
         trees = llm.generate(batch, params)
     assert tokens(trees) == tokens(chains) and accepted_branches(trees)
     assert sum(result.stats.accepted for result in trees) > sum(result.stats.accepted for result in chains)
+
+
+@pytest.mark.parametrize(("family", "expands"), [("llama", True), ("gemma3_text", False)])
+def test_a_number_as_tree_size_expands_branches_unless_the_draft_has_a_window(family, expands, tmp_path):
+    pair, batch = make_pair(tmp_path, family), prompts([5, 40])
+    params = SamplingParams(temperature=0, max_tokens=60, explain=True, ignore_eos=True)
+    with engine(pair, depth=3, tree_size=40, executor="inline") as llm:
+        results = llm.generate(batch, params)
+    assert tokens(results) == references(pair, batch, 60)
+    assert max(len(round.parents) for result in results for round in result.rounds) == (39 if expands else 9)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "verifier"])
@@ -150,7 +161,7 @@ def test_a_tree_is_pruned_and_listed_trunk_first():
 
 def test_leaves_follow_their_own_chain_and_forced_tokens_keep_their_marks():
     chains = Proposals(Ragged.of([[1, 2], [3, 4]]), np.ones(4, np.float32), forced=np.array([1, 2], np.int32))
-    trees = add_leaves(chains, [[Leaf(0, 8, 0.5), Leaf(1, 9, 0.25)], [Leaf(1, 7, 0.5)]])
+    trees = add_branches(chains, [[Branch(-1, 8, 0.5), Branch(0, 9, 0.25)], [Branch(0, 7, 0.5)]])
     assert [tokens.tolist() for tokens in trees.tokens.split()] == [[1, 2, 8, 9], [3, 4, 7]]
     assert trees.parents.values.tolist() == [-1, 0, -1, 0, -1, 0, 0]
     assert trees.tokens.values[trees.forced].tolist() == [2, 3]

@@ -306,10 +306,10 @@ class FakeWorker:
         ):
             truth, proposal = self.world.truth[id], []
             if depth and anchor < len(truth):
-                for position in range(anchor, min(anchor + self.spec.head_reach, self.world.limits[id])):
+                for position in range(anchor, min(anchor + self.spec.reach, self.world.limits[id])):
                     self.pool[int(table[position // BLOCK]) * BLOCK + position % BLOCK] = None
                 value = truth[anchor]
-                for _ in range(min(depth, self.spec.head_reach)):
+                for _ in range(min(depth, self.spec.reach)):
                     proposal.append(sample(value, DRAFT))
                     value = extend(value, proposal[-1])
                 self.world.seen["head proposals"] += 1
@@ -379,7 +379,7 @@ class World:
                 worker_spec = spec(
                     3 * stage + i, stage, pair=i, node=i % nodes, blocks=blocks[stage], **shape
                 )
-                head = dict(head=COST, head_reach=7) if not sizes[DRAFT] and seed % 2 else {}
+                head = dict(head=COST, reach=7) if not sizes[DRAFT] and seed % 2 else {}
                 self.join(
                     replace(worker_spec, spare_blocks=spare, states=states, tree_size=tree_size, **head)
                 )

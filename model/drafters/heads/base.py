@@ -19,7 +19,7 @@ from nebulasd.model.network.mixers import Attention, AttentionMixer
 from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.network.rope import cos_sin_cache
 from nebulasd.model.step.runner import aligned
-from nebulasd.model.step.runners_up import RUNNERS_UP, sample_runners_up
+from nebulasd.model.step.runners_up import sample_runners_up
 
 LmHead = Callable[[Tensor, int], Tensor]  # takes some of a pass's logits rows, and the index of the first
 
@@ -98,14 +98,18 @@ class Head:
         columns: Tensor,
         attentions: list[Attention],
         lm_head: LmHead,
-        ranks: bool,
+        ranks: int,
     ) -> tuple[Tensor, Tensor]:
-        """Run one draft pass, and return tokens and confidences, each [sequences, num_logits].
+        """Run one draft pass, and return tokens and their shares, each [ranks, sequences, num_logits].
 
-        `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH]. With `ranks`, the
-        results have a first dimension for the token and its runners-up. A block drafter gets no `ranks`.
+        `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH]. Ranks after the first
+        are the runners-up, as `sample_runners_up` gives them.
         """
         raise NotImplementedError
+
+    def num_logits(self, depth: int) -> int:
+        """The draft tokens that one pass gives for each sequence, if no proposal is deeper than `depth`."""
+        return min(self.width - self.first_row, depth)
 
     def full_logits(self, x: Tensor, first_row: int) -> Tensor:
         return self._lm_head(x)
@@ -118,18 +122,17 @@ class Head:
     def _rms(self, x: Tensor, weight: Tensor) -> Tensor:
         return add_rms_norm(x, None, weight, self.config.shape.eps)
 
-    def _sample(self, logits: Tensor, metadata: Tensor, ranks: bool = False) -> tuple[Tensor, Tensor]:
+    def _sample(self, logits: Tensor, metadata: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
         """Sample each row. The shared noise depends on the target's ids, so a reduced vocabulary's logits are
         first scattered to those ids.
         """
         if self._target_ids is not None:
             spread = logits.new_full((len(logits), self.config.shape.vocab_size), -torch.inf)
             logits = spread.index_copy_(1, self._target_ids, logits)
-        shape = 1 + RUNNERS_UP, aligned(len(metadata))
+        shape = ranks, aligned(len(metadata))
         tokens = metadata.new_empty(shape)[:, : len(metadata)]
         shares = metadata.new_empty(shape, dtype=torch.float32)[:, : len(metadata)]
         sample(logits, metadata, tokens[0], shares[0])
-        if not ranks:
-            return tokens[0], shares[0]
-        sample_runners_up(logits, metadata, tokens, shares)
+        if ranks > 1:
+            sample_runners_up(logits, metadata, tokens, shares)
         return tokens, shares

@@ -47,7 +47,7 @@ class DFlash(Head):
         columns: Tensor,
         attentions: list[Attention],
         lm_head: LmHead,
-        ranks: bool,
+        ranks: int,
     ) -> tuple[Tensor, Tensor]:
         shape = self.config.shape
         sequences, num_logits, _ = metadata.shape
@@ -64,37 +64,41 @@ class DFlash(Head):
         for first in range(0, sequences, SAMPLE_ROWS // num_logits):
             chunk = slice(first, first + SAMPLE_ROWS // num_logits)
             logits = lm_head(x[chunk].flatten(0, 1).contiguous(), first * num_logits)
-            blocks.append(self._sample_block(x[chunk], logits, rows.tokens[chunk], metadata[chunk]))
-        tokens, confidence = zip(*blocks)
-        return torch.cat(tokens), torch.cat(confidence)
+            blocks.append(self._sample_block(x[chunk], logits, rows.tokens[chunk], metadata[chunk], ranks))
+        tokens, shares = zip(*blocks)
+        return torch.cat(tokens, 1), torch.cat(shares, 1)
 
     def _sample_block(
-        self, states: Tensor, logits: Tensor, anchors: Tensor, metadata: Tensor
+        self, states: Tensor, logits: Tensor, anchors: Tensor, metadata: Tensor, ranks: int
     ) -> tuple[Tensor, Tensor]:
-        """Return draft tokens and their confidences, from `states` [sequences, num_logits, hidden]."""
+        """Return draft tokens and their shares, from `states` [sequences, num_logits, hidden]."""
         grid = states.shape[:2]
         if self.config.markov_rank:
-            tokens, confidence, markov_embeddings = self._sample_in_order(
-                logits.unflatten(0, grid), anchors, metadata
+            tokens, shares, markov_embeddings = self._sample_in_order(
+                logits.unflatten(0, grid), anchors, metadata, ranks
             )
             if self.config.confidence_inputs > states.shape[2]:
                 states = torch.cat([states, markov_embeddings], 2)
         else:
-            tokens, confidence = self._sample(logits, metadata.flatten(0, 1))
+            sampled = self._sample(logits, metadata.flatten(0, 1), ranks)
+            tokens, shares = (each.unflatten(1, grid) for each in sampled)
         if self.config.confidence_inputs:
-            confidence = self._confidence(states.flatten(0, 1).contiguous()).float().sigmoid()
-        return tokens.view(grid), confidence.view(grid)
+            shares[0] = self._confidence(states.flatten(0, 1).contiguous()).float().sigmoid().view(grid)
+        return tokens, shares
 
-    def _sample_in_order(self, logits: Tensor, tokens: Tensor, metadata: Tensor) -> list[Tensor]:
-        """Sample left to right, adding to each row's logits the Markov bias of the token before it.
+    def _sample_in_order(
+        self, logits: Tensor, before: Tensor, metadata: Tensor, ranks: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Sample left to right, adding to each row's logits the Markov bias of the trunk's token before it.
 
-        Returns the tokens, their confidences, and the Markov embeddings of the tokens before them.
+        Returns the tokens, their shares, and the Markov embeddings of the tokens before them.
         """
         steps = []
         for step_logits, step_metadata in zip(logits.unbind(1), metadata.transpose(0, 1).contiguous()):
-            markov_embedding = self._markov_in.index_select(0, tokens.clamp(min=0))  # a failed sample is -1
-            tokens, confidence = self._sample(
-                self._markov_out(markov_embedding).add_(step_logits), step_metadata
-            )
-            steps.append((tokens, confidence, markov_embedding))
-        return [torch.stack(column, 1) for column in zip(*steps)]
+            markov_embedding = self._markov_in.index_select(0, before.clamp(min=0))  # a failed sample is -1
+            biased = self._markov_out(markov_embedding).add_(step_logits)
+            ranked, ranked_shares = self._sample(biased, step_metadata, ranks)
+            steps.append((ranked, ranked_shares, markov_embedding))
+            before = ranked[0]
+        tokens, shares, embeddings = zip(*steps)
+        return torch.stack(tokens, 2), torch.stack(shares, 2), torch.stack(embeddings, 1)

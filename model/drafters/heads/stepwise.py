@@ -32,7 +32,7 @@ class StepwiseHead(Head):
         columns: Tensor,
         attentions: list[Attention],
         lm_head: LmHead,
-        ranks: bool,
+        ranks: int,
     ) -> tuple[Tensor, Tensor]:
         """Draft one token. The layer's output replaces the target's state until the target runs this row."""
         kv, states = self._split(columns)

@@ -13,8 +13,8 @@ from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.checkpoint.source import Source
-from nebulasd.model.drafters.heads.drafter import cut_plan
 from nebulasd.model.drafters.heads.formats import load_head_config
+from nebulasd.model.drafters.heads.queued import cut_plan
 from nebulasd.model.drafters.spec import checkpoint_spec
 from nebulasd.model.drafters.steps import tapped_step
 from nebulasd.model.step.verify import Verifier
@@ -70,7 +70,7 @@ class Rig:
         self.pool = torch.full(shape, torch.nan, dtype=target.dtype, device=target.device)
         verifier = Verifier(target, self.pool, limits, taps=spec.taps)
         self.run = tapped_step(verifier, drafter, self.pool[:, :, -spec.kv_width :], limits)
-        self.reach = spec.reach(limits.depth)
+        self.reach = spec.reach(limits)
 
     def step(self, *parts, depths=5):
         run = make_run(*parts, reach=self.reach)
@@ -141,7 +141,7 @@ def test_the_pool_is_all_that_a_head_needs_after_chunks_a_migration_or_a_prefix_
     rig.step((other, 32, other.tokens[32:], 1))
 
 
-@names(MAIN, [])
+@names(MAIN, ["eagle3"])
 def test_a_head_stays_inside_the_block_table_and_a_nan_spoils_one_sequence(name, deep, device, tmp_path):
     proposed = 2 if name == "dflash" else 3  # three positions are left, and its anchor proposes nothing
     rig, (cramped, broken, roomy) = make_rig(name, deep, device, tmp_path), prompts(13, 3, 1)

@@ -20,7 +20,7 @@ class HeadScript(Script):
         super().__init__(**settings)
         self.scheduler.lose(D, 0)
         self.scheduler.lose(T, 0)
-        self.scheduler.join(replace(spec(T, TARGET), head=HEAD, head_reach=7))
+        self.scheduler.join(replace(spec(T, TARGET), head=HEAD, reach=7))
 
     def round(self, verified, proposal, seconds=0.0, drafting_s=0.0):
         run = self.start(T)
