@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nebulasd.kernels.cpu import tape
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints
+from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints, Longs
 
 _aten = torch.ops.aten
 
@@ -18,23 +18,44 @@ _aten = torch.ops.aten
 @Kernel
 def _copy_rows(
     _: int,
-    source: Bytes,  # [source_rows, size], or null for zeros
+    source: Bytes,  # [source_rows, size], with rows `source_stride` apart; or null for zeros
     ids: Ints,  # [rows]: the source of each, or null for the same row
-    out: Bytes,  # [rows, size]
+    out: Bytes,  # [any, size], with rows `out_stride` apart
+    places: Longs,  # [rows]: the destination of each, or null for the same row
     rows: int,
     source_rows: int,
     size: int,
+    source_stride: int,
+    out_stride: int,
 ) -> None:
     """There is one program. Ids are clamped to the source's rows, so nothing is read out of bounds."""
     for row in range(rows):
-        target = out + row * size
+        target = out + (places[row] if places else row) * out_stride
         if source:
-            chosen = source + (min(max(ids[row], 0), source_rows - 1) if ids else row) * size
+            chosen = source + (min(max(ids[row], 0), source_rows - 1) if ids else row) * source_stride
             for at in range(size):
                 target[at] = chosen[at]
         else:
             for at in range(size):
                 target[at] = 0
+
+
+@Kernel
+def _fill(_: int, out: Floats, count: int, value: float) -> None:
+    for at in range(count):
+        out[at] = value
+
+
+@Kernel
+def _copy_columns(row: int, source: Floats, columns: Longs, out: Floats, count: int, width: int) -> None:
+    for at in range(count):
+        out[row * width + columns[at]] = source[row * count + at]
+
+
+@Kernel
+def _lengthen(_: int, values: Ints, out: Longs, count: int) -> None:
+    for at in range(count):
+        out[at] = values[at]
 
 
 @Kernel
@@ -55,44 +76,91 @@ def _fill_one_per_row(_: int, out: Floats, columns: Ints, rows: int, width: int,
         out[row * width + columns[row]] = value
 
 
-def _zero(out: Tensor, *_: object) -> bool:
-    _copy_rows[1](None, None, out, 1, 0, out.nbytes)
+def _is(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _move_rows(out: Tensor, source: Tensor, ids: Tensor | None = None, places: Tensor | None = None) -> bool:
+    """Launch `_copy_rows`, if the two have rows of one shape and type, each row in one piece."""
+    if not (out.ndim and out.numel() and source.ndim and source.numel()):
+        return False
+    first, first_out = source[0], out[0]
+    if first.shape != first_out.shape or not (_is(first, out.dtype) and first_out.is_contiguous()):
+        return False
+    rows = len(out if places is None else places)
+    strides = source.stride(0) * source.itemsize, out.stride(0) * out.itemsize
+    _copy_rows[1](first, ids, first_out, places, rows, len(source), first.nbytes, *strides)
     return True
+
+
+def _zero(out: Tensor, *_: object) -> bool:
+    if not out.is_contiguous():
+        return False
+    _copy_rows[1](None, None, out, None, 1, 0, out.nbytes, 0, 0)
+    return True
+
+
+def _new_full(out: Tensor, _: Tensor, shape: object, value: float) -> bool:
+    if not _is(out, torch.float32):
+        return False
+    _fill[1](out, out.numel(), value)
+    return True
+
+
+def _clone(out: Tensor, source: Tensor) -> bool:
+    """Contiguous tensors are copied as one row."""
+    return out.shape == source.shape and (_move_rows(out[None], source[None]) or _move_rows(out, source))
 
 
 def _copy(out: Tensor, _: Tensor, source: Tensor, *rest: object) -> bool:
-    if (source.shape, source.dtype) != (out.shape, out.dtype) or not source.is_contiguous():
+    return _clone(out, source)
+
+
+def _convert(out: Tensor, values: Tensor) -> bool:
+    if not (_is(values, torch.int32) and _is(out, torch.int64)):
         return False
-    _copy_rows[1](source, None, out, 1, 1, out.nbytes)
+    _lengthen[1](values, out, values.numel())
     return True
 
 
-def _select(out: Tensor, source: Tensor, dim: int, ids: Tensor) -> bool:
-    if dim or ids.dtype != torch.int32 or not (source.is_contiguous() and ids.is_contiguous()):
+def _concatenate(out: Tensor, parts: list[Tensor], dim: int = 0) -> bool:
+    if not (out.ndim == 2 and out.is_contiguous() and all(p.numel() and _is(p, out.dtype) for p in parts)):
         return False
-    _copy_rows[1](source, ids, out, len(ids), len(source), source.nbytes // len(source))
+    return all(map(_clone, out.split([part.shape[dim] for part in parts], dim), parts))
+
+
+def _select(out: Tensor, source: Tensor, dim: int, ids: Tensor) -> bool:
+    return dim == 0 and _is(ids, torch.int32) and _move_rows(out, source, ids=ids)
+
+
+def _index_copy(out: Tensor, _: Tensor, dim: int, places: Tensor, source: Tensor) -> bool:
+    if not places.is_contiguous():
+        return False
+    if dim == 0:
+        return _move_rows(out, source, places=places)
+    if not (out.ndim == 2 and _is(out, torch.float32) and source.is_contiguous()):
+        return False
+    _copy_columns[len(out)](source, places, out, len(places), out.shape[1])
     return True
 
 
 def _less_than(out: Tensor, values: Tensor, bound: object) -> bool:
-    if values.dtype != torch.int32 or not values.is_contiguous() or not isinstance(bound, int):
+    if not (_is(values, torch.int32) and isinstance(bound, int)):
         return False
     _mark_below[1](values, out, values.numel(), bound)
     return True
 
 
 def _clamp(out: Tensor, values: Tensor, least: object = None, most: object = None) -> bool:
-    if values.dtype != torch.int32 or not values.is_contiguous():
-        return False
-    if most is not None or not isinstance(least, int):
+    if not (_is(values, torch.int32) and isinstance(least, int) and most is None):
         return False
     _raise_to[1](values, out, values.numel(), least)
     return True
 
 
 def _scatter(out: Tensor, _: Tensor, dim: int, columns: Tensor, value: float) -> bool:
-    one_per_row = dim == 1 and columns.shape == (len(out), 1) and columns.is_contiguous()
-    if not one_per_row or (out.dtype, columns.dtype) != (torch.float32, torch.int32):
+    one_per_row = dim == 1 and columns.shape == (len(out), 1)
+    if not (one_per_row and _is(out, torch.float32) and _is(columns, torch.int32)):
         return False
     _fill_one_per_row[1](out, columns, *out.shape, value)
     return True
@@ -101,8 +169,13 @@ def _scatter(out: Tensor, _: Tensor, dim: int, columns: Tensor, value: float) ->
 LOWERINGS: tape.Lowerings = {
     _aten.zeros.default: _zero,
     _aten.zeros_like.default: _zero,
+    _aten.new_full.default: _new_full,
+    _aten.clone.default: _clone,
     _aten.copy_.default: _copy,
+    _aten._to_copy.default: _convert,
+    _aten.cat.default: _concatenate,
     _aten.index_select.default: _select,
+    _aten.index_copy_.default: _index_copy,
     _aten.lt.Scalar: _less_than,
     _aten.clamp.default: _clamp,
     _aten.scatter_.value: _scatter,

@@ -98,7 +98,7 @@ class _Tape(TorchDispatchMode):
         result = self.step(operator, args, kwargs)
         last = len(self.steps) - 1
         lower = self._lowerings.get(operator)
-        if lower and result.is_contiguous() and lower(result, *args):
+        if lower and lower(result, *args):
             del self.steps[last]
         return result
 

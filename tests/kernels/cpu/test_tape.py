@@ -65,6 +65,25 @@ def test_zeroing_copying_and_selecting_rows_become_launches():
     assert torch.equal(out, expected) and len(replay.steps) == 1
 
 
+def test_a_draft_heads_strided_states_and_reduced_logits_become_launches():
+    pool, slots = torch.zeros(6, 9), torch.tensor([4, 1], dtype=torch.int32)
+    columns, out = torch.tensor([6, 0, 3, 2, 9, 5]), torch.empty(2, 10)
+
+    def compute(pool, out):
+        states = pool[:, 5:]
+        read = states.index_select(0, slots)
+        joined = torch.cat([read[:, 2:].contiguous(), read], 1)
+        states.index_copy_(0, slots.long(), joined[:, :4])
+        out.copy_(out.new_full((2, 10), -torch.inf).index_copy_(1, columns, joined))
+
+    replay = tape.record(lambda: compute(pool, out), tape.Buffers(), LOWERINGS)
+    slots[0] = 5
+    expected = pool.normal_().clone(), torch.empty_like(out)
+    compute(*expected)
+    replay()
+    assert torch.equal(pool, expected[0]) and torch.equal(out, expected[1]) and len(replay.steps) == 1
+
+
 def test_ruling_out_a_token_in_each_row_becomes_launches():
     logits, tokens = torch.zeros(3, 5), torch.zeros(3, 1, dtype=torch.int32)
     replay = tape.record(
