@@ -9,7 +9,7 @@ import torch
 from nebulasd import ModuleDrafter
 from nebulasd.bench.common import report
 from nebulasd.bench.engine.recorder import verdicts
-from nebulasd.bench.micro import stages
+from nebulasd.bench.micro import stage_times, stages
 from nebulasd.bench.sim.scenarios import read_profile
 from nebulasd.cli import main
 from nebulasd.scheduler.messages import DRAFT, Update
@@ -49,7 +49,7 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr(stages, "isolated", lambda _, function, *args: function(*args))
     monkeypatch.setattr(stages, "start_forkserver", lambda: None)
     monkeypatch.setattr(stages, "message_s", lambda _: 1e-4)
-    monkeypatch.setattr(stages, "measure_machine", lambda *_: (1e13, 1e15))
+    monkeypatch.setattr(stage_times, "measure_machine", lambda *_: (1e13, 1e15))
     monkeypatch.setattr(report, "canvas", lambda *_: [])
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
