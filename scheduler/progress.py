@@ -28,6 +28,7 @@ from nebulasd.scheduler.proposing import ahead, branching, guiding, path
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.commit import agreement, commit
+from nebulasd.scheduler.tables.extras import extras_of
 from nebulasd.scheduler.tables.recurrent import RecurrentLedger
 from nebulasd.scheduler.tables.workers import Bank, Batch
 
@@ -111,12 +112,17 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
     drafting = worker.stage == DRAFT
     find_work = _draft_work if drafting else _target_work
     num_computed, counts, num_logits, depth, first_sampled = find_work(state, batch, rows, scheduled_tokens)
-    tokens = requests.tokens(rows, num_computed, counts)
     parents = NO_INTS
-    if not drafting and requests.has_trees and any(requests.tree[rows].tolist()):
-        branches = branching.choose(state, worker, rows, counts, num_logits, scheduled_tokens - counts)
+    if drafting or not requests.any_tree(rows):
+        tokens = requests.tokens(rows, num_computed, counts)
+    else:
+        trunks, branches = branching.choose(
+            state, worker, rows, counts, num_logits, scheduled_tokens - counts
+        )
+        counts = counts - np.maximum(num_logits - 1, 0) + trunks
+        tokens = requests.tokens(rows, num_computed, counts)
+        counts, num_logits = counts + branches, np.minimum(num_logits, 1) + trunks + branches
         if branches.any():
-            counts, num_logits = counts + branches, num_logits + branches
             tokens, parents = branching.with_branches(state, rows, tokens, num_logits)
     kv.write(rows, num_computed + counts)
     ids = requests.id[rows]
@@ -141,7 +147,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         sampling=requests.sampling.take(rows),
         picks=num_logits,
         depth=depth,
-        extras=NO_EXTRAS if drafting else requests.extras(rows),
+        extras=NO_EXTRAS if drafting else extras_of(requests, rows),
         guided=guided,
         slots=slots,
         recurrence=recurrence,
@@ -255,7 +261,7 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
 
     draft_valid = state.kv[DRAFT].written[advanced]
     trunk_logits, trunk_tokens = run.picks, verified.tokens
-    if requests.most_branches and any(requests.tree[rows].tolist()):
+    if requests.any_tree(rows):
         trunk_logits, trunk_tokens = branching.judge(state, rows, run, verified.tokens)
         # A draft has the KV of the trunk, which is wrong from where the accepted path leaves it.
         on_trunk = trunk_tokens.counts[np.logical_and(live, counts)] - 1

@@ -13,7 +13,7 @@ from nebulasd.scheduler.policies.operating_point import OperatingPoint
 STOPS = np.array([0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8])  # candidates for `min_confidence`
 
 
-def likeliest(probabilities: np.ndarray, seconds: np.ndarray, certain: float | None = None) -> np.ndarray:
+def likeliest(probabilities: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """Return how many tokens of each proposal to verify, for the most expected tokens a second.
 
     `probabilities` is P, and the round takes `seconds[n]` if it verifies n proposed tokens in all. Each of
@@ -25,8 +25,7 @@ def likeliest(probabilities: np.ndarray, seconds: np.ndarray, certain: float | N
     """
     flat = probabilities.ravel()
     order = np.argsort(-flat, kind="stable")[: len(seconds) - 1]
-    certain = len(probabilities) if certain is None else certain  # the tokens expected with none of these
-    expected = certain + np.append(0.0, flat[order].cumsum())
+    expected = len(probabilities) + np.append(0.0, flat[order].cumsum())
     best = (expected / seconds).argmax()
     return np.bincount(order[:best] // probabilities.shape[1], minlength=len(probabilities)).astype(np.int32)
 

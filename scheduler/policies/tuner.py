@@ -267,18 +267,6 @@ class DepthTuner:
         pays = row_price(self.point, self._pools[TARGET], self._load.context) < TUNING.runner_up_rate
         return min(most, MAX_DEPTH) if pays and not self.drafts_ahead else 0
 
-    def cut_branches(
-        self, worker: WorkerState, rows: np.ndarray, probabilities: np.ndarray, tokens: int, expected: float
-    ) -> np.ndarray:
-        """Return how many branches to verify for each row, by the rule of `cut`.
-
-        Without branches, the batch has `tokens` tokens, and should yield `expected` new ones.
-        """
-        requests = self._requests
-        trunks = min(sum(requests.proposed[rows].tolist()), tokens - len(rows))
-        sizes = np.append(len(rows) + trunks, tokens + np.arange(np.count_nonzero(probabilities) + 1))
-        return likeliest(probabilities, self._round_seconds(worker, rows, sizes), expected)
-
     def _price_lookups(self) -> LookupPrices:
         point = self.point
         if not self._auto:
@@ -320,30 +308,29 @@ class DepthTuner:
         return depths
 
     def cut(self, worker: WorkerState, rows: np.ndarray, budget: int) -> np.ndarray:
-        """Return how many tokens of each row's proposal to verify, at most `budget` in all.
+        """Return how many tokens of each row's chain or trunk to verify, at most `budget` in all."""
+        proposed = min(sum(self._requests.proposed[rows].tolist()), budget)
+        return self.cut_nodes(worker, rows, self.chances(rows), worker.spec.max_tokens - budget, proposed)
 
-        With T(n) the target's time for n tokens, and m the batch's tokens other than proposals (prefill
-        chunks and one token a row), a round that verifies n proposed tokens is charged
+    def cut_nodes(
+        self, worker: WorkerState, rows: np.ndarray, probabilities: np.ndarray, others: int, most: int
+    ) -> np.ndarray:
+        """Return how many of each row's draft tokens to verify, at most `most` in all.
 
-          seconds(n) = T(m + n) - T(m) + T(rows) + beside_s + sequence_s * rows
+        `probabilities` is [rows, draft tokens], likeliest first. The batch has `others` further tokens: one
+        for each row, and any prefill chunks. With T(n) the target's time for n tokens, a round that verifies
+        n draft tokens is charged
 
-        Prefills have to run anyway, so T(m) - T(rows), which is their time, is left out.
+          seconds(n) = T(others + n) - prefill_s + beside_s + sequence_s * rows
+
+        Prefills have to run anyway, so their time is left out: prefill_s = T(others) - T(rows).
         """
-        requests = self._requests
-        proposed = min(sum(requests.proposed[rows].tolist()), budget)
-        # One call times them all: tokens = [rows, m, m + 1, ..., m + proposed].
-        tokens = np.arange(-1, proposed + 1) + worker.spec.max_tokens - budget
-        tokens[0] = len(rows)
-        return likeliest(self.chances(rows), self._round_seconds(worker, rows, tokens))
-
-    def _round_seconds(self, worker: WorkerState, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Return seconds(n) of `cut` for each batch size in `tokens[1:]`.
-
-        `tokens[0]` is the size of the smallest of those batches without its prefill chunks.
-        """
+        tokens = others + np.arange(-1, most + 1)
+        tokens[0] = len(rows)  # so that one call gives every time
         seconds = worker.cost.curve(tokens, sum(self._requests.length[rows].tolist()))
+        prefill_s = seconds[1] - seconds[0]
         fixed_s = self.point.beside_s + worker.cost.sequence_s * len(rows)
-        return seconds[1:] + (seconds[0] - seconds[1] + fixed_s)
+        return likeliest(probabilities, seconds[1:] + (fixed_s - prefill_s))
 
 
 def _merit(point: OperatingPoint) -> float:

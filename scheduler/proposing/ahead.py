@@ -10,8 +10,8 @@ import numpy as np
 from nebulasd.scheduler import trees
 from nebulasd.scheduler.messages import DRAFT, DRAFTED, MAX_DEPTH, NO_FLOATS, Proposals, Ragged, Run
 from nebulasd.scheduler.state import State
+from nebulasd.scheduler.tables.offers import Offer
 from nebulasd.scheduler.tables.request_state import Guess
-from nebulasd.scheduler.tables.requests import Offer
 
 
 def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

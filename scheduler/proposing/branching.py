@@ -17,50 +17,56 @@ def choose(
     counts: np.ndarray,
     num_logits: np.ndarray,
     room: np.ndarray,
-) -> np.ndarray:
-    """Choose branches for a batch whose trunks have been cut, and return how many each row gets.
+) -> tuple[Ints, Ints]:
+    """Choose the nodes that a batch verifies. Return how many each row gets of its trunk and its branches.
 
-    A row runs `counts` tokens so far, and may run `room` more. At a fixed depth it gets all that fit. Under
-    `auto` a branch must pay for its row in the forward, by the rule that cuts trunks.
+    With the trunk that the policy has cut, a row runs `counts` tokens, and may run `room` more. At a fixed
+    depth it gets all the branches that fit. Under `auto`, all the batch's nodes compete by the rule that cuts
+    chains, so a likely branch may take the row of a trunk's last token.
     """
     requests = state.requests
     trunks = np.maximum(num_logits - 1, 0)
     end = np.minimum(state.kv[TARGET].block_count[rows] * BLOCK, requests.limit[rows] - 1)
     room = np.minimum(np.minimum(room, end - requests.length[rows] - trunks), requests.tree_room - trunks)
     room = np.where(num_logits > 0, room.clip(min=0), 0)
-    trunk_probabilities = state.tuner.chances(rows) * (
-        np.arange(requests.proposed[rows].max()) < trunks[:, None]
-    )
-    probabilities = np.zeros((len(rows), room.max()))
-    candidates: dict[int, list[int]] = {}
+    along_trunks = state.tuner.chances(rows).tolist()
+    ranked = [
+        _ranked(state, row, along[:trunk], most)
+        for row, along, trunk, most in zip(rows.tolist(), along_trunks, trunks.tolist(), room.tolist())
+    ]
+    sizes = [len(nodes) for nodes in ranked]
+    if state.view.settings.depth == "auto" and sum(sizes) > trunks.sum():
+        probabilities = np.zeros((len(rows), max(sizes)))
+        for index, nodes in enumerate(ranked):
+            probabilities[index, : len(nodes)] = [*nodes.values()]
+        others = int(counts.sum() - trunks.sum())
+        sizes = state.tuner.cut_nodes(worker, rows, probabilities, others, sum(sizes)).tolist()
+
+    trunks, branches = np.array(sizes, np.int32), np.zeros(len(rows), np.int32)
     for index, tree in enumerate(requests.tree[rows].tolist()):
-        if tree and room[index]:
-            ranked = _ranked(state, rows[index], tree, trunk_probabilities[index, : trunks[index]])[
-                : room[index]
-            ]
-            candidates[index] = [node for node, _ in ranked]
-            probabilities[index, : len(ranked)] = [probability for _, probability in ranked]
-    chosen = np.array([len(candidates.get(index, ())) for index in range(len(rows))], np.int32)
-    if state.view.settings.depth == "auto" and chosen.any():
-        expected = len(rows) + trunk_probabilities.sum()
-        chosen = np.minimum(
-            chosen, state.tuner.cut_branches(worker, rows, probabilities, int(counts.sum()), expected)
-        )
-    for index in chosen.nonzero()[0].tolist():
-        requests.tree[rows[index]].verified = [*range(trunks[index]), *candidates[index][: chosen[index]]]
-    return chosen
+        if tree:
+            chosen = sorted([*ranked[index]][: sizes[index]])
+            branches[index] = sum(node >= tree.trunk for node in chosen)
+            tree.verified = chosen if branches[index] else []
+    return trunks - branches, branches
 
 
-def _ranked(state: State, row: int, tree: Tree, trunk: np.ndarray) -> list[tuple[int, float]]:
-    """Return the branches of the trunk's verified part, with their probabilities, likeliest first."""
-    each = state.tuner.calibration.each(_kind(state, row), tree.confidence[None])[0].tolist()
-    probability = dict(enumerate([1.0, *trunk.tolist()], -1))
-    ranked = []
-    for node in range(tree.trunk, len(tree.tokens)):
-        if tree.parents[node] in probability:
-            probability[node] = probability[tree.parents[node]] * each[node]
-            ranked.append((node, probability[node]))
-    return sorted(ranked, key=lambda pair: -pair[1])  # it is stable, so a parent stays before its children
+def _ranked(state: State, row: int, trunk: list[float], room: int) -> dict[int, float]:
+    """Return the acceptance probabilities of a trunk's nodes and of its best `room` branches, highest first.
+
+    No child is likelier than its parent and the sorts are stable, so a parent stays before its children.
+    """
+    probability = dict(enumerate([1.0, *trunk], -1))
+    branches = []
+    if room and (tree := state.requests.tree[row]):
+        each = state.tuner.calibration.each(_kind(state, row), tree.confidence[None])[0].tolist()
+        for node in range(tree.trunk, len(tree.tokens)):
+            if tree.parents[node] in probability:
+                probability[node] = probability[tree.parents[node]] * each[node]
+                branches.append(node)
+        branches.sort(key=lambda node: -probability[node])
+    nodes = sorted([*range(len(trunk)), *branches[:room]], key=lambda node: -probability[node])
+    return {node: probability[node] for node in nodes}
 
 
 def _kind(state: State, row: int) -> np.ndarray:

@@ -7,7 +7,8 @@ import numpy as np
 from nebulasd.scheduler.messages import FORCED, NO_GUIDED, TARGET, Guided, Proposals, Ragged, Run, Verified
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.columns import NONE
-from nebulasd.scheduler.tables.requests import Offer, RequestTable
+from nebulasd.scheduler.tables.offers import Offer
+from nebulasd.scheduler.tables.requests import RequestTable
 from nebulasd.scheduler.tables.slots import SlotTable
 from nebulasd.scheduler.tables.workers import WorkerState
 

@@ -15,7 +15,8 @@ from nebulasd.scheduler.policies.confidence import kinds
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.proposing.lookup import Lookup
 from nebulasd.scheduler.proposing.tenants import TenantLookups
-from nebulasd.scheduler.tables.requests import Offer, RequestTable, confidence_matrix
+from nebulasd.scheduler.tables.offers import Offer, confidence_matrix
+from nebulasd.scheduler.tables.requests import RequestTable
 
 CALL_S = 250e-6  # the assumed cost of one call, including the weighing of its hits
 REQUEST_S = 30e-6  # the assumed cost of each request in a call

@@ -13,7 +13,7 @@ from nebulasd.scheduler.messages import DRAFT, DRAFTED, TARGET, Done
 from nebulasd.scheduler.proposing import ahead, guiding
 from nebulasd.scheduler.state import State
 from nebulasd.scheduler.tables.columns import NONE
-from nebulasd.scheduler.tables.requests import Offer
+from nebulasd.scheduler.tables.offers import Offer
 from nebulasd.scheduler.tables.workers import Batch, WorkerState
 
 
@@ -76,7 +76,7 @@ def drafts_ahead(state: State, worker: WorkerState, rows: np.ndarray) -> bool:
     if worker.sibling and worker.sibling.computing and state.view.settings.draft_ahead != "on":
         return False
     requests = state.requests
-    if requests.most_branches and any(requests.tree[rows].tolist()):  # there is no one path to go on from
+    if requests.any_tree(rows):  # there is no one path to go on from
         return False
     longest = requests.max_length[rows]
     verifying = longest > requests.length[rows]

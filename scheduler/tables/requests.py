@@ -16,7 +16,6 @@ A phase describes a request's next step, so it can be running in one batch and p
 import heapq
 from array import array
 from itertools import compress, count
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,20 +24,17 @@ from nebulasd.scheduler import trees
 from nebulasd.scheduler.messages import (
     DRAFT,
     DRAFTED,
-    FORCED,
     MAX_DEPTH,
-    NO_EXTRAS,
     SAMPLING,
     TARGET,
-    Extras,
     Ints,
-    Proposals,
     Ragged,
     Request,
 )
 from nebulasd.scheduler.tables.accounts import Accounts
 from nebulasd.scheduler.tables.blocks import flatten
 from nebulasd.scheduler.tables.columns import NONE, Columns, column
+from nebulasd.scheduler.tables.offers import Offer, confidence_matrix, source_matrix
 from nebulasd.scheduler.tables.request_state import Guess, RequestState
 
 # The phases. In DRAFT (0) or TARGET (1), a request waits for a batch of that stage. In PLANNED + stage, it is
@@ -46,15 +42,6 @@ from nebulasd.scheduler.tables.request_state import Guess, RequestState
 PLANNED, QUEUED, ENDED = 2, 4, 5
 # After this many worker deaths in a row, a request stops speculating (drafts), or runs alone (targets).
 SUSPECT_AT = 2
-
-
-class Offer(NamedTuple):
-    """A source's proposals, one for each of `rows`."""
-
-    rows: np.ndarray
-    proposals: Proposals
-    wanted: np.ndarray  # a mask of the proposals that are to be taken
-    source: int  # DRAFTED, LOOKED_UP or FORCED
 
 
 class RequestColumns(Columns):
@@ -348,7 +335,7 @@ class RequestTable(RequestColumns):
                 state.draft_deaths = 0
         self.depth[proposed] = sizes
         self.proposed[proposed] = sizes
-        self.source[proposed] = _source_matrix(proposals, source)[wanted] if len(proposals.forced) else source
+        self.source[proposed] = source_matrix(proposals, source)[wanted] if len(proposals.forced) else source
         self.confidence[proposed] = confidence_matrix(proposals)[wanted]
 
     def _keep_trees(self, rows: np.ndarray, found: list[trees.Tree | None]) -> None:
@@ -357,14 +344,14 @@ class RequestTable(RequestColumns):
             if tree:
                 self.most_branches = max(self.most_branches, len(tree.tokens) - tree.trunk)
 
-    @property
-    def has_trees(self) -> bool:
-        return self.most_branches > 0 and self.tree_room > 0
+    def any_tree(self, rows: np.ndarray) -> bool:
+        """Whether any of these rows has a proposal with branches."""
+        return self.most_branches > 0 and any(self.tree[rows].tolist())
 
     def room(self, rows: np.ndarray) -> np.ndarray:
         """Return the draft tokens to reserve for each row's next verification, branches included."""
         depth = self.depth[rows]
-        if not self.has_trees:
+        if not (self.most_branches and self.tree_room):
             return depth
         return np.where(depth, np.maximum(np.minimum(depth + self.most_branches, self.tree_room), depth), 0)
 
@@ -427,40 +414,3 @@ class RequestTable(RequestColumns):
     def texts(self, rows: np.ndarray) -> list[Ints]:
         """Return each row's committed tokens."""
         return [state.text(n) for state, n in zip(self.state[rows].tolist(), self.length[rows].tolist())]
-
-    def extras(self, rows: np.ndarray) -> Extras:
-        """Return the token histories, logit biases and banned ids that sampling these rows needs."""
-        if not np.count_nonzero(self.has_extras[rows]):
-            return NO_EXTRAS
-        history, biases, banned = [], [], []
-        for state, length in zip(self.state[rows], self.length[rows].tolist()):
-            request: Request = state.request
-            outputs = length - len(request.prompt)
-            needs_history = request.sampling.penalized or (request.prompt_logprobs and not outputs)
-            history.append(state.tokens[: length if needs_history else 0])
-            biases.append(dict(request.sampling.logit_bias))
-            banned.append(request.stop_ids if outputs < request.sampling.min_tokens else frozenset())
-        return Extras(
-            history=Ragged(np.array([len(tokens) for tokens in history], np.int32), flatten(history)),
-            bias_ids=Ragged.of(biases),
-            bias=np.array([value for bias in biases for value in bias.values()], np.float32),
-            banned=Ragged.of(banned),
-        )
-
-
-def confidence_matrix(proposals: Proposals) -> np.ndarray:
-    """Return the confidences as a [proposals, MAX_DEPTH] array, padded with NaN."""
-    counts = proposals.tokens.counts
-    confidence = np.full((len(counts), MAX_DEPTH), np.nan, np.float32)
-    if len(proposals.confidence):
-        confidence[np.arange(MAX_DEPTH) < counts[:, None]] = proposals.confidence
-    return confidence
-
-
-def _source_matrix(proposals: Proposals, source: int) -> np.ndarray:
-    """Return each token's source as a [proposals, MAX_DEPTH] array: `source`, or FORCED by a grammar."""
-    counts = proposals.tokens.counts
-    sources = np.full((len(counts), MAX_DEPTH), source, np.int8)
-    sequences, places = (np.arange(MAX_DEPTH) < counts[:, None]).nonzero()
-    sources[sequences[proposals.forced], places[proposals.forced]] = FORCED
-    return sources
