@@ -134,9 +134,10 @@ class Staging:
         moved = np.flatnonzero(sources != destinations)
         if not (len(moved) and buffer.numel()):
             return
-        indices = np.stack([sources[moved], destinations[moved]])
+        indices = np.array([sources[moved], destinations[moved]], np.int32)
         if self._pinned:
-            on_device = torch.from_numpy(indices).to(self._device)
+            on_device = torch.empty(indices.shape, dtype=torch.int32, device=self._device)
+            self.send(indices.ravel(), on_device.view(-1))
             buffer[on_device[1]] = buffer[on_device[0]]
         else:  # PyTorch would wake OpenMP's threads, which then slow down the next forward
             rows = buffer.view(torch.uint8).view(len(buffer), -1).numpy()
