@@ -60,7 +60,7 @@ def _create_like(new: Path, old: Path) -> None:
         os.chown(new, status.st_uid, -1)
     try:
         os.chown(new, -1, status.st_gid)
-    except PermissionError:  # the group's rights would go to another group
+    except PermissionError:  # the new file has another group, which must not get the old group's rights
         new.chmod(status.st_mode & 0o707)
     else:
         shutil.copystat(old, new)  # the mode, and any access control list

@@ -75,7 +75,7 @@ class Output:
 
         cut_within_accepted = (self.scanner.stopped or self._is_over_budget()) and kept <= update.accepted
         stats = self._stats
-        if before and kept:  # the step that gives the first token is no round
+        if before and kept:  # the prefill, which gives the first token, does not count as a round
             stats.rounds += 1
         if cut_within_accepted:  # proposed tokens after the cut count as neither drafted nor accepted
             drafted = accepted = kept

@@ -29,7 +29,7 @@ from nebulasd.scheduler.records.metrics import Timing
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=1800)
 WARM_UP_TOKENS = 16
 
-Body = dict[str, Any]  # of a request to /v1/completions
+Body = dict[str, Any]  # the JSON body of a request to /v1/completions
 R = TypeVar("R")
 
 
@@ -64,9 +64,8 @@ def race(
     ours: Mapping[str, Options], peers: Mapping[str, str], loads: Sequence[RequestSet]
 ) -> dict[str, list[Measurement]]:
     """Run each load on all the servers, which take turns. Return each server's measurement of each load."""
-    theirs = {
-        name: asyncio.run(_find_model(name, url)) for name, url in peers.items()
-    }  # before any model loads
+    # The peers are contacted first, so that a wrong address fails before any model loads.
+    theirs = {name: asyncio.run(_find_model(name, url)) for name, url in peers.items()}
     with started(ours, _our_server) as urls:
         servers = {name: asyncio.run(_find_model(name, url)) for name, url in urls.items()} | theirs
         warm_up = replace(loads[0], prompts=[loads[0].prompts[0][:WARM_UP_TOKENS]])

@@ -1,7 +1,8 @@
 """Makes the recording that `simulate --replay` reads, from a finished run's answers.
 
 A greedy answer does not depend on the draft, so one pass of a draft model over it shows what the draft would
-have proposed at every position, whatever depth the run used. Any other drafter is watched in an engine.
+have proposed at every position, whatever depth the run used. Any other drafter answers the prompts again in
+an engine, and its rounds are recorded there.
 """
 
 from collections.abc import Sequence
@@ -91,7 +92,10 @@ def record_in_engine(setup: Setup, load: RequestSet) -> Recording:
 
 
 def _runners_up(agreed: NDArray[np.bool_], confidence: Floats) -> RunnersUp | None:
-    """Both arrays are [outputs, 1 + RANKS]: the draft's top token, and then its runners-up."""
+    """Return the rank that agreed at each position and the runners-up's confidences, or None for chains.
+
+    Both arrays are [outputs, 1 + RANKS]: the draft's top token, and then its runners-up.
+    """
     return RunnersUp(agreed.argmax(1).astype(np.int8), confidence[:, 1:]) if confidence[:, 1:].any() else None
 
 
@@ -101,8 +105,9 @@ def verdicts(
     """Return, as [outputs, 1 + RANKS], whether each of the drafter's best tokens agreed, and its confidence.
 
     Each round comes with the position at which it began. In a tree, siblings are ranked by confidence.
-    A position for which the drafter offered nothing is a miss. One that it was not asked for, such as the
-    bonus token after a full proposal or a leaf, copies the next position, where a round begins.
+    A position for which the drafter offered nothing is a miss. A position that it was not asked to
+    predict, such as the bonus token after a fully accepted proposal or a leaf, takes the values of the next
+    position, where a round begins.
     """
     agreed = np.zeros((length + 1, 1 + RANKS), np.bool_)
     confidence = np.zeros((length + 1, 1 + RANKS), np.float32)

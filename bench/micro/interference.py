@@ -37,7 +37,7 @@ from nebulasd.scheduler.messages import DRAFT, STAGES
 class Plan:
     sizes_mib: list[int]
     chunks_mib: list[int]
-    batches: tuple[int, int]  # of the draft and of the target
+    batches: tuple[int, int]  # the draft's batch size, and the target's
     context: int
     samples: int
 

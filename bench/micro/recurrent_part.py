@@ -23,7 +23,10 @@ Timed = tuple[Callable[[], object], int]  # a call, and the bytes that it must r
 
 
 def recurrent(bench: Bench) -> Iterator[Row]:
-    """Time rounds that follow a wholly accepted proposal, and so replay the most records, and a prefill."""
+    """Time the kernels in a prefill, and in rounds that follow a fully accepted proposal.
+
+    Those rounds are the worst case, since they replay the most records.
+    """
     assert MODEL.delta
     shapes = bench.sizes(
         full=[*product([1, 32, 128], [1, 2, 3, 4]), (1, 2048)], quick=[(32, 1), (32, 4)], cpu=[(2, 1), (2, 4)]
@@ -72,7 +75,7 @@ def _convolve(bench: Bench, delta: DeltaNet, state: LayerState, tokens: int) -> 
 
 
 def _delta_rule(bench: Bench, delta: DeltaNet, state: LayerState, tokens: int) -> Timed:
-    """Its bytes are one read and one write of the state."""
+    """Check the delta rule. Return a call of it, and the bytes of one read and one write of the state."""
     decay = torch.rand(2, delta.value_heads, device=bench.device)
     out, expected = (bench.randn(tokens, delta.value_heads, delta.value_dim) for _ in range(2))
     reference = _copy(state)

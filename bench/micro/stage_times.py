@@ -60,8 +60,8 @@ def measure(setup: Setup, stage: int, device: str, grid: Grid) -> list[Measured]
     overlap = _overlap(rig, pool, shapes, grid.passes) if device == "cpu" else 1.0
     runs = (shape.run(rig, len(pool) - 1) for shape in shapes)
     has_shape = stage == TARGET or not setup.options.draft_is_class
-    is_sparse = has_shape and model.config.experts
-    touched = dict(zip(shapes, rig.experts_touched(pool, runs))) if is_sparse else {}
+    is_moe = has_shape and model.config.experts
+    touched = dict(zip(shapes, rig.experts_touched(pool, runs))) if is_moe else {}
     works = [shape.workload(stage) for shape in shapes]
     rates = rig.link_rates(pool)
     itemsize = setup.weight_itemsize(stage, device)
@@ -193,7 +193,7 @@ def _measured_lookup(
             timed(partial(lookup.propose, ids, list(texts[:, :length]), depths))
             for length in range(shape.context + 1, texts.shape[1] + 1)
         ]
-        seconds[shape] = statistics.median(times[1:])  # the first call reads the whole prompt
+        seconds[shape] = statistics.median(times[1:])  # the first call indexes the whole prompt
     works = [BatchShape(shape.batch, shape.batch, shape.batch * shape.context, 1) for shape in seconds]
     cost = fit_cost(works, [*seconds.values()], token_bytes=1, rates=rates, one_pass=True)
     rows = [
@@ -209,7 +209,7 @@ def whole_round(context: int, depth: int, round_ms: float, plain_ms: float) -> r
 
 
 def _overlap(rig: StageRig, pool: torch.Tensor, shapes: list[Shape], passes: int) -> float:
-    """Return the speed-up of two small rounds run side by side, on half the cores each, over in sequence."""
+    """Return how much faster two small rounds run side by side, on half the cores each, than in sequence."""
     shape = min(shapes, key=lambda s: (s.kind != "round", abs(s.batch - 4), abs(s.depth - 4), s.context))
     batch = shape.run(rig, len(pool) - 1)
     steps = [rig.make_step(pool, graphs=False) for _ in range(2)]

@@ -1,7 +1,7 @@
 """Draft and verification times over batch size, context and depth, beside their rooflines.
 
-A draft head is timed inside its target's step, and listed as the draft. So is a lookup, for which a target
-waits too. A user's class and a lookup have no roofline.
+A draft head is timed inside its target's step, and listed as the draft. A lookup is timed alone, and is also
+listed as the draft, since a target waits for it too. A user's class and a lookup have no roofline.
 With --out the command also writes profile.json, which `simulate` and `plan` read.
 """
 

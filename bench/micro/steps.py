@@ -88,9 +88,8 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
     roofline = stage_roofline(setup, stage, "cpu", Machine(1, 1))  # only its bytes are used
     for tokens, context in shapes:
         batch = synthetic_run(stage, 1, tokens, context, DRAFT_STEPS if stage == DRAFT else tokens, blocks)
-        if (
-            model.delta and stage == TARGET and 1 < tokens <= limits.records
-        ):  # the last round was accepted whole
+        if model.delta and stage == TARGET and 1 < tokens <= limits.records:
+            # Replay as many records as a round does after a fully accepted proposal.
             recurrence = Recurrence(starts=batch.held - tokens + 1, finals=batch.held + 1)
             batch = replace(batch, recurrence=recurrence, slots=Slots(0 * batch.held))
         bound = roofline.forward(tokens, tokens, context, rows=1)
@@ -102,9 +101,9 @@ def _steps(setup: Setup, stage: int, shapes: list[tuple[int, int]]) -> Iterator[
 
 def _as_tree(step: Step, chain: Run) -> Run:
     """Return the batch as a `TREE` whose first leaf is accepted, so that its KV has to be moved."""
-    right = step(chain).verified.tokens.values[0]
-    proposal = np.full(len(TREE), not right, np.int32)
-    proposal[TREE.index(-1, 1)] = right
+    sampled = step(chain).verified.tokens.values[0]
+    proposal = np.full(len(TREE), not sampled, np.int32)  # token 0 or 1, whichever differs from `sampled`
+    proposal[TREE.index(-1, 1)] = sampled
     tokens = Ragged.of([[chain.tokens.values[0], *proposal]])
     return replace(chain, tokens=tokens, parents=np.array(TREE, np.int32))
 

@@ -142,7 +142,7 @@ class Region(NamedTuple):
     """One drafter's part of the map."""
 
     source: Row  # where its stage times and rounds come from
-    rows: list[Row]  # of each load and system
+    rows: list[Row]  # one for each load and system
     cells: list[Row]  # each load's ratios
     targets: list[Row]
 

@@ -27,7 +27,7 @@ TABLE_6 = {
 }
 FIGURE_5 = [(4, 20, 24, 2400), (6, 32, 32, 4096)]
 SPEEDUPS = {"as profiled": (1, 1), "draft 8x faster": (8, 1), "draft 8x, target 4x": (8, 4)}
-TOLERANCE = 0.15  # of the simulator against the real engine
+TOLERANCE = 0.15  # the relative error allowed between the simulator and the real engine
 
 
 def cluster(base: Trial, drafts: int, targets: int, batch: int, requests: int) -> Trial:

@@ -82,8 +82,8 @@ class Study:
     systems: tuple[str, ...]
     out: Path | None
     quick: bool
-    max_gpus: int  # of the clusters that `scaling` and `load` simulate
-    drafters: dict[str, Profile]  # that `map` compares
+    max_gpus: int  # the size of the largest cluster that `scaling` and `load` simulate
+    drafters: dict[str, Profile]  # the profiles that `map` compares
 
     def run(self, trial: Trial) -> Row:
         return self.journal.run(self.backend, trial)

@@ -37,7 +37,7 @@ class Trial:
     larger_draft: bool = False
     # The rest means something only in the simulator.
     free_migration: bool = False
-    speedups: tuple[float, float] = (1, 1)  # of each stage's compute
+    speedups: tuple[float, float] = (1, 1)  # how many times faster each stage computes
     paper_window: bool = False  # measure as appendix H does, where the profile is the paper's
 
 

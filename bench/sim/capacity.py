@@ -31,7 +31,7 @@ from nebulasd.scheduler.tables.workers import WorkerSpec, WorkerState
 
 SHARED, DEDICATED = "both stages on every GPU", "dedicated pools"
 COLOCATED, PLAIN = "co-location", "plain decoding"
-HEAD = "a head on every target"  # in place of the first three, where the profile's drafter is one
+HEAD = "a head on every target"  # replaces SHARED, DEDICATED and COLOCATED if the drafter is a draft head
 # How many of each kind are simulated. A tie goes to the earlier kind, and the first is the engine's default.
 SHORTLIST = {SHARED: 2, HEAD: 2, PLAIN: 1, COLOCATED: 2, DEDICATED: 4}
 IN_JSON_ONLY = ("tokens_per_proposal", "acceptance", "acceptance_by_position", "acceptance_by_source")
@@ -250,7 +250,7 @@ def _kinds(pool: list[WorkerState]) -> list[tuple[int, float]]:
 
 
 def _shortlist(candidates: list[Candidate]) -> list[Candidate]:
-    """The most promising of each kind, with at most two tunings of one layout."""
+    """Return the most promising candidates of each kind, with at most two tunings of one layout."""
     chosen: dict[str, list[Candidate]] = {kind: [] for kind in SHORTLIST}
     for candidate in sorted(candidates, key=lambda c: c.promise, reverse=True):
         kept = chosen[candidate.kind]

@@ -26,7 +26,7 @@ class Card(NamedTuple):
     memory_gib: int
     tb_per_s: float
     tflops: float  # dense, in bfloat16 with float32 sums
-    link_gb_per_s: float  # of its PCIe, one way
+    link_gb_per_s: float  # the PCIe bandwidth in one direction
 
 
 CARDS = {

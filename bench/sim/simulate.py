@@ -41,7 +41,7 @@ def read_scenario(args: argparse.Namespace) -> Scenario:
 
 
 def _targets(settings: Settings, gpus: tuple[int, ...]) -> int:
-    """As in the engine: as many as the GPUs hold, each with one more for its draft under `paired`."""
+    """Return the engine's default number of targets: as many as fit, with a draft GPU each if `paired`."""
     size = settings.tensor_parallel_size
     most = max(1, sum(count // size for count in gpus))
     if settings.topology == "pooled":

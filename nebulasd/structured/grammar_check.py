@@ -22,7 +22,7 @@ from nebulasd.model.step.grammar import NO_FORCING, Matcher, load_tokenizer, sho
 from nebulasd.structured import gbnf
 from nebulasd.structured.schema_rules import with_exact_schemas
 
-COMPILE_S = 1.0  # of processor time
+COMPILE_S = 1.0  # the CPU time that one compilation may take
 TOO_DEEP = "it is too complex: its rules or `$ref`s go too deep, or take too much memory"
 LIMITS = {
     resource.RLIMIT_STACK: 2**20,  # half of what llguidance's own threads have
@@ -50,7 +50,8 @@ def build(heading: str, kind: str, text: str, thinking: str | None, tenant: byte
     spelled = tokenizer.tokenize_str(text.replace("\\", ""))
     options = NO_FORCING if any(map(tokenizer.is_special_token, set(spelled))) else ""
     parts = [{"name": "answer", "lark_grammar": lark + options}]
-    _trial_run(f"{heading}\n{json.dumps({'grammars': parts})}")  # alone, so that its own first token is tried
+    # The answer's grammar is tried without the reasoning's, so that the token tried is the answer's first.
+    _trial_run(f"{heading}\n{json.dumps({'grammars': parts})}")
     if thinking:
         parts.insert(0, {"lark_grammar": thinking + options})
     return f"{heading}\n{json.dumps({'grammars': parts})}"

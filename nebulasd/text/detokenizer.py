@@ -6,7 +6,7 @@ from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, skip_special: bool, starts_text: bool) -> None:
-        """If the output `starts_text`, SentencePiece drops its leading space. A continuation keeps it."""
+        """`starts_text` means that no text precedes the output, so SentencePiece drops a leading space."""
         self._tokenizer = tokenizer
         self._skip_special = skip_special
         self._starts_text = starts_text

@@ -83,12 +83,12 @@ class Quoting:
         written = self._control.findall(text)
         if len(self._control.findall(plain := unguarded(text))) == len(written):
             ids = encode(self._backend, plain)
-            if sum(map(self._is_control, ids)) <= len(written):  # a normalizer could make more
+            if sum(map(self._is_control, ids)) <= len(written):  # normalizing may add control tokens
                 return ids
         backend, aliases, real_ids = self._aliased
         ids = []
         for id in encode(backend, unguarded(self._control.sub(lambda match: aliases[match[0]], text))):
-            if self._is_control(id):  # the vocabulary's own merges led to it
+            if self._is_control(id):  # BPE merges formed it from plain text, so split it into characters
                 ids += [token.id for each in self._special[id] for token in backend.model.tokenize(each)]
             else:
                 ids.append(real_ids.get(id, id))

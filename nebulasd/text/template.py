@@ -21,13 +21,16 @@ from nebulasd.text import folding
 from nebulasd.text.call_formats import Message, call_format
 from nebulasd.text.reasoning_formats import reasoning_format
 
-_SWITCHES = {"add_generation_prompt", "continue_final_message", "documents"}  # of `apply_chat_template`
-# These fields of a message are meant for the model. Any other that a template ignores is a client's note.
+# The parameters of `apply_chat_template` that `chat_template_kwargs` may set.
+_SWITCHES = {"add_generation_prompt", "continue_final_message", "documents"}
+# These fields of a message are meant for the model, so they are refused if the template ignores them.
+# Any other field that it ignores is taken for the client's metadata.
 _MODEL_FIELDS = ("function_call", "tools", "documents", "prefix", "partial")
 _PROBE = str(10**11 + secrets.randbelow(10**11))
 _HELLO: list[Message] = [{"role": "user", "content": "Hello"}]
 
-# The parts of a conversation that a template may lose. If it raises an error, any but the tools may be why.
+# The parts of a conversation that a template may leave out. If it raises an error instead, any part except
+# the tools may be the cause, so REFUSED lists them all.
 TOOLS, SYSTEM, LATER_SYSTEM = "the tools", "the system message", "a later system message"
 TURN, CALLS, RESULT = "a user's or an assistant's message", "an earlier call", "a tool's result"
 REFUSED = frozenset({SYSTEM, LATER_SYSTEM, TURN, CALLS, RESULT, "an error"})

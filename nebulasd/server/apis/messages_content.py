@@ -75,8 +75,8 @@ def _joined(path: str, content: Any, from_tool: bool) -> str:
 def _text(path: str, block: Any, from_tool: bool) -> str:
     """Return a content block as text.
 
-    An unsupported block gets a 400, unless a tool returned it. Then it becomes a placeholder, since it stays
-    in the conversation's history.
+    An unsupported block gets a 400, unless a tool returned it. Then it becomes a placeholder: it stays in the
+    conversation's history, so refusing it would fail every later request too.
     """
     kind = checks.text(f"{path}.type", checks.mapping(path, block).get("type"))
     if kind == "text":

@@ -191,9 +191,9 @@ class _Text(_Item):
     """An item whose content is one part."""
 
     _part_type: str
-    _in_item: ClassVar[Json]  # constant fields of the item; below, those of its part and its events
-    _in_part: ClassVar[Json] = {}
-    _in_events: ClassVar[Json] = {}
+    _in_item: ClassVar[Json]  # the item's constant fields
+    _in_part: ClassVar[Json] = {}  # the constant fields of its content part
+    _in_events: ClassVar[Json] = {}  # the constant fields of its stream events
 
     def render(self) -> Json:
         content = [] if self.status == "in_progress" else [self._part()]

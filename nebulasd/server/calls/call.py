@@ -42,7 +42,7 @@ class Call:
     score_only: bool = False  # max_tokens was 0: one token is made, and dropped
     ignored: tuple[str, ...] = ()  # fields that are not known here
     repeated: Json = field(default_factory=dict)  # the request fields that a Response echoes
-    names: dict[str, str] = field(default_factory=dict)  # for errors: a chat's field name to this API's
+    names: dict[str, str] = field(default_factory=dict)  # maps a chat's field names to this API's
 
     def finish_reason(self, result: Result) -> str:
         """Return the finish reason. With `max_tokens` 0 it is "length", whatever the dropped token was."""

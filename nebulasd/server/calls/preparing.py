@@ -143,7 +143,8 @@ class Preparer:
 
     def _outputs_with_tools(self, call: Call, tools: Tools) -> list[Output]:
         if tools.required and any(each.parameters and not each.strict for each in tools.callable):
-            # Constrain a forced call to its schema if that compiles. Only a `strict` tool's schema must.
+            # Constrain a forced call to its schema if that compiles. A failure is an error only for a
+            # `strict` tool.
             with suppress(checks.BadField):
                 strict = tuple(
                     replace(each, strict=each.strict or bool(each.parameters)) for each in tools.callable

@@ -30,7 +30,7 @@ class Function:
     parameters: Json | None
     strict: bool
     field: str  # the function's path in the request, for error messages
-    offered_name: str
+    offered_name: str  # as the client gave it, without the namespace
     namespace: str | None = None
     is_custom: bool = False
 
