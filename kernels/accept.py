@@ -42,9 +42,9 @@ def _accept(
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
     child = row[:, None] + 1 + tl.arange(0, WINDOW)[None, :]
     parent = child - tl.load(to_parent + child, mask=child < rows, other=0)
-    ours = tl.load(sampled + parent, mask=child < rows, other=-1)
-    theirs = tl.load(proposed + child, mask=child < rows, other=-1)
-    matches = (ours >= 0) & ((ours == theirs) | (theirs == ANY))
+    parent_sample = tl.load(sampled + parent, mask=child < rows, other=-1)
+    draft_token = tl.load(proposed + child, mask=child < rows, other=-1)
+    matches = (parent_sample >= 0) & ((parent_sample == draft_token) | (draft_token == ANY))
     node = row
     count = tl.full([TILE], 1, tl.int32)
     for _ in range(LEVELS):

@@ -9,6 +9,7 @@ from nebulasd.kernels.attention.mask import AttentionMask
 # The int32s of a work item: first query row, query tokens, first position, block table start, KV begin,
 # KV end, first partial row (-1 if the context is not split), and the start of the first query's window.
 ITEM = 8
+# The int32s of a token in `AttentionPlan.branches`. A token's lag is its cache index less its position.
 BRANCH = 4
 TREE_START, ANCESTORS, LAG = 0, 1, 3  # its columns; the mask of ancestors takes two
 MERGE = 4  # int32s per token: first partial row, rows between its parts, number of parts, padding

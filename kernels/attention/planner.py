@@ -18,7 +18,7 @@ from nebulasd.kernels.attention.plan import BRANCH, ITEM, MERGE, AttentionPlan, 
 from nebulasd.kernels.dispatch import INTERPRETED
 from nebulasd.ragged import Ints, ranges, starts
 
-MAX_LAG = 64  # by which a tree's token may lie after its position, so that its window starts earlier
+MAX_LAG = 64  # the most by which a tree token's cache index exceeds its position; windows start that early
 PROGRAMS_PER_SM = 2  # where they fit: one computes while the other starts or ends an item
 MIN_PARTITION_STEPS = 4  # a shorter partition costs more to merge than it saves
 LONG_CHUNK = 64  # query tokens from which a sequence takes the long tiling

@@ -2,7 +2,10 @@
 """Kernels that take the place of PyTorch's small operators, such as copying and row selection, on a tape.
 
 A forward streams its weights through all the caches, so each PyTorch operator after it starts cold, and takes
-about 50 microseconds. A draft's step has several.
+about 50 microseconds. A draft step has several such operators.
+
+Each function in LOWERINGS takes an operator's result and then its arguments. It launches a kernel that writes
+the same result and returns True, or returns False if no kernel suits those tensors.
 """
 
 import torch
@@ -19,9 +22,9 @@ _aten = torch.ops.aten
 def _copy_rows(
     _: int,
     source: Bytes,  # [source_rows, size], with rows `source_stride` apart; or null for zeros
-    ids: Ints,  # [rows]: the source of each, or null for the same row
+    ids: Ints,  # [rows]: the row of `source` that each copy reads, or null to read them in order
     out: Bytes,  # [any, size], with rows `out_stride` apart
-    places: Longs,  # [rows]: the destination of each, or null for the same row
+    places: Longs,  # [rows]: the row of `out` that each copy writes, or null to write them in order
     rows: int,
     source_rows: int,
     size: int,
@@ -53,7 +56,7 @@ def _copy_columns(row: int, source: Floats, columns: Longs, out: Floats, count: 
 
 
 @Kernel
-def _lengthen(_: int, values: Ints, out: Longs, count: int) -> None:
+def _to_int64(_: int, values: Ints, out: Longs, count: int) -> None:
     for at in range(count):
         out[at] = values[at]
 
@@ -65,7 +68,7 @@ def _mark_below(_: int, values: Ints, out: Bytes, count: int, bound: int) -> Non
 
 
 @Kernel
-def _raise_to(_: int, values: Ints, out: Ints, count: int, least: int) -> None:
+def _clamp_min(_: int, values: Ints, out: Ints, count: int, least: int) -> None:
     for at in range(count):
         out[at] = max(values[at], least)
 
@@ -76,16 +79,16 @@ def _fill_one_per_row(_: int, out: Floats, columns: Ints, rows: int, width: int,
         out[row * width + columns[row]] = value
 
 
-def _is(tensor: Tensor, dtype: torch.dtype) -> bool:
+def _is_contiguous(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == dtype and tensor.is_contiguous()
 
 
 def _move_rows(out: Tensor, source: Tensor, ids: Tensor | None = None, places: Tensor | None = None) -> bool:
-    """Launch `_copy_rows`, if the two have rows of one shape and type, each row in one piece."""
+    """Launch `_copy_rows` if both tensors have contiguous rows of one shape and dtype, and say if it did."""
     if not (out.ndim and out.numel() and source.ndim and source.numel()):
         return False
     first, first_out = source[0], out[0]
-    if first.shape != first_out.shape or not (_is(first, out.dtype) and first_out.is_contiguous()):
+    if first.shape != first_out.shape or not (_is_contiguous(first, out.dtype) and first_out.is_contiguous()):
         return False
     rows = len(out if places is None else places)
     strides = source.stride(0) * source.itemsize, out.stride(0) * out.itemsize
@@ -101,14 +104,14 @@ def _zero(out: Tensor, *_: object) -> bool:
 
 
 def _new_full(out: Tensor, _: Tensor, shape: object, value: float) -> bool:
-    if not _is(out, torch.float32):
+    if not _is_contiguous(out, torch.float32):
         return False
     _fill[1](out, out.numel(), value)
     return True
 
 
 def _clone(out: Tensor, source: Tensor) -> bool:
-    """Contiguous tensors are copied as one row."""
+    """Copy contiguous tensors as one long row, and any others row by row."""
     return out.shape == source.shape and (_move_rows(out[None], source[None]) or _move_rows(out, source))
 
 
@@ -117,20 +120,24 @@ def _copy(out: Tensor, _: Tensor, source: Tensor, *rest: object) -> bool:
 
 
 def _convert(out: Tensor, values: Tensor) -> bool:
-    if not (_is(values, torch.int32) and _is(out, torch.int64)):
+    if not (_is_contiguous(values, torch.int32) and _is_contiguous(out, torch.int64)):
         return False
-    _lengthen[1](values, out, values.numel())
+    _to_int64[1](values, out, values.numel())
     return True
 
 
 def _concatenate(out: Tensor, parts: list[Tensor], dim: int = 0) -> bool:
-    if not (out.ndim == 2 and out.is_contiguous() and all(p.numel() and _is(p, out.dtype) for p in parts)):
+    if not (
+        out.ndim == 2
+        and out.is_contiguous()
+        and all(p.numel() and _is_contiguous(p, out.dtype) for p in parts)
+    ):
         return False
     return all(map(_clone, out.split([part.shape[dim] for part in parts], dim), parts))
 
 
 def _select(out: Tensor, source: Tensor, dim: int, ids: Tensor) -> bool:
-    return dim == 0 and _is(ids, torch.int32) and _move_rows(out, source, ids=ids)
+    return dim == 0 and _is_contiguous(ids, torch.int32) and _move_rows(out, source, ids=ids)
 
 
 def _index_copy(out: Tensor, _: Tensor, dim: int, places: Tensor, source: Tensor) -> bool:
@@ -138,29 +145,29 @@ def _index_copy(out: Tensor, _: Tensor, dim: int, places: Tensor, source: Tensor
         return False
     if dim == 0:
         return _move_rows(out, source, places=places)
-    if not (out.ndim == 2 and _is(out, torch.float32) and source.is_contiguous()):
+    if not (out.ndim == 2 and _is_contiguous(out, torch.float32) and source.is_contiguous()):
         return False
     _copy_columns[len(out)](source, places, out, len(places), out.shape[1])
     return True
 
 
 def _less_than(out: Tensor, values: Tensor, bound: object) -> bool:
-    if not (_is(values, torch.int32) and isinstance(bound, int)):
+    if not (_is_contiguous(values, torch.int32) and isinstance(bound, int)):
         return False
     _mark_below[1](values, out, values.numel(), bound)
     return True
 
 
 def _clamp(out: Tensor, values: Tensor, least: object = None, most: object = None) -> bool:
-    if not (_is(values, torch.int32) and isinstance(least, int) and most is None):
+    if not (_is_contiguous(values, torch.int32) and isinstance(least, int) and most is None):
         return False
-    _raise_to[1](values, out, values.numel(), least)
+    _clamp_min[1](values, out, values.numel(), least)
     return True
 
 
 def _scatter(out: Tensor, _: Tensor, dim: int, columns: Tensor, value: float) -> bool:
     one_per_row = dim == 1 and columns.shape == (len(out), 1)
-    if not (one_per_row and _is(out, torch.float32) and _is(columns, torch.int32)):
+    if not (one_per_row and _is_contiguous(out, torch.float32) and _is_contiguous(columns, torch.int32)):
         return False
     _fill_one_per_row[1](out, columns, *out.shape, value)
     return True

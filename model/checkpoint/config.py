@@ -42,9 +42,8 @@ from nebulasd.model.checkpoint.tensors import (
 )
 
 DUMMY_MODELS = QWEN3_SHAPES | MOE_SHAPES | PARD_SHAPES | HYBRID_SHAPES
-MAX_HEAD_DIM = (
-    256  # wider attention heads, or more query heads to a KV head, do not fit the attention kernel's tiles
-)
+# Wider attention heads, or more query heads to a KV head, do not fit the attention kernel's tiles.
+MAX_HEAD_DIM = 256
 MAX_GROUP = 32
 MAX_LAYERS = 1024
 NO_ROPE: Raw = dict(rope_type="none", pairs=1)

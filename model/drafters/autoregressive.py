@@ -171,7 +171,7 @@ class DraftRound:
         runner = self._runner
         columns = self.counts[sequences]
         metadata = make_metadata(self._run.sampling[sequences], layout.sample_positions)
-        guided = {i: self._guided[m] for i, m in enumerate(sequences.tolist()) if m in self._guided}
+        guided = {i: self._guided[seq] for i, seq in enumerate(sequences.tolist()) if seq in self._guided}
         if guided:
             masks = self._mask_builder.masks([*guided.values()], [[]] * len(guided))
             usable = masks.any(axis=1)  # a grammar that has failed is for the target to report

@@ -30,7 +30,7 @@ DraftStep = Callable[["FrontierLayout"], tuple[Ints, Floats]]
 class FrontierLayout(BatchLayout):
     """A forward over nodes whose ancestors have run in earlier forwards. Every token is a logits row."""
 
-    ancestry: Int32s  # as `branches` returns it
+    ancestry: Int32s  # [tokens, 4], as `BatchLayout.branches` describes it; column 3 is the lag
     parent_indices: Ints  # for each token, the cache index of the token before it on its path
 
     @cached_property
@@ -60,13 +60,13 @@ class Growth:
         self._run = run
         self._anchors = anchors.tolist()
         self._lengths = lengths.tolist()
-        self._most_rows = limits.frontier_rows
-        # Every node that is expanded needs a place in the block table, and the trunk's come first.
+        self._max_rows = limits.frontier_rows
+        # Every node that is expanded needs a KV slot. The branches get those that the trunk leaves.
         room = np.minimum(limits.tree - 1, run.tables.counts * BLOCK - lengths)
         expansions = (room - (depth - 1)).clip(min=0) * limits.expands
         self._trees = [
-            GrowingTree(deepest, limits.tree, most, run.min_confidence)
-            for deepest, most in zip(depth.tolist(), expansions.tolist())
+            GrowingTree(tree_depth, limits.tree, tree_expansions, run.min_confidence)
+            for tree_depth, tree_expansions in zip(depth.tolist(), expansions.tolist())
         ]
         self._places = [{ROOT: _Place(-1, 0)} for _ in self._trees]
 
@@ -77,23 +77,23 @@ class Growth:
     def expand(self, tokens: Ints, confidence: Floats) -> None:
         """Give each frontier node its children. Both arrays are [ranks, frontier nodes of all trees]."""
         growing = [tree for tree in self._trees if tree.frontier]
-        children, shares = tokens.T.tolist(), confidence.T.tolist()
+        children, confidences = tokens.T.tolist(), confidence.T.tolist()
         first = 0
         for tree in growing:
             rows = slice(first, first := first + len(tree.frontier))
-            tree.expand(children[rows], shares[rows], self._most_rows // len(growing))
+            tree.expand(children[rows], confidences[rows], self._max_rows // len(growing))
 
     def proposals(self, collect: Collector) -> Proposals:
         counts = np.array([len(tree.trunk) for tree in self._trees], np.int32)
-        made = np.arange(counts.max()) < counts[:, None]
+        is_drafted = np.arange(counts.max()) < counts[:, None]
         trunks = [tree.nodes[node] for tree in self._trees for node in tree.trunk]
-        tokens, confidence = np.zeros(made.shape, np.int32), np.zeros(made.shape, np.float32)
-        tokens[made] = [node.token for node in trunks]
-        confidence[made] = [node.confidence for node in trunks]
+        tokens, confidence = np.zeros(is_drafted.shape, np.int32), np.zeros(is_drafted.shape, np.float32)
+        tokens[is_drafted] = [node.token for node in trunks]
+        confidence[is_drafted] = [node.confidence for node in trunks]
         chains = collect(tokens, confidence, counts)
         lengths = chains.tokens.counts.tolist()
         chains = chains._replace(
-            kept=np.array([*map(_in_place, self._trees, self._places, lengths)], np.int32)
+            kept=np.array([*map(_num_valid, self._trees, self._places, lengths)], np.int32)
         )
         return add_branches(chains, [tree.branches(length) for tree, length in zip(self._trees, lengths)])
 
@@ -134,6 +134,9 @@ class Growth:
         return rows
 
 
-def _in_place(tree: GrowingTree, places: dict[int, _Place], length: int) -> int:
-    """Count the tokens of a trunk of this length, other than its last, whose KV is at their own positions."""
+def _num_valid(tree: GrowingTree, places: dict[int, _Place], length: int) -> int:
+    """Count the trunk's tokens whose KV is valid, because their cache index is their position.
+
+    The last of the `length` tokens never counts.
+    """
     return sum(places[node].offset == step for step, node in enumerate(tree.trunk[: max(length - 1, 0)]))

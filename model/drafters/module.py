@@ -25,7 +25,7 @@ class _Memo:
 class ModuleDrafter(Drafter):
     """A subclass loads its module in `load_weights`, and writes `logits`."""
 
-    is_dummy = False  # in `logits`: whether the request is made up, to warm up or time the worker
+    is_dummy = False  # in `logits`: whether this is a dummy request, which warms up or times the worker
 
     def __init__(self, target: ModelConfig) -> None:
         self.__target = target

@@ -1,8 +1,9 @@
 """Grows a proposal into a tree by confidence, as EAGLE-2 does (arXiv 2406.16858).
 
-A node's *probability* is the product of the confidences along its path. Each draft step *expands* the nodes
-of a *frontier*, which gives each its best next tokens as children. The next frontier is the trunk's newest
-node, and those of the other new nodes that are likely enough to be in the finished tree.
+A node's *probability* is the product of the confidences along its path. The *trunk* is the chain that the
+drafter would have proposed alone, and every other node is a *branch*. Each draft step *expands* the nodes of
+a *frontier*, which gives each its best next tokens as children. The next frontier is the trunk's newest node,
+and those of the other new nodes that are likely enough to be in the finished tree.
 """
 
 from collections.abc import Sequence
@@ -40,21 +41,22 @@ class GrowingTree:
         A token of -1 is a failed sample. On the trunk it is kept, and ends the growth.
         """
         tip = len(self.nodes)
-        for parent, children, shares in zip(self.frontier, tokens, confidence):
-            above = 1.0 if parent == ROOT else self.nodes[parent].probability
-            for token, share in zip(children, shares):
+        for parent, children, confidences in zip(self.frontier, tokens, confidence):
+            parent_probability = 1.0 if parent == ROOT else self.nodes[parent].probability
+            for token, token_confidence in zip(children, confidences):
                 if token >= 0 or len(self.nodes) == tip:
-                    self.nodes.append(Node(parent, token, share, above * share))
+                    probability = parent_probability * token_confidence
+                    self.nodes.append(Node(parent, token, token_confidence, probability))
         self.trunk.append(tip)
         self._branches += range(tip + 1, len(self.nodes))
 
         steps_left = self._depth - len(self.trunk)
-        goes_on = steps_left and self.nodes[tip].token >= 0 and self._is_likely(tip)
-        self.frontier = [tip] if goes_on else []
-        if goes_on and self._expansions:
-            share_of_step = -(-self._expansions // steps_left)
+        trunk_grows = steps_left and self.nodes[tip].token >= 0 and self._is_likely(tip)
+        self.frontier = [tip] if trunk_grows else []
+        if trunk_grows and self._expansions:
+            step_budget = -(-self._expansions // steps_left)
             new = [node for node in self._likeliest(self._depth) if node > tip and self._is_likely(node)]
-            self.frontier += new[: min(share_of_step, widest - 1)]
+            self.frontier += new[: min(step_budget, widest - 1)]
             self._expansions -= len(self.frontier) - 1
 
     def branches(self, trunk_length: int) -> list[Branch]:
@@ -71,7 +73,10 @@ class GrowingTree:
         return self.nodes[node].probability >= self._min_confidence
 
     def _likeliest(self, trunk_length: int) -> list[int]:
-        """No child is likelier than its parent and the sort is stable, so parents come first."""
+        """Return the branches that fit beside a trunk of this length, likeliest first.
+
+        No child is likelier than its parent and the sort is stable, so a parent comes before its children.
+        """
         ranked = sorted(self._branches, key=lambda node: -self.nodes[node].probability)
         return ranked[: max(self._size - trunk_length, 0)]
 
@@ -80,14 +85,14 @@ def branch_out(chains: Proposals, tokens: Ints, confidence: Floats, size: int, e
     """Make trees of up to `size` tokens from finished chains and the runners-up of each of their steps.
 
     `tokens` and `confidence` are [ranks, sequences, steps], and rank 0 is the chain. Runners-up are leaves,
-    unless it `expands` them. Then all nodes of one depth have the same children, which suits a drafter that
+    unless `expands` is set. Then all nodes of one depth have the same children, which suits a drafter that
     predicts each position without seeing the tokens before it.
     """
     branches = []
     by_sequence = (each.transpose(1, 2, 0).tolist() for each in (tokens, confidence))
-    for count, steps, shares in zip(chains.tokens.counts.tolist(), *by_sequence):
+    for count, step_tokens, step_confidences in zip(chains.tokens.counts.tolist(), *by_sequence):
         tree = GrowingTree(count, size, size * count if expands else 0)
         for step in range(count):
-            tree.expand([steps[step]] * size, [shares[step]] * size, size)
+            tree.expand([step_tokens[step]] * size, [step_confidences[step]] * size, size)
         branches.append(tree.branches(count))
     return add_branches(chains, branches)

@@ -169,7 +169,7 @@ def _encode(matrices: Sequence[LaidOut]) -> memoryview:
 
     listing = json.dumps([describe(matrix) for matrix in matrices]).encode()
     assert PREFIX.size + len(listing) <= PAGE
-    # A page more, because a matmul may read a few bytes past a tensor.
+    # Pad to the start of the next page, because a matmul may read a few bytes past a tensor.
     content = torch.zeros(end + PAGE - end % PAGE, dtype=torch.uint8)
     for offset, tensor in tensors.items():
         content[offset : offset + len(tensor)] = tensor

@@ -25,7 +25,7 @@ class BufferLimits:
     taped_ahead: int = field(default=0, kw_only=True)  # on a CPU, the sizes up to this are taped at start-up
     tree: int = field(default=0, kw_only=True)  # the most tokens of a tree; 0 if there are only chains
     runners_up: bool = field(default=False, kw_only=True)  # whether a built-in drafter may add branches
-    expands: bool = field(default=False, kw_only=True)  # whether it drafts on from them; else they are leaves
+    expands: bool = field(default=False, kw_only=True)  # whether branches get children, or are all leaves
     # Float32 [slots, floats], for a model with recurrent layers. By default a runner allocates its own.
     states: Any = field(default=None, kw_only=True)
 

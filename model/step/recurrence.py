@@ -62,11 +62,8 @@ class RecurrentPlanner:
         plan[:, columns.REPLAYED] = layout.num_computed - state_at
         plan[:, columns.STEPS] = steps
         plan[:, columns.FOLDED] = finals - state_at
-        for (
-            sequence,
-            position,
-            slot,
-        ) in self._snapshots:  # all fall in the first forward, which has every sequence
+        # All snapshots fall in the first forward, which has every sequence.
+        for sequence, position, slot in self._snapshots:
             free = plan[sequence, columns.SNAPSHOT_STEPS : columns.SNAPSHOT_SLOTS].tolist().index(0)
             plan[sequence, columns.SNAPSHOT_STEPS + free] = position - state_at[sequence]
             plan[sequence, columns.SNAPSHOT_SLOTS + free] = slot

@@ -99,7 +99,7 @@ class Runner:
         self.hidden[0] = 0  # padding rows of a sample read this row, even before any forward
         self._taps = taps
         self.features = pool.new_zeros(limits.tokens, len(taps), config.hidden)
-        # Row 0 has the samples, and the others a draft's runners-up. The rows are aligned as vectors are.
+        # Row 0 has the samples, and the others a draft's runners-up. Each row is aligned to 16 bytes.
         self._ranked = zeros((1 + RUNNERS_UP) * aligned(num_logits)).view(1 + RUNNERS_UP, -1)
         self._shares = torch.zeros_like(self._ranked, dtype=torch.float32)
         self.sampled = self._ranked[0]
@@ -145,7 +145,10 @@ class Runner:
             self._recurrence.begin(run)
 
     def choose_vocabulary(self, run: Run, slots: Sequence[Slot]) -> None:
-        """Decide whether a draft's batch uses the reduced vocabulary. A grammar may allow none of that."""
+        """Decide whether a draft's batch uses the reduced vocabulary.
+
+        A batch with a grammar never does, since the grammar may allow none of those tokens.
+        """
         if self.vocabulary:
             self.vocabulary.observe(slots, run.tokens.split())
             self.is_reduced = not len(run.guided.sequences) and self.vocabulary.begin(slots)

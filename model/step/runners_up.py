@@ -1,4 +1,8 @@
-"""A drafter's next-best tokens at each step, from which a tree's branches are made."""
+"""A drafter's next-best tokens at each step, from which a tree's branches are made.
+
+The sampled token has *rank* 0, and its runners-up follow. A token's *share* is its probability among the
+tokens that no earlier rank took. For rank 0, that is its confidence.
+"""
 
 import numpy as np
 import torch
@@ -15,8 +19,8 @@ def sample_runners_up(
 ) -> None:
     """Fill rows 1 and on of `tokens` and `shares` [1 + RUNNERS_UP, rows], whose row 0 has been sampled.
 
-    Each is sampled again with the same noise, without the tokens before it. So its share is its probability
-    among the tokens that were left. A token is -1 where none was left. This overwrites `logits`.
+    Each is sampled again with the same noise, without the tokens of earlier ranks. A token is -1 where none
+    was left. This overwrites `logits`.
     """
     for rank in range(1, 1 + RUNNERS_UP):
         logits.scatter_(1, tokens[rank - 1, :, None].clamp(min=0), -torch.inf)
@@ -24,7 +28,7 @@ def sample_runners_up(
 
 
 def confidences(shares: Floats) -> Floats:
-    """Multiply each of the shares [ranks, ...] by the probability that the ranks before it left."""
+    """Turn shares [ranks, ...] into confidences: multiply each by the probability that earlier ranks left."""
     shares = np.fmin(np.fmax(shares, 0), 1)  # a failed sample's share may be NaN
     shares[1:] *= np.cumprod(1 - shares[:-1], axis=0)
     return shares

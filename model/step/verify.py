@@ -1,7 +1,8 @@
 """The target's step: prefill chunks, plain decoding and verification, in one ragged forward.
 
-`run.picks` counts each sequence's logits rows. A row's sample is compared with the next draft token, or with
-END, which never matches. A rule puts ANY in place of a draft token that it accepts whatever the sample.
+`run.picks` counts each sequence's logits rows. A row's draft token is accepted if its parent row samples the
+same token. An anchor's row has END in place of a draft token, which never matches. An acceptance rule puts
+ANY in place of a draft token that it accepts whatever the sample.
 """
 
 from collections.abc import Callable, Sequence

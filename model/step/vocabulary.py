@@ -1,7 +1,7 @@
 """Which tokens a drafter scores under `draft_vocab_size`: the most frequent, and those of a request's text.
 
-A token outside that set cannot be drafted, which costs acceptance and never changes the output. Text in
-another script keeps bringing such tokens, so a batch with a request like that uses the whole lm_head.
+A token outside that set cannot be drafted, which lowers the acceptance rate but never changes the output.
+Text in another script keeps bringing such tokens, so a batch with a request like that uses the whole lm_head.
 """
 
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Draft heads (EAGLE-3, DFlash, DSpark), which read the target's hidden states and so run on its worker."""
+"""Draft heads (EAGLE-3, MTP, DFlash, DSpark). They read the target's hidden states, so run on its worker."""

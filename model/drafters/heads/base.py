@@ -28,7 +28,7 @@ LmHead = Callable[[Tensor, int], Tensor]  # takes some of a pass's logits rows, 
 class Rows:
     """The inputs of a draft head's layers, on the device."""
 
-    tokens: Tensor  # in `absorb`, each row's token; in `draft`, each sequence's latest token
+    tokens: Tensor  # each row's token; in a block drafter's `draft`, only each block's first
     cos_sin: Tensor
     slots: Tensor
     previous: Tensor  # the KV slot of the position before each of `tokens`; position 0 gets its own slot
@@ -103,7 +103,8 @@ class Head:
         """Run one draft pass, and return tokens and their shares, each [ranks, sequences, num_logits].
 
         `metadata` is the sampling metadata, [sequences, num_logits, METADATA_WIDTH]. Ranks after the first
-        are the runners-up, as `sample_runners_up` gives them.
+        are the runners-up. `sample_runners_up` gives them, and defines a share. When a tree is grown, each
+        node of its frontier counts as a sequence.
         """
         raise NotImplementedError
 

@@ -87,7 +87,7 @@ class DFlash(Head):
         return tokens, shares
 
     def _sample_in_order(
-        self, logits: Tensor, before: Tensor, metadata: Tensor, ranks: int
+        self, logits: Tensor, previous_tokens: Tensor, metadata: Tensor, ranks: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Sample left to right, adding to each row's logits the Markov bias of the trunk's token before it.
 
@@ -95,10 +95,11 @@ class DFlash(Head):
         """
         steps = []
         for step_logits, step_metadata in zip(logits.unbind(1), metadata.transpose(0, 1).contiguous()):
-            markov_embedding = self._markov_in.index_select(0, before.clamp(min=0))  # a failed sample is -1
+            # A failed sample is -1, hence the clamp.
+            markov_embedding = self._markov_in.index_select(0, previous_tokens.clamp(min=0))
             biased = self._markov_out(markov_embedding).add_(step_logits)
             ranked, ranked_shares = self._sample(biased, step_metadata, ranks)
             steps.append((ranked, ranked_shares, markov_embedding))
-            before = ranked[0]
+            previous_tokens = ranked[0]
         tokens, shares, embeddings = zip(*steps)
         return torch.stack(tokens, 2), torch.stack(shares, 2), torch.stack(embeddings, 1)

@@ -22,7 +22,8 @@ from nebulasd.scheduler.messages import Floats, Proposals
 class Passes:
     """A *pass* drafts one token (EAGLE-3, MTP) or a block (DFlash, DSpark).
 
-    It is a CUDA graph or its CPU counterpart, a tape. There is one for each lm_head and number of ranks.
+    It runs as a CUDA graph or, on a CPU, as a tape. These are recorded separately for the full and the
+    reduced lm_head, and for each number of *ranks*: 1 for the samples alone, or more with their runners-up.
     """
 
     def __init__(
@@ -36,15 +37,15 @@ class Passes:
         self._staging = limits.target.staging
         self._scratch_slot = (len(columns) - 1) * BLOCK
         self._collect = Collector()
-        self._most_ranks = 1 + RUNNERS_UP if limits.runners_up else 1
-        self._results = self._zeros(2 * self._most_ranks * rows)  # tokens, then their shares
+        self._max_ranks = 1 + RUNNERS_UP if limits.runners_up else 1
+        self._results = self._zeros(2 * self._max_ranks * rows)  # tokens, then their shares (`runners_up.py`)
         lm_heads = [head.full_logits, *([vocabulary.logits] if vocabulary else [])]
         self._graphs = {
             (bool(is_reduced), ranks): graphs.Bucketed(
                 partial(self._run, lm_head=lm_head, ranks=ranks), limits.target.buffers
             )
             for is_reduced, lm_head in enumerate(lm_heads)
-            for ranks in {1, self._most_ranks}
+            for ranks in {1, self._max_ranks}
         }
 
     def propose(self, run: DraftRun) -> Proposals:
@@ -57,12 +58,14 @@ class Passes:
         """Run one pass on the device, from static inputs into `_results`."""
         raise NotImplementedError
 
-    def _capture_each(self, record: graphs.Record, most: int, send_padding: Callable[[int], None]) -> None:
+    def _capture_each(
+        self, record: graphs.Record, max_size: int, send_padding: Callable[[int], None]
+    ) -> None:
         for graph in self._graphs.values():
-            graph.capture(record, most, send_padding)
+            graph.capture(record, max_size, send_padding)
 
     def _ranks(self, run: DraftRun) -> int:
-        return self._most_ranks if run.runners_up else 1
+        return self._max_ranks if run.runners_up else 1
 
     def _begin_reduced(self, run: DraftRun, sequences: Ints) -> bool:
         """Return whether these sequences are drafted with the reduced vocabulary, and if so send its ids."""

@@ -63,7 +63,7 @@ class QueuedPasses(Passes):
             padded = np.concatenate([result.reshape(2, ranks, -1, self._num_logits) for result in passes], 3)
             results[:, :, sequences] = padded[:, :, : len(sequences)]
         tokens, confidence = read_results(results)
-        # Drop the draft tokens of rows past the end of a block table, and of sequences with no new token.
+        # Drop draft tokens whose rows lie past the block table, and those of sequences with no new token.
         anchors = run.layout.anchors + num_new
         room = run.tables.counts * BLOCK - anchors - self._head.first_row
         chains = self._collect(tokens[0], confidence[0], np.minimum(run.depth, room) * (num_new > 0))
@@ -72,7 +72,7 @@ class QueuedPasses(Passes):
         return branch_out(chains, tokens, confidence, self._limits.tree, self._limits.expands)
 
     def _launch(self, run: DraftRun, sequences: Ints, ranks: int) -> list[Int32s]:
-        """Queue the passes. Returns each one's results, readable after the wait."""
+        """Queue the passes, and return each one's results, which can be read after the wait."""
         is_reduced = self._begin_reduced(run, sequences)
         if self._vocabulary and is_reduced:
             self._vocabulary.select(np.arange(len(sequences)).repeat(self._num_logits))

@@ -1,6 +1,7 @@
 """Runs a stepwise head's passes one at a time, with the host reading each one's samples.
 
-The host can then expand a tree's branches, and stop once a proposal is unlikely. On a CPU, reading is free.
+The host can then expand a tree's branches, and stop once a proposal is unlikely. A CPU has no queue of
+work to drain, so there it costs nothing to read the samples.
 """
 
 from functools import partial
@@ -54,7 +55,10 @@ class SteppedPasses(Passes):
         return growth.proposals(self._collect)
 
     def _step(self, layout: FrontierLayout, ranks: int, reduced: Ints | None) -> tuple[Int32s, Floats]:
-        """`reduced` is the sequences with which the reduced vocabulary was begun, if it is used."""
+        """Run one pass, and return its tokens and their confidences, each [ranks, rows].
+
+        `reduced` has the sequences that were given to `_begin_reduced`, or is None for the full vocabulary.
+        """
         if self._vocabulary and reduced is not None:
             self._vocabulary.select(reduced.searchsorted(layout.sequences).repeat(layout.counts))
         graph = self._graphs[reduced is not None, ranks]
@@ -72,7 +76,7 @@ class SteppedPasses(Passes):
         return fields, metadata, metadata + self._planner.packed_length(size)
 
     def _send(self, size: int, layout: FrontierLayout | None = None) -> None:
-        """Without a `layout`, send padding."""
+        """Send the packed inputs of one pass. Without a `layout`, send padding."""
         fields_end, metadata_end, end = self._field_ends(size)
         packed = np.zeros(end, np.int32)
         fields = packed[:fields_end].reshape(FIELDS, -1)
