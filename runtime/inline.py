@@ -79,7 +79,7 @@ class InlineWorker:
 
 
 class InlineFleet:
-    """Offers each stage one device. A group has loaded by the time that `start` returns."""
+    """A fleet in this process, with one device for each stage. `start` returns once the group has loaded."""
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
@@ -118,7 +118,7 @@ class InlineFleet:
 
 
 class InlineClient(BaseClient):
-    """`Client`, for an engine that runs only inside `run_until`. Several threads take turns at it."""
+    """The client of an engine that runs only inside `run_until`. Threads that call it take turns."""
 
     def __init__(
         self,

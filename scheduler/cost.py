@@ -8,7 +8,8 @@ import numpy as np
 
 from nebulasd.scheduler.messages import MAX_DEPTH
 
-MAX_ROUND_TOKENS = MAX_DEPTH + 2  # the most tokens that a round can need; anything longer is a prefill
+# The most tokens that a round with a chain can need. Anything longer, even a tree, is treated as a prefill.
+MAX_ROUND_TOKENS = MAX_DEPTH + 2
 Tokens = TypeVar("Tokens", float, np.ndarray)
 
 
@@ -19,7 +20,7 @@ class BatchShape(NamedTuple):
     tokens: int  # in the first forward
     context: int  # computed tokens, summed over the requests
     steps: int = 0  # the longest proposal that the batch drafts
-    prefill: bool = False  # whether a request has more new tokens than a round can need
+    prefill: bool = False  # whether a request has more than MAX_ROUND_TOKENS tokens to run
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class BatchLayout:
     block_tables: Ints  # of all sequences, end to end
     table_starts: Ints  # where each sequence's block table begins
     sampling: NDArray[np.void]  # each sequence's sampling parameters
-    draft_parents: Sequence[int] | Ints = ()  # of all draft tokens, as in `Run.parents`
+    draft_parents: Sequence[int] | Ints = ()  # the parent of each draft token, as in `Run.parents`
 
     def select(
         self, sequences: Ints, *, num_computed: Ints, counts: Ints, num_logits: Ints, tokens: Ints

@@ -106,7 +106,7 @@ class Update(NamedTuple):
     # Under `Request.explain`, the tokens that were verified, and the raw confidence in each.
     proposed: Sequence[int] = ()
     confidence: Sequence[float] = ()
-    parents: Sequence[int] = ()  # of each draft token, if they were a tree; its accepted path is listed first
+    parents: Sequence[int] = ()  # for a tree, each draft token's parent; the accepted path is listed first
 
 
 @dataclass
@@ -172,7 +172,8 @@ class Slots(NamedTuple):
 class Recurrence(NamedTuple):
     """What becomes of each sequence's recurrent state. The arrays are empty for a model that has none.
 
-    starts <= held, and the slot has records of the tokens between the two. starts <= finals.
+    `starts` is at most the computed tokens (`Run.held`), and at most `finals`. For each computed token past
+    `starts`, the slot has a record from which the state can be advanced.
     """
 
     starts: Ints = NO_INTS  # the tokens that the state includes now
@@ -290,7 +291,7 @@ class Run:
     guided: Guided = NO_GUIDED
     slots: Slots = NO_SLOTS
     recurrence: Recurrence = NO_RECURRENCE
-    # Of all draft tokens, as in `Proposals`. It is empty if every proposal is a chain.
+    # The parent of each draft token, as in `Proposals`. It is empty if every proposal is a chain.
     parents: Ints = field(default_factory=lambda: NO_INTS)
     runners_up: int = 0  # 1 if a built-in drafter is to add branches, from its next-best tokens
     # A draft that can stop early ends a proposal once the product of its confidences falls below this.

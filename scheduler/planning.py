@@ -146,7 +146,7 @@ class Planner:
 
         Return whether one was evicted.
         """
-        if worker.pool.available >= 2 * len(rows):  # a round adds at most two blocks to each
+        if worker.pool.available >= 2 * len(rows):  # a round with a chain adds at most two blocks to each
             return False
         requests = self._state.requests
         kv = self._state.kv[worker.stage]

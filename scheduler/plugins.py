@@ -167,7 +167,7 @@ def _legal_trees(
         order = trees.trunk_first(parents, usable.tolist(), ranking[span].tolist(), MAX_TREE)
         nodes += [first + node for node in order]
         new_parents.append(trees.renumbered(parents, order))
-        # KV that was written for the first nodes is of use only as far as those are the trunk.
+        # The drafter wrote KV for its first nodes. That KV is valid only as far as they are the trunk.
         in_place = common_length(order, range(trees.trunk_length(new_parents[-1]) - 1))
         new_kept.append(min(max(written, 0), in_place))
     legal_parents = Ragged.of(new_parents)

@@ -97,7 +97,7 @@ def _target_work(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens:
     proposed = state.policy.cut(state.view, rows, spare)
     counts = num_new + proposed
     num_logits = proposed + 1
-    if np.count_nonzero(is_chunk := counts > scheduled_tokens):  # a chunk leaves the last token for later
+    if np.count_nonzero(is_chunk := counts > scheduled_tokens):  # a chunk stops before the last token
         counts[is_chunk] = np.minimum(scheduled_tokens, num_new - 1)[is_chunk]
         num_logits[is_chunk] = lengths[is_chunk] = 0
     depth = path.depths_in_place(state, batch.worker, rows, num_logits)
@@ -131,9 +131,10 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
     slots = worker.slots.assign(ids, needs_slot)
     recurrence = NO_RECURRENCE
     if isinstance(kv, RecurrentLedger):
-        # A target's state takes in no draft token. A draft may have to run its last committed token again.
-        unsure = 1 if drafting else np.maximum(num_logits - 1, 0)
-        recurrence = kv.advance_states(batch, rows, num_computed + counts - unsure)
+        # A recurrent state cannot be rolled back. So a target's stops before the draft tokens, and a draft's
+        # stops before the last token that it is sent, which it may have to run again.
+        num_tentative = 1 if drafting else np.maximum(num_logits - 1, 0)
+        recurrence = kv.advance_states(batch, rows, num_computed + counts - num_tentative)
     guided = NO_GUIDED
     if len(slots.numbers):
         guided = guiding.tell(state, worker, rows, first_sampled)
@@ -263,7 +264,7 @@ def _commit(state: State, batch: Batch, run: Run, event: Done) -> tuple[np.ndarr
     trunk_logits, trunk_tokens = run.picks, verified.tokens
     if requests.any_tree(rows):
         trunk_logits, trunk_tokens = branching.judge(state, rows, run, verified.tokens)
-        # A draft has the KV of the trunk, which is wrong from where the accepted path leaves it.
+        # A draft keeps only the trunk's KV, which is valid until the accepted path leaves the trunk.
         on_trunk = trunk_tokens.counts[np.logical_and(live, counts)] - 1
         draft_valid = np.minimum(draft_valid, requests.length[advanced] + on_trunk)
     if np.count_nonzero(requests.proposed[rows]):

@@ -1,8 +1,9 @@
 """Proposals that are trees: a *trunk*, which is the likeliest chain, and further nodes called *branches*.
 
 A tree lists its trunk first, and parents before their children. A node's parent is an index into the same
-proposal, or -1 for the last committed token. So a chain is a tree with no branches, and all that handles
-chains handles a trunk. A plug-in may use any order with parents first, and `trunk_first` reorders its nodes.
+proposal, or -1 for the last committed token. So a chain is a tree with no branches, and code that is written
+for chains also works on a trunk. A plug-in may list its nodes in any order that has parents first, and
+`trunk_first` reorders them.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ class Tree:
     verified: list[int] = field(default_factory=list)  # the nodes that a target was sent, if any is a branch
 
     def follow(self, tokens: Sequence[int], among: Sequence[int]) -> list[int]:
-        """Return the path through the nodes `among` that spells the most of `tokens`."""
+        """Return the path through the nodes `among` that matches `tokens`. The first match is taken."""
         path: list[int] = []
         for node in among:
             extends = self.parents[node] == (path[-1] if path else -1)

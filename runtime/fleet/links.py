@@ -24,8 +24,8 @@ from nebulasd.scheduler.plugins import PluginError
 # Columns of the status table, which has a row for each process and for each rank of a worker. Each cell has
 # one writer and is one aligned word, so it cannot be torn.
 # - BEAT is the time of a process's last heartbeat.
-# - COMPUTE, FETCH and EXPORT are the times at which a worker's three lanes (threads) began their current
-#   jobs, or 0. In a process's row, COMPUTE is the time of its last collective at start-up (`collectives.py`).
+# - COMPUTE, FETCH and EXPORT are the times at which a worker's three threads began their current jobs,
+#   or 0. In a process's row, COMPUTE is the time of its last collective at start-up (`collectives.py`).
 # - USES_CORES is 1 while a worker computes with its share of the CPU's cores. Kernels scan this column, so
 #   the table is stored by column.
 BEAT, COMPUTE, FETCH, EXPORT, USES_CORES = range(5)

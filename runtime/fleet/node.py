@@ -164,14 +164,14 @@ class Node:
 
     def _spawn_rank(self, running: _Running, part: Group, links: list[Link]) -> None:
         """Start one device's execution process, and its DMA process if it has one."""
-        lanes = 2 if self.setup.transfer == "process" else 0
-        pipes = [[self._context.Pipe() for _ in range(lanes)] for _ in links]
+        num_pipes = 2 if self.setup.transfer == "process" else 0
+        pipes = [[self._context.Pipe() for _ in range(num_pipes)] for _ in links]
         ends = [
             [replace(link, dma=tuple(p[i] for p in pairs)) for link, pairs in zip(links, pipes)]
             for i in (0, 1)
         ]
         self._spawn(running, "execution", "execution_main", ends[0], part)
-        if lanes:
+        if num_pipes:
             self._spawn(running, "movers", "dma_main", ends[1])
 
     def _spawn(self, running: _Running, module: str, main: str, links: list[Link], *more: object) -> None:
@@ -310,13 +310,13 @@ class Node:
         self._seen = self._rows.copy()
         busy_s = self._unchanged * (self._seen > 0) * TICK_S
         for running in [running for running in self._groups.values() if running.cause is None]:
-            lanes = np.s_[[link.row for link in running.links], COMPUTE : EXPORT + 1]
+            thread_cells = np.s_[[link.row for link in running.links], COMPUTE : EXPORT + 1]
             silent_s = self._unchanged[running.rows, BEAT].max() * TICK_S
             if silent_s > timeout * (1 if running.up else STARTUP_TIMEOUTS):
                 self._end(running, f"a process gave no sign of life for {timeout:g} s (--hang-timeout-s)")
             elif busy_s[running.rows, COMPUTE].max() > stuck_s:
                 self._end(running, f"its ranks waited over {stuck_s:g} s for each other (--hang-timeout-s)")
-            elif busy_s[lanes].max() > stuck_s:
+            elif busy_s[thread_cells].max() > stuck_s:
                 self._end(running, f"a batch or a copy ran for over {stuck_s:g} s (--hang-timeout-s)")
 
     def close(self) -> None:

@@ -217,9 +217,8 @@ class Supervisor:
         """Start resizing the worker pools. `settled` says when that is over, and `failure` if it failed."""
         options = self.setup.options
         replace(options, draft_workers=sizes[DRAFT], target_workers=sizes[TARGET])  # validates the sizes
-        if (
-            DRAFT not in self.setup.stages and options.draft != "none"
-        ):  # lookups and draft heads have no workers
+        # Lookups and draft heads have no workers.
+        if DRAFT not in self.setup.stages and options.draft != "none":
             sizes = [None, sizes[TARGET]]
         counts = [len(self._wanted(stage)) if size is None else size for stage, size in enumerate(sizes)]
         for stage, size in enumerate(counts):

@@ -34,9 +34,8 @@ class StageModel(Source):
 
     config: ModelConfig  # after `hf_overrides`; a drafter whose shape is not known has the target's
     dtype: str
-    kv_width: (
-        int  # elements of KV per token on one rank, including those of a drafter that runs on the target
-    )
+    # The elements of KV per token on one rank, including those of a drafter that runs on the target.
+    kv_width: int
     max_len: int  # after `max_model_len`
     workers: int = 0  # how many the engine starts with
     ranks: int = 1  # each worker's tensor-parallel size
@@ -348,7 +347,7 @@ def _located(name: str) -> str:
 
 
 def _for_tokenizer(drafter: DrafterSpec, tokenizer: Source, vocab: int) -> DrafterSpec:
-    """A draft model whose ids mean other text than the target's has to translate."""
+    """Return the drafter, as one that translates tokens if its tokenizer differs from the target's."""
     if not isinstance(drafter.config, ModelConfig) or drafter.source.dummy:
         return drafter
     if same_ids(drafter.source.tokenizer_folder(), tokenizer.tokenizer_folder()):

@@ -61,9 +61,8 @@ def _compiler() -> str | None:
 
 
 def _headers() -> str | None:
-    scheme = sysconfig.get_default_scheme().replace(
-        "posix_local", "posix_prefix"
-    )  # posix_local has no headers
+    # The posix_local scheme has no headers.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     header = Path(sysconfig.get_path("include", scheme), "Python.h")
     if header.is_file():
         return None

@@ -3,7 +3,7 @@
 import ctypes
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4
-HEAP_BYTES = 64 * 2**20  # of each heap of a thread's arena
+HEAP_BYTES = 64 * 2**20  # the size of each heap in a thread's malloc arena
 
 
 def return_freed_memory() -> None:

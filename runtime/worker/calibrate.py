@@ -19,7 +19,7 @@ from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
 
 GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
-CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # among these, arithmetic takes over from reading the weights
+CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # in this range, a forward goes from memory-bound to compute-bound
 # A sparse model's curve bends here, as more tokens first touch more experts and then share them.
 SPARSE_SIZES = (2, 4, 16, 32)
 MAX_LAPS = 4  # a lap times every size once
@@ -222,8 +222,9 @@ def _monotonic(curve: dict[int, float]) -> tuple[tuple[int, ...], tuple[float, .
 
 
 def link_rate(fetch: Mover, pool: torch.Tensor, host_blocks: int) -> float:
-    """Measure KV copies in bytes per second. Only fetches are timed, since after a restart the host store
-    holds live KV.
+    """Measure KV copies in bytes per second.
+
+    Only fetches are timed, since after a restart the host store holds live KV.
     """
     blocks = max(
         1, min(len(pool) - 1, host_blocks, (32 << 20 if pool.is_cuda else 4 << 20) // pool[0].nbytes)

@@ -28,9 +28,8 @@ class Pool:
     blocks: int
     spare_blocks: int = 0  # blocks after `blocks` that hold a draft's KV pool, and that its target may borrow
     arena: Arena | None = None  # the memory of a CPU's pool that a DMA process has to map
-    states: StateSlots | None = (
-        None  # for a model with recurrent layers; `tensor` then ends with their blocks
-    )
+    # The slots of a model with recurrent layers. `tensor` then ends with their blocks.
+    states: StateSlots | None = None
 
     @property
     def kv(self) -> torch.Tensor:
@@ -151,9 +150,7 @@ def _state_blocks(states: StateSlots | None) -> int:
 
 
 def _kv_tokens(setup: Setup, group: Group, left: int) -> list[int]:
-    """Return each worker's KV capacity. Those with no set capacity get equal numbers of tokens from `left`
-    bytes.
-    """
+    """Return each worker's KV capacity. Those with none set get equal numbers of tokens from `left` bytes."""
     idle = setup.depth == 0  # the drafts will never run
     given = [role.kv_tokens or (BLOCK if idle and role.stage == DRAFT else 0) for role in group.roles]
     sizes = [setup.stages[role.stage].token_bytes for role in group.roles]

@@ -100,8 +100,9 @@ def kernel_mover(pool: torch.Tensor, host: torch.Tensor, to_host: bool) -> Mover
 
 
 def copy_plan(segments: Ints, window: int) -> list[list[tuple[int, int, int]]]:
-    """Merge adjacent segments into (device slot, host slot, tokens) copies, grouped by at most `window`
-    tokens.
+    """Merge adjacent segments into (device slot, host slot, tokens) copies.
+
+    The copies are returned in groups of at most `window` tokens.
     """
     groups: list[list[tuple[int, int, int]]] = []
     room = 0
@@ -175,7 +176,7 @@ def connect(
 def kernel_movers(
     store: Store, rank: int, stage: StageModel, pool: torch.Tensor, stage_blocks: int
 ) -> tuple[tuple[Mover, ...], int]:
-    """`connect`, for a worker that makes its own copies."""
+    """Return the (fetch, export) movers of a worker that makes its own copies, and its host store's size."""
     host = _map_store(store, rank, stage, store.wanted(stage_blocks), pool)
     fetch, export = kernel_mover(pool, host, False), kernel_mover(pool, host, True)
     export(np.zeros(3, np.int32))  # no tokens: this only compiles the kernel

@@ -16,7 +16,8 @@ from nebulasd.ragged import BLOCK
 from nebulasd.runtime.setup.layout import LARGE_FROM, Setup
 from nebulasd.scheduler.messages import DRAFT, TARGET
 
-# Speculation on a CPU pays for a few requests, whose batches come in all sizes up to these.
+# On a CPU, batch sizes up to these are taped at start-up. Speculation pays there only for a few requests,
+# whose batches come in all of these sizes.
 TAPED_AHEAD = {DRAFT: 10, TARGET: 20}
 
 

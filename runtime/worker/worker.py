@@ -1,8 +1,8 @@
 """A worker: three threads that compute, fetch KV from the host and export KV to it, all at once.
 
 This is the paper's Eq. E.3. A fourth thread reads commands from the ring and queues them for the others. The
-scheduler owns the worker's two batch slots (banks) and its block tables. Apart from KV, what the worker keeps
-about a request is in its request slot (`model/step/slots.py`).
+scheduler owns the worker's two banks, each of which takes one batch, and its block tables. Apart from KV,
+what the worker keeps about a request is in its request slot (`model/step/slots.py`).
 """
 
 import select

@@ -56,20 +56,20 @@ class CheckedPolicy:
                 or not math.isfinite(choice.start)
             ):
                 raise Illegal(f"batch must return None or a Choice with times, not {brief(choice)}")
-            sequences = integers("members", choice.members)
-            scheduled_tokens = integers("grants", choice.grants, len(sequences))
-            _among("members must be rows that batch was given", sequences, rows)
+            chosen = integers("members", choice.members)
+            scheduled_tokens = integers("grants", choice.grants, len(chosen))
+            _among("members must be rows that batch was given", chosen, rows)
             spec = worker.spec
-            if len(sequences) > spec.max_rows or sum(scheduled_tokens.tolist()) > spec.max_tokens:
+            if len(chosen) > spec.max_rows or sum(scheduled_tokens.tolist()) > spec.max_tokens:
                 raise Illegal(
                     f"a batch has at most {spec.max_rows} members and {spec.max_tokens} tokens of grants"
                 )
-            if (scheduled_tokens < np.minimum(view.estimate(worker, sequences)[1], MAX_ROUND_TOKENS)).any():
+            if (scheduled_tokens < np.minimum(view.estimate(worker, chosen)[1], MAX_ROUND_TOKENS)).any():
                 raise Illegal(f"a grant is what its row needs, or for a chunk at least {MAX_ROUND_TOKENS}")
-        if not len(sequences) and choice.freeze_at <= view.now:
+        if not len(chosen) and choice.freeze_at <= view.now:
             return None
         return Choice(
-            sequences,
+            chosen,
             scheduled_tokens,
             max(choice.start, worker.available(view.now)),
             float(choice.freeze_at),

@@ -9,7 +9,8 @@ EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, np.in
 CENTRES = np.array([0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.925, 0.97, 0.995, 0.75])
 BINS = len(CENTRES)
 DRAFTS, HITS = slice(0, 2), slice(2, 4)  # the kinds from a drafter, and from a lookup; see `kinds`
-# Added to a kind for a tree's branches. They are far less confident than a trunk, and would skew `sample`.
+# The offset of the kinds for a tree's branches. They are counted apart, since they are far less confident
+# than a trunk and would skew `sample`.
 BRANCH = 4
 KINDS = 8
 MEMORY = 2000  # after this many more tokens of its kind, an observation's weight is 1/e

@@ -1,7 +1,7 @@
 """The paper's policy: the default when KV leaves the device between rounds (`evict`), and the base class.
 
 A row is a request's index in the tables, and its home is the worker that plans to run it in a stage. A place
-is a worker's KV pool or a node's host store. To freeze a batch is to fix its members and send PREPARE.
+is a worker's KV pool or a node's host store. To freeze a batch is to fix its requests and send PREPARE.
 """
 
 import math
@@ -119,14 +119,14 @@ class Policy:
             interval_s=view.tuner.interval_s(worker.stage),
             slack_s=self.slack_s(view, worker),
         )
-        sequences, scheduled_tokens, start = reconstruct(
+        chosen, scheduled_tokens, start = reconstruct(
             Candidates(~running, ready, fetch_s, tokens, requests.order[rows]), bounds
         )
-        if len(sequences) == bounds.rows or scheduled_tokens.sum() > bounds.tokens - MAX_ROUND_TOKENS:
-            return Choice(rows[sequences], scheduled_tokens, start, freeze_at=-math.inf, full=True)
+        if len(chosen) == bounds.rows or scheduled_tokens.sum() > bounds.tokens - MAX_ROUND_TOKENS:
+            return Choice(rows[chosen], scheduled_tokens, start, freeze_at=-math.inf, full=True)
         lead_s = 1e-3 + 0.05 * view.tuner.point.round_s  # for PREPARE's own trip, and errors of prediction
-        freeze_at = start - 1.1 * float(fetch_s[sequences].sum()) - lead_s
-        return Choice(rows[sequences], scheduled_tokens, start, freeze_at)
+        freeze_at = start - 1.1 * float(fetch_s[chosen].sum()) - lead_s
+        return Choice(rows[chosen], scheduled_tokens, start, freeze_at)
 
     def max_rows(self, view: View, worker: WorkerState) -> int:
         """Return B_max: the user's limit, or else a share that keeps every worker of both stages busy."""
@@ -141,14 +141,14 @@ class Policy:
         return view.tuner.slack_s
 
 
-def _outruns_a_draft(view: View, sequences: np.ndarray) -> bool:
+def _outruns_a_draft(view: View, rows: np.ndarray) -> bool:
     """Whether a target batch should wait, because it holds lookup hits whose cohort is about to be drafted.
 
     A hit is ready at once, and would be verified alone. The rest of its cohort can join the batch once their
     draft has started.
     """
     requests = view.requests
-    hits = sequences[requests.source[sequences, 0] == LOOKED_UP]
+    hits = rows[requests.source[rows, 0] == LOOKED_UP]
     if not len(hits):
         return False
     hits = hits[requests.uses_draft[hits] & ~requests.running[hits]]

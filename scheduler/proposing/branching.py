@@ -1,4 +1,4 @@
-"""Which branches of a tree a target batch verifies, and what comes of them (`scheduler/trees.py`)."""
+"""Chooses the nodes of each tree (`scheduler/trees.py`) that a target verifies, and records the results."""
 
 import numpy as np
 
@@ -18,21 +18,21 @@ def choose(
     num_logits: np.ndarray,
     room: np.ndarray,
 ) -> tuple[Ints, Ints]:
-    """Choose the nodes that a batch verifies. Return how many each row gets of its trunk and its branches.
+    """Choose the nodes to verify, and set `Tree.verified`. For each row, return (trunk nodes, branches).
 
-    With the trunk that the policy has cut, a row runs `counts` tokens, and may run `room` more. At a fixed
-    depth it gets all the branches that fit. Under `auto`, all the batch's nodes compete by the rule that cuts
-    chains, so a likely branch may take the row of a trunk's last token.
+    `counts` and `num_logits` include each trunk as the policy has cut it, and `room` is the scheduled tokens
+    that are left over. At a fixed depth, a row gets the likeliest branches that fit. Under `auto`, the tuner
+    keeps the likeliest nodes of the whole batch, so a likely branch may replace the end of a trunk.
     """
     requests = state.requests
     trunks = np.maximum(num_logits - 1, 0)
     end = np.minimum(state.kv[TARGET].block_count[rows] * BLOCK, requests.limit[rows] - 1)
     room = np.minimum(np.minimum(room, end - requests.length[rows] - trunks), requests.tree_room - trunks)
     room = np.where(num_logits > 0, room.clip(min=0), 0)
-    along_trunks = state.tuner.chances(rows).tolist()
+    trunk_probabilities = state.tuner.chances(rows).tolist()
     ranked = [
-        _ranked(state, row, along[:trunk], most)
-        for row, along, trunk, most in zip(rows.tolist(), along_trunks, trunks.tolist(), room.tolist())
+        _ranked(state, row, each[:trunk], most)
+        for row, each, trunk, most in zip(rows.tolist(), trunk_probabilities, trunks.tolist(), room.tolist())
     ]
     sizes = [len(nodes) for nodes in ranked]
     if state.view.settings.depth == "auto" and sum(sizes) > trunks.sum():
@@ -91,9 +91,10 @@ def with_branches(
 
 
 def judge(state: State, rows: np.ndarray, run: Run, answer: Ragged) -> tuple[np.ndarray, Ragged]:
-    """Learn from a verification's branches, and note each tree for its next update. Call it before commit.
+    """Update the branches' calibration, and add each verified tree to its request's next `Update`.
 
-    Return the logits rows and the new tokens that each row would have had with its trunk alone.
+    Call it before commit. Return the `num_logits` and the new tokens that each row would have had if only its
+    trunk had been verified.
     """
     requests = state.requests
     num_logits = run.picks.copy()
@@ -106,14 +107,18 @@ def judge(state: State, rows: np.ndarray, run: Run, answer: Ragged) -> tuple[np.
         if state.view.settings.depth == "auto":
             _calibrate(state, row, tree, path, new)
         if tree.verified:
-            _note(state, row, tree, path)
+            _report_tree(state, row, tree, path)
             num_logits[index] = 1 + sum(node < tree.trunk for node in tree.verified)
             answers[index] = new[: 1 + sum(node < tree.trunk for node in path)]
     return num_logits, Ragged.of(answers)
 
 
 def _calibrate(state: State, row: int, tree: Tree, path: list[int], new: list[int]) -> None:
-    """The target's token after an accepted node judges all that node's children, verified or not."""
+    """Update the calibration from the branches whose parent was accepted or is the last committed token.
+
+    The target has sampled the token after such a parent, so even a branch that was not verified is known to
+    be right or wrong.
+    """
     following = dict(zip([-1, *path], new))
     nodes = [node for node in range(tree.trunk, len(tree.tokens)) if tree.parents[node] in following]
     right = np.array([tree.tokens[node] == following[tree.parents[node]] for node in nodes], int)
@@ -121,8 +126,8 @@ def _calibrate(state: State, row: int, tree: Tree, path: list[int], new: list[in
     state.tuner.calibration.observe(kind, tree.confidence[nodes, None], np.ones((len(nodes), 1), bool), right)
 
 
-def _note(state: State, row: int, tree: Tree, path: list[int]) -> None:
-    """List the accepted path first, so that an update's first `accepted` draft tokens are that path."""
+def _report_tree(state: State, row: int, tree: Tree, path: list[int]) -> None:
+    """Add the verified nodes to the request's next `Update`, with the accepted path listed first."""
     requests = state.requests
     order = path + [node for node in tree.verified if node not in path]
     sources = requests.source[row].tolist()

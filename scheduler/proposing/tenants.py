@@ -12,7 +12,7 @@ from nebulasd.scheduler.proposing.lookup import Lookup
 from nebulasd.scheduler.tables.request_state import RequestState
 from nebulasd.scheduler.tables.requests import RequestTable
 
-MAX_TENANTS = 64  # that have a lookup at one time
+MAX_TENANTS = 64  # the most tenants that have a lookup at one time
 
 
 class _Tenant(NamedTuple):
@@ -29,7 +29,7 @@ class TenantLookups:
         self._tenants = OrderedDict({b"": _Tenant(make(), set())})
 
     def propose(self, rows: np.ndarray, depth: Ints) -> tuple[np.ndarray, Proposals]:
-        """Returns the rows that were asked about, a tenant at a time, and their proposals."""
+        """Return the rows that were asked about, grouped by tenant, and their proposals."""
         requests = self._requests
         sequences: dict[bytes, list[int]] = {}
         for sequence, state in enumerate(requests.state[rows].tolist()):

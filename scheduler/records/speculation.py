@@ -9,7 +9,7 @@ from typing import Any
 from nebulasd.scheduler import trees
 from nebulasd.scheduler.messages import SOURCES
 
-# Of one round: tokens drafted, tokens accepted, `Update.sources` and `Update.parents`.
+# One round's result: tokens drafted, tokens accepted, `Update.sources` and `Update.parents`.
 Verdict = tuple[int, int, bytes, tuple[int, ...]]
 
 

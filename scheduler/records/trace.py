@@ -38,11 +38,11 @@ def spans(record: Record) -> Iterator[tuple[int, str, float, float]]:
 def path(records: Sequence[Record]) -> list[Record]:
     """The batches of the request that visited the most workers, in order."""
     ran = sorted((r for r in records if r.compute), key=lambda r: r.compute or ())
-    sequences: list[list[int]] = [[] if r.requests is None else r.requests.tolist() for r in ran]
+    id_lists: list[list[int]] = [[] if r.requests is None else r.requests.tolist() for r in ran]
     visits = Counter(
-        id for id, _ in dict.fromkeys((id, r.worker) for r, ids in zip(ran, sequences) for id in ids)
+        id for id, _ in dict.fromkeys((id, r.worker) for r, ids in zip(ran, id_lists) for id in ids)
     )
-    return [r for chosen, _ in visits.most_common(1) for r, ids in zip(ran, sequences) if chosen in ids]
+    return [r for chosen, _ in visits.most_common(1) for r, ids in zip(ran, id_lists) if chosen in ids]
 
 
 def timeline(records: Sequence[Record], callers: Sequence[Caller] = ()) -> dict[str, Any]:
@@ -69,8 +69,8 @@ def timeline(records: Sequence[Record], callers: Sequence[Caller] = ()) -> dict[
             times = dict(ts=micros(start), dur=micros(end) - micros(start))
             shown: dict[str, Any] = args if track < 3 else {}
             if track == 0 and names and record.requests is not None:
-                sequences = (names[id] for id in record.requests.tolist() if id in names)
-                shown = args | dict(requests=" ".join(dict.fromkeys(sequences)))
+                caller_names = (names[id] for id in record.requests.tolist() if id in names)
+                shown = args | dict(requests=" ".join(dict.fromkeys(caller_names)))
             events.append(dict(ph="X", name=name, **_track(record.worker, track), **times, args=shown))
     for caller in callers:
         span = dict(name=caller.name, cat="request", id=caller.name, pid=0, tid=0)

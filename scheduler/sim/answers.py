@@ -134,7 +134,7 @@ class Replayed:
         truth = self._text[self._places(ids, positions)] + self._shifts[ids]
         if run.layout.has_trees:
             return _follow_trees(run, truth)
-        # A sequence's last row has no draft token. Whatever it is compared with, `picks` caps the count.
+        # A sequence's last row has no draft token. Whatever it is compared with, `num_logits` caps the count.
         right = leading(truth == np.roll(run.layout.draft_tokens, -1), sequence, len(run.ids))
         counts = np.minimum(right + 1, run.picks).astype(np.int32)
         return Ragged(counts, truth[ranges(run.layout.logits_starts, counts)])

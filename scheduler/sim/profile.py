@@ -42,7 +42,7 @@ class StageProfile:
     weight_bytes: int
     sm_active: tuple[tuple[float, float], ...] = ()  # (requests in a batch, share of SMs active), if known
     state_bytes: int = 0  # of one request's recurrent state, if the model has one
-    record_bytes: int = 0  # that a state's slot needs for each token of a round
+    record_bytes: int = 0  # the bytes that a state's slot needs for each token of a round
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Recording:
 
     def to_dict(self) -> dict[str, Any]:
         answers = [answer.to_dict() for answer in self.answers]
-        version = VERSION if self.has_runners_up else 1  # they are all that version 2 adds
+        version = VERSION if self.has_runners_up else 1  # version 2 adds only the runners-up
         return dict(version=version, kind=KIND, target=self.target, draft=self.draft, answers=answers)
 
     @classmethod

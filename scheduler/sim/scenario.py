@@ -180,11 +180,11 @@ class Scenario:
                 f"gpus must name at least 1 for each node, and one node for each profile: {gpus}"
             )
         nodes = np.repeat(range(len(gpus)), gpus).tolist()
-        seats = _first_gpus(gpus, targets, size)
+        first_gpus = _first_gpus(gpus, targets, size)
         numbers = [(DRAFT, i, i if together else targets + i) for i in range(drafts)]
         numbers += [(TARGET, i, i) for i in range(targets)]
-        seated = [(stage, i, seats[seat % len(seats)]) for stage, i, seat in numbers]
-        return [(stage, i, nodes[gpu], gpu) for stage, i, gpu in seated]
+        placed = [(stage, i, first_gpus[index % len(first_gpus)]) for stage, i, index in numbers]
+        return [(stage, i, nodes[gpu], gpu) for stage, i, gpu in placed]
 
     def gpus_of(self, stage: int) -> list[int]:
         """Return the GPUs of the stage's workers, in order of worker and then of rank."""

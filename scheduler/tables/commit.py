@@ -84,9 +84,8 @@ def _explain(requests: RequestTable, rows: np.ndarray, counts: np.ndarray) -> No
     """Add the verified draft tokens and their confidences to each request's next update."""
     for row, length, size in zip(rows.tolist(), requests.length[rows].tolist(), counts.tolist()):
         state: RequestState = requests.state[row]
-        state.unreported.setdefault(
-            "proposed", state.tokens[length : length + size].tolist()
-        )  # unless it is a tree
+        # For a tree, `branching.judge` has already set both fields.
+        state.unreported.setdefault("proposed", state.tokens[length : length + size].tolist())
         state.unreported.setdefault("confidence", requests.confidence[row, :size].tolist())
 
 

@@ -63,7 +63,7 @@ class KvLedger(KvColumns):
         self.retain = retain
         self.workers: dict[int, WorkerState] = {}
         self.stores: dict[int, Blocks] = {}  # by node
-        self.reach = 0  # the largest `WorkerSpec.reach` of the stage
+        self.reach = 0  # extra KV slots reserved for each request: the stage's largest `WorkerSpec.reach`
 
     def assign(self, rows: np.ndarray | int, worker: WorkerState | None) -> None:
         """Place rows on `worker`'s node, and under `retain` make it their home. None puts them in transit.
@@ -189,7 +189,7 @@ class KvLedger(KvColumns):
         return self.requests.length.item(row)
 
     def resumable(self, rows: np.ndarray) -> np.ndarray:
-        """Return the position from which each row could go on, with only what the host store has."""
+        """Return the position from which each row could resume, using only what the host store has."""
         return self.stored[rows]
 
     def tables(self, rows: np.ndarray) -> Ragged:

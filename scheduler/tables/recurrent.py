@@ -19,16 +19,17 @@ from nebulasd.scheduler.tables.kv import KvLedger
 from nebulasd.scheduler.tables.workers import Batch, Snapshot, StateSlots, WorkerState
 
 MIN_GAP = 2 * BLOCK  # tokens between a request's snapshots; recomputing fewer costs less than a snapshot
-# Beside its landmarks, a request gets a snapshot whenever a fifth of its text, or MAX_GAP tokens, are new.
+# A request gets a snapshot at each *landmark*, a position up to which later prompts are likely to match its
+# prompt. It also gets a *periodic* one whenever a fifth of its text, or MAX_GAP tokens, are new.
 MAX_GAP = 256
-KEPT_PERIODIC = 2  # of those; the KV of the latest may not have reached the host store yet
+KEPT_PERIODIC = 2  # periodic snapshots kept, since the latest one's KV may not be in the host store yet
 
 
 class RecurrentLedger(KvLedger):
     state_at = column(0)  # the tokens that the state in its slot includes, once its last batch has run
     snapshot_at = column(0)  # the position of its latest snapshot that is known to be in the host store
     attempted_at = column(0)  # the same, counting those that are still on their way
-    landmarks = column(None, object)  # the positions at which other requests are likely to branch off
+    landmarks = column(None, object)  # the positions up to which later prompts are likely to match its prompt
     periodic = column(None, object)  # the keys of its latest snapshots that are at no landmark
     restoring = column(None, object)  # the host store and blocks of the snapshot that is being fetched
 
@@ -48,14 +49,14 @@ class RecurrentLedger(KvLedger):
 
     def reuse_limit(self, worker: WorkerState, row: int) -> int:
         """Return the position of the latest snapshot that the row could resume from on `worker`, or 0."""
-        keys = self.reusable_keys(row)[: self._blocks_at_hand(worker, row)]
+        keys = self.reusable_keys(row)[: self._cached_blocks(worker, row)]
         blocks = len(keys)
         while blocks and not self._is_stored(worker, keys[blocks - 1]):
             blocks -= 1
         self.snapshot_at[row] = blocks * BLOCK
         return blocks * BLOCK
 
-    def _blocks_at_hand(self, worker: WorkerState, row: int) -> int:
+    def _cached_blocks(self, worker: WorkerState, row: int) -> int:
         """Return how many of the row's leading KV blocks are on `worker` or in its host store."""
         keys = self.reusable_keys(row)
         on_host = self.stored[row] // BLOCK
@@ -73,27 +74,29 @@ class RecurrentLedger(KvLedger):
         """Also give a slot to each row that arrives, and fetch the snapshot from which it resumes."""
         slots = worker.slots
         vacancies = min(slots.available, _states(worker).requests - len(slots.by_id))
-        branches: dict[int, int] = {}  # by arriving row: where it leaves the text of the requests before it
+        cached_lengths: dict[int, int] = {}  # for each arriving row, the length of its cached KV prefix
         for index in (self.resident_on[rows] != worker.id).nonzero()[0].tolist():
             row = int(rows[index])
             # A preempted request may be back while a batch still uses the slot that it had.
-            if len(branches) == vacancies or self.requests.id[row] in slots.by_id:
+            if len(cached_lengths) == vacancies or self.requests.id[row] in slots.by_id:
                 rows = rows[:index]
                 break
-            branches[row] = self._blocks_at_hand(worker, row) * BLOCK
+            cached_lengths[row] = self._cached_blocks(worker, row) * BLOCK
         if not len(rows):
             return 0, NO_INTS, 0
         fitted, copies, moved = super().reserve(worker, rows)
         restores = [
-            self._resume(worker, row, branches[row]) for row in rows[:fitted].tolist() if row in branches
+            self._resume(worker, row, cached_lengths[row])
+            for row in rows[:fitted].tolist()
+            if row in cached_lengths
         ]
         return fitted, np.concatenate([copies, *restores]), moved
 
-    def _resume(self, worker: WorkerState, row: int, branch: int) -> Ints:
+    def _resume(self, worker: WorkerState, row: int, cached_length: int) -> Ints:
         """Give an arrived row its slot, and return the copies that restore its state."""
         slot = worker.slots.take(int(self.requests.id[row])).number
         position = self.state_at[row] = self.attempted_at[row] = int(self.held[row])
-        self.landmarks[row] = self._landmarks(row, branch) if self.requests.share_prefixes else []
+        self.landmarks[row] = self._landmarks(row, cached_length) if self.requests.share_prefixes else []
         self.periodic[row] = self.periodic[row] or []
         if not position:
             return NO_INTS
@@ -103,7 +106,7 @@ class RecurrentLedger(KvLedger):
         self.restoring[row] = store, blocks
         return _segments(worker, slot, blocks)
 
-    def _landmarks(self, row: int, branch: int) -> list[int]:
+    def _landmarks(self, row: int, cached_length: int) -> list[int]:
         """Return the block boundaries in a prompt from which later requests are likely to go on.
 
         In a chat, a stop token closes each turn. A new question follows the first turn, the system prompt.
@@ -115,7 +118,9 @@ class RecurrentLedger(KvLedger):
         turn_ends = np.flatnonzero(np.isin(state.text(length), list(state.stop_ids))).tolist()
         first = turn_ends[0] if turn_ends else 3 * length // 4
         last = turn_ends[-1] if turn_ends and length - turn_ends[-1] <= MIN_GAP else length - 1
-        return sorted({position // BLOCK * BLOCK for position in (first, branch, last) if position < length})
+        return sorted(
+            {position // BLOCK * BLOCK for position in (first, cached_length, last) if position < length}
+        )
 
     def _keys_at(self, worker: WorkerState, row: int, position: int) -> list[bytes]:
         return _snapshot_keys(self.requests.state[row].keys(position // BLOCK)[-1], worker)

@@ -88,8 +88,7 @@ class RequestTable(RequestColumns):
     has_extras = column(False, bool)  # its sampling needs `Extras`
     guided = column(False, bool)  # it has a grammar
     explained = column(False, bool)  # its updates report each proposal (`Request.explain`)
-    # Its leading blocks that are worth publishing to the prefix cache: its prompt's, or all once it has
-    # ended.
+    # The leading blocks that are worth entering in the prefix cache: its prompt's, or all once it has ended.
     shareable = column(0)
 
     def __init__(self, max_len: int, share_prefixes: bool, switch_len: int | None = None) -> None:
@@ -101,7 +100,7 @@ class RequestTable(RequestColumns):
         self.accounts = Accounts()
         self.count = 0  # live rows
         self.tree_room = 0  # the most tokens that a proposal with branches may have now; the tuner decides it
-        self.most_branches = 0  # that any proposal has had, so that chains reserve nothing for branches
+        self.most_branches = 0  # the most that any proposal has had; while it is 0, no room is kept for them
         self.unused: list[int] = []  # free rows
         self._max_len = max_len
         self._switch_len = switch_len or max_len

@@ -15,8 +15,9 @@ from nebulasd.scheduler.records.stats import Record
 from nebulasd.scheduler.tables.blocks import Blocks, IntArray
 from nebulasd.scheduler.tables.slots import SlotTable
 
-SPARE_SLOTS = 4  # that no request may have, so that snapshots can be taken on a full worker
-# Of the memory beside the models, the most that recurrent states take. CPU workers all count the same memory.
+SPARE_SLOTS = 4  # slots that no request may have, so that snapshots can be taken on a full worker
+# The largest share of the memory left by the models that recurrent states may take. It is lower on a CPU,
+# where every worker counts the same free memory.
 STATE_SHARE = {"cuda": 0.5, "cpu": 0.25}
 
 
@@ -79,7 +80,8 @@ class WorkerSpec:
     tree_size: int = 0  # the most tokens of a tree that a target verifies; with 0, it gets only trunks
     states: StateSlots | None = None  # if its model has recurrent layers
     keeps_state: bool = False  # whether every request needs a slot, and not only those with a grammar
-    reach: int = 0  # the further KV that a draft head or a growing tree may write, from the new anchor on
+    # The KV slots to reserve for what a draft head or a growing tree writes, from the latest token's on.
+    reach: int = 0
 
     @property
     def prefill_s(self) -> float:
