@@ -8,8 +8,7 @@ import numpy as np
 
 from nebulasd.scheduler.messages import MAX_DEPTH
 
-# The most tokens that a round with a chain can need. Anything longer, even a tree, is treated as a prefill.
-MAX_ROUND_TOKENS = MAX_DEPTH + 2
+MAX_ROUND_TOKENS = MAX_DEPTH + 2  # the most that a round with a chain can need, and the least prefill chunk
 Tokens = TypeVar("Tokens", float, np.ndarray)
 
 
@@ -20,7 +19,7 @@ class BatchShape(NamedTuple):
     tokens: int  # in the first forward
     context: int  # computed tokens, summed over the requests
     steps: int = 0  # the longest proposal that the batch drafts
-    prefill: bool = False  # whether a request has more than MAX_ROUND_TOKENS tokens to run
+    prefill: bool = False  # whether a request has more tokens to run than a round can need
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,12 @@ class BatchLayout:
             branches[self.logits_tokens[row], :3] = self.anchors[self.logits_sequences[row]] + 1, *mask
         return branches
 
+    def longest_paths(self) -> Ints:
+        """For each sequence, the rows of its longest path, which are the most tokens that it can gain."""
+        longest = np.zeros_like(self.num_logits)
+        np.maximum.at(longest, self.logits_sequences, [len(path) for path in self.paths])
+        return longest
+
     def leaf_paths(self, sequence: int) -> list[list[int]]:
         """The paths to one sequence's rows that have no child. A chain has one."""
         rows = range(self.logits_starts[sequence], self.logits_starts[sequence] + self.num_logits[sequence])

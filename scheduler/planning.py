@@ -4,7 +4,7 @@ from itertools import count
 
 import numpy as np
 
-from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
+from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, TARGET, Prepare
 from nebulasd.scheduler.policies.view import Choice
 from nebulasd.scheduler.proposing import path
@@ -117,7 +117,7 @@ class Planner:
             tokens=sum(scheduled_tokens),
             context=sum(kv.held[rows].tolist()),
             steps=max(state.requests.asked[rows].tolist()) if worker.stage == DRAFT else 0,
-            prefill=max(scheduled_tokens) > MAX_ROUND_TOKENS,
+            prefill=max(scheduled_tokens) > state.view.round_tokens(worker),
         )
         batch = Batch(
             id=next(self._ids),

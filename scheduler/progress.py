@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nebulasd.scheduler import trees
-from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, BatchShape
+from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import (
     DRAFT,
     NO_EXTRAS,
@@ -164,7 +164,7 @@ def _issue(state: State, batch: Batch, rows: np.ndarray, scheduled_tokens: np.nd
         tokens=len(run.tokens.values),
         context=sum(num_computed.tolist()),
         steps=max(1 if drafting else 0, *depth.tolist()),
-        prefill=max(counts.tolist()) > MAX_ROUND_TOKENS,
+        prefill=max(counts.tolist()) > state.view.round_tokens(worker),
     )
     worker.issue(batch, run, rows, shape)
     state.actions.commands.append(run)
@@ -197,7 +197,8 @@ def started(state: State, batch: Batch, event: Started) -> None:
     else:
         is_sampling = np.logical_and(live, batch.run.picks)
         state.view.now = event.at
-        requests.expect(batch.rows[is_sampling], batch.run.picks[is_sampling])
+        most_new = batch.run.layout.longest_paths() if len(batch.run.parents) else batch.run.picks
+        requests.expect(batch.rows[is_sampling], most_new[is_sampling])
         path.plan(state, batch, is_sampling, event.at)
 
 

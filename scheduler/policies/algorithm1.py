@@ -24,6 +24,7 @@ class Bounds(NamedTuple):
     tokens: int  # the batch's token budget
     interval_s: float  # g_s, the service interval
     slack_s: float  # Delta_s, the delay allowed for forming a batch
+    round_tokens: int = MAX_ROUND_TOKENS  # a step with more tokens is a prefill
 
 
 class Selection(NamedTuple):
@@ -63,7 +64,7 @@ def _front(key: np.ndarray, order: np.ndarray, tokens: np.ndarray, bounds: Bound
     Chunked prefill: prefills, oldest first, share the tokens that rounds leave, and at least a quarter of the
     budget.
     """
-    long = tokens > MAX_ROUND_TOKENS
+    long = tokens > bounds.round_tokens
     if np.count_nonzero(long):
         rounds, prefills = np.flatnonzero(~long), np.flatnonzero(long)
         rounds = rounds[first(key[rounds], order[rounds], bounds.rows)]

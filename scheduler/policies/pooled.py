@@ -118,6 +118,7 @@ class Policy:
             tokens=worker.spec.max_tokens,
             interval_s=view.tuner.interval_s(worker.stage),
             slack_s=self.slack_s(view, worker),
+            round_tokens=view.round_tokens(worker),
         )
         chosen, scheduled_tokens, start = reconstruct(
             Candidates(~running, ready, fetch_s, tokens, requests.order[rows]), bounds

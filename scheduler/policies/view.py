@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nebulasd.scheduler.cost import Network
-from nebulasd.scheduler.messages import DRAFT, TARGET
+from nebulasd.scheduler.cost import MAX_ROUND_TOKENS, Network
+from nebulasd.scheduler.messages import DRAFT, MAX_DEPTH, TARGET
 from nebulasd.scheduler.policies.tuner import DepthTuner
 from nebulasd.scheduler.settings import Settings
 from nebulasd.scheduler.tables.columns import NONE
@@ -52,6 +52,14 @@ class View:
     def estimate(self, worker: WorkerState, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row's next step on `worker`, return the tokens of KV to fetch and the most to run."""
         return self._ledgers[worker.stage].estimate(worker, rows)
+
+    def round_tokens(self, worker: WorkerState) -> int:
+        """The most tokens that one request's round can need on `worker`. A longer step is a prefill."""
+        requests = self._ledgers[TARGET].requests
+        if worker.stage == DRAFT or not requests.most_branches:
+            return MAX_ROUND_TOKENS
+        tree = min(requests.tree_room, MAX_DEPTH + requests.most_branches)
+        return max(MAX_ROUND_TOKENS, min(tree + 2, worker.spec.max_tokens))
 
     def resumable(self, stage: int, rows: np.ndarray) -> np.ndarray:
         """Return the position from which each row could go on after a move, without recomputing."""

@@ -208,13 +208,13 @@ class RequestTable(RequestColumns):
         assert self.phase[rows].tobytes().count(before) == len(rows), "a request is in the wrong phase"
         self.phase[rows] = after
 
-    def expect(self, rows: np.ndarray, num_logits: np.ndarray) -> None:
-        """Record that a verification has started, which adds at most `num_logits` tokens to each row.
+    def expect(self, rows: np.ndarray, most_new: np.ndarray) -> None:
+        """Record that a verification has started, which adds at most `most_new` tokens to each row.
 
         The room for the next proposal starts at 0. `route_to_draft`, `route_to_lookup` and `make_room` raise
         it.
         """
-        self.max_length[rows] = self.length[rows] + num_logits
+        self.max_length[rows] = self.length[rows] + most_new
         self._clear_depths(rows)
         self.uses_draft[rows] = False
 

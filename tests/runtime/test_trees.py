@@ -135,6 +135,18 @@ def test_a_number_as_tree_size_expands_branches_unless_the_draft_has_a_window(fa
     assert max(len(round.parents) for result in results for round in result.rounds) == (39 if expands else 9)
 
 
+def test_rounds_with_large_trees_take_turns_instead_of_queueing_as_prefills(tmp_path):
+    target = make_pair(tmp_path, "qwen3", num_hidden_layers=LAYERS)[0]
+    pair, batch = (target, Oracle("eagle3", target).save(tmp_path / "head")), prompts([5] * 6)
+    lengths = [0] * len(batch)
+    with engine(pair, depth=3, tree_size=32, max_num_batched_tokens=70, executor="inline") as llm:
+        for chunk in llm.stream(batch, greedy(80)):
+            lengths[chunk.index] += len(chunk.token_ids)
+            if chunk.result:
+                break
+    assert min(lengths) > 40
+
+
 @pytest.mark.parametrize("name", ["qwen3_5_text", "verifier"])
 def test_a_recurrent_target_and_a_verifier_get_the_likeliest_chain(name, pairs, tmp_path):
     pair = pairs["qwen3"] if name == "verifier" else make_pair(tmp_path, name)
