@@ -3,6 +3,7 @@
 Nothing overlaps and nothing is restarted, so a debugger or a profiler sees the whole engine.
 """
 
+import copy
 import os
 import threading
 import time
@@ -161,7 +162,7 @@ class InlineClient(BaseClient):
             if self._runner is None:
                 with self._running():
                     self._take_calls()
-            return self._scheduler.stats()
+            return copy.deepcopy(self._scheduler.stats())  # the scheduler goes on counting in its own
 
     def workers(self) -> list[WorkerInfo]:
         with self._lock:

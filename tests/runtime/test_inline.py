@@ -40,10 +40,12 @@ def test_inline_output_is_exact_from_any_thread_and_after_a_cancelled_stream(pai
         stream = llm.stream(batch, greedy(200))
         next(stream)
         stream.close()
-        assert llm.stats().running == 0
+        before = llm.stats()
+        assert before.running == 0
         with ThreadPoolExecutor(3) as pool:
             results = list(pool.map(lambda prompt: llm.generate([prompt], greedy(20))[0], batch))
         assert tokens(results) == references(pair, batch, 20)
+        assert llm.stats().rounds > before.rounds
         assert llm.stats().target.fetched_bytes if "kv" in options else llm.stats().accepted
         assert [worker.stage for worker in llm.workers()] == ["draft", "target"]
         assert (psutil.Process().children(), torch.get_num_threads()) == (children, threads)
