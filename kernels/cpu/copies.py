@@ -119,7 +119,7 @@ def _copy(out: Tensor, _: Tensor, source: Tensor, *rest: object) -> bool:
     return _clone(out, source)
 
 
-def _convert(out: Tensor, values: Tensor) -> bool:
+def _convert(out: Tensor, values: Tensor, *_: object) -> bool:
     if not (_is_contiguous(values, torch.int32) and _is_contiguous(out, torch.int64)):
         return False
     _to_int64[1](values, out, values.numel())
@@ -177,9 +177,9 @@ LOWERINGS: tape.Lowerings = {
     _aten.zeros.default: _zero,
     _aten.zeros_like.default: _zero,
     _aten.new_full.default: _new_full,
-    _aten.clone.default: _clone,
     _aten.copy_.default: _copy,
-    _aten._to_copy.default: _convert,
+    _aten.to.dtype: _convert,
+    _aten.contiguous.default: _clone,
     _aten.cat.default: _concatenate,
     _aten.index_select.default: _select,
     _aten.index_copy_.default: _index_copy,

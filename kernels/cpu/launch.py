@@ -13,7 +13,8 @@ from nebulasd.kernels.cpu import tape, team
 from nebulasd.kernels.cpu.compiler import address_of, device
 
 NUMBERS = {int: types.int64, float: types.float32}
-ELEMENTS = {types.float32: torch.float32, types.int32: torch.int32}  # `Bytes` point to any
+# What a pointer parameter takes. `Bytes` point to any type.
+ELEMENTS = {types.float32: torch.float32, types.int32: torch.int32, types.int64: torch.int64}
 
 
 class Kernel:

@@ -24,6 +24,7 @@ class ReducedLmHead:
         self.size = size
         self.is_dummy = isinstance(loader.weights, DummyWeights)
         self.device = loader.device
+        self._dtype = loader.activation_dtype
         self._scale = loader.config.scales.logits
         self.vocab = module.outputs[0]
         loader = replace(loader, preparation=Preparation())
@@ -39,6 +40,7 @@ class ReducedLmHead:
 
     def __call__(self, x: Tensor, ids: Tensor, spans: Tensor) -> Tensor:
         """Return [rows, vocabulary], with -inf for all but the first ids and each row's span of `ids`."""
+        x = x.to(self._dtype)  # a head may run in bfloat16 under a float16 target
         x = x if self._scale == 1 else x * self._scale
         logits = widen(self._first(x), self.vocab)
         score_ids(x, self._dense, ids, spans, logits)

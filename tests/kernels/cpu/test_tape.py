@@ -76,7 +76,7 @@ def test_a_draft_heads_strided_states_and_reduced_logits_become_launches():
         states.index_copy_(0, slots.long(), joined[:, :4])
         out.copy_(out.new_full((2, 10), -torch.inf).index_copy_(1, columns, joined))
 
-    replay = tape.record(lambda: compute(pool, out), tape.Buffers(), LOWERINGS)
+    replay = tape.record(torch.inference_mode()(lambda: compute(pool, out)), tape.Buffers(), LOWERINGS)
     slots[0] = 5
     expected = pool.normal_().clone(), torch.empty_like(out)
     compute(*expected)

@@ -54,8 +54,8 @@ def deep(tmp_path_factory):
     return make_pair(tmp_path_factory.mktemp("deep"), "qwen3", num_hidden_layers=LAYERS)[0]
 
 
-def load_head(folder, target):
-    spec = checkpoint_spec(Source(model=folder), target.config)
+def load_head(folder, target, vocabulary="full"):
+    spec = checkpoint_spec(Source(model=folder), target.config).with_vocabulary(vocabulary)
     drafter = spec.build(target.config)
     drafter.load_weights(target.device, target.dtype, target)
     return target, spec, drafter
@@ -170,11 +170,12 @@ def test_a_long_context_in_16_bits_starts_with_a_likely_token(name, deep, device
     assert proposals.confidence[0] == pytest.approx(oracle.propose(sequence, 1)[1][0], rel=0.25)
 
 
-@names(["dflash"], [])
-def test_a_head_keeps_its_range_under_a_float16_target(name, deep, device, tmp_path):
+@pytest.mark.parametrize("vocabulary", ["full", VOCAB - 1])
+@names(["dflash"], ["dflash"])
+def test_a_head_keeps_its_range_under_a_float16_target(name, vocabulary, deep, device, tmp_path):
     oracle, [sequence] = Oracle(name, deep), prompts(9)
     oracle.tensors["fc.weight"] *= 1e6  # a norm follows
-    rig = Rig(oracle, load_head(oracle.save(tmp_path), load(deep, device, torch.float16)))
+    rig = Rig(oracle, load_head(oracle.save(tmp_path), load(deep, device, torch.float16), vocabulary))
     verified, proposals, _ = rig.run(make_run((sequence, 0, sequence.tokens, 1), then=1, reach=rig.reach))
     sequence.tokens += split(verified)[0]
     assert proposals.confidence[0] == pytest.approx(oracle.propose(sequence, 1)[1][0], rel=0.25)
