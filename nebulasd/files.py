@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,9 +42,14 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     partial = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
     try:
+        mode = None
         if path.exists():
             _create_like(partial, path)
+            mode = partial.stat().st_mode
+            partial.chmod(mode | stat.S_IWUSR)  # the old file may be read-only
         yield partial
+        if mode is not None:
+            partial.chmod(mode)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

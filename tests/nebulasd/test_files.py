@@ -41,11 +41,11 @@ def test_a_trace_replaces_no_file_of_a_model(pairs):
         LLM(target, "none", trace=f"{target}/config.json")
 
 
-@pytest.mark.parametrize("mode", [0o600, 0o640, 0o755])
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o755, 0o444])
 def test_a_replaced_file_keeps_its_mode_even_while_it_is_written(tmp_path, mode):
     (file := tmp_path / "a.json").touch()
     file.chmod(mode)
     with replacing(file) as partial:
-        assert partial.stat().st_mode & 0o777 == mode
+        assert partial.stat().st_mode & 0o777 == mode | 0o200  # only its owner may gain a right
         partial.write_text("new")
     assert (file.stat().st_mode & 0o777, file.read_text()) == (mode, "new")
