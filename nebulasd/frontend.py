@@ -210,10 +210,7 @@ class Frontend:
             return ""
         with checks.blaming(FIELD):
             thinking = thinking_rules(self._need_tokenizer(FIELD), chat)
-        grammar = self._grammars.compile(
-            read_structured(params.structured_outputs), thinking, tenant_of(params)
-        )
-        return with_stop_ids(grammar, params.stop_token_ids or (), params.min_tokens)
+        return self._grammars.compile(read_structured(params.structured_outputs), thinking, tenant_of(params))
 
     def _request(self, ids: list[int], params: SamplingParams, choice: int, grammar: str) -> Request:
         if params.stop:
@@ -238,7 +235,7 @@ class Frontend:
             speculate=params.speculate,
             logprobs=max(wanted, default=None),
             prompt_logprobs=params.prompt_logprobs is not None,
-            grammar=grammar,
+            grammar=with_stop_ids(grammar, params.stop_token_ids, params.min_tokens),
             explain=params.explain,
             tenant=tenant_of(params),
         )

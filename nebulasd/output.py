@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from nebulasd.model.step.grammar import with_stop_ids
 from nebulasd.params import SamplingParams
 from nebulasd.results import Chunk, Logprob, RequestStats, Result, Round
 from nebulasd.scheduler.messages import Finish, Request, Update
@@ -19,7 +20,7 @@ class Continuation(NamedTuple):
     """What an output needs to move on to its answer once reasoning has used up `thinking_token_budget`."""
 
     closing: list[int]  # tokens that end the reasoning
-    request: Request  # for the answer; `Output._end_reasoning` sets its prompt and lengths
+    request: Request  # for the answer; `Output._end_reasoning` sets its prompt, lengths and stop ids
 
 
 class Output:
@@ -145,10 +146,13 @@ class Output:
         used = len(self._tokens)
         if used == request.max_tokens:
             return "length"
+        min_tokens = max(self.params.min_tokens - used, 0)
         self.running = replace(
             request,
             prompt=[*request.prompt, *self._tokens],
+            earlier_output=used,
             max_tokens=request.max_tokens - used,
+            grammar=with_stop_ids(request.grammar, self.params.stop_token_ids, min_tokens),
             sampling=replace(request.sampling, min_tokens=max(request.sampling.min_tokens - used, 0)),
         )
         return None

@@ -28,7 +28,8 @@ class Unsupported:
 EITHER = Unsupported("", (False, True))
 QUANTIZED = "name a quantized checkpoint; its format is read from its config.json"
 
-PARSERS = ("hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral")
+PARSERS = ("hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral", "granite")
+REASONING_PARSERS = ("qwen3", "deepseek_r1", "granite", "mistral")
 
 RENAMED = {
     "model": "target",
@@ -63,7 +64,7 @@ ENGINE = {
     "enable_expert_parallel": Unsupported("tensor_parallel_size divides every expert", (False,)),
     "skip_tokenizer_init": Unsupported("give token ids as prompts, and read token_ids", (False,)),
     "tool_call_parser": Unsupported("the chat template tells how calls are read", PARSERS),
-    "reasoning_parser": Unsupported("reasoning is read between <think> marks", ("qwen3", "deepseek_r1")),
+    "reasoning_parser": Unsupported("the chat template tells how reasoning is read", REASONING_PARSERS),
     "pipeline_parallel_size": Unsupported("tensor_parallel_size spreads a model over devices", (1,)),
     "block_size": Unsupported(f"a KV block has {BLOCK} tokens", (BLOCK,)),
     "kv_cache_dtype": Unsupported("the KV has the type that dtype names", ("auto",)),

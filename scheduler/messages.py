@@ -39,7 +39,7 @@ SAMPLING = np.dtype(
         ("repetition_penalty", "f4"),
         ("presence_penalty", "f4"),
         ("frequency_penalty", "f4"),
-        ("prompt_len", "i4"),
+        ("prompt_len", "i4"),  # presence and frequency penalties count the tokens from here on
         ("min_len", "i4"),  # banned ids cannot be sampled at positions below this
         ("score_from", "i4"),  # the first position whose logprob is wanted; -1 for none
         ("logprobs", "i4"),  # alternatives wanted for each scored position
@@ -85,6 +85,7 @@ class Request:
     explain: bool = False  # report each round's proposal
     tenant: bytes = b""  # only requests of one tenant share cached KV and what a lookup has learnt
     account: int = 0  # under load, each account gets an equal share of the engine
+    earlier_output: int = 0  # the prompt ends with this many tokens of output, which penalties count as such
 
 
 class Update(NamedTuple):

@@ -41,9 +41,9 @@ class Vocabulary(NamedTuple):
         return json.dumps(self)
 
 
-def with_stop_ids(grammar: str, ids: Sequence[int], min_tokens: int) -> str:
+def with_stop_ids(grammar: str, ids: Sequence[int] | None, min_tokens: int) -> str:
     """Attach stop ids to a grammar. After `min_tokens`, each ends the output wherever the grammar may end."""
-    return f"{grammar}{STOPS}{json.dumps([ids, min_tokens])}" if ids else grammar
+    return f"{grammar}{STOPS}{json.dumps([ids, min_tokens])}" if grammar and ids else grammar
 
 
 def digest_of(data: bytes) -> str:

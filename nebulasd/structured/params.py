@@ -90,17 +90,21 @@ def thinking_rules(tokenizer: Tokenizer, prompt: ChatPrompt | None) -> str | Non
     """Return Lark that lets a model reason before `@answer`, or None if the prompt allows no reasoning."""
     if prompt is None:
         return None
-    opening, closing = tokenizer.reasoning_format.openings[0], tokenizer.reasoning_format.closings[0]
-    has_token = closing in tokenizer.marks.values()
+    format = tokenizer.reasoning_format
+    opening, closing = (
+        f"({' | '.join(mark_rule(tokenizer, mark) for mark in marks)})"
+        for marks in (format.openings, format.closings)
+    )
+    has_token = format.closings[0] in tokenizer.marks.values()
     # TEXT cannot match a mark's token. If the mark is plain text, `[lazy]` stops at its first appearance.
-    thought = f"thought{'' if has_token else '[lazy]'}: TEXT {mark_rule(tokenizer, closing)}\nTEXT: /(?s:.*)/"
+    thought = f"thought{'' if has_token else '[lazy]'}: TEXT {closing}\nTEXT: /(?s:.*)/"
     if prompt.thinking:
         return f"start: thought /\\n{{0,2}}/ @answer\n{thought}"
-    reasons = has_token or closing in tokenizer.template.source
+    reasons = has_token or format.closings[0] in tokenizer.template.source
     ending = b"".join(map(tokenizer.token_bytes, prompt[-32:])).rstrip()
-    if not reasons or ending.endswith(closing.encode()):
+    if not reasons or any(ending.endswith(mark.encode()) for mark in format.closings):
         return None
-    return f"start: ({mark_rule(tokenizer, opening)} thought /\\n{{0,2}}/)? @answer\n{thought}"
+    return f"start: ({opening} thought /\\n{{0,2}}/)? @answer\n{thought}"
 
 
 def _alternatives(name: str, choices: Any) -> str:

@@ -183,7 +183,8 @@ class RequestTable(RequestColumns):
             self.sampling[row] = (
                 *(s.seed, s.temperature, s.top_k, s.top_p, s.min_p),
                 *(s.repetition_penalty, s.presence_penalty, s.frequency_penalty),
-                *(prompt, min(prompt + s.min_tokens, state.limit), state.score_from, request.logprobs or 0),
+                prompt - request.earlier_output,
+                *(min(prompt + s.min_tokens, state.limit), state.score_from, request.logprobs or 0),
                 len(state.tokens),
             )
         self.count += admitted

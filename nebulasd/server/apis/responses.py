@@ -1,5 +1,6 @@
 """Formats an output as an OpenAI Response: its list of items, and the stream events that build it."""
 
+import re
 import secrets
 import time
 from itertools import accumulate, count
@@ -120,13 +121,13 @@ class Response:
         if not tokenizer or not result or self._items[0].kind != "reasoning":
             return 0
         ids = result.token_ids
-        closing = tokenizer.reasoning_format.closings[0]
-        if closing in tokenizer.marks.values():
-            return next((n for n, id in enumerate(ids, 1) if tokenizer.marks.get(id) == closing), len(ids))
+        closings = tokenizer.reasoning_format.closings
+        if closings[0] in tokenizer.marks.values():
+            return next((n for n, id in enumerate(ids, 1) if tokenizer.marks.get(id) in closings), len(ids))
         spelled = [tokenizer.token_bytes(id) for id in ids]
-        before, mark, _ = b"".join(spelled).partition(closing.encode())
+        mark = re.search("|".join(map(re.escape, closings)).encode(), b"".join(spelled))
         ends = accumulate(map(len, spelled))
-        return next((n for n, end in enumerate(ends, 1) if mark and end >= len(before + mark)), len(ids))
+        return next((n for n, end in enumerate(ends, 1) if mark and end >= mark.end()), len(ids))
 
 
 class _Item:
