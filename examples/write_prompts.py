@@ -56,6 +56,8 @@ def write_prompts(llm: LLM, count: int) -> list[str]:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3 or not sys.argv[2].isdigit():
+        sys.exit("usage: python write_prompts.py MODEL COUNT > prompts.jsonl")
     with LLM(target=sys.argv[1], draft="none", quantization="int8") as engine:
         for prompt in write_prompts(engine, int(sys.argv[2])):
             print(json.dumps({"prompt": prompt}))

@@ -4,11 +4,13 @@ A ragged array holds a run of values for each sequence of a batch, end to end.
 """
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.integer]
+Count = TypeVar("Count", int, NDArray[Any])
 
 BLOCK = 16  # tokens in a KV block; a KV slot is block * BLOCK + offset
 
@@ -28,7 +30,7 @@ def owners(counts: Ints) -> Ints:
     return np.arange(len(counts)).repeat(counts)
 
 
-def blocks_for(tokens: NDArray[np.int32]) -> NDArray[np.int32]:
+def blocks_for(tokens: Count) -> Count:
     return (tokens + (BLOCK - 1)) // BLOCK
 
 

@@ -70,11 +70,12 @@ def record_in_engine(setup: Setup, load: RequestSet) -> Recording:
     chosen = [place for place, prompt in enumerate(load.prompts) if load.prompts.index(prompt) == place]
     prompts = [load.prompts[place] for place in chosen]
     lengths = [load.lengths[place] for place in chosen]
+    grammars = [load.grammars[place] for place in chosen] if load.grammars else []
     traffic = replace(load.traffic, requests=len(chosen), request_rate=None)
     tree_size = MAX_TREE if options.grows_trees else "auto" if options.max_tree else "chain"
     options = replace(options, depth=depth, tree_size=tree_size, lookup="none", draft_ahead="off", trace=None)
     with EngineRig(options) as rig:
-        served = rig.run(traffic, prompts, load.stop_ids, lengths, explain=True)
+        served = rig.run(traffic, prompts, load.stop_ids, lengths, grammars, explain=True)
     answers = []
     for index, (place, prompt, output) in enumerate(zip(chosen, prompts, served.outputs)):
         agreed, confidence = verdicts(served.rounds.get(index, []), len(output), depth)

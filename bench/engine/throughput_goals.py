@@ -65,8 +65,10 @@ def _against_peers(systems: dict[str, Row], level: int, run: JudgedRun) -> Itera
         over_others, over_tuned = 1.5, 1.1
     for peers, bound in (others, over_others), (tuned, over_tuned):
         if peers:
-            best = max(peers, key=speed)
-            yield at_least(f"CPU: engine over {best}, {what}", speed("engine") / speed(best), bound)
+            best = peers[0] if len(peers) == 1 else f"the fastest of {', '.join(peers)}"
+            yield at_least(
+                f"CPU: engine over {best}, {what}", speed("engine") / max(map(speed, peers)), bound
+            )
 
 
 def _one_request_on_a_cpu(rates: Row, run: JudgedRun) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nebulasd.ragged import BLOCK
+from nebulasd.ragged import BLOCK, blocks_for
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.layout import StageModel
 from nebulasd.runtime.worker.movers import (
@@ -53,7 +53,7 @@ def all_ways(chunks_mib: Sequence[int]) -> list[Way]:
 def scattered(tokens: int, first_block: int, blocks: int) -> Ints:
     """Return (pool slot, host slot, count) segments between shuffled blocks, as in a used KV pool."""
     rng = np.random.default_rng(0)
-    used = -(-tokens // BLOCK)
+    used = blocks_for(tokens)
     near, far = first_block + rng.permutation(blocks)[:used], rng.permutation(blocks)[:used]
     counts = np.minimum(BLOCK, tokens - BLOCK * np.arange(used))
     return np.stack([near * BLOCK, far * BLOCK, counts], 1).astype(np.int32).ravel()

@@ -21,7 +21,7 @@ from nebulasd.bench.common.stage_rig import StageRig
 from nebulasd.bench.common.timing import timed
 from nebulasd.bench.micro import copies
 from nebulasd.bench.micro.copies import MIB, Way
-from nebulasd.ragged import BLOCK
+from nebulasd.ragged import BLOCK, blocks_for
 from nebulasd.runtime.fleet.forks import start_forkserver
 from nebulasd.runtime.fleet.shared import Arena
 from nebulasd.runtime.setup.flags import add_flags, from_args
@@ -154,7 +154,7 @@ def _measure(
     host = kv_tensor(store, rig.model)
     token_bytes = rig.model.token_bytes
     count, num_logits = (1, DEPTH) if stage == DRAFT else (DEPTH + 1, DEPTH + 1)
-    used = plan.batches[stage] * -(-(plan.context + count + num_logits) // BLOCK)
+    used = plan.batches[stage] * blocks_for(plan.context + count + num_logits)
     if (used + len(host)) * BLOCK * token_bytes > rig.kv_bytes:
         raise ValueError(
             f"{device} has room for only {max(rig.kv_bytes, 0) // MIB} MiB of KV; lower --sizes-mib"

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nebulasd.kernels.attention.attend import attend, attend_reference
 from nebulasd.kernels.attention.planner import AttentionPlanner
 from nebulasd.model.checkpoint.config import ModelConfig
-from nebulasd.ragged import BLOCK, Ints, ranges, slots_of, starts
+from nebulasd.ragged import BLOCK, Ints, blocks_for, ranges, slots_of, starts
 
 Run = Callable[[], Tensor]  # its result has the shape of q, or one that `Problem.restore` undoes
 
@@ -28,7 +28,7 @@ class Problem:
         self, config: ModelConfig, lengths: Ints, count: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.lengths, self.count = lengths, count
-        self.blocks = -(-lengths // BLOCK)
+        self.blocks = blocks_for(lengths)
         self.host_tables = np.random.default_rng(0).permutation(self.blocks.sum())
         self.q = torch.randn(len(lengths) * count, config.heads, config.head_dim, device=device, dtype=dtype)
         self.tables = self.ints(self.host_tables)

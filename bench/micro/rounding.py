@@ -16,7 +16,7 @@ from nebulasd.bench.common.flags import describe, resolve, with_quantization
 from nebulasd.bench.engine.workloads import tokenizer_of
 from nebulasd.model.checkpoint.quantization import LOAD_QUANTIZATIONS
 from nebulasd.model.step.verify import Verifier
-from nebulasd.ragged import BLOCK
+from nebulasd.ragged import BLOCK, blocks_for
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.layout import Setup
 from nebulasd.runtime.setup.machine import cpu_threads
@@ -76,7 +76,7 @@ def _chunks(file: Path, model: str, size: int, most: int) -> list[list[int]]:
 
 def _logprobs(setup: Setup, device: torch.device, chunks: list[list[int]]) -> list[Tensor]:
     model, size = setup.stages[TARGET], len(chunks[0])
-    blocks = -(-size // BLOCK)
+    blocks = blocks_for(size)
     pool = torch.empty(blocks + 1, BLOCK, model.kv_width, dtype=getattr(torch, model.dtype), device=device)
     limits = replace(stage_limits(setup, TARGET, str(device), blocks * BLOCK), graphs=False)
     decoder = load_stage(setup, TARGET, device).target

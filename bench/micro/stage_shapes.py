@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nebulasd.bench.common.roofline import LowerBound, Roofline
 from nebulasd.bench.common.stage_rig import StageRig
-from nebulasd.ragged import BLOCK
+from nebulasd.ragged import blocks_for
 from nebulasd.runtime.worker.calibrate import synthetic_run
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT, Run
@@ -47,7 +47,7 @@ class Shape(NamedTuple):
         return self.context + sum(self.tokens_and_logits(stage))
 
     def blocks(self, stage: int) -> int:
-        return self.batch * -(-self.length(stage) // BLOCK)
+        return self.batch * blocks_for(self.length(stage))
 
     def run(self, rig: StageRig, blocks: int, then: int = 0) -> Run:
         count, num_logits = self.tokens_and_logits(rig.stage)

@@ -7,7 +7,6 @@ import zlib
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from nebulasd.bench.common import report
 from nebulasd.bench.common.activity import Activity
@@ -87,7 +86,7 @@ def faster(profile: Profile, speedups: tuple[float, float]) -> Profile:
     stages = []
     for stage, by in zip(profile.stages, speedups):
         cost = stage.cost
-        slopes: dict[str, Any] = dict(context_s=cost.context_s / by, catch_up_s=cost.catch_up_s / by)
+        slopes = {name: getattr(cost, name) / by for name in ("context_s", "catch_up_s", "sequence_s")}
         cost = replace(cost, seconds=tuple(seconds / by for seconds in cost.seconds), **slopes)
         stages.append(replace(stage, cost=cost, sm_active=()))
     return replace(profile, stages=(stages[0], stages[1]))

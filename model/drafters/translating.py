@@ -25,7 +25,7 @@ from nebulasd.model.drafters.texts import Texts
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.masks import MaskBuilder
 from nebulasd.model.step.slots import Slot
-from nebulasd.ragged import BLOCK, Ints, common_length
+from nebulasd.ragged import BLOCK, Ints, blocks_for, common_length
 from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.messages import NO_GUIDED, NO_INTS, Proposals, Ragged
 from nebulasd.scheduler.tables.blocks import Blocks, IntArray
@@ -139,7 +139,7 @@ class TranslatingDrafter(ModelDrafter):
 
     def _reserve(self, translation: _Translation, length: int) -> bool:
         """Reserve blocks for `length` positions. On failure, free the request's blocks and return False."""
-        missing = -(-length // BLOCK) - len(translation.blocks)
+        missing = blocks_for(length) - len(translation.blocks)
         if length <= self._max_len and missing <= self._blocks.available:
             self._blocks.extend(translation.blocks, missing)
             return True

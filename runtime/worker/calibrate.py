@@ -13,7 +13,7 @@ from nebulasd.model.checkpoint.config import ModelConfig
 from nebulasd.model.drafters.spec import DrafterSpec
 from nebulasd.model.drafters.steps import Step, StepResult
 from nebulasd.model.step.limits import BufferLimits
-from nebulasd.ragged import BLOCK
+from nebulasd.ragged import BLOCK, blocks_for
 from nebulasd.runtime.worker.movers import Mover
 from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
@@ -47,7 +47,7 @@ def synthetic_run(
     The sequences use the first `blocks` of the KV pool, and share blocks if those are too few. For a draft,
     `num_logits` is the depth. For a target with a draft head, `then` is the head's depth.
     """
-    blocks_per_sequence = -(-(num_computed + count + num_logits + then) // BLOCK)
+    blocks_per_sequence = blocks_for(num_computed + count + num_logits + then)
     sampling = np.zeros(rows, SAMPLING)
     sampling["top_p"] = sampling["repetition_penalty"] = 1
     sampling["score_from"] = -1
