@@ -8,12 +8,13 @@ Each function in LOWERINGS takes an operator's result and then its arguments. It
 the same result and returns True, or returns False if no kernel suits those tensors.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nebulasd.kernels.cpu import tape
 from nebulasd.kernels.cpu.launch import Kernel
-from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints, Longs
+from nebulasd.kernels.cpu.pointers import Bytes, Floats, Ints, Longs, cast
 
 _aten = torch.ops.aten
 
@@ -62,6 +63,13 @@ def _to_int64(_: int, values: Ints, out: Longs, count: int) -> None:
 
 
 @Kernel
+def _from_bfloat16(_: int, values: Bytes, out: Floats, count: int) -> None:
+    halves, words = cast(values, np.uint16), cast(out, np.uint32)
+    for at in range(count):
+        words[at] = halves[at] << 16
+
+
+@Kernel
 def _mark_below(_: int, values: Ints, out: Bytes, count: int, bound: int) -> None:
     for at in range(count):
         out[at] = values[at] < bound
@@ -77,6 +85,9 @@ def _clamp_min(_: int, values: Ints, out: Ints, count: int, least: int) -> None:
 def _fill_one_per_row(_: int, out: Floats, columns: Ints, rows: int, width: int, value: float) -> None:
     for row in range(rows):
         out[row * width + columns[row]] = value
+
+
+_CONVERSIONS = {(torch.int32, torch.int64): _to_int64, (torch.bfloat16, torch.float32): _from_bfloat16}
 
 
 def _is_contiguous(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -120,9 +131,10 @@ def _copy(out: Tensor, _: Tensor, source: Tensor, *rest: object) -> bool:
 
 
 def _convert(out: Tensor, values: Tensor, *_: object) -> bool:
-    if not (_is_contiguous(values, torch.int32) and _is_contiguous(out, torch.int64)):
+    kernel = _CONVERSIONS.get((values.dtype, out.dtype))
+    if not (kernel and values.is_contiguous() and out.is_contiguous()):
         return False
-    _to_int64[1](values, out, values.numel())
+    kernel[1](values, out, values.numel())
     return True
 
 

@@ -84,6 +84,14 @@ def test_a_draft_heads_strided_states_and_reduced_logits_become_launches():
     assert torch.equal(pool, expected[0]) and torch.equal(out, expected[1]) and len(replay.steps) == 1
 
 
+def test_widening_an_embeddings_rows_becomes_a_launch():
+    rows, out = torch.zeros(2, 5, dtype=torch.bfloat16), torch.empty(2, 5)
+    replay = tape.record(torch.inference_mode()(lambda: out.copy_(rows.float())), tape.Buffers(), LOWERINGS)
+    rows.normal_()
+    replay()
+    assert torch.equal(out, rows.float()) and len(replay.steps) == 1
+
+
 def test_ruling_out_a_token_in_each_row_becomes_launches():
     logits, tokens = torch.zeros(3, 5), torch.zeros(3, 1, dtype=torch.int32)
     replay = tape.record(
