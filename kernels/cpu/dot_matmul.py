@@ -181,7 +181,7 @@ def _subtract_zero_points(x, rows, record, zeros, totals, group):
 @Kernel
 def _matmul(
     program: int,
-    x: Ints,  # [groups, rows, ROW_WORDS], from `quantize_rows`
+    x: Ints,  # [groups, rows, ROW_WORDS], and one more row, from `quantize_rows`
     bias: Floats,  # [outputs], or null
     out: Floats,  # [rows, outputs]
     jobs: Ints,  # [any, JOB], or null for all rows times the first matrix
@@ -211,6 +211,10 @@ def _matmul(
         tallest = 3 if BITS == 8 and count > 2 * ROWS else ROWS
         tiles = (count + tallest - 1) // tallest
         height, taller = divmod(count, tiles)
+        # Two tiles of unequal height stream weights a tenth slower, so the second gets a row whose result is
+        # unused. With 4 bits or few registers, arithmetic is the limit by then, and that row would cost more.
+        if tiles == 2 and BITS != 4 and REGISTERS == 32:
+            height, taller = height + taller, 0
         pace = (size + tiles * words - 1) // (tiles * words)
         for row in range(count):
             start = load_up_to(bias + column, PANEL, outputs - column, 0.0) if bias else full(1, PANEL, 0.0)

@@ -95,7 +95,8 @@ def quantize_rows(x: Tensor, matrix: WordPanels) -> Tensor:
     rows, inputs = x.shape
     groups = matrix.records.shape[1]
     assert inputs == matrix.inputs
-    out = x.new_empty(groups, rows, ROW_WORDS, dtype=torch.int32)
+    padded = x.new_empty(groups * rows + 1, ROW_WORDS, dtype=torch.int32)  # a tile may read one row too many
+    out = padded[:-1].view(groups, rows, ROW_WORDS)
     _quantize_rows[-(-rows // PROGRAM_ROWS)](
         x.contiguous(), out, rows, inputs, groups, matrix.group, matrix.bits
     )
