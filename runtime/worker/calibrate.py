@@ -19,7 +19,9 @@ from nebulasd.scheduler.cost import Cost
 from nebulasd.scheduler.messages import DRAFT, MAX_LOGPROBS, SAMPLING, TARGET, Extras, Ragged, Run
 
 GPU_SIZES = (1, 8, 32, 64, 128, 256, 512, 1024, 2048)
-CPU_SIZES = (1, 3, 5, 6, 8, 12, 32)  # in this range, a forward goes from memory-bound to compute-bound
+# In this range a forward goes from memory-bound to compute-bound. A matmul needs a second tile of rows from 6
+# or 7 tokens on, depending on the CPU, and one request's largest tree under `auto` has 17.
+CPU_SIZES = (1, 3, 5, 6, 7, 12, 17, 32)
 # A sparse model's curve bends here, as more tokens first touch more experts and then share them.
 SPARSE_SIZES = (2, 4, 16, 32)
 MAX_LAPS = 4  # a lap times every size once

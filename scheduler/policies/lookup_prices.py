@@ -46,9 +46,13 @@ def auto_prices(
     )
 
 
-def row_price(point: OperatingPoint, targets: Sequence[WorkerState], context: int) -> float:
-    """Return what verifying one more draft token costs, in the output tokens that its time would give."""
+def row_price(point: OperatingPoint, targets: Sequence[WorkerState], context: int, most: int = 1) -> float:
+    """Return what verifying one more draft token costs, in the output tokens that its time would give.
+
+    Each request may add up to `most` tokens. The price is the lowest average, since the cost curve has steps.
+    """
     rows = point.rows[TARGET]
-    tokens = rows * (1 + point.verified) + np.array([0, rows])
-    before, after = targets[0].cost.curve(tokens, rows * context).tolist()
-    return max(after - before, 0.0) / rows / (len(targets) / point.tokens_per_s)
+    added = np.arange(most + 1)
+    seconds = targets[0].cost.curve(rows * (1 + point.verified + added), rows * context)
+    each_s = ((seconds[1:] - seconds[0]) / added[1:]).min()
+    return max(float(each_s), 0.0) / rows / (len(targets) / point.tokens_per_s)

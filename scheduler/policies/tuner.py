@@ -264,8 +264,9 @@ class DepthTuner:
         most = min(target.spec.tree_size for target in self._pools[TARGET])
         if not (most and self._auto and self._settings.tree_size == "auto"):
             return most
-        pays = row_price(self.point, self._pools[TARGET], self._load.context) < TUNING.runner_up_rate
-        return min(most, MAX_DEPTH) if pays and not self.drafts_ahead else 0
+        most = min(most, MAX_DEPTH)
+        price = row_price(self.point, self._pools[TARGET], self._load.context, most)
+        return most if price < TUNING.runner_up_rate and not self.drafts_ahead else 0
 
     def _price_lookups(self) -> LookupPrices:
         point = self.point
