@@ -174,13 +174,16 @@ def test_a_reduced_head_scores_the_first_ids_and_its_own_requests_text(hybrids, 
     monkeypatch.setattr(vocabulary, "MAX_MISS_RATE", 1)
     target, oracle = hybrids[DENSE][0], MtpOracle(hybrids[DENSE][0])
     whole = oracle.propose
-    seen = {}
-    monkeypatch.setattr(oracle, "propose", lambda request, depth: whole(request, depth, seen[request.row]))
+
+    def seen(request):
+        """On a GPU, the passes are queued before the host knows the newest token."""
+        return {*range(32), EOS, *(request.tokens if device.type == "cpu" else request.tokens[:-1])}
+
+    monkeypatch.setattr(oracle, "propose", lambda request, depth: whole(request, depth, seen(request)))
     rig, requests = mtp_rig(target, device, oracle, 32), prompts(12, 30)
-    seen |= {each.row: {*range(32), EOS, *each.tokens[:-1]} for each in requests}
     rig.step(*[(each, 0, each.tokens, 1) for each in requests])
-    assert all(whole(each, 5)[0] != whole(each, 5, seen[each.row])[0] for each in requests)
-    assert any(token >= 32 for each in requests for token in whole(each, 5, seen[each.row])[0])
+    assert all(whole(each, 5)[0] != whole(each, 5, seen(each))[0] for each in requests)
+    assert any(token >= 32 for each in requests for token in whole(each, 5, seen(each))[0])
 
 
 def test_text_in_another_script_gets_the_whole_vocabulary(hybrids):

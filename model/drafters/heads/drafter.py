@@ -86,9 +86,11 @@ class HeadDrafter(Drafter):
         size = self._absorb.padded(len(run.tokens.values))
         self._send_absorb(size, run)
         self._absorb(size)
-        if self._vocabulary:  # only a prefill has tokens before its anchor
-            prompts = zip(run.tokens.split(), run.layout.anchors - run.held)
-            self._vocabulary.observe(run.request_slots, [tokens[:count] for tokens, count in prompts])
+        if self._vocabulary:  # the passes observe new tokens, so an anchor is news only if it ends the prompt
+            anchors = run.layout.anchors
+            counts = anchors - run.held + (anchors < run.sampling["prompt_len"])
+            prompts = [tokens[:count] for tokens, count in zip(run.tokens.split(), counts)]
+            self._vocabulary.observe(run.request_slots, prompts)
         return self._passes.propose(run)
 
     def _send_absorb(self, size: int, run: Run | None) -> None:
