@@ -9,12 +9,18 @@ from html import escape
 from nebulasd import LLM, SamplingParams
 from nebulasd.runtime.setup.flags import add_flags, from_args
 from nebulasd.runtime.setup.options import Options
-from nebulasd.terminal.display import LEGEND, OWN, Display, Span, printable
+from nebulasd.terminal.display import FROM_TARGET, LEGEND, Display, Span, printable
 from nebulasd.terminal.summary import acceptance
 
 COLUMNS, CELL, LINE, MARGIN = 100, 8.4, 20, 16  # characters; then pixels
 NOTE = "note"
-FILLS = {"draft": "#7ee787", "lookup": "#79c0ff", "grammar": "#d2a8ff", OWN: "#f0f6fc", NOTE: "#9198a1"}
+FILLS = {
+    "draft": "#7ee787",
+    "lookup": "#79c0ff",
+    "grammar": "#d2a8ff",
+    FROM_TARGET: "#f0f6fc",
+    NOTE: "#9198a1",
+}
 
 
 def placed(spans: Iterable[Span]) -> Iterator[tuple[int, int, Span]]:

@@ -49,7 +49,7 @@ class ModuleDrafter(Drafter):
 
     @torch.inference_mode()
     def propose(self, run: DraftRun) -> Proposals:
-        self.__texts.take_in(run, run.states.flatten(1) if self.taps else None)
+        self.__texts.store(run, run.states.flatten(1) if self.taps else None)
         lengths = run.layout.lengths
         latest = [NO_INTS] * len(lengths)
         if self.taps:  # the target has run the accepted tokens, but not the bonus token

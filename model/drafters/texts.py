@@ -18,7 +18,7 @@ class Texts:
         self._slots = pool.flatten(0, 1)
         self._vocab = vocab
 
-    def take_in(self, run: Run, beside: Tensor | None = None) -> None:
+    def store(self, run: Run, beside: Tensor | None = None) -> None:
         """Store the batch's tokens, each with its row of `beside`, such as the target's hidden states."""
         slots = self._index(run.layout.slots)
         digits = torch.from_numpy(run.tokens.values[:, None] >> SHIFTS & 255).to(self._slots)

@@ -100,7 +100,7 @@ class TranslatingDrafter(ModelDrafter):
     @torch.inference_mode()
     def propose(self, run: DraftRun) -> Proposals:
         """A sequence whose text is too long for the draft, or for its cache, gets no proposal."""
-        self._texts.take_in(run)
+        self._texts.store(run)
         translations = {}
         for sequence, slot in enumerate(run.request_slots):
             translation = self._translation(slot)

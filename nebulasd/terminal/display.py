@@ -11,7 +11,7 @@ from nebulasd.results import Chunk, Result, Round
 from nebulasd.scheduler.messages import SOURCES
 from nebulasd.text.tokenizer import Tokenizer, Utf8Decoder
 
-OWN = "target"  # the source of a token that nobody proposed, such as the bonus token
+FROM_TARGET = "target"  # the source of a token that nobody proposed, such as the bonus token
 COLOURS = dict(draft=32, lookup=36, grammar=35)
 OR = "¦"  # between rejected branches that start at the same place
 FAINT, STRUCK = 2, 9  # ANSI styles
@@ -20,11 +20,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 class Span(NamedTuple):
     text: str
-    source: str  # one of SOURCES, or OWN
+    source: str  # one of SOURCES, or FROM_TARGET
     accepted: bool = True
 
 
-LEGEND = [*(Span(name, name) for name in (*SOURCES, OWN)), Span("rejected", SOURCES[0], accepted=False)]
+LEGEND = [
+    *(Span(name, name) for name in (*SOURCES, FROM_TARGET)),
+    Span("rejected", SOURCES[0], accepted=False),
+]
 
 
 def printable(text: str) -> str:
@@ -43,8 +46,10 @@ def _marked(span: Span) -> str:
     text = printable(span.text if span.accepted else span.text.replace("\n", "\\n"))
     if not _in_colour():
         text = re.sub(r"([\[\]])", r"\\\1", text)
-        return text if span.source == OWN else f"[{span.source[0]}{'' if span.accepted else '-'}|{text}]"
-    if span.source == OWN:
+        return (
+            text if span.source == FROM_TARGET else f"[{span.source[0]}{'' if span.accepted else '-'}|{text}]"
+        )
+    if span.source == FROM_TARGET:
         return text
     style = COLOURS[span.source] if span.accepted else f"{COLOURS[span.source]};{FAINT};{STRUCK}"
     return f"\x1b[{style}m{text}\x1b[0m"
@@ -80,7 +85,7 @@ class Display:
                     accepted,
                 )
         if last and (rest := self._decoder.decode(b"", True)):
-            yield Span(rest, OWN)
+            yield Span(rest, FROM_TARGET)
 
     def _spelled(self, token: int | None) -> bytes:
         if token is None:
@@ -109,7 +114,7 @@ def _token_outcomes(each: Round) -> Iterator[tuple[int | None, str, bool]]:
                 node = children[node][0]
                 yield each.proposed[node], each.sources[node], False
     for token in each.token_ids[each.accepted :]:
-        yield token, OWN, True
+        yield token, FROM_TARGET, True
 
 
 def print_answer(chunks: Iterable[Chunk], display: Display) -> Result:

@@ -85,7 +85,7 @@ def operating_point(pools: Pools, load: Load, depth: int, split: int, rate: floa
     busy = min(len(used[TARGET]), load.requests)
     beside_s = rows[TARGET] * (busy / rounds_per_s(capacity[DRAFT]) - request_s[TARGET])
     if drafted:
-        prefill_s = tokens * load.prompt_share * pools[DRAFT][0].read_s / len(used[DRAFT])
+        prefill_s = tokens * load.prompt_share * pools[DRAFT][0].draft_prefill_s / len(used[DRAFT])
         capacity[DRAFT] = 1 / (1 / capacity[DRAFT] + prefill_s)
     return OperatingPoint(
         depth=depth,

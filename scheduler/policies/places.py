@@ -12,6 +12,7 @@ from nebulasd.ragged import BLOCK, blocks_for
 from nebulasd.scheduler.cost import BatchShape
 from nebulasd.scheduler.messages import DRAFT
 from nebulasd.scheduler.policies.algorithm1 import first
+from nebulasd.scheduler.policies.tuning import TUNING
 from nebulasd.scheduler.policies.view import View
 from nebulasd.scheduler.tables.columns import NONE
 from nebulasd.scheduler.tables.workers import WorkerState
@@ -97,7 +98,9 @@ def even_out(view: View, stage: int, source: Place, destination: Place) -> np.nd
     # A batch of two takes about as long as a batch of one, so the gain is measured in time, not in requests.
     width = 1 if stage == DRAFT else point.depth + 1
     relief = 1 - cost.forward_s(width * fair) / cost.forward_s(width * source.count)
-    remaining = np.minimum(requests.limit[rows] - requests.length[rows], 256) / (point.depth + 1)
+    remaining = np.minimum(requests.limit[rows] - requests.length[rows], TUNING.far_tokens) / (
+        point.depth + 1
+    )
     move_s = _move_s(view, rows, source.worker, destination.worker)
     pays = move_s < remaining * point.round_s * max(relief, 0.05)
     rows = rows[pays]

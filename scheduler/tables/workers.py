@@ -167,7 +167,7 @@ class WorkerState:
         return self._rounds.cost
 
     @property
-    def read_s(self) -> float:
+    def draft_prefill_s(self) -> float:
         """A draft's prefill time for each token of a prompt."""
         return self._prefills.cost.catch_up_s
 

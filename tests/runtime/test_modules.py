@@ -63,5 +63,5 @@ def test_every_token_id_survives_the_pool(dtype):
     sequence = Request([0, 255, 256, 65535, 65536, 262143, 2**24 - 1] * 3)
     texts = Texts(torch.full((TABLES.size, 16, 3), torch.nan, dtype=dtype), 2**24)
     run = make_run((sequence, 0, sequence.tokens, 1), drafting=True)
-    texts.take_in(run)
+    texts.store(run)
     assert texts.read(run, 0, 21)[0].tolist() == sequence.tokens

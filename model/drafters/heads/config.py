@@ -89,17 +89,22 @@ class HeadConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eagle3Config(HeadConfig):
-    norm_before_residual: bool
-    norm_output: bool
-    norm_before_fc: bool
-    fc_norm: bool
+class StepwiseConfig(HeadConfig):
+    """A head that drafts one token in each pass."""
 
     one_pass = False
 
     @property
     def kv_width(self) -> int:
-        return self.shape.kv_width + self.shape.hidden  # each position's state lies beside its KV
+        return self.shape.kv_width + self.shape.hidden  # each position's hidden state lies beside its KV
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Config(StepwiseConfig):
+    norm_before_residual: bool
+    norm_output: bool
+    norm_before_fc: bool
+    fc_norm: bool
 
     def tensors(self) -> Shapes:
         hidden = self.shape.hidden
@@ -113,10 +118,9 @@ class Eagle3Config(HeadConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MtpConfig(HeadConfig):
+class MtpConfig(StepwiseConfig):
     """A target's own multi-token prediction head, whose tensors lie in the target's checkpoint."""
 
-    one_pass = False
     prefix = "mtp."
 
     @classmethod
@@ -132,10 +136,6 @@ class MtpConfig(HeadConfig):
             draft_vocab=target.vocab_size,
             own_tables=frozenset(),
         )
-
-    @property
-    def kv_width(self) -> int:
-        return self.shape.kv_width + self.shape.hidden  # each position's hidden state lies beside its KV
 
     @property
     def fc_inputs(self) -> int:
