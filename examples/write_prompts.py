@@ -1,6 +1,6 @@
 """Has a chat model write varied prompts, for training a draft head when no real ones are at hand.
 
-    python write_prompts.py HuggingFaceTB/SmolLM2-360M-Instruct 960 > prompts.jsonl
+    python write_prompts.py HuggingFaceTB/SmolLM2-360M-Instruct 1200 > prompts.jsonl
 
 The model gets the opening words of a user's turn and writes the rest, as in Magpie (arXiv 2406.08464).
 """
