@@ -146,13 +146,14 @@ class Output:
         used = len(self._tokens)
         if used == request.max_tokens:
             return "length"
-        min_tokens = max(self.params.min_tokens - used, 0)
+        # This is the user's minimum. Under `ignore_eos`, the request's own is higher.
+        before_stop_ids = max(self.params.min_tokens - used, 0)
         self.running = replace(
             request,
             prompt=[*request.prompt, *self._tokens],
             earlier_output=used,
             max_tokens=request.max_tokens - used,
-            grammar=with_stop_ids(request.grammar, self.params.stop_token_ids, min_tokens),
+            grammar=with_stop_ids(request.grammar, self.params.stop_token_ids, before_stop_ids),
             sampling=replace(request.sampling, min_tokens=max(request.sampling.min_tokens - used, 0)),
         )
         return None

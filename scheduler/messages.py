@@ -215,6 +215,11 @@ class Branch(NamedTuple):
     confidence: float
 
 
+def chain_parents(counts: Ints) -> Ints:
+    """Return the parent of each token of chains with these lengths: -1, 0, 1, ... for each chain."""
+    return ranges(np.full_like(counts, -1), counts).astype(np.int32)
+
+
 def add_branches(chains: Proposals, branches: Sequence[Sequence[Branch]]) -> Proposals:
     """Give each chain its branches. The chains must have confidences."""
     if not any(branches):
@@ -223,12 +228,11 @@ def add_branches(chains: Proposals, branches: Sequence[Sequence[Branch]]) -> Pro
     added = np.array([len(each) for each in branches], np.int32)
     ends = counts.cumsum().repeat(added)
     parents, tokens, confidence = zip(*(branch for each in branches for branch in each))
-    chain_parents = ranges(np.full_like(counts, -1), counts).astype(np.int32)
     return chains._replace(
         tokens=Ragged(counts + added, np.insert(chains.tokens.values, ends, tokens)),
         confidence=np.insert(chains.confidence, ends, confidence),
         forced=(chains.forced + ends.searchsorted(chains.forced, side="right")).astype(np.int32),
-        parents=Ragged(counts + added, np.insert(chain_parents, ends, parents)),
+        parents=Ragged(counts + added, np.insert(chain_parents(counts), ends, parents)),
     )
 
 

@@ -1,4 +1,4 @@
-"""Proposals that are trees: a *trunk*, which is the likeliest chain, and further nodes called *branches*.
+"""Proposals that are trees: a *trunk*, which follows the most confident children, and its *branches*.
 
 A tree lists its trunk first, and parents before their children. A node's parent is an index into the same
 proposal, or -1 for the last committed token. So a chain is a tree with no branches, and code that is written
@@ -42,20 +42,25 @@ def split(proposals: Proposals) -> tuple[Proposals, list[Tree | None]]:
         proposals.confidence if len(proposals.confidence) else np.full(len(values), np.nan, np.float32)
     )
     found: list[Tree | None] = []
-    trunks = np.zeros_like(counts)
+    lengths = np.zeros_like(counts)
     for index, (first, count) in enumerate(zip(starts(counts).tolist(), counts.tolist())):
         span = slice(first, first + count)
         parents = proposals.parents.values[span].tolist()
-        trunk = trunks[index] = trunk_length(parents)
+        trunk = lengths[index] = trunk_length(parents)
         found.append(Tree(values[span].tolist(), parents, confidence[span], trunk) if trunk < count else None)
-    nodes = ranges(starts(counts), trunks)
+    nodes = ranges(starts(counts), lengths)
     chains = Proposals(
-        tokens=Ragged(trunks, values[nodes]),
+        tokens=Ragged(lengths, values[nodes]),
         confidence=confidence[nodes] if len(proposals.confidence) else NO_FLOATS,
         kept=proposals.kept,
         forced=nodes.searchsorted(proposals.forced).astype(np.int32),
     )
     return chains, found
+
+
+def trunks(proposals: Proposals) -> Proposals:
+    """Return the proposals without their branches."""
+    return split(proposals)[0] if len(proposals.parents.counts) else proposals
 
 
 def trunk_length(parents: Sequence[int]) -> int:

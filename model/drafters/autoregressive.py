@@ -18,7 +18,7 @@ from nebulasd.model.network.loading import load_decoder
 from nebulasd.model.step.limits import BufferLimits, Int32s
 from nebulasd.model.step.masks import MaskBuilder, matchers_of
 from nebulasd.model.step.runner import Runner
-from nebulasd.model.step.runners_up import RUNNERS_UP, confidences
+from nebulasd.model.step.runners_up import confidences, num_ranks
 from nebulasd.ragged import Ints, ranges, starts
 from nebulasd.scheduler.layout import BatchLayout
 from nebulasd.scheduler.messages import Floats, Proposals, Ragged
@@ -66,9 +66,7 @@ class ModelDrafter(Drafter):
 
         def step(layout: BatchLayout) -> tuple[Int32s, Floats]:
             runner.forward(layout)
-            metadata = make_metadata(layout.sampling.repeat(layout.num_logits), layout.sample_positions)
-            runner.sample(layout.logits_tokens, metadata, ranks=True)
-            return runner.read_ranks(len(metadata), ranks=True)
+            return runner.sample_and_wait(layout, runners_up=True)
 
         runner.begin(run)
         runner.choose_vocabulary(run, run.request_slots)
@@ -101,9 +99,7 @@ class DraftRound:
         # For each step that the host has not read yet: rank, sequences, columns, samples, shares.
         self._pending: list[tuple[int, Ints, Ints, Int32s, Floats]] = []
         # [rank, sequence, step]: rank 0 is the chain, and the others are its runners-up, if any.
-        self.ranked = np.full(
-            (1 + RUNNERS_UP if run.runners_up else 1, len(run.held), run.depth.max()), -1, np.int32
-        )
+        self.ranked = np.full((num_ranks(bool(run.runners_up)), len(run.held), run.depth.max()), -1, np.int32)
         self.shares = np.ones(self.ranked.shape, np.float32)
         self.tokens = self.ranked[0]
         self.confidence = self.shares[0]
@@ -176,7 +172,7 @@ class DraftRound:
             masks = self._mask_builder.masks([*guided.values()], [[]] * len(guided))
             usable = masks.any(axis=1)  # a grammar that has failed is for the target to report
             runner.mask(metadata, np.array([*guided])[usable], masks[usable])
-        runner.sample(layout.logits_tokens, metadata, ranks=len(self.ranked) > 1)
+        runner.sample(layout.logits_tokens, metadata, runners_up=bool(self._run.runners_up))
         received = [runner.receive(len(sequences), rank) for rank in range(len(self.ranked))]
         self._pending += [(rank, sequences, columns, *each) for rank, each in enumerate(received)]
         sampled = received[0][0]

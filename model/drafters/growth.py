@@ -18,7 +18,7 @@ import numpy as np
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.drafters.trees import GrowingTree
 from nebulasd.model.step.limits import BufferLimits, Int32s
-from nebulasd.ragged import BLOCK
+from nebulasd.ragged import BLOCK, starts
 from nebulasd.scheduler.layout import ROOT, BatchLayout
 from nebulasd.scheduler.messages import Floats, Ints, Proposals, Run, add_branches
 
@@ -80,8 +80,9 @@ class Growth:
         children, confidences = tokens.T.tolist(), confidence.T.tolist()
         first = 0
         for tree in growing:
-            rows = slice(first, first := first + len(tree.frontier))
-            tree.expand(children[rows], confidences[rows], self._max_rows // len(growing))
+            end = first + len(tree.frontier)
+            tree.expand(children[first:end], confidences[first:end], self._max_rows // len(growing))
+            first = end
 
     def proposals(self, collect: Collector) -> Proposals:
         counts = np.array([len(tree.trunk) for tree in self._trees], np.int32)
@@ -102,18 +103,15 @@ class Growth:
         counts = np.array([len(self._trees[index].frontier) for index in sequences], np.int32)
         rows = np.array([row for index in sequences.tolist() for row in self._place_frontier(index)])
         tokens, cache_indices, parent_indices = rows[:, :3].T
-        batch = self._run.layout
-        return FrontierLayout(
-            sequences=sequences,
-            num_computed=cache_indices[counts.cumsum() - counts],
+        layout = self._run.layout.select(
+            sequences,
+            num_computed=cache_indices[starts(counts)],
             counts=counts,
             num_logits=counts,
             tokens=tokens,
-            block_tables=batch.block_tables,
-            table_starts=batch.table_starts[sequences],
-            sampling=batch.sampling[sequences],
-            ancestry=rows[:, 3:].astype(np.int32),
-            parent_indices=parent_indices,
+        )
+        return FrontierLayout(
+            **vars(layout), ancestry=rows[:, 3:].astype(np.int32), parent_indices=parent_indices
         )
 
     def _place_frontier(self, sequence: int) -> list[tuple[int, ...]]:

@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from nebulasd.kernels.sampling_metadata import make_metadata
 from nebulasd.model.drafters.autoregressive import ModelDrafter
 from nebulasd.model.drafters.base import DraftRun
 from nebulasd.model.drafters.trees import branch_out
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.masks import matchers_of
 from nebulasd.model.step.runner import Runner
-from nebulasd.model.step.runners_up import RUNNERS_UP
+from nebulasd.model.step.runners_up import num_ranks
 from nebulasd.ragged import ranges, starts
 from nebulasd.scheduler.messages import Proposals
 
@@ -57,13 +56,11 @@ class ParallelDrafter(ModelDrafter):
         runner.forward(layout)
 
         wanted = np.arange(depth.max()) < depth[:, None]
-        ranks = bool(run.runners_up)
-        shape = 1 + RUNNERS_UP if ranks else 1, *wanted.shape
+        runners_up = bool(run.runners_up)
+        shape = num_ranks(runners_up), *wanted.shape
         tokens, confidence = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         if wanted.any():
-            metadata = make_metadata(run.sampling.repeat(depth), layout.sample_positions)
-            runner.sample(layout.logits_tokens, metadata, ranks=ranks)
-            tokens[:, wanted], confidence[:, wanted] = runner.read_ranks(len(metadata), ranks)
+            tokens[:, wanted], confidence[:, wanted] = runner.sample_and_wait(layout, runners_up)
         else:
             runner.staging.wait()
         is_forced = np.zeros_like(wanted)
@@ -73,6 +70,6 @@ class ParallelDrafter(ModelDrafter):
         confidence[0, is_forced] = 1
         tokens[1:, is_forced] = -1  # a forced token has no runners-up
         chains = self._collect(tokens[0], confidence[0], depth, is_forced)
-        if not ranks:
+        if not runners_up:
             return chains
         return branch_out(chains, tokens, confidence, self._limits.tree, self._limits.expands)

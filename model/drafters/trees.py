@@ -93,6 +93,7 @@ def branch_out(chains: Proposals, tokens: Ints, confidence: Floats, size: int, e
     for count, step_tokens, step_confidences in zip(chains.tokens.counts.tolist(), *by_sequence):
         tree = GrowingTree(count, size, size * count if expands else 0)
         for step in range(count):
-            tree.expand([step_tokens[step]] * size, [step_confidences[step]] * size, size)
+            width = len(tree.frontier)
+            tree.expand([step_tokens[step]] * width, [step_confidences[step]] * width, size)
         branches.append(tree.branches(count))
     return add_branches(chains, branches)

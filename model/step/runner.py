@@ -16,7 +16,7 @@ from nebulasd.kernels.attention.flash import flash_attention, load_flash, suits_
 from nebulasd.kernels.attention.mask import AttentionMask
 from nebulasd.kernels.cpu.tape import Buffers
 from nebulasd.kernels.sampling import sample
-from nebulasd.kernels.sampling_metadata import END, MASK_COLUMN, METADATA_WIDTH
+from nebulasd.kernels.sampling_metadata import END, MASK_COLUMN, METADATA_WIDTH, make_metadata
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.network.linear import runs_cpu_kernels
 from nebulasd.model.network.mixers import Attention, layer_pools
@@ -25,7 +25,7 @@ from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import SAMPLE_ROWS, BufferLimits, Int32s
 from nebulasd.model.step.recurrence import RecurrentPlanner
-from nebulasd.model.step.runners_up import RUNNERS_UP, confidences, sample_runners_up
+from nebulasd.model.step.runners_up import RUNNERS_UP, confidences, num_ranks, sample_runners_up
 from nebulasd.model.step.slots import Slot
 from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints
@@ -48,6 +48,11 @@ EMPTY = BatchLayout(
 def aligned(count: int) -> int:
     """Round a count of int32s up to 16 bytes, since Triton recompiles for a pointer of another alignment."""
     return -(-count // 4) * 4
+
+
+def metadata_of(layout: BatchLayout) -> Int32s:
+    """Return the sampling metadata of each logits row."""
+    return make_metadata(layout.sampling.repeat(layout.num_logits), layout.sample_positions)
 
 
 class Runner:
@@ -77,7 +82,7 @@ class Runner:
         self._on_cpu = device.type == "cpu"
         self.staging = graphs.Staging(device)
         self._kv = layer_pools(pool, config)
-        self._scratch_slot = (len(pool) - 1) * BLOCK
+        self.scratch_slot = (len(pool) - 1) * BLOCK  # where padding rows write their KV
         attention_masks = [AttentionMask(window=spec.window) for spec in config.attention_specs]
         trees = limits.tree > 0 if verifies else limits.expands
         self._planner = LayerPlanner(config, attention_masks, decoder.activation_dtype, device, trees=trees)
@@ -117,11 +122,11 @@ class Runner:
         self.buffers = Buffers() if tapes else None
         self._forward = graphs.Bucketed(self._run_forward, self.buffers)
         self._samplers = {
-            (is_reduced, ranks): graphs.Bucketed(
-                partial(self._run_sample, is_reduced=is_reduced, ranks=ranks), self.buffers
+            (is_reduced, runners_up): graphs.Bucketed(
+                partial(self._run_sample, is_reduced=is_reduced, runners_up=runners_up), self.buffers
             )
             for is_reduced in {False, reduced is not None}
-            for ranks in {False, limits.runners_up and not verifies}
+            for runners_up in {False, limits.runners_up and not verifies}
         }
 
         def blank_sample(size: int) -> None:
@@ -185,14 +190,14 @@ class Runner:
         metadata: Int32s,
         proposed: Ints = NOTHING,
         to_parent: Ints = NOTHING,
-        ranks: bool = False,
+        runners_up: bool = False,
     ) -> None:
         """Sample from these token rows of the last forward, into `sampled`.
 
-        A runner that verifies also compares the samples with `proposed`, as `accept` does. With `ranks`, a
-        draft also finds the runners-up.
+        A runner that verifies also compares the samples with `proposed`, as `accept` does. With
+        `runners_up`, a draft also finds its next-best tokens.
         """
-        sampler = self._samplers[self.is_reduced, ranks]
+        sampler = self._samplers[self.is_reduced, runners_up]
         size = sampler.padded(len(rows))
         self._send_sample(size, rows, metadata, proposed, to_parent)
         sampler(size)
@@ -202,9 +207,10 @@ class Runner:
         confidence = self.staging.receive(self._shares[rank].view(torch.int32), count)
         return self.staging.receive(self._ranked[rank], count), confidence.view(np.float32)
 
-    def read_ranks(self, count: int, ranks: bool) -> tuple[Int32s, Floats]:
-        """Wait for a draft's last samples. Return them and their confidences, each [ranks, count]."""
-        received = [self.receive(count, rank) for rank in range(1 + RUNNERS_UP if ranks else 1)]
+    def sample_and_wait(self, layout: BatchLayout, runners_up: bool) -> tuple[Int32s, Floats]:
+        """Sample a draft's last forward, and return tokens and confidences, each [ranks, logits rows]."""
+        self.sample(layout.logits_tokens, metadata_of(layout), runners_up=runners_up)
+        received = [self.receive(len(layout.logits_tokens), rank) for rank in range(num_ranks(runners_up))]
         self.staging.wait()
         tokens, shares = map(np.array, zip(*received))
         return tokens, confidences(shares)
@@ -243,7 +249,7 @@ class Runner:
             is_long = layout.sampling["admitted_len"] > config.switch_len
             positions[:count] += is_long.repeat(layout.counts) * config.max_len
         slots[:count] = layout.slots
-        slots[count:] = self._scratch_slot
+        slots[count:] = self.scratch_slot
         self._planner.write_layout(packed[tokens_end:attention_end], size, layout)
         if self._recurrence:
             self._recurrence.write(packed[attention_end:], layout)
@@ -275,7 +281,7 @@ class Runner:
         self.staging.send(packed, self._sample_inputs)
 
     @torch.inference_mode()
-    def _run_sample(self, size: int, is_reduced: bool, ranks: bool) -> None:
+    def _run_sample(self, size: int, is_reduced: bool, runners_up: bool) -> None:
         width = aligned(size)
         rows, proposed, to_parent = self._sample_inputs[: 3 * width].view(3, width)[:, :size]
         metadata = self._sample_inputs[3 * width : 3 * width + size * METADATA_WIDTH].view(size, -1)
@@ -284,7 +290,7 @@ class Runner:
             logits = self.logits(rows[chunk], is_reduced, first)
             confidence = None if self.verifies else self._shares[0, chunk]
             sample(logits, metadata[chunk], self.sampled[chunk], confidence, self.masks)
-            if ranks:
+            if runners_up:
                 sample_runners_up(
                     logits, metadata[chunk], self._ranked[:, chunk], self._shares[:, chunk], self.masks
                 )

@@ -14,6 +14,10 @@ from nebulasd.scheduler.messages import Floats
 RUNNERS_UP = 2  # beside each token that is sampled
 
 
+def num_ranks(runners_up: bool) -> int:
+    return 1 + RUNNERS_UP if runners_up else 1
+
+
 def sample_runners_up(
     logits: Tensor, metadata: Tensor, tokens: Tensor, shares: Tensor, masks: Tensor | None = None
 ) -> None:

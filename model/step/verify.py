@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.sampling_metadata import END, make_metadata
+from nebulasd.kernels.sampling_metadata import END
 from nebulasd.model.network.decoder import Decoder
 from nebulasd.model.step.acceptance import EXACT, Exact, LogitsRows
 from nebulasd.model.step.grammar import Matcher
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.masks import MaskBuilder, matchers_of, report
 from nebulasd.model.step.penalties import plan_edits
-from nebulasd.model.step.runner import Runner
+from nebulasd.model.step.runner import Runner, metadata_of
 from nebulasd.model.step.scores import add_scores
 from nebulasd.model.step.slots import RequestSlots, Slot
 from nebulasd.ragged import ranges
@@ -108,7 +108,7 @@ class Verifier:
     def _sample(self, run: Run, guided: dict[int, Matcher]) -> Callable[[], Ragged]:
         """Queue sampling and acceptance. Returns a function that gives the new tokens after the wait."""
         runner, layout = self.runner, run.layout
-        metadata = make_metadata(run.sampling.repeat(layout.num_logits), layout.sample_positions)
+        metadata = metadata_of(layout)
         if guided:
             runner.mask(metadata, *self._mask_builder.to_verify(run, guided))
         is_draft = layout.parents != ROOT

@@ -44,6 +44,8 @@ def load_stage(setup: Setup, stage: int, device: torch.device, shard: Shard = WH
 def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> BufferLimits:
     length = min(setup.stages[stage].max_len, kv_tokens // BLOCK * BLOCK)
     drafter = setup.stages[stage].drafter
+    runners_up = setup.tree_size > 0 and setup.options.grows_trees
+    can_expand = bool(drafter and drafter.can_expand)
     large = setup.stages[stage].config.parameters > LARGE_FROM
     return BufferLimits(
         *setup.batch_limits(stage, device),
@@ -51,10 +53,8 @@ def stage_limits(setup: Setup, stage: int, device: str, kv_tokens: int) -> Buffe
         setup.depth,
         not setup.options.enforce_eager,
         tree=setup.tree_size,
-        runners_up=setup.tree_size > 0 and setup.options.grows_trees,
-        expands=setup.tree_size > 0
-        and setup.options.tree_size != "auto"
-        and bool(drafter and drafter.can_expand),
+        runners_up=runners_up,
+        expands=runners_up and can_expand and setup.options.tree_size != "auto",
         taped_ahead=TAPED_AHEAD[stage] if large and setup.depth else 0,
     )
 

@@ -28,8 +28,7 @@ def step(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
 
 def done(state: State, rows: np.ndarray, run: Run, proposals: Proposals) -> None:
     """Store each row's guess. The proposed tokens' KV is not kept, since recomputing it costs little."""
-    if len(proposals.parents.counts):  # a guess is a chain
-        proposals = trees.split(proposals)[0]
+    proposals = trees.trunks(proposals)  # a guess is a chain
     cuts = proposals.tokens.counts.cumsum()[:-1]
     forced = np.zeros(len(proposals.tokens.values), bool)
     forced[proposals.forced] = True

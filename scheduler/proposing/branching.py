@@ -85,9 +85,8 @@ def with_branches(
             np.array([*run, *(tree.tokens[node] for node in nodes if node >= tree.trunk)], np.int32)
         )
         parents += renumbered(tree.parents, nodes) if nodes else range(-1, count - 2)
-    return Ragged(np.array([len(run) for run in tokens], np.int32), np.concatenate(tokens)), np.array(
-        parents, np.int32
-    )
+    counts = np.array([len(run) for run in tokens], np.int32)  # `Ragged.of` would be slow for a prefill chunk
+    return Ragged(counts, np.concatenate(tokens)), np.array(parents, np.int32)
 
 
 def judge(state: State, rows: np.ndarray, run: Run, answer: Ragged) -> tuple[np.ndarray, Ragged]:

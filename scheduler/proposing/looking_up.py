@@ -55,8 +55,8 @@ class LookupCaller:
         requests = self._requests
         depth = np.minimum(requests.lookup_depth[rows], requests.limit[rows] - requests.length[rows] - 1)
         rows, proposals = self.lookups.propose(rows[depth > 0], depth[depth > 0])
-        if len(proposals.parents.counts) and not requests.tree_room:
-            proposals = trees.split(proposals)[0]
+        if not requests.tree_room:
+            proposals = trees.trunks(proposals)
         hit = proposals.tokens.counts > 0
         if not len(rows):
             return Offer(rows, proposals, hit, LOOKED_UP)
@@ -77,8 +77,7 @@ class LookupCaller:
         requests = self._requests
         tuner = self._tuner
         prices = tuner.lookup_prices
-        if len(proposals.parents.counts):  # a hit is judged by its trunk
-            proposals = trees.split(proposals)[0]
+        proposals = trees.trunks(proposals)  # a hit is judged by its trunk
         kind = kinds(LOOKED_UP, requests.greedy[rows])
         gain = worth(
             tuner.calibration.chances(kind, confidence_matrix(proposals), proposals.tokens.counts),

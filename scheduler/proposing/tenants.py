@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nebulasd.ragged import ranges
-from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged
+from nebulasd.scheduler.messages import NO_FLOATS, Ints, Proposals, Ragged, chain_parents
 from nebulasd.scheduler.proposing.lookup import Lookup
 from nebulasd.scheduler.tables.request_state import RequestState
 from nebulasd.scheduler.tables.requests import RequestTable
@@ -72,9 +71,7 @@ def _joined(answers: list[Proposals]) -> Proposals:
     if not any(len(answer.parents.counts) for answer in answers):
         return joined
     parents = [
-        answer.parents.values
-        if len(answer.parents.counts)
-        else ranges(np.full_like(answer.tokens.counts, -1), answer.tokens.counts)
+        answer.parents.values if len(answer.parents.counts) else chain_parents(answer.tokens.counts)
         for answer in answers
     ]
     return joined._replace(parents=Ragged(counts, np.concatenate(parents).astype(np.int32)))

@@ -83,8 +83,8 @@ class RequestTable(RequestColumns):
     lookup_gain_s = column(0.0, np.float64)  # the time that its latest lookup was expected to save
     running_ahead = column(False, bool)  # in a batch that drafts ahead (`proposing/ahead.py`)
     went_ahead = column(False, bool)  # True from that batch's RUN until its `guess` is taken or dropped
-    tree = column(None, object)  # its proposal, if that has branches. The other columns describe the trunk
     guess = column(None, object)  # the `Guess` that that batch made, if any
+    tree = column(None, object)  # its proposal, if that has branches. The other columns describe the trunk
     has_extras = column(False, bool)  # its sampling needs `Extras`
     guided = column(False, bool)  # it has a grammar
     explained = column(False, bool)  # its updates report each proposal (`Request.explain`)

@@ -108,10 +108,6 @@ class Head:
         """
         raise NotImplementedError
 
-    def num_logits(self, depth: int) -> int:
-        """The draft tokens that one pass gives for each sequence, if no proposal is deeper than `depth`."""
-        return min(self.width - self.first_row, depth)
-
     def full_logits(self, x: Tensor, first_row: int) -> Tensor:
         return self._lm_head(x)
 

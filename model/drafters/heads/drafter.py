@@ -28,8 +28,7 @@ from nebulasd.model.network.weights import Checkpoint, DummyWeights
 from nebulasd.model.step import graphs
 from nebulasd.model.step.limits import BufferLimits
 from nebulasd.model.step.runner import aligned
-from nebulasd.model.step.vocabulary import DraftVocabulary
-from nebulasd.ragged import BLOCK, slots_of
+from nebulasd.ragged import slots_of
 from nebulasd.scheduler.messages import Proposals, Run
 
 HEADS: dict[type, Any] = {Eagle3Config: Eagle3, DFlashConfig: DFlash, MtpConfig: Mtp}
@@ -42,7 +41,6 @@ class HeadDrafter(Drafter):
         self.one_pass = spec.one_pass
         self.max_depth = spec.max_depth
         self._spec = spec
-        self._end_ids = target.eos_ids
 
     def load_weights(self, device: torch.device, dtype: torch.dtype, target: Any) -> None:
         """Load the whole head, also on each rank of a tensor-parallel target."""
@@ -65,17 +63,12 @@ class HeadDrafter(Drafter):
         head, device = self._head, pool.device
         self._target = limits.target
         self._columns = pool.view(head.pool_dtype)
-        self._scratch_slot = (len(pool) - 1) * BLOCK
         self._absorb_inputs = torch.zeros(4 * aligned(limits.tokens), dtype=torch.int32, device=device)
         self._absorb = graphs.Bucketed(self._run_absorb, self._target.buffers)
 
         is_stepped = not self.one_pass and (pool.is_cpu or limits.expands)
-        rows = limits.frontier_rows if is_stepped else limits.rows * head.num_logits(limits.depth)
-        self._vocabulary = self._reduced and DraftVocabulary(
-            self._reduced, self._end_ids, self._target.staging, limits.rows, rows
-        )
         passes = SteppedPasses if is_stepped else QueuedPasses
-        self._passes = passes(head, self._columns, limits, self._vocabulary)
+        self._passes = passes(head, self._columns, limits, self._reduced)
         if limits.graphs and (record := graphs.recorder(device)):
             self._absorb.capture(record, limits.tokens, partial(self._send_absorb, run=None))
             self._passes.capture(record)
@@ -86,17 +79,13 @@ class HeadDrafter(Drafter):
         size = self._absorb.padded(len(run.tokens.values))
         self._send_absorb(size, run)
         self._absorb(size)
-        if self._vocabulary:  # the passes observe new tokens, so an anchor is news only if it ends the prompt
-            anchors = run.layout.anchors
-            counts = anchors - run.held + (anchors < run.sampling["prompt_len"])
-            prompts = [tokens[:count] for tokens, count in zip(run.tokens.split(), counts)]
-            self._vocabulary.observe(run.request_slots, prompts)
+        self._passes.observe_prompts(run)
         return self._passes.propose(run)
 
     def _send_absorb(self, size: int, run: Run | None) -> None:
         """Send each token's id, position, KV slot and previous KV slot. Without a `run`, send padding."""
         packed = np.zeros((4, aligned(size)), np.int32)
-        packed[2:] = self._scratch_slot
+        packed[2:] = self._target.scratch_slot
         if run:
             layout = run.layout
             table_starts = layout.table_starts.repeat(layout.counts)

@@ -11,11 +11,12 @@ from nebulasd.model.drafters.base import DraftRun
 from nebulasd.model.drafters.collect import Collector
 from nebulasd.model.drafters.heads.base import Head, LmHead
 from nebulasd.model.drafters.steps import TappedLimits
+from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.step import graphs
 from nebulasd.model.step.limits import Int32s
-from nebulasd.model.step.runners_up import RUNNERS_UP, confidences
+from nebulasd.model.step.runners_up import confidences, num_ranks
 from nebulasd.model.step.vocabulary import DraftVocabulary
-from nebulasd.ragged import BLOCK, Ints
+from nebulasd.ragged import Ints
 from nebulasd.scheduler.messages import Floats, Proposals
 
 
@@ -27,19 +28,19 @@ class Passes:
     """
 
     def __init__(
-        self, head: Head, columns: Tensor, limits: TappedLimits, vocabulary: DraftVocabulary | None, rows: int
+        self, head: Head, columns: Tensor, limits: TappedLimits, reduced: ReducedLmHead | None, rows: int
     ) -> None:
         """`columns` is the head's part of the KV pool, and a pass has up to `rows` logits rows."""
         self._head = head
         self._columns = columns
         self._limits = limits
-        self._vocabulary = vocabulary
         self._staging = limits.target.staging
-        self._scratch_slot = (len(columns) - 1) * BLOCK
+        end_ids = limits.target.decoder.config.eos_ids
+        self._vocabulary = reduced and DraftVocabulary(reduced, end_ids, self._staging, limits.rows, rows)
         self._collect = Collector()
-        self._max_ranks = 1 + RUNNERS_UP if limits.runners_up else 1
+        self._max_ranks = num_ranks(limits.runners_up)
         self._results = self._zeros(2 * self._max_ranks * rows)  # tokens, then their shares (`runners_up.py`)
-        lm_heads = [head.full_logits, *([vocabulary.logits] if vocabulary else [])]
+        lm_heads = [head.full_logits, *([self._vocabulary.logits] if self._vocabulary else [])]
         self._graphs = {
             (bool(is_reduced), ranks): graphs.Bucketed(
                 partial(self._run, lm_head=lm_head, ranks=ranks), limits.target.buffers
@@ -70,6 +71,14 @@ class Passes:
     def _begin_reduced(self, run: DraftRun, sequences: Ints) -> bool:
         """Return whether these sequences are drafted with the reduced vocabulary, and if so send its ids."""
         return bool(self._vocabulary and self._vocabulary.begin([run.request_slots[i] for i in sequences]))
+
+    def observe_prompts(self, run: DraftRun) -> None:
+        """Add the batch's prompt tokens to the reduced vocabulary. Output tokens are added once verified."""
+        if self._vocabulary:
+            anchors = run.layout.anchors
+            counts = anchors - run.held + (anchors < run.sampling["prompt_len"])
+            prompts = [tokens[:count] for tokens, count in zip(run.tokens.split(), counts)]
+            self._vocabulary.observe(run.request_slots, prompts)
 
     def _observe_new_tokens(self, run: DraftRun) -> None:
         if self._vocabulary:

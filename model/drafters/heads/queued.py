@@ -23,22 +23,22 @@ from nebulasd.model.drafters.heads.base import Head, LmHead, Rows
 from nebulasd.model.drafters.heads.passes import Passes, read_results
 from nebulasd.model.drafters.steps import TappedLimits
 from nebulasd.model.drafters.trees import branch_out
+from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import Int32s
 from nebulasd.model.step.runner import aligned
-from nebulasd.model.step.vocabulary import DraftVocabulary
 from nebulasd.ragged import BLOCK, Ints, slots_of
 from nebulasd.scheduler.messages import Proposals, Run
 
 
 class QueuedPasses(Passes):
     def __init__(
-        self, head: Head, columns: Tensor, limits: TappedLimits, vocabulary: DraftVocabulary | None
+        self, head: Head, columns: Tensor, limits: TappedLimits, reduced: ReducedLmHead | None
     ) -> None:
         config, device = head.config, columns.device
-        self._num_logits = head.num_logits(limits.depth)
-        super().__init__(head, columns, limits, vocabulary, limits.rows * self._num_logits)
+        self._num_logits = min(head.width - head.first_row, limits.depth)  # for each sequence in a pass
+        super().__init__(head, columns, limits, reduced, limits.rows * self._num_logits)
         self._planner = LayerPlanner(
             config.shape, config.attention_masks, head.dtype, device, slack=2 * limits.depth
         )
@@ -105,7 +105,7 @@ class QueuedPasses(Passes):
         lengths = self._field_lengths(size)
         packed = np.zeros(sum(lengths), np.int32)
         fields = np.split(packed, np.cumsum(lengths[:-1]))
-        fields[3][:] = self._scratch_slot  # the KV slots
+        fields[3][:] = self._limits.target.scratch_slot  # the KV slots
         return packed, fields
 
     def _send(self, packed: Int32s) -> None:
@@ -123,7 +123,9 @@ class QueuedPasses(Passes):
 
         logits_starts[: len(sequences)] = run.layout.logits_starts[sequences]
         positions[: window.size] = np.minimum(window, len(self._head.cos_sin) - 1).ravel()
-        slots[: window.size] = np.where(window < capacity, table_slots, self._scratch_slot).ravel()
+        slots[: window.size] = np.where(
+            window < capacity, table_slots, self._limits.target.scratch_slot
+        ).ravel()
         ends[: window.size] = np.minimum(window + width, capacity).ravel()
         step_metadata = make_metadata(run.sampling[sequences].repeat(self._window_size), window.ravel())
         metadata[: step_metadata.size] = step_metadata.ravel()

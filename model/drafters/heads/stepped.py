@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nebulasd.kernels.sampling_metadata import METADATA_WIDTH, make_metadata
+from nebulasd.kernels.sampling_metadata import METADATA_WIDTH
 from nebulasd.model.drafters.base import DraftRun
 from nebulasd.model.drafters.growth import FrontierLayout, Growth
 from nebulasd.model.drafters.heads.base import Head, LmHead, Rows
 from nebulasd.model.drafters.heads.passes import Passes, read_results
 from nebulasd.model.drafters.steps import TappedLimits
+from nebulasd.model.network.reduced import ReducedLmHead
 from nebulasd.model.step import graphs
 from nebulasd.model.step.attention import LayerPlanner
 from nebulasd.model.step.limits import Int32s
-from nebulasd.model.step.runner import aligned
-from nebulasd.model.step.vocabulary import DraftVocabulary
+from nebulasd.model.step.runner import aligned, metadata_of
 from nebulasd.ragged import BLOCK, Ints, slots_of
 from nebulasd.scheduler.messages import Floats, Proposals
 
@@ -29,9 +29,9 @@ FIELDS = 4  # for each row: its token, its position, its KV slot and its parent'
 
 class SteppedPasses(Passes):
     def __init__(
-        self, head: Head, columns: Tensor, limits: TappedLimits, vocabulary: DraftVocabulary | None
+        self, head: Head, columns: Tensor, limits: TappedLimits, reduced: ReducedLmHead | None
     ) -> None:
-        super().__init__(head, columns, limits, vocabulary, limits.frontier_rows)
+        super().__init__(head, columns, limits, reduced, limits.frontier_rows)
         config = head.config
         self._planner = LayerPlanner(
             config.shape, config.attention_masks, head.dtype, columns.device, trees=limits.expands
@@ -80,13 +80,13 @@ class SteppedPasses(Passes):
         fields_end, metadata_end, end = self._field_ends(size)
         packed = np.zeros(end, np.int32)
         fields = packed[:fields_end].reshape(FIELDS, -1)
-        fields[2:] = self._scratch_slot
+        fields[2:] = self._limits.target.scratch_slot
         if layout:
             table_starts = layout.table_starts.repeat(layout.counts)
             parent_slots = slots_of(layout.block_tables, table_starts, layout.parent_indices)
             positions = np.minimum(layout.positions, len(self._head.cos_sin) - 1)
             fields[:, : len(positions)] = layout.tokens, positions, layout.slots, parent_slots
-            metadata = make_metadata(layout.sampling.repeat(layout.counts), layout.sample_positions)
+            metadata = metadata_of(layout)
             packed[fields_end : fields_end + metadata.size] = metadata.ravel()
             self._planner.write_layout(packed[metadata_end:], size, layout)
         self._staging.send(packed, self._inputs)
